@@ -1,0 +1,180 @@
+"""Writes any tokenizer as the tokenizer.json and settings that transformers reads."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxllama.errors import TokenizerError
+from jaxllama.files import PathLike
+from jaxllama.tokenizer import chat
+from jaxllama.tokenizer.base import Tokenizer
+from jaxllama.tokenizer.sentencepiece_model import SentencePieceModel
+from jaxllama.tokenizer.settings import (
+    AddedToken,
+    Settings,
+    prepare_folder,
+    write_json,
+    write_template_file,
+)
+from jaxllama.tokenizer.tiktoken_ranks import SPLIT_PATTERN, TiktokenRanks
+from jaxllama.tokenizer.tokenizer_json import BYTE_LETTERS, TokenizerJson
+
+if TYPE_CHECKING:
+    import tokenizers
+
+
+def export_for_transformers(tokenizer: Tokenizer, folder: PathLike) -> None:
+    """Writes tokenizer.json, tokenizer_config.json and the chat template.
+
+    These name one end token. The caller lists all of `eos_ids` in generation_config.json.
+    """
+    import tokenizers
+
+    vocabulary, settings = tokenizer.vocabulary, tokenizer.settings
+    added = {i: AddedToken(id=i, content=name) for name, i in vocabulary.controls.items()}
+    added |= {token.id: token for token in settings.added_tokens}
+    if isinstance(vocabulary, SentencePieceModel):
+        backend = _from_sentencepiece(vocabulary, settings, added)
+    elif isinstance(vocabulary, TiktokenRanks):
+        backend = _from_tiktoken(vocabulary, added)
+    else:
+        assert isinstance(vocabulary, TokenizerJson)
+        backend = tokenizers.Tokenizer.from_str(vocabulary.backend.to_str())
+    backend.add_tokens([tokenizers.AddedToken(t.content, **t.flags()) for t in added.values()])
+
+    # transformers would give a new id, outside the embedding, to a name that is not a token.
+    named = {k: v for k, v in settings.named_tokens.items() if backend.token_to_id(v) is not None}
+    ends = {"bos_token": settings.bos_id, "eos_token": next(iter(settings.eos_ids), None)}
+    specials = backend.get_added_tokens_decoder()
+    for name, token in ends.items():
+        # Naming an ordinary token here would make it special, and change how text is split.
+        if token in specials:
+            named.setdefault(name, specials[token].content)
+    backend.post_processor = _post_processor(backend, settings)
+
+    folder = Path(folder).expanduser()
+    prepare_folder(folder)
+    (folder / "tokenizer.json").write_bytes(backend.to_str().encode())
+    config = {
+        # The classes named after models rebuild the pipeline in their own way; this one keeps it.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        **({"bos_token": None} if settings.bos_id is None else {}),
+        **named,
+    }
+    write_json(config, folder / "tokenizer_config.json")
+    template = settings.chat_template or chat.TEMPLATES.get(settings.chat_format or "")
+    write_template_file(template, folder)
+
+
+def _post_processor(backend: "tokenizers.Tokenizer", settings: Settings) -> Any:
+    from tokenizers.processors import TemplateProcessing
+
+    if not settings.add_bos:
+        return TemplateProcessing(single="$A", pair="$A $B:1")
+    spelling = backend.id_to_token(settings.bos_id)
+    return TemplateProcessing(
+        single="BOS $A",
+        pair="BOS $A BOS:1 $B:1",
+        special_tokens=[{"id": "BOS", "ids": [settings.bos_id], "tokens": [spelling]}],
+    )
+
+
+def _splits(piece: str, known: Mapping[str, int]) -> Iterator[tuple[str, str]]:
+    """The pairs of tokens that merge into `piece`, those with a longer left part first."""
+    for cut in range(len(piece) - 1, 0, -1):
+        if piece[:cut] in known and piece[cut:] in known:
+            yield piece[:cut], piece[cut:]
+
+
+def _with_added(pieces: Sequence[str], added: Mapping[int, AddedToken]) -> dict[str, int]:
+    """Added tokens go in the vocabulary too, which is the only way to fix their ids."""
+    spellings = dict(enumerate(pieces)) | {i: token.content for i, token in added.items()}
+    return {spelling: i for i, spelling in spellings.items()}
+
+
+def _from_tiktoken(ranks: TiktokenRanks, added: Mapping[int, AddedToken]) -> "tokenizers.Tokenizer":
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+    pieces = [token.decode("latin-1").translate(BYTE_LETTERS) for token in ranks.tokens]
+    ids = _with_added(pieces, added)
+    merges = [pair for piece in pieces if piece in ids for pair in _splits(piece, ids)]
+    # tiktoken takes a word that is a token as it is, even if no merges lead to it.
+    backend = Tokenizer(models.BPE(ids, merges, ignore_merges=True))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _from_sentencepiece(
+    vocabulary: SentencePieceModel, settings: Settings, added: dict[int, AddedToken]
+) -> "tokenizers.Tokenizer":
+    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+    proto = _exportable_proto(vocabulary)
+    pieces = list(proto.pieces)
+    ids = _with_added([piece.piece for piece in pieces], added)
+    ordinary = [p for p in pieces if p.type == p.NORMAL and p.piece in ids]
+    scores = {piece.piece: piece.score for piece in ordinary}
+    merges = [pair for piece in scores for pair in _splits(piece, scores)]
+    # Llama's runs of spaces share one score, and SentencePiece grows the leftmost run first.
+    merges.sort(key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))
+    symbols = [p.piece for p in pieces if p.type == p.USER_DEFINED and p.piece in ids]
+    unknown = next(text for text, i in ids.items() if i == proto.trainer_spec.unk_id)
+    backend = Tokenizer(
+        models.BPE(
+            ids,
+            merges,
+            unk_token=unknown,
+            fuse_unk=True,
+            byte_fallback=proto.trainer_spec.byte_fallback,
+            ignore_merges=bool(symbols),
+        )
+    )
+
+    prefix = settings.space_prefix if proto.normalizer_spec.add_dummy_prefix else "never"
+    steps: list[Any] = []
+    if prefix == "always":
+        # Metaspace would not put the space before a text that already starts with one.
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        )
+    else:
+        steps.append(pre_tokenizers.Metaspace(prepend_scheme=prefix, split=False))
+    if symbols:
+        pattern = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
+        steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
+    if steps:
+        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    strip = [] if prefix == "never" else [decoders.Strip(" ", left=1)]
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+    )
+    return backend
+
+
+def _exportable_proto(vocabulary: SentencePieceModel) -> Any:
+    from sentencepiece import sentencepiece_model_pb2
+
+    proto = sentencepiece_model_pb2.ModelProto.FromString(vocabulary.data)
+    trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
+    unsupported = {
+        "a model_type other than BPE": trainer.model_type != trainer.BPE,
+        "treat_whitespace_as_suffix": trainer.treat_whitespace_as_suffix,
+        f"the normalization rule {normalizer.name}": normalizer.precompiled_charsmap,
+        "remove_extra_whitespaces": normalizer.remove_extra_whitespaces,
+    }
+    for setting, is_used in unsupported.items():
+        if is_used:
+            raise TokenizerError(
+                f"{vocabulary.path} uses {setting}, which cannot be exported with the same ids. "
+                "Give the model's tokenizer.json as --tokenizer_path."
+            )
+    return proto

@@ -1,0 +1,176 @@
+"""Gathers the settings that a Hugging Face folder spreads over several files."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from jaxllama.errors import TokenizerError
+from jaxllama.files import read_json
+from jaxllama.tokenizer.settings import (
+    TEMPLATE_FILE,
+    TOKEN_FLAGS,
+    AddedToken,
+    Settings,
+    SpacePrefix,
+    read_template_file,
+)
+from jaxllama.tokenizer.vocabulary import Vocabulary
+
+_CONFIG = "tokenizer_config.json"
+_TOKEN_MAP = "special_tokens_map.json"
+_ADDED_TOKENS = "added_tokens.json"
+_MODEL_CONFIGS = ("generation_config.json", "config.json")
+_NAMES = (
+    "bos_token",
+    "eos_token",
+    "unk_token",
+    "pad_token",
+    "sep_token",
+    "cls_token",
+    "mask_token",
+)
+
+
+def gather_settings(folder: Path, vocabulary: Vocabulary) -> Settings:
+    """The vocabulary's own settings, overridden by those of the files beside it."""
+    settings = vocabulary.defaults
+    config = _read(folder / _CONFIG)
+    if any((folder / name).exists() for name in (_CONFIG, _ADDED_TOKENS, TEMPLATE_FILE)):
+        if "added_tokens_decoder" not in config:
+            # Folders from before that key keep their tokens in a file of their own.
+            config |= _read(folder / _TOKEN_MAP)
+        try:
+            settings = _apply_tokenizer_config(folder, config, vocabulary)
+        except (AttributeError, KeyError, TypeError, ValueError) as e:
+            if isinstance(e, TokenizerError):
+                raise
+            raise TokenizerError(
+                f"{folder / _CONFIG} or a token list beside it is malformed ({e}). "
+                "Mend it or download it again."
+            ) from None
+
+    size = max([vocabulary.size, *(token.id + 1 for token in settings.added_tokens)])
+    bos_ids, eos_ids = _model_ids(folder, size)
+    if settings.chat_format or config.get("eos_token"):
+        eos_ids = [*settings.eos_ids, *eos_ids]
+    bos_id = settings.bos_id
+    if bos_id is None and bos_ids and "bos_token" not in config:
+        bos_id = bos_ids[0]
+
+    add_bos = _flag(folder, config, "add_bos_token", settings.add_bos)
+    return dataclasses.replace(
+        settings,
+        bos_id=bos_id,
+        add_bos=add_bos and bos_id is not None,
+        eos_ids=tuple(dict.fromkeys(eos_ids or settings.eos_ids)),
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return read_json(path, TokenizerError) if path.exists() else {}
+
+
+def _flag(folder: Path, config: dict[str, Any], key: str, default: bool) -> bool:
+    value = config.get(key)
+    if value is not None and not isinstance(value, bool):
+        raise TokenizerError(f"{folder / _CONFIG}: {key} is {value!r}. Make it true or false.")
+    return default if value is None else value
+
+
+def _model_ids(folder: Path, size: int) -> tuple[list[int], list[int]]:
+    found: dict[str, list[int]] = {"bos_token_id": [], "eos_token_id": []}
+    for name in _MODEL_CONFIGS:
+        config = _read(folder / name)
+        for key, ids in found.items():
+            value = config.get(key)
+            listed = [] if value is None else value if isinstance(value, list) else [value]
+            if not all(type(token) is int for token in listed):
+                raise TokenizerError(
+                    f"{folder / name}: {key} is {value!r}. Make it a token id or a list of ids."
+                )
+            # An id outside the vocabulary (some configs say -1 for "none") is never generated.
+            ids += [token for token in listed if 0 <= token < size]
+    return found["bos_token_id"], found["eos_token_id"]
+
+
+def _apply_tokenizer_config(
+    folder: Path, config: dict[str, Any], vocabulary: Vocabulary
+) -> Settings:
+    defaults = vocabulary.defaults
+    named = dict(defaults.named_tokens)
+    named |= {name: _spelling(config[name]) for name in _NAMES if config.get(name)}
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+    if isinstance(extra, dict):
+        named |= {name: _spelling(token) for name, token in extra.items()}
+        extra = []
+    added = _added_tokens(folder, config, vocabulary, [*named.values(), *map(_spelling, extra)])
+    ids = {token.content: token.id for token in added}
+
+    def named_id(name: str) -> int:
+        if named[name] not in ids:
+            raise TokenizerError(
+                f"{folder / _CONFIG}: {name} is {named[name]!r}, which the tokenizer lacks. "
+                "Use the tokenizer files of one model."
+            )
+        return ids[named[name]]
+
+    if _flag(folder, config, "split_special_tokens", False):
+        raise TokenizerError(
+            f"{folder / _CONFIG}: split_special_tokens is not supported, because a chat "
+            "template's own tokens would be split too. Make it false."
+        )
+    # The token that the vocabulary file itself puts first is the one the model was trained on.
+    keep_bos = not config.get("bos_token") or (defaults.add_bos and not vocabulary.controls)
+    return Settings(
+        bos_id=defaults.bos_id if keep_bos else named_id("bos_token"),
+        add_bos=defaults.add_bos,
+        eos_ids=(named_id("eos_token"),) if config.get("eos_token") else defaults.eos_ids,
+        chat_template=_template(folder, config),
+        named_tokens=named,
+        added_tokens=added,
+        space_prefix=_space_prefix(folder, config),
+    )
+
+
+def _spelling(token: Any) -> str:
+    spelling = token["content"] if isinstance(token, dict) else token
+    if not isinstance(spelling, str):
+        raise TypeError(f"a token is spelled {spelling!r}")
+    return spelling
+
+
+def _added_tokens(
+    folder: Path, config: dict[str, Any], vocabulary: Vocabulary, specials: list[str]
+) -> tuple[AddedToken, ...]:
+    tokens = {i: AddedToken(id=i, content=name) for name, i in vocabulary.controls.items()}
+    for content, i in _read(folder / _ADDED_TOKENS).items():
+        tokens.setdefault(i, AddedToken(id=i, content=content, special=False))
+    tokens |= {token.id: token for token in vocabulary.built_in_tokens()}
+    for key, entry in (config.get("added_tokens_decoder") or {}).items():
+        flags = {"special": False} | {name: entry[name] for name in TOKEN_FLAGS if name in entry}
+        tokens[int(key)] = AddedToken(id=int(key), content=entry["content"], **flags)
+
+    ids = {token.content: i for i, token in tokens.items()}
+    for content in specials:
+        if content in ids:
+            tokens[ids[content]] = dataclasses.replace(tokens[ids[content]], special=True)
+        elif (i := vocabulary.token_id(content)) is not None:
+            tokens.setdefault(i, AddedToken(id=i, content=content))
+    return tuple(tokens[i] for i in sorted(tokens))
+
+
+def _template(folder: Path, config: dict[str, Any]) -> str | None:
+    template = read_template_file(folder)
+    if template is None:
+        template = config.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    if not isinstance(template, str | None):
+        raise TypeError("chat_template must be a string or a list of named templates")
+    return template
+
+
+def _space_prefix(folder: Path, config: dict[str, Any]) -> SpacePrefix:
+    if not _flag(folder, config, "add_prefix_space", True):
+        return "never"
+    return "always" if _flag(folder, config, "legacy", False) else "first"

@@ -1,0 +1,77 @@
+"""Finds a tokenizer's file and tells its kind from its content."""
+
+import os
+import re
+from pathlib import Path
+
+from jaxllama.errors import TokenizerError
+from jaxllama.files import PathLike
+from jaxllama.tokenizer.base import Tokenizer
+from jaxllama.tokenizer.hf_settings import gather_settings
+from jaxllama.tokenizer.sentencepiece_model import SentencePieceModel
+from jaxllama.tokenizer.settings import SETTINGS_FILE, read_settings
+from jaxllama.tokenizer.tiktoken_ranks import TiktokenRanks
+from jaxllama.tokenizer.tokenizer_json import TokenizerJson
+from jaxllama.tokenizer.vocabulary import Vocabulary
+
+_FIX = "Give the path of a tokenizer.model or tokenizer.json as tokenizer= or --tokenizer_path."
+# Dropped before a file's start is examined, so that UTF-16 and byte-order marks do not hide it.
+_ENCODING_BYTES = b"\x00\xef\xbb\xbf\xfe\xff"
+
+
+def find_tokenizer(folder: PathLike) -> Path | None:
+    """The tokenizer file in `folder`, else the one in its parent, as Meta lays Llama 2 out."""
+    # Not resolved at first: a link to a model's folder may have the tokenizer beside it.
+    folder = Path(os.path.abspath(Path(folder).expanduser()))  # noqa: PTH100
+    if not folder.is_dir():
+        return None
+    for place in (folder, folder.parent, folder.resolve().parent):
+        # Only tokenizer.json has a fine-tune's added tokens, but Meta's code reads the other.
+        names = ["tokenizer.json", "tokenizer.model"]
+        if (folder / "params.json").exists() and not (folder / "config.json").exists():
+            names.reverse()
+        for name in names:
+            # A dangling link counts, so that it is reported and not replaced by the parent's file.
+            if os.path.lexists(place / name):
+                return place / name
+    return None
+
+
+def load_tokenizer(path: PathLike) -> Tokenizer:
+    """Opens a tokenizer file, or a model's folder, with the settings that lie beside the file."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise TokenizerError(f"{path!r} is not a path. {_FIX}")
+    try:
+        given = Path(path).expanduser()
+        file = find_tokenizer(given) if given.is_dir() else given
+        if file is None:
+            raise TokenizerError(f"There is no tokenizer in {given} or in its parent. {_FIX}")
+        with file.open("rb") as opened:
+            # The kind comes first, lest gigabytes of weights be read only to be refused.
+            start = opened.read(256)
+            kind = _kind(start, file)
+            data = start + opened.read()
+    except (OSError, RuntimeError) as e:
+        name, cause = getattr(e, "filename", path), getattr(e, "strerror", e)
+        raise TokenizerError(f"Cannot read the tokenizer {name}: {cause}. {_FIX}") from None
+    vocabulary, folder = kind(data, file), file.parent
+    if (folder / SETTINGS_FILE).exists():
+        return Tokenizer(vocabulary, read_settings(folder))
+    return Tokenizer(vocabulary, gather_settings(folder, vocabulary))
+
+
+def _kind(start: bytes, path: Path) -> type[Vocabulary]:
+    text = start.translate(None, _ENCODING_BYTES).lstrip()
+    if not start:
+        raise TokenizerError(f"{path} is empty. Download it again.")
+    if text.startswith(b"version https://git-lfs"):
+        raise TokenizerError(f"{path} is a Git LFS pointer. Run `git lfs pull` to fetch the file.")
+    if text.startswith(b"{"):
+        if path.name.endswith(("config.json", "params.json", "_map.json", "vocab.json")):
+            raise TokenizerError(f"{path} is not a tokenizer. {_FIX}")
+        return TokenizerJson
+    if re.match(rb"[A-Za-z0-9+/]+=*[ \t]+0\s", text):
+        return TiktokenRanks
+    if start.startswith(b"\n"):
+        return SentencePieceModel
+    raise TokenizerError(f"{path} is not a SentencePiece, tiktoken or tokenizer.json file. {_FIX}")

@@ -1,0 +1,105 @@
+"""SentencePiece models: Llama 1, Llama 2 and Code Llama."""
+
+from pathlib import Path
+from typing import Any
+
+from jaxllama.tokenizer.settings import Settings
+from jaxllama.tokenizer.vocabulary import MID_TEXT, AddedTokens, Vocabulary
+
+_NORMALIZER_FIELD = 3
+
+
+class SentencePieceModel(Vocabulary):
+    file_name = "tokenizer.model"
+    replaces_each_byte = True
+
+    def __init__(self, data: bytes, path: Path) -> None:
+        super().__init__(data, path)
+        try:
+            # Cut between two fields, the file would parse, and encode with default settings.
+            if _NORMALIZER_FIELD not in _field_numbers(data):
+                raise self.damaged("it has no normalizer")
+            self._model = model = self._open()
+            self.controls = {
+                model.id_to_piece(i): i
+                for i in (model.unk_id(), model.bos_id(), model.eos_id(), model.pad_id())
+                if i >= 0
+            }
+        except (IndexError, OSError, RuntimeError, UnicodeDecodeError):
+            raise self.damaged("not a whole SentencePiece model") from None
+        self.size = self._own_size = model.get_piece_size()
+        named = {"bos": model.bos_id(), "eos": model.eos_id(), "unk": model.unk_id()}
+        has_bos, has_eos = model.bos_id() >= 0, model.eos_id() >= 0
+        self.defaults = Settings(
+            bos_id=model.bos_id() if has_bos else None,
+            add_bos=has_bos,
+            eos_ids=(model.eos_id(),) if has_eos else (),
+            chat_format="llama2" if has_bos and has_eos else None,
+            named_tokens={f"{k}_token": model.id_to_piece(i) for k, i in named.items() if i >= 0},
+        )
+
+    def _open(self) -> Any:
+        import sentencepiece
+
+        return sentencepiece.SentencePieceProcessor(model_proto=self.data)
+
+    def configure(self, settings: Settings) -> None:
+        self._added = AddedTokens(settings.added_tokens)
+        self.size = max([self.size, *(i + 1 for i in self._added.by_id)])
+        self._space_prefix = settings.space_prefix
+        self._unprefixed = self._model
+        if self._space_prefix != "always":
+            self._unprefixed = self._model if self._space_prefix == "never" else self._open()
+            self._unprefixed.override_normalizer_spec(add_dummy_prefix=False)
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for part in self._added.split(text):
+            if isinstance(part, int):
+                ids.append(part)
+            elif ids or (self._space_prefix == "first" and part.startswith((" ", "▁"))):
+                ids += self._unprefixed.encode(part)
+            else:
+                ids += self._model.encode(part)
+        return ids
+
+    def token_bytes(self, token: int, before: int | None) -> bytes | None:
+        model = self._model
+        if added := self._added.by_id.get(token):
+            return None if added.special else added.content.encode()
+        if token >= self._own_size or model.is_control(token):
+            return None
+        if model.is_byte(token):
+            return bytes([int(model.id_to_piece(token)[1:-1], 16)])
+        # The unknown token always has text, so it stands in for whatever came earlier.
+        context = [] if before is None else [model.unk_id() if before == MID_TEXT else before]
+        try:
+            return model.decode([*context, token]).removeprefix(model.decode(context)).encode()
+        except UnicodeDecodeError:
+            raise self.damaged(f"token {token} is not UTF-8") from None
+
+    def token_id(self, spelling: str) -> int | None:
+        token = self._model.piece_to_id(spelling)
+        return token if self._model.id_to_piece(token) == spelling else None
+
+
+def _field_numbers(message: bytes) -> set[int]:
+    """The fields of a protobuf message whose values are all messages themselves."""
+    numbers, position = set(), 0
+    while position < len(message):
+        tag, position = _varint(message, position)
+        length, position = _varint(message, position)
+        numbers.add(tag >> 3)
+        position += length
+    return numbers
+
+
+def _varint(data: bytes, position: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 64, 7):
+        byte = data[position]
+        value |= (byte & 0x7F) << shift
+        position += 1
+        if byte < 0x80:
+            break
+    return value, position

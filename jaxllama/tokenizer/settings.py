@@ -1,0 +1,121 @@
+"""What a vocabulary file leaves unsaid, and how a converted folder stores it."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from jaxllama.errors import TokenizerError
+from jaxllama.files import read_json, read_text
+
+SETTINGS_FILE = "jaxllama_tokenizer.json"
+TEMPLATE_FILE = "chat_template.jinja"
+FORMAT_VERSION = 1
+
+ChatFormat = Literal["llama2", "llama3"]
+SpacePrefix = Literal["always", "first", "never"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AddedToken:
+    """A token that is recognised by its spelling, before the vocabulary sees the text."""
+
+    id: int
+    content: str
+    special: bool = True
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+    normalized: bool = False
+
+    def __post_init__(self) -> None:
+        if not (is_id(self.id) and isinstance(self.content, str) and self.content):
+            raise TypeError(f"an added token has id {self.id!r} and content {self.content!r}")
+        if not all(isinstance(flag, bool) for flag in self.flags().values()):
+            raise TypeError(f"the options of added token {self.id} must be true or false")
+
+    def flags(self) -> dict[str, bool]:
+        return {name: getattr(self, name) for name in TOKEN_FLAGS}
+
+
+TOKEN_FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The field names are the keys of a stored format: add to them, never rename them."""
+
+    bos_id: int | None = None
+    add_bos: bool = False
+    eos_ids: tuple[int, ...] = ()
+    chat_format: ChatFormat | None = None
+    chat_template: str | None = None
+    # The spellings that a template sees as `bos_token`, `eos_token` and so on.
+    named_tokens: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    added_tokens: tuple[AddedToken, ...] = ()
+    # Which stretches of text between added tokens get SentencePiece's leading space.
+    space_prefix: SpacePrefix = "always"
+
+    def __post_init__(self) -> None:
+        valid = {
+            "bos_id": is_id(self.bos_id) or (self.bos_id is None and not self.add_bos),
+            "add_bos": isinstance(self.add_bos, bool),
+            "eos_ids": all(map(is_id, self.eos_ids)),
+            "chat_format": self.chat_format in (None, "llama2", "llama3"),
+            "named_tokens": all(isinstance(text, str) for text in self.named_tokens.values()),
+            "space_prefix": self.space_prefix in ("always", "first", "never"),
+        }
+        for name, is_valid in valid.items():
+            if not is_valid:
+                raise TypeError(f"{name} cannot be {getattr(self, name)!r}")
+
+
+def is_id(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**31
+
+
+def read_template_file(folder: Path) -> str | None:
+    path = folder / TEMPLATE_FILE
+    return read_text(path, TokenizerError) if path.exists() else None
+
+
+def read_settings(folder: Path) -> Settings:
+    path = folder / SETTINGS_FILE
+    stored = read_json(path, TokenizerError)
+    template = read_template_file(folder)
+    version = stored.pop("format_version", None)
+    if is_id(version) and version > FORMAT_VERSION:
+        raise TokenizerError(
+            f"{path} has format_version {version}, and this jaxllama reads up to "
+            f"{FORMAT_VERSION}. Upgrade jaxllama."
+        )
+    try:
+        stored["eos_ids"] = tuple(stored["eos_ids"])
+        stored["added_tokens"] = tuple(AddedToken(**token) for token in stored["added_tokens"])
+        return Settings(**stored, chat_template=template)
+    except (AttributeError, KeyError, TypeError) as e:
+        raise TokenizerError(f"{path} is damaged ({e}). Convert the model again.") from None
+
+
+def write_settings(settings: Settings, folder: Path) -> None:
+    stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(settings)}
+    write_template_file(stored.pop("chat_template"), folder)
+    write_json(stored, folder / SETTINGS_FILE)
+
+
+def write_template_file(template: str | None, folder: Path) -> None:
+    if template is not None:
+        (folder / TEMPLATE_FILE).write_bytes(template.encode())
+
+
+def write_json(value: Mapping[str, Any], path: Path) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def prepare_folder(folder: Path) -> None:
+    """Makes the folder. Another tokenizer's files in it would silently override the new ones."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in ("tokenizer.json", "tokenizer.model", SETTINGS_FILE, TEMPLATE_FILE):
+        if (folder / name).exists():
+            raise TokenizerError(f"{folder} already holds {name}. Write to another folder.")

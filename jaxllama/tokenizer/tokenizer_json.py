@@ -1,0 +1,127 @@
+"""Hugging Face's tokenizer.json."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxllama.errors import TokenizerError
+from jaxllama.files import decode_text
+from jaxllama.tokenizer.settings import TOKEN_FLAGS, AddedToken, Settings
+from jaxllama.tokenizer.vocabulary import MID_TEXT, Vocabulary
+
+# Byte-level vocabularies spell a printable byte as itself and the others from U+0100 up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+BYTE_LETTERS = {b: chr(b) for b in _PRINTABLE} | {
+    b: chr(0x100 + i) for i, b in enumerate(_UNPRINTABLE)
+}
+_LETTER_BYTES = {letter: byte for byte, letter in BYTE_LETTERS.items()}
+_NON_ASCII_BYTE = re.compile("<0x([89A-F][0-9A-F])>")
+
+
+class TokenizerJson(Vocabulary):
+    file_name = "tokenizer.json"
+
+    def __init__(self, data: bytes, path: Path) -> None:
+        import tokenizers
+
+        super().__init__(data, path)
+        text = decode_text(data, str(path), TokenizerError)
+        try:
+            self.backend = backend = tokenizers.Tokenizer.from_str(text)
+            # These three are left over from training, and would cut, pad or scramble a prompt.
+            backend.no_truncation()
+            backend.no_padding()
+            if getattr(backend.model, "dropout", None):
+                backend.model.dropout = None
+            probe = backend.encode("a")
+            self.size = max(backend.get_vocab().values()) + 1
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as e:  # A panic in the library's Rust is not an Exception.
+            raise self.damaged(e) from None
+
+        self.controls = {}
+        self._decoders = self._decoder_types()
+        sequence = probe.sequence_ids
+        prefix = probe.ids[: sequence.index(0)] if 0 in sequence else probe.ids[:1]
+        if len(prefix) > 1:
+            raise TokenizerError(
+                f"{path}: the post_processor puts {len(prefix)} tokens before a text, and only "
+                "one BOS is supported. Use the tokenizer of a Llama or OLMo model."
+            )
+        self.defaults = Settings(
+            bos_id=prefix[0] if prefix else None,
+            add_bos=bool(prefix),
+            named_tokens={"bos_token": backend.id_to_token(i) or "" for i in prefix},
+        )
+
+    def _decoder_types(self) -> set[str]:
+        decoder = self.backend.decoder
+        steps = list(_steps(json.loads(decoder.__getstate__()))) if decoder else []
+        for step in steps:
+            # With these, a token's text changes when the next arrives, so none could be streamed.
+            if step["type"] in ("BPEDecoder", "CTC") or step.get("stop"):
+                raise TokenizerError(
+                    f"{self.path}: its {step['type']} decoder is not supported. "
+                    "Use the tokenizer of a Llama or OLMo model."
+                )
+        return {step["type"] for step in steps}
+
+    def built_in_tokens(self) -> Sequence[AddedToken]:
+        return [
+            AddedToken(id=i, content=t.content, **{flag: getattr(t, flag) for flag in TOKEN_FLAGS})
+            for i, t in self.backend.get_added_tokens_decoder().items()
+        ]
+
+    def configure(self, settings: Settings) -> None:
+        import tokenizers
+
+        built_in = set(self.built_in_tokens())
+        new = [token for token in settings.added_tokens if token not in built_in]
+        if new:
+            self.backend.add_tokens([tokenizers.AddedToken(t.content, **t.flags()) for t in new])
+        for token in new:
+            if self.token_id(token.content) != token.id:
+                raise TokenizerError(
+                    f"{self.path} does not give id {token.id} to {token.content!r}, as the files "
+                    "beside it do. Use the tokenizer files of one model."
+                )
+            self.size = max(self.size, token.id + 1)
+        self._special_ids = {token.id for token in self.built_in_tokens() if token.special}
+        self._stand_in = next(([i] for i in range(self.size) if self._is_plain_word(i)), [])
+
+    def _is_plain_word(self, token: int) -> bool:
+        return self.backend.decode([token]).isalnum()
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            return self.backend.encode(text, add_special_tokens=False).ids
+        except Exception as e:
+            raise TokenizerError(f"{self.path} cannot encode this text ({e}). Mend it.") from None
+
+    def token_bytes(self, token: int, before: int | None) -> bytes | None:
+        spelling = self.backend.id_to_token(token)
+        if spelling is None or token in self._special_ids:
+            return None
+        # The library decodes to whole characters only, so parts of one are read from the spelling.
+        if "ByteLevel" in self._decoders and all(c in _LETTER_BYTES for c in spelling):
+            data = bytes(_LETTER_BYTES[c] for c in spelling)
+            if not data.isascii():
+                return data
+        if "ByteFallback" in self._decoders and (byte := _NON_ASCII_BYTE.fullmatch(spelling)):
+            return bytes.fromhex(byte[1])
+        context = [] if before is None else self._stand_in if before == MID_TEXT else [before]
+        decode = self.backend.decode
+        return decode([*context, token]).removeprefix(decode(context)).encode()
+
+    def token_id(self, spelling: str) -> int | None:
+        return self.backend.token_to_id(spelling)
+
+
+def _steps(decoder: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield decoder
+    for inner in decoder.get("decoders", ()):
+        yield from _steps(inner)

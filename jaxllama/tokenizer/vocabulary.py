@@ -1,0 +1,86 @@
+"""What each kind of vocabulary file provides, and what the kinds share."""
+
+import abc
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from jaxllama.errors import TokenizerError
+from jaxllama.tokenizer.settings import AddedToken, Settings
+
+
+class Vocabulary(abc.ABC):
+    """One library's mapping between text and ids. Its arguments are already checked."""
+
+    file_name: str
+    size: int
+    # The settings that hold when no other file lies beside this one.
+    defaults: Settings
+    # Tokens that no text encodes to, by spelling, unless they are declared as added tokens.
+    controls: Mapping[str, int]
+    # SentencePiece gives a U+FFFD for each byte of a broken character; the others, one in all.
+    replaces_each_byte = False
+
+    def __init__(self, data: bytes, path: Path) -> None:
+        self.data = data
+        self.path = path
+
+    @abc.abstractmethod
+    def configure(self, settings: Settings) -> None:
+        """Takes on the added tokens. Called once, before any encoding."""
+
+    @abc.abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """Adds neither BOS nor an end token."""
+
+    @abc.abstractmethod
+    def token_bytes(self, token: int, before: int | None) -> bytes | None:
+        """What `token` adds to the text, or None for a special token.
+
+        Only at the start of a text does that depend on other tokens, because a leading space may
+        be dropped there. So `before` is None for the first token, the previous token while the
+        text is still empty, and MID_TEXT from then on.
+        """
+
+    @abc.abstractmethod
+    def token_id(self, spelling: str) -> int | None: ...
+
+    def built_in_tokens(self) -> Sequence[AddedToken]:
+        """The added tokens that the file itself declares."""
+        return ()
+
+    def damaged(self, cause: object) -> TokenizerError:
+        return TokenizerError(f"{self.path} is damaged or cut short ({cause}). Download it again.")
+
+
+MID_TEXT = -1
+
+
+class AddedTokens:
+    """Finds added tokens in text, for the libraries that cannot do so themselves."""
+
+    def __init__(self, tokens: Sequence[AddedToken]) -> None:
+        self.by_id = {token.id: token for token in tokens}
+        self._by_content = {token.content: token for token in tokens}
+        longest_first = sorted(tokens, key=lambda token: -len(token.content))
+        self._pattern = re.compile("|".join(map(_token_pattern, longest_first)) or "(?!)")
+
+    def split(self, text: str) -> Iterator[int | str]:
+        """The ids of the added tokens, and the non-empty text around them."""
+        start = 0
+        for match in self._pattern.finditer(text):
+            token = self._by_content[match[0]]
+            before = text[start : match.start()]
+            if before := before.rstrip() if token.lstrip else before:
+                yield before
+            yield token.id
+            start = match.end()
+            while token.rstrip and text[start : start + 1].isspace():
+                start += 1
+        if text[start:]:
+            yield text[start:]
+
+
+def _token_pattern(token: AddedToken) -> str:
+    literal = re.escape(token.content)
+    return rf"(?<!\w){literal}(?!\w)" if token.single_word else literal
