@@ -6,6 +6,36 @@ from typing import Literal
 
 from jaxllama.errors import CheckpointError
 
+# Far beyond any real model, so that a damaged config is refused before it sizes an array.
+_LARGEST = {
+    "dim": 2**20,
+    "n_layers": 2**12,
+    "n_heads": 2**16,
+    "n_kv_heads": 2**16,
+    "head_dim": 2**16,
+    "ffn_dim": 2**22,
+    "vocab_size": 2**24,
+    "context_length": 2**31 - 1,
+}
+
+
+def _check_size(name: str, value: object, largest: int) -> None:
+    if type(value) is not int or not 1 <= value <= largest:
+        raise CheckpointError(f"{name} must be an integer from 1 to {largest:,}, got {value!r}.")
+
+
+def _check_positive(config: object, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        # The bound is float32's, in which the model holds these. NaN fails it too.
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 3e38:
+            raise CheckpointError(f"{name} must be a positive, finite number, got {value!r}.")
+
+
+def _check_choice(name: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        raise CheckpointError(f"{name} must be {' or '.join(map(repr, choices))}, got {value!r}.")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RopeScaling:
@@ -20,6 +50,18 @@ class RopeScaling:
     beta_slow: float = 1.0  # yarn
     truncate: bool = True  # yarn: the ramp starts and ends on whole pairs
     attention_factor: float = 1.0  # multiplies cos and sin
+
+    def __post_init__(self) -> None:
+        _check_choice("The RoPE type", self.kind, "linear", "llama3", "yarn")
+        _check_choice("truncate", self.truncate, True, False)
+        _check_size("original_context", self.original_context, _LARGEST["context_length"])
+        _check_positive(self, "factor", "low_freq_factor", "high_freq_factor")
+        _check_positive(self, "beta_fast", "beta_slow", "attention_factor")
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise CheckpointError(
+                f"high_freq_factor ({self.high_freq_factor}) must be greater than "
+                f"low_freq_factor ({self.low_freq_factor})."
+            )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,11 +92,21 @@ class ModelConfig:
     eos_ids: tuple[int, ...] = ()  # end tokens that the checkpoint names, beside the tokenizer's
 
     def __post_init__(self) -> None:
-        sizes = "dim n_layers n_heads n_kv_heads head_dim ffn_dim vocab_size context_length"
-        for name in sizes.split():
-            value = getattr(self, name)
-            if type(value) is not int or value < 1:
-                raise CheckpointError(f"{name} must be a positive integer, got {value!r}.")
+        for name, largest in _LARGEST.items():
+            _check_size(name, getattr(self, name), largest)
+        if self.n_tokens is not None:
+            _check_size("The number of tokens", self.n_tokens, self.vocab_size)
+        _check_choice("norm", self.norm, "rms", "layer")
+        for field in dataclasses.fields(self):
+            if field.type is bool:
+                _check_choice(field.name, getattr(self, field.name), True, False)
+        _check_positive(self, "norm_eps", "logit_scale", "rope_theta")
+        if self.clip_qkv is not None:
+            _check_positive(self, "clip_qkv")
+        if self.rope_theta <= 1:
+            raise CheckpointError(f"rope_theta must be greater than 1, got {self.rope_theta}.")
+        if any(type(token) is not int or token < 0 for token in self.eos_ids):
+            raise CheckpointError(f"eos_ids must be token ids, got {self.eos_ids!r}.")
         if self.n_heads % self.n_kv_heads:
             raise CheckpointError(
                 f"n_heads ({self.n_heads}) must be a multiple of n_kv_heads ({self.n_kv_heads})."

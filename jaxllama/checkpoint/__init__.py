@@ -1,0 +1,7 @@
+"""One reader per format, all giving the same lazy, named tensors."""
+
+from jaxllama.checkpoint.base import Checkpoint, LazyTensor
+from jaxllama.checkpoint.opening import open_checkpoint, open_tokenizer, read_config
+from jaxllama.checkpoint.sources import locate
+
+__all__ = ["Checkpoint", "LazyTensor", "locate", "open_checkpoint", "open_tokenizer", "read_config"]

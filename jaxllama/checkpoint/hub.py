@@ -1,0 +1,121 @@
+"""Downloads from the Hugging Face Hub the files that a model needs, and no others.
+
+It lists the repository and fetches files one by one, because some mirrors answer nothing else.
+A model that is already cached costs one request, and none offline.
+"""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+
+from jaxllama.checkpoint import converted, formats, huggingface, meta
+from jaxllama.errors import CheckpointError, Error
+
+_SMALL_FILES = (
+    *formats.CONFIG_FILES,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_SECONDS_BEFORE_USING_CACHE = 5
+_SECONDS_BEFORE_GIVING_UP = 60
+
+
+def fetch(repo: str, revision: str | None, cache_dir: Path | None, weights: bool) -> Path:
+    """The repository's folder in the cache."""
+
+    def cached(name: str) -> Path | None:
+        path = huggingface_hub.try_to_load_from_cache(repo, name, cache_dir, revision)
+        return Path(path) if isinstance(path, str) else None
+
+    def download(name: str) -> Path:
+        path = cached(name)
+        if path and path.parents[name.count("/")].name == info.sha:
+            return path
+        return Path(
+            huggingface_hub.hf_hub_download(repo, name, revision=revision, cache_dir=cache_dir)
+        )
+
+    # Network faults come as the exceptions of whichever HTTP library the hub client is built on.
+    try:
+        config = next(filter(None, map(cached, formats.CONFIG_FILES)), None)
+        try:
+            if constants.HF_HUB_OFFLINE:
+                raise errors.OfflineModeIsEnabled("HF_HUB_OFFLINE is set")
+            timeout = _SECONDS_BEFORE_USING_CACHE if config else _SECONDS_BEFORE_GIVING_UP
+            info = huggingface_hub.model_info(repo, revision=revision, timeout=timeout)
+        except Exception:
+            if config and (not weights or _has_weights(config.parent)):
+                return config.parent
+            raise
+        names = [file.rfilename for file in info.siblings or ()]
+        return _download_model(repo, names, download, weights)
+    except Error:
+        raise
+    except Exception as e:
+        raise CheckpointError(_explain(e, repo, revision)) from e
+
+
+def _download_model(
+    repo: str, names: Collection[str], download: Callable[[str], Path], weights: bool
+) -> Path:
+    if not any(name in names for name in formats.CONFIG_FILES):
+        raise formats.not_a_model(repo, names)
+    folder, *_ = [download(name).parent for name in _SMALL_FILES if name in names]
+    if not weights:
+        return folder
+    # Each config is read first, so that an unsupported model is refused before a long download.
+    reader = formats.reader_for(folder, names)
+    if reader is meta:
+        meta.read_config(folder, default_vocab_size=1)
+        needed = [name for name in names if meta.SHARD.fullmatch(name) or name == "checklist.chk"]
+    elif reader is converted:
+        converted.read_config(folder)
+        needed = [download(converted.MANIFEST).name, *converted.file_sizes(folder)]
+    else:
+        huggingface.read_config(folder)
+        entry = huggingface.weights_entry(names)
+        needed = huggingface.weight_files(download(entry)) if entry else []
+    for name in needed:
+        download(name)
+    return folder
+
+
+def _has_weights(folder: Path) -> bool:
+    """Whether a download got as far as the weights. The reader names any shard that it lacks."""
+    names = [path.name for path in folder.iterdir()]
+    return bool(huggingface.weights_entry(names) or meta.shard_paths(folder)) or (
+        converted.MANIFEST in names
+    )
+
+
+def _explain(error: Exception, repo: str, revision: str | None) -> str:
+    match error:
+        case errors.GatedRepoError():
+            return (
+                f"{repo} is gated. Accept its licence at https://huggingface.co/{repo}, "
+                "then run `hf auth login` or set HF_TOKEN."
+            )
+        case errors.RevisionNotFoundError():
+            return f"{repo} has no revision {revision!r}. Pass a branch, tag or commit that it has."
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return (
+                f"{repo} is neither a folder here nor a model on the Hugging Face Hub. "
+                "Check the spelling; for a private model, run `hf auth login` or set HF_TOKEN."
+            )
+        case errors.OfflineModeIsEnabled():
+            return (
+                f"{repo} is neither a folder here nor in the cache, and HF_HUB_OFFLINE is set. "
+                "Unset it to download the model, or pass the right cache_dir."
+            )
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    return (
+        f"{repo} is not a folder here, and downloading it from the Hugging Face Hub failed "
+        f"({cause}). Check the name, the network and the free disk space."
+    )

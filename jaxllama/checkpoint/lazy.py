@@ -1,0 +1,66 @@
+"""Tensors that rearrange others as they are read, and ways to go through one in pieces."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxllama.checkpoint.base import LazyTensor
+
+Index = tuple[slice, ...]
+
+
+class Joined:
+    """Equal parts, side by side along one axis."""
+
+    def __init__(self, parts: Sequence[LazyTensor], axis: int) -> None:
+        self._parts, self._axis = parts, axis
+        self.dtype = parts[0].dtype
+        self.shape = tuple(n * len(parts) if a == axis else n for a, n in enumerate(parts[0].shape))
+
+    def __getitem__(self, index: Index) -> np.ndarray:
+        axis, width = self._axis, self._parts[0].shape[self._axis]
+        start, stop, _ = index[axis].indices(self.shape[axis])
+        pieces = []
+        for i, part in enumerate(self._parts):
+            within = slice(max(start - i * width, 0), max(stop - i * width, 0))
+            pieces.append(part[(*index[:axis], within, *index[axis + 1 :])])
+        pieces = [piece for piece in pieces if piece.shape[axis]] or pieces[:1]
+        if len(pieces) == 1:
+            return pieces[0]
+        return np.concatenate([bits(piece) for piece in pieces], axis).view(self.dtype)
+
+
+class EvenRowsFirst:
+    """A q or k matrix of Meta's, whose RoPE pairs are neighbours, with them half a head apart."""
+
+    def __init__(self, matrix: LazyTensor, head_dim: int) -> None:
+        self._matrix, self._head_dim = matrix, head_dim
+        self.shape, self.dtype = matrix.shape, matrix.dtype
+
+    def __getitem__(self, index: Index) -> np.ndarray:
+        size = self._head_dim
+        start, stop, _ = index[0].indices(self.shape[0])
+        first = start - start % size
+        heads = self._matrix[slice(first, stop + -stop % size), index[1]]
+        order = np.arange(len(heads)).reshape(-1, size // 2, 2).swapaxes(1, 2).ravel()
+        return bits(heads)[order[start - first : max(stop - first, 0)]].view(self.dtype)
+
+
+def bits(array: np.ndarray) -> np.ndarray:
+    """A view as integers, which NumPy copies faster than bfloat16 and in which NaN equals NaN."""
+    return array.view(f"u{array.itemsize}")
+
+
+def row_blocks(tensor: LazyTensor, block_bytes: int = 2**24) -> Iterator[Index]:
+    """Indices of consecutive runs of whole rows."""
+    rows = max(1, block_bytes // (math.prod(tensor.shape[1:]) * tensor.dtype.itemsize))
+    for start in range(0, tensor.shape[0], rows):
+        yield slice(start, start + rows), *(slice(None) for _ in tensor.shape[1:])
+
+
+def identical(a: LazyTensor, b: LazyTensor) -> bool:
+    """Whether two tensors hold the same bits. It stops reading at the first difference."""
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    return all(np.array_equal(bits(a[i]), bits(b[i])) for i in row_blocks(a, 2**20))

@@ -1,0 +1,50 @@
+"""Opens a model's weights, config and tokenizer, in whichever format they are."""
+
+from pathlib import Path
+
+from jaxllama.checkpoint import formats, meta
+from jaxllama.checkpoint.base import Checkpoint
+from jaxllama.checkpoint.sources import locate, preset_name
+from jaxllama.config import ModelConfig
+from jaxllama.errors import TokenizerError
+from jaxllama.files import PathLike
+from jaxllama.presets import PRESETS
+from jaxllama.tokenizer import load_tokenizer
+from jaxllama.tokenizer.base import Tokenizer
+
+
+def open_checkpoint(
+    source: PathLike, *, revision: str | None = None, cache_dir: PathLike | None = None
+) -> Checkpoint:
+    """Opens and checks a Meta, Hugging Face or converted folder, a hub id or a preset."""
+    folder = locate(source, revision=revision, cache_dir=cache_dir)
+    return formats.reader_for(folder).open_folder(folder)
+
+
+def read_config(
+    source: PathLike, *, revision: str | None = None, cache_dir: PathLike | None = None
+) -> ModelConfig:
+    """A model's config. No weights need be there, and for a preset no files at all."""
+    if preset := preset_name(source):
+        return PRESETS[preset]
+    folder = locate(source, revision=revision, cache_dir=cache_dir, weights=False)
+    reader = formats.reader_for(folder)
+    if reader is not meta:
+        return reader.read_config(folder)
+    if meta.states_vocab_size(folder):
+        return meta.read_config(folder, default_vocab_size=1)
+    if meta.shard_paths(folder):
+        return meta.open_folder(folder).config
+    return meta.read_config(folder, load_tokenizer(folder).vocab_size)
+
+
+def open_tokenizer(folder: Path, config: ModelConfig, path: PathLike | None = None) -> Tokenizer:
+    """The tokenizer at `path`, or else the model's own, checked against the embedding."""
+    where = folder if path is None else path
+    tokenizer = load_tokenizer(where)
+    if tokenizer.vocab_size > config.vocab_size:
+        raise TokenizerError(
+            f"The tokenizer at {where} has {tokenizer.vocab_size} tokens, more than the "
+            f"{config.vocab_size} rows of the model's embedding. Pass the model's own tokenizer."
+        )
+    return tokenizer

@@ -1,0 +1,103 @@
+"""Turns what the user typed (a path, a preset or a hub id) into a local folder."""
+
+import difflib
+import os
+import re
+from pathlib import Path
+
+from jaxllama.checkpoint import formats
+from jaxllama.checkpoint.mapped import GGUF_ADVICE
+from jaxllama.errors import CheckpointError, SettingError
+from jaxllama.files import PathLike
+from jaxllama.presets import PRESETS
+
+# The converter works in a folder whose name ends so, and renames it when it is whole.
+UNFINISHED_SUFFIX = ".unfinished"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+def locate(
+    source: PathLike,
+    *,
+    revision: str | None = None,
+    cache_dir: PathLike | None = None,
+    weights: bool = True,
+) -> Path:
+    """The folder of a model. An existing path wins over a preset or hub id of the same name.
+
+    A hub id is downloaded; with `weights=False`, only its config and tokenizer are.
+    """
+    path = _as_path(source)
+    if preset := preset_name(source):
+        path = _preset_folder(preset, os.fspath(source))
+    elif not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        if isinstance(source, str) and _HUB_ID.fullmatch(source):
+            from jaxllama.checkpoint import hub
+
+            return hub.fetch(source, revision, _as_path(cache_dir) if cache_dir else None, weights)
+        raise _not_found(path)
+    if revision is not None:
+        raise SettingError(f"revision applies to a hub id, and {path} is local. Leave it out.")
+    try:
+        return _model_folder(path)
+    except OSError as e:
+        raise CheckpointError(f"Cannot read {e.filename}: {e.strerror}.") from None
+
+
+def preset_name(source: PathLike) -> str | None:
+    """The key of `PRESETS` that a source spells, in either case, unless it is an existing path."""
+    name = next((name for name in PRESETS if name.lower() == str(source).lower()), None)
+    return None if name is None or Path(source).exists() else name
+
+
+def _as_path(source: PathLike) -> Path:
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise SettingError(f"Expected a folder, a hub id or a preset, got {source!r}.")
+    return Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
+
+
+def _preset_folder(name: str, typed: str) -> Path:
+    root = os.environ.get("JAXLLAMA_MODEL_DIR")
+    if not root:
+        raise CheckpointError(
+            f"{name} is a preset, and JAXLLAMA_MODEL_DIR is not set. Set it to the folder that "
+            f"holds {name}/, pass the model's own folder, or use random_weights."
+        )
+    places = [_as_path(root) / below / n for n in (name, typed) for below in ("", "llama")]
+    for place in places:
+        if place.is_dir():
+            return place
+    raise CheckpointError(
+        f"The preset {name} is neither at {places[0]} nor at {places[1]}. "
+        "Put its files there, or pass its folder."
+    )
+
+
+def _not_found(path: Path) -> CheckpointError:
+    close = difflib.get_close_matches(str(path), PRESETS, n=1)
+    example = f"Did you mean the preset {close[0]}?" if close else ""
+    advice = "Pass a model's folder, a hub id (owner/name) or a preset such as llama3-8b."
+    return CheckpointError(f"{path} does not exist. {example or advice}")
+
+
+def _model_folder(path: Path) -> Path:
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf":
+                raise CheckpointError(f"{path} is a GGUF file. {GGUF_ADVICE}")
+        # Going on with the folder could load other weights than the file that was meant.
+        raise CheckpointError(f"{path} is a file. Pass the model's folder: {path.parent}")
+    if path.resolve().name.endswith(UNFINISHED_SUFFIX):
+        raise CheckpointError(f"{path} is an unfinished conversion. Convert the model again.")
+    names = [child.name for child in path.iterdir()]
+    if any(name in names for name in formats.CONFIG_FILES):
+        return path
+    inner = sorted(
+        config.parent
+        for name in formats.CONFIG_FILES
+        for pattern in (f"*/{name}", f"snapshots/*/{name}")
+        for config in path.glob(pattern)
+    )
+    if inner:
+        raise CheckpointError(f"{path} is not a model's folder. Pass one inside it: {inner[0]}")
+    raise formats.not_a_model(str(path), names)

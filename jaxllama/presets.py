@@ -1,0 +1,63 @@
+"""The published models, by name."""
+
+from dataclasses import replace
+from typing import Any
+
+from jaxllama.config import ModelConfig, RopeScaling
+
+_LLAMA1 = {"vocab_size": 32000, "context_length": 2048, "norm_eps": 1e-6}
+_LLAMA2 = {"vocab_size": 32000, "context_length": 4096}
+_CODE = {"vocab_size": 32016, "context_length": 16384, "rope_theta": 1e6}
+_CODE_WITHOUT_INFILLING = _CODE | {"vocab_size": 32000}
+_LLAMA3: dict[str, Any] = {"vocab_size": 128256, "context_length": 8192, "rope_theta": 5e5}
+_SCALING = RopeScaling(kind="llama3", factor=8.0)
+_LLAMA31 = _LLAMA3 | {"context_length": 131072, "rope_scaling": _SCALING}
+_LLAMA32 = _LLAMA31 | {"tied": True, "rope_scaling": replace(_SCALING, factor=32.0)}
+_OLMO = {
+    "vocab_size": 50304,
+    "n_tokens": 50280,
+    "context_length": 2048,
+    "norm": "layer",
+    "norm_weight": False,
+    "eos_ids": (50279,),
+}
+
+
+def _model(
+    family: dict[str, Any], dim: int, layers: int, heads: int, kv_heads: int, ffn: int
+) -> ModelConfig:
+    return ModelConfig(
+        dim=dim,
+        n_layers=layers,
+        n_heads=heads,
+        n_kv_heads=kv_heads,
+        head_dim=dim // heads,
+        ffn_dim=ffn,
+        **family,
+    )
+
+
+PRESETS: dict[str, ModelConfig] = {
+    "7B": _model(_LLAMA1, 4096, 32, 32, 32, 11008),
+    "13B": _model(_LLAMA1, 5120, 40, 40, 40, 13824),
+    "30B": _model(_LLAMA1, 6656, 60, 52, 52, 17920),
+    "65B": _model(_LLAMA1 | {"norm_eps": 1e-5}, 8192, 80, 64, 64, 22016),
+    "llama2-7b": _model(_LLAMA2, 4096, 32, 32, 32, 11008),
+    "llama2-13b": _model(_LLAMA2, 5120, 40, 40, 40, 13824),
+    "llama2-70b": _model(_LLAMA2, 8192, 80, 64, 8, 28672),
+    "codellama-7b": _model(_CODE, 4096, 32, 32, 32, 11008),
+    "codellama-13b": _model(_CODE, 5120, 40, 40, 40, 13824),
+    "codellama-34b": _model(_CODE_WITHOUT_INFILLING, 8192, 48, 64, 8, 22016),
+    "codellama-70b": _model(_CODE, 8192, 80, 64, 8, 28672),
+    "codellama-7b-python": _model(_CODE_WITHOUT_INFILLING, 4096, 32, 32, 32, 11008),
+    "codellama-13b-python": _model(_CODE_WITHOUT_INFILLING, 5120, 40, 40, 40, 13824),
+    "llama3-8b": _model(_LLAMA3, 4096, 32, 32, 8, 14336),
+    "llama3-70b": _model(_LLAMA3, 8192, 80, 64, 8, 28672),
+    "llama3.1-8b": _model(_LLAMA31, 4096, 32, 32, 8, 14336),
+    "llama3.1-70b": _model(_LLAMA31, 8192, 80, 64, 8, 28672),
+    "llama3.1-405b": _model(_LLAMA31, 16384, 126, 128, 8, 53248),
+    "llama3.2-1b": _model(_LLAMA32, 2048, 16, 32, 8, 8192),
+    "llama3.2-3b": _model(_LLAMA32, 3072, 28, 24, 8, 8192),
+    "olmo-1b": _model(_OLMO | {"tied": True}, 2048, 16, 16, 16, 8192),
+    "olmo-7b": _model(_OLMO, 4096, 32, 32, 32, 11008),
+}
