@@ -1,0 +1,1 @@
+"""The `jaxllama` command."""

@@ -1,0 +1,60 @@
+"""Runs a command: parses its flags, and turns a user's mistake into one line and a status."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+
+from absl import flags as absl_flags
+
+from jaxllama.errors import Error
+
+
+def report(message: str) -> None:
+    """Everything but results goes to standard error."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def run(
+    main: Callable[[absl_flags.FlagValues], None],
+    flags: absl_flags.FlagValues,
+    argv: list[str],
+    usage: str,
+) -> int:
+    """Calls `main` with `argv`, less the program's name, parsed into `flags`."""
+    if {"-h", "--help", "--helpshort", "--helpfull"} & set(argv):
+        print(f"{usage}\n\n{_describe(flags)}")
+        return 0
+    try:
+        _, *strays = flags(["", *argv])
+        if strays:
+            raise absl_flags.Error(f"Unexpected argument {strays[0]!r}: write --name=value")
+    except absl_flags.Error as e:
+        report(f"Error: {str(e).rstrip('.')}. See --help.")
+        return 2
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: report(f"Warning: {message}")
+            main(flags)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (Error, OSError) as e:
+        report(f"Error: {e}")
+        return 1
+    except KeyboardInterrupt:
+        report("\nInterrupted.")
+        return 130
+    return 0
+
+
+def _describe(flags: absl_flags.FlagValues) -> str:
+    lines = []
+    for name in flags:
+        flag = flags[name]
+        default = "" if flag.default in (None, []) else f" (default: {flag.default_as_str})"
+        text = flag.help.replace(";\n    repeat this option to specify a list of values", "")
+        lines += [f"  --{name}", absl_flags.text_wrap(text + default, 100, indent=" " * 6)]
+    return "\n".join(lines)
