@@ -1,5 +1,6 @@
 """Writes any tokenizer as the tokenizer.json and settings that transformers reads."""
 
+import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -32,9 +33,10 @@ def export_for_transformers(tokenizer: Tokenizer, folder: PathLike) -> None:
     import tokenizers
 
     vocabulary, settings = tokenizer.vocabulary, tokenizer.settings
-    added = {i: AddedToken(id=i, content=name) for name, i in vocabulary.controls.items()}
-    added |= {token.id: token for token in settings.added_tokens}
+    added = {token.id: token for token in (*vocabulary.control_tokens(), *settings.added_tokens)}
     if isinstance(vocabulary, SentencePieceModel):
+        # Normalising a token's spelling would put the leading space into it.
+        added = {i: dataclasses.replace(token, normalized=False) for i, token in added.items()}
         backend = _from_sentencepiece(vocabulary, settings, added)
     elif isinstance(vocabulary, TiktokenRanks):
         backend = _from_tiktoken(vocabulary, added)
@@ -72,7 +74,7 @@ def export_for_transformers(tokenizer: Tokenizer, folder: PathLike) -> None:
 def _post_processor(backend: "tokenizers.Tokenizer", settings: Settings) -> Any:
     from tokenizers.processors import TemplateProcessing
 
-    if not settings.add_bos:
+    if not settings.add_bos or settings.bos_id is None:
         return TemplateProcessing(single="$A", pair="$A $B:1")
     spelling = backend.id_to_token(settings.bos_id)
     return TemplateProcessing(
@@ -114,7 +116,7 @@ def _from_tiktoken(ranks: TiktokenRanks, added: Mapping[int, AddedToken]) -> "to
 
 
 def _from_sentencepiece(
-    vocabulary: SentencePieceModel, settings: Settings, added: dict[int, AddedToken]
+    vocabulary: SentencePieceModel, settings: Settings, added: Mapping[int, AddedToken]
 ) -> "tokenizers.Tokenizer":
     from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
@@ -163,7 +165,8 @@ def _from_sentencepiece(
 def _exportable_proto(vocabulary: SentencePieceModel) -> Any:
     from sentencepiece import sentencepiece_model_pb2
 
-    proto = sentencepiece_model_pb2.ModelProto.FromString(vocabulary.data)
+    messages: Any = sentencepiece_model_pb2  # Its classes are made at import, unseen by mypy.
+    proto = messages.ModelProto.FromString(vocabulary.data)
     trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
     unsupported = {
         "a model_type other than BPE": trainer.model_type != trainer.BPE,

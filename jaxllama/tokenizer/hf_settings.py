@@ -128,7 +128,7 @@ def _apply_tokenizer_config(
         chat_template=_template(folder, config),
         named_tokens=named,
         added_tokens=added,
-        space_prefix=_space_prefix(folder, config),
+        space_prefix=_space_prefix(folder, config) if config else defaults.space_prefix,
     )
 
 
@@ -142,7 +142,7 @@ def _spelling(token: Any) -> str:
 def _added_tokens(
     folder: Path, config: dict[str, Any], vocabulary: Vocabulary, specials: list[str]
 ) -> tuple[AddedToken, ...]:
-    tokens = {i: AddedToken(id=i, content=name) for name, i in vocabulary.controls.items()}
+    tokens = {token.id: token for token in vocabulary.control_tokens()}
     for content, i in _read(folder / _ADDED_TOKENS).items():
         tokens.setdefault(i, AddedToken(id=i, content=content, special=False))
     tokens |= {token.id: token for token in vocabulary.built_in_tokens()}

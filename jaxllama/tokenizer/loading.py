@@ -1,5 +1,6 @@
 """Finds a tokenizer's file and tells its kind from its content."""
 
+import dataclasses
 import os
 import re
 from pathlib import Path
@@ -56,8 +57,24 @@ def load_tokenizer(path: PathLike) -> Tokenizer:
         raise TokenizerError(f"Cannot read the tokenizer {name}: {cause}. {_FIX}") from None
     vocabulary, folder = kind(data, file), file.parent
     if (folder / SETTINGS_FILE).exists():
-        return Tokenizer(vocabulary, read_settings(folder))
+        return _open_saved(folder, vocabulary)
     return Tokenizer(vocabulary, gather_settings(folder, vocabulary))
+
+
+def _open_saved(folder: Path, vocabulary: Vocabulary) -> Tokenizer:
+    settings = read_settings(folder)
+    if settings.chat_format and settings.chat_template is not None:
+        # A template added after saving spells out control tokens, so they must be recognised.
+        added = vocabulary.control_tokens()
+        settings = dataclasses.replace(settings, chat_format=None, added_tokens=added)
+    tokenizer = Tokenizer(vocabulary, settings)
+    ids_fit = max((settings.bos_id or 0, *settings.eos_ids)) < tokenizer.vocab_size
+    if not ids_fit or settings.chat_format not in (None, vocabulary.defaults.chat_format):
+        raise TokenizerError(
+            f"{folder / SETTINGS_FILE} was written for another tokenizer than {vocabulary.path}. "
+            "Convert the model again."
+        )
+    return tokenizer
 
 
 def _kind(start: bytes, path: Path) -> type[Vocabulary]:

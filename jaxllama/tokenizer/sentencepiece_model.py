@@ -7,6 +7,9 @@ from jaxllama.tokenizer.settings import Settings
 from jaxllama.tokenizer.vocabulary import MID_TEXT, AddedTokens, Vocabulary
 
 _NORMALIZER_FIELD = 3
+# `normalizer_spec { add_dummy_prefix: false }`. Protobuf merges what is appended to a message,
+# whereas the library's own call for this is missing from some of its versions.
+_NO_SPACE_PREFIX = b"\x1a\x02\x18\x00"
 
 
 class SentencePieceModel(Vocabulary):
@@ -19,7 +22,7 @@ class SentencePieceModel(Vocabulary):
             # Cut between two fields, the file would parse, and encode with default settings.
             if _NORMALIZER_FIELD not in _field_numbers(data):
                 raise self.damaged("it has no normalizer")
-            self._model = model = self._open()
+            self._model = model = _open(data)
             self.controls = {
                 model.id_to_piece(i): i
                 for i in (model.unk_id(), model.bos_id(), model.eos_id(), model.pad_id())
@@ -38,19 +41,15 @@ class SentencePieceModel(Vocabulary):
             named_tokens={f"{k}_token": model.id_to_piece(i) for k, i in named.items() if i >= 0},
         )
 
-    def _open(self) -> Any:
-        import sentencepiece
-
-        return sentencepiece.SentencePieceProcessor(model_proto=self.data)
-
     def configure(self, settings: Settings) -> None:
         self._added = AddedTokens(settings.added_tokens)
         self.size = max([self.size, *(i + 1 for i in self._added.by_id)])
         self._space_prefix = settings.space_prefix
-        self._unprefixed = self._model
+        self._later_model = self._model
         if self._space_prefix != "always":
-            self._unprefixed = self._model if self._space_prefix == "never" else self._open()
-            self._unprefixed.override_normalizer_spec(add_dummy_prefix=False)
+            self._later_model = _open(self.data + _NO_SPACE_PREFIX)
+        if self._space_prefix == "never":
+            self._model = self._later_model
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = []
@@ -58,7 +57,7 @@ class SentencePieceModel(Vocabulary):
             if isinstance(part, int):
                 ids.append(part)
             elif ids or (self._space_prefix == "first" and part.startswith((" ", "▁"))):
-                ids += self._unprefixed.encode(part)
+                ids += self._later_model.encode(part)
             else:
                 ids += self._model.encode(part)
         return ids
@@ -81,6 +80,12 @@ class SentencePieceModel(Vocabulary):
     def token_id(self, spelling: str) -> int | None:
         token = self._model.piece_to_id(spelling)
         return token if self._model.id_to_piece(token) == spelling else None
+
+
+def _open(data: bytes) -> Any:
+    import sentencepiece
+
+    return sentencepiece.SentencePieceProcessor(model_proto=data)
 
 
 def _field_numbers(message: bytes) -> set[int]:

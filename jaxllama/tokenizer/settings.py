@@ -61,7 +61,7 @@ class Settings:
         valid = {
             "bos_id": is_id(self.bos_id) or (self.bos_id is None and not self.add_bos),
             "add_bos": isinstance(self.add_bos, bool),
-            "eos_ids": all(map(is_id, self.eos_ids)),
+            "eos_ids": all(map(is_id, self.eos_ids)) and (self.eos_ids or not self.chat_format),
             "chat_format": self.chat_format in (None, "llama2", "llama3"),
             "named_tokens": all(isinstance(text, str) for text in self.named_tokens.values()),
             "space_prefix": self.space_prefix in ("always", "first", "never"),

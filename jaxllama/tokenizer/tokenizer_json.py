@@ -28,7 +28,10 @@ class TokenizerJson(Vocabulary):
         import tokenizers
 
         super().__init__(data, path)
-        text = decode_text(data, str(path), TokenizerError)
+        try:
+            text = decode_text(data, str(path), TokenizerError)
+        except TokenizerError:
+            raise self.damaged("it is not UTF-8 text") from None
         try:
             self.backend = backend = tokenizers.Tokenizer.from_str(text)
             # These three are left over from training, and would cut, pad or scramble a prompt.
@@ -52,10 +55,11 @@ class TokenizerJson(Vocabulary):
                 f"{path}: the post_processor puts {len(prefix)} tokens before a text, and only "
                 "one BOS is supported. Use the tokenizer of a Llama or OLMo model."
             )
+        spelling = backend.id_to_token(prefix[0]) if prefix else None
         self.defaults = Settings(
             bos_id=prefix[0] if prefix else None,
             add_bos=bool(prefix),
-            named_tokens={"bos_token": backend.id_to_token(i) or "" for i in prefix},
+            named_tokens={"bos_token": spelling} if spelling else {},
         )
 
     def _decoder_types(self) -> set[str]:

@@ -8,6 +8,8 @@ from pathlib import Path
 from jaxllama.errors import TokenizerError
 from jaxllama.tokenizer.settings import AddedToken, Settings
 
+MID_TEXT = -1
+
 
 class Vocabulary(abc.ABC):
     """One library's mapping between text and ids. Its arguments are already checked."""
@@ -49,11 +51,11 @@ class Vocabulary(abc.ABC):
         """The added tokens that the file itself declares."""
         return ()
 
+    def control_tokens(self) -> tuple[AddedToken, ...]:
+        return tuple(AddedToken(id=i, content=name) for name, i in self.controls.items())
+
     def damaged(self, cause: object) -> TokenizerError:
         return TokenizerError(f"{self.path} is damaged or cut short ({cause}). Download it again.")
-
-
-MID_TEXT = -1
 
 
 class AddedTokens:
