@@ -1,13 +1,15 @@
 """Reads the folder that the converter writes.
 
-Its weights are Orbax checkpoints of uncompressed Zarr arrays. They are read with TensorStore, on
-which Orbax is built: that reads a block alone, and spares the time that importing Orbax takes.
+Its weights are Orbax checkpoints in which each tensor is a Zarr array of one uncompressed chunk.
+Mapping those files reads any block alone, and spares the seconds that importing Orbax takes.
 """
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from jaxllama.checkpoint import matching
@@ -18,39 +20,35 @@ from jaxllama.errors import CheckpointError
 
 FORMAT_VERSION = 1
 WEIGHTS = "weights"
-MANIFEST = "manifest.json"
+MANIFEST = "jaxllama_manifest.json"
 _ADVICE = "Copy the folder again, or convert the model again."
+_DTYPES: dict[str, np.dtype] = {name: np.dtype(name) for name in ("<f2", "<f4", "<f8")}
+_DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
 
 
 class _StoredTensor:
-    def __init__(self, path: Path) -> None:
-        import tensorstore
+    """Mapped anew for each read: a map holds a file open, and a model can have over a thousand."""
 
-        self._path = path
-        spec = {
-            "driver": "zarr",
-            "kvstore": {"driver": "file", "path": str(path.resolve())},
-            "fill_missing_data_reads": False,  # or a lost chunk would read as zeros
-        }
-        try:
-            self._store = tensorstore.open(spec, read=True).result()
-        except ValueError as e:
-            raise self._unreadable(e) from None
-        self.shape: tuple[int, ...] = self._store.shape
-        self.dtype: np.dtype = self._store.dtype.numpy_dtype
+    def __init__(self, folder: Path) -> None:
+        with read_settings(folder / ".zarray") as array:
+            shape = array.values.get("shape")
+            if not isinstance(shape, list) or any(type(n) is not int for n in shape):
+                raise CheckpointError(f"shape is malformed. {_ADVICE}")
+            array.require("chunks", shape)
+            array.require("order", "C")
+            array.require("compressor", None)
+            array.require("filters", None)
+            if (dtype := str(array.values.get("dtype"))) not in _DTYPES:
+                raise CheckpointError(f"dtype is malformed. {_ADVICE}")
+        self.shape: tuple[int, ...] = tuple(shape)
+        self.dtype = _DTYPES[dtype]
+        self._path = folder / ".".join("0" * len(shape))
+        self._size = math.prod(shape) * self.dtype.itemsize
+        _check_size(self._path, self._size)
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        # TensorStore refuses the bounds that NumPy clips.
-        ranges = (range(n)[part] for n, part in zip(self.shape, index, strict=True))
-        clipped = tuple(slice(r.start, r.start + len(r)) for r in ranges)
-        try:
-            return self._store[clipped].read().result()
-        except ValueError as e:
-            raise self._unreadable(e) from None
-
-    def _unreadable(self, error: ValueError) -> CheckpointError:
-        cause = str(error).partition(" [")[0]
-        return CheckpointError(f"{self._path} is damaged ({cause}). {_ADVICE}")
+        _check_size(self._path, self._size)
+        return np.asarray(np.memmap(self._path, self.dtype, "r", shape=self.shape))[index]
 
 
 def describe(config: ModelConfig) -> dict[str, Any]:
@@ -78,32 +76,38 @@ def read_config(folder: Path) -> ModelConfig:
 
 def open_folder(folder: Path) -> Checkpoint:
     config = read_config(folder)
-    arrays = [path.parent for path in _checked_files(folder) if path.name == ".zarray"]
+    _check_present(folder / MANIFEST)
+    files = [folder / name for name in listed_files(folder)]
+    for path in files:
+        _check_present(path)
+    arrays = [path.parent for path in files if path.name == ".zarray"]
     tensors = {path.name: _StoredTensor(path) for path in arrays}
     shapes = config.tensor_shapes()
     matching.check_tensors(folder, tensors, shapes)
     return Checkpoint(config, {name: tensors[name] for name in shapes}, folder)
 
 
-def file_sizes(folder: Path) -> dict[str, int]:
+def listed_files(folder: Path) -> list[str]:
     """The files that the converter wrote, by their paths within the folder."""
     with read_settings(folder / MANIFEST) as manifest:
-        sizes = manifest.section("files").values
-        if any(Path(name).is_absolute() or ".." in Path(name).parts for name in sizes):
-            raise CheckpointError(f"it names a file outside its folder. {_ADVICE}")
-    return sizes
+        names = manifest.values.get("files")
+        if not isinstance(names, list) or not all(_is_inside(name) for name in names):
+            raise CheckpointError(f"files must list paths within the folder. {_ADVICE}")
+    return names
 
 
-def _checked_files(folder: Path) -> list[Path]:
-    sizes = file_sizes(folder)
-    for name, size in sizes.items():
-        path = folder / name
-        if not path.is_file():
-            raise CheckpointError(f"{path} is missing. {_ADVICE}")
-        # The other files, such as the chat template, may be edited.
-        if name.startswith(f"{WEIGHTS}/") and path.stat().st_size != size:
-            raise CheckpointError(
-                f"{path} is truncated or damaged: it has {path.stat().st_size} bytes in place of "
-                f"{size}. {_ADVICE}"
-            )
-    return [folder / name for name in sizes]
+def _is_inside(name: object) -> bool:
+    return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
+
+
+def _check_present(path: Path) -> None:
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing. {_ADVICE}")
+
+
+def _check_size(path: Path, size: int) -> None:
+    _check_present(path)
+    if (found := path.stat().st_size) != size:
+        raise CheckpointError(
+            f"{path} is truncated or damaged: it has {found:,} bytes in place of {size:,}. {_ADVICE}"
+        )

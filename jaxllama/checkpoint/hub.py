@@ -77,7 +77,7 @@ def _download_model(
         needed = [name for name in names if meta.SHARD.fullmatch(name) or name == "checklist.chk"]
     elif reader is converted:
         converted.read_config(folder)
-        needed = [download(converted.MANIFEST).name, *converted.file_sizes(folder)]
+        needed = [download(converted.MANIFEST).name, *converted.listed_files(folder)]
     else:
         huggingface.read_config(folder)
         entry = huggingface.weights_entry(names)

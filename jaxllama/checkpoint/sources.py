@@ -12,7 +12,7 @@ from jaxllama.files import PathLike
 from jaxllama.presets import PRESETS
 
 # The converter works in a folder whose name ends so, and renames it when it is whole.
-UNFINISHED_SUFFIX = ".unfinished"
+UNFINISHED_SUFFIX = ".jaxllama-unfinished"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 

@@ -1,0 +1,79 @@
+"""One conversion, from the checks to the rename."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from jaxllama.checkpoint import converted, open_checkpoint, open_tokenizer
+from jaxllama.errors import SettingError
+from jaxllama.files import PathLike
+from jaxllama.tokenizer import export_for_transformers
+
+from . import destination, hf_writer, orbax_writer, verification
+from .casting import DTYPES, Cast
+from .sizes import n_bytes, progress_bar
+
+FORMATS = ("orbax", "hf")
+
+
+def convert(
+    source: PathLike,
+    output: PathLike,
+    *,
+    to: str = "orbax",
+    dtype: str | None = None,
+    tokenizer_path: PathLike | None = None,
+    verify: bool = False,
+    overwrite: bool = False,
+    revision: str | None = None,
+    cache_dir: PathLike | None = None,
+) -> Path:
+    """Writes `source` to the folder `output`, which appears whole or not at all."""
+    if to not in FORMATS:
+        raise SettingError(f"--to must be one of {', '.join(FORMATS)}, got {to!r}.")
+    if dtype is not None and dtype not in DTYPES:
+        raise SettingError(f"--dtype must be one of {', '.join(DTYPES)}, got {dtype!r}.")
+    output = _real_path(output)
+    inputs = [_real_path(path) for path in (source, tokenizer_path, cache_dir) if path]
+    # Checked once before any download, and again when the input's folder is known.
+    destination.check_output(output, overwrite, filter(os.path.exists, inputs))
+    checkpoint = open_checkpoint(source, revision=revision, cache_dir=cache_dir)
+    destination.check_output(output, overwrite, _linked_from(checkpoint.folder, output))
+    tokenizer = open_tokenizer(checkpoint.folder, checkpoint.config, tokenizer_path)
+    if dtype is not None:
+        tensors = {name: Cast(name, t, DTYPES[dtype]) for name, t in checkpoint.tensors.items()}
+        checkpoint = dataclasses.replace(checkpoint, tensors=tensors)
+    if to == "hf":
+        configs = hf_writer.describe(checkpoint, tokenizer)
+    else:
+        configs = {"config.json": converted.describe(checkpoint.config)}
+
+    size = n_bytes(*checkpoint.tensors.values())
+    with destination.staged(output, size, overwrite) as folder:
+        if verify:
+            verification.check_checklist(checkpoint.folder)
+        if to == "hf":
+            export_for_transformers(tokenizer, folder)
+        else:
+            tokenizer.save(folder)
+        with progress_bar("Converting", size) as bar:
+            (hf_writer if to == "hf" else orbax_writer).write_weights(
+                checkpoint, folder, bar.update
+            )
+        # Last, so that no other library takes a half-written folder for a model either.
+        for name, values in configs.items():
+            destination.write_json(folder / name, values)
+        destination.write_manifest(folder)
+        if verify:
+            verification.compare(checkpoint, folder)
+    return output
+
+
+def _real_path(path: PathLike) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (Path's can raise)
+
+
+def _linked_from(folder: Path, output: Path) -> list[Path]:
+    """A folder and whatever its links point to, which could be files inside the output."""
+    links = (_real_path(path) for path in folder.iterdir() if path.is_symlink())
+    return [folder, *(link for link in links if link != output)]
