@@ -1,5 +1,38 @@
 """Llama and OLMo inference in JAX and Flax, sharded over a mesh of devices."""
 
-from jaxllama.errors import Error
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Error"]
+if TYPE_CHECKING:
+    from jaxllama.config import ModelConfig
+    from jaxllama.decode.results import Chunk, Completion, Score, Timing
+    from jaxllama.errors import Error
+    from jaxllama.llm import LLM
+    from jaxllama.loading import load, load_tokenizer
+
+__all__ = [
+    "LLM",
+    "Chunk",
+    "Completion",
+    "Error",
+    "ModelConfig",
+    "Score",
+    "Timing",
+    "load",
+    "load_tokenizer",
+]
+
+# Names are imported on first use, so that `--help` and a mistyped flag do not wait for JAX.
+_MODULES = ("errors", "config", "decode.results", "loading")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for module in _MODULES:
+            if value := getattr(importlib.import_module(f"jaxllama.{module}"), name, None):
+                return value
+    raise AttributeError(f"module 'jaxllama' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,1 +1,30 @@
-"""The `jaxllama` command."""
+"""The `jaxllama` command. Each subcommand is a module with `define(flags)` and `main(flags)`."""
+
+import importlib
+import sys
+from typing import NoReturn
+
+from absl.flags import FlagValues
+
+from jaxllama.cli.running import report, run
+
+COMMANDS = {
+    "generate": "Continues a prompt, or a file of prompts.",
+    "chat": "Holds a conversation.",
+    "bench": "Times prefill and decode.",
+}
+
+
+def main(argv: list[str] | None = None) -> NoReturn:
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help", "help"):
+        listed = "\n".join(f"  {command:10}{summary}" for command, summary in COMMANDS.items())
+        print(f"Usage: jaxllama COMMAND [--help] [--flag=value ...]\n\n{listed}")
+        sys.exit(0)
+    if name not in COMMANDS:
+        report(f"Error: There is no command {name!r}. Use one of {', '.join(COMMANDS)}.")
+        sys.exit(2)
+    command, flags = importlib.import_module(f"jaxllama.cli.{name}"), FlagValues()
+    command.define(flags)
+    usage = f"Usage: jaxllama {name} --model=SOURCE [--flag=value ...]\n\n{COMMANDS[name]}"
+    sys.exit(run(command.main, flags, arguments, usage))

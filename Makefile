@@ -1,0 +1,63 @@
+# Each target sets up what it needs. Set PYTHON to choose the interpreter (3.11 or newer).
+PYTHON ?= python3
+NEWEST_PYTHON ?= python3.12
+DEMO_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo [cuda12])
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard jaxllama/ops/kernels/*)
+BIN := .venv/bin
+# Workers would each reserve most of a GPU's memory.
+PYTEST := -m pytest $(if $(GPU),,-n 2 --dist loadfile)
+
+.PHONY: demo test lint format test-newest gpu-check bench clean
+
+demo: .venv/installed
+	$(BIN)/python run_generate.py --model=$(DEMO_MODEL) --chat --seed=1 --max_gen_len=128 \
+		--prompt="In a few sentences, why is the sky blue?"
+
+test: .venv/installed-test
+	$(BIN)/python $(PYTEST)
+
+lint: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: .venv/installed-test
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# The quick tests on the newest JAX, which needs a newer Python.
+test-newest:
+	$(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install -q --upgrade jax flax -e '.[test]'
+	.venv-newest/bin/python $(PYTEST) -m 'not slow'
+
+# Compiles for H100s without one. CUDA takes 6 GB, so it has an environment of its own.
+gpu-check: .venv-cuda/installed
+	JAX_PLATFORMS=cpu .venv-cuda/bin/python -m pytest -v tests/compile_for_h100.py
+
+# llama.cpp must be built for this processor, or it is no fair peer.
+bench: .venv/installed-test
+	CMAKE_ARGS=-DGGML_NATIVE=ON $(BIN)/pip install -q --no-binary llama-cpp-python -e '.[bench]'
+	$(BIN)/python -m benchmarks.peers
+
+clean:
+	rm -rf .venv .venv-newest .venv-cuda build *.egg-info jaxllama/ops/*.so
+
+.venv/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e '.$(GPU)'
+	touch $@
+
+.venv/installed-test: $(BUILD_INPUTS)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e '.[test,lint,reference$(if $(GPU),$(COMMA)cuda12)]'
+	touch .venv/installed $@
+
+# On newer releases, cuDNN does not compile without a device.
+.venv-cuda/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install -q 'jax[cuda12]==0.10.2' -e '.[test]'
+	touch $@
+
+COMMA := ,

@@ -1,0 +1,3 @@
+from jaxllama.cli import main
+
+main()

@@ -1,0 +1,86 @@
+"""`jaxllama bench`: the speed of prefill and decode, through the same calls that users make."""
+
+import json
+import statistics
+import time
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from absl.flags import FlagValues
+
+from jaxllama.cli import shared_flags
+from jaxllama.decode.options import Options, checked_integer
+
+if TYPE_CHECKING:
+    from jaxllama.llm import LLM
+
+# Every prompt is new, so that none is served from the cache.
+_RANDOM = np.random.default_rng(0)
+SHORT_PROMPT = 16
+
+
+def define(flags: FlagValues) -> None:
+    add = shared_flags.Definer(flags)
+    add.integer("prompt_len", 512, "Tokens in the prompt whose prefill is timed.")
+    add.integer("context_len", SHORT_PROMPT, "Tokens in each row before its decode is timed.")
+    add.integer("max_gen_len", 64, "Tokens decoded in each row.")
+    add.integer("batch_size", 1, "Rows decoded together.")
+    add.float("temperature", 0.0, "0 is greedy.")
+    add.float("top_p", 0.95, "Applies above temperature 0.")
+    add.integer("repeats", 3, "Timed runs, after one that compiles. The median is printed.")
+    add.bool("json", False, "Prints the figures as JSON.")
+    shared_flags.define_model_flags(flags)
+
+
+def main(flags: FlagValues) -> None:
+    for name in ("prompt_len", "context_len", "batch_size", "repeats"):
+        checked_integer(name, flags[name].value, 1)
+    checked_integer("max_gen_len", flags.max_gen_len, 2)
+    sampling = {"temperature": flags.temperature, "top_p": flags.top_p}
+    Options().updated(sampling)
+    prepared = shared_flags.prepare_model(flags, max_batch_size=flags.batch_size)
+    reader = prepared.reader
+    prompt_len = flags.prompt_len
+    if not flags["prompt_len"].present:
+        prompt_len = min(prompt_len, reader.max_seq_len - 1)
+    reader.check_length(range(prompt_len), spare=1)
+    reader.check_length(range(flags.context_len), spare=flags.max_gen_len)
+    llm = shared_flags.load_model(prepared)
+
+    shape = (flags.batch_size, flags.context_len, flags.max_gen_len)
+    runs = [
+        (prefill_rate(llm, prompt_len), decode_rate(llm, *shape, **sampling))
+        for _ in range(flags.repeats + 1)
+    ]
+    prefill, decode = (statistics.median(rates[1:]) for rates in zip(*runs, strict=True))
+    if flags.json:
+        sizes = dict(zip(("batch_size", "context_len", "max_gen_len"), shape, strict=True))
+        rates = {"prefill_tokens_per_s": prefill, "decode_tokens_per_s": decode}
+        print(json.dumps({"model": flags.model, "prompt_len": prompt_len, **sizes, **rates}))
+    else:
+        print(f"Prefill of {prompt_len}: {prefill:.1f} tokens/s")
+        print(f"Decode at batch {flags.batch_size}: {decode:.1f} tokens/s")
+
+
+def random_prompts(vocab_size: int, count: int, length: int) -> list[list[int]]:
+    return _RANDOM.integers(vocab_size, size=(count, length)).tolist()
+
+
+def prefill_rate(llm: "LLM", length: int) -> float:
+    (prompt,) = random_prompts(llm.config.vocab_size, 1, length)
+    began = time.perf_counter()
+    llm.generate(prompt, max_gen_len=1, temperature=0)
+    return length / (time.perf_counter() - began)
+
+
+def decode_rate(llm: "LLM", rows: int, context: int, tokens: int, **sampling: Any) -> float:
+    """Tokens per second over all rows, from the moment that the last row has its first."""
+    prompts = random_prompts(llm.config.vocab_size, rows, context)
+    started: set[int] = set()
+    began, count = 0.0, 0
+    for chunk in llm.stream(prompts, max_gen_len=tokens, ignore_eos=True, **sampling):
+        count += len(chunk.tokens)
+        if chunk.index not in started:
+            started.add(chunk.index)
+            began, count = time.perf_counter(), 0
+    return count / (time.perf_counter() - began)

@@ -1,0 +1,65 @@
+"""`jaxllama chat`: a conversation, a line for each turn."""
+
+import dataclasses
+import sys
+import textwrap
+
+from absl.flags import FlagValues
+
+from jaxllama.cli import shared_flags, terminal
+from jaxllama.cli.running import report
+from jaxllama.decode.options import Options
+from jaxllama.decode.prompts import PromptReader
+from jaxllama.errors import PromptError
+
+Turns = list[dict[str, str]]
+
+
+def define(flags: FlagValues) -> None:
+    shared_flags.Definer(flags).string("system", None, "A system message, which is never dropped.")
+    shared_flags.define_model_flags(flags)
+    shared_flags.define_sampling_flags(flags)
+
+
+def main(flags: FlagValues) -> None:
+    options = shared_flags.sampling_options(flags)
+    prepared = shared_flags.prepare_model(flags, max_batch_size=1)
+    system = [] if flags.system is None else [{"role": "system", "content": flags.system}]
+    # Without a chat format there is no use in loading the weights.
+    prepared.reader.request(
+        {"messages": [*system, {"role": "user", "content": "Hi"}]}, options, 0, 0
+    )
+    llm = shared_flags.load_model(prepared)
+    if sys.stdin.isatty():
+        report("Ctrl-C stops a reply, /reset forgets the conversation, and Ctrl-D leaves.")
+
+    turns: Turns = []
+    for line in terminal.lines("> "):
+        if line.strip() == "/reset":
+            turns = []
+            continue
+        try:
+            kept = _fit(
+                system, [*turns, {"role": "user", "content": line}], prepared.reader, options
+            )
+            stream = llm.stream({"messages": system + kept}, **dataclasses.asdict(options))
+            reply = terminal.show_stream(terminal.until_ctrl_c(stream))
+            turns = [*kept, {"role": "assistant", "content": reply}]
+        except PromptError as e:
+            if not sys.stdin.isatty():
+                raise
+            report(f"Error: {e}")
+        except KeyboardInterrupt:
+            report("\nStopped; that turn is forgotten.")
+
+
+def _fit(system: Turns, turns: Turns, reader: PromptReader, options: Options) -> Turns:
+    """Drops the oldest exchanges until a reply has room, and says which."""
+    limit = min(reader.max_seq_len, options.max_length or reader.max_seq_len)
+    room = limit - min(options.max_gen_len or limit, limit // 4)
+    reader.request({"messages": system + turns[-1:]}, options, 0, 0)  # too long even alone?
+    while len(turns) > 1 and len(reader.encode({"messages": system + turns})) > room:
+        opening = textwrap.shorten(turns[0]["content"], 50, placeholder="…")
+        report(f"The context of {limit} tokens is full: dropping {opening!r} and its reply.")
+        turns = turns[2:]
+    return turns

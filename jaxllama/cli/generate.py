@@ -1,0 +1,194 @@
+"""`jaxllama generate`: prompts from flags, a file, standard input or a terminal."""
+
+import contextlib
+import dataclasses
+import re
+import secrets
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from absl.flags import FlagValues
+
+from jaxllama.cli import shared_flags, terminal
+from jaxllama.cli.prompts_file import Entry, read_prompts
+from jaxllama.cli.results_file import ResultsFile, to_json
+from jaxllama.cli.running import report
+from jaxllama.decode.options import Options, checked_integer, derived_seed
+from jaxllama.decode.prompts import PromptReader, Request, blaming
+from jaxllama.errors import Error, PromptError, SettingError
+from jaxllama.files import decode_text
+
+if TYPE_CHECKING:
+    from jaxllama.llm import LLM
+
+
+def define(flags: FlagValues) -> None:
+    add = shared_flags.Definer(flags)
+    add.multi_string("prompt", None, "May be repeated. By default, prompts are asked for or piped.")
+    add.string("prompts_file", None, "A .txt file with a prompt on each line, or a .jsonl file.")
+    add.string("output_file", None, "Takes a line of JSON for each result, as it finishes.")
+    add.bool("resume", False, "Continues --output_file where an earlier run stopped.")
+    add.bool("overwrite", False, "Replaces --output_file.")
+    add.bool("json", False, "Prints a line of JSON for each result.")
+    add.bool("chat", False, "Wraps each prompt as a user's turn.")
+    add.string("system", None, "A system message before each prompt. Implies --chat.")
+    add.integer("num_samples", 1, "Completions for each prompt.")
+    shared_flags.define_model_flags(flags)
+    shared_flags.define_sampling_flags(flags)
+    add.integer("top_logprobs", 0, "Adds this many of the best tokens at each step to the JSON.")
+    add.bool("full_logprobs", False, "Adds every token's log-probability to the JSON.")
+    add.bool("use_cache", True, "With --nouse_cache, each step recomputes the whole prefix.")
+
+
+def main(flags: FlagValues) -> None:
+    options = shared_flags.sampling_options(flags)
+    _check_flags(flags)
+    entries = _entries(flags)
+    with contextlib.ExitStack() as stack:
+        results = None
+        if flags.output_file:
+            path = Path(flags.output_file).expanduser()
+            results = stack.enter_context(ResultsFile(path, flags.resume, flags.overwrite))
+        prepared = shared_flags.prepare_model(flags)
+        if entries is None:
+            return _interact(shared_flags.load_model(prepared), prepared.reader, options, flags)
+        requests = _requests(entries, prepared.reader, options, flags)
+        if results:
+            requests = _unfinished(requests, results, flags)
+        if requests:
+            _generate(shared_flags.load_model(prepared), requests, entries, results, options, flags)
+
+
+def _check_flags(flags: FlagValues) -> None:
+    checked_integer("num_samples", flags.num_samples, 1)
+    if flags.prompt and flags.prompts_file:
+        raise SettingError("Give --prompt or --prompts_file, not both.")
+    if (flags.resume or flags.overwrite) and (
+        flags.resume == flags.overwrite or not flags.output_file
+    ):
+        raise SettingError("Give one of --resume and --overwrite, with an --output_file.")
+    if (flags.top_logprobs or flags.full_logprobs) and not _wants_json(flags):
+        raise SettingError("Log-probabilities show only in JSON. Add --json or --output_file.")
+    if flags.prompts_file and flags.output_file:
+        source, target = (Path(p).expanduser() for p in (flags.prompts_file, flags.output_file))
+        if source.exists() and target.exists() and source.samefile(target):
+            raise SettingError("--output_file is the prompts file. Choose another name.")
+
+
+def _wants_json(flags: FlagValues) -> bool:
+    return bool(flags.json or flags.prompts_file or flags.output_file)
+
+
+def _entries(flags: FlagValues) -> list[Entry] | None:
+    """None where prompts are to be asked for."""
+    if flags.prompts_file:
+        return read_prompts(Path(flags.prompts_file).expanduser())
+    if flags.prompt:
+        return [Entry({"prompt": text}) for text in flags.prompt]
+    if not sys.stdin.isatty():
+        text = decode_text(sys.stdin.buffer.read(), "Standard input", PromptError)
+        return [Entry({"prompt": text.removesuffix("\n")})]
+    if flags.output_file:
+        raise SettingError("--output_file needs prompts. Add --prompt or --prompts_file.")
+    return None
+
+
+def _requests(
+    entries: list[Entry], reader: PromptReader, options: Options, flags: FlagValues
+) -> list[Request]:
+    """Numbered so that request i is sample `i % num_samples` of entry `i // num_samples`."""
+    seed = secrets.randbits(32) if options.seed is None else options.seed
+    requests: list[Request] = []
+    for entry in entries:
+        with blaming(entry.place):
+            first = reader.request(_as_asked(entry.prompt, reader, flags), options, 0, seed)
+        for sample in range(flags.num_samples):
+            index, has_own = len(requests), entry.prompt.get("seed") is not None
+            own_seed = derived_seed(first.seed, sample if has_own else index)
+            requests.append(dataclasses.replace(first, index=index, seed=own_seed))
+    return requests
+
+
+def _as_asked(prompt: dict[str, Any], reader: PromptReader, flags: FlagValues) -> dict[str, Any]:
+    prompt = dict(prompt)
+    if (flags.chat or flags.system is not None) and "messages" not in prompt:
+        prompt["messages"] = [{"role": "user", "content": prompt.pop("prompt")}]
+    if flags.system is not None and isinstance(turns := prompt["messages"], list):
+        if not any(isinstance(turn, dict) and turn.get("role") == "system" for turn in turns):
+            prompt["messages"] = [{"role": "system", "content": flags.system}, *turns]
+    elif reader.tokenizer is None and isinstance(text := prompt.get("prompt"), str):
+        words = re.findall(r"[^\s,\[\]]+", text)
+        if all(word.isdecimal() for word in words):
+            prompt["prompt"] = [shared_flags.as_integer(word) for word in words]
+    return prompt
+
+
+def _unfinished(requests: list[Request], results: ResultsFile, flags: FlagValues) -> list[Request]:
+    left = {divmod(request.index, flags.num_samples): request for request in requests}
+    for place, record in results.earlier():
+        request = left.pop((record["index"], record["sample"]), None)
+        if request is None or record["prompt_tokens"] != request.prompt:
+            problem = "answers none of these prompts"
+        elif request.options.seed is not None and record.get("seed") != request.seed:
+            problem = "has another seed"
+        else:
+            continue
+        raise Error(f"{place} {problem}. Resume with the first run's prompts and flags.")
+    if flags.resume:
+        report(f"{len(requests) - len(left)} of {len(requests)} results are already written.")
+    return list(left.values())
+
+
+def _generate(
+    llm: "LLM", requests: list[Request], entries: list[Entry], results: ResultsFile | None,
+    options: Options, flags: FlagValues,
+) -> None:  # fmt: skip
+    from tqdm import tqdm
+
+    stream = llm._engine.stream(requests, options)
+    if len(requests) == 1 and not _wants_json(flags):
+        lead = entries[0].prompt["prompt"] if not flags.chat and flags.system is None else ""
+        terminal.show_stream(stream, lead, as_ids=llm.tokenizer is None)
+        return
+    began, timings = time.perf_counter(), []
+    finished: Iterable[Any] = ((c.index, c.completion) for c in stream if c.completion)
+    if flags.prompts_file or results:
+        finished = tqdm(finished, total=len(requests), unit="result", file=sys.stderr)
+    for number, completion in finished if results else _in_order(finished):
+        index, sample = divmod(number, flags.num_samples)
+        timings.append((len(completion.tokens), completion.timing.compile_s))
+        if _wants_json(flags):
+            line = to_json(completion, index, sample, entries[index].meta)
+        else:
+            text = completion.text if llm.tokenizer else terminal.spell(completion.tokens)
+            line = text if number == 0 else f"\n{text}"
+        results.write(line) if results else print(line, flush=True)
+    tokens, compile_s = sum(n for n, _ in timings), max(seconds for _, seconds in timings)
+    seconds = time.perf_counter() - began - compile_s
+    report(f"{tokens} tokens in {seconds:.1f} s: {tokens / seconds:.1f} tokens/s.")
+
+
+def _in_order(numbered: Iterable[tuple[int, Any]]) -> Iterable[tuple[int, Any]]:
+    early, due = {}, 0
+    for number, item in numbered:
+        early[number] = item
+        while due in early:
+            yield due, early.pop(due)
+            due += 1
+
+
+def _interact(llm: "LLM", reader: PromptReader, options: Options, flags: FlagValues) -> None:
+    report("Enter a prompt. Ctrl-C stops a completion, and Ctrl-D leaves.")
+    for line in terminal.lines("> "):
+        entries = [Entry({"prompt": line})]
+        try:
+            _generate(
+                llm, _requests(entries, reader, options, flags), entries, None, options, flags
+            )
+        except Error as e:
+            report(f"Error: {e}")
+        except KeyboardInterrupt:
+            report("\nStopped.")

@@ -1,0 +1,88 @@
+"""Reads a .txt or .jsonl file of prompts."""
+
+import dataclasses
+import difflib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxllama.decode.options import OPTIONS
+from jaxllama.errors import PromptError
+from jaxllama.files import read_text
+
+# Other engines' names for our options, and flags, which would be no less silently ignored.
+_ELSEWHERE = {
+    "max_tokens": "max_gen_len",
+    "max_new_tokens": "max_gen_len",
+    "max_completion_tokens": "max_gen_len",
+    "max_len": "max_length",
+    "n_predict": "max_gen_len",
+    "temp": "temperature",
+    "do_sample": "temperature",
+    "repeat_penalty": "repetition_penalty",
+    "frequency_penalty": "repetition_penalty",
+    "presence_penalty": "repetition_penalty",
+    "stop_sequences": "stop",
+    "stop_strings": "stop",
+    "num_samples": "the flag --num_samples",
+}
+_SPELLINGS = {n.replace("_", ""): fix for n, fix in ({o: o for o in OPTIONS} | _ELSEWHERE).items()}
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Entry:
+    prompt: dict[str, Any]  # `prompt` or `messages`, and options
+    meta: dict[str, Any] = dataclasses.field(default_factory=dict)
+    place: str | None = None  # for errors
+
+
+def read_prompts(path: Path) -> list[Entry]:
+    """An entry for each line that is not blank."""
+    kind = path.suffix.lower()
+    if kind not in (".txt", ".jsonl"):
+        raise PromptError(f"{path} must be .txt, with a prompt on each line, or .jsonl.")
+    entries = [
+        Entry({"prompt": line}, place=place) if kind == ".txt" else _parse(line, place)
+        for place, line in _lines(path)
+    ]
+    if not entries:
+        raise PromptError(f"{path} holds no prompt. Put one on each line.")
+    return entries
+
+
+def _lines(path: Path) -> Iterator[tuple[str, str]]:
+    # Not splitlines(), which also cuts at characters that a prompt may hold. Joined files have
+    # byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
+    for number, line in enumerate(read_text(path, PromptError).rstrip("\x1a").split("\n"), 1):
+        if (line := line.removeprefix("\ufeff")).strip():
+            yield f"{path}, line {number}", line
+
+
+def _parse(line: str, place: str) -> Entry:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError) as e:
+        cause = f"{e.msg} at column {e.colno}" if isinstance(e, json.JSONDecodeError) else e
+        raise PromptError(f"{place}: not JSON ({cause}). Put one object on each line.") from None
+    if not isinstance(value, dict) or not {"prompt", "messages"} & value.keys():
+        raise PromptError(f'{place}: expected {{"prompt": …}} or {{"messages": […]}}.')
+    prompt = {key: value.pop(key) for key in ("prompt", "messages", *OPTIONS) if key in value}
+    for key in value:
+        if meant := _misspelling_of(key):
+            raise PromptError(
+                f"{place}: {key!r} is not an option. Use {meant}, or, if the key is your own, "
+                "a name less like an option's."
+            )
+    return Entry(prompt, value, place)
+
+
+def _misspelling_of(key: str) -> str | None:
+    letters = re.sub(r"[\s_-]", "", key.lower())
+    swapped = [
+        name for name in _SPELLINGS if sorted(name) == sorted(letters) and name[0] == letters[0]
+    ]
+    close = swapped or difflib.get_close_matches(letters, _SPELLINGS, 1, cutoff=0.85)
+    # These are ordinary names for data, which happen to be a letter or a word from an option.
+    return _SPELLINGS[close[0]] if close and letters not in ("speed", "logprobs") else None

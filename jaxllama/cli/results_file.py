@@ -1,0 +1,79 @@
+"""Results as JSON lines, in a file that a killed run can continue."""
+
+import dataclasses
+import fcntl
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from jaxllama.errors import Error
+
+if TYPE_CHECKING:
+    from jaxllama.decode.results import Completion
+
+_OPENING = b'{"index": '
+
+
+def to_json(completion: "Completion", index: int, sample: int, meta: dict[str, Any]) -> str:
+    record = {"index": index, "sample": sample, "meta": meta, **vars(completion)}
+    record["timing"] = dataclasses.asdict(completion.timing)
+    return json.dumps(record, default=lambda array: array.tolist())
+
+
+class ResultsFile:
+    """Holds a lock on the file, and changes nothing in it until the first result."""
+
+    def __init__(self, path: Path, resume: bool, overwrite: bool) -> None:
+        self._path, self._resume, self._is_new = path, resume, not path.exists()
+        if not (self._is_new or resume or overwrite):
+            raise Error(
+                f"{path} exists. Continue it with --resume, or replace it with --overwrite."
+            )
+        try:
+            self._file = path.open("a+b")
+        except OSError as e:
+            raise Error(
+                f"Cannot write {path}: {e.strerror}. Choose another --output_file."
+            ) from None
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._file.close()
+            raise Error(f"Another run is writing {path}. Stop it, or wait for it.") from None
+        except OSError:
+            pass  # some cluster file systems have no locks
+        self._keep: int | None = 0
+
+    def earlier(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """When resuming, each whole result and its place. A last line cut by a kill is dropped."""
+        self._file.seek(0)
+        for number, line in enumerate(self._file if self._resume else (), 1):
+            place = f"{self._path}, line {number}"
+            if not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)]):
+                return
+            try:
+                record = json.loads(line) if line.strip() else None
+                whole = record is None or {"index", "sample", "prompt_tokens"} <= record.keys()
+            except (ValueError, AttributeError):
+                whole = False
+            if not whole:
+                raise Error(f"{place} is not a result. Remove it, or choose another --output_file.")
+            self._keep = (self._keep or 0) + len(line)
+            if record:
+                yield place, record
+
+    def write(self, line: str) -> None:
+        if self._keep is not None:
+            self._file.truncate(self._keep)
+            self._keep = None
+        self._file.write(line.encode() + b"\n")
+        self._file.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_new and self._keep is not None:
+            self._path.unlink()  # an empty file would stand in the way of the next try
+        self._file.close()

@@ -1,0 +1,92 @@
+"""The flags that choose a model and those that steer sampling, which subcommands share."""
+
+import functools
+import re
+import time
+from typing import TYPE_CHECKING, Any
+
+from absl import flags as absl_flags
+from absl.flags import FlagValues
+
+from jaxllama.cli.running import report
+from jaxllama.decode.options import PROMPT_OPTIONS, Options
+from jaxllama.errors import SettingError
+
+if TYPE_CHECKING:
+    from jaxllama.llm import LLM
+    from jaxllama.loading import Prepared
+
+
+class Definer:
+    """absl's DEFINE functions, bound to one command's flags: `Definer(flags).string(...)`."""
+
+    def __init__(self, flags: FlagValues) -> None:
+        self._flags = flags
+
+    def __getattr__(self, kind: str) -> Any:
+        return functools.partial(getattr(absl_flags, f"DEFINE_{kind}"), flag_values=self._flags)
+
+
+def define_model_flags(flags: FlagValues) -> None:
+    add = Definer(flags)
+    add.string("model", None, "A Meta, Hugging Face or converted folder, a hub id, or a preset.")
+    add.alias("ckpt_dir", "model")
+    add.string("tokenizer_path", None, "By default, the one in the model's folder or its parent.")
+    add.string("mesh", None, "Such as tensor=4. By default, all devices.")
+    add.string("dtype", None, "bfloat16 (the default where supported), float16 or float32.")
+    add.integer("max_seq_len", None, "The longest row. By default, the context up to 8,192.")
+    add.integer("max_batch_size", None, "Rows decoded at once: 8 on a CPU and 32 on a GPU.")
+    add.integer("cache_tokens", None, "The cache's size over all rows.")
+    add.bool("random_weights", False, "Makes up the weights. A preset then needs no files.")
+    add.string("revision", None, "A hub model's branch, tag or commit.")
+    add.string("cache_dir", None, "Where hub files are kept.")
+
+
+def prepare_model(flags: FlagValues, **defaults: Any) -> "Prepared":
+    if not flags.model:
+        raise SettingError("--model is required: a folder, a hub id, or a preset such as 7B.")
+    from jaxllama.loading import prepare
+
+    names = "mesh dtype max_seq_len max_batch_size cache_tokens random_weights revision cache_dir"
+    given = {name: flags[name].value for name in names.split() if flags[name].value is not None}
+    return prepare(flags.model, tokenizer=flags.tokenizer_path, **defaults | given)
+
+
+def load_model(prepared: "Prepared") -> "LLM":
+    began = time.perf_counter()
+    llm = prepared.load()
+    report(f"Loaded {llm} in {time.perf_counter() - began:.1f} s.")
+    return llm
+
+
+def define_sampling_flags(flags: FlagValues) -> None:
+    add, default = Definer(flags), Options()
+    add.string("max_gen_len", str(default.max_gen_len), "New tokens at most; none is no limit.")
+    add.integer("max_length", None, "Tokens at most, prompt included.")
+    add.float("temperature", default.temperature, "0 is greedy.")
+    add.float("top_p", default.top_p, "Keeps the fewest best tokens with this mass; 1 is off.")
+    add.integer("top_k", default.top_k, "Keeps this many of the best tokens; 0 is off.")
+    add.float("min_p", default.min_p, "Drops tokens less likely than this times the best.")
+    add.float("repetition_penalty", default.repetition_penalty, "Above 1 discourages repeats.")
+    add.integer("seed", None, "Makes sampling repeatable.")
+    add.multi_string("stop", [], r"Stops at this text, where \n is a line end. May be repeated.")
+    add.list("stop_token_ids", [], "Stops at any of these comma-separated ids.")
+    add.bool("ignore_eos", False, "Goes on past the model's end tokens.")
+
+
+def sampling_options(flags: FlagValues) -> Options:
+    given = {name: flags[name].value for name in (*PROMPT_OPTIONS, "use_cache") if name in flags}
+    escapes = {"n": "\n", "t": "\t", "\\": "\\"}
+    given["stop"] = [re.sub(r"\\([nt\\])", lambda m: escapes[m[1]], stop) for stop in flags.stop]
+    given["stop_token_ids"] = [as_integer(text) for text in flags.stop_token_ids]
+    unlimited = flags.max_gen_len.lower() == "none"
+    given["max_gen_len"] = None if unlimited else as_integer(flags.max_gen_len)
+    return Options().updated(given)
+
+
+def as_integer(text: str) -> int | str:
+    """Text that is no integer is returned, for the check that follows to name."""
+    try:
+        return int(text)
+    except ValueError:
+        return text

@@ -1,0 +1,78 @@
+"""Asks for lines, and shows a stream as it comes."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING
+
+from jaxllama.cli.running import report
+
+if TYPE_CHECKING:
+    from jaxllama.decode.results import Chunk
+
+
+def lines(sign: str) -> Iterator[str]:
+    """The lines of standard input that are not blank, until it ends."""
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives input() editing and history)
+    while True:
+        try:
+            if sys.stdin.isatty() and not sys.stdout.isatty():
+                print(sign, end="", file=sys.stderr, flush=True)
+            line = input(sign if sys.stdin.isatty() and sys.stdout.isatty() else "")
+        except EOFError:
+            return
+        if line := line.removeprefix("\ufeff").rstrip("\r") if line.strip() else "":
+            yield line
+
+
+def spell(tokens: list[int]) -> str:
+    return " ".join(map(str, tokens))
+
+
+def show_stream(
+    stream: Generator["Chunk", None, None], lead: str = "", as_ids: bool = False
+) -> str:
+    """Prints one prompt's text, after `lead` if a person is watching, and returns it."""
+    if lead and not as_ids and sys.stdout.isatty() and sys.stderr.isatty():
+        print(f"\x1b[2m{lead}\x1b[0m", end="", file=sys.stderr, flush=True)
+    pieces: list[str] = []
+    completion = None
+    with contextlib.closing(stream):
+        for chunk in stream:
+            pieces.append(" " * bool(pieces) + spell(chunk.tokens) if as_ids else chunk.text)
+            print(pieces[-1], end="", flush=True)
+            completion = chunk.completion
+    print(flush=True)
+    if completion:
+        timing = completion.timing
+        ending = ", up to the limit" if completion.finish_reason == "length" else ""
+        reused = f" ({timing.cached_tokens} from the cache)" if timing.cached_tokens else ""
+        report(
+            f"{len(completion.prompt_tokens)} prompt tokens{reused} in {timing.first_token_s:.2f} s, "
+            f"then {len(completion.tokens)} at {timing.tokens_per_s:.1f} tokens/s{ending}. "
+            f"Compiling took {timing.compile_s:.1f} s. Seed {completion.seed}."
+        )
+    return "".join(pieces)
+
+
+def until_ctrl_c(stream: Generator["Chunk", None, None]) -> Generator["Chunk", None, None]:
+    """Ends the stream between chunks, which keeps the cache. A second Ctrl-C acts at once."""
+    pressed = False
+
+    def note(*_: object) -> None:
+        nonlocal pressed
+        pressed = True
+        signal.signal(signal.SIGINT, usual)
+
+    usual = signal.signal(signal.SIGINT, note)
+    try:
+        with contextlib.closing(stream):
+            for chunk in stream:
+                yield chunk
+                if pressed:
+                    return
+    finally:
+        signal.signal(signal.SIGINT, usual)

@@ -1,0 +1,1 @@
+"""Everything that runs the model: generation, scoring and single steps."""

@@ -1,0 +1,60 @@
+"""Who holds each page of the cache, and which prefix a page can serve."""
+
+import collections
+from collections.abc import Sequence
+
+
+class Pages:
+    """A page that nobody holds keeps its contents until it is needed, oldest first."""
+
+    def __init__(self, count: int) -> None:
+        self._holders = [0] * count
+        self._idle = collections.OrderedDict.fromkeys(range(count))
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._idle)
+
+    def is_idle(self, page: int) -> bool:
+        return page in self._idle
+
+    def find(self, keys: Sequence[bytes]) -> list[int]:
+        """The pages that hold the longest run of `keys` from its start."""
+        pages = []
+        for key in keys:
+            if key not in self._page_of:
+                break
+            pages.append(self._page_of[key])
+        return pages
+
+    def share(self, page: int) -> int:
+        self._holders[page] += 1
+        self._idle.pop(page, None)
+        return page
+
+    def take(self, preferred: int | None = None) -> int:
+        """A page to write to."""
+        page = (
+            preferred
+            if preferred is not None and self.is_idle(preferred)
+            else next(iter(self._idle))
+        )
+        if page in self._key_of:
+            del self._page_of[self._key_of.pop(page)]
+        return self.share(page)
+
+    def publish(self, pages: Sequence[int], keys: Sequence[bytes]) -> None:
+        """Offers full pages to later rows with the same prefix."""
+        for page, key in zip(pages, keys, strict=False):
+            if key not in self._page_of and page not in self._key_of:
+                self._page_of[key], self._key_of[page] = page, key
+
+    def release(self, pages: Sequence[int]) -> None:
+        # A prefix's end goes before its start, without which it would be useless.
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                self._idle[page] = None
+                self._idle.move_to_end(page, last=page in self._key_of)

@@ -1,0 +1,50 @@
+"""What generation and scoring return."""
+
+import dataclasses
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Timing:
+    """Seconds as the caller saw them. Time spent compiling counts only in `compile_s`."""
+
+    first_token_s: float  # from the call's start, so a wait for a slot is in it
+    step_s: list[float]  # one for each later token
+    tokens_per_s: float  # over the later tokens
+    compile_s: float
+    cached_tokens: int  # of the prompt, which an earlier row had already computed
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Completion:
+    text: str  # the continuation, without an end token or stop string
+    tokens: list[int]  # includes the token that stopped it
+    prompt_tokens: list[int]
+    finish_reason: str  # "stop" or "length"
+    logprobs: list[float]  # the model's own, before temperature and filters
+    top_logprobs: list[dict[int, float]] | None
+    full_logprobs: np.ndarray | None  # (tokens, vocab)
+    seed: int  # gives this completion again when its prompt is run alone
+    timing: Timing
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """New tokens of prompt number `index`. Their text may come later, once it is certain."""
+
+    index: int
+    text: str
+    tokens: list[int]
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]] | None
+    full_logprobs: np.ndarray | None
+    completion: Completion | None  # set on the prompt's last chunk
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Score:
+    tokens: list[int]  # those that were scored
+    logprobs: list[float]
+    total: float
+    is_greedy: bool  # whether each token was the model's first choice

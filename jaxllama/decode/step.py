@@ -1,0 +1,98 @@
+"""The jitted step. Prefill and decode are this one function at different widths."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxllama.decode.sampling import Sampling, draw, penalize, weigh
+from jaxllama.decode.traced import Traced, TracedHooks
+from jaxllama.model import Pool, Transformer
+from jaxllama.ops import Span
+
+History = Int[Array, "batch max_seq_len"]  # each row's prompt and output, then zeros
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What is compiled into the step."""
+
+    n_tokens: int  # later ids are never sampled, unless they are among `eos_ids`
+    eos_ids: tuple[int, ...] = ()
+    top_logprobs: int = 0
+    full_logprobs: bool = False
+    processor: Traced | None = None
+    hooks: TracedHooks = ()
+
+
+class Sampled(NamedTuple):
+    token: Int[Array, "*steps batch"]
+    logprob: Float[Array, "*steps batch"]  # NaN if the logits were unusable
+    top: tuple[Float[Array, "*steps batch k"], Int[Array, "*steps batch k"]] | None
+    full: Float[Array, "*steps batch vocab"] | None
+
+
+def choose(
+    model: Transformer, logits: Array, history: History, length: Array, sampling: Sampling,
+    recipe: Recipe,
+) -> Sampled:  # fmt: skip
+    batch, vocab = logits.shape
+    logprobs = jax.nn.log_softmax(logits)
+    if recipe.processor:
+        logits = jax.vmap(recipe.processor)(logits, history, length).astype(jnp.float32)
+    if recipe.n_tokens < vocab:
+        ids = jnp.arange(vocab)
+        real = (ids < recipe.n_tokens) | jnp.isin(ids, jnp.array(recipe.eos_ids, jnp.int32))
+        logits = jnp.where(real, logits, -jnp.inf)
+    rows = jnp.arange(batch)
+    held = jnp.where(jnp.arange(history.shape[1]) < length[:, None], history, vocab)
+    seen = jnp.zeros(logits.shape, bool).at[rows[:, None], held].set(True, mode="drop")
+    logits = penalize(logits, seen, sampling)
+
+    token = draw(weigh(model.backend, logits, sampling), sampling, length)
+    usable = jnp.isfinite(logits.max(-1)) & ~jnp.isnan(logits).any(-1)
+    return Sampled(
+        token,
+        jnp.where(usable, logprobs[rows, token], jnp.nan),
+        tuple(jax.lax.top_k(logprobs, recipe.top_logprobs)) if recipe.top_logprobs else None,
+        logprobs if recipe.full_logprobs else None,
+    )
+
+
+def step(
+    model: Transformer, pool: Pool | None, history: History, span: Span, sampling: Sampling,
+    width: int, recipe: Recipe,
+) -> tuple[Pool | None, History, Sampled]:  # fmt: skip
+    """Feeds each row the tokens of its history that `span` names, and appends one more."""
+    tokens = jnp.take_along_axis(history, span.positions(width), axis=1, mode="clip")
+    x = model.embed(jnp.where(span.is_real(width), tokens, -1))
+    streams, pool = model.run(x, pool, span, dict(recipe.hooks))
+    rows, length = jnp.arange(len(history)), span.start + span.count
+    logits = model.to_logits(streams[-1][rows, jnp.maximum(span.count - 1, 0)])
+    sampled = choose(model, logits, history, length, sampling, recipe)
+    place = jnp.where(span.count > 0, length, history.shape[1])
+    return pool, history.at[rows, place].set(sampled.token, mode="drop"), sampled
+
+
+def advance(
+    model: Transformer, pool: Pool | None, history: History, span: Span,
+    budget: Int[Array, " batch"], sampling: Sampling, *, width: int, steps: int, recipe: Recipe,
+) -> tuple[Pool | None, tuple[History, Sampled]]:  # fmt: skip
+    """A fixed number of steps, of which each row takes its `budget`. The host is not consulted."""
+
+    def one(state: tuple[Pool | None, History], i: Array) -> tuple[tuple, Sampled]:
+        count = jnp.where(i < budget, span.count, 0)
+        now = dataclasses.replace(span, start=span.start + i, count=count)
+        pool, history, sampled = step(model, *state, now, sampling, width, recipe)
+        return (pool, history), sampled
+
+    counter = jnp.arange(steps, dtype=jnp.int32)
+    (pool, history), sampled = jax.lax.scan(one, (pool, history), counter, unroll=steps == 1)
+    return pool, (history, sampled)
+
+
+@jax.jit
+def put_row(history: History, slot: int, row: Int[Array, "1 max_seq_len"]) -> History:
+    return history.at[slot].set(row[0])

@@ -1,0 +1,160 @@
+"""`LLM`: what a user holds. It checks arguments and delegates."""
+
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+from jax.sharding import Mesh
+
+from jaxllama.config import ModelConfig
+from jaxllama.decode import scoring, stepping
+from jaxllama.decode.engine import Engine
+from jaxllama.decode.options import Options
+from jaxllama.decode.prompts import Prompt, as_batch, blaming
+from jaxllama.decode.results import Chunk
+from jaxllama.decode.stepping import Cache
+from jaxllama.decode.traced import trace_hooks
+from jaxllama.errors import PromptError
+from jaxllama.model import Transformer
+from jaxllama.tokenizer import Message, Tokenizer
+
+Prompts = Prompt | Sequence[Prompt]
+Hooks = Mapping[str, Any] | None
+
+
+class LLM:
+    """A loaded model; see `jaxllama.load`.
+
+    A prompt is a string, a list of token ids, or a mapping with `prompt` or `messages` and
+    options of its own. One prompt gives one result, and a list gives a list in the same order.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._reader = engine.reader
+
+    @property
+    def model(self) -> Transformer:
+        """The NNX module. A weight changed in it reaches the next call."""
+        return self._engine.programs.model
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.model.config
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.model.backend.mesh
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """None only for random weights that were given no tokenizer."""
+        return self._reader.tokenizer
+
+    @property
+    def max_seq_len(self) -> int:
+        """The longest row: a prompt and its continuation together."""
+        return self._reader.max_seq_len
+
+    def generate(self, prompts: Prompts, **options: Any) -> Any:
+        """A `Completion` for each prompt. docs/generating.md lists the options."""
+        batch, single = as_batch(prompts)
+        done = {c.index: c.completion for c in self._stream(batch, options) if c.completion}
+        return done[0] if single else [done[i] for i in range(len(batch))]
+
+    def stream(self, prompts: Prompts, **options: Any) -> Generator[Chunk, None, None]:
+        """Chunks from all the prompts as they come. It is safe to stop iterating at any time."""
+        return self._stream(as_batch(prompts)[0], options)
+
+    def chat(
+        self, messages: Sequence[Message] | Sequence[Sequence[Message]], **options: Any
+    ) -> Any:
+        """The assistant's next turn, as a `Completion`, for a conversation or a list of them."""
+        if (
+            isinstance(messages, list | tuple)
+            and messages
+            and isinstance(messages[0], list | tuple)
+        ):
+            return self.generate([{"messages": turns} for turns in messages], **options)
+        return self.generate({"messages": messages}, **options)
+
+    def logits(self, prompts: Prompts, *, hooks: Hooks = None) -> Any:
+        """A float32 array `(tokens, vocab)` for each prompt."""
+        return self._whole_pass(scoring.logits, prompts, hooks)
+
+    def hidden_states(self, prompts: Prompts, *, hooks: Hooks = None) -> Any:
+        """`(layers + 1, tokens, dim)`: the embeddings, then each block's output, before the norm."""
+        return self._whole_pass(scoring.hidden_states, prompts, hooks)
+
+    def score(
+        self, prompts: Prompts, continuations: Prompts | None = None, *, hooks: Hooks = None
+    ) -> Any:
+        """A `Score` of every token after the first, or of each continuation given its prompt.
+
+        One prompt may have many continuations, and many prompts one.
+        """
+        batch, single = as_batch(prompts)
+        endings, one_ending = as_batch(continuations)
+        if one_ending:
+            endings *= len(batch)
+        elif single:
+            batch *= len(endings)
+        elif len(batch) != len(endings):
+            raise PromptError(
+                f"There are {len(batch)} prompts and {len(endings)} continuations. Give one each."
+            )
+        rows, firsts = self._encode(batch, endings)
+        traced = trace_hooks(hooks, self.config)
+        with self._engine.running() as run:
+            scores = scoring.score(run, rows, firsts, traced)
+        return scores[0] if single and one_ending else scores
+
+    def new_cache(self, batch_size: int = 1) -> Cache:
+        """An empty cache for `step`, with room for `max_seq_len` tokens in each row."""
+        with self._engine.running() as run:
+            return stepping.new_cache(run, self.max_seq_len, batch_size)
+
+    def step(self, tokens: Any, cache: Cache) -> tuple[jax.Array, Cache]:
+        """Logits `(batch, n, vocab)` for ids `(batch, n)`, and the cache to use from now on."""
+        with self._engine.running() as run:
+            return stepping.step(run, self._reader, tokens, cache)
+
+    def close(self) -> None:
+        """Frees the weights and the cache."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<LLM: {self}>"
+
+    def __str__(self) -> str:
+        mesh = ",".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
+        dtype, device = self.model.backend.dtype, self.mesh.local_devices[0].device_kind
+        return f"{self.config.n_params:,} parameters in {dtype} on the mesh {mesh} ({device})"
+
+    def _stream(self, batch: list[Any], given: dict[str, Any]) -> Generator[Chunk, None, None]:
+        options = Options().updated(given)
+        return self._engine.stream(self._reader.requests(batch, options), options)
+
+    def _whole_pass(self, compute: Any, prompts: Prompts, hooks: Hooks) -> Any:
+        batch, single = as_batch(prompts)
+        rows, _ = self._encode(batch, [None] * len(batch))
+        traced = trace_hooks(hooks, self.config)
+        with self._engine.running() as run:
+            results = compute(run, rows, traced)
+        return results[0] if single else results
+
+    def _encode(self, batch: list[Any], endings: list[Any]) -> tuple[list[list[int]], list[int]]:
+        rows, firsts = [], []
+        for index, (prompt, ending) in enumerate(zip(batch, endings, strict=True)):
+            with blaming(f"Prompt {index}" if len(batch) > 1 else None):
+                ids, first = scoring.join(self._reader, prompt, ending)
+                self._reader.check_length(ids)
+            rows.append(ids)
+            firsts.append(first)
+        return rows, firsts

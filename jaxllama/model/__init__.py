@@ -1,0 +1,16 @@
+"""One set of Flax NNX modules for every Llama and OLMo."""
+
+from jaxllama.model.cache import PAGE_SIZE, Pool, new_pool, pool_specs, token_bytes
+from jaxllama.model.module import specs
+from jaxllama.model.transformer import Hooks, Transformer
+
+__all__ = [
+    "PAGE_SIZE",
+    "Hooks",
+    "Pool",
+    "Transformer",
+    "new_pool",
+    "pool_specs",
+    "specs",
+    "token_bytes",
+]

@@ -1,0 +1,37 @@
+"""Grouped-query attention, split by head."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxllama import ops
+from jaxllama.model.linear import Linear, column_parallel, row_parallel
+from jaxllama.model.module import Module, Scope
+from jaxllama.model.rope import Rotation
+from jaxllama.ops import LayerCache, Span
+
+
+class Attention(Module):
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scope)
+        self.q = Linear(scope / "q")
+        self.k = Linear(scope / "k")
+        self.v = Linear(scope / "v")
+        self.out = Linear(scope / "out")
+
+    def run(
+        self,
+        x: Float[Array, "batch seq dim"],
+        rotate: Rotation,
+        cache: LayerCache | None,
+        span: Span | None,
+    ) -> tuple[Float[Array, "batch seq dim"], LayerCache | None]:
+        projected = column_parallel(x, self.q, self.k, self.v)
+        if (limit := self.config.clip_qkv) is not None:
+            projected = [jnp.clip(y, -limit, limit) for y in projected]
+        q, k, v = (y.reshape(*x.shape[:2], -1, self.config.head_dim) for y in projected)
+        q, k = rotate(q), rotate(k)
+        if cache is None or span is None:
+            mixed = ops.attend(self.backend, q, k, v)
+        else:
+            mixed, cache = ops.attend_cached(self.backend, q, k, v, cache, span)
+        return row_parallel(mixed.reshape(*x.shape[:2], -1), self.out), cache

@@ -1,0 +1,46 @@
+"""The KV cache: a pool of pages for each layer, split by head."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+from jax.sharding import PartitionSpec
+
+from jaxllama import ops, sharding
+from jaxllama.config import ModelConfig
+from jaxllama.ops import Backend, LayerCache
+
+PAGE_SIZE = 16
+Pool = list[LayerCache]
+
+
+def pool_specs() -> PartitionSpec:
+    return sharding.spec("pages", "slots", "kv_heads", "head_dim")
+
+
+def token_bytes(config: ModelConfig, backend: Backend) -> int:
+    """What one cached token takes on each device."""
+    features = _local_kv_heads(config, backend) * config.head_dim
+    return 2 * config.n_layers * features * backend.dtype.itemsize
+
+
+def new_pool(config: ModelConfig, backend: Backend, pages: int) -> Pool:
+    return _allocator(config, backend, pages)()
+
+
+@functools.lru_cache(maxsize=16)
+def _allocator(config: ModelConfig, backend: Backend, pages: int) -> Callable[[], Pool]:
+    shape = (pages, PAGE_SIZE, _local_kv_heads(config, backend), config.head_dim)
+    return jax.jit(
+        jax.shard_map(
+            lambda: ops.allocate(backend, shape, config.n_layers),
+            mesh=backend.mesh,
+            in_specs=(),
+            out_specs=pool_specs(),
+            check_vma=False,
+        )
+    )
+
+
+def _local_kv_heads(config: ModelConfig, backend: Backend) -> int:
+    return -(-config.n_kv_heads // backend.mesh.shape["tensor"])

@@ -1,0 +1,20 @@
+"""The SwiGLU feed-forward layer."""
+
+import jax
+from jaxtyping import Array, Float
+
+from jaxllama.model.linear import Linear, column_parallel, row_parallel
+from jaxllama.model.module import Module, Scope, on_mesh
+
+
+class MLP(Module):
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scope)
+        self.gate = Linear(scope / "gate")
+        self.up = Linear(scope / "up")
+        self.down = Linear(scope / "down")
+
+    @on_mesh
+    def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        gate, up = column_parallel(x, self.gate, self.up)
+        return row_parallel(jax.nn.silu(gate) * up, self.down)

@@ -1,0 +1,61 @@
+"""Causal grouped-query attention, with a cache and without, by the best kernel at hand."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxllama.ops import cpu, cudnn, paged
+from jaxllama.ops.backend import Backend
+from jaxllama.ops.matmul import product
+from jaxllama.ops.paged import LayerCache, Span
+from jaxllama.ops.twin import with_twin
+
+Queries = Float[Array, "batch seq heads dim"]
+Keys = Float[Array, "batch seq kv_heads dim"]
+
+
+def attend_cached(
+    backend: Backend, q: Queries, k: Keys, v: Keys, cache: LayerCache, span: Span
+) -> tuple[Queries, LayerCache]:
+    """Adds k and v to the cache and attends over it. Padding writes nothing and gets zeros."""
+    if backend.cpu_kernels:
+        results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (q, *cache)]
+        out, keys, values = cpu.kernel("attention", results, aliases={3: 1, 4: 2})(
+            *(q, k, v, *cache),
+            *(x.astype(jnp.int32) for x in (span.table, span.start, span.count)),
+            variant=backend.cpu_kernels,
+            dtype=backend.dtype.name,
+        )
+        return out, LayerCache(keys, values)
+    cache = paged.write(cache, k, v, span, backend.dtype)
+    over_cache = cudnn.attend_cached if backend.cudnn and cudnn.fits(q, span) else paged.attend
+    return over_cache(q, cache, span, backend.dtype), cache
+
+
+def attend(backend: Backend, q: Queries, k: Keys, v: Keys) -> Queries:
+    """Attention within whole rows. Unlike `attend_cached`, it can be differentiated."""
+
+    def fast(q: Queries, k: Keys, v: Keys) -> Queries:
+        batch, width = q.shape[:2]
+        if backend.cudnn and width % 2 == 0:
+            return cudnn.attend(q, k, v, backend.dtype)
+        # A passing cache spares the twin's square of scores.
+        slots = min(width, paged.BLOCK_TOKENS)
+        pages = batch * -(-width // slots)
+        pool = jnp.zeros((pages, slots, *k.shape[2:]), backend.cache_dtype)
+        table = jnp.arange(pages).reshape(batch, -1)
+        span = Span(jnp.zeros(batch, jnp.int32), jnp.full(batch, width), table)
+        return attend_cached(backend, q, k, v, LayerCache(pool, pool), span)[0]
+
+    return with_twin(fast, functools.partial(plain_attend, dtype=backend.dtype))(q, k, v)
+
+
+def plain_attend(q: Queries, k: Keys, v: Keys, dtype: np.dtype) -> Queries:
+    batch, width, kv_heads, dim = k.shape
+    grouped = q.reshape(batch, width, kv_heads, -1, dim).astype(dtype)
+    scores = product("bqhgd,bkhd->bhgqk", grouped, k.astype(dtype)) * dim**-0.5
+    weights = jax.nn.softmax(jnp.where(jnp.tri(width, dtype=bool), scores, paged.HIDDEN))
+    return product("bhgqk,bkhd->bqhgd", weights.astype(dtype), v.astype(dtype)).reshape(q.shape)

@@ -1,0 +1,58 @@
+"""What the mesh's hardware is, and the settings that suit it."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import numpy as np
+from jax.sharding import Mesh
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Backend:
+    """Static in every compiled program."""
+
+    mesh: Mesh
+    dtype: np.dtype  # of the weights, the cache and each matmul's input; all else is float32
+    cpu_kernels: str | None = None  # the variant of the C++ kernels in use
+    cudnn: bool = False
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "cpu"
+
+    @property
+    def prefill_widths(self) -> tuple[int, ...]:
+        """The buckets for a chunk of a prompt. Longer prompts are cut into the largest."""
+        return (32, 256) if self.on_cpu else (128, 512, 2048)
+
+    @property
+    def batch_sizes(self) -> tuple[int, ...]:
+        """The buckets for the rows of a decode step."""
+        return (1, 8) if self.on_cpu else (1, 8, 32)
+
+    @property
+    def steps_per_call(self) -> int:
+        """Decode steps in one call. A CPU's step is long beside its dispatch; a GPU's is not."""
+        return 1 if self.on_cpu else 4
+
+    @property
+    def cache_dtype(self) -> np.dtype:
+        # To write one token to a 16-bit float array, XLA's CPU back end converts all of it.
+        return np.dtype(np.uint16) if self.on_cpu and self.dtype.itemsize == 2 else self.dtype
+
+    def free_bytes(self) -> int:
+        """The memory left on the fullest device."""
+        devices = self.mesh.local_devices
+        stats = [device.memory_stats() or {} for device in devices]
+        if self.on_cpu or not all("bytes_limit" in s for s in stats):
+            return _free_host_bytes() // len(devices)
+        return min(s["bytes_limit"] - s["bytes_in_use"] for s in stats)
+
+
+def _free_host_bytes() -> int:
+    try:
+        fields = Path("/proc/meminfo").read_text().split()
+        return int(fields[fields.index("MemAvailable:") + 1]) * 1024
+    except (OSError, ValueError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2

@@ -1,0 +1,254 @@
+// Causal attention over a paged cache, reading only the filled slots. Included by variant.h.
+
+constexpr int64_t kFewQueries = 8;
+constexpr float kHidden = -1e30f;  // not -inf, whose difference from itself is NaN
+
+// Where a row's token starts in the keys or values, in elements.
+INLINE int64_t SlotOffset(const Attention& op, int64_t row, int64_t position) {
+  const uint32_t page = uint32_t(position) / uint32_t(op.page_size);
+  const int64_t slot = op.table[row * op.table_width + page] * op.page_size;
+  return (slot + position - page * op.page_size) * op.kv_heads * op.dim;
+}
+
+template <class T>
+void StoreNewTokens(const Attention& op) {
+  const int64_t size = op.kv_heads * op.dim;
+  for (int64_t row = 0; row < op.batch; ++row) {
+    for (int64_t i = 0; i < op.count[row]; ++i) {
+      const int64_t to = SlotOffset(op, row, op.start[row] + i), from = (row * op.width + i) * size;
+      Convert(static_cast<T*>(op.keys) + to, op.k + from, size);
+      Convert(static_cast<T*>(op.values) + to, op.v + from, size);
+    }
+    const int64_t token = op.heads * op.dim, padding = op.width - op.count[row];
+    std::fill_n(op.out + (row * op.width + op.count[row]) * token, padding * token, 0.f);
+  }
+}
+
+// Decoding splits each query's context into spans, which threads take apart and which are then
+// merged. A span covers all heads, so that it reads whole pages.
+constexpr int64_t kSpan = 64;
+constexpr int kGroupHeads = kLanes == 16 ? 4 : 2;  // query heads that share one load of a key
+
+struct Span { int64_t row, query, begin, end; };
+
+// scores[h][i] = q[h] . key i, for i below `count` rounded up to 4.
+template <int kHeads, class T>
+INLINE void ScoreKeys(float* scores, const float* q, const T* keys, const int64_t* offsets,
+                      int64_t count, int64_t dim, int64_t ahead) {
+  for (int64_t i = 0; i < count; i += 4) {
+    Vec sum[kHeads][4] = {};
+    const auto accumulate = [&](int64_t d, int64_t size) __attribute__((always_inline)) {
+      Vec key[4];
+      UNROLL for (int j = 0; j < 4; ++j) {
+        key[j] = LoadSome(keys + offsets[i + j] + d, size);
+        __builtin_prefetch(keys + offsets[i + j] + d + ahead, 0, 2);
+      }
+      UNROLL for (int h = 0; h < kHeads; ++h) {
+        const Vec query = LoadSome(q + h * dim + d, size);
+        UNROLL for (int j = 0; j < 4; ++j) sum[h][j] += query * key[j];
+      }
+    };
+    int64_t d = 0;
+    for (; d + kLanes <= dim; d += kLanes) accumulate(d, kLanes);
+    if (d < dim) accumulate(d, dim - d);
+    UNROLL for (int h = 0; h < kHeads; ++h) {
+      Write(scores + h * kSpan + i, Sum4(sum[h][0], sum[h][1], sum[h][2], sum[h][3]));
+    }
+  }
+}
+
+// out[h][:] = the sum over i of weights[h][i] * value i, for kVectors vectors of features.
+template <int kHeads, int kVectors, class T>
+INLINE void MixValues(float* out, int64_t stride, const float* weights, const T* values,
+                      const int64_t* offsets, int64_t count, int64_t size, int64_t ahead) {
+  Vec sum[kHeads][kVectors] = {};
+  for (int64_t i = 0; i < count; ++i) {
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Vec value = LoadSome(values + offsets[i] + v * kLanes, size);
+      if (v % 2 == 0) __builtin_prefetch(values + offsets[i] + v * kLanes + ahead, 0, 2);
+      UNROLL for (int h = 0; h < kHeads; ++h) sum[h][v] += weights[h * kSpan + i] * value;
+    }
+  }
+  UNROLL for (int h = 0; h < kHeads; ++h) {
+    UNROLL for (int v = 0; v < kVectors; ++v) Store(out + h * stride + v * kLanes, sum[h][v]);
+  }
+}
+
+// Turns `count` scores into weights relative to their peak, and notes that peak and their total.
+INLINE void WeighSpan(float* scores, int64_t count, float scale, float* peak_and_total) {
+  std::fill(scores + count, scores + kSpan, kHidden);
+  Vec peaks = Splat(kHidden), total = {};
+  for (int64_t i = 0; i < kSpan; i += kLanes) peaks = Max(peaks, Load(scores + i));
+  float peak = peaks[0];
+  for (int lane = 1; lane < kLanes; ++lane) peak = std::max<float>(peak, peaks[lane]);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec weights = Exp((Load(scores + i) - peak) * scale);
+    Store(scores + i, weights);
+    total += weights;
+  }
+  peak_and_total[0] = peak * scale;
+  peak_and_total[1] = Sum4(total, total, total, total)[0];
+}
+
+// For each head, `stride` floats of `out`: the weighted values, then the weights' peak and total.
+template <class T>
+void AttendSpan(const Attention& op, const Span& span, float* out, int64_t stride) {
+  const int64_t dim = op.dim, group = op.heads / op.kv_heads, count = span.end - span.begin;
+  int64_t offsets[kSpan];
+  for (int64_t i = 0; i < RoundUp(count, 4); ++i) {
+    offsets[i] = SlotOffset(op, span.row, std::min(span.begin + i, span.end - 1));
+  }
+  // While keys are read their values are fetched, and while values are read the next span's keys.
+  const int64_t to_values = static_cast<const T*>(op.values) - static_cast<const T*>(op.keys);
+  const int64_t last = op.start[span.row] + span.query;
+  const int64_t to_next = SlotOffset(op, span.row, std::min(span.end, last)) - offsets[0];
+  for (int64_t head = 0, heads; head < op.heads; head += heads) {
+    heads = std::min<int64_t>(kGroupHeads, group - head % group);
+    const float* q = op.q + ((span.row * op.width + span.query) * op.heads + head) * dim;
+    const T* keys = static_cast<const T*>(op.keys) + head / group * dim;
+    const T* values = static_cast<const T*>(op.values) + head / group * dim;
+    float* to = out + head * stride;
+    WithConstant<kGroupHeads>(heads, [&](auto constant) {
+      constexpr int kHeads = decltype(constant)::value;
+      alignas(64) float scores[kHeads * kSpan];
+      ScoreKeys<kHeads>(scores, q, keys, offsets, count, dim, to_values);
+      for (int h = 0; h < kHeads; ++h) {
+        WeighSpan(scores + h * kSpan, count, 1 / std::sqrt(float(dim)), to + (h + 1) * stride - 2);
+      }
+      const int64_t ahead = to_next - to_values;
+      int64_t d = 0;
+      for (; d + 4 * kLanes <= dim; d += 4 * kLanes) {
+        MixValues<kHeads, 4>(to + d, stride, scores, values + d, offsets, count, kLanes, ahead);
+      }
+      for (; d < dim; d += kLanes) {
+        MixValues<kHeads, 1>(to + d, stride, scores, values + d, offsets, count, dim - d, ahead);
+      }
+    });
+  }
+}
+
+template <class T>
+void AttendFew(const Attention& op) {
+  std::vector<Span> spans;
+  for (int64_t row = 0; row < op.batch; ++row) {
+    for (int64_t query = 0; query < op.count[row]; ++query) {
+      const int64_t length = op.start[row] + query + 1;
+      for (int64_t begin = 0; begin < length; begin += kSpan) {
+        spans.push_back({row, query, begin, std::min(begin + kSpan, length)});
+      }
+    }
+  }
+  static thread_local Scratch scratch;
+  const int64_t dim = op.dim, stride = RoundUp(dim, kLanes) + kLanes, size = op.heads * stride;
+  float* parts = scratch.Get<float>(spans.size() * size);
+  ParallelFor(spans.size(), [&](int64_t i) { AttendSpan<T>(op, spans[i], parts + i * size, stride); });
+
+  for (size_t first = 0, end; first < spans.size(); first = end) {
+    for (end = first + 1; end < spans.size() && spans[end].begin > 0;) ++end;
+    float* out = op.out + (spans[first].row * op.width + spans[first].query) * op.heads * dim;
+    for (int64_t head = 0; head < op.heads; ++head, out += dim) {
+      const float* part = parts + head * stride;
+      float peak = kHidden, total = 0;
+      for (size_t i = first; i < end; ++i) peak = std::max(peak, part[i * size + stride - 2]);
+      std::fill_n(out, dim, 0.f);
+      for (size_t i = first; i < end; ++i) {
+        const float weight = std::exp(part[i * size + stride - 2] - peak);
+        total += weight * part[i * size + stride - 1];
+        for (int64_t d = 0; d < dim; ++d) out[d] += weight * part[i * size + d];
+      }
+      for (int64_t d = 0; d < dim; ++d) out[d] /= total;
+    }
+  }
+}
+
+// Prefill: one tile of the (token, head) pairs that share a KV head, by an online softmax over
+// blocks of keys. Blocks begin at fixed positions, so how a prompt is chunked changes no rounding.
+template <int kVectors, class T>
+void AttendTile(const Attention& op, int64_t row, int64_t kv_head, int64_t first, int64_t count) {
+  constexpr int64_t kKeys = 64;
+  static thread_local Scratch scratch;
+  const int64_t dim = op.dim, padded = RoundUp(dim, kPanel), group = op.heads / op.kv_heads;
+  float* q = scratch.Get<float>((2 * padded + kKeys) * kTile + 2 * kKeys * padded);
+  float* mixed = q + padded * kTile;
+  float* scores = mixed + padded * kTile;
+  float* keys = scores + kKeys * kTile;
+  float* values = keys + kKeys * padded;
+
+  alignas(64) float positions[kTile];
+  int64_t places[kTile];
+  const float scale = 1 / std::sqrt(float(dim));
+  for (int64_t t = 0; t < kVectors * kLanes; ++t) {
+    const int64_t pair = first + std::min(t, count - 1), token = pair / group;
+    places[t] = ((row * op.width + token) * op.heads + kv_head * group + pair % group) * dim;
+    positions[t] = op.start[row] + token;
+    for (int64_t d = 0; d < dim; ++d) q[d * kTile + t] = op.q[places[t] + d] * scale;
+  }
+  std::fill_n(mixed, padded * kTile, 0.f);
+  Vec peak[kVectors], total[kVectors] = {};
+  for (Vec& lanes : peak) lanes = Splat(kHidden);
+
+  const int64_t length = int64_t(positions[count - 1]) + 1;
+  for (int64_t begin = 0; begin < length; begin += kKeys) {
+    const int64_t size = std::min(kKeys, length - begin);
+    for (int64_t i = 0; i < size; ++i) {
+      const int64_t from = SlotOffset(op, row, begin + i) + kv_head * dim;
+      Convert(keys + i * padded, static_cast<const T*>(op.keys) + from, dim);
+      Convert(values + i * padded, static_cast<const T*>(op.values) + from, dim);
+    }
+    const float* rows[kPanel];
+    for (int64_t i = 0; i < size; i += kPanel) {
+      for (int r = 0; r < kPanel; ++r) rows[r] = keys + std::min(i + r, size - 1) * padded;
+      MultiplyPanel<FloatMath, kVectors>(scores + i * kTile, rows, 1, q, dim);
+    }
+    for (int v = 0; v < kVectors; ++v) {
+      float* column = scores + v * kLanes;
+      const Vec position = Load(positions + v * kLanes);
+      Vec highest = peak[v], sum = {};
+      for (int64_t i = 0; i < size; ++i) {
+        const Vec score = position >= float(begin + i) ? Load(column + i * kTile) : Splat(kHidden);
+        Store(column + i * kTile, score);
+        highest = Max(highest, score);
+      }
+      for (int64_t i = 0; i < size; ++i) {
+        const Vec weight = Exp(Load(column + i * kTile) - highest);
+        Store(column + i * kTile, weight);
+        sum += weight;
+      }
+      const Vec decay = Exp(peak[v] - highest);
+      for (float* m = mixed + v * kLanes; m < mixed + dim * kTile; m += kTile) {
+        Store(m, Load(m) * decay);
+      }
+      peak[v] = highest;
+      total[v] = total[v] * decay + sum;
+    }
+    for (int64_t d = 0; d < dim; d += kPanel) {
+      for (int r = 0; r < kPanel; ++r) rows[r] = values + d + r;
+      MultiplyPanel<FloatMath, kVectors, true>(mixed + d * kTile, rows, padded, scores, size);
+    }
+  }
+  for (int64_t t = 0; t < count; ++t) {
+    const float share = 1 / total[t / kLanes][t % kLanes];
+    for (int64_t d = 0; d < dim; ++d) op.out[places[t] + d] = mixed[d * kTile + t] * share;
+  }
+}
+
+template <class T>
+void AttendMany(const Attention& op) {
+  const int64_t group = op.heads / op.kv_heads, tiles = CeilDiv(op.width * group, kTile);
+  ParallelFor(op.batch * op.kv_heads * tiles, [&](int64_t task) {
+    const int64_t row = task / tiles / op.kv_heads, first = task % tiles * kTile;
+    const int64_t count = std::min<int64_t>(kTile, op.count[row] * group - first);
+    if (count <= 0) return;
+    WithConstant<kTileVectors>(CeilDiv(count, kLanes), [&](auto vectors) {
+      AttendTile<decltype(vectors)::value, T>(op, row, task / tiles % op.kv_heads, first, count);
+    });
+  });
+}
+
+inline void RunAttention(const Attention& op) {
+  WithType(op.type, [&](auto element) {
+    using T = decltype(element);
+    StoreNewTokens<T>(op);
+    op.width <= kFewQueries ? AttendFew<T>(op) : AttendMany<T>(op);
+  });
+}

@@ -1,0 +1,86 @@
+// What the kernels take, and the variants that implement them.
+//
+// Every standard header is included here, ahead of any variant's target pragma, so that no inline
+// function shared between files is compiled for instructions that the processor may lack.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#include "threads.h"
+
+namespace jaxllama {
+
+struct Bf16 { uint16_t bits; };
+struct F16 { uint16_t bits; };
+enum class Type { kF32, kBf16, kF16 };
+
+struct Matrix {
+  const void* weights;  // (rows, depth)
+  float* out;           // (tokens, rows)
+  int64_t rows;
+};
+
+// Multiplies one input by several matrices, so that they share its packing and one fork and join.
+struct Matmul {
+  const float* x;  // (tokens, depth)
+  int64_t tokens, depth;
+  Type type;
+  std::vector<Matrix> matrices;
+};
+
+// Stores the new keys and values in their pages, then attends causally.
+struct Attention {
+  const float *q, *k, *v;  // (batch, width, heads or kv_heads, dim)
+  void *keys, *values;     // (pages, page_size, kv_heads, dim)
+  const int32_t* table;    // (batch, table_width)
+  const int32_t* start;    // (batch): tokens that a row already has
+  const int32_t* count;    // (batch): how many of its `width` new ones are real
+  float* out;              // like q; zero for padding
+  int64_t batch, width, heads, kv_heads, dim, page_size, table_width;
+  Type type;
+};
+
+struct Variant {
+  void (*matmul)(const Matmul&);
+  void (*attention)(const Attention&);
+};
+
+namespace portable { extern const Variant kVariant; }
+namespace avx2 { extern const Variant kVariant; }
+namespace avx512 { extern const Variant kVariant; }
+namespace avx512_bf16 { extern const Variant kVariant; }
+
+// Copies to `out` the weights of the best `top_k` scores, and of those only the fewest that hold
+// `top_p` of their mass. The rest become zero. Ties go to the lower index.
+void KeepBest(const float* scores, const float* weights, int64_t size, int64_t top_k, float top_p,
+              float* out);
+
+inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+inline int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+
+// Cache-aligned memory that only grows, so that a warm kernel allocates nothing.
+class Scratch {
+ public:
+  template <class T>
+  T* Get(int64_t count) {
+    const size_t lines = CeilDiv(count * sizeof(T), sizeof(Line));
+    if (lines > lines_.size()) lines_.resize(lines);
+    return reinterpret_cast<T*>(lines_.data());
+  }
+
+ private:
+  struct alignas(64) Line { char bytes[64]; };
+  std::vector<Line> lines_;
+};
+
+}  // namespace jaxllama

@@ -1,0 +1,168 @@
+// The Python module: XLA handlers over the kernels, and the variants that this processor can run.
+
+#include <Python.h>
+
+#include <string_view>
+
+#include "kernels.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxllama {
+namespace {
+
+namespace ffi = xla::ffi;
+using Floats = ffi::Buffer<ffi::F32>;
+using Ints = ffi::Buffer<ffi::S32>;
+
+struct NamedVariant {
+  const char* name;
+  const Variant* variant;
+};
+
+// Best first.
+const std::vector<NamedVariant>& Supported() {
+  static const auto supported = [] {
+    std::vector<NamedVariant> list;
+#if defined(__x86_64__)
+#define HAS __builtin_cpu_supports
+    const bool has_avx2 = HAS("avx2") && HAS("fma");
+    const bool has_avx512 = has_avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") &&
+                            HAS("avx512vl");
+    if (has_avx512 && HAS("avx512bf16") && HAS("avx512vnni")) {
+      list.push_back({"avx512_bf16", &avx512_bf16::kVariant});
+    }
+    if (has_avx512) list.push_back({"avx512", &avx512::kVariant});
+    if (has_avx2) list.push_back({"avx2", &avx2::kVariant});
+#endif
+    list.push_back({"portable", &portable::kVariant});
+    return list;
+  }();
+  return supported;
+}
+
+const Variant& Find(std::string_view name) {
+  for (const NamedVariant& entry : Supported()) {
+    if (name == entry.name) return *entry.variant;
+  }
+  return portable::kVariant;
+}
+
+Type ParseType(std::string_view name) {
+  return name == "bfloat16" ? Type::kBf16 : name == "float16" ? Type::kF16 : Type::kF32;
+}
+
+ffi::Error MatmulHandler(Floats x, ffi::RemainingArgs weights, ffi::RemainingRets outs,
+                         std::string_view variant, std::string_view dtype) {
+  const int64_t depth = x.dimensions().back();
+  Matmul op{x.typed_data(), int64_t(x.element_count()) / depth, depth, ParseType(dtype), {}};
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const ffi::AnyBuffer matrix = *weights.get<ffi::AnyBuffer>(i);
+    if (matrix.dimensions()[1] != depth) return ffi::Error::InvalidArgument("depths differ");
+    float* out = (*outs.get<Floats>(i))->typed_data();
+    op.matrices.push_back({matrix.untyped_data(), out, matrix.dimensions()[0]});
+  }
+  Find(variant).matmul(op);
+  return ffi::Error::Success();
+}
+
+// The keys and values are updated in place: the results alias the arguments of the same name.
+ffi::Error AttentionHandler(Floats q, Floats k, Floats v, ffi::AnyBuffer, ffi::AnyBuffer,
+                            Ints table, Ints start, Ints count, ffi::Result<Floats> out,
+                            ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
+                            std::string_view variant, std::string_view dtype) {
+  const auto shape = q.dimensions(), pool = keys->dimensions();
+  const Attention op{q.typed_data(), k.typed_data(), v.typed_data(),
+                     keys->untyped_data(), values->untyped_data(),
+                     table.typed_data(), start.typed_data(), count.typed_data(), out->typed_data(),
+                     shape[0], shape[1], shape[2], pool[2], shape[3], pool[1],
+                     table.dimensions()[1], ParseType(dtype)};
+  for (int64_t row = 0; row < op.batch; ++row) {
+    const int64_t pages = CeilDiv(int64_t(op.start[row]) + op.count[row], op.page_size);
+    bool fits = op.start[row] >= 0 && op.count[row] >= 0 && op.count[row] <= op.width &&
+                (op.count[row] == 0 || pages <= op.table_width);
+    for (int64_t i = 0; fits && op.count[row] > 0 && i < pages; ++i) {
+      const int32_t page = op.table[row * op.table_width + i];
+      fits = page >= 0 && page < pool[0];
+    }
+    if (!fits) return ffi::Error::InvalidArgument("a row reaches outside the cache");
+  }
+  Find(variant).attention(op);
+  return ffi::Error::Success();
+}
+
+ffi::Error KeepBestHandler(Floats scores, Floats weights, Ints top_k, Floats top_p,
+                           ffi::Result<Floats> out) {
+  const int64_t size = scores.dimensions().back();
+  const auto task = [&](int64_t row) {
+    KeepBest(scores.typed_data() + row * size, weights.typed_data() + row * size, size,
+             top_k.typed_data()[row], top_p.typed_data()[row], out->typed_data() + row * size);
+  };
+  RunTasks(top_k.element_count(),
+           [](const void* f, int64_t row) { (*static_cast<decltype(&task)>(f))(row); }, &task);
+  return ffi::Error::Success();
+}
+
+ffi::Error TakeRowsHandler(ffi::AnyBuffer table, Ints ids, ffi::Result<ffi::AnyBuffer> out) {
+  const int64_t rows = table.dimensions()[0], bytes = table.size_bytes() / rows;
+  for (size_t i = 0; i < ids.element_count(); ++i) {
+    const int64_t row = std::clamp<int64_t>(ids.typed_data()[i], 0, rows - 1);
+    std::memcpy(static_cast<char*>(out->untyped_data()) + i * bytes,
+                static_cast<const char*>(table.untyped_data()) + row * bytes, bytes);
+  }
+  return ffi::Error::Success();
+}
+
+// Leaves its result untouched, so that the system backs only the pages that are later written.
+ffi::Error AllocateHandler(ffi::RemainingRets) { return ffi::Error::Success(); }
+
+XLA_FFI_DEFINE_HANDLER(kMatmul, MatmulHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
+                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype"));
+XLA_FFI_DEFINE_HANDLER(kAttention, AttentionHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                           .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+                           .Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                           .Ret<Floats>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>()
+                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype"));
+XLA_FFI_DEFINE_HANDLER(kKeepBest, KeepBestHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Floats>()
+                           .Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER(kTakeRows, TakeRowsHandler,
+                       ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER(kAllocate, AllocateHandler, ffi::Ffi::Bind().RemainingRets());
+
+PyObject* Handlers(PyObject*, PyObject*) {
+  const auto wrap = [](XLA_FFI_Handler* handler) {
+    return PyCapsule_New(reinterpret_cast<void*>(handler), nullptr, nullptr);
+  };
+  return Py_BuildValue("{sNsNsNsNsN}", "matmul", wrap(kMatmul), "attention", wrap(kAttention),
+                       "keep_best", wrap(kKeepBest), "take_rows", wrap(kTakeRows),
+                       "allocate", wrap(kAllocate));
+}
+
+PyObject* Variants(PyObject*, PyObject*) {
+  PyObject* names = PyTuple_New(Supported().size());
+  for (size_t i = 0; names && i < Supported().size(); ++i) {
+    PyTuple_SetItem(names, i, PyUnicode_FromString(Supported()[i].name));
+  }
+  return names;
+}
+
+PyObject* SetThreads(PyObject*, PyObject* count) {
+  const long value = PyLong_AsLong(count);
+  if (PyErr_Occurred()) return nullptr;
+  SetThreadCount(std::max(1L, value));
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {
+    {"handlers", Handlers, METH_NOARGS, "Each XLA handler, by name."},
+    {"variants", Variants, METH_NOARGS, "The variants that this processor can run, best first."},
+    {"set_threads", SetThreads, METH_O, "Sizes the thread pool, before its first use."},
+    {}};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", nullptr, 0, methods};
+
+}  // namespace
+}  // namespace jaxllama
+
+PyMODINIT_FUNC PyInit__kernels() { return PyModule_Create(&jaxllama::definition); }

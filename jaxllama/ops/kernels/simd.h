@@ -1,0 +1,161 @@
+// Vectors of LANES floats, and conversions to and from the 16-bit types. Included by variant.h.
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+constexpr int kLanes = LANES;
+typedef float Vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t IntVec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t BitsVec __attribute__((vector_size(4 * LANES)));
+typedef uint16_t HalfVec __attribute__((vector_size(2 * LANES)));
+typedef float Quad __attribute__((vector_size(16)));
+
+template <class T>
+INLINE T Read(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void Write(void* to, T value) { __builtin_memcpy(to, &value, sizeof value); }
+
+INLINE Vec Splat(float x) { return x - Vec{}; }
+INLINE Vec Max(Vec a, Vec b) { return a > b ? a : b; }
+INLINE BitsVec Widen(const void* from) {
+#if LANES == 16
+  return (BitsVec)_mm512_cvtepu16_epi32(Read<__m256i>(from));
+#elif LANES == 8
+  return (BitsVec)_mm256_cvtepu16_epi32(Read<__m128i>(from));
+#else
+  return __builtin_convertvector(Read<HalfVec>(from), BitsVec);
+#endif
+}
+
+INLINE Vec Load(const float* from) { return Read<Vec>(from); }
+INLINE Vec Load(const Bf16* from) { return (Vec)(Widen(from) << 16); }
+INLINE Vec Load(const F16* from) {
+#if LANES == 16
+  return _mm512_cvtph_ps(Read<__m256i>(from));
+#elif LANES == 8
+  return _mm256_cvtph_ps(Read<__m128i>(from));
+#else
+  const BitsVec bits = Widen(from), magnitude = (bits & 0x7fff) << 13;
+  // XLA flushes float32 subnormals to zero, so float16's are converted as integers.
+  const Vec small = __builtin_convertvector((IntVec)(bits & 0x3ff), Vec) * 0x1p-24f;
+  const BitsVec normal = magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : magnitude + 0x38000000;
+  return (Vec)((magnitude < 0x00800000 ? (BitsVec)small : normal) | (bits & 0x8000) << 16);
+#endif
+}
+
+// The 16-bit stores round to nearest, ties to even.
+INLINE void Store(float* to, Vec x) { Write(to, x); }
+INLINE void Store(Bf16* to, Vec x) {
+  const BitsVec bits = (BitsVec)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  Write(to, __builtin_convertvector(x == x ? rounded : BitsVec{} + 0x7fc0, HalfVec));
+}
+INLINE void Store(F16* to, Vec x) {
+#if LANES == 16
+  Write(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif LANES == 8
+  Write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  const BitsVec size = (BitsVec)x & 0x7fffffff;
+  // Adding a half leaves a float16 subnormal's bits, rounded, at the end of the mantissa.
+  BitsVec bits = (BitsVec)((Vec)size + 0.5f) - 0x3f000000;
+  bits = size >= 0x38800000 ? (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13 : bits;
+  bits = size >= 0x47800000 ? BitsVec{} + 0x7c00 : bits;
+  bits = size > 0x7f800000 ? BitsVec{} + 0x7e00 : bits;
+  Write(to, __builtin_convertvector(bits | ((BitsVec)x >> 16 & 0x8000), HalfVec));
+#endif
+}
+
+// Reads `count` elements, at most a vector's; the other lanes are zero.
+template <class T>
+INLINE Vec LoadSome(const T* from, int64_t count) {
+  if (count >= kLanes) return Load(from);
+  T padded[kLanes] = {};
+  std::memcpy(padded, from, count * sizeof(T));
+  return Load(padded);
+}
+
+template <class To, class From>
+INLINE void Convert(To* to, const From* from, int64_t count) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) Store(to + i, Load(from + i));
+  if (i == count) return;
+  To tail[kLanes];
+  Store(tail, LoadSome(from + i, count - i));
+  std::memcpy(to + i, tail, (count - i) * sizeof(To));
+}
+
+// The sum of the lanes of each of four vectors.
+INLINE Quad Sum4(Vec a, Vec b, Vec c, Vec d) {
+#if LANES == 16
+  const Vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
+  const Vec cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
+  const Vec all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
+  const __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
+  return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
+#elif LANES == 8
+  const Vec all = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+  return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
+#else
+  return Quad{a[0], b[0], c[0], d[0]} + Quad{a[1], b[1], c[1], d[1]} +
+         (Quad{a[2], b[2], c[2], d[2]} + Quad{a[3], b[3], c[3], d[3]});
+#endif
+}
+
+// e^x for x <= 0, within two units in the last place: 2^n times a series on the remainder.
+INLINE Vec Exp(Vec x) {
+  const Vec shifted = x * 1.44269504f + 0x1.8p23f;  // rounds to an integer, left in the low bits
+  const Vec n = shifted - 0x1.8p23f;
+  const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, split to keep r exact
+  Vec series = Splat(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
+    series = series * r + term;
+  }
+  return x < -87.f ? Vec{} : series * (Vec)(((BitsVec)shifted + 127) << 23);
+}
+
+// Transposes 32-bit words: to[c][r] = from[r][c].
+INLINE void Transpose(float* to, int64_t to_stride, const float* from, int64_t from_stride,
+                      int64_t rows, int64_t columns) {
+  int64_t c = 0;
+#if defined(__x86_64__)
+  for (; rows % 4 == 0 && c + 4 <= columns; c += 4) {
+    for (int64_t r = 0; r < rows; r += 4) {
+      __m128 m[4];
+      UNROLL for (int i = 0; i < 4; ++i) m[i] = Read<__m128>(from + (r + i) * from_stride + c);
+      _MM_TRANSPOSE4_PS(m[0], m[1], m[2], m[3]);
+      UNROLL for (int i = 0; i < 4; ++i) Write(to + (c + i) * to_stride + r, m[i]);
+    }
+  }
+#endif
+  for (; c < columns; ++c) {
+    for (int64_t r = 0; r < rows; ++r) to[c * to_stride + r] = from[r * from_stride + c];
+  }
+}
+
+template <class Task>
+void CallTask(const void* task, int64_t index) { (*static_cast<const Task*>(task))(index); }
+
+template <class Task>
+void ParallelFor(int64_t count, const Task& task) { RunTasks(count, CallTask<Task>, &task); }
+
+// Calls body with `value`, which is in [1, kMost], as a compile-time constant.
+template <int kMost, class Body>
+INLINE void WithConstant(int64_t value, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (value < kMost) return WithConstant<kMost - 1>(value, body);
+  }
+  body(std::integral_constant<int, kMost>{});
+}
+
+// Calls body with a value of the C++ type that `type` names.
+template <class Body>
+INLINE void WithType(Type type, const Body& body) {
+  if (type == Type::kBf16) return body(Bf16{});
+  if (type == Type::kF16) return body(F16{});
+  body(float{});
+}

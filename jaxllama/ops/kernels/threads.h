@@ -1,0 +1,19 @@
+// A fork-join pool whose workers spin between jobs.
+//
+// A decode step is a few hundred jobs of some tens of microseconds each, about what it costs to
+// wake a thread of XLA's own pool.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxllama {
+
+// Takes effect if called before the first job.
+void SetThreadCount(int count);
+
+// Runs task(context, i) for each i below count, and returns when all are done. Each thread starts
+// on one run of neighbouring tasks, which keeps its reads sequential. While another caller has
+// the pool, the tasks run on the calling thread.
+void RunTasks(int64_t count, void (*task)(const void*, int64_t), const void* context);
+
+}  // namespace jaxllama

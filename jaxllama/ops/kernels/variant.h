@@ -1,0 +1,31 @@
+// Compiles the kernels for one instruction set. The including file defines NAME, LANES, HAS_BF16
+// and, unless the code is portable, TARGET.
+
+#include "kernels.h"
+
+#define PRAGMA(text) _Pragma(#text)
+#if defined(__clang__)
+#define BEGIN_TARGET(set) \
+  PRAGMA(clang attribute push(__attribute__((target(set))), apply_to = function))
+#else
+#define BEGIN_TARGET(set) PRAGMA(GCC target(set))
+#endif
+
+#ifdef TARGET
+BEGIN_TARGET(TARGET)
+#endif
+
+namespace jaxllama::NAME {
+// clang-format off: each needs those above it
+#include "simd.h"
+#include "tile.h"
+#include "matmul.h"
+#include "attention.h"
+// clang-format on
+
+const Variant kVariant = {RunMatmul, RunAttention};
+}  // namespace jaxllama::NAME
+
+#if defined(TARGET) && defined(__clang__)
+#pragma clang attribute pop
+#endif

@@ -1,0 +1,29 @@
+"""Gives a fast kernel the derivatives of its plain twin."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+Result = TypeVar("Result")
+
+
+def with_twin(fast: Callable[..., Result], twin: Callable[..., Result]) -> Callable[..., Result]:
+    """`fast`, except that under `jax.grad` or `jax.jvp` the twin runs in its place."""
+    function = jax.custom_jvp(fast)
+
+    def derivative(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+        # Frozen arguments, such as weights, stay out, or each would cost a product with zeros.
+        values, tree = jax.tree.flatten(primals)
+        changes = jax.tree.leaves(tangents)
+        moving = [i for i, change in enumerate(changes) if not isinstance(change, SymbolicZero)]
+
+        def partial_twin(*moved: jax.Array) -> Result:
+            merged = dict(enumerate(values)) | dict(zip(moving, moved, strict=True))
+            return twin(*tree.unflatten(merged.values()))
+
+        return jax.jvp(partial_twin, [values[i] for i in moving], [changes[i] for i in moving])
+
+    function.defjvp(derivative, symbolic_zeros=True)
+    return function
