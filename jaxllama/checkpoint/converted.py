@@ -65,7 +65,7 @@ def read_config(folder: Path) -> ModelConfig:
                 "Upgrade jaxllama, or convert the model again."
             )
         model = settings.section("model")
-        fields = model.values | {"eos_ids": model.token_ids("eos_ids")}
+        fields: dict[str, Any] = model.values | {"eos_ids": model.token_ids("eos_ids")}
         try:
             if "rope_scaling" in model:
                 fields["rope_scaling"] = RopeScaling(**model.section("rope_scaling").values)
@@ -109,5 +109,5 @@ def _check_size(path: Path, size: int) -> None:
     _check_present(path)
     if (found := path.stat().st_size) != size:
         raise CheckpointError(
-            f"{path} is truncated or damaged: it has {found:,} bytes in place of {size:,}. {_ADVICE}"
+            f"{path} is truncated or damaged: it has {found:,} bytes, not {size:,}. {_ADVICE}"
         )

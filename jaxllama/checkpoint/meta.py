@@ -55,10 +55,7 @@ def states_vocab_size(folder: Path) -> bool:
 def open_folder(folder: Path) -> Checkpoint:
     config = read_config(folder, default_vocab_size=1)
     shards = _read_shards(folder, config)
-    embedding = next(iter(shards.values())).get("tok_embeddings.weight")
-    rows, columns = (
-        embedding.shape if embedding is not None and len(embedding.shape) == 2 else (1, 1)
-    )
+    rows, columns = _embedding_shape(*next(iter(shards.items())))
     embedding_axis = int(columns < config.dim)
     config = read_config(folder, rows if embedding_axis else rows * len(shards))
     tied = config.tied
@@ -147,6 +144,16 @@ def _read_shards(folder: Path, config: ModelConfig) -> dict[Path, _Shard]:
                     "belongs to another. Give each model its own folder."
                 )
     return shards
+
+
+def _embedding_shape(path: Path, shard: _Shard) -> tuple[int, ...]:
+    embedding = shard.get("tok_embeddings.weight")
+    if embedding is None or len(embedding.shape) != 2:
+        raise CheckpointError(
+            f"{path} is missing the tensor tok_embeddings.weight, or it is not a matrix. "
+            "Use a shard of one of Meta's Llama text models."
+        )
+    return embedding.shape
 
 
 def _split_axis(axes: Sequence[str]) -> int | None:

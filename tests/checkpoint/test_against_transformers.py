@@ -1,0 +1,140 @@
+"""transformers as the independent answer, both for what is read and for what is exported."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from checkpoint_files import edit_json
+from support import REFERENCE
+
+import jaxllama
+from convert import convert, hf_writer
+
+pytestmark = pytest.mark.slow
+
+IDS = np.random.default_rng(0).integers(512, size=60).tolist()
+LLAMA3 = {"low_freq_factor": 2.0, "high_freq_factor": 8.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+OPTIONS = {  # written into config.json as they stand, so that old spellings stay old
+    "plain": {},
+    "tied": {"tie_word_embeddings": True},
+    "head_dim": {"head_dim": 24},
+    "attention_bias": {"attention_bias": True},
+    "mlp_bias": {"mlp_bias": True, "rms_norm_eps": 1e-2},
+    "old linear": {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 3.0}},
+    "new linear": {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 500.0}},
+    "old llama3": {"rope_scaling": {"rope_type": "llama3", "factor": 8.0, **LLAMA3}},
+    "new llama3": {"rope_parameters": {"rope_type": "llama3", "factor": 32.0, **LLAMA3}},
+    "old yarn": {"rope_scaling": {"type": "yarn", "factor": 4.0}},
+    "new yarn": {"rope_parameters": YARN | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False}},
+    "yarn gain": {"rope_parameters": YARN | {"attention_factor": 1.5}},
+    "yarn mscale": {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}},
+    "olmo": {"model_type": "olmo", "tie_word_embeddings": True},
+    "olmo clipped": {"model_type": "olmo", "clip_qkv": 0.5, "attention_bias": True},
+}
+
+
+def random_model(folder, options, **saving):
+    import torch
+    import transformers
+
+    values = {
+        "model_type": "llama",
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "vocab_size": 512,
+        "max_position_embeddings": 128,
+        "eos_token_id": 2,
+    }
+    text = json.dumps(values | options)
+    folder.mkdir()
+    (folder / "config.json").write_text(text)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    torch.manual_seed(0)
+    for name, parameter in model.named_parameters():
+        # Its own initialisation has zero biases and nearly flat attention, which hide mistakes.
+        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)
+    model.save_pretrained(folder, **saving)
+    (folder / "config.json").write_text(text)
+    shutil.copy(REFERENCE / "olmo-tied" / "tokenizer.json", folder)
+    return model
+
+
+def their_logits(model, ids=IDS):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].numpy()
+
+
+def their_model(folder):
+    import transformers
+
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype="float32", output_loading_info=True
+    )
+    assert not any(report.values())
+    return model
+
+
+def assert_our_logits(folder, expected, mesh="tensor=1"):
+    with jaxllama.load(folder, dtype="float32", mesh=mesh) as llm:
+        np.testing.assert_allclose(llm.logits(IDS), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_each_option_gives_the_same_logits_and_survives_export(name, tmp_path):
+    expected = their_logits(random_model(tmp_path / "in", OPTIONS[name]))
+    # A bias added before the sum over devices would be counted twice.
+    assert_our_logits(tmp_path / "in", expected, "tensor=2" if "bias" in name else "tensor=1")
+    exported = convert(tmp_path / "in", tmp_path / "out", to="hf", verify=True)
+    np.testing.assert_array_equal(their_logits(their_model(exported)), expected)
+
+
+@pytest.mark.parametrize("container", ["safetensors", "bin", "sharded legacy bin"])
+def test_each_container_gives_the_same_logits(container, tmp_path):
+    import torch
+
+    folder = tmp_path / "in"
+    model = random_model(folder, OPTIONS["tied"], max_shard_size="100KB")
+    model.config.save_pretrained(folder)
+    state = model.state_dict()
+    if container != "safetensors":
+        (folder / "model.safetensors.index.json").unlink()
+    if container == "bin":
+        torch.save(state, folder / "pytorch_model.bin")
+    elif container == "sharded legacy bin":
+        files = {name: f"part{i % 2}.bin" for i, name in enumerate(state)}
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+        for file in set(files.values()):
+            part = {name: state[name] for name in state if files[name] == file}
+            torch.save(part, folder / file, _use_new_zipfile_serialization=False)
+    assert_our_logits(folder, their_logits(model))
+
+
+def test_a_false_claim_of_tying_is_treated_as_transformers_treats_it(tmp_path):
+    random_model(tmp_path / "in", {})
+    edit_json(tmp_path / "in" / "config.json", tie_word_embeddings=True)
+    expected = their_logits(their_model(tmp_path / "in"))
+    with pytest.warns(UserWarning, match="marked as tied"):
+        assert_our_logits(tmp_path / "in", expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["meta-llama1", "meta-llama2", "meta-llama31", "olmo-tied", "olmo-clipped"]
+)
+def test_transformers_gives_the_expected_logits_from_an_export(name, tmp_path, monkeypatch):
+    import transformers
+
+    monkeypatch.setattr(hf_writer, "SHARD_BYTES", 250_000)
+    exported = convert(convert(REFERENCE / name, tmp_path / "orbax"), tmp_path / "hf", to="hf")
+    expected = np.load(REFERENCE / name / "expected.npz")
+    got = their_logits(their_model(exported), expected["tokens"].tolist())
+    np.testing.assert_allclose(got[expected["positions"]], expected["logits"], atol=1e-4, rtol=0)
+    ids = transformers.AutoTokenizer.from_pretrained(exported).encode("the cat sat")
+    assert ids == jaxllama.load_tokenizer(REFERENCE / name).encode("the cat sat")

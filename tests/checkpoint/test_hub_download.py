@@ -1,0 +1,145 @@
+import shutil
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import huggingface_hub
+import pytest
+from checkpoint_files import arrays, assert_same_bits, edit_json
+from huggingface_hub import constants, errors
+from support import REFERENCE, ROOT, SMOL, TINY
+
+import jaxllama
+from convert import convert, hf_writer
+from jaxllama.checkpoint import locate, open_checkpoint, read_config
+
+REPO = "owner/model"
+
+
+class FakeHub:
+    """Serves folders as revisions, and fills the cache as the real client does."""
+
+    def __init__(self, main):
+        self.revisions, self.requests, self.fault = {"main": main}, [], None
+
+    def model_info(self, repo, *, revision, timeout):
+        self.requests.append("info")
+        if self.fault:
+            raise self.fault
+        folder = self.revisions[revision or "main"]
+        names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+        return SimpleNamespace(
+            sha=folder.name, siblings=[SimpleNamespace(rfilename=n) for n in names]
+        )
+
+    def hf_hub_download(self, repo, name, *, revision, cache_dir):
+        self.requests.append(name)
+        folder = self.revisions[revision or "main"]
+        root = (cache_dir or constants.HF_HUB_CACHE) / "models--owner--model"
+        ref, path = root / "refs" / (revision or "main"), root / "snapshots" / folder.name / name
+        for parent in (ref.parent, path.parent):
+            parent.mkdir(parents=True, exist_ok=True)
+        ref.write_text(folder.name)
+        return str(shutil.copy(folder / name, path))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    fake = FakeHub(shutil.copytree(REFERENCE / "olmo-tied", tmp_path / "commit1"))
+    monkeypatch.setattr(huggingface_hub, "model_info", fake.model_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fake.hf_hub_download)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    return fake
+
+
+def test_only_the_needed_files_are_downloaded_and_only_once(hub):
+    for name in ("pytorch_model.bin", "modeling_olmo.py", "model.gguf"):
+        (hub.revisions["main"] / name).touch()
+    assert read_config(REPO).dim == 64
+    assert hub.requests == ["info", "config.json", "tokenizer.json"]
+    open_checkpoint(REPO)
+    open_checkpoint(REPO)
+    assert hub.requests[3:] == ["info", "model.safetensors", "info"]
+
+
+def test_every_format_can_come_from_the_hub(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(hf_writer, "SHARD_BYTES", 200_000)
+    sharded = convert(TINY, tmp_path / "sharded", to="hf")
+    for folder in (TINY, sharded, ROOT / "tests/data/converted-v1"):
+        hub.revisions["main"] = folder
+        assert_same_bits(arrays(open_checkpoint(REPO)), arrays(open_checkpoint(folder)))
+
+
+def test_revision_and_cache_dir_are_honoured(hub, tmp_path):
+    hub.revisions["v2"] = REFERENCE / "olmo-clipped"
+    assert open_checkpoint(REPO).config.tied
+    assert not open_checkpoint(REPO, revision="v2").config.tied
+    assert locate(REPO, cache_dir=tmp_path / "other").is_relative_to(tmp_path / "other")
+    with pytest.raises(jaxllama.Error, match="revision applies to a hub id"):
+        open_checkpoint(TINY, revision="v2")
+
+
+def test_the_cache_serves_when_the_network_fails_or_is_off(hub, monkeypatch):
+    folder = locate(REPO)
+    hub.fault = ConnectionError("no route")
+    assert open_checkpoint(REPO).folder == folder
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(REPO).folder == folder
+    with pytest.raises(jaxllama.Error, match="HF_HUB_OFFLINE"):
+        open_checkpoint(REPO, revision="v2")
+    assert not hub.requests
+
+
+def test_a_cached_config_does_not_pass_for_the_weights(hub):
+    config = read_config(REPO)
+    hub.fault = ConnectionError("no route")
+    assert read_config(REPO) == config
+    with pytest.raises(jaxllama.Error, match="no route"):
+        open_checkpoint(REPO)
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
+    edit_json(hub.revisions["main"] / "config.json", model_type="qwen2")
+    with pytest.raises(jaxllama.Error, match="qwen2"):
+        open_checkpoint(REPO)
+    assert "model.safetensors" not in hub.requests
+
+
+def test_a_gguf_repository_is_refused(hub, tmp_path):
+    (hub.revisions["main"] / "config.json").rename(hub.revisions["main"] / "model.Q4_K_M.gguf")
+    with pytest.raises(jaxllama.Error, match="GGUF"):
+        open_checkpoint(REPO)
+
+
+def test_a_gated_model_says_how_to_get_access(hub, monkeypatch):
+    refusal = MagicMock(side_effect=errors.GatedRepoError("401", response=MagicMock()))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refusal)
+    with pytest.raises(jaxllama.Error, match=f"gated.*huggingface.co/{REPO}.*HF_TOKEN"):
+        open_checkpoint(REPO)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (errors.RepositoryNotFoundError, "neither a folder here nor a model"),
+        (errors.RevisionNotFoundError, "no revision 'v9'"),
+    ],
+)
+def test_what_the_hub_lacks_is_named(fault, message, hub):
+    hub.fault = fault("404", response=MagicMock())
+    with pytest.raises(jaxllama.Error, match=message):
+        open_checkpoint(REPO, revision="v9")
+
+
+@pytest.mark.slow
+def test_a_real_model_matches_safetensors_and_opens_again_offline(monkeypatch):
+    import safetensors
+
+    checkpoint = open_checkpoint(SMOL)
+    assert checkpoint.config.n_params == 134_515_008
+    with safetensors.safe_open(checkpoint.folder / "model.safetensors", "pt") as file:
+        expected = file.get_tensor("model.layers.29.self_attn.k_proj.weight").float().numpy()
+    assert (checkpoint.tensors["blocks.29.attention.k.weight"][:, :] == expected).all()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(SMOL).folder == checkpoint.folder
