@@ -1,7 +1,10 @@
 """Writes the converted folder's weights: one Orbax checkpoint per group of tensors."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Mapping
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +18,21 @@ from .sizes import in_groups, n_bytes
 GROUP_BYTES = 2**28
 
 
+@contextlib.contextmanager
+def _quiet_orbax() -> Iterator[None]:
+    """Orbax warns of every feature that is turned off, and logs the traceback of what it raises."""
+    logger = logging.getLogger("absl")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
+
+
+@_quiet_orbax()
 def write_weights(checkpoint: Checkpoint, folder: Path, advance: Callable[[int], object]) -> None:
     import orbax.checkpoint as ocp
 
-    logging.getLogger("absl").addFilter(_is_not_about_ocdbt)
     uncopied = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
     registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, uncopied))
     # So each tensor is one file of its plain bytes, which the reader can map.
@@ -31,10 +45,10 @@ def write_weights(checkpoint: Checkpoint, folder: Path, advance: Callable[[int],
             try:
                 checkpointer.save(path, args=ocp.args.PyTreeSave(_read(group)))
             except ValueError as e:
-                if "os_error_code" not in str(e):
-                    raise
                 # TensorStore reports a full disk, and any other fault of the system, this way.
-                raise OSError(str(e).partition(" [source")[0]) from e
+                if cause := re.search(r"os_error_code='(\d+)'", str(e)):
+                    raise OSError(int(cause[1]), os.strerror(int(cause[1])), str(folder)) from e
+                raise
             advance(n_bytes(*group.values()))
 
 
@@ -44,8 +58,3 @@ def _read(group: Mapping[str, LazyTensor]) -> dict[str, np.ndarray]:
         for index in row_blocks(tensor):
             bits(arrays[name])[index] = bits(tensor[index])
     return arrays
-
-
-def _is_not_about_ocdbt(record: logging.LogRecord) -> bool:
-    """Orbax warns at every save that it has no OCDBT files to merge, though it was told so."""
-    return "Skipping merge of OCDBT" not in str(record.msg)

@@ -239,5 +239,16 @@ def test_the_command_shows_only_progress_and_the_result(tmp_path):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert done.stdout == f"Wrote and verified {output}\n"
     assert "Converting" in done.stderr
-    assert "OCDBT" not in done.stderr
+    assert all(not line.strip() or "%|" in line for line in done.stderr.splitlines())
     assert json.loads((output / "config.json").read_text())["format_version"] == 1
+
+
+@pytest.mark.slow
+def test_a_write_that_fails_midway_names_the_cause(tmp_path):
+    limited = ["sh", "-c", 'ulimit -f 40 && exec "$@"', "sh", sys.executable, "-B", "-m", "convert"]
+    command = [*limited, "--input", TINY, "--output", tmp_path / "out"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    # TensorStore's other writes, still under way, may print complaints of their own.
+    assert "Error: [Errno 27] File too large" in done.stderr
+    assert done.returncode == 1
+    assert not any(tmp_path.iterdir())
