@@ -9,15 +9,17 @@ import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxllama import checkpoint, ops, sharding
+from jaxllama import checkpoint, ops
 from jaxllama import tokenizer as tokenizers
 from jaxllama.checkpoint import placement
+from jaxllama.checkpoint.random_weights import place_random
 from jaxllama.decode.engine import Engine
 from jaxllama.decode.options import checked_integer
 from jaxllama.decode.prompts import PromptReader
 from jaxllama.errors import CheckpointError
 from jaxllama.files import PathLike
 from jaxllama.llm import LLM
+from jaxllama.mesh import make_mesh
 from jaxllama.model import PAGE_SIZE, Transformer, token_bytes
 
 DEFAULT_CONTEXT = 8192
@@ -35,7 +37,7 @@ class Prepared:
     def load(self) -> LLM:
         config, backend, reader = self.reader.config, self.backend, self.reader
         if self.source is None:
-            tensors = jax.block_until_ready(placement.place_random(config, backend))
+            tensors = jax.block_until_ready(place_random(config, backend, {}))
         else:
             tensors = placement.place(self.source, backend)
         cache_tokens = reader.cache_tokens or self._default_cache_tokens()
@@ -78,7 +80,7 @@ def prepare(
     max_seq_len, max_batch_size, cache_tokens = (
         None if size is None else checked_integer(name, size, 1) for name, size in sizes.items()
     )
-    devices, parsed_dtype = sharding.make_mesh(mesh), ops.parse_dtype(dtype)
+    devices, parsed_dtype = make_mesh(mesh), ops.parse_dtype(dtype)
     _use_compilation_cache()
 
     if random_weights:

@@ -1,11 +1,12 @@
-"""The mesh, the one table of partition rules, and the padding that makes any model divide."""
+"""The one table of partition rules, and the padding that makes any model divide."""
 
+import dataclasses
 import math
-import re
+from collections.abc import Mapping
+from typing import Any
 
 import jax
-import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxllama.config import ModelConfig
 from jaxllama.errors import SettingError
@@ -13,25 +14,40 @@ from jaxllama.errors import SettingError
 MESH_AXES = ("data", "stage", "tensor")
 
 # Logical axis to mesh axis. Every PartitionSpec in the library comes from here.
-RULES: dict[str, str | None] = {
+RULES: dict[str, Any] = {
+    "batch": "data",
+    "layers": "stage",
     "vocab": "tensor",
     "heads": "tensor",
     "kv_heads": "tensor",
     "ffn": "tensor",
+    "pages": ("data", "stage"),  # each replica has its own rows, and each stage its own layers
+    "slots": None,
     "embed": None,
     "head_dim": None,
-    "pages": None,
-    "slots": None,
 }
 
 
-def spec(*axes: str) -> PartitionSpec:
-    """How an array with these logical axes is split. With none, it is replicated."""
-    return PartitionSpec(*(RULES[axis] for axis in axes))
+def spec(*axes: str, staged: bool = False) -> PartitionSpec:
+    """How an array with these logical axes is split. With none, it is replicated.
+
+    A `staged` array is one layer from each stage, end to end along its first axis. So a device
+    sees the same shapes with stages as without.
+    """
+    names = [RULES[axis] for axis in axes]
+    if staged:
+        names[0] = (RULES["layers"], names[0]) if names[0] else RULES["layers"]
+    return PartitionSpec(*names)
 
 
 def placed(mesh: Mesh, *axes: str) -> NamedSharding:
     return NamedSharding(mesh, spec(*axes))
+
+
+def global_shape(local: tuple[int, ...], split: PartitionSpec, mesh: Mesh) -> tuple[int, ...]:
+    names = [n if isinstance(n, tuple) else (n,) if n else () for n in split]
+    pieces = [math.prod(mesh.shape[name] for name in axis) for axis in names]
+    return (*(size * n for size, n in zip(local, pieces, strict=False)), *local[len(pieces) :])
 
 
 def in_shard_map() -> bool:
@@ -55,83 +71,99 @@ def join_shards(x: jax.Array, axis: str) -> jax.Array:
     return jax.lax.all_gather(x, RULES[axis], axis=x.ndim - 1, tiled=True)
 
 
-def parse_mesh(text: str) -> dict[str, int]:
-    """`"stage=2,tensor=4"` as a size for each of the three axes."""
-    sizes: dict[str, int] = {}
-    for part in text.split(","):
-        match = re.fullmatch(r"\s*(\w+)\s*=\s*(\d{1,9})\s*", part)
-        if not match or int(match[2]) < 1 or match[1] in sizes:
-            raise SettingError(
-                f"mesh={text!r} is not understood. "
-                "Give each axis once with a positive size, as in 'tensor=4'."
-            )
-        sizes[match[1]] = int(match[2])
-    return _on_all_axes(sizes)
-
-
-def make_mesh(mesh: str | Mesh | None) -> Mesh:
-    """A mesh with all three axes, over the first devices that it needs."""
-    if isinstance(mesh, Mesh):
-        sizes = _on_all_axes(dict(mesh.shape))
-        order = [mesh.axis_names.index(axis) for axis in MESH_AXES if axis in mesh.axis_names]
-        devices = list(mesh.devices.transpose(order).flat)
-    elif mesh is None or isinstance(mesh, str):
-        devices = jax.devices()
-        sizes = _on_all_axes({"tensor": len(devices)}) if mesh is None else parse_mesh(mesh)
-    else:
-        raise SettingError(f"mesh must be a string such as 'tensor=4' or a Mesh, got {mesh!r}.")
-    needed = math.prod(sizes.values())
-    if needed > len(devices):
+def stage_layers(n_layers: int, stages: int) -> list[range]:
+    """Each stage's layers. Where they do not divide, the first stages have one more."""
+    if stages > n_layers:
         raise SettingError(
-            f"mesh={mesh!r} needs {needed} devices, but JAX sees {len(devices)}. "
-            f"Use a smaller one, such as 'tensor={len(devices)}'."
+            f"stage={stages} is more than the model's {n_layers} layers. Use at most {n_layers}."
         )
-    for axis in ("data", "stage"):
-        if sizes[axis] > 1:
-            raise SettingError(f"The mesh axis {axis!r} is not supported. Use 'tensor={needed}'.")
-    grid = np.array(devices[:needed]).reshape(tuple(sizes.values()))
-    return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(MESH_AXES))
+    fewest, extra = divmod(n_layers, stages)
+    starts = [i * fewest + min(i, extra) for i in range(stages + 1)]
+    return [range(starts[i], starts[i + 1]) for i in range(stages)]
 
 
-def _on_all_axes(sizes: dict[str, int]) -> dict[str, int]:
-    for axis in sizes:
-        if axis not in MESH_AXES:
-            raise SettingError(f"The mesh has no axis {axis!r}. Use {', '.join(MESH_AXES)}.")
-    return {axis: sizes.get(axis, 1) for axis in MESH_AXES}
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """One logical axis over the shards: each holds a stretch of it, then zeros up to `width`."""
+
+    width: int
+    stretches: tuple[slice, ...]
 
 
-def padded_layout(config: ModelConfig, shards: int) -> dict[str, np.ndarray]:
-    """For each logical axis of the weights, the stored index at each position; -1 is a zero.
+def splits(config: ModelConfig, shards: int) -> dict[str, Split]:
+    """Each shard gets whole KV heads with their query heads. With fewer KV heads than shards they
+    are copied, and the copies divide the query heads between them."""
 
-    Each shard gets whole KV heads with equally many query heads. With fewer KV heads than shards
-    they are copied, and the copies divide their query heads between them.
-    """
+    def split(width: int, bounds: list[tuple[int, int]], unit: int = 1) -> Split:
+        stretches = (slice(min(a, end) * unit, min(a + width, end) * unit) for a, end in bounds)
+        return Split(width * unit, tuple(stretches))
 
-    def pad(index: np.ndarray, multiple: int) -> np.ndarray:
-        widths = [(0, 0)] * (index.ndim - 1) + [(0, -index.shape[-1] % multiple)]
-        return np.pad(index, widths, constant_values=-1)
+    def evenly(size: int, width: int, unit: int = 1) -> Split:
+        return split(width, [(i * width, size) for i in range(shards)], unit)
 
-    def features(heads: np.ndarray) -> np.ndarray:
-        index = heads.reshape(-1, 1) * config.head_dim + np.arange(config.head_dim)
-        return np.where(index < 0, -1, index).ravel()
-
-    copies = max(1, shards // config.n_kv_heads)
-    kv_heads = pad(np.repeat(np.arange(config.n_kv_heads), copies), shards)
-    groups = pad(np.arange(config.n_heads).reshape(config.n_kv_heads, -1), copies)
-    groups = pad(groups.reshape(config.n_kv_heads * copies, -1).T, shards).T
+    kv, group, dim = config.n_kv_heads, config.n_heads // config.n_kv_heads, config.head_dim
+    if (copies := shards // kv) <= 1:
+        each = -(-kv // shards)
+        kv_heads, heads = evenly(kv, each, dim), evenly(config.n_heads, each * group, dim)
+    else:
+        each, owners = -(-group // copies), [divmod(i, copies) for i in range(shards)]
+        kv_heads = split(1, [(head, kv) for head, _ in owners], dim)
+        bounds = [(h * group + copy * each, min(h + 1, kv) * group) for h, copy in owners]
+        heads = split(each, bounds, dim)
     return {
-        "embed": np.arange(config.dim),
-        "vocab": pad(np.arange(config.vocab_size), shards),
-        "ffn": pad(np.arange(config.ffn_dim), shards),
-        "heads": features(groups),
-        "kv_heads": features(kv_heads),
+        "embed": split(config.dim, [(0, config.dim)] * shards),
+        "vocab": evenly(config.vocab_size, -(-config.vocab_size // shards)),
+        "ffn": evenly(config.ffn_dim, -(-config.ffn_dim // shards)),
+        "heads": heads,
+        "kv_heads": kv_heads,
     }
 
 
-def padded_shapes(config: ModelConfig, shards: int) -> dict[str, tuple[int, ...]]:
-    """The shape of each tensor on the mesh."""
-    layout = padded_layout(config, shards)
-    return {
-        name: tuple(len(layout[axis]) for axis in axes)
-        for name, axes in config.tensor_axes().items()
-    }
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """One parameter of the model on a mesh, and the stored tensors that fill it."""
+
+    axes: tuple[str, ...]
+    sizes: tuple[int, ...]  # as stored
+    splits: tuple[Split, ...]
+    stored: tuple[str | None, ...]  # for each stage; a short stage ends with a block of zeros
+
+    @property
+    def staged(self) -> bool:
+        return len(self.stored) > 1
+
+    @property
+    def is_split(self) -> bool:
+        return any(RULES[axis] for axis in self.axes)
+
+    @property
+    def shards(self) -> int:
+        return len(self.splits[0].stretches)
+
+    @property
+    def spec(self) -> PartitionSpec:
+        return spec(*self.axes, staged=self.staged)
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(split.width for split in self.splits)
+
+    def part(self, shard: int) -> tuple[slice, ...]:
+        """The block of the stored tensor that a shard holds."""
+        return tuple(split.stretches[shard] for split in self.splits)
+
+
+def slots(config: ModelConfig, mesh: Mesh | Mapping[str, int]) -> dict[str, Slot]:
+    """Every parameter by its path in the model, where `blocks.j` is each stage's j-th layer."""
+    shape = mesh.shape if isinstance(mesh, Mesh) else mesh
+    stages, by_axis = stage_layers(config.n_layers, shape["stage"]), splits(config, shape["tensor"])
+    shapes, found = config.tensor_shapes(), {}
+    for name, axes in config.tensor_axes().items():
+        stored: tuple[str | None, ...] = (name,)
+        if name.startswith("blocks."):
+            _, number, rest = name.split(".", 2)
+            if (j := int(number)) >= len(stages[0]):
+                continue
+            stored = tuple(f"blocks.{s[j]}.{rest}" if j < len(s) else None for s in stages)
+        found[name] = Slot(axes, shapes[name], tuple(by_axis[axis] for axis in axes), stored)
+    return found

@@ -1,103 +1,145 @@
 """Puts tensors on the mesh: each device's slice goes straight from the file to that device."""
 
+import dataclasses
 import functools
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 from jaxllama import sharding
 from jaxllama.checkpoint.base import Checkpoint, LazyTensor
-from jaxllama.config import ModelConfig
+from jaxllama.checkpoint.quantized import QuantizedTensor
+from jaxllama.checkpoint.regroup import Regrouping
 from jaxllama.errors import CheckpointError
-from jaxllama.ops import Backend
+from jaxllama.ops import Backend, quantized
+from jaxllama.ops.quantized import GROUP, Quantized
 
 _READ_BYTES = 32 << 20  # bounds the copies that a reader makes to merge or reorder a block
+_ARENA_BYTES = 64 << 20
 
 
-def place(checkpoint: Checkpoint, backend: Backend) -> dict[str, jax.Array]:
-    """Every tensor, padded, cast and sharded."""
-    layout = sharding.padded_layout(checkpoint.config, backend.mesh.shape["tensor"])
-    placed = {}
-    for name, axes in checkpoint.config.tensor_axes().items():
-        sources = [layout[axis] for axis in axes]
-        dtype = _dtype_of(axes, backend)
-        read = functools.partial(_read_shard, checkpoint.tensors[name], sources, dtype)
-        shape, target = tuple(map(len, sources)), sharding.placed(backend.mesh, *axes)
-        try:
-            # Waiting keeps the host from running ahead of the transfers with the whole model.
-            placed[name] = jax.make_array_from_callback(shape, target, read).block_until_ready()
-        except FloatingPointError:
+def place(checkpoint: Checkpoint, backend: Backend) -> dict[str, Any]:
+    """Every parameter of the model, padded, cast and sharded."""
+    arena, placed = _Arena(backend.on_cpu), {}
+    for name, slot in sharding.slots(checkpoint.config, backend.mesh).items():
+        tensors = [checkpoint.tensors[stored] if stored else None for stored in slot.stored]
+        kinds = {getattr(tensor, "bits", None) for tensor in tensors if tensor is not None}
+        if len(kinds) > 1:
             raise CheckpointError(
-                f"{name} has values too large for {dtype}. Use dtype bfloat16 or float32."
-            ) from None
+                f"{' and '.join(filter(None, slot.stored))} are quantised differently, so stages "
+                "cannot share a program. Use a mesh without 'stage'."
+            )
+        if kinds == {None}:
+            read = functools.partial(_read_floats, slot, tensors, dtype_of(slot, backend), arena)
+        else:
+            regrouping = Regrouping.of(slot, [getattr(t, "groups", None) for t in tensors])
+            read = functools.partial(_read_codes, slot, tensors, regrouping, backend, arena)
+        placed[name] = _assemble(slot, backend, read)
     return placed
 
 
-def place_random(config: ModelConfig, backend: Backend) -> dict[str, jax.Array]:
-    """Seeded random tensors, made on their devices. They are the same model on every mesh."""
-    layout = sharding.padded_layout(config, backend.mesh.shape["tensor"])
-
-    @functools.cache
-    def maker(axes: tuple[str, ...], centre: float) -> jax.stages.Wrapped:
-        def make(seed: jax.Array) -> jax.Array:
-            # A hash of the stored indices: elementwise, so each device makes only its own slice.
-            bits, real = seed, jnp.array(True)
-            for index in jnp.ix_(*(jnp.asarray(layout[axis], jnp.int32) for axis in axes)):
-                bits, real = _mix(_mix(bits) + index.astype(jnp.uint32)), real & (index >= 0)
-            values = centre + (bits.astype(jnp.float32) / 2**31 - 1) * config.dim**-0.5
-            return jnp.where(real, values, 0).astype(_dtype_of(axes, backend))
-
-        return jax.jit(make, out_shardings=sharding.placed(backend.mesh, *axes))
-
-    return {
-        name: maker(axes, float(name.endswith("norm.weight")))(np.uint32(seed))
-        for seed, (name, axes) in enumerate(config.tensor_axes().items(), 1)
-    }
-
-
-def _mix(bits: jax.Array) -> jax.Array:
-    for odd in (0x9E3779B1, 0x85EBCA6B):
-        bits = (bits ^ (bits >> 16)) * np.uint32(odd)
-    return bits ^ (bits >> 15)
-
-
-def _dtype_of(axes: tuple[str, ...], backend: Backend) -> np.dtype:
+def dtype_of(slot: sharding.Slot, backend: Backend) -> np.dtype:
     """Norms and biases are small, and meet float32 activations."""
-    return backend.dtype if len(axes) == 2 else np.dtype(np.float32)
+    return backend.dtype if len(slot.axes) == 2 else np.dtype(np.float32)
 
 
-def _read_shard(
-    tensor: LazyTensor, sources: list[np.ndarray], dtype: np.dtype, shard: tuple[slice, ...]
-) -> np.ndarray:
-    wanted = [source[part] for source, part in zip(sources, shard, strict=True)]
-    out = _aligned_zeros(tuple(map(len, wanted)), dtype)
-    rows = max(1, _READ_BYTES // out[:1].nbytes)
-    runs = [
-        list(_runs(index, rows if axis == 0 else len(index))) for axis, index in enumerate(wanted)
+def _assemble(slot: sharding.Slot, backend: Backend, read: Callable[[int, int], Any]) -> Any:
+    """Global arrays from `read(stage, shard)`, called only for what this process's devices hold."""
+    mesh, read = backend.mesh, functools.cache(read)
+    pieces = [
+        jax.device_put(read(stage if slot.staged else 0, shard if slot.is_split else 0), device)
+        for (_, stage, shard), device in np.ndenumerate(mesh.devices)
+        if device.process_index == jax.process_index()
     ]
-    for block in itertools.product(*runs):
-        to, stored = zip(*block, strict=True)
-        out[to] = values = tensor[stored]
-        if dtype == np.float16 and values.dtype != dtype and np.isinf(out[to]).any():
-            raise FloatingPointError
+
+    def join(*arrays: jax.Array) -> jax.Array:
+        shape = sharding.global_shape(arrays[0].shape, slot.spec, mesh)
+        target = NamedSharding(mesh, slot.spec)
+        return jax.make_array_from_single_device_arrays(shape, target, list(arrays))
+
+    # Waiting keeps the host from running ahead of the transfers with the whole model.
+    return jax.block_until_ready(jax.tree.map(join, *pieces))
+
+
+def _read_floats(
+    slot: sharding.Slot,
+    tensors: list[Any],
+    dtype: np.dtype,
+    arena: "_Arena",
+    stage: int,
+    shard: int,
+) -> np.ndarray:
+    out = arena.zeros(slot.local_shape, dtype)
+    if (tensor := tensors[stage]) is not None:
+        with np.errstate(over="ignore"):
+            _copy(out, tensor, slot.part(shard))
+        if dtype == np.float16 and tensor.dtype != dtype and np.isinf(out).any():
+            raise CheckpointError(
+                f"{slot.stored[stage]} has values too large for float16. Use bfloat16 or float32."
+            )
     return out
 
 
-def _runs(index: np.ndarray, longest: int) -> Iterator[tuple[slice, slice]]:
-    """Stretches of consecutive stored indices, as (where they go, where they come from)."""
-    breaks = np.flatnonzero((np.diff(index) != 1) | (index[:-1] < 0)) + 1
-    for begin, end in itertools.pairwise([0, *breaks.tolist(), len(index)]):
-        for at in range(begin, end, longest) if index[begin] >= 0 else ():
-            size, stored = min(longest, end - at), int(index[at])
-            yield slice(at, at + size), slice(stored, stored + size)
+def _read_codes(
+    slot: sharding.Slot, tensors: list[QuantizedTensor | None], regrouping: Regrouping | None,
+    backend: Backend, arena: "_Arena", stage: int, shard: int,
+) -> Quantized:  # fmt: skip
+    (height, width), (rows, columns) = slot.local_shape, slot.part(shard)
+    tensor, zeros, gather = tensors[stage], None, None
+    if regrouping is None:
+        codes = np.zeros((height, -(-width // GROUP) * GROUP), np.int8)
+        scales = np.zeros((height, 1), np.float32)
+        if tensor is not None:
+            _copy(codes, tensor.codes, (rows, columns))
+            _copy(scales, tensor.scales, (rows, slice(0, 1)))
+    else:
+        order, groups = regrouping.at(stage, shard)
+        codes = np.zeros((height, max(width, len(order))), np.uint8)
+        scales, zeros = (np.zeros((height, len(groups)), t) for t in (np.float16, np.uint8))
+        if tensor is not None and tensor.zeros is not None and groups.max() >= 0:
+            _copy(codes, tensor.codes, (rows, columns))
+            real = np.flatnonzero(groups >= 0)
+            span = slice(int(groups[real].min()), int(groups.max()) + 1)
+            for out, part in ((scales, tensor.scales), (zeros, tensor.zeros)):
+                if rows.stop > rows.start:
+                    out[: rows.stop - rows.start, real] = part[rows, span][
+                        :, groups[real] - span.start
+                    ]
+        if regrouping.gathers:
+            codes, gather = codes[:, order], order[None]
+    packed = quantized.pack(codes, scales, zeros, gather, tiled=bool(backend.cpu_kernels))
+    return dataclasses.replace(packed, codes=arena.copy(packed.codes))
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """A CPU device adopts an array aligned to 64 bytes, where it would copy any other."""
-    size = int(np.prod(shape)) * dtype.itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    skip = -memory.ctypes.data % 64
-    return memory[skip : skip + size].view(dtype).reshape(shape)
+def _copy(out: np.ndarray, tensor: LazyTensor, part: tuple[slice, ...]) -> None:
+    """Fills the leading corner of `out`. The rest of a shard is padding."""
+    rows, *others = part
+    corner = [slice(0, axis.stop - axis.start) for axis in others]
+    step = max(1, _READ_BYTES // out[:1].nbytes)
+    for begin in range(rows.start, rows.stop, step) if all(c.stop for c in corner) else ():
+        end = min(begin + step, rows.stop)
+        out[begin - rows.start : end - rows.start, *corner] = tensor[slice(begin, end), *others]
+
+
+class _Arena:
+    """Memory that a CPU device adopts as it is: aligned, and in blocks that get huge pages."""
+
+    def __init__(self, shared: bool) -> None:
+        self._block_bytes = _ARENA_BYTES if shared else 0
+        self._left = np.zeros(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = int(np.prod(shape)) * dtype.itemsize
+        if size + 64 > len(self._left):
+            self._left = np.zeros(max(size + 64, self._block_bytes), np.uint8)
+        skip = -self._left.ctypes.data % 64
+        taken, self._left = self._left[skip : skip + size], self._left[skip + size :]
+        return taken.view(dtype).reshape(shape)
+
+    def copy(self, array: Any) -> Any:
+        out = self.zeros(array.shape, array.dtype)
+        out[...] = array
+        return out

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from jaxllama.model.attention import Attention
 from jaxllama.model.mlp import MLP
-from jaxllama.model.module import Module, Scope, on_mesh
+from jaxllama.model.module import InStage, Scope, on_mesh
 from jaxllama.model.norm import Norm
 from jaxllama.model.rope import Rotation, rotation
 from jaxllama.ops import LayerCache, Span
@@ -14,7 +14,7 @@ from jaxllama.ops import LayerCache, Span
 Stream = Float[Array, "batch seq dim"]
 
 
-class Block(Module):
+class Block(InStage):
     def __init__(self, scope: Scope) -> None:
         super().__init__(scope)
         self.attention_norm = Norm(scope / "attention_norm")

@@ -21,10 +21,11 @@ def pool_specs() -> PartitionSpec:
 def token_bytes(config: ModelConfig, backend: Backend) -> int:
     """What one cached token takes on each device."""
     features = _local_kv_heads(config, backend) * config.head_dim
-    return 2 * config.n_layers * features * backend.dtype.itemsize
+    return 2 * _local_layers(config, backend) * features * backend.dtype.itemsize
 
 
 def new_pool(config: ModelConfig, backend: Backend, pages: int) -> Pool:
+    """With `pages` pages in each replica."""
     return _allocator(config, backend, pages)()
 
 
@@ -33,7 +34,7 @@ def _allocator(config: ModelConfig, backend: Backend, pages: int) -> Callable[[]
     shape = (pages, PAGE_SIZE, _local_kv_heads(config, backend), config.head_dim)
     return jax.jit(
         jax.shard_map(
-            lambda: ops.allocate(backend, shape, config.n_layers),
+            lambda: ops.allocate(backend, shape, _local_layers(config, backend)),
             mesh=backend.mesh,
             in_specs=(),
             out_specs=pool_specs(),
@@ -44,3 +45,7 @@ def _allocator(config: ModelConfig, backend: Backend, pages: int) -> Callable[[]
 
 def _local_kv_heads(config: ModelConfig, backend: Backend) -> int:
     return -(-config.n_kv_heads // backend.mesh.shape["tensor"])
+
+
+def _local_layers(config: ModelConfig, backend: Backend) -> int:
+    return -(-config.n_layers // backend.mesh.shape["stage"])

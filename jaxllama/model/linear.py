@@ -19,13 +19,13 @@ class Linear(Module):
 
 def column_parallel(x: Float[Array, "*batch dim"], *layers: Linear) -> list[Array]:
     """Each layer's local outputs. Nothing crosses devices."""
-    products = ops.matmul(layers[0].backend, x, [layer.weight[...] for layer in layers])
+    products = ops.matmul(layers[0].backend, x, [layer.weight.get_value() for layer in layers])
     return [layer.add_bias(y) for layer, y in zip(layers, products, strict=True)]
 
 
 def row_parallel(x: Array, layer: Linear) -> Float[Array, "*batch dim"]:
     """The whole output from local inputs, for one all-reduce."""
-    (partial,) = ops.matmul(layer.backend, x, [layer.weight[...]])
+    (partial,) = ops.matmul(layer.backend, x, [layer.weight.get_value()])
     return layer.add_bias(sharding.sum_shards(partial, layer.weight.axes[-1]))
 
 
@@ -37,10 +37,11 @@ class Embed(Module):
     @on_mesh
     def __call__(self, tokens: Int[Array, "*batch"]) -> Float[Array, "*batch dim"]:
         """A negative id is padding and gives zeros. One past the vocabulary gives NaN."""
-        table = self.weight[...]
+        table = self.weight.get_value()
         local = tokens - sharding.shard_index("vocab") * len(table)
         here = (local >= 0) & (local < len(table))
-        x = jnp.where(here[..., None], ops.take_rows(self.backend, table, local), 0)
+        rows = ops.take_rows(self.backend, table, local, self.config.dim)
+        x = jnp.where(here[..., None], rows, 0)
         known = tokens[..., None] < self.config.vocab_size
         return jnp.where(known, sharding.sum_shards(x, "vocab"), jnp.nan)
 

@@ -4,10 +4,10 @@ import jax
 from jaxtyping import Array, Float
 
 from jaxllama.model.linear import Linear, column_parallel, row_parallel
-from jaxllama.model.module import Module, Scope, on_mesh
+from jaxllama.model.module import InStage, Scope, on_mesh
 
 
-class MLP(Module):
+class MLP(InStage):
     def __init__(self, scope: Scope) -> None:
         super().__init__(scope)
         self.gate = Linear(scope / "gate")

@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxllama import sharding
 from jaxllama.config import ModelConfig
+from jaxllama.errors import SettingError
 from jaxllama.ops import Backend
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -21,7 +23,7 @@ class Scope:
 
     config: ModelConfig
     backend: Backend
-    params: Mapping[str, nnx.Param]
+    params: Mapping[str, nnx.Variable]
     prefix: str = ""
 
     def __truediv__(self, name: str) -> "Scope":
@@ -40,30 +42,40 @@ class Module(nnx.Module):
         self.backend = scope.backend
 
 
+class InStage(Module):
+    """A part of a block."""
+
+
 def specs(tree: Any) -> Any:
     """A module, or its state, with a PartitionSpec in place of each weight."""
     return jax.tree.map(
-        lambda leaf: sharding.spec(*getattr(leaf, "axes", ())),
+        lambda leaf: sharding.spec(
+            *getattr(leaf, "axes", ()), staged=getattr(leaf, "staged", False)
+        ),
         tree,
         is_leaf=lambda leaf: isinstance(leaf, nnx.Variable),
     )
 
 
 def on_mesh(method: Method) -> Method:
-    """Lets a method written for local shards be called from outside too, on whole arrays."""
+    """Lets a method written for local shards be called from outside too, on a whole array."""
 
     @jax.jit
-    def sharded(module: Module, *args: Any) -> Any:
-        whole = sharding.spec()
-        in_specs = (specs(module), *[whole] * len(args))
+    def sharded(module: Module, x: jax.Array) -> Any:
+        mesh = module.backend.mesh
+        if isinstance(module, InStage) and mesh.shape["stage"] > 1:
+            raise SettingError(
+                "With stages, blocks[j] holds a layer from each and cannot run alone. "
+                "Use hooks or hidden_states, or a mesh without 'stage'."
+            )
+        divides = x.ndim > 1 and len(x) % mesh.shape["data"] == 0
+        rows = sharding.spec("batch") if divides else sharding.spec()
         return jax.shard_map(
-            method, mesh=module.backend.mesh, in_specs=in_specs, out_specs=whole, check_vma=False
-        )(module, *args)
+            method, mesh=mesh, in_specs=(specs(module), rows), out_specs=rows, check_vma=False
+        )(module, x)
 
     @functools.wraps(method)
-    def call(module: Module, *args: Any) -> Any:
-        if sharding.in_shard_map():
-            return method(module, *args)
-        return sharded(module, *map(jax.numpy.asarray, args))
+    def call(module: Module, x: Any) -> Any:
+        return method(module, x) if sharding.in_shard_map() else sharded(module, jnp.asarray(x))
 
     return cast(Method, call)

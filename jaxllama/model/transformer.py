@@ -1,5 +1,6 @@
 """The whole model, and the forward pass that every kind of decoding shares."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,14 +8,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxllama import sharding
 from jaxllama.config import ModelConfig
 from jaxllama.model.block import Block, Stream
 from jaxllama.model.cache import Pool
 from jaxllama.model.linear import Embed, Unembed
 from jaxllama.model.module import Module, Scope, on_mesh
 from jaxllama.model.norm import Norm
+from jaxllama.model.pipeline import run_pipeline
 from jaxllama.model.rope import rotation
 from jaxllama.ops import Backend, Span
+from jaxllama.ops.quantized import Quantized
 
 Hooks = Mapping[int, Callable[[Array], Array]]  # by the index of the block whose output it replaces
 
@@ -23,13 +27,16 @@ class Transformer(Module):
     """`model(tokens)` gives logits; its parts are `embed`, `blocks`, `norm` and `unembed`."""
 
     def __init__(self, config: ModelConfig, backend: Backend, tensors: Mapping[str, Any]) -> None:
-        params = {
-            name: nnx.Param(tensors[name], axes=axes) for name, axes in config.tensor_axes().items()
-        }
+        params = {}
+        for name, slot in sharding.slots(config, backend.mesh).items():
+            # Packed integers have no gradient.
+            kind = nnx.Variable if isinstance(tensors[name], Quantized) else nnx.Param
+            params[name] = kind(tensors[name], axes=slot.axes, staged=slot.staged)
         scope = Scope(config, backend, params)
         super().__init__(scope)
         self.embed = Embed(scope / "embed")
-        self.blocks = nnx.List(Block(scope / f"blocks.{i}") for i in range(config.n_layers))
+        depth = len(self._stages[0])
+        self.blocks = nnx.List(Block(scope / f"blocks.{j}") for j in range(depth))
         self.norm = Norm(scope / "norm")
         if not config.tied:
             self.unembed = Unembed(scope / "unembed")
@@ -51,16 +58,32 @@ class Transformer(Module):
 
         With a pool, the rows continue where `span` says. Without, they start at position 0.
         """
+        if len(self._stages) == 1:
+            outputs, pool = self._run_stage(hooks or {}, x, pool, span)
+        else:
+            stage = functools.partial(self._run_stage, hooks or {})
+            outputs, pool = run_pipeline(stage, self._stages, x, pool, span)
+        return [x, *outputs], pool
+
+    def _run_stage(
+        self, hooks: Hooks, x: Stream, pool: Pool | None, span: Span | None
+    ) -> tuple[list[Stream], Pool | None]:
+        """This device's blocks, and the output of each."""
         width = x.shape[1]
         rotate = rotation(self.config, span.positions(width) if span else jnp.arange(width)[None])
-        streams, caches = [x], []
-        for i, block in enumerate(self.blocks):
-            x, cache = block.run(x, rotate, pool[i] if pool else None, span)
-            if hooks and i in hooks:
-                x = jnp.asarray(hooks[i](x), x.dtype)
-            streams.append(x)
+        outputs, caches = [], []
+        for j, block in enumerate(self.blocks):
+            x, cache = block.run(x, rotate, pool[j] if pool else None, span)
+            for stage, layers in enumerate(self._stages):
+                if j < len(layers) and layers[j] in hooks:
+                    x = jnp.where(sharding.shard_index("layers") == stage, hooks[layers[j]](x), x)
+            outputs.append(x)
             caches.append(cache)
-        return streams, caches if pool else None
+        return outputs, caches if pool else None
+
+    @property
+    def _stages(self) -> list[range]:
+        return sharding.stage_layers(self.config.n_layers, self.backend.mesh.shape["stage"])
 
     def to_logits(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch vocab"]:
         return self.unembed(self.norm(x))

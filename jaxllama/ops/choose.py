@@ -28,9 +28,8 @@ def choose_backend(config: ModelConfig, mesh: Mesh, dtype: np.dtype | None) -> B
         return dataclasses.replace(backend, cpu_kernels=cpu.choose_variant())
     if generation is None or generation < 8 or not cudnn.supports(backend.dtype, config.head_dim):
         return backend
-    shards = mesh.shape["tensor"]
-    layout = sharding.padded_layout(config, shards)
-    heads, kv_heads = (len(layout[a]) // config.head_dim // shards for a in ("heads", "kv_heads"))
+    splits = sharding.splits(config, mesh.shape["tensor"])
+    heads, kv_heads = (splits[axis].width // config.head_dim for axis in ("heads", "kv_heads"))
     works = cudnn.agrees_with_twin(device, backend.dtype, heads, kv_heads, config.head_dim)
     return dataclasses.replace(backend, cudnn=works)
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxllama.ops import cpu
 from jaxllama.ops.backend import Backend
-from jaxllama.ops.matmul import product
+from jaxllama.ops.product import product
 
 BLOCK_TOKENS = 512
 HIDDEN = -1e30  # not -inf: a padding row sees no key, and would softmax to NaN

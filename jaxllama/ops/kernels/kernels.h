@@ -28,6 +28,8 @@ struct Matrix {
   const void* weights;  // (rows, depth)
   float* out;           // (tokens, rows)
   int64_t rows;
+  const F16* scales = nullptr;  // these two are for int4
+  const uint8_t* zeros = nullptr;
 };
 
 // Multiplies one input by several matrices, so that they share its packing and one fork and join.
@@ -52,12 +54,14 @@ struct Attention {
 
 struct Variant {
   void (*matmul)(const Matmul&);
+  void (*quantized_matmul)(const Matmul&, int bits);
   void (*attention)(const Attention&);
 };
 
 namespace portable { extern const Variant kVariant; }
 namespace avx2 { extern const Variant kVariant; }
 namespace avx512 { extern const Variant kVariant; }
+namespace avx512_vnni { extern const Variant kVariant; }
 namespace avx512_bf16 { extern const Variant kVariant; }
 
 // Copies to `out` the weights of the best `top_k` scores, and of those only the fewest that hold

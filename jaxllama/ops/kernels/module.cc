@@ -28,9 +28,9 @@ const std::vector<NamedVariant>& Supported() {
     const bool has_avx2 = HAS("avx2") && HAS("fma");
     const bool has_avx512 = has_avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") &&
                             HAS("avx512vl");
-    if (has_avx512 && HAS("avx512bf16") && HAS("avx512vnni")) {
-      list.push_back({"avx512_bf16", &avx512_bf16::kVariant});
-    }
+    const bool has_vnni = has_avx512 && HAS("avx512vnni");
+    if (has_vnni && HAS("avx512bf16")) list.push_back({"avx512_bf16", &avx512_bf16::kVariant});
+    if (has_vnni) list.push_back({"avx512_vnni", &avx512_vnni::kVariant});
     if (has_avx512) list.push_back({"avx512", &avx512::kVariant});
     if (has_avx2) list.push_back({"avx2", &avx2::kVariant});
 #endif
@@ -62,6 +62,28 @@ ffi::Error MatmulHandler(Floats x, ffi::RemainingArgs weights, ffi::RemainingRet
     op.matrices.push_back({matrix.untyped_data(), out, matrix.dimensions()[0]});
   }
   Find(variant).matmul(op);
+  return ffi::Error::Success();
+}
+
+// Each int8 matrix is its codes, and each int4 matrix its codes, scales and zeros.
+ffi::Error QuantizedHandler(Floats x, ffi::RemainingArgs parts, ffi::RemainingRets outs,
+                            std::string_view variant, std::string_view dtype, int32_t bits) {
+  const int64_t depth = x.dimensions().back();
+  Matmul op{x.typed_data(), int64_t(x.element_count()) / depth, depth, ParseType(dtype), {}};
+  for (size_t i = 0, next = 0; i < outs.size(); ++i) {
+    const ffi::AnyBuffer codes = *parts.get<ffi::AnyBuffer>(next++);
+    ffi::Result<Floats> out = *outs.get<Floats>(i);
+    Matrix m{codes.untyped_data(), out->typed_data(), out->dimensions().back()};
+    if (depth % 32 || m.rows % 16 || int64_t(codes.size_bytes()) * 8 != m.rows * depth * bits) {
+      return ffi::Error::InvalidArgument("the codes do not match the input and output");
+    }
+    if (bits == 4) {
+      m.scales = static_cast<const F16*>(parts.get<ffi::AnyBuffer>(next++)->untyped_data());
+      m.zeros = static_cast<const uint8_t*>(parts.get<ffi::AnyBuffer>(next++)->untyped_data());
+    }
+    op.matrices.push_back(m);
+  }
+  Find(variant).quantized_matmul(op, bits);
   return ffi::Error::Success();
 }
 
@@ -118,6 +140,10 @@ ffi::Error AllocateHandler(ffi::RemainingRets) { return ffi::Error::Success(); }
 XLA_FFI_DEFINE_HANDLER(kMatmul, MatmulHandler,
                        ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
                            .Attr<std::string_view>("variant").Attr<std::string_view>("dtype"));
+XLA_FFI_DEFINE_HANDLER(kQuantized, QuantizedHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
+                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
+                           .Attr<int32_t>("bits"));
 XLA_FFI_DEFINE_HANDLER(kAttention, AttentionHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>()
                            .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
@@ -135,9 +161,9 @@ PyObject* Handlers(PyObject*, PyObject*) {
   const auto wrap = [](XLA_FFI_Handler* handler) {
     return PyCapsule_New(reinterpret_cast<void*>(handler), nullptr, nullptr);
   };
-  return Py_BuildValue("{sNsNsNsNsN}", "matmul", wrap(kMatmul), "attention", wrap(kAttention),
+  return Py_BuildValue("{sNsNsNsNsNsN}", "matmul", wrap(kMatmul), "attention", wrap(kAttention),
                        "keep_best", wrap(kKeepBest), "take_rows", wrap(kTakeRows),
-                       "allocate", wrap(kAllocate));
+                       "allocate", wrap(kAllocate), "quantized_matmul", wrap(kQuantized));
 }
 
 PyObject* Variants(PyObject*, PyObject*) {

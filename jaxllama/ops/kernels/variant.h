@@ -1,5 +1,5 @@
-// Compiles the kernels for one instruction set. The including file defines NAME, LANES, HAS_BF16
-// and, unless the code is portable, TARGET.
+// Compiles the kernels for one instruction set. The including file defines NAME and LANES and, as
+// they apply, TARGET, HAS_VNNI and HAS_BF16.
 
 #include "kernels.h"
 
@@ -20,10 +20,11 @@ namespace jaxllama::NAME {
 #include "simd.h"
 #include "tile.h"
 #include "matmul.h"
+#include "quantized.h"
 #include "attention.h"
 // clang-format on
 
-const Variant kVariant = {RunMatmul, RunAttention};
+const Variant kVariant = {RunMatmul, RunQuantized, RunAttention};
 }  // namespace jaxllama::NAME
 
 #if defined(TARGET) && defined(__clang__)

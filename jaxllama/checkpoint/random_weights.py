@@ -1,0 +1,87 @@
+"""Seeded random weights, made on their devices. They are the same model on every mesh."""
+
+import functools
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxllama import sharding
+from jaxllama.checkpoint.placement import dtype_of
+from jaxllama.checkpoint.regroup import Regrouping
+from jaxllama.config import ModelConfig
+from jaxllama.ops import Backend, quantized
+from jaxllama.ops.quantized import GROUP, ZERO_STEPS
+
+
+def place_random(config: ModelConfig, backend: Backend, bits: Mapping[str, int]) -> dict[str, Any]:
+    """`bits` names the tensors to make as int8 or int4."""
+    return {name: make(seeds) for name, (make, seeds) in _makers(config, backend, bits).items()}
+
+
+def describe(config: ModelConfig, backend: Backend, bits: Mapping[str, int]) -> dict[str, Any]:
+    """The shapes, dtypes and shardings of the parameters. Nothing is allocated."""
+    makers = _makers(config, backend, bits)
+    return {name: make.eval_shape(seeds) for name, (make, seeds) in makers.items()}
+
+
+def _makers(config: ModelConfig, backend: Backend, bits: Mapping[str, int]) -> dict[str, Any]:
+    compiled: dict[Any, Callable[..., Any]] = {}
+    makers = {}
+    for name, slot in sharding.slots(config, backend.mesh).items():
+        kind = (slot.axes, slot.staged, bits.get(name), float(name.endswith("norm.weight")))
+        if kind not in compiled:
+            local = functools.partial(_make_shard, slot, backend, config.dim**-0.5, *kind[2:])
+            sharded = jax.shard_map(
+                local, mesh=backend.mesh, in_specs=sharding.spec(), out_specs=slot.spec,
+                check_vma=False,
+            )  # fmt: skip
+            target = jax.sharding.NamedSharding(backend.mesh, slot.spec)
+            compiled[kind] = jax.jit(sharded, out_shardings=target)
+        seeds = [zlib.crc32(stored.encode()) if stored else 0 for stored in slot.stored]
+        makers[name] = compiled[kind], np.array(seeds, np.uint32)
+    return makers
+
+
+def _make_shard(
+    slot: sharding.Slot, backend: Backend, spread: float, bits: int | None, centre: float,
+    seeds: jax.Array,
+) -> Any:  # fmt: skip
+    stage = sharding.shard_index("layers") if slot.staged else 0
+    shard = sharding.shard_index("heads") if slot.is_split else 0
+    parts = [slot.part(i) for i in range(slot.shards)]
+    bounds = jnp.array([[(axis.start, axis.stop) for axis in part] for part in parts])[shard]
+    offsets = [jnp.arange(size) for size in slot.local_shape]
+    gather = None
+    if bits == 8:
+        offsets[1] = jnp.arange(-(-slot.local_shape[1] // GROUP) * GROUP)
+    elif regrouping := bits and Regrouping.of(slot, [np.arange(slot.sizes[1]) // GROUP]):
+        offsets[1] = jnp.asarray(regrouping.orders[0])[shard]
+        gather = offsets[1][None] if regrouping.gathers else None
+
+    # A hash of the stored indices is elementwise, so each device makes only its own slice.
+    noise, real = seeds[stage], seeds[stage] > 0
+    for (start, stop), offset in zip(bounds, jnp.ix_(*offsets), strict=True):
+        noise = _mix(_mix(noise) + (start + offset).astype(jnp.uint32))
+        real &= (offset >= 0) & (start + offset < stop)
+    values = jnp.where(real, centre + (noise.astype(jnp.float32) / 2.0**31 - 1) * spread, 0)
+    if bits is None:
+        return values.astype(dtype_of(slot, backend))
+
+    most, (height, width) = 2 ** (bits - 1) - 1, values.shape
+    codes, tiled = jnp.round(values / spread * most), bool(backend.cpu_kernels)
+    if bits == 8:
+        scales = jnp.full((height, 1), spread / most, jnp.float32)
+        return quantized.pack(codes.astype(jnp.int8), scales, None, None, tiled)
+    scales = jnp.full((height, width // GROUP), spread / most, jnp.float16)
+    zeros = jnp.full(scales.shape, 8 * ZERO_STEPS, jnp.uint8)
+    return quantized.pack((codes + 8).astype(jnp.uint8), scales, zeros, gather, tiled)
+
+
+def _mix(bits: jax.Array) -> jax.Array:
+    for odd in (0x9E3779B1, 0x85EBCA6B):
+        bits = (bits ^ (bits >> 16)) * np.uint32(odd)
+    return bits ^ (bits >> 15)

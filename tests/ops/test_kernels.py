@@ -1,0 +1,254 @@
+"""Every CPU variant, and the plain twins, against NumPy in float64 on odd shapes."""
+
+import functools
+import shutil
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxllama import ops
+from jaxllama.mesh import make_mesh
+from jaxllama.ops import Backend, LayerCache, Span, cpu, quantized
+
+DTYPES = ["float32", "bfloat16", "float16"]
+variants = pytest.mark.parametrize("variant", [*cpu.variants(), None])
+dtypes = pytest.mark.parametrize("dtype", DTYPES)
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def backend_for(variant, dtype):
+    mesh = make_mesh(jax.sharding.Mesh(jax.devices("cpu")[:1], ("tensor",)))
+    return Backend(mesh=mesh, dtype=jnp.dtype(dtype), cpu_kernels=variant)
+
+
+def rounded(x, dtype):
+    return np.asarray(x, np.float32).astype(jnp.dtype(dtype)).astype(np.float64)
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler")
+def test_the_kernels_were_built():
+    assert "portable" in cpu.variants()
+
+
+def test_missing_kernels_are_announced_once(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jaxllama.ops._kernels", None)
+    monkeypatch.setattr(cpu, "variants", functools.cache(cpu.variants.__wrapped__))
+    with pytest.warns(UserWarning, match="slower") as warnings:
+        assert [cpu.choose_variant(), cpu.choose_variant()] == [None, None]
+    assert len(warnings) == 1
+
+
+def inputs(rng, tokens, depth):
+    x = rng.standard_normal((tokens, depth), np.float32)
+    if tokens > 2:
+        x[[1, -1]] = 0  # padding, which the kernels skip
+    return x
+
+
+@variants
+@dtypes
+def test_matmul(variant, dtype):
+    rng, backend = np.random.default_rng(0), backend_for(variant, dtype)
+    shapes = [
+        (1, 1, 1),
+        (1, 130, 7),
+        (2, 33, 70),
+        (8, 67, 257),
+        (9, 5, 31),
+        (37, 64, 66),
+        (103, 131, 96),
+    ]
+    xs = [inputs(rng, tokens, depth) for tokens, _, depth in shapes]
+    weights = [
+        [rng.standard_normal((n, depth)).astype(backend.dtype) for n in (rows, 3)]
+        for _, rows, depth in shapes
+    ]
+    got = jax.jit(lambda *all: [ops.matmul(backend, *pair) for pair in zip(*all, strict=True)])(
+        xs, weights
+    )
+    for x, matrices, products in zip(xs, weights, got, strict=True):
+        for w, y in zip(matrices, products, strict=True):
+            np.testing.assert_allclose(y, rounded(x, dtype) @ w.astype(np.float64).T, atol=5e-5)
+
+
+@pytest.mark.parametrize("variant", cpu.variants())
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_every_16_bit_value_converts_exactly(variant, dtype):
+    backend = backend_for(variant, dtype)
+    values = np.arange(2**16, dtype=np.uint16).view(backend.dtype)[:, None]
+    exact = values.astype(np.float32)
+    # Float32's own subnormals are flushed to zero.
+    keep = ~((np.abs(exact) < 1e-37) & (exact != 0))[:, 0]
+    (widened,) = ops.matmul(backend, jnp.ones((1, 1)), [values[keep]])
+    np.testing.assert_array_equal(widened[0], exact[keep, 0])
+    with np.errstate(over="ignore", invalid="ignore"):
+        ties = exact[keep][:-1] / 2 + exact[keep][1:] / 2
+        x = np.concatenate([ties, ties * np.float32(1.0001), [[65520.0]]], dtype=np.float32)
+        (narrowed,) = ops.matmul(backend, x, [jnp.ones((1, 1), dtype)])
+        np.testing.assert_array_equal(narrowed, rounded(x, dtype))
+
+
+def random_quantized(rng, bits, rows, depth, tiled):
+    padded = -(-depth // 32) * 32
+    if bits == 8:
+        codes = rng.integers(-128, 128, (rows, padded), np.int8)
+        scales, zeros = rng.uniform(0.005, 0.01, (rows, 1)).astype(np.float32), None
+        dense = codes * scales.astype(np.float64)
+    else:
+        codes = rng.integers(0, 16, (rows, padded), np.uint8)
+        scales = rng.uniform(-0.1, 0.1, (rows, padded // 32)).astype(np.float16)
+        zeros = rng.integers(0, 129, scales.shape, np.uint8)
+        dense = (codes - np.repeat(zeros / 8, 32, 1)) * np.repeat(scales, 32, 1)
+    return quantized.pack(codes, scales, zeros, None, tiled), dense[:, :depth]
+
+
+def rounded_in_groups(x, most):
+    groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
+    step = np.abs(groups).max(-1, keepdims=True) / np.float32(most) + np.float32(1e-30)
+    return (np.round(groups / step) * step).reshape(len(x), -1)[:, : x.shape[1]]
+
+
+@variants
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantized_matmul(variant, dtype, bits):
+    rng, backend = np.random.default_rng(0), backend_for(variant, dtype)
+    shapes = [(1, 1, 1), (1, 130, 70), (5, 17, 32), (10, 48, 257), (33, 67, 96)]
+    xs = [inputs(rng, tokens, depth) for tokens, _, depth in shapes]
+    pairs = [random_quantized(rng, bits, *shape[1:], bool(variant)) for shape in shapes]
+    got = jax.jit(lambda *all: [ops.matmul(backend, x, [w, w]) for x, w in zip(*all, strict=True)])(
+        xs, [packed for packed, _ in pairs]
+    )
+    for x, (_, dense), (first, second) in zip(xs, pairs, got, strict=True):
+        if dtype == "bfloat16" and variant is None:
+            x, dense = rounded(x, dtype), rounded(dense, dtype) if bits == 4 else dense
+        elif dtype == "bfloat16" and variant != "portable":
+            x = rounded_in_groups(x, 127 if bits == 4 else 32767)
+        # An int16 input at a tie may round either way, which moves a sum by up to 1e-4.
+        np.testing.assert_allclose(first, x.astype(np.float64) @ dense.T, atol=3e-4)
+        np.testing.assert_array_equal(first, second)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_gpus_quantized_forms(monkeypatch, bits):
+    monkeypatch.setattr(Backend, "on_cpu", False)
+    rng = np.random.default_rng(0)
+    packed, dense = random_quantized(rng, bits, 19, 70, tiled=False)
+    for x in (inputs(rng, 3, 70)[None], inputs(rng, 100, 70)):
+        (got,) = ops.matmul(backend_for(None, "float32"), x, [packed])
+        np.testing.assert_allclose(got, x @ dense.T, atol=2e-5)
+
+
+@variants
+def test_nan_reaches_the_result(variant):
+    rng, backend = np.random.default_rng(0), backend_for(variant, "bfloat16")
+    weights = [random_quantized(rng, bits, 5, 64, bool(variant))[0] for bits in (4, 8)]
+    x = jnp.ones((2, 64)).at[1, 40].set(jnp.nan)
+    for y in ops.matmul(backend, x, [*weights, jnp.ones((5, 64), jnp.bfloat16)]):
+        assert np.isfinite(y[0]).all()
+        assert np.isnan(y[1]).all()
+
+
+@pytest.mark.parametrize("variant", [cpu.choose_variant(), None])
+def test_rows_and_gradients_of_every_kind_of_weight(variant):
+    rng, backend = np.random.default_rng(0), backend_for(variant, "float32")
+    kinds = [random_quantized(rng, bits, 37, 45, bool(variant)) for bits in (4, 8)]
+    kinds.append((kinds[1][1].astype(np.float32), kinds[1][1]))
+    ids, x = np.array([[0, 36], [17, 16]]), inputs(rng, 1, 45)
+    for weight, dense in kinds:
+        slope = jax.grad(lambda x, w=weight: ops.matmul(backend, x, [w])[0].sum())(x)
+        np.testing.assert_allclose(slope[0], dense.sum(0), atol=1e-5)
+    for weight, dense in kinds[1:]:
+        np.testing.assert_allclose(ops.take_rows(backend, weight, ids, 45), dense[ids], atol=1e-6)
+
+
+def attention_in_numpy(q, k, v):
+    """The queries are the last positions of the keys."""
+    k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    scores = np.einsum("qhd,khd->hqk", q.astype(np.float64), k) / np.sqrt(q.shape[-1])
+    weights = np.exp(scores) * np.tri(len(q), len(k), len(k) - len(q))
+    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
+
+
+@variants
+@dtypes
+@pytest.mark.parametrize(
+    ("width", "heads", "kv_heads", "dim"),
+    [(1, 10, 2, 70), (3, 3, 3, 6), (50, 6, 2, 22), (9, 1, 1, 64)],
+)
+def test_attention_over_scattered_pages(variant, dtype, width, heads, kv_heads, dim):
+    rng, backend = np.random.default_rng(0), backend_for(variant, dtype)
+    start, count = np.array([0, 531, 64, 5]), np.array([width, width, (width + 1) // 2, 0])
+    table = rng.permutation(4 * 38).reshape(4, 38)
+    q = rng.standard_normal((4, width, heads, dim), np.float32)
+    k, v = rng.standard_normal((2, 4, 38 * 16, kv_heads, dim), np.float32)
+    pools = np.full((2, 4 * 38, 16, kv_heads, dim), np.nan, backend.dtype)  # unwritten slots
+
+    def fill(lengths):
+        for row, length in enumerate(lengths):
+            at = np.arange(length)
+            pools[:, table[row, at // 16], at % 16] = k[row, at], v[row, at]
+        return pools.view(backend.cache_dtype).copy()
+
+    new = [np.stack([x[row, at : at + width] for row, at in enumerate(start)]) for x in (k, v)]
+    out, cache = jax.jit(ops.attend_cached, static_argnums=0)(
+        backend, q, *new, LayerCache(*fill(start)), Span(start, count, table)
+    )
+    np.testing.assert_array_equal(np.stack(cache), fill(start + count))
+    # Only the twin rounds the queries and the softmax to 16 bits.
+    atol = 2e-2 if variant is None and dtype != "float32" else 1e-5
+    for row, (at, n) in enumerate(zip(start, count, strict=True)):
+        keys, values = (rounded(x[row, : at + n], dtype) for x in (k, v))
+        np.testing.assert_allclose(
+            out[row, :n], attention_in_numpy(q[row, :n], keys, values), atol=atol
+        )
+        assert not np.asarray(out[row, n:]).any()
+
+
+@pytest.mark.parametrize("variant", [cpu.choose_variant(), None])
+def test_attention_without_a_cache(variant):
+    rng, backend = np.random.default_rng(0), backend_for(variant, "float32")
+    q, k, v = (rng.standard_normal((2, 515, heads, 4), np.float32) for heads in (4, 2, 2))
+    attend = jax.jit(lambda q: ops.attend(backend, q, k, v))
+    expected = np.stack([attention_in_numpy(*row) for row in zip(q, k, v, strict=True)])
+    np.testing.assert_allclose(attend(q), expected, atol=1e-5)
+    np.testing.assert_allclose(jax.jvp(attend, (q,), (q,))[0], expected, atol=1e-5)
+
+
+@pytest.mark.skipif(not cpu.variants(), reason="the kernels were not built")
+def test_the_kernel_refuses_a_row_outside_the_cache():
+    x, pool = jnp.ones((1, 1, 1, 2)), jnp.zeros((2, 16, 1, 2))
+    span = Span(jnp.array([0]), jnp.array([1]), jnp.array([[2]]))
+    with pytest.raises(Exception, match="outside the cache"):
+        backend = backend_for("portable", "float32")
+        jax.block_until_ready(ops.attend_cached(backend, x, x, x, LayerCache(pool, pool), span))
+
+
+@pytest.mark.parametrize("form", ["kernel", "cpu twin", "gpu twin"])
+def test_keep_best_equals_a_stable_sort(monkeypatch, form):
+    monkeypatch.setattr(Backend, "on_cpu", form != "gpu twin")
+    backend = backend_for(cpu.choose_variant() if form == "kernel" else None, "float32")
+    rng, rows, vocab = np.random.default_rng(0), 300, 203
+    logits = rng.standard_normal((rows, vocab)) * rng.choice([0.1, 3, 30], (rows, 1))
+    logits[::3] = logits[::3].round()  # ties
+    logits[::7, 5:] = -np.inf
+    scores = (logits - logits.max(-1, keepdims=True)).astype(np.float32)
+    weights = np.where(scores < -80, 0, np.exp(scores))
+    top_k = rng.choice([0, 0, 1, 2, 40, 202, 5000], rows).astype(np.int32)
+    top_p = rng.choice([0, 1e-9, 0.313, 0.907, 0.9901, 1], rows).astype(np.float32)
+    got = jax.jit(ops.keep_best, static_argnums=0)(backend, scores, weights, top_k, top_p)
+    for row in range(rows):
+        best = np.argsort(-scores[row], kind="stable")[: top_k[row] or None]
+        if top_p[row] < 1:
+            mass = np.cumsum(weights[row, best], dtype=np.float64)
+            best = best[: np.searchsorted(mass, top_p[row] * mass[-1]) + 1]
+        expected = np.where(np.isin(np.arange(vocab), best), weights[row], 0)
+        np.testing.assert_array_equal(got[row], expected)
