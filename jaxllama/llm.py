@@ -70,11 +70,8 @@ class LLM:
         self, messages: Sequence[Message] | Sequence[Sequence[Message]], **options: Any
     ) -> Any:
         """The assistant's next turn, as a `Completion`, for a conversation or a list of them."""
-        if (
-            isinstance(messages, list | tuple)
-            and messages
-            and isinstance(messages[0], list | tuple)
-        ):
+        first = messages[0] if isinstance(messages, list | tuple) and messages else None
+        if isinstance(first, list | tuple):
             return self.generate([{"messages": turns} for turns in messages], **options)
         return self.generate({"messages": messages}, **options)
 
@@ -83,7 +80,7 @@ class LLM:
         return self._whole_pass(scoring.logits, prompts, hooks)
 
     def hidden_states(self, prompts: Prompts, *, hooks: Hooks = None) -> Any:
-        """`(layers + 1, tokens, dim)`: the embeddings, then each block's output, before the norm."""
+        """`(layers + 1, tokens, dim)`: the embeddings, then each block's output, not normed."""
         return self._whole_pass(scoring.hidden_states, prompts, hooks)
 
     def score(
@@ -104,20 +101,16 @@ class LLM:
                 f"There are {len(batch)} prompts and {len(endings)} continuations. Give one each."
             )
         rows, firsts = self._encode(batch, endings)
-        traced = trace_hooks(hooks, self.config)
-        with self._engine.running() as run:
-            scores = scoring.score(run, rows, firsts, traced)
+        scores = self._engine.run(scoring.score, rows, firsts, trace_hooks(hooks, self.config))
         return scores[0] if single and one_ending else scores
 
     def new_cache(self, batch_size: int = 1) -> Cache:
         """An empty cache for `step`, with room for `max_seq_len` tokens in each row."""
-        with self._engine.running() as run:
-            return stepping.new_cache(run, self.max_seq_len, batch_size)
+        return self._engine.run(stepping.new_cache, self.max_seq_len, batch_size)
 
     def step(self, tokens: Any, cache: Cache) -> tuple[jax.Array, Cache]:
         """Logits `(batch, n, vocab)` for ids `(batch, n)`, and the cache to use from now on."""
-        with self._engine.running() as run:
-            return stepping.step(run, self._reader, tokens, cache)
+        return self._engine.run(stepping.step, self._reader, tokens, cache)
 
     def close(self) -> None:
         """Frees the weights and the cache."""
@@ -144,9 +137,7 @@ class LLM:
     def _whole_pass(self, compute: Any, prompts: Prompts, hooks: Hooks) -> Any:
         batch, single = as_batch(prompts)
         rows, _ = self._encode(batch, [None] * len(batch))
-        traced = trace_hooks(hooks, self.config)
-        with self._engine.running() as run:
-            results = compute(run, rows, traced)
+        results = self._engine.run(compute, rows, trace_hooks(hooks, self.config))
         return results[0] if single else results
 
     def _encode(self, batch: list[Any], endings: list[Any]) -> tuple[list[list[int]], list[int]]:

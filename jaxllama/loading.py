@@ -33,11 +33,12 @@ class Prepared:
     backend: ops.Backend
     source: checkpoint.Checkpoint | None  # None for random weights
     max_batch_size: int
+    bits: dict[str, int]  # of each quantised matrix
 
     def load(self) -> LLM:
         config, backend, reader = self.reader.config, self.backend, self.reader
         if self.source is None:
-            tensors = jax.block_until_ready(place_random(config, backend, {}))
+            tensors = jax.block_until_ready(place_random(config, backend, self.bits))
         else:
             tensors = placement.place(self.source, backend)
         cache_tokens = reader.cache_tokens or self._default_cache_tokens()
@@ -65,6 +66,7 @@ def prepare(
     tokenizer: PathLike | None = None,
     mesh: str | Mesh | None = None,
     dtype: DTypeLike | None = None,
+    quantize: str | None = None,
     max_seq_len: int | None = None,
     max_batch_size: int | None = None,
     cache_tokens: int | None = None,
@@ -86,11 +88,13 @@ def prepare(
     if random_weights:
         opened = None
         config = checkpoint.read_config(source, revision=revision, cache_dir=cache_dir)
+        bits = checkpoint.planned_bits(config, quantize)
         path = tokenizer or _own_tokenizer(source, revision, cache_dir)
         vocabulary = checkpoint.open_tokenizer(Path(path), config, path) if path else None
     else:
         opened = checkpoint.open_checkpoint(source, revision=revision, cache_dir=cache_dir)
-        config = opened.config
+        opened = checkpoint.quantize_checkpoint(opened, quantize)
+        config, bits = opened.config, checkpoint.stored_bits(opened)
         vocabulary = checkpoint.open_tokenizer(opened.folder, config, tokenizer)
 
     if max_seq_len is None:
@@ -103,7 +107,7 @@ def prepare(
         )
     backend = ops.choose_backend(config, devices, parsed_dtype)
     reader = PromptReader(config, vocabulary, max_seq_len, cache_tokens)
-    return Prepared(reader, backend, opened, max_batch_size or backend.batch_sizes[-1])
+    return Prepared(reader, backend, opened, max_batch_size or backend.batch_sizes[-1], bits)
 
 
 def load(
@@ -112,6 +116,7 @@ def load(
     tokenizer: PathLike | None = None,
     mesh: str | Mesh | None = None,
     dtype: DTypeLike | None = None,
+    quantize: str | None = None,
     max_seq_len: int | None = None,
     max_batch_size: int | None = None,
     cache_tokens: int | None = None,
@@ -126,6 +131,8 @@ def load(
         tokenizer: a path. By default, the one in the model's folder or in its parent.
         mesh: such as "tensor=4", or a `Mesh`. By default, all devices.
         dtype: "bfloat16" (the default where the hardware has it), "float16" or "float32".
+        quantize: "int8" or "int4" rounds the matrices as they load. A folder that is already
+            quantised needs no such argument.
         max_seq_len: the longest row. By default, the model's context up to 8,192.
         max_batch_size: how many rows decode at once. By default 8 on a CPU and 32 on a GPU.
         cache_tokens: the cache's size over all rows. By default, what `max_batch_size` rows

@@ -2,7 +2,32 @@
 
 from pathlib import Path
 
+import numpy as np
+
+import jaxllama
+
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "data" / "reference"
 TINY = REFERENCE / "meta-llama2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def load(source=TINY, **settings):
+    """A small float32 model on one device, unless `settings` say otherwise."""
+    defaults = {"mesh": "tensor=1", "dtype": "float32", "max_seq_len": 256}
+    return jaxllama.load(source, **defaults | settings)
+
+
+def random_ids(length, seed=0):
+    """Ordinary tokens of the reference models' vocabulary."""
+    return np.random.default_rng([seed, length]).integers(3, 500, length).tolist()
+
+
+def log_softmax(logits):
+    logits = np.asarray(logits, np.float64)
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def assert_close(got, expected, atol=1e-4):
+    np.testing.assert_allclose(got, expected, atol=atol, rtol=0, equal_nan=False)

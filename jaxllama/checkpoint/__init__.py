@@ -1,7 +1,19 @@
 """One reader per format, all giving the same lazy, named tensors."""
 
-from jaxllama.checkpoint.base import Checkpoint, LazyTensor
+from jaxllama.checkpoint.base import Checkpoint, LazyTensor, QuantizedTensor, stored_bits
 from jaxllama.checkpoint.opening import open_checkpoint, open_tokenizer, read_config
+from jaxllama.checkpoint.quantizer import planned_bits, quantize_checkpoint
 from jaxllama.checkpoint.sources import locate
 
-__all__ = ["Checkpoint", "LazyTensor", "locate", "open_checkpoint", "open_tokenizer", "read_config"]
+__all__ = [
+    "Checkpoint",
+    "LazyTensor",
+    "QuantizedTensor",
+    "locate",
+    "open_checkpoint",
+    "open_tokenizer",
+    "planned_bits",
+    "quantize_checkpoint",
+    "read_config",
+    "stored_bits",
+]

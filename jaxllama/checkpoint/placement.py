@@ -10,8 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxllama import sharding
-from jaxllama.checkpoint.base import Checkpoint, LazyTensor
-from jaxllama.checkpoint.quantized import QuantizedTensor
+from jaxllama.checkpoint.base import Checkpoint, LazyTensor, QuantizedTensor
 from jaxllama.checkpoint.regroup import Regrouping
 from jaxllama.errors import CheckpointError
 from jaxllama.ops import Backend, quantized

@@ -54,7 +54,8 @@ def main(flags: FlagValues) -> None:
             results = stack.enter_context(ResultsFile(path, flags.resume, flags.overwrite))
         prepared = shared_flags.prepare_model(flags)
         if entries is None:
-            return _interact(shared_flags.load_model(prepared), prepared.reader, options, flags)
+            _interact(shared_flags.load_model(prepared), prepared.reader, options, flags)
+            return
         requests = _requests(entries, prepared.reader, options, flags)
         if results:
             requests = _unfinished(requests, results, flags)
@@ -165,7 +166,10 @@ def _generate(
         else:
             text = completion.text if llm.tokenizer else terminal.spell(completion.tokens)
             line = text if number == 0 else f"\n{text}"
-        results.write(line) if results else print(line, flush=True)
+        if results:
+            results.write(line)
+        else:
+            print(line, flush=True)
     tokens, compile_s = sum(n for n, _ in timings), max(seconds for _, seconds in timings)
     seconds = time.perf_counter() - began - compile_s
     report(f"{tokens} tokens in {seconds:.1f} s: {tokens / seconds:.1f} tokens/s.")

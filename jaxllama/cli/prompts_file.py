@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -62,7 +63,7 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
 
 def _parse(line: str, place: str) -> Entry:
     try:
-        value = json.loads(line)
+        value = json.loads(line, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as e:
         cause = f"{e.msg} at column {e.colno}" if isinstance(e, json.JSONDecodeError) else e
         raise PromptError(f"{place}: not JSON ({cause}). Put one object on each line.") from None
@@ -78,6 +79,16 @@ def _parse(line: str, place: str) -> Entry:
     return Entry(prompt, value, place)
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value: dict[str, Any] = {}
+    for key, item in pairs:
+        if key in value:
+            raise ValueError(f"{key!r} is given twice")
+        value[key] = item
+    return value
+
+
+@functools.lru_cache(maxsize=1024)  # most lines have the same keys
 def _misspelling_of(key: str) -> str | None:
     letters = re.sub(r"[\s_-]", "", key.lower())
     swapped = [

@@ -21,6 +21,17 @@ def to_json(completion: "Completion", index: int, sample: int, meta: dict[str, A
     return json.dumps(record, default=lambda array: array.tolist())
 
 
+def _parse(line: bytes, place: str) -> dict[str, Any]:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        record = None
+    match record:
+        case {"index": int(), "sample": int(), "prompt_tokens": list()}:
+            return record
+    raise Error(f"{place} is not a result. Remove it, or choose another --output_file.")
+
+
 class ResultsFile:
     """Holds a lock on the file, and changes nothing in it until the first result."""
 
@@ -43,7 +54,7 @@ class ResultsFile:
             raise Error(f"Another run is writing {path}. Stop it, or wait for it.") from None
         except OSError:
             pass  # some cluster file systems have no locks
-        self._keep: int | None = 0
+        self._keep: int | None = 0  # the bytes that outlast the first write, until it happens
 
     def earlier(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """When resuming, each whole result and its place. A last line cut by a kill is dropped."""
@@ -52,16 +63,9 @@ class ResultsFile:
             place = f"{self._path}, line {number}"
             if not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)]):
                 return
-            try:
-                record = json.loads(line) if line.strip() else None
-                whole = record is None or {"index", "sample", "prompt_tokens"} <= record.keys()
-            except (ValueError, AttributeError):
-                whole = False
-            if not whole:
-                raise Error(f"{place} is not a result. Remove it, or choose another --output_file.")
             self._keep = (self._keep or 0) + len(line)
-            if record:
-                yield place, record
+            if line.strip():
+                yield place, _parse(line, place)
 
     def write(self, line: str) -> None:
         if self._keep is not None:

@@ -35,6 +35,8 @@ def run(
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: report(f"Warning: {message}")
+            # Each turn of a conversation that is cut short should say so, not just the first.
+            warnings.filterwarnings("always", "The output was cut short")
             main(flags)
         sys.stdout.flush()
     except BrokenPipeError:

@@ -49,7 +49,8 @@ def prepare_model(flags: FlagValues, **defaults: Any) -> "Prepared":
 
     names = "mesh dtype max_seq_len max_batch_size cache_tokens random_weights revision cache_dir"
     given = {name: flags[name].value for name in names.split() if flags[name].value is not None}
-    return prepare(flags.model, tokenizer=flags.tokenizer_path, **defaults | given)
+    settings: dict[str, Any] = defaults | given
+    return prepare(flags.model, tokenizer=flags.tokenizer_path, **settings)
 
 
 def load_model(prepared: "Prepared") -> "LLM":

@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
 from jaxllama.cli.running import report
+from jaxllama.errors import PromptError
 
 if TYPE_CHECKING:
     from jaxllama.decode.results import Chunk
@@ -14,17 +15,20 @@ if TYPE_CHECKING:
 
 def lines(sign: str) -> Iterator[str]:
     """The lines of standard input that are not blank, until it ends."""
-    if sys.stdin.isatty() and sys.stdout.isatty():
+    on_screen = sys.stdin.isatty() and sys.stdout.isatty()
+    if on_screen:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives input() editing and history)
     while True:
+        if sys.stdin.isatty() and not on_screen:
+            print(sign, end="", file=sys.stderr, flush=True)  # not among the results
         try:
-            if sys.stdin.isatty() and not sys.stdout.isatty():
-                print(sign, end="", file=sys.stderr, flush=True)
-            line = input(sign if sys.stdin.isatty() and sys.stdout.isatty() else "")
+            line = input(sign if on_screen else "").removeprefix("\ufeff").rstrip("\r")
         except EOFError:
             return
-        if line := line.removeprefix("\ufeff").rstrip("\r") if line.strip() else "":
+        except UnicodeDecodeError:
+            raise PromptError("Standard input is not UTF-8 text. Give it as UTF-8.") from None
+        if line.strip():
             yield line
 
 
@@ -51,10 +55,13 @@ def show_stream(
         ending = ", up to the limit" if completion.finish_reason == "length" else ""
         reused = f" ({timing.cached_tokens} from the cache)" if timing.cached_tokens else ""
         report(
-            f"{len(completion.prompt_tokens)} prompt tokens{reused} in {timing.first_token_s:.2f} s, "
-            f"then {len(completion.tokens)} at {timing.tokens_per_s:.1f} tokens/s{ending}. "
+            f"{len(completion.prompt_tokens)} prompt tokens{reused} in "
+            f"{timing.first_token_s:.2f} s, then {len(completion.tokens)} at "
+            f"{timing.tokens_per_s:.1f} tokens/s{ending}. "
             f"Compiling took {timing.compile_s:.1f} s. Seed {completion.seed}."
         )
+    else:
+        report("Stopped.")
     return "".join(pieces)
 
 

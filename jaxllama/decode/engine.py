@@ -1,11 +1,9 @@
 """The cache that all calls share, and the turns that they take with it."""
 
-import contextlib
 import threading
 import warnings
-from collections.abc import Generator, Iterator
-
-import jax
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
 
 from jaxllama.decode.options import Options
 from jaxllama.decode.pages import Pages
@@ -17,6 +15,8 @@ from jaxllama.decode.shapes import bucket
 from jaxllama.decode.step import Recipe
 from jaxllama.decode.traced import trace_hooks, trace_processor
 from jaxllama.model import PAGE_SIZE, Pool, Transformer, new_pool
+
+Result = TypeVar("Result")
 
 
 class Engine:
@@ -33,12 +33,12 @@ class Engine:
         self.pool: Pool | None = None  # allocated by the first call that needs it
         self._lock = threading.Lock()
         self._calls: list[Scheduler] = []
+        self._mid_turn = False
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[Snapshot]:
-        """The devices, for work that does not touch the shared cache."""
+    def run(self, work: Callable[..., Result], *args: Any) -> Result:
+        """Calls `work(snapshot, *args)`, which must not touch the shared cache, in one turn."""
         with self._lock:
-            yield self.programs.snapshot()
+            return work(self.programs.snapshot(), *args)
 
     def stream(self, requests: list[Request], options: Options) -> Generator[Chunk, None, None]:
         """Checks everything now, and generates as it is iterated."""
@@ -52,8 +52,7 @@ class Engine:
             processor=trace_processor(options.logits_processor, config, self.reader.max_seq_len),
             hooks=trace_hooks(options.hooks, config),
         )
-        with self.running() as run:
-            return self._chunks(run, requests, recipe, options.use_cache)
+        return self.run(self._chunks, requests, recipe, options.use_cache)
 
     def _chunks(
         self, run: Snapshot, requests: list[Request], recipe: Recipe, cached: bool
@@ -65,39 +64,37 @@ class Engine:
                 for chunk in self._turn(call):
                     done = chunk.completion
                     if done and done.finish_reason == "length" and chunk.index in cut:
+                        cut.clear()  # one warning for a call, however many prompts it has
                         warnings.warn(
-                            f"The output was cut short by the context of {self.reader.max_seq_len} "
-                            "tokens. Shorten the prompt, or raise max_seq_len if the model allows.",
+                            "The output was cut short by the context of "
+                            f"{self.reader.max_seq_len} tokens. Shorten the prompt, or raise "
+                            "max_seq_len if the model allows.",
                             stacklevel=2,
                         )
                     yield chunk
         finally:
-            # The garbage collector can run this in the middle of a turn, on any thread. If the
-            # lock is taken, the next turn frees the pages.
+            # The garbage collector can run this in the middle of a turn, on any thread, so the
+            # pages are left for the next turn to free.
             call.abandoned = True
-            if self._lock.acquire(blocking=False):
-                try:
-                    self._drop_abandoned()
-                finally:
-                    self._lock.release()
 
     def _turn(self, call: Scheduler) -> list[Chunk]:
         with self._lock:
             self.programs.check_open()
-            try:
-                self._drop_abandoned()
-                if call not in self._calls:
-                    self._calls.append(call)
-                if call.cached and self.pool is None:
-                    self.pool = new_pool(self.reader.config, call.backend, self.n_pages)
-                call.turn()
-            except BaseException:
-                # Ctrl-C can strike between any two lines, even with the pool donated and its
-                # successor not yet kept. Nothing about the cache can be trusted.
-                self._calls = [other for other in self._calls if other is not call]
+            if self._mid_turn:
+                # Ctrl-C can end a turn between any two lines, even with the pool donated and its
+                # successor not yet kept. Nothing about the cache can then be trusted.
                 self._forget_cache()
-                raise
-            chunks, call.chunks = call.chunks, []
+            self._mid_turn = True
+            for other in self._calls:
+                if other.abandoned:
+                    other.suspend()
+            self._calls = [c for c in self._calls if c is not call and not c.abandoned] + [call]
+            if call.cached and self.pool is None:
+                self.pool = new_pool(self.reader.config, call.backend, self.n_pages)
+            chunks = call.turn()
+            if not call.unfinished:
+                self._calls.remove(call)  # and with it, what may be an old copy of the weights
+            self._mid_turn = False
             return chunks
 
     def suspend_all(self, spare: Scheduler | None = None) -> None:
@@ -105,17 +102,12 @@ class Engine:
             if call is not spare:
                 call.suspend()
 
-    def _drop_abandoned(self) -> None:
-        for call in [call for call in self._calls if call.abandoned]:
-            self._calls.remove(call)
-            call.suspend()
-
     def _forget_cache(self) -> None:
         self.suspend_all()
         self.pool, self.pages = None, Pages(self.n_pages)
 
     def close(self) -> None:
         with self._lock:
-            jax.block_until_ready(self.pool)
             self._forget_cache()
+            self._calls = []
             self.programs.close()

@@ -36,11 +36,9 @@ class Pages:
 
     def take(self, preferred: int | None = None) -> int:
         """A page to write to."""
-        page = (
-            preferred
-            if preferred is not None and self.is_idle(preferred)
-            else next(iter(self._idle))
-        )
+        page = next(iter(self._idle))
+        if preferred is not None and self.is_idle(preferred):
+            page = preferred
         if page in self._key_of:
             del self._page_of[self._key_of.pop(page)]
         return self.share(page)

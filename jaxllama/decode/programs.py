@@ -30,7 +30,7 @@ def program(function: Function, model: Transformer, **static: Any) -> jax.stages
         return jax.shard_map(
             lambda model, pool, arrays: function(model, pool, *arrays, **static),
             mesh=mesh, in_specs=in_specs, out_specs=(pool_specs(), whole), check_vma=False,
-        )(tree.unflatten(leaves), pool, arrays)  # fmt: skip
+        )(jax.tree.unflatten(tree, leaves), pool, arrays)  # fmt: skip
 
     run.__name__ = function.__name__
     in_shardings = (None, None, sharding.placed(mesh))
@@ -53,6 +53,8 @@ class Snapshot:
         compiled = self.programs.compiled
         if key not in compiled:
             began = time.perf_counter()
+            if "recipe" in static:
+                static["recipe"].check_unchanged()
             lowered = program(function, self.model, **static).lower(self.leaves, pool, arrays)
             compiled[key] = lowered.compile()
             self.programs.compile_s += time.perf_counter() - began
@@ -92,7 +94,7 @@ class Programs:
         ):
             mesh = self.model.backend.mesh
             targets = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs(self.model))
-            model = jax.device_put(tree.unflatten(leaves), targets)
+            model = jax.device_put(jax.tree.unflatten(tree, leaves), targets)
             version = next(self._versions)
             self._seen = leaves
             self._latest = Snapshot(self, version, structure, model, jax.tree.leaves(model))

@@ -7,12 +7,11 @@ ended has only written to its own pages.
 
 import collections
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxllama import sharding
 from jaxllama.decode.options import Options
 from jaxllama.decode.programs import Snapshot
 from jaxllama.decode.prompts import Request
@@ -30,6 +29,14 @@ if TYPE_CHECKING:
 _IDLE = (Options(temperature=0), 0)
 
 
+class _Queued(NamedTuple):
+    """A step that the device may still be working on."""
+
+    sampled: Sampled
+    rows: list[Row | None]
+    budgets: list[int]  # how many of the tokens are each row's
+
+
 class Scheduler:
     def __init__(
         self, engine: "Engine", run: Snapshot, requests: list[Request], recipe: Recipe, cached: bool
@@ -37,15 +44,14 @@ class Scheduler:
         self.engine, self.run, self.recipe, self.cached = engine, run, recipe, cached
         self.backend = run.model.backend
         self.abandoned = False
-        self.chunks: list[Chunk] = []
         self.unfinished = len(requests)
         # The batch size is fixed for the call, so no seed or limit leads to a new program.
         size = min(bucket(len(requests), self.backend.batch_sizes), engine.max_batch_size)
         self.slots: list[Row | None] = [None] * size
-        self.history = self._on_device(np.zeros((size, engine.reader.max_seq_len), np.int32))
+        self.history: Any = np.zeros((size, engine.reader.max_seq_len), np.int32)
         self.waiting: collections.deque[Request | Row] = collections.deque(requests)
-        self.in_flight: collections.deque[tuple[Sampled, list[Row | None], list[int]]]
-        self.in_flight = collections.deque()
+        self.in_flight: collections.deque[_Queued] = collections.deque()
+        self._chunks: list[Chunk] = []
         self._salt = repr((run.version, recipe.hooks)).encode()
         self._began, self._compile_s = time.perf_counter(), run.programs.compile_s
 
@@ -53,10 +59,12 @@ class Scheduler:
     def running(self) -> list[Row]:
         return [row for row in self.slots if row]
 
-    def turn(self) -> None:
-        """Admits a prompt if it can, and otherwise decodes. New results go to `chunks`."""
+    def turn(self) -> list[Chunk]:
+        """Admits a prompt if it can, and otherwise decodes. Returns the results that arrived."""
         if not self._admit():
             self._collect(keep=int(self._decode()))
+        chunks, self._chunks = self._chunks, []
+        return chunks
 
     def suspend(self) -> None:
         """Gives up every page. Rows keep their tokens, and recompute the rest later."""
@@ -83,7 +91,7 @@ class Scheduler:
         history[0, : row.queued] = row.tokens
         if self.cached:
             history = self._prefill(row, history, done)
-        self.history = put_row(self.history, slot, self._on_device(history))
+        _, self.history = self.run(put_row, None, self.history, np.int32(slot), history)
         self._collect(keep=0)
         return True
 
@@ -121,10 +129,12 @@ class Scheduler:
             return False
         lengths = [row.queued if row else 1 for row in self.slots]
         if self.cached:
-            shape = ([length - 1 for length in lengths], [1] * len(lengths), budgets, 1, steps)
+            starts, counts, width = [length - 1 for length in lengths], [1] * len(lengths), 1
         else:
-            shape = ([0] * len(lengths), lengths, budgets, bucket(max(lengths)), steps)
-        self.history, sampled = self._call(self.slots, self.history, *shape)
+            starts, counts, width = [0] * len(lengths), lengths, bucket(max(lengths))
+        self.history, sampled = self._call(
+            self.slots, self.history, starts, counts, budgets, width, steps
+        )
         self._queue(sampled, list(self.slots), budgets)
         return True
 
@@ -156,7 +166,7 @@ class Scheduler:
         self, rows: list[Any], history: Any, starts: list[int], counts: list[int],
         budgets: list[int], width: int, steps: int = 1,
     ) -> tuple[jax.Array, Sampled]:  # fmt: skip
-        table = np.zeros((len(rows), _pages_for(self.engine.reader.max_seq_len)), np.int32)
+        table: Any = np.zeros((len(rows), _pages_for(self.engine.reader.max_seq_len)), np.int32)
         for pages, row in zip(table, rows, strict=True):
             if row:
                 pages[: len(row.pages)] = row.pages
@@ -180,7 +190,7 @@ class Scheduler:
         for row, budget in zip(rows, budgets, strict=True):
             if row:
                 row.queued += budget
-        self.in_flight.append((jax.copy_to_host_async(sampled), rows, budgets))
+        self.in_flight.append(_Queued(jax.copy_to_host_async(sampled), rows, budgets))
 
     def _collect(self, keep: int) -> None:
         """Waits for all but the newest `keep` calls, and hands their tokens to their rows."""
@@ -191,14 +201,17 @@ class Scheduler:
             now = time.perf_counter() - self._began - compile_s
             for slot, (row, budget) in enumerate(zip(rows, budgets, strict=True)):
                 if row and budget and not row.finish_reason:
-                    self.chunks.append(row.accept(sampled, slot, budget, now, compile_s))
+                    self._chunks.append(row.accept(sampled, slot, budget, now, compile_s))
                     if row.finish_reason:
                         self.unfinished -= 1
                         self._vacate(row)
 
     def _evict(self, row: Row) -> None:
+        # Ctrl-C in another call's turn can stop this halfway. It is then done again, and must
+        # neither lose the row nor queue it twice.
+        if not self.waiting or self.waiting[0] is not row:
+            self.waiting.appendleft(row)
         self._vacate(row)
-        self.waiting.appendleft(row)
 
     def _vacate(self, row: Row) -> None:
         # The last token was sampled but never fed, so the cache does not have it.
@@ -206,9 +219,6 @@ class Scheduler:
         self.engine.pages.release(row.pages)
         row.pages, row.queued = [], len(row.tokens)
         self.slots[self.slots.index(row)] = None
-
-    def _on_device(self, array: Any) -> jax.Array:
-        return jax.device_put(array, sharding.placed(self.backend.mesh))
 
 
 def _pages_for(tokens: int) -> int:

@@ -78,7 +78,7 @@ def join(reader: PromptReader, prompt: Any, continuation: Any) -> tuple[list[int
         raise PromptError("Text cannot be tokenized together with ids. Give both in one form.")
     # A token that straddles the boundary belongs to the continuation.
     whole = reader.encode(text + continuation)
-    first = len(os.path.commonprefix([ids, whole]))  # type: ignore[type-var]  # noqa: RUF071
+    first = len(os.path.commonprefix([ids, whole]))  # noqa: RUF071
     return (whole, first) if first else ([reader.start_token(), *whole], 1)
 
 
@@ -89,7 +89,7 @@ def _streams(
     order = sorted(range(len(rows)), key=lambda i: len(rows[i]))
     for width, alike in itertools.groupby(order, key=lambda i: bucket(len(rows[i]))):
         size = 1 if len(rows) == 1 else max(1, run.model.backend.prefill_widths[-1] // width)
-        while group := list(itertools.islice(alike, size)):  # noqa: B031
+        while group := list(itertools.islice(alike, size)):
             tokens = np.full((size, width), -1, np.int32)
             for slot, i in enumerate(group):
                 tokens[slot, : len(rows[i])] = rows[i]

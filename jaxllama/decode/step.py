@@ -26,6 +26,10 @@ class Recipe:
     processor: Traced | None = None
     hooks: TracedHooks = ()
 
+    def check_unchanged(self) -> None:
+        for function in filter(None, (self.processor, *dict(self.hooks).values())):
+            function.check_unchanged()
+
 
 class Sampled(NamedTuple):
     token: Int[Array, "*steps batch"]
@@ -56,7 +60,7 @@ def choose(
     return Sampled(
         token,
         jnp.where(usable, logprobs[rows, token], jnp.nan),
-        tuple(jax.lax.top_k(logprobs, recipe.top_logprobs)) if recipe.top_logprobs else None,
+        jax.lax.top_k(logprobs, recipe.top_logprobs) if recipe.top_logprobs else None,
         logprobs if recipe.full_logprobs else None,
     )
 
@@ -93,6 +97,7 @@ def advance(
     return pool, (history, sampled)
 
 
-@jax.jit
-def put_row(history: History, slot: int, row: Int[Array, "1 max_seq_len"]) -> History:
-    return history.at[slot].set(row[0])
+def put_row(
+    model: Transformer, pool: None, history: History, slot: Int[Array, ""], row: History
+) -> tuple[None, History]:
+    return None, history.at[slot].set(row[0])

@@ -51,7 +51,7 @@ def step(run: Snapshot, reader: PromptReader, tokens: Any, cache: Cache) -> tupl
             "more. Start a new cache, or raise max_seq_len."
         )
     backend, pool, cache._pool = run.model.backend, cache._pool, None
-    table = np.arange(len(pool[0].keys), dtype=np.int32).reshape(batch, -1)
+    table: Any = np.arange(len(pool[0].keys), dtype=np.int32).reshape(batch, -1)
     pieces = []
     for start, count, width in prefill_chunks(0, size, (1, *backend.prefill_widths)):
         chunk = np.full((batch, width), -1, np.int32)

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import re
+import secrets
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,10 +23,26 @@ class Traced:
     """
 
     fingerprint: bytes
+    name: str = dataclasses.field(compare=False, repr=False)
     function: Callable[..., Any] = dataclasses.field(compare=False, repr=False)
+    examples: tuple[jax.ShapeDtypeStruct, ...] = dataclasses.field(compare=False, repr=False)
 
     def __call__(self, *args: Any) -> jax.Array:
-        return self.function(*args)
+        # The function may close over arrays on the mesh, such as the model's weights, which
+        # `shard_map` cannot index. So it is traced as if outside, and is given host copies.
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args]
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            traced = jax.make_jaxpr(lambda *args: self.function(*args))(*shapes)
+        return jax.core.eval_jaxpr(traced.jaxpr, jax.device_get(traced.consts), *args)[0]
+
+    def check_unchanged(self) -> None:
+        """A stream compiles as it goes, and must not file a new program under the old name."""
+        text = _lower(self.name, self.function, self.examples)
+        if not _calls_python(text) and _digest(text) != self.fingerprint:
+            raise SettingError(
+                f"{self.name} has changed since its call began. Keep what it closes over fixed "
+                "until the stream ends, as in `lambda x, v=v: x + v`."
+            )
 
 
 TracedHooks = tuple[tuple[int, Traced], ...]
@@ -56,22 +73,42 @@ def trace_processor(function: Any, config: ModelConfig, max_seq_len: int) -> Tra
     return _trace("logits_processor", function, logits, tokens, length)
 
 
-def _trace(name: str, function: Any, *args: jax.ShapeDtypeStruct) -> Traced:
+def _trace(name: str, function: Any, *examples: jax.ShapeDtypeStruct) -> Traced:
     if not callable(function):
         raise SettingError(f"{name} must be a function, got {function!r}.")
-    try:
-        lowered = jax.jit(lambda *args: function(*args)).lower(*args)  # a new lambda: never cached
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as e:
+    text = _lower(name, function, examples)
+    if "shard_map" in str(jax.make_jaxpr(function)(*examples)):
         raise SettingError(
-            f"{name} cannot be traced. Write it with jax.numpy, and branch with jnp.where. "
-            f"JAX says: {str(e).splitlines()[0]}"
-        ) from e
-    if (shape := getattr(lowered.out_info, "shape", None)) != args[0].shape:
-        raise SettingError(
-            f"{name} must return an array shaped like its input: given {args[0].shape}, "
-            f"it returned {shape}."
+            f"{name} calls a module that runs on the mesh, which cannot be done inside the step. "
+            "Call it beforehand and close over the result, or use its weights directly."
         )
-    text = lowered.as_text()
-    if "callback" in text:  # the Python behind a callback is not in the text
-        text += str(id(function))
-    return Traced(hashlib.blake2b(text.encode(), digest_size=16).digest(), function)
+    # What Python will do in a callback is not in the text, so such a function is like no other.
+    fingerprint = secrets.token_bytes(16) if _calls_python(text) else _digest(text)
+    return Traced(fingerprint, name, function, examples)
+
+
+def _lower(name: str, function: Any, examples: tuple[jax.ShapeDtypeStruct, ...]) -> str:
+    shape = examples[0].shape
+    try:
+        # JAX has not seen this lambda, so it traces the function afresh.
+        lowered = jax.jit(lambda *args: function(*args)).lower(*examples)
+    except (TypeError, ValueError, IndexError) as e:
+        cause = str(e).partition("\n")[0]
+        raise SettingError(
+            f"{name} cannot be traced on an array shaped {shape}. Check its arguments and shapes, "
+            f"write it with jax.numpy, and branch with jnp.where. {type(e).__name__}: {cause}"
+        ) from e
+    if (returned := getattr(lowered.out_info, "shape", None)) != shape:
+        raise SettingError(
+            f"{name} must return an array shaped like its input: given {shape}, "
+            f"it returned {returned}."
+        )
+    return lowered.as_text()
+
+
+def _calls_python(text: str) -> bool:
+    return re.search(r"custom_call @\w*callback", text) is not None
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=16).digest()

@@ -1,10 +1,10 @@
 """The KV cache: a pool of pages for each layer, split by head."""
 
 import functools
-from collections.abc import Callable
+from typing import Any
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxllama import ops, sharding
 from jaxllama.config import ModelConfig
@@ -29,8 +29,13 @@ def new_pool(config: ModelConfig, backend: Backend, pages: int) -> Pool:
     return _allocator(config, backend, pages)()
 
 
+def describe_pool(config: ModelConfig, backend: Backend, pages: int) -> Pool:
+    """The shapes and shardings of `new_pool`. Nothing is allocated."""
+    return _allocator(config, backend, pages).eval_shape()
+
+
 @functools.lru_cache(maxsize=16)
-def _allocator(config: ModelConfig, backend: Backend, pages: int) -> Callable[[], Pool]:
+def _allocator(config: ModelConfig, backend: Backend, pages: int) -> Any:
     shape = (pages, PAGE_SIZE, _local_kv_heads(config, backend), config.head_dim)
     return jax.jit(
         jax.shard_map(
@@ -39,7 +44,8 @@ def _allocator(config: ModelConfig, backend: Backend, pages: int) -> Callable[[]
             in_specs=(),
             out_specs=pool_specs(),
             check_vma=False,
-        )
+        ),
+        out_shardings=NamedSharding(backend.mesh, pool_specs()),
     )
 
 

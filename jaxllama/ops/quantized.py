@@ -148,9 +148,10 @@ def _plain(backend: Backend, x: Array, w: Quantized) -> Array:
     if w.zeros is None:
         return times(w.codes) * w.scales[:, 0]
     zeros, scales = w.zeros[..., None] / ZERO_STEPS, w.scales[..., None].astype(jnp.float32)
-    low, high = ((codes - zeros) * scales for codes in (w.codes & 15, w.codes >> 4))
+    low, high = w.codes & 15, w.codes >> 4
     if backend.on_cpu or x[..., 0].size > _FUSED_ROWS:
-        return times(jnp.concat([low, high], axis=-1))
-    # XLA fuses the unpacking into a reduction, but would write the matrix out for a matmul.
-    halves = x.reshape(*x.shape[:-1], 1, -1, 2, GROUP // 2)
-    return (halves[..., 0, :] * low + halves[..., 1, :] * high).sum((-2, -1))
+        return times((jnp.concat([low, high], axis=-1) - zeros) * scales)
+    # XLA fuses the unpacking into a reduction, but would write the matrix out for a matmul. It
+    # would here too if the codes were scaled before they met the input.
+    first, second = jnp.split(x.reshape(*x.shape[:-1], 1, -1, GROUP), 2, axis=-1)
+    return ((first * low + second * high - (first + second) * zeros) * scales).sum((-2, -1))

@@ -155,7 +155,7 @@ def _from_sentencepiece(
         steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
     if steps:
         backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    strip = [] if prefix == "never" else [decoders.Strip(" ", left=1)]
+    strip = [] if prefix == "never" else [decoders.Strip(" ", 1)]
     backend.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
     )

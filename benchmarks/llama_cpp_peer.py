@@ -1,0 +1,120 @@
+"""llama.cpp as a peer: the same weights, threads and measures, with flash attention."""
+
+import ctypes
+import time
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp as lib
+import ml_dtypes
+import numpy as np
+
+from jaxllama.cli.bench import random_prompts
+from jaxllama.llm import LLM
+
+_NAMES = {
+    "embed": "token_embd",
+    "norm": "output_norm",
+    "unembed": "output",
+    "attention_norm": "attn_norm",
+    "attention.q": "attn_q",
+    "attention.k": "attn_k",
+    "attention.v": "attn_v",
+    "attention.out": "attn_output",
+    "mlp_norm": "ffn_norm",
+    "mlp.gate": "ffn_gate",
+    "mlp.up": "ffn_up",
+    "mlp.down": "ffn_down",
+}
+_SILENCE = lib.llama_log_callback(lambda *_: None)
+lib.llama_log_set(_SILENCE, ctypes.c_void_p())
+
+
+def write_gguf(llm: LLM, path: Path) -> None:
+    """The weights of an unscaled-RoPE Llama in bfloat16, on one device. It has no tokenizer."""
+    config = llm.config
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config.context_length)
+    writer.add_embedding_length(config.dim)
+    writer.add_block_count(config.n_layers)
+    writer.add_feed_forward_length(config.ffn_dim)
+    writer.add_head_count(config.n_heads)
+    writer.add_head_count_kv(config.n_kv_heads)
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+    writer.add_rope_freq_base(config.rope_theta)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    for name in config.tensor_shapes():
+        node: Any = llm.model
+        for part in name.split("."):
+            node = node[int(part)] if part.isdigit() else getattr(node, part)
+        tensor, module, prefix = np.asarray(node[...]), name.removesuffix(".weight"), ""
+        if module.startswith("blocks."):
+            _, layer, module = module.split(".", 2)
+            prefix = f"blk.{layer}."
+        if module in ("attention.q", "attention.k"):  # llama.cpp turns neighbouring features
+            halves = tensor.reshape(-1, 2, config.head_dim // 2, config.dim)
+            tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
+        kind = gguf.GGMLQuantizationType.BF16 if tensor.dtype == ml_dtypes.bfloat16 else None
+        data = tensor.view(np.uint8) if kind else tensor
+        writer.add_tensor(f"{prefix}{_NAMES[module]}.weight", data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def quantize_gguf(source: Path, target: Path, kind: str) -> None:
+    """To llama.cpp's own recipe, such as "Q8_0" or "Q4_0"."""
+    params = lib.llama_model_quantize_default_params()
+    params.ftype = getattr(lib, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if lib.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params)):
+        raise RuntimeError(f"llama.cpp could not make {kind}")
+
+
+class LlamaCpp:
+    def __init__(self, path: Path, threads: int, rows: int = 1, context: int = 2304) -> None:
+        lib.llama_backend_init()
+        self._model = lib.llama_model_load_from_file(bytes(path), lib.llama_model_default_params())
+        params = lib.llama_context_default_params()
+        params.n_ctx, params.n_batch, params.n_seq_max = rows * context, context, rows
+        params.n_threads = params.n_threads_batch = threads
+        params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        self._context = lib.llama_init_from_model(self._model, params)
+        self._batch = lib.llama_batch_init(context, 0, 1)
+        self._vocab = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(self._model))
+
+    def feed(self, tokens: list[tuple[int, int, int]], wanted: range) -> list[np.ndarray]:
+        """Runs (row, position, id) triples, and gives the logits of those in `wanted`."""
+        batch = self._batch
+        batch.n_tokens = len(tokens)
+        for i, (row, position, token) in enumerate(tokens):
+            batch.token[i], batch.pos[i], batch.logits[i] = token, position, i in wanted
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, row
+        if status := lib.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        rows = (lib.llama_get_logits_ith(self._context, i) for i in wanted)
+        return [np.ctypeslib.as_array(row, (self._vocab,)) for row in rows]
+
+    def start(self, prompts: list[list[int]]) -> list[np.ndarray]:
+        """Forgets everything, and gives the logits that follow each prompt."""
+        lib.llama_memory_clear(lib.llama_get_memory(self._context), False)
+        return [
+            self.feed([(row, *at) for at in enumerate(ids)], range(len(ids))[-1:])[0].copy()
+            for row, ids in enumerate(prompts)
+        ]
+
+    def prefill_rate(self, length: int) -> float:
+        prompts = random_prompts(self._vocab, 1, length)
+        began = time.perf_counter()
+        self.start(prompts)
+        return length / (time.perf_counter() - began)
+
+    def decode_rate(self, rows: int, context: int, tokens: int) -> float:
+        logits = self.start(random_prompts(self._vocab, rows, context))
+        began = time.perf_counter()
+        for position in range(context, context + tokens - 1):
+            step = [(row, position, int(x.argmax())) for row, x in enumerate(logits)]
+            logits = self.feed(step, range(rows))
+        return rows * (tokens - 1) / (time.perf_counter() - began)
