@@ -12,6 +12,8 @@ COMMANDS = {
     "generate": "Continues a prompt, or a file of prompts.",
     "chat": "Holds a conversation.",
     "bench": "Times prefill and decode.",
+    "plan": "Lists the meshes on which a model fits.",
+    "ngrams": "Builds an n-gram store for superposed decoding.",
 }
 
 

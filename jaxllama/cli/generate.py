@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import re
-import secrets
 import sys
 import time
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from absl.flags import FlagValues
 
+from jaxllama import hosts
 from jaxllama.cli import shared_flags, terminal
 from jaxllama.cli.prompts_file import Entry, read_prompts
 from jaxllama.cli.results_file import ResultsFile, to_json
@@ -101,7 +101,7 @@ def _requests(
     entries: list[Entry], reader: PromptReader, options: Options, flags: FlagValues
 ) -> list[Request]:
     """Numbered so that request i is sample `i % num_samples` of entry `i // num_samples`."""
-    seed = secrets.randbits(32) if options.seed is None else options.seed
+    seed = hosts.fresh_seed() if options.seed is None else options.seed
     requests: list[Request] = []
     for entry in entries:
         with blaming(entry.place):

@@ -34,6 +34,7 @@ def define_model_flags(flags: FlagValues) -> None:
     add.string("tokenizer_path", None, "By default, the one in the model's folder or its parent.")
     add.string("mesh", None, "Such as tensor=4. By default, all devices.")
     add.string("dtype", None, "bfloat16 (the default where supported), float16 or float32.")
+    add.string("quantize", None, "int8 or int4: rounds the matrices as they load.")
     add.integer("max_seq_len", None, "The longest row. By default, the context up to 8,192.")
     add.integer("max_batch_size", None, "Rows decoded at once: 8 on a CPU and 32 on a GPU.")
     add.integer("cache_tokens", None, "The cache's size over all rows.")
@@ -47,7 +48,8 @@ def prepare_model(flags: FlagValues, **defaults: Any) -> "Prepared":
         raise SettingError("--model is required: a folder, a hub id, or a preset such as 7B.")
     from jaxllama.loading import prepare
 
-    names = "mesh dtype max_seq_len max_batch_size cache_tokens random_weights revision cache_dir"
+    names = """mesh dtype quantize max_seq_len max_batch_size cache_tokens random_weights revision
+        cache_dir"""
     given = {name: flags[name].value for name in names.split() if flags[name].value is not None}
     settings: dict[str, Any] = defaults | given
     return prepare(flags.model, tokenizer=flags.tokenizer_path, **settings)

@@ -3,12 +3,12 @@
 import contextlib
 import dataclasses
 import numbers
-import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxllama import hosts
 from jaxllama.config import ModelConfig
 from jaxllama.decode.options import PROMPT_OPTIONS, Options, derived_seed
 from jaxllama.errors import Error, PromptError, SettingError
@@ -69,7 +69,7 @@ class PromptReader:
         return min(size, self.tokenizer.vocab_size) if self.tokenizer else size
 
     def requests(self, prompts: list[Any], options: Options) -> list[Request]:
-        seed = secrets.randbits(32) if options.seed is None else options.seed
+        seed = hosts.fresh_seed() if options.seed is None else options.seed
         requests = []
         for index, prompt in enumerate(prompts):
             with blaming(f"Prompt {index}" if len(prompts) > 1 else None):
