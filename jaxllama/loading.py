@@ -9,18 +9,19 @@ import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxllama import checkpoint, ops
+from jaxllama import checkpoint, hosts, ops, planning
 from jaxllama import tokenizer as tokenizers
-from jaxllama.checkpoint import placement
-from jaxllama.checkpoint.random_weights import place_random
+from jaxllama.decode.drafters import Lookup
 from jaxllama.decode.engine import Engine
 from jaxllama.decode.options import checked_integer
-from jaxllama.decode.prompts import PromptReader
-from jaxllama.errors import CheckpointError
+from jaxllama.decode.prompts import PromptReader, blaming
+from jaxllama.decode.shapes import pages_for
 from jaxllama.files import PathLike
 from jaxllama.llm import LLM
 from jaxllama.mesh import make_mesh
-from jaxllama.model import PAGE_SIZE, Transformer, token_bytes
+from jaxllama.model import PAGE_SIZE, token_bytes
+from jaxllama.sharding import stage_layers
+from jaxllama.weights import Weights, open_draft, open_weights
 
 DEFAULT_CONTEXT = 8192
 
@@ -31,33 +32,36 @@ class Prepared:
 
     reader: PromptReader
     backend: ops.Backend
-    source: checkpoint.Checkpoint | None  # None for random weights
+    weights: Weights
+    draft: Weights | Lookup | None
     max_batch_size: int
-    bits: dict[str, int]  # of each quantised matrix
 
     def load(self) -> LLM:
-        config, backend, reader = self.reader.config, self.backend, self.reader
-        if self.source is None:
-            tensors = jax.block_until_ready(place_random(config, backend, self.bits))
-        else:
-            tensors = placement.place(self.source, backend)
+        reader, model, draft = self.reader, self.weights.place(self.backend), self.draft
+        guesser = (
+            draft.place(_backend_for(draft, self.backend)) if isinstance(draft, Weights) else draft
+        )
         cache_tokens = reader.cache_tokens or self._default_cache_tokens()
-        if reader.cache_tokens is None and cache_tokens < reader.max_seq_len:
+        if reader.cache_tokens is None and cache_tokens // reader.replicas < reader.max_seq_len:
             warnings.warn(
-                f"Half of the free memory holds a cache of {cache_tokens} tokens, less than "
-                f"max_seq_len={reader.max_seq_len}. Longer rows need a larger cache_tokens.",
+                f"Half of the free memory holds a row of {cache_tokens // reader.replicas} tokens, "
+                f"less than max_seq_len={reader.max_seq_len}. Longer rows need a larger "
+                "cache_tokens.",
                 stacklevel=3,
             )
             reader = dataclasses.replace(reader, cache_tokens=cache_tokens)
-        model = Transformer(config, backend, tensors)
-        return LLM(Engine(model, reader, self.max_batch_size, cache_tokens))
+        return LLM(Engine(model, reader, self.max_batch_size, cache_tokens, guesser))
 
     def _default_cache_tokens(self) -> int:
-        needed = self.max_batch_size * -(-self.reader.max_seq_len // PAGE_SIZE) * PAGE_SIZE
-        room = self.backend.free_bytes() // 2 // token_bytes(self.reader.config, self.backend)
+        backend, replicas = self.backend, self.backend.replicas
+        rows = -(-self.max_batch_size // replicas)
+        needed = rows * pages_for(self.reader.max_seq_len) * PAGE_SIZE
+        models = (w for w in (self.weights, self.draft) if isinstance(w, Weights))
+        each = sum(token_bytes(weights.config, backend) for weights in models)
+        room = _free_bytes(backend.mesh) // 2 // each
         # The size is part of each compiled program, so it must not follow small changes in memory.
         coarse = 1 << max(0, room.bit_length() - 3)
-        return min(needed, max(PAGE_SIZE, room // coarse * coarse))
+        return min(needed, max(PAGE_SIZE, room // coarse * coarse)) * replicas
 
 
 def prepare(
@@ -67,6 +71,7 @@ def prepare(
     mesh: str | Mesh | None = None,
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
+    draft: PathLike | None = None,
     max_seq_len: int | None = None,
     max_batch_size: int | None = None,
     cache_tokens: int | None = None,
@@ -82,32 +87,41 @@ def prepare(
     max_seq_len, max_batch_size, cache_tokens = (
         None if size is None else checked_integer(name, size, 1) for name, size in sizes.items()
     )
-    devices, parsed_dtype = make_mesh(mesh), ops.parse_dtype(dtype)
+    hosts.agree(
+        mesh=dict(mesh.shape) if isinstance(mesh, Mesh) else mesh, dtype=ops.parse_dtype(dtype),
+        quantize=quantize, draft=draft is None, random_weights=random_weights, **sizes,
+    )  # fmt: skip
+    devices = make_mesh(mesh)
+    parsed_dtype = ops.parse_dtype(dtype) or ops.default_dtype(devices)
     _use_compilation_cache()
 
-    if random_weights:
-        opened = None
-        config = checkpoint.read_config(source, revision=revision, cache_dir=cache_dir)
-        bits = checkpoint.planned_bits(config, quantize)
-        path = tokenizer or _own_tokenizer(source, revision, cache_dir)
-        vocabulary = checkpoint.open_tokenizer(Path(path), config, path) if path else None
-    else:
-        opened = checkpoint.open_checkpoint(source, revision=revision, cache_dir=cache_dir)
-        opened = checkpoint.quantize_checkpoint(opened, quantize)
-        config, bits = opened.config, checkpoint.stored_bits(opened)
-        vocabulary = checkpoint.open_tokenizer(opened.folder, config, tokenizer)
-
+    weights = open_weights(source, tokenizer, quantize, random_weights, revision, cache_dir)
+    config, guesser = weights.config, _open_draft(draft, weights, quantize, cache_dir)
     if max_seq_len is None:
-        max_seq_len = min(config.context_length, DEFAULT_CONTEXT, cache_tokens or DEFAULT_CONTEXT)
+        max_seq_len = min(config.context_length, DEFAULT_CONTEXT)
     elif max_seq_len > config.context_length:
         warnings.warn(
             f"max_seq_len={max_seq_len} is beyond the model's context of {config.context_length} "
             "tokens. Expect poor text past that point.",
             stacklevel=3,
         )
+
+    model, room = (config, weights.bits, parsed_dtype), _free_bytes(devices)
+    if mesh is None and devices.size > 1:
+        per_host = min(hosts.gather(jax.local_device_count()))
+        best = planning.choose_mesh(*model, max_seq_len, devices.size, room, per_host)
+        devices = make_mesh(planning.spell_mesh(best))
+    for each in (weights, guesser):
+        if isinstance(each, Weights):
+            stage_layers(each.config.n_layers, devices.shape["stage"])
+    planning.check_fits(*model, devices.shape, cache_tokens, room)
+
     backend = ops.choose_backend(config, devices, parsed_dtype)
-    reader = PromptReader(config, vocabulary, max_seq_len, cache_tokens)
-    return Prepared(reader, backend, opened, max_batch_size or backend.batch_sizes[-1], bits)
+    if cache_tokens and sizes["max_seq_len"] is None:
+        max_seq_len = min(max_seq_len, max(1, cache_tokens // backend.replicas))
+    reader = PromptReader(config, weights.tokenizer, max_seq_len, cache_tokens, backend.replicas)
+    rows = max_batch_size or backend.batch_sizes[-1] * backend.replicas
+    return Prepared(reader, backend, weights, guesser, rows)
 
 
 def load(
@@ -117,6 +131,7 @@ def load(
     mesh: str | Mesh | None = None,
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
+    draft: PathLike | None = None,
     max_seq_len: int | None = None,
     max_batch_size: int | None = None,
     cache_tokens: int | None = None,
@@ -129,12 +144,14 @@ def load(
     Args:
         source: a Meta, Hugging Face or converted folder, a hub id, or a preset such as "7B".
         tokenizer: a path. By default, the one in the model's folder or in its parent.
-        mesh: such as "tensor=4", or a `Mesh`. By default, all devices.
+        mesh: such as "data=2,stage=2,tensor=2", or a `Mesh`. By default, the best over all devices.
         dtype: "bfloat16" (the default where the hardware has it), "float16" or "float32".
         quantize: "int8" or "int4" rounds the matrices as they load. A folder that is already
             quantised needs no such argument.
+        draft: for speculative decoding, a smaller model with the same vocabulary, or "lookup".
         max_seq_len: the longest row. By default, the model's context up to 8,192.
-        max_batch_size: how many rows decode at once. By default 8 on a CPU and 32 on a GPU.
+        max_batch_size: how many rows decode at once. By default 8 for each replica on CPUs, and
+            32 on GPUs.
         cache_tokens: the cache's size over all rows. By default, what `max_batch_size` rows
             need, but at most half of the free memory.
         random_weights: reads only the config. A preset then needs no files.
@@ -150,14 +167,21 @@ def load_tokenizer(path: PathLike) -> tokenizers.Tokenizer:
     return tokenizers.load_tokenizer(path if local else checkpoint.locate(path, weights=False))
 
 
-def _own_tokenizer(
-    source: PathLike, revision: str | None, cache_dir: PathLike | None
-) -> Path | None:
-    try:
-        folder = checkpoint.locate(source, revision=revision, cache_dir=cache_dir, weights=False)
-    except CheckpointError:  # a preset with no files
-        return None
-    return tokenizers.find_tokenizer(folder)
+def _open_draft(
+    draft: PathLike | None, target: Weights, quantize: str | None, cache_dir: PathLike | None
+) -> Weights | Lookup | None:
+    if draft is None or draft == "lookup":
+        return Lookup() if draft else None
+    with blaming("draft"):
+        return open_draft(draft, target, quantize, cache_dir)
+
+
+def _backend_for(draft: Weights, target: ops.Backend) -> ops.Backend:
+    return ops.choose_backend(draft.config, target.mesh, target.dtype)
+
+
+def _free_bytes(mesh: Mesh) -> int:
+    return min(hosts.gather(ops.free_bytes(mesh)))
 
 
 def _use_compilation_cache() -> None:

@@ -42,6 +42,11 @@ def make_mesh(mesh: str | Mesh | None) -> Mesh:
             f"mesh={mesh!r} needs {needed} devices, but JAX sees {len(devices)}. "
             f"Use a smaller one, such as 'tensor={len(devices)}'."
         )
+    if unused := set(range(jax.process_count())) - {d.process_index for d in devices[:needed]}:
+        raise SettingError(
+            f"mesh={mesh!r} leaves process {min(unused)} with no device. Use all "
+            f"{jax.device_count()} devices, or start fewer processes."
+        )
     grid = np.array(devices[:needed]).reshape(tuple(sizes.values()))
     return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(MESH_AXES))
 

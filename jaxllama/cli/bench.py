@@ -1,13 +1,16 @@
 """`jaxllama bench`: the speed of prefill and decode, through the same calls that users make."""
 
+import contextlib
 import json
 import statistics
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from absl.flags import FlagValues
 
+from jaxllama import hosts
 from jaxllama.cli import shared_flags
 from jaxllama.decode.options import Options, checked_integer
 
@@ -28,16 +31,20 @@ def define(flags: FlagValues) -> None:
     add.float("temperature", 0.0, "0 is greedy.")
     add.float("top_p", 0.95, "Applies above temperature 0.")
     add.integer("repeats", 3, "Timed runs, after one that compiles. The median is printed.")
+    add.string("profile_dir", None, "Takes a JAX trace of one more run, for Perfetto or XProf.")
     add.bool("json", False, "Prints the figures as JSON.")
     shared_flags.define_model_flags(flags)
 
 
 def main(flags: FlagValues) -> None:
+    shared_flags.join_processes(flags)
     for name in ("prompt_len", "context_len", "batch_size", "repeats"):
         checked_integer(name, flags[name].value, 1)
     checked_integer("max_gen_len", flags.max_gen_len, 2)
     sampling = {"temperature": flags.temperature, "top_p": flags.top_p}
     Options().updated(sampling)
+    if flags.profile_dir and hosts.index() == 0:
+        Path(flags.profile_dir).expanduser().mkdir(parents=True, exist_ok=True)
     prepared = shared_flags.prepare_model(flags, max_batch_size=flags.batch_size)
     reader = prepared.reader
     prompt_len = flags.prompt_len
@@ -53,13 +60,42 @@ def main(flags: FlagValues) -> None:
         for _ in range(flags.repeats + 1)
     ]
     prefill, decode = (statistics.median(rates[1:]) for rates in zip(*runs, strict=True))
+    if flags.profile_dir:
+        with _tracing(Path(flags.profile_dir).expanduser()):
+            prefill_rate(llm, prompt_len)
+            decode_rate(llm, *shape, **sampling)
+    from jaxllama.ops.bandwidth import read_bandwidth
+
+    reached, bandwidth = decode / flags.batch_size * bytes_per_token(llm), read_bandwidth(llm.mesh)
+    if llm.model.backend.on_cpu:
+        reached *= len(llm.mesh.local_devices)  # they share one memory
     if flags.json:
         sizes = dict(zip(("batch_size", "context_len", "max_gen_len"), shape, strict=True))
         rates = {"prefill_tokens_per_s": prefill, "decode_tokens_per_s": decode}
+        rates |= {"memory_bytes_per_s": bandwidth, "bandwidth_share": reached / bandwidth}
         print(json.dumps({"model": flags.model, "prompt_len": prompt_len, **sizes, **rates}))
     else:
         print(f"Prefill of {prompt_len}: {prefill:.1f} tokens/s")
         print(f"Decode at batch {flags.batch_size}: {decode:.1f} tokens/s")
+        print(
+            f"Weights read at {reached / 1e9:.1f} GB/s: {reached / bandwidth:.0%} of the "
+            f"{bandwidth / 1e9:.1f} GB/s measured"
+        )
+
+
+def _tracing(folder: Path) -> contextlib.AbstractContextManager[Any]:
+    import jax
+
+    return jax.profiler.trace(folder) if hosts.index() == 0 else contextlib.nullcontext()
+
+
+def bytes_per_token(llm: "LLM") -> int:
+    """The weights that one device reads in a decode step. An untied embedding is looked up."""
+    import jax
+
+    model = llm.model
+    leaves = jax.tree.leaves((model.blocks, model.norm, model.unembed))
+    return sum(leaf.addressable_shards[0].data.nbytes for leaf in leaves)
 
 
 def random_prompts(vocab_size: int, count: int, length: int) -> list[list[int]]:

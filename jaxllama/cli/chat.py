@@ -1,7 +1,6 @@
 """`jaxllama chat`: a conversation, a line for each turn."""
 
 import dataclasses
-import sys
 import textwrap
 
 from absl.flags import FlagValues
@@ -22,6 +21,7 @@ def define(flags: FlagValues) -> None:
 
 
 def main(flags: FlagValues) -> None:
+    shared_flags.join_processes(flags)
     options = shared_flags.sampling_options(flags)
     prepared = shared_flags.prepare_model(flags, max_batch_size=1)
     system = [] if flags.system is None else [{"role": "system", "content": flags.system}]
@@ -30,7 +30,7 @@ def main(flags: FlagValues) -> None:
         {"messages": [*system, {"role": "user", "content": "Hi"}]}, options, 0, 0
     )
     llm = shared_flags.load_model(prepared)
-    if sys.stdin.isatty():
+    if interactive := terminal.is_interactive():
         report("Ctrl-C stops a reply, /reset forgets the conversation, and Ctrl-D leaves.")
 
     turns: Turns = []
@@ -46,7 +46,7 @@ def main(flags: FlagValues) -> None:
             reply = terminal.show_stream(terminal.until_ctrl_c(stream))
             turns = [*kept, {"role": "assistant", "content": reply}]
         except PromptError as e:
-            if not sys.stdin.isatty():
+            if not interactive:
                 raise
             report(f"Error: {e}")
         except KeyboardInterrupt:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxllama import hosts
 from jaxllama.decode.options import OPTIONS
 from jaxllama.errors import PromptError
 from jaxllama.files import read_text
@@ -56,7 +57,8 @@ def read_prompts(path: Path) -> list[Entry]:
 def _lines(path: Path) -> Iterator[tuple[str, str]]:
     # Not splitlines(), which also cuts at characters that a prompt may hold. Joined files have
     # byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
-    for number, line in enumerate(read_text(path, PromptError).rstrip("\x1a").split("\n"), 1):
+    text = hosts.from_first(lambda: read_text(path, PromptError))
+    for number, line in enumerate(text.rstrip("\x1a").split("\n"), 1):
         if (line := line.removeprefix("\ufeff")).strip():
             yield f"{path}, line {number}", line
 

@@ -3,10 +3,11 @@
 import dataclasses
 import fcntl
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from jaxllama import hosts
 from jaxllama.errors import Error
 
 if TYPE_CHECKING:
@@ -28,15 +29,22 @@ def _parse(line: bytes, place: str) -> dict[str, Any]:
         record = None
     match record:
         case {"index": int(), "sample": int(), "prompt_tokens": list()}:
-            return record
+            return {key: record.get(key) for key in ("index", "sample", "prompt_tokens", "seed")}
     raise Error(f"{place} is not a result. Remove it, or choose another --output_file.")
 
 
 class ResultsFile:
-    """Holds a lock on the file, and changes nothing in it until the first result."""
+    """Holds a lock on the file, and changes nothing in it until the first result.
+
+    Only process 0 opens it.
+    """
 
     def __init__(self, path: Path, resume: bool, overwrite: bool) -> None:
-        self._path, self._resume, self._is_new = path, resume, not path.exists()
+        self._path, self._resume = path, resume
+        hosts.from_first(lambda: self._open(path, resume, overwrite))
+
+    def _open(self, path: Path, resume: bool, overwrite: bool) -> None:
+        self._is_new = not path.exists()
         if not (self._is_new or resume or overwrite):
             raise Error(
                 f"{path} exists. Continue it with --resume, or replace it with --overwrite."
@@ -56,8 +64,11 @@ class ResultsFile:
             pass  # some cluster file systems have no locks
         self._keep: int | None = 0  # the bytes that outlast the first write, until it happens
 
-    def earlier(self) -> Iterator[tuple[str, dict[str, Any]]]:
+    def earlier(self) -> Iterable[tuple[str, dict[str, Any]]]:
         """When resuming, each whole result and its place. A last line cut by a kill is dropped."""
+        return self._read() if hosts.count() == 1 else hosts.from_first(lambda: list(self._read()))
+
+    def _read(self) -> Iterator[tuple[str, dict[str, Any]]]:
         self._file.seek(0)
         for number, line in enumerate(self._file if self._resume else (), 1):
             place = f"{self._path}, line {number}"
@@ -68,6 +79,8 @@ class ResultsFile:
                 yield place, _parse(line, place)
 
     def write(self, line: str) -> None:
+        if hosts.index() > 0:
+            return
         if self._keep is not None:
             self._file.truncate(self._keep)
             self._keep = None
@@ -78,6 +91,8 @@ class ResultsFile:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if hosts.index() > 0:
+            return
         if self._is_new and self._keep is not None:
             self._path.unlink()  # an empty file would stand in the way of the next try
         self._file.close()

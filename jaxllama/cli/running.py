@@ -1,18 +1,33 @@
 """Runs a command: parses its flags, and turns a user's mistake into one line and a status."""
 
 import os
+import re
 import sys
+import time
+import traceback
 import warnings
 from collections.abc import Callable
 
 from absl import flags as absl_flags
 
+from jaxllama import hosts
 from jaxllama.errors import Error
 
 
 def report(message: str) -> None:
     """Everything but results goes to standard error."""
     print(message, file=sys.stderr, flush=True)
+
+
+def keep_output_to_first_process() -> None:
+    """Python's own streams are replaced, because Gloo writes its greetings to descriptor 1."""
+    sys.stdout.flush()
+    results = os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    if hosts.index() == 0:
+        sys.stdout = os.fdopen(results, "w", 1, sys.stdout.encoding, sys.stdout.errors)
+    else:
+        sys.stderr = sys.stdout
 
 
 def run(
@@ -42,14 +57,33 @@ def run(
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _fail(None, 141)
     except (Error, OSError) as e:
-        report(f"Error: {e}")
-        return 1
+        return _fail(f"Error: {e}", 1)
+    except Exception as e:
+        if hosts.count() == 1:
+            raise
+        if re.search(r"gloo|nccl|UNAVAILABLE|CANCELLED|coordination service", str(e), re.I):
+            cause = str(e).partition("\n")[0]
+            return _fail(f"Error: Lost contact with another process. See its log. ({cause})", 1)
+        return _fail(traceback.format_exc(), 1)
     except KeyboardInterrupt:
         report("\nInterrupted.")
         return 130
     return 0
+
+
+def _fail(message: str | None, status: int) -> int:
+    if hosts.count() == 1:
+        if message:
+            report(message)
+        return status
+    if message:
+        print(f"Process {hosts.index()}: {message}", file=sys.__stderr__, flush=True)
+    # The others get a moment to give their own account before they lose their coordinator. An
+    # ordinary exit would wait for them, while they wait for this process.
+    time.sleep(1)
+    os._exit(status)
 
 
 def _describe(flags: absl_flags.FlagValues) -> str:

@@ -2,19 +2,27 @@
 
 import functools
 import re
+import signal
 import time
 from typing import TYPE_CHECKING, Any
 
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from jaxllama.cli.running import report
+from jaxllama import hosts
+from jaxllama.cli.running import keep_output_to_first_process, report
 from jaxllama.decode.options import PROMPT_OPTIONS, Options
 from jaxllama.errors import SettingError
 
 if TYPE_CHECKING:
     from jaxllama.llm import LLM
     from jaxllama.loading import Prepared
+
+# These may be spelled differently on each host.
+_PATHS = (
+    *("model", "ckpt_dir", "tokenizer_path", "draft", "cache_dir", "coordinator_address"),
+    *("prompts_file", "output_file", "ngrams", "profile_dir"),
+)
 
 
 class Definer:
@@ -32,15 +40,33 @@ def define_model_flags(flags: FlagValues) -> None:
     add.string("model", None, "A Meta, Hugging Face or converted folder, a hub id, or a preset.")
     add.alias("ckpt_dir", "model")
     add.string("tokenizer_path", None, "By default, the one in the model's folder or its parent.")
-    add.string("mesh", None, "Such as tensor=4. By default, all devices.")
+    add.string(
+        "mesh", None, "Such as data=2,stage=2,tensor=2. By default, over all devices."
+    )
     add.string("dtype", None, "bfloat16 (the default where supported), float16 or float32.")
     add.string("quantize", None, "int8 or int4: rounds the matrices as they load.")
+    add.string("draft", None, "For speculative decoding: a smaller model, or lookup.")
     add.integer("max_seq_len", None, "The longest row. By default, the context up to 8,192.")
     add.integer("max_batch_size", None, "Rows decoded at once: 8 on a CPU and 32 on a GPU.")
     add.integer("cache_tokens", None, "The cache's size over all rows.")
     add.bool("random_weights", False, "Makes up the weights. A preset then needs no files.")
     add.string("revision", None, "A hub model's branch, tag or commit.")
     add.string("cache_dir", None, "Where hub files are kept.")
+    add.string("coordinator_address", None, "With several processes: process 0's host:port.")
+    add.integer("num_processes", None, "How many processes there are, on all hosts.")
+    add.integer("process_id", None, "This process's number, from 0.")
+
+
+def join_processes(flags: FlagValues) -> None:
+    """Meets the run's other processes, if it has any. From here on, only process 0 prints."""
+    hosts.join(flags.coordinator_address, flags.num_processes, flags.process_id)
+    if hosts.count() == 1:
+        return
+    # One process cannot leave a step alone, and Python would not hear Ctrl-C while it waits.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    keep_output_to_first_process()
+    values = {name: flags[name].value for name in flags if name != "process_id"}
+    hosts.agree(**{f"--{n}": bool(v) if n in _PATHS else v for n, v in sorted(values.items())})
 
 
 def prepare_model(flags: FlagValues, **defaults: Any) -> "Prepared":
@@ -48,8 +74,8 @@ def prepare_model(flags: FlagValues, **defaults: Any) -> "Prepared":
         raise SettingError("--model is required: a folder, a hub id, or a preset such as 7B.")
     from jaxllama.loading import prepare
 
-    names = """mesh dtype quantize max_seq_len max_batch_size cache_tokens random_weights revision
-        cache_dir"""
+    names = """mesh dtype quantize draft max_seq_len max_batch_size cache_tokens random_weights
+        revision cache_dir"""
     given = {name: flags[name].value for name in names.split() if flags[name].value is not None}
     settings: dict[str, Any] = defaults | given
     return prepare(flags.model, tokenizer=flags.tokenizer_path, **settings)

@@ -6,15 +6,32 @@ import sys
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
+from jaxllama import hosts
 from jaxllama.cli.running import report
 from jaxllama.errors import PromptError
+from jaxllama.files import decode_text
 
 if TYPE_CHECKING:
     from jaxllama.decode.results import Chunk
 
 
+def is_interactive() -> bool:
+    return hosts.from_first(sys.stdin.isatty)
+
+
+def read_all() -> str:
+    return hosts.from_first(
+        lambda: decode_text(sys.stdin.buffer.read(), "Standard input", PromptError)
+    )
+
+
 def lines(sign: str) -> Iterator[str]:
     """The lines of standard input that are not blank, until it ends."""
+    own = _own_lines(sign)
+    return iter(lambda: hosts.from_first(lambda: next(own, None)), None)
+
+
+def _own_lines(sign: str) -> Iterator[str]:
     on_screen = sys.stdin.isatty() and sys.stdout.isatty()
     if on_screen:
         with contextlib.suppress(ImportError):
@@ -54,10 +71,12 @@ def show_stream(
         timing = completion.timing
         ending = ", up to the limit" if completion.finish_reason == "length" else ""
         reused = f" ({timing.cached_tokens} from the cache)" if timing.cached_tokens else ""
+        rate = timing.acceptance_rate
+        guessed = "" if rate is None else f"{rate:.0%} of {timing.guessed_tokens} guesses stood. "
         report(
             f"{len(completion.prompt_tokens)} prompt tokens{reused} in "
             f"{timing.first_token_s:.2f} s, then {len(completion.tokens)} at "
-            f"{timing.tokens_per_s:.1f} tokens/s{ending}. "
+            f"{timing.tokens_per_s:.1f} tokens/s{ending}. {guessed}"
             f"Compiling took {timing.compile_s:.1f} s. Seed {completion.seed}."
         )
     else:
@@ -67,6 +86,9 @@ def show_stream(
 
 def until_ctrl_c(stream: Generator["Chunk", None, None]) -> Generator["Chunk", None, None]:
     """Ends the stream between chunks, which keeps the cache. A second Ctrl-C acts at once."""
+    if hosts.count() > 1:  # the others would go on
+        yield from stream
+        return
     pressed = False
 
     def note(*_: object) -> None:

@@ -1,20 +1,23 @@
 """The cache that all calls share, and the turns that they take with it."""
 
+import operator
 import threading
 import warnings
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
-from jaxllama.decode.options import Options
+from jaxllama import hosts
+from jaxllama.decode.drafters import Drafter, DraftModel, Lookup
+from jaxllama.decode.options import PROMPT_OPTIONS, Options
 from jaxllama.decode.pages import Pages
 from jaxllama.decode.programs import Programs, Snapshot
 from jaxllama.decode.prompts import PromptReader, Request
 from jaxllama.decode.results import Chunk
 from jaxllama.decode.scheduler import Scheduler
-from jaxllama.decode.shapes import bucket
+from jaxllama.decode.shapes import bucket, pages_for
 from jaxllama.decode.step import Recipe
 from jaxllama.decode.traced import trace_hooks, trace_processor
-from jaxllama.model import PAGE_SIZE, Pool, Transformer, new_pool
+from jaxllama.model import Pool, Transformer, new_pool
 
 Result = TypeVar("Result")
 
@@ -24,12 +27,18 @@ class Engine:
     threads, and a call made while a stream is open, take turns."""
 
     def __init__(
-        self, model: Transformer, reader: PromptReader, max_batch_size: int, cache_tokens: int
-    ) -> None:
+        self, model: Transformer, reader: PromptReader, max_batch_size: int, cache_tokens: int,
+        draft: Transformer | Lookup | None = None,
+    ) -> None:  # fmt: skip
         self.reader, self.max_batch_size = reader, max_batch_size
         self.programs = Programs(model)
-        self.n_pages = -(-cache_tokens // PAGE_SIZE)
-        self.pages = Pages(self.n_pages)
+        self.n_pages = pages_for(-(-cache_tokens // model.backend.replicas))  # in each replica
+        self.pages = [Pages(self.n_pages) for _ in range(model.backend.replicas)]
+        self.drafter: Drafter | None = (
+            DraftModel(draft, self.programs, self.n_pages)
+            if isinstance(draft, Transformer)
+            else draft
+        )
         self.pool: Pool | None = None  # allocated by the first call that needs it
         self._lock = threading.Lock()
         self._calls: list[Scheduler] = []
@@ -52,6 +61,13 @@ class Engine:
             processor=trace_processor(options.logits_processor, config, self.reader.max_seq_len),
             hooks=trace_hooks(options.hooks, config),
         )
+        if hosts.count() > 1:
+            options_of = operator.attrgetter(*PROMPT_OPTIONS, "use_cache")
+            hosts.agree(
+                prompts=[request.prompt for request in requests],
+                options=[(request.seed, options_of(request.options)) for request in requests],
+                hooks=([layer for layer, _ in recipe.hooks], bool(recipe.processor)),
+            )
         return self.run(self._chunks, requests, recipe, options.use_cache)
 
     def _chunks(
@@ -104,10 +120,14 @@ class Engine:
 
     def _forget_cache(self) -> None:
         self.suspend_all()
-        self.pool, self.pages = None, Pages(self.n_pages)
+        self.pool, self.pages = None, [Pages(self.n_pages) for _ in self.pages]
+        if self.drafter:
+            self.drafter.forget()
 
     def close(self) -> None:
         with self._lock:
             self._forget_cache()
             self._calls = []
             self.programs.close()
+            if self.drafter:
+                self.drafter.close()

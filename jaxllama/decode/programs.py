@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from jaxllama import sharding
@@ -22,19 +23,31 @@ _MOST_PROGRAMS = 64  # a sweep over hooks would otherwise keep every program tha
 
 def program(function: Function, model: Transformer, **static: Any) -> jax.stages.Wrapped:
     """`function` as one `shard_map` over the whole mesh. It takes the model's leaves, and donates
-    the pool; other arrays are replicated."""
-    tree, whole = jax.tree.structure(model), sharding.spec()
-    mesh, in_specs = model.backend.mesh, (specs(model), pool_specs(), whole)
+    the pool.
+
+    Every other array, in or out, starts with the batch. Rows are padded with zeros until they
+    divide between the replicas, and are whole outside, so that every process can read them.
+    """
+    tree, mesh, rows = jax.tree.structure(model), model.backend.mesh, sharding.spec("batch")
+    in_specs = (specs(model), pool_specs(), rows)
+
+    def pad(x: jax.Array) -> jax.Array:
+        missing = -len(x) % mesh.shape["data"]
+        return jnp.pad(x, [(0, missing)] + [(0, 0)] * (x.ndim - 1)) if missing else x
 
     def run(leaves: list[jax.Array], pool: Pool | None, arrays: tuple[Any, ...]) -> Any:
-        return jax.shard_map(
+        pool, outputs = jax.shard_map(
             lambda model, pool, arrays: function(model, pool, *arrays, **static),
-            mesh=mesh, in_specs=in_specs, out_specs=(pool_specs(), whole), check_vma=False,
-        )(jax.tree.unflatten(tree, leaves), pool, arrays)  # fmt: skip
+            mesh=mesh, in_specs=in_specs, out_specs=(pool_specs(), rows), check_vma=False,
+        )(jax.tree.unflatten(tree, leaves), pool, jax.tree.map(pad, arrays))  # fmt: skip
+        batch = len(jax.tree.leaves(arrays)[0])
+        return pool, jax.tree.map(lambda x: x[:batch], outputs)
 
-    run.__name__ = function.__name__
-    in_shardings = (None, None, sharding.placed(mesh))
-    return jax.jit(run, donate_argnames="pool", in_shardings=in_shardings)
+    run.__name__, whole = function.__name__, sharding.placed(mesh)
+    return jax.jit(
+        run, donate_argnames="pool", in_shardings=(None, None, whole),
+        out_shardings=(NamedSharding(mesh, pool_specs()), whole),
+    )  # fmt: skip
 
 
 @dataclasses.dataclass

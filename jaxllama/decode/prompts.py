@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -56,6 +57,7 @@ class PromptReader:
     tokenizer: Tokenizer | None
     max_seq_len: int
     cache_tokens: int | None = None  # where the user has set it
+    replicas: int = 1  # which divide the cache
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
@@ -99,10 +101,12 @@ class PromptReader:
                 )
             asked.append(options.max_length)
         end = min([*asked, self.max_seq_len])
-        if options.use_cache and self.cache_tokens is not None and end > self.cache_tokens:
+        if options.use_cache and end * self.replicas > (self.cache_tokens or math.inf):
+            share = f"a replica's share (1/{self.replicas}) of " if self.replicas > 1 else ""
             raise PromptError(
                 f"The prompt's {len(ids)} tokens and up to {end - len(ids)} more do not fit in "
-                f"cache_tokens={self.cache_tokens}. Raise cache_tokens, or lower max_gen_len."
+                f"{share}cache_tokens={self.cache_tokens}. Raise cache_tokens, or lower "
+                "max_gen_len."
             )
         return Request(
             index=index, prompt=ids, options=options, seed=seed, end=end,

@@ -14,6 +14,8 @@ class Timing:
     tokens_per_s: float  # over the later tokens
     compile_s: float
     cached_tokens: int  # of the prompt, which an earlier row had already computed
+    guessed_tokens: int  # by the draft
+    acceptance_rate: float | None  # the share of those that were right, if there were any
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from jaxllama.decode.guessing import Guessing
 from jaxllama.decode.prompts import PromptReader, Request
 from jaxllama.decode.results import Chunk, Completion, Timing
 from jaxllama.decode.step import Sampled
@@ -21,6 +22,7 @@ class Row:
         self.queued = len(self.tokens)  # its length once the steps in flight have arrived
         self.pages: list[int] = []
         self.cached_tokens = 0
+        self.guessing = Guessing()
         self.finish_reason: str | None = None
 
         options, tokenizer = request.options, reader.tokenizer
@@ -49,7 +51,7 @@ class Row:
         before = len(self._logprobs)
         for i in range(steps):
             if self.finish_reason is None:
-                self._append(sampled, (i, slot))
+                self._append(sampled, (slot, i))
         # Tokens that arrive together share the time since the last arrival.
         count, previous = len(self._logprobs) - before, self._times[-1] if before else now
         self._times += [previous + (now - previous) * (i + 1) / count for i in range(count)]
@@ -106,5 +108,7 @@ class Row:
                 tokens_per_s=len(timed) / max(sum(timed), 1e-9),
                 compile_s=compile_s,
                 cached_tokens=self.cached_tokens,
+                guessed_tokens=self.guessing.tried,
+                acceptance_rate=self.guessing.acceptance_rate,
             ),
         )

@@ -1,40 +1,41 @@
-"""Continuous batching: moves one call's prompts through its slots.
+"""Continuous batching: decides each step of one call, queues it, and hands out its results.
 
 The host knows each row's position without seeing its tokens, so it queues the next step before it
 reads the last one's results, and the device never waits for it. A row that turns out to have
-ended has only written to its own pages.
+ended has only written to its own pages. Only a step that checks guesses is waited for.
 """
 
 import collections
+import itertools
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxllama.decode.options import Options
+from jaxllama.decode.drafters import Drafter
+from jaxllama.decode.guessing import MOST_GUESSES
 from jaxllama.decode.programs import Snapshot
 from jaxllama.decode.prompts import Request
 from jaxllama.decode.results import Chunk
 from jaxllama.decode.row import Row
-from jaxllama.decode.sampling import Sampling
 from jaxllama.decode.shapes import bucket, prefill_chunks
-from jaxllama.decode.step import Recipe, Sampled, advance, put_row
-from jaxllama.model import PAGE_SIZE
-from jaxllama.ops import Span
+from jaxllama.decode.slots import Slots
+from jaxllama.decode.step import Recipe, Sampled, advance, put_row, verify
 
 if TYPE_CHECKING:
     from jaxllama.decode.engine import Engine
 
-_IDLE = (Options(temperature=0), 0)
+Rows = Sequence[Row | None]
 
 
 class _Queued(NamedTuple):
     """A step that the device may still be working on."""
 
     sampled: Sampled
-    rows: list[Row | None]
-    budgets: list[int]  # how many of the tokens are each row's
+    rows: Rows
+    budgets: Sequence[int]  # how many of the tokens are each row's
 
 
 class Scheduler:
@@ -45,148 +46,136 @@ class Scheduler:
         self.backend = run.model.backend
         self.abandoned = False
         self.unfinished = len(requests)
-        # The batch size is fixed for the call, so no seed or limit leads to a new program.
-        size = min(bucket(len(requests), self.backend.batch_sizes), engine.max_batch_size)
-        self.slots: list[Row | None] = [None] * size
-        self.history: Any = np.zeros((size, engine.reader.max_seq_len), np.int32)
-        self.waiting: collections.deque[Request | Row] = collections.deque(requests)
+        salt = repr((run.version, recipe.hooks)).encode()
+        self.slots = Slots(engine, self.backend, requests, salt, cached)
+        self.history: Any = np.zeros((len(self.slots.rows), engine.reader.max_seq_len), np.int32)
         self.in_flight: collections.deque[_Queued] = collections.deque()
         self._chunks: list[Chunk] = []
-        self._salt = repr((run.version, recipe.hooks)).encode()
         self._began, self._compile_s = time.perf_counter(), run.programs.compile_s
 
-    @property
-    def running(self) -> list[Row]:
-        return [row for row in self.slots if row]
-
     def turn(self) -> list[Chunk]:
-        """Admits a prompt if it can, and otherwise decodes. Returns the results that arrived."""
-        if not self._admit():
+        """Admits prompts if it can, and otherwise decodes. Returns the results that arrived."""
+        if not self._admit() and not self._speculate():
             self._collect(keep=int(self._decode()))
         chunks, self._chunks = self._chunks, []
         return chunks
 
     def suspend(self) -> None:
-        """Gives up every page. Rows keep their tokens, and recompute the rest later."""
+        """Gives up every page."""
         self.in_flight.clear()
-        for row in sorted(self.running, key=lambda row: -row.request.index):
-            self._evict(row)
+        for row in sorted(self.slots.running, key=lambda row: -row.request.index):
+            self.slots.evict(row)
 
     def _admit(self) -> bool:
-        if not self.waiting or all(self.slots):
+        admitted = self.slots.admit()
+        if not any(admitted):
             return False
-        row = self.waiting[0]
-        if isinstance(row, Request):
-            row = self.waiting[0] = Row(row, self.engine.reader, self._salt)
-        done = self._claim_prompt_pages(row) if self.cached else 0
-        if done is None:
-            return False
-        if row.queued == len(row.request.prompt):
-            row.cached_tokens = done
-        slot = self.slots.index(None)
-        self.slots[slot] = row
-        self.waiting.popleft()
-
-        history: Any = np.zeros((1, self.engine.reader.max_seq_len), np.int32)
-        history[0, : row.queued] = row.tokens
+        rows = [new and new[0] for new in admitted]
+        history: Any = np.zeros((len(rows), self.history.shape[1]), np.int32)
+        places = np.full(len(rows), self.slots.each, np.int32)
+        for replica, row in enumerate(rows):
+            if row:
+                history[replica, : row.queued] = row.tokens
+                places[replica] = self.slots.rows.index(row) % self.slots.each
         if self.cached:
-            history = self._prefill(row, history, done)
-        _, self.history = self.run(put_row, None, self.history, np.int32(slot), history)
+            history = self._prefill(admitted, history)
+        _, self.history = self.run(put_row, None, self.history, places, history)
         self._collect(keep=0)
         return True
 
-    def _claim_prompt_pages(self, row: Row) -> int | None:
-        """Gives the row its pages and returns how many tokens they already hold, or None."""
-        pages = self.engine.pages
-        # The last token is always computed, because its logits are needed.
-        shared = pages.find(row.page_keys(row.queued - 1))
-        if self._wants_contiguous:
-            shared = shared[: next((i for i, page in enumerate(shared) if page != i), None)]
-        needed = _pages_for(row.queued) - sum(not pages.is_idle(page) for page in shared)
-        # Rows that are running need room to grow, or this one would be evicted at once.
-        if needed + len(self.running) > pages.available:
-            if self.running:
-                return None
-            self.engine.suspend_all()
-        row.pages = [pages.share(page) for page in shared]
-        self._grow(row, row.queued)
-        return len(shared) * PAGE_SIZE
-
-    def _prefill(self, row: Row, history: np.ndarray, done: int) -> jax.Array:
-        for start, count, width in prefill_chunks(done, row.queued, self.backend.prefill_widths):
-            extended, sampled = self._call([row], history, [start], [count], [1], width)
-        self.engine.pages.publish(row.pages, row.page_keys(row.queued))
-        self._queue(sampled, [row], [1])
+    def _prefill(self, admitted: list[tuple[Row, int] | None], history: np.ndarray) -> jax.Array:
+        rows, widths = [new and new[0] for new in admitted], self.backend.prefill_widths
+        plans = [
+            [*prefill_chunks(new[1], new[0].queued, widths)] if new else [] for new in admitted
+        ]
+        budgets = [int(bool(row)) for row in rows]
+        # Replicas end together, because only the last chunk's sample counts.
+        backwards = itertools.zip_longest(*map(reversed, plans), fillvalue=(0, 0, 1))
+        for chunks in reversed(list(backwards)):
+            starts, counts, sizes = zip(*chunks, strict=True)
+            extended, sampled = self._advance(rows, history, starts, counts, budgets, max(sizes))
+        for row in filter(None, rows):
+            self.slots.publish(row, row.queued)
+        self._queue(sampled, rows, budgets)
         return extended
 
     def _decode(self) -> bool:
         """Queues a step for the running rows, and says whether any needed one."""
-        steps = self.backend.steps_per_call if self.cached else 1
-        while self.cached and not self._make_room(steps):
-            pass
-        budgets = [min(steps, row.request.end - row.queued) if row else 0 for row in self.slots]
+        rows, steps = self.slots.rows, self.backend.steps_per_call if self.cached else 1
+        while self.cached and (crowded := self.slots.reserve([steps] * len(rows))):
+            if self.in_flight:
+                self._collect(keep=0)
+            elif len(crowded) > 1:
+                self.slots.evict(max(crowded, key=lambda row: row.request.index))
+            else:
+                self.engine.suspend_all(spare=self)
+        budgets = [min(steps, row.request.end - row.queued) if row else 0 for row in rows]
         if not any(budgets):
             return False
-        lengths = [row.queued if row else 1 for row in self.slots]
+        lengths = [row.queued if row else 1 for row in rows]
         if self.cached:
-            starts, counts, width = [length - 1 for length in lengths], [1] * len(lengths), 1
+            starts, counts, width = [length - 1 for length in lengths], [1] * len(rows), 1
         else:
-            starts, counts, width = [0] * len(lengths), lengths, bucket(max(lengths))
-        self.history, sampled = self._call(
-            self.slots, self.history, starts, counts, budgets, width, steps
+            starts, counts, width = [0] * len(rows), lengths, bucket(max(lengths))
+        self.history, sampled = self._advance(
+            rows, self.history, starts, counts, budgets, width, steps
         )
-        self._queue(sampled, list(self.slots), budgets)
+        self._queue(sampled, list(rows), budgets)
         return True
 
-    def _make_room(self, steps: int) -> bool:
-        """Gives every row the pages for `steps` more tokens, or takes one measure to free some."""
-        wanted = {row: min(row.queued + steps, row.request.end) - 1 for row in self.running}
-        missing = sum(max(0, _pages_for(n) - len(row.pages)) for row, n in wanted.items())
-        if missing <= self.engine.pages.available:
-            for row, length in wanted.items():
-                self._grow(row, length)
-            return True
-        if self.in_flight:
+    def _speculate(self) -> bool:
+        """Guesses and checks, if that is likely to pay."""
+        if (drafter := self.engine.drafter) is None or not self.cached:
+            return False
+        # Tokens that have arrived are enough to tell whether to wait for the rest.
+        if any(counts := self._guess_counts(drafter)) and self.in_flight:
             self._collect(keep=0)
-        elif len(wanted) > 1:
-            self._evict(max(wanted, key=lambda row: row.request.index))
-        else:
-            self.engine.suspend_all(spare=self)
-        return False
+            counts = self._guess_counts(drafter)
+        rows, width = list(self.slots.rows), MOST_GUESSES + 1
+        fed = [count + 1 if row else 0 for row, count in zip(rows, counts, strict=True)]
+        if not any(counts) or self.slots.reserve(fed):
+            for row in self.slots.running:
+                row.guessing.record(0, 0)
+            return False
+        span = self.slots.span(rows, [row.queued - 1 if row else 0 for row in rows], fed, width)
+        self.engine.pool, (self.history, sampled, gains) = self.run(
+            verify, self.engine.pool, drafter.guess(self.slots, self.history, counts, self.recipe),
+            span, self.slots.sampling(rows), width=width, recipe=self.recipe,
+        )  # fmt: skip
+        gains = np.asarray(gains).tolist()
+        for seated, count, gain in zip(rows, counts, gains, strict=True):
+            if seated:
+                seated.guessing.record(count, gain - 1)
+        self._queue(sampled, rows, gains)
+        self._collect(keep=0)
+        return True
 
-    def _grow(self, row: Row, length: int) -> None:
-        for i in range(len(row.pages), _pages_for(length)):
-            row.pages.append(self.engine.pages.take(i if self._wants_contiguous else None))
-
-    @property
-    def _wants_contiguous(self) -> bool:
-        return self.backend.cudnn and len(self.slots) == 1
-
-    def _call(
-        self, rows: list[Any], history: Any, starts: list[int], counts: list[int],
-        budgets: list[int], width: int, steps: int = 1,
-    ) -> tuple[jax.Array, Sampled]:  # fmt: skip
-        table: Any = np.zeros((len(rows), _pages_for(self.engine.reader.max_seq_len)), np.int32)
-        for pages, row in zip(table, rows, strict=True):
-            if row:
-                pages[: len(row.pages)] = row.pages
-        contiguous = (
-            self._wants_contiguous
-            and width == 1
-            and rows[0].pages == list(range(len(rows[0].pages)))
+    def _guess_counts(self, drafter: Drafter) -> list[int]:
+        # In a batch, a plain step already makes many tokens, so a guess has more to repay.
+        extra, batch = (
+            self.backend.extra_token_cost,
+            len(self.slots.running) / self.backend.replicas,
         )
-        start, count, budget = np.array([starts, counts, budgets], np.int32)
-        sampling = Sampling.of([(r.request.options, r.request.seed) if r else _IDLE for r in rows])
+        cost = extra * batch / (1 + extra * max(batch - 1, 0))
+        return [
+            max(0, min(drafter.count(row, cost), row.request.end - row.queued - 1)) if row else 0
+            for row in self.slots.rows
+        ]
+
+    def _advance(
+        self, rows: Rows, history: Any, starts: Sequence[int], counts: Sequence[int],
+        budgets: Sequence[int], width: int, steps: int = 1,
+    ) -> tuple[jax.Array, Sampled]:  # fmt: skip
         pool, outputs = self.run(
-            advance, self.engine.pool if self.cached else None,
-            history, Span(start, count, table, contiguous), budget, sampling,
-            width=width, steps=steps, recipe=self.recipe,
+            advance, self.engine.pool if self.cached else None, history,
+            self.slots.span(rows, starts, counts, width), np.array(budgets, np.int32),
+            self.slots.sampling(rows), width=width, steps=steps, recipe=self.recipe,
         )  # fmt: skip
         if self.cached:
             self.engine.pool = pool
         return outputs
 
-    def _queue(self, sampled: Sampled, rows: list[Row | None], budgets: list[int]) -> None:
+    def _queue(self, sampled: Sampled, rows: Rows, budgets: Sequence[int]) -> None:
         for row, budget in zip(rows, budgets, strict=True):
             if row:
                 row.queued += budget
@@ -204,22 +193,4 @@ class Scheduler:
                     self._chunks.append(row.accept(sampled, slot, budget, now, compile_s))
                     if row.finish_reason:
                         self.unfinished -= 1
-                        self._vacate(row)
-
-    def _evict(self, row: Row) -> None:
-        # Ctrl-C in another call's turn can stop this halfway. It is then done again, and must
-        # neither lose the row nor queue it twice.
-        if not self.waiting or self.waiting[0] is not row:
-            self.waiting.appendleft(row)
-        self._vacate(row)
-
-    def _vacate(self, row: Row) -> None:
-        # The last token was sampled but never fed, so the cache does not have it.
-        self.engine.pages.publish(row.pages, row.page_keys(len(row.tokens) - 1))
-        self.engine.pages.release(row.pages)
-        row.pages, row.queued = [], len(row.tokens)
-        self.slots[self.slots.index(row)] = None
-
-
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+                        self.slots.vacate(row)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxllama import hosts
 from jaxllama.decode.programs import Snapshot
 from jaxllama.decode.prompts import PromptReader
 from jaxllama.decode.results import Score
@@ -86,9 +87,12 @@ def _streams(
     run: Snapshot, rows: list[list[int]], hooks: TracedHooks, every_layer: bool
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Each row's index and its (layers, tokens, dim) states. Rows of like length go together."""
+    hosts.agree(prompts=rows, hooks=[layer for layer, _ in hooks])
+    backend = run.model.backend
     order = sorted(range(len(rows)), key=lambda i: len(rows[i]))
     for width, alike in itertools.groupby(order, key=lambda i: bucket(len(rows[i]))):
-        size = 1 if len(rows) == 1 else max(1, run.model.backend.prefill_widths[-1] // width)
+        each = max(1, backend.prefill_widths[-1] // width)
+        size = 1 if len(rows) == 1 else each * backend.replicas
         while group := list(itertools.islice(alike, size)):
             tokens = np.full((size, width), -1, np.int32)
             for slot, i in enumerate(group):
@@ -96,7 +100,7 @@ def _streams(
             states = np.asarray(
                 run(_forward, None, tokens, hooks=hooks, every_layer=every_layer)[1]
             )
-            yield from ((i, states[:, slot, : len(rows[i])]) for slot, i in enumerate(group))
+            yield from ((i, states[slot, :, : len(rows[i])]) for slot, i in enumerate(group))
 
 
 def _pieces(x: np.ndarray) -> list[np.ndarray]:
@@ -109,7 +113,7 @@ def _forward(
     model: Transformer, pool: None, tokens: Array, *, hooks: TracedHooks, every_layer: bool
 ) -> tuple[None, Array]:
     streams, _ = model.run(model.embed(tokens), hooks=dict(hooks))
-    return None, jnp.stack(streams if every_layer else streams[-1:])
+    return None, jnp.stack(streams if every_layer else streams[-1:], axis=1)
 
 
 def _logits(model: Transformer, pool: None, x: Array) -> tuple[None, Array]:

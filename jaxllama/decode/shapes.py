@@ -2,6 +2,12 @@
 
 from collections.abc import Iterator
 
+from jaxllama.model import PAGE_SIZE
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
 
 def bucket(size: int, buckets: tuple[int, ...] = (32,)) -> int:
     """The smallest bucket that holds `size`. Past the last, they double."""

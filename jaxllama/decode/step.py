@@ -32,10 +32,10 @@ class Recipe:
 
 
 class Sampled(NamedTuple):
-    token: Int[Array, "*steps batch"]
-    logprob: Float[Array, "*steps batch"]  # NaN if the logits were unusable
-    top: tuple[Float[Array, "*steps batch k"], Int[Array, "*steps batch k"]] | None
-    full: Float[Array, "*steps batch vocab"] | None
+    token: Int[Array, "batch *steps"]
+    logprob: Float[Array, "batch *steps"]  # NaN if the logits were unusable
+    top: tuple[Float[Array, "batch *steps k"], Int[Array, "batch *steps k"]] | None
+    full: Float[Array, "batch *steps vocab"] | None
 
 
 def choose(
@@ -94,10 +94,41 @@ def advance(
 
     counter = jnp.arange(steps, dtype=jnp.int32)
     (pool, history), sampled = jax.lax.scan(one, (pool, history), counter, unroll=steps == 1)
-    return pool, (history, sampled)
+    return pool, (history, jax.tree.map(lambda x: x.swapaxes(0, 1), sampled))
+
+
+def verify(
+    model: Transformer, pool: Pool, history: History, span: Span, sampling: Sampling, *,
+    width: int, recipe: Recipe,
+) -> tuple[Pool | None, tuple[History, Sampled, Int[Array, " batch"]]]:  # fmt: skip
+    """Feeds each row its last token and the guesses after it, and says how many tokens it gains.
+
+    Each position is sampled with the noise that `step` would use there, and a guess stands only
+    if it is that sample. So the tokens are those of plain decoding, whatever was guessed.
+    """
+    tokens = jnp.take_along_axis(history, span.positions(width), axis=1, mode="clip")
+    real, lengths = span.is_real(width), span.positions(width) + 1
+    streams, filled = model.run(
+        model.embed(jnp.where(real, tokens, -1)), pool, span, dict(recipe.hooks)
+    )
+    logits = model.to_logits(streams[-1])
+
+    def up_to(length: Array) -> History:
+        return jnp.where(jnp.arange(history.shape[-1]) < length[..., None], history[:, None], 0)
+
+    each = jax.tree.map(lambda x: jnp.repeat(x, width, axis=0), sampling)
+    logits, before = (jax.lax.collapse(x, 0, 2) for x in (logits, up_to(lengths)))
+    sampled = choose(model, logits, before, lengths.ravel(), each, recipe)
+    sampled = jax.tree.map(lambda x: x.reshape(*tokens.shape, *x.shape[1:]), sampled)
+
+    right = jnp.cumprod((tokens[:, 1:] == sampled.token[:, :-1]) & real[:, 1:], axis=1).sum(1)
+    rows, end = jnp.arange(len(history)), span.start + 1 + right
+    history = up_to(end[:, None])[:, 0].at[rows, end].set(sampled.token[rows, right], mode="drop")
+    return filled, (history, sampled, jnp.where(span.count > 0, right + 1, 0))
 
 
 def put_row(
-    model: Transformer, pool: None, history: History, slot: Int[Array, ""], row: History
+    model: Transformer, pool: None, history: History, slot: Int[Array, " 1"], row: History
 ) -> tuple[None, History]:
-    return None, history.at[slot].set(row[0])
+    """Each replica takes a row into one of its slots, unless that is out of range."""
+    return None, history.at[slot].set(row, mode="drop")

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxllama import hosts
 from jaxllama.decode.options import checked_integer
 from jaxllama.decode.programs import Programs, Snapshot
 from jaxllama.decode.prompts import PromptReader
-from jaxllama.decode.shapes import prefill_chunks
+from jaxllama.decode.shapes import pages_for, prefill_chunks
 from jaxllama.errors import PromptError, SettingError
-from jaxllama.model import PAGE_SIZE, Pool, Transformer, new_pool
+from jaxllama.model import Pool, Transformer, new_pool
 from jaxllama.ops import Span
 
 
@@ -23,15 +24,21 @@ class Cache:
 
     lengths: tuple[int, ...]  # the tokens that each row holds
     _pool: Pool | None = dataclasses.field(repr=False)
+    _table: Any = dataclasses.field(repr=False)
     _owner: Programs = dataclasses.field(repr=False)
 
 
 def new_cache(run: Snapshot, max_seq_len: int, batch_size: int) -> Cache:
     batch_size = checked_integer("batch_size", batch_size, 1)
-    pages = batch_size * -(-max_seq_len // PAGE_SIZE)
-    return Cache(
-        (0,) * batch_size, new_pool(run.model.config, run.model.backend, pages), run.programs
-    )
+    return Cache((0,) * batch_size, *private_pool(run, batch_size, max_seq_len), run.programs)
+
+
+def private_pool(run: Snapshot, rows: int, tokens: int) -> tuple[Pool, Any]:
+    """A cache with room for `tokens` in each row, and its page table."""
+    backend, pages = run.model.backend, pages_for(tokens)
+    total = -(-rows // backend.replicas) * pages
+    table = np.arange(rows * pages, dtype=np.int32).reshape(rows, pages) % total
+    return new_pool(run.model.config, backend, total), table
 
 
 def step(run: Snapshot, reader: PromptReader, tokens: Any, cache: Cache) -> tuple[jax.Array, Cache]:
@@ -50,16 +57,16 @@ def step(run: Snapshot, reader: PromptReader, tokens: Any, cache: Cache) -> tupl
             f"The cache holds {done} of {reader.max_seq_len} tokens and has no room for {size} "
             "more. Start a new cache, or raise max_seq_len."
         )
-    backend, pool, cache._pool = run.model.backend, cache._pool, None
-    table: Any = np.arange(len(pool[0].keys), dtype=np.int32).reshape(batch, -1)
-    pieces = []
+    hosts.agree(tokens=ids.tolist())
+    backend, table, pool, cache._pool = run.model.backend, cache._table, cache._pool, None
+    pieces, alone = [], batch <= backend.replicas
     for start, count, width in prefill_chunks(0, size, (1, *backend.prefill_widths)):
         chunk = np.full((batch, width), -1, np.int32)
         chunk[:, :count] = ids[:, start : start + count]
         starts, counts = np.repeat(np.array([[done + start], [count]], np.int32), batch, axis=1)
-        pool, logits = run(_logits, pool, chunk, Span(starts, counts, table, batch == 1))
+        pool, logits = run(_logits, pool, chunk, Span(starts, counts, table, alone))
         pieces.append(logits[:, :count])
-    return jnp.concat(pieces, axis=1), Cache((done + size,) * batch, pool, run.programs)
+    return jnp.concat(pieces, axis=1), Cache((done + size,) * batch, pool, table, run.programs)
 
 
 def _logits(model: Transformer, pool: Pool, tokens: Array, span: Span) -> tuple[Pool | None, Array]:

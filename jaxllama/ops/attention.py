@@ -9,8 +9,8 @@ from jaxtyping import Array, Float
 
 from jaxllama.ops import cpu, cudnn, paged
 from jaxllama.ops.backend import Backend
-from jaxllama.ops.product import product
 from jaxllama.ops.paged import LayerCache, Span
+from jaxllama.ops.product import product
 from jaxllama.ops.twin import with_twin
 
 Queries = Float[Array, "batch seq heads dim"]

@@ -22,13 +22,17 @@ class Backend:
         return self.mesh.devices.flat[0].platform == "cpu"
 
     @property
+    def replicas(self) -> int:
+        return self.mesh.shape["data"]
+
+    @property
     def prefill_widths(self) -> tuple[int, ...]:
         """The buckets for a chunk of a prompt. Longer prompts are cut into the largest."""
         return (32, 256) if self.on_cpu else (128, 512, 2048)
 
     @property
     def batch_sizes(self) -> tuple[int, ...]:
-        """The buckets for the rows of a decode step."""
+        """The buckets for one replica's rows in a decode step."""
         return (1, 8) if self.on_cpu else (1, 8, 32)
 
     @property
@@ -37,17 +41,24 @@ class Backend:
         return 1 if self.on_cpu else 4
 
     @property
+    def extra_token_cost(self) -> float:
+        """What one more token adds to a step, as a share of a step of one. A rough constant, not a
+        measurement, so that every process makes the same choices with it."""
+        return 0.2 if self.on_cpu else 0.03
+
+    @property
     def cache_dtype(self) -> np.dtype:
         # To write one token to a 16-bit float array, XLA's CPU back end converts all of it.
         return np.dtype(np.uint16) if self.on_cpu and self.dtype.itemsize == 2 else self.dtype
 
-    def free_bytes(self) -> int:
-        """The memory left on the fullest device."""
-        devices = self.mesh.local_devices
-        stats = [device.memory_stats() or {} for device in devices]
-        if self.on_cpu or not all("bytes_limit" in s for s in stats):
-            return _free_host_bytes() // len(devices)
-        return min(s["bytes_limit"] - s["bytes_in_use"] for s in stats)
+
+def free_bytes(mesh: Mesh) -> int:
+    """The memory left on the fullest of this process's devices."""
+    devices = mesh.local_devices
+    stats = [device.memory_stats() or {} for device in devices]
+    if devices[0].platform == "cpu" or not all("bytes_limit" in s for s in stats):
+        return _free_host_bytes() // len(devices)
+    return min(s["bytes_limit"] - s["bytes_in_use"] for s in stats)
 
 
 def _free_host_bytes() -> int:

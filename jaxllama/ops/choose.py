@@ -7,31 +7,36 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxllama import sharding
+from jaxllama import hosts, sharding
 from jaxllama.config import ModelConfig
 from jaxllama.errors import SettingError
 from jaxllama.ops import cpu, cudnn
 from jaxllama.ops.backend import Backend
 
 DTYPES = ("bfloat16", "float16", "float32")
+_AMPERE = 8  # the first generation with bfloat16 and cuDNN's attention
 
 
-def choose_backend(config: ModelConfig, mesh: Mesh, dtype: np.dtype | None) -> Backend:
-    device = mesh.local_devices[0]
-    capability = str(getattr(device, "compute_capability", ""))
-    # NVIDIA's cards give a number such as "8.0", which is Ampere: the first with bfloat16.
-    generation = float(capability) if capability.replace(".", "", 1).isdigit() else None
-    if dtype is None:
-        dtype = jnp.dtype("float16" if generation is not None and generation < 8 else "bfloat16")
+def default_dtype(mesh: Mesh) -> np.dtype:
+    return jnp.dtype("float16" if (_generation(mesh) or _AMPERE) < _AMPERE else "bfloat16")
+
+
+def _generation(mesh: Mesh) -> float | None:
+    """NVIDIA's cards give a number such as "8.0"."""
+    capability = str(getattr(mesh.local_devices[0], "compute_capability", ""))
+    return float(capability) if capability.replace(".", "", 1).isdigit() else None
+
+
+def choose_backend(config: ModelConfig, mesh: Mesh, dtype: np.dtype) -> Backend:
     backend = Backend(mesh=mesh, dtype=dtype)
     if backend.on_cpu:
         return dataclasses.replace(backend, cpu_kernels=cpu.choose_variant())
-    if generation is None or generation < 8 or not cudnn.supports(backend.dtype, config.head_dim):
+    if (_generation(mesh) or 0) < _AMPERE or not cudnn.supports(backend.dtype, config.head_dim):
         return backend
     splits = sharding.splits(config, mesh.shape["tensor"])
     heads, kv_heads = (splits[axis].width // config.head_dim for axis in ("heads", "kv_heads"))
-    works = cudnn.agrees_with_twin(device, backend.dtype, heads, kv_heads, config.head_dim)
-    return dataclasses.replace(backend, cudnn=works)
+    works = cudnn.agrees_with_twin(mesh.local_devices[0], dtype, heads, kv_heads, config.head_dim)
+    return dataclasses.replace(backend, cudnn=all(hosts.gather(works)))
 
 
 def parse_dtype(dtype: DTypeLike | None) -> np.dtype | None:

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_close, load, log_softmax, random_ids
 
-from jaxllama.decode import engine, pages, scheduler
+from jaxllama.decode import engine, pages, scheduler, slots
 from jaxllama.ops import Backend
 
 STEM = random_ids(70)
@@ -58,7 +58,7 @@ def completions(chunks):
 
 def assert_no_page_is_held(llm):
     llm.generate([1], max_gen_len=1)
-    assert llm._engine.pages.available == llm._engine.n_pages
+    assert all(pages.available == llm._engine.n_pages for pages in llm._engine.pages)
 
 
 REQUESTS = st.builds(
@@ -128,10 +128,10 @@ def test_a_shared_prefix_is_computed_and_stored_once(alone):
 def test_a_lone_row_gets_the_first_pages_where_that_is_faster(alone, monkeypatch):
     llm = load(cache_tokens=112, max_batch_size=3)
     llm.generate(crowd())
-    monkeypatch.setattr(scheduler.Scheduler, "_wants_contiguous", True)
+    monkeypatch.setattr(slots.Slots, "_wants_contiguous", True)
     stream = llm.stream(crowd()[2])
     chunks = list(itertools.islice(stream, 30))
-    assert llm._engine._calls[0].slots[0].pages == [0, 1, 2, 3, 4]
+    assert llm._engine._calls[0].slots.rows[0].pages == [0, 1, 2, 3, 4]
     chunks += stream
     monkeypatch.undo()
     check(alone, crowd()[2:], completions(chunks))

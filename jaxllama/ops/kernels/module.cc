@@ -2,6 +2,7 @@
 
 #include <Python.h>
 
+#include <numeric>
 #include <string_view>
 
 #include "kernels.h"
@@ -137,6 +138,29 @@ ffi::Error TakeRowsHandler(ffi::AnyBuffer table, Ints ids, ffi::Result<ffi::AnyB
 // Leaves its result untouched, so that the system backs only the pages that are later written.
 ffi::Error AllocateHandler(ffi::RemainingRets) { return ffi::Error::Success(); }
 
+// Brings in every cache line, to measure the memory's bandwidth.
+ffi::Error ReadAllHandler(ffi::Buffer<ffi::U32> data, ffi::Result<ffi::Buffer<ffi::U32>> out) {
+  constexpr int64_t kTaskWords = 1 << 18, kStreams = 4, kStride = kTaskWords / kStreams;
+  std::vector<uint32_t> sums(data.element_count() / kTaskWords);
+  const auto task = [&](int64_t index) {
+    const uint32_t* words = data.typed_data() + index * kTaskWords;
+    uint32_t sum = 0;
+    for (int64_t i = 0; i < kStride; i += 16) {
+      for (int64_t at = i; at < kTaskWords; at += kStride) {
+        __builtin_prefetch(words + at + 512, 0, 2);
+        sum += words[at];
+      }
+    }
+    sums[index] = sum;
+  };
+  RunTasks(sums.size(),
+           [](const void* f, int64_t i) { (*static_cast<decltype(&task)>(f))(i); }, &task);
+  *out->typed_data() = std::accumulate(sums.begin(), sums.end(), 0u);
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER(kReadAll, ReadAllHandler,
+                       ffi::Ffi::Bind().Arg<ffi::Buffer<ffi::U32>>().Ret<ffi::Buffer<ffi::U32>>());
 XLA_FFI_DEFINE_HANDLER(kMatmul, MatmulHandler,
                        ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
                            .Attr<std::string_view>("variant").Attr<std::string_view>("dtype"));
@@ -161,9 +185,10 @@ PyObject* Handlers(PyObject*, PyObject*) {
   const auto wrap = [](XLA_FFI_Handler* handler) {
     return PyCapsule_New(reinterpret_cast<void*>(handler), nullptr, nullptr);
   };
-  return Py_BuildValue("{sNsNsNsNsNsN}", "matmul", wrap(kMatmul), "attention", wrap(kAttention),
+  return Py_BuildValue("{sNsNsNsNsNsNsN}", "matmul", wrap(kMatmul), "attention", wrap(kAttention),
                        "keep_best", wrap(kKeepBest), "take_rows", wrap(kTakeRows),
-                       "allocate", wrap(kAllocate), "quantized_matmul", wrap(kQuantized));
+                       "allocate", wrap(kAllocate), "quantized_matmul", wrap(kQuantized),
+                       "read_all", wrap(kReadAll));
 }
 
 PyObject* Variants(PyObject*, PyObject*) {
