@@ -6,16 +6,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxllama.config import ModelConfig
     from jaxllama.decode.results import Chunk, Completion, Score, Timing
+    from jaxllama.decode.superposed.results import Draft, Drafts
     from jaxllama.errors import Error
     from jaxllama.llm import LLM
     from jaxllama.loading import load, load_tokenizer
+    from jaxllama.ngrams import NGrams
 
 __all__ = [
     "LLM",
     "Chunk",
     "Completion",
+    "Draft",
+    "Drafts",
     "Error",
     "ModelConfig",
+    "NGrams",
     "Score",
     "Timing",
     "load",
@@ -23,7 +28,7 @@ __all__ = [
 ]
 
 # Names are imported on first use, so that `--help` and a mistyped flag do not wait for JAX.
-_MODULES = ("errors", "config", "decode.results", "loading")
+_MODULES = ("errors", "config", "decode.results", "decode.superposed.results", "ngrams", "loading")
 
 
 def __getattr__(name: str) -> Any:

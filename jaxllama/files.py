@@ -1,10 +1,13 @@
 """Reads text files however they were saved."""
 
 import codecs
+import io
 import json
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from jaxllama.errors import Error
 
@@ -17,21 +20,45 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def _encoding(start: bytes) -> str:
+    if marked := next((e for mark, e in _MARKS if start.startswith(mark)), None):
+        return marked
+    # Without a mark, UTF-16 shows itself by the zero byte beside each ASCII character. Where no
+    # line end has one, a zero is a stray in UTF-8.
+    zero = start.find(0)
+    if zero < 0 or (b"\n" in start and b"\n\0" not in start and b"\0\n" not in start):
+        return "utf-8-sig"
+    return "utf-16-le" if zero % 2 else "utf-16-be"
 
 
 def decode_text(data: bytes, name: str, error: type[Error] = Error) -> str:
     """Decodes UTF-8, UTF-16 or UTF-32, drops a byte-order mark and turns line ends into LF."""
-    encoding = next((e for mark, e in _MARKS if data.startswith(mark)), None)
-    if encoding is None:
-        # Without a mark, UTF-16 shows itself by the zero byte beside each ASCII character.
-        zero = data.find(0)
-        encoding = "utf-8-sig" if zero < 0 else "utf-16-le" if zero % 2 else "utf-16-be"
     try:
-        text = data.decode(encoding)
+        text = data.decode(_encoding(data))
     except UnicodeDecodeError as e:
         line = data[: e.start].count(b"\n") + 1
         raise error(f"{name}, line {line}: not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_lines(stream: BinaryIO, name: str) -> Iterator[tuple[int, str]]:
+    """Numbered lines, decoded as by `decode_text`, from a file that may not fit in memory."""
+    encoding, number = _encoding(stream.read(2**16)), 0
+    stream.seek(0)
+    fault = "not UTF-8 or UTF-16 text. Save it as UTF-8, without zero bytes."
+    try:
+        # Bad bytes pass as surrogates, because the decoder runs ahead of the line that has them.
+        with io.TextIOWrapper(stream, encoding, "surrogateescape") as lines:
+            for number, line in enumerate(lines, 1):
+                if NOT_TEXT.search(line):
+                    raise Error(f"{name}, line {number}: {fault}")
+                # Joined files have byte-order marks in the middle, and DOS ends one with Ctrl-Z.
+                yield number, line.removeprefix("\ufeff").rstrip("\n\x1a")
+    except UnicodeError:
+        raise Error(f"{name}, line {number + 1} or later: {fault}") from None
 
 
 def read_text(path: Path, error: type[Error] = Error) -> str:

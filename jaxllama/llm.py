@@ -13,6 +13,8 @@ from jaxllama.decode.options import Options
 from jaxllama.decode.prompts import Prompt, as_batch, blaming
 from jaxllama.decode.results import Chunk
 from jaxllama.decode.stepping import Cache
+from jaxllama.decode.superposed.loop import superpose
+from jaxllama.decode.superposed.settings import Settings
 from jaxllama.decode.traced import trace_hooks
 from jaxllama.errors import PromptError
 from jaxllama.model import Transformer
@@ -74,6 +76,13 @@ class LLM:
         if isinstance(first, list | tuple):
             return self.generate([{"messages": turns} for turns in messages], **options)
         return self.generate({"messages": messages}, **options)
+
+    def superpose(self, prompts: Prompts, n_drafts: int = Settings.n_drafts, **options: Any) -> Any:
+        """`Drafts` for each prompt, from one pass. docs/superposed.md lists the options."""
+        batch, single = as_batch(prompts)
+        settings = Settings.of({"n_drafts": n_drafts, **options})
+        results = list(superpose(self._engine, settings.requests(self._reader, batch), settings))
+        return results[0] if single else results
 
     def logits(self, prompts: Prompts, *, hooks: Hooks = None) -> Any:
         """A float32 array `(tokens, vocab)` for each prompt."""

@@ -12,17 +12,20 @@ from typing import TYPE_CHECKING, Any
 from absl.flags import FlagValues
 
 from jaxllama import hosts
-from jaxllama.cli import shared_flags, terminal
+from jaxllama.cli import drafts, shared_flags, terminal
 from jaxllama.cli.prompts_file import Entry, read_prompts
 from jaxllama.cli.results_file import ResultsFile, to_json
 from jaxllama.cli.running import report
 from jaxllama.decode.options import Options, checked_integer, derived_seed
 from jaxllama.decode.prompts import PromptReader, Request, blaming
-from jaxllama.errors import Error, PromptError, SettingError
-from jaxllama.files import decode_text
+from jaxllama.decode.superposed.settings import SETTINGS, Settings
+from jaxllama.errors import Error, SettingError
+from jaxllama.ngrams.store import index_for
 
 if TYPE_CHECKING:
     from jaxllama.llm import LLM
+
+Method = Options | Settings  # of plain decoding, or of superposed
 
 
 def define(flags: FlagValues) -> None:
@@ -41,10 +44,12 @@ def define(flags: FlagValues) -> None:
     add.integer("top_logprobs", 0, "Adds this many of the best tokens at each step to the JSON.")
     add.bool("full_logprobs", False, "Adds every token's log-probability to the JSON.")
     add.bool("use_cache", True, "With --nouse_cache, each step recomputes the whole prefix.")
+    drafts.define(flags)
 
 
 def main(flags: FlagValues) -> None:
-    options = shared_flags.sampling_options(flags)
+    shared_flags.join_processes(flags)
+    options = drafts.settings(flags) or shared_flags.sampling_options(flags)
     _check_flags(flags)
     entries = _entries(flags)
     with contextlib.ExitStack() as stack:
@@ -53,12 +58,14 @@ def main(flags: FlagValues) -> None:
             path = Path(flags.output_file).expanduser()
             results = stack.enter_context(ResultsFile(path, flags.resume, flags.overwrite))
         prepared = shared_flags.prepare_model(flags)
+        if isinstance(options, Settings) and options.ngrams:
+            index_for(options.ngrams, prepared.reader.tokenizer)  # before any weight is read
         if entries is None:
             _interact(shared_flags.load_model(prepared), prepared.reader, options, flags)
             return
         requests = _requests(entries, prepared.reader, options, flags)
         if results:
-            requests = _unfinished(requests, results, flags)
+            requests = _unfinished(requests, results, isinstance(options, Settings), flags)
         if requests:
             _generate(shared_flags.load_model(prepared), requests, entries, results, options, flags)
 
@@ -89,20 +96,27 @@ def _entries(flags: FlagValues) -> list[Entry] | None:
         return read_prompts(Path(flags.prompts_file).expanduser())
     if flags.prompt:
         return [Entry({"prompt": text}) for text in flags.prompt]
-    if not sys.stdin.isatty():
-        text = decode_text(sys.stdin.buffer.read(), "Standard input", PromptError)
-        return [Entry({"prompt": text.removesuffix("\n")})]
+    if not terminal.is_interactive():
+        return [Entry({"prompt": terminal.read_all().removesuffix("\n")})]
     if flags.output_file:
         raise SettingError("--output_file needs prompts. Add --prompt or --prompts_file.")
     return None
 
 
 def _requests(
-    entries: list[Entry], reader: PromptReader, options: Options, flags: FlagValues
+    entries: list[Entry], reader: PromptReader, options: Method, flags: FlagValues
 ) -> list[Request]:
     """Numbered so that request i is sample `i % num_samples` of entry `i // num_samples`."""
-    seed = hosts.fresh_seed() if options.seed is None else options.seed
     requests: list[Request] = []
+    if isinstance(options, Settings):
+        for index, entry in enumerate(entries):
+            with blaming(entry.place):
+                # A line's n_drafts or alpha must be refused, not passed on as its own data.
+                misplaced = {name: entry.meta[name] for name in SETTINGS if name in entry.meta}
+                prompt = _as_asked(entry.prompt, reader, flags) | misplaced
+                requests.append(options.request(reader, prompt, index))
+        return requests
+    seed = hosts.fresh_seed() if options.seed is None else options.seed
     for entry in entries:
         with blaming(entry.place):
             first = reader.request(_as_asked(entry.prompt, reader, flags), options, 0, seed)
@@ -127,12 +141,16 @@ def _as_asked(prompt: dict[str, Any], reader: PromptReader, flags: FlagValues) -
     return prompt
 
 
-def _unfinished(requests: list[Request], results: ResultsFile, flags: FlagValues) -> list[Request]:
+def _unfinished(
+    requests: list[Request], results: ResultsFile, superposed: bool, flags: FlagValues
+) -> list[Request]:
     left = {divmod(request.index, flags.num_samples): request for request in requests}
     for place, record in results.earlier():
         request = left.pop((record["index"], record["sample"]), None)
         if request is None or record["prompt_tokens"] != request.prompt:
             problem = "answers none of these prompts"
+        elif (record.get("seed") is None) != superposed:
+            problem = "comes from another kind of decoding"
         elif request.options.seed is not None and record.get("seed") != request.seed:
             problem = "has another seed"
         else:
@@ -145,10 +163,13 @@ def _unfinished(requests: list[Request], results: ResultsFile, flags: FlagValues
 
 def _generate(
     llm: "LLM", requests: list[Request], entries: list[Entry], results: ResultsFile | None,
-    options: Options, flags: FlagValues,
+    options: Method, flags: FlagValues,
 ) -> None:  # fmt: skip
     from tqdm import tqdm
 
+    if isinstance(options, Settings):
+        drafts.generate(llm, requests, entries, results, options, _wants_json(flags))
+        return
     stream = llm._engine.stream(requests, options)
     if len(requests) == 1 and not _wants_json(flags):
         lead = entries[0].prompt["prompt"] if not flags.chat and flags.system is None else ""
@@ -184,7 +205,7 @@ def _in_order(numbered: Iterable[tuple[int, Any]]) -> Iterable[tuple[int, Any]]:
             due += 1
 
 
-def _interact(llm: "LLM", reader: PromptReader, options: Options, flags: FlagValues) -> None:
+def _interact(llm: "LLM", reader: PromptReader, options: Method, flags: FlagValues) -> None:
     report("Enter a prompt. Ctrl-C stops a completion, and Ctrl-D leaves.")
     for line in terminal.lines("> "):
         entries = [Entry({"prompt": line})]

@@ -1,0 +1,78 @@
+"""Reads documents from .txt and .jsonl files and folders of them, gzipped or not."""
+
+import gzip
+import json
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxllama.errors import Error
+from jaxllama.files import NOT_TEXT, read_lines
+
+_KINDS = ".txt, .jsonl, .txt.gz or .jsonl.gz"
+
+
+def find_files(inputs: Iterable[Path]) -> tuple[list[Path], list[Path]]:
+    """The corpus's files, each once, and the files of other kinds in its folders."""
+    files: dict[Path, Path] = {}
+    others: list[Path] = []
+    for given in inputs:
+        if not given.exists():
+            raise Error(f"{given} does not exist. Check the path.")
+        found = sorted(_walk(given, set())) if given.is_dir() else [given]
+        if not any(map(_kind, found)):
+            raise Error(f"{given} is not a {_KINDS} file, or a folder that holds one.")
+        files |= {path.resolve(): path for path in found if _kind(path)}
+        others += [path for path in found if not _kind(path)]
+    return list(files.values()), others
+
+
+def read_documents(path: Path) -> Iterator[str]:
+    """Each stripped line of a .txt file, or each `text` of a .jsonl file, that is not blank."""
+    is_json = _kind(path) == ".jsonl"
+    try:
+        with path.open("rb") as raw:
+            # By content: a browser unzips a download and keeps its name.
+            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            for number, line in read_lines(stream, str(path)):
+                if (text := line.strip()) and is_json:
+                    text = _text_field(text, f"{path}, line {number}")
+                if text.strip():
+                    yield text
+    except (EOFError, zlib.error, gzip.BadGzipFile) as e:
+        raise Error(f"{path} is truncated or damaged ({e}). Download it again.") from None
+    except OSError as e:
+        raise Error(f"Cannot read {path}: {e.strerror}. Check the path.") from None
+
+
+def _text_field(line: str, place: str) -> str:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as e:
+        cause = f"{e.msg} at column {e.colno}" if isinstance(e, json.JSONDecodeError) else e
+        raise Error(f"{place}: not JSON ({cause}). Put one object on each line.") from None
+    text = record.get("text") if isinstance(record, dict) else None
+    if not isinstance(text, str):
+        raise Error(f'{place}: expected {{"text": "…"}}, got {line:.60}')
+    if NOT_TEXT.search(text.replace("\0", "")):
+        raise Error(f"{place}: the text holds half of a surrogate pair. Mend or remove the line.")
+    return text
+
+
+def _kind(path: Path) -> str | None:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return suffix if suffix in (".txt", ".jsonl") else None
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Follows links. Hidden files, such as the `._a.txt` that macOS adds, are no part of it."""
+    if folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
+    if not os.access(folder, os.R_OK | os.X_OK):
+        raise Error(f"Cannot read the folder {folder}. Check its permissions.")
+    for path in folder.iterdir():
+        if not path.name.startswith("."):
+            yield from _walk(path, seen) if path.is_dir() else [path]
