@@ -1,9 +1,11 @@
 """Changes a tensor's dtype as it is read."""
 
+import dataclasses
+
 import ml_dtypes
 import numpy as np
 
-from jaxllama.checkpoint import LazyTensor
+from jaxllama.checkpoint import Checkpoint, LazyTensor, QuantizedTensor
 from jaxllama.errors import SettingError
 
 DTYPES: dict[str, np.dtype] = {
@@ -13,7 +15,16 @@ DTYPES: dict[str, np.dtype] = {
 }
 
 
-class Cast:
+def cast_floats(checkpoint: Checkpoint, dtype: np.dtype) -> Checkpoint:
+    """Quantised matrices stay as they are."""
+    tensors = {
+        name: tensor if isinstance(tensor, QuantizedTensor) else _Cast(name, tensor, dtype)
+        for name, tensor in checkpoint.tensors.items()
+    }
+    return dataclasses.replace(checkpoint, tensors=tensors)
+
+
+class _Cast:
     """Rounds to the nearest value of `dtype`, and refuses a value beyond its range."""
 
     def __init__(self, name: str, tensor: LazyTensor, dtype: np.dtype) -> None:

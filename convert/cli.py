@@ -4,6 +4,7 @@ import sys
 
 from absl import flags
 
+from jaxllama.checkpoint.quantizer import QUANTIZATIONS
 from jaxllama.cli.running import run
 from jaxllama.errors import SettingError
 
@@ -12,7 +13,7 @@ from .conversion import FORMATS, convert
 
 USAGE = """Converts a Llama or OLMo checkpoint to an Orbax folder, or exports it for transformers.
 
-    python -m convert --input=SOURCE --output=FOLDER [--to=hf] [--dtype=bfloat16] [--verify]"""
+    python -m convert --input=SOURCE --output=FOLDER [--to=hf] [--quantize=int4] [--verify]"""
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -31,6 +32,7 @@ def _define_flags() -> flags.FlagValues:
         flags.DEFINE_string(name, None, text, flag_values=values)
     flags.DEFINE_enum("to", "orbax", FORMATS, "The format to write.", flag_values=values)
     flags.DEFINE_enum("dtype", None, list(DTYPES), "By default, the input's.", flag_values=values)
+    flags.DEFINE_enum("quantize", None, QUANTIZATIONS, "Packs the matrices.", flag_values=values)
     for name, text in {
         "verify": "Check the input's checklist.chk, then compare the output with the input.",
         "overwrite": "Replace the output of an earlier conversion.",
@@ -48,6 +50,7 @@ def _convert(values: flags.FlagValues) -> None:
         values.output,
         to=values.to,
         dtype=values.dtype,
+        quantize=values.quantize,
         tokenizer_path=values.tokenizer_path,
         verify=values.verify,
         overwrite=values.overwrite,

@@ -1,16 +1,16 @@
 """One conversion, from the checks to the rename."""
 
-import dataclasses
 import os
 from pathlib import Path
 
-from jaxllama.checkpoint import converted, open_checkpoint, open_tokenizer
+from jaxllama.checkpoint import converted, open_checkpoint, open_tokenizer, packed
+from jaxllama.checkpoint.quantizer import check_quantize, quantize_checkpoint
 from jaxllama.errors import SettingError
 from jaxllama.files import PathLike
 from jaxllama.tokenizer import export_for_transformers
 
 from . import destination, hf_writer, orbax_writer, verification
-from .casting import DTYPES, Cast
+from .casting import DTYPES, cast_floats
 from .sizes import n_bytes, progress_bar
 
 FORMATS = ("orbax", "hf")
@@ -22,6 +22,7 @@ def convert(
     *,
     to: str = "orbax",
     dtype: str | None = None,
+    quantize: str | None = None,
     tokenizer_path: PathLike | None = None,
     verify: bool = False,
     overwrite: bool = False,
@@ -33,6 +34,12 @@ def convert(
         raise SettingError(f"--to must be one of {', '.join(FORMATS)}, got {to!r}.")
     if dtype is not None and dtype not in DTYPES:
         raise SettingError(f"--dtype must be one of {', '.join(DTYPES)}, got {dtype!r}.")
+    check_quantize(quantize)
+    if quantize and to == "hf":
+        raise SettingError(
+            f"transformers cannot read what --quantize={quantize} writes, so it does not go with "
+            "--to=hf. Leave one of them out."
+        )
     output = _real_path(output)
     inputs = [_real_path(path) for path in (source, tokenizer_path, cache_dir) if path]
     # Checked once before any download, and again when the input's folder is known.
@@ -40,15 +47,15 @@ def convert(
     checkpoint = open_checkpoint(source, revision=revision, cache_dir=cache_dir)
     destination.check_output(output, overwrite, _linked_from(checkpoint.folder, output))
     tokenizer = open_tokenizer(checkpoint.folder, checkpoint.config, tokenizer_path)
+    checkpoint = quantize_checkpoint(checkpoint, quantize)
     if dtype is not None:
-        tensors = {name: Cast(name, t, DTYPES[dtype]) for name, t in checkpoint.tensors.items()}
-        checkpoint = dataclasses.replace(checkpoint, tensors=tensors)
+        checkpoint = cast_floats(checkpoint, DTYPES[dtype])
     if to == "hf":
         configs = hf_writer.describe(checkpoint, tokenizer)
     else:
         configs = {"config.json": converted.describe(checkpoint.config)}
 
-    size = n_bytes(*checkpoint.tensors.values())
+    size = n_bytes(*packed.flatten(checkpoint.tensors).values())
     with destination.staged(output, size, overwrite) as folder:
         if verify:
             verification.check_checklist(checkpoint.folder)

@@ -6,7 +6,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxllama.checkpoint import Checkpoint, LazyTensor, huggingface, transformers_config
+from jaxllama.checkpoint import (
+    Checkpoint,
+    LazyTensor,
+    huggingface,
+    stored_bits,
+    transformers_config,
+)
 from jaxllama.checkpoint.lazy import bits, row_blocks
 from jaxllama.checkpoint.matching import stored_name
 from jaxllama.checkpoint.safetensors_file import DTYPES
@@ -24,6 +30,11 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 def describe(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, dict[str, Any]]:
     """The config files by name. A model that transformers cannot express is refused."""
+    if stored_bits(checkpoint):
+        raise SettingError(
+            f"{checkpoint.folder} is quantised, and --to=hf writes only float weights. "
+            "Use --to=orbax, or convert the model's 16-bit release."
+        )
     config = checkpoint.config
     family = "Llama" if config.norm == "rms" else "Olmo"
     values: dict[str, Any] = {
@@ -43,7 +54,7 @@ def describe(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, dict[str
         # These three are in the old spelling, which both transformers 4 and 5 read.
         "rope_theta": config.rope_theta,
         "rope_scaling": config.rope_scaling and _describe_scaling(config.rope_scaling),
-        "torch_dtype": checkpoint.tensors["embed.weight"].dtype.name,
+        "torch_dtype": checkpoint.floats("embed.weight").dtype.name,
     }
     if family == "Llama":
         values |= {"rms_norm_eps": config.norm_eps, "mlp_bias": config.mlp_bias}
@@ -68,7 +79,9 @@ def differences(config: ModelConfig, exported: ModelConfig) -> list[str]:
 
 
 def write_weights(checkpoint: Checkpoint, folder: Path, advance: Callable[[int], object]) -> None:
-    tensors = {stored_name(n, huggingface.MODULES): t for n, t in checkpoint.tensors.items()}
+    tensors = {
+        stored_name(n, huggingface.MODULES): checkpoint.floats(n) for n in checkpoint.tensors
+    }
     shards = in_groups(tensors, SHARD_BYTES)
     if len(shards) == 1:
         _write_safetensors(folder / "model.safetensors", tensors, advance)

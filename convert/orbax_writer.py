@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxllama.checkpoint import Checkpoint, LazyTensor, converted
+from jaxllama.checkpoint import Checkpoint, LazyTensor, converted, packed
 from jaxllama.checkpoint.lazy import bits, row_blocks
 
 from .sizes import in_groups, n_bytes
@@ -40,7 +40,7 @@ def write_weights(checkpoint: Checkpoint, folder: Path, advance: Callable[[int],
         use_ocdbt=False, use_compression=False, type_handler_registry=registry
     )
     with ocp.Checkpointer(handler) as checkpointer:
-        for i, group in enumerate(in_groups(checkpoint.tensors, GROUP_BYTES)):
+        for i, group in enumerate(in_groups(packed.flatten(checkpoint.tensors), GROUP_BYTES)):
             path = folder / converted.WEIGHTS / f"{i:04}"
             try:
                 checkpointer.save(path, args=ocp.args.PyTreeSave(_read(group)))

@@ -4,7 +4,7 @@ import hashlib
 import re
 from pathlib import Path
 
-from jaxllama.checkpoint import Checkpoint, formats, meta, open_tokenizer
+from jaxllama.checkpoint import Checkpoint, LazyTensor, formats, meta, open_tokenizer, packed
 from jaxllama.checkpoint.lazy import identical
 from jaxllama.errors import CheckpointError
 from jaxllama.files import read_text
@@ -43,11 +43,18 @@ def compare(source: Checkpoint, folder: Path) -> None:
     open_tokenizer(folder, written.config)
     if changed := differences(source.config, written.config):
         raise _mismatch(changed[0])
-    with progress_bar("Verifying", n_bytes(*source.tensors.values())) as bar:
-        for name, tensor in source.tensors.items():
-            if not identical(tensor, written.tensors[name]):
+    expected, found = _arrays(source), _arrays(written)
+    with progress_bar("Verifying", n_bytes(*expected.values())) as bar:
+        for name, array in expected.items():
+            if name not in found or not identical(array, found[name]):
                 raise _mismatch(name)
-            bar.update(n_bytes(tensor))
+            bar.update(n_bytes(array))
+
+
+def _arrays(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
+    """With int4 codes unpacked, so that a fault in packing them shows too."""
+    tensors = checkpoint.tensors.items()
+    return {key: part for name, t in tensors for key, part in packed.parts(name, t).items()}
 
 
 def _read_checklist(checklist: Path) -> dict[Path, str]:

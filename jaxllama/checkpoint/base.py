@@ -45,12 +45,15 @@ class QuantizedTensor:
         return 8 if self.zeros is None else 4
 
 
+Tensor = LazyTensor | QuantizedTensor
+
+
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     """An opened and checked model. No weight has been read yet."""
 
     config: ModelConfig
-    tensors: Mapping[str, LazyTensor | QuantizedTensor]  # exactly `config.tensor_shapes()`
+    tensors: Mapping[str, Tensor]  # exactly `config.tensor_shapes()`
     folder: Path
 
     def floats(self, name: str) -> LazyTensor:

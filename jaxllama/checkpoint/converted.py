@@ -12,7 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxllama.checkpoint import matching
+from jaxllama.checkpoint import matching, packed
 from jaxllama.checkpoint.base import Checkpoint
 from jaxllama.checkpoint.settings import read_settings
 from jaxllama.config import ModelConfig, RopeScaling
@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 WEIGHTS = "weights"
 MANIFEST = "jaxllama_manifest.json"
 _ADVICE = "Copy the folder again, or convert the model again."
-_DTYPES: dict[str, np.dtype] = {name: np.dtype(name) for name in ("<f2", "<f4", "<f8")}
+_DTYPES: dict[str, np.dtype] = {n: np.dtype(n) for n in ("<f2", "<f4", "<f8", "|i1", "|u1", "<i4")}
 _DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
 
 
@@ -81,8 +81,8 @@ def open_folder(folder: Path) -> Checkpoint:
     for path in files:
         _check_present(path)
     arrays = [path.parent for path in files if path.name == ".zarray"]
-    tensors = {path.name: _StoredTensor(path) for path in arrays}
     shapes = config.tensor_shapes()
+    tensors = packed.unflatten(folder, {path.name: _StoredTensor(path) for path in arrays}, shapes)
     matching.check_tensors(folder, tensors, shapes)
     return Checkpoint(config, {name: tensors[name] for name in shapes}, folder)
 

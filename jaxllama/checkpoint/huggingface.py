@@ -1,13 +1,13 @@
 """Reads a Hugging Face folder: config.json, with safetensors or pytorch_model.bin."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from jaxllama.checkpoint import matching, olmo, transformers_config
-from jaxllama.checkpoint.base import Checkpoint, LazyTensor
+from jaxllama.checkpoint import gptq_awq, matching, olmo, transformers_config
+from jaxllama.checkpoint.base import Checkpoint, Tensor
 from jaxllama.checkpoint.pth import read_pth
 from jaxllama.checkpoint.safetensors_file import read_safetensors
 from jaxllama.checkpoint.settings import Settings, read_settings
@@ -55,6 +55,11 @@ def weight_files(entry: Path) -> list[str]:
 def read_config(folder: Path) -> ModelConfig:
     with read_settings(folder / "config.json") as settings:
         _check_architecture(settings)
+        if gptq_awq.parse_scheme(settings) and _is_original_olmo(settings):
+            raise CheckpointError(
+                "GPTQ and AWQ are not supported in OLMo's original layout. "
+                "Use a release in transformers' layout, or the 16-bit one with quantize."
+            )
         layout = olmo if _is_original_olmo(settings) else transformers_config
         config = layout.parse_config(settings)
         eos_ids = settings.token_ids("eos_token_id")
@@ -69,8 +74,8 @@ def open_folder(folder: Path) -> Checkpoint:
     tied = config.tied
     found = _read_weights(folder)
     with read_settings(folder / "config.json") as settings:
-        is_original_olmo = _is_original_olmo(settings)
-    tensors: dict[str, LazyTensor]
+        is_original_olmo, scheme = _is_original_olmo(settings), gptq_awq.parse_scheme(settings)
+    tensors: Mapping[str, Tensor]
     if is_original_olmo:
         config = matching.as_stored(config, olmo.OUTPUT in found)
         tensors = olmo.split_tensors(folder, config, found)
@@ -78,11 +83,13 @@ def open_folder(folder: Path) -> Checkpoint:
         if tied and "model.embed_tokens.weight" not in found and "lm_head.weight" in found:
             # Of two names for one matrix, safetensors' save_model may keep either.
             found["model.embed_tokens.weight"] = found.pop("lm_head.weight")
-        config = matching.as_stored(config, "lm_head.weight" in found)
+        config = matching.as_stored(config, "lm_head.weight" in found or "lm_head.qweight" in found)
         shapes = config.tensor_shapes()
         names = {name: matching.stored_name(name, MODULES) for name in shapes}
-        matching.check_tensors(folder, found, {names[name]: shapes[name] for name in shapes})
-        tensors = {name: found[stored] for name, stored in names.items()}
+        wanted = {names[name]: shapes[name] for name in shapes}
+        tensors = gptq_awq.gather_matrices(folder, scheme, found, wanted) if scheme else found
+        matching.check_tensors(folder, tensors, wanted)
+        tensors = {name: tensors[stored] for name, stored in names.items()}
     checkpoint = Checkpoint(config, tensors, folder)
     return matching.tie_if_equal(checkpoint, warn=True) if tied else checkpoint
 
@@ -107,13 +114,6 @@ def _check_architecture(settings: Settings) -> None:
             raise CheckpointError(
                 f"The architecture {name} is not supported. "
                 "Use a LlamaForCausalLM or OlmoForCausalLM model."
-            )
-    for key in ("quantization_config", "quantization", "compression_config"):
-        if key in settings:
-            method = settings.section(key).values.get("quant_method", "an unnamed method")
-            raise CheckpointError(
-                f"{key} says that the model is quantised with {method}, which is not supported. "
-                "Use its 16-bit release."
             )
 
 

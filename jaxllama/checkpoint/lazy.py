@@ -47,6 +47,35 @@ class EvenRowsFirst:
         return bits(heads)[order[start - first : max(stop - first, 0)]].view(self.dtype)
 
 
+class Nibbles:
+    """A matrix of 4-bit values, from integers that each hold several along one axis.
+
+    `fields` gives the place of each value within its integer, counted from the low bits.
+    """
+
+    def __init__(
+        self, words: LazyTensor, axis: int, length: int, fields: Sequence[int] = ()
+    ) -> None:
+        self._words, self._axis = words, axis
+        self._fields = fields or range(2 * words.dtype.itemsize)
+        self.shape = tuple(length if a == axis else n for a, n in enumerate(words.shape))
+        self.dtype = np.dtype(np.uint8)
+
+    def __getitem__(self, index: Index) -> np.ndarray:
+        axis, each = self._axis, len(self._fields)
+        start, stop, _ = index[axis].indices(self.shape[axis])
+        span = slice(start // each, -(-stop // each))
+        words = bits(self._words[(index[0], span) if axis else (span, index[1])])
+        planes = [(words >> 4 * field).astype(np.uint8) & 15 for field in self._fields]
+        shape = [n * each if a == axis else n for a, n in enumerate(words.shape)]
+        kept = slice(start % each, start % each + max(stop - start, 0))
+        return np.stack(planes, axis + 1).reshape(shape)[(slice(None), kept) if axis else kept]
+
+
+def whole(tensor: LazyTensor) -> np.ndarray:
+    return tensor[(slice(None),) * len(tensor.shape)]
+
+
 def bits(array: np.ndarray) -> np.ndarray:
     """A view as integers, which NumPy copies faster than bfloat16 and in which NaN equals NaN."""
     return array.view(f"u{array.itemsize}")

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxllama.checkpoint.base import Checkpoint, LazyTensor
-from jaxllama.checkpoint.lazy import identical
+from jaxllama.checkpoint.base import Checkpoint, LazyTensor, QuantizedTensor, Tensor
+from jaxllama.checkpoint.lazy import identical, whole
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
-_ADVICE = "Check that the config and all the weight files come from one model."
+ADVICE = "Check that the config and all the weight files come from one model."
 
 
 def stored_name(name: str, modules: Mapping[str, str]) -> str:
@@ -31,25 +31,57 @@ def without_rope_tables(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarr
 
 
 def check_tensors(
-    where: Path, found: Mapping[str, LazyTensor], shapes: Mapping[str, tuple[int, ...]]
+    where: Path, found: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]
 ) -> None:
-    """Refuses a tensor that is quantised, missing, extra or misshapen, by its name in the file."""
+    """Refuses a tensor that is integer, missing, extra or misshapen, by its name in the file."""
     for name, tensor in found.items():
-        if tensor.dtype.name not in _FLOATS:
-            raise CheckpointError(
-                f"{where} stores {name} as {tensor.dtype.name}. Quantised checkpoints are not "
-                "supported: use the model's 16-bit release."
-            )
+        if not isinstance(tensor, QuantizedTensor) and tensor.dtype.name not in _FLOATS:
+            raise not_floats(where, name, tensor.dtype.name)
     if missing := [name for name in shapes if name not in found]:
-        raise CheckpointError(f"{where} is missing {_some(missing)}. {_ADVICE}")
+        raise CheckpointError(f"{where} is missing {_some(missing)}. {ADVICE}")
     if extra := [name for name in found if name not in shapes]:
-        raise CheckpointError(f"{where} has {_some(extra)}, which its config lacks. {_ADVICE}")
+        raise CheckpointError(f"{where} has {_some(extra)}, which its config lacks. {ADVICE}")
     for name, shape in shapes.items():
         if found[name].shape != shape:
             raise CheckpointError(
                 f"{where} has {name} with shape {found[name].shape}, but its config calls for "
-                f"{shape}. {_ADVICE}"
+                f"{shape}. {ADVICE}"
             )
+
+
+def not_floats(where: Path, name: str, dtype: str) -> CheckpointError:
+    return CheckpointError(
+        f"{where} stores {name} as {dtype}. Quantised weights are read only in the linear layers "
+        "of a 4-bit GPTQ or AWQ model that has a quantization_config in its config.json. "
+        "Use such a release, or the 16-bit one."
+    )
+
+
+def take(
+    where: Path, arrays: dict[str, LazyTensor], name: str, shape: tuple[int | None, ...],
+    *dtypes: str,
+) -> LazyTensor:  # fmt: skip
+    """Removes and checks one array of a quantised matrix. None in `shape` allows any size."""
+    if name not in arrays:
+        raise CheckpointError(f"{where} is missing the tensor {name}. {ADVICE}")
+    array = arrays.pop(name)
+    wanted = tuple(n or found for n, found in zip(shape, (*array.shape, 1, 1), strict=False))
+    if array.shape != wanted or array.dtype.name not in dtypes:
+        raise CheckpointError(
+            f"{where} has {name} as {array.dtype.name} with shape {array.shape}, but its config "
+            f"calls for {dtypes[0]} with shape {wanted}. {ADVICE}"
+        )
+    return array
+
+
+def take_groups(
+    where: Path, arrays: dict[str, LazyTensor], name: str, width: int, n_groups: int
+) -> np.ndarray:
+    """Removes, reads and checks the array that gives each column's group."""
+    groups = whole(take(where, arrays, name, (width,), "int32", "int64"))
+    if groups.min() < 0 or groups.max() >= n_groups:
+        raise CheckpointError(f"{where} has {name} with a group outside its {n_groups}. {ADVICE}")
+    return groups.astype(np.int32)
 
 
 def as_stored(config: ModelConfig, has_output: bool) -> ModelConfig:
@@ -62,8 +94,11 @@ def tie_if_equal(checkpoint: Checkpoint, warn: bool) -> Checkpoint:
     tensors = dict(checkpoint.tensors)
     if checkpoint.config.tied:
         return checkpoint
-    if "unembed.bias" in tensors or not identical(
-        tensors["embed.weight"], tensors.pop("unembed.weight")
+    output = tensors.pop("unembed.weight")
+    if (
+        "unembed.bias" in tensors
+        or isinstance(output, QuantizedTensor)
+        or not identical(checkpoint.floats("embed.weight"), output)
     ):
         if warn:
             warnings.warn(

@@ -8,48 +8,52 @@ import numpy as np
 
 from jaxllama.checkpoint import rounding
 from jaxllama.checkpoint.base import Checkpoint, QuantizedTensor, stored_bits
-from jaxllama.checkpoint.lazy import Index
+from jaxllama.checkpoint.importance import column_importance, not_finite
+from jaxllama.checkpoint.lazy import Index, whole
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.ops.quantized import GROUP
 
 QUANTIZATIONS = ("int8", "int4")
-_KEPT_IN_INT8 = ("embed", "unembed")
-_NORM_BEFORE = {
-    "attention.q": "attention_norm",
-    "attention.k": "attention_norm",
-    "attention.v": "attention_norm",
-    "mlp.gate": "mlp_norm",
-    "mlp.up": "mlp_norm",
-}
+# The logits read the output matrix directly, so its errors do not average out.
+_KEPT_IN_INT8 = ("embed.weight", "unembed.weight")
 _BLOCK_WEIGHTS = 2**22
 
 
-def planned_bits(config: ModelConfig, quantize: str | None) -> dict[str, int]:
-    """The bits that `quantize` gives each matrix. Norms and biases stay as they are."""
-    if quantize is None:
-        return {}
-    if not isinstance(quantize, str) or quantize not in QUANTIZATIONS:
+def check_quantize(quantize: object) -> None:
+    if quantize is not None and (not isinstance(quantize, str) or quantize not in QUANTIZATIONS):
         raise SettingError(
             f"quantize must be {' or '.join(QUANTIZATIONS)}, got {quantize!r}. "
             "Leave it out to keep the weights as they are stored."
         )
+
+
+def planned_bits(config: ModelConfig, quantize: str | None) -> dict[str, int]:
+    """The bits that `quantize` gives each matrix. Norms and biases stay as they are."""
+    check_quantize(quantize)
+    if quantize is None:
+        return {}
     return {
-        name: 8 if quantize == "int8" or _kind(name) in _KEPT_IN_INT8 else 4
+        name: 8 if quantize == "int8" or name in _KEPT_IN_INT8 else 4
         for name, shape in config.tensor_shapes().items()
         if len(shape) == 2
     }
 
 
 def quantize_checkpoint(checkpoint: Checkpoint, quantize: str | None) -> Checkpoint:
-    """The same model with quantised matrices. No weight is read until one of them is."""
+    """The same model with quantised matrices. None is rounded until it is read."""
     plan = planned_bits(checkpoint.config, quantize)
-    if plan and (stored := stored_bits(checkpoint)):
+    if not plan:
+        return checkpoint
+    if stored := stored_bits(checkpoint):
         raise SettingError(
             f"{checkpoint.folder} is already quantised to int{min(stored.values())}, so "
             f"quantize={quantize} would round it twice. Leave quantize out, or use the model's "
             "16-bit release."
         )
+    for name in checkpoint.tensors:
+        if name not in plan and not np.isfinite(whole(checkpoint.floats(name))).all():
+            raise not_finite(name)
     # Readers finish a matrix before they start the next, so only the latest one is remembered.
     matrix = functools.lru_cache(1)(lambda name: _Matrix(checkpoint, name, plan[name]))
     tensors = dict(checkpoint.tensors)
@@ -69,7 +73,10 @@ class _Matrix:
 
     def __init__(self, checkpoint: Checkpoint, name: str, bits: int) -> None:
         self._name, self._bits, self._source = name, bits, checkpoint.floats(name)
-        self._importance = _importance(checkpoint, name)
+        self._rounded: Callable[[np.ndarray], list[np.ndarray]] = rounding.to_int8
+        if bits == 4:
+            importance = column_importance(checkpoint, name)
+            self._rounded = functools.partial(rounding.to_int4, importance=importance)
         self._done = np.zeros(self._source.shape[0], bool)
         self._parts = [np.empty(*layout) for layout in _layouts(self._source.shape, bits)]
 
@@ -83,11 +90,10 @@ class _Matrix:
 
     def _round(self, rows: slice) -> None:
         block = self._source[rows, slice(None)]
-        search = rounding.to_int8 if self._bits == 8 else rounding.to_int4
-        found = search(block, self._importance)
+        found = self._rounded(block)
         if not np.isfinite(found[1]).all():
             if not np.isfinite(block).all():
-                raise _not_finite(self._name)
+                raise not_finite(self._name)
             raise CheckpointError(
                 f"{self._name} has values too large for int{self._bits}'s scales. "
                 "Leave quantize out."
@@ -113,28 +119,3 @@ def _layouts(shape: tuple[int, ...], bits: int) -> list[tuple[tuple[int, ...], n
         return [(shape, np.dtype(np.int8)), ((shape[0], 1), np.dtype(np.float32))]
     groups, byte = (shape[0], -(-shape[1] // GROUP)), np.dtype(np.uint8)
     return [(shape, byte), (groups, np.dtype(np.float16)), (groups, byte)]
-
-
-def _kind(name: str) -> str:
-    """Such as "embed" or "mlp.up"."""
-    return ".".join(name.split(".")[2 if name.startswith("blocks.") else 0 : -1])
-
-
-def _importance(checkpoint: Checkpoint, name: str) -> np.ndarray:
-    """A guess at the mean square of each column's input, from the norm that scales it."""
-    kind, even = _kind(name), np.ones(checkpoint.tensors[name].shape[1], np.float32)
-    if kind not in _NORM_BEFORE or not checkpoint.config.norm_weight:
-        return even
-    norm = name.replace(kind, _NORM_BEFORE[kind])
-    gains = checkpoint.floats(norm)[(slice(None),)].astype(np.float64) ** 2
-    if not np.isfinite(gains).all():
-        raise _not_finite(norm)
-    # The floor keeps a column with a small gain from being rounded arbitrarily badly.
-    return (gains / gains.mean() + 0.1).astype(np.float32) if gains.any() else even
-
-
-def _not_finite(name: str) -> CheckpointError:
-    return CheckpointError(
-        f"{name} holds NaN or infinite values, so the model cannot be quantised. "
-        "Download it again, or use an earlier checkpoint."
-    )

@@ -1,10 +1,12 @@
-"""Searches for the scales and zero points that round a block of rows with the least error.
+"""Rounds rows of weights to int8, or to int4 with a search for each group's scale and zero point.
 
-The error of each column is weighted by its `importance`. Every row's result depends on that row
-alone, so a matrix gets the same codes however it is cut into blocks.
+Every row's result depends on that row alone, so a matrix gets the same codes however it is cut.
 """
 
 import itertools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -12,98 +14,110 @@ import numpy as np
 
 from jaxllama.ops.quantized import GROUP, ZERO_STEPS
 
-_CHUNK = 2**18  # weights for each call: one shape to compile, and small enough to stay in cache
+# Weights at a time: one shape to compile, and small enough to stay in cache. With a power of two,
+# the places of a group would all compete for one set of that cache.
+_CHUNK = 2**16 - 16 * GROUP
+_THREADS = min(os.cpu_count() or 1, 8)
 _TOP = 15
 # How far, in steps, a group's smallest and largest weights may fall beyond the end codes.
-_OVERHANGS = np.array(list(itertools.product((-0.3, 0.0, 0.3, 0.6), repeat=2)), np.float32)
-_INT8_TOPS = np.linspace(127.4, 124.6, 8, dtype=np.float32)
+# The first is plain rounding.
+_UNDER, _OVER = np.array(list(itertools.product((0, -0.3, 0.3, 0.6), repeat=2)), np.float32).T
 
 
-def to_int8(rows: np.ndarray, importance: np.ndarray) -> list[np.ndarray]:
+def to_int8(rows: np.ndarray) -> list[np.ndarray]:
     """Codes and scales. A row with NaN or infinity gets a scale that is not finite."""
-    step = max(1, _CHUNK // rows.shape[1])
-    chunks = [_search_int8(chunk, importance) for chunk in _chunks(rows, step)]
-    return [np.concatenate(part)[: len(rows)] for part in zip(*chunks, strict=True)]
+
+    def rounded(start: int) -> tuple[np.ndarray, ...]:
+        x = rows[start : start + step].astype(np.float32)
+        scales = np.abs(x).max(1, keepdims=True) / 127
+        return np.clip(np.rint(x / np.where(scales > 0, scales, 1)), -127, 127).astype("i1"), scales
+
+    step = max(1, 4 * _CHUNK // rows.shape[1])
+    return _joined(rounded, range(0, len(rows), step))
 
 
 def to_int4(rows: np.ndarray, importance: np.ndarray) -> list[np.ndarray]:
-    """Codes, scales and zero points. A group that float16 cannot scale gets no finite scale."""
+    """Codes, scales and zero points, for the least squared error weighted by column.
+
+    A group with NaN, or with values too large for float16 to scale, gets no finite scale.
+    """
     height, width = rows.shape
     if missing := -width % GROUP:
         rows, importance = np.pad(rows, [(0, 0), (0, missing)]), np.pad(importance, (0, missing))
     groups, step = rows.reshape(-1, GROUP), _CHUNK // GROUP
-    per_row = len(importance) // GROUP
-    repeated = np.tile(importance.reshape(-1, GROUP), (step // per_row + 2, 1))
-    chunks = [
-        _search_int4(chunk, repeated[i * step % per_row :][:step])
-        for i, chunk in enumerate(_chunks(groups, step))
-    ]
-    codes, scales, zeros = (
-        np.concatenate(part)[: len(groups)].reshape(height, -1)
-        for part in zip(*chunks, strict=True)
-    )
+    by_group = importance.reshape(-1, GROUP).T
+    per_row = by_group.shape[1]
+    weights = np.tile(by_group / by_group.sum(0), step // per_row + 2)
+
+    def rounded(start: int) -> tuple[np.ndarray, ...]:
+        # With groups along the last axis, a vector instruction serves many of them.
+        x = np.zeros((GROUP, step), np.float32)
+        x[:, : len(groups) - start] = groups[start : start + step].astype(np.float32).T
+        return _search(x, weights[:, start % per_row :][:, :step].copy())
+
+    found = _joined(rounded, range(0, len(groups), step))
+    codes, scales, zeros = (part[: len(groups)].reshape(height, -1) for part in found)
     return [codes[:, :width], scales, zeros]
 
 
-def _chunks(rows: np.ndarray, step: int) -> list[np.ndarray]:
-    chunks = [rows[start : start + step] for start in range(0, len(rows), step)]
-    chunks[-1] = np.pad(chunks[-1], [(0, step - len(chunks[-1])), (0, 0)])
-    return chunks
+def _joined(rounded: Callable[[int], tuple[np.ndarray, ...]], starts: range) -> list[np.ndarray]:
+    # Groups of zeros and bad weights divide by zero and overflow. The scales tell the caller.
+    quietly = np.errstate(all="ignore")(rounded)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return [np.concatenate(part) for part in zip(*pool.map(quietly, starts), strict=True)]
+
+
+def _search(x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Both are (GROUP, groups), and each group's weights add up to 1.
+
+    Each candidate range gives a set of codes. The set that a least-squares line maps closest to
+    the weights wins, and that line is the scale and the zero point.
+    """
+    low, high = np.minimum(x.min(0), 0), np.maximum(x.max(0), 0)
+    mean = _dot(weights, x)
+    centred = weights * (x - mean)
+    scales = (high - low) / (_TOP + _UNDER + _OVER)[:, None]
+    gains = _inverse(scales)
+    zeros = -low * gains - _UNDER[:, None]
+    explained = np.asarray(_explained(x, weights, centred, gains, zeros))
+    best = explained.argmax(0), np.arange(len(low))
+
+    codes = _nearest(x, gains[best], zeros[best])
+    weighted = weights * codes
+    average = weighted.sum(0)
+    scale = _dot(centred, codes) / (_dot(weighted, codes) - average**2)
+    zero = average - mean / scale
+    # No line fits a group whose codes are all alike, and one may pass outside what a byte stores.
+    fits = (np.abs(scale * gains[best] - 1) < 0.5) & (zero >= 0) & (zero <= _TOP)
+    scale = np.where(fits, scale, scales[0]).astype(np.float16)
+    zero = np.rint(np.where(fits, zero, zeros[0]) * ZERO_STEPS)
+    codes = _nearest(x, _inverse(scale.astype(np.float32)), zero / ZERO_STEPS)
+    return codes.astype(np.uint8).T.copy(), scale, zero.astype(np.uint8)
 
 
 @jax.jit
-def _search_int8(rows: jax.Array, importance: jax.Array) -> tuple[jax.Array, jax.Array]:
-    rows = rows.astype(jnp.float32)
-    largest = jnp.abs(rows).max(1, keepdims=True)
-    unit = rows / jnp.where(largest > 0, largest, 1)
-
-    def error(top: jax.Array) -> jax.Array:
-        return (importance * (jnp.rint(unit * top) - unit * top) ** 2).sum(1) / top**2
-
-    top = jnp.asarray(_INT8_TOPS)[jax.lax.map(error, _INT8_TOPS).argmin(0), None]
-    scales = jnp.where(jnp.isfinite(rows).all(1, keepdims=True), largest / top, jnp.nan)
-    return jnp.rint(unit * top).astype(jnp.int8), scales
-
-
-@jax.jit
-def _search_int4(groups: jax.Array, importance: jax.Array) -> tuple[jax.Array, ...]:
-    # With groups along the last axis, a vector instruction serves many of them.
-    x, weight = groups.astype(jnp.float32).T, importance.T
-    weight = weight / jnp.maximum(_total(weight), 1e-30)
-    low, high = jnp.minimum(x.min(0), 0), jnp.maximum(x.max(0), 0)
-    mean = _total(weight * x)
-    centred = weight * (x - mean)
-
-    def nearest(scale: jax.Array, zero: jax.Array) -> jax.Array:
-        return jnp.clip(jnp.rint(x * jnp.where(scale > 0, 1 / scale, 0) + zero), 0, _TOP)
-
-    def refit(scale: jax.Array, zero: jax.Array) -> jax.Array:
-        """The least-squares line through the nearest codes, after the variance that it explains."""
-        codes = nearest(scale, zero)
-        average, covariance = _total(weight * codes), _total(centred * codes)
-        variance = _total(weight * codes * codes) - average**2
-        fitted = covariance / variance
-        fitted_zero = average - mean / fitted
-        usable = (variance > 1e-2) & (fitted > 0) & (fitted_zero >= 0) & (fitted_zero <= _TOP)
-        unchanged = jnp.stack([jnp.zeros_like(scale), scale, zero])
-        return jnp.where(usable, jnp.stack([fitted * covariance, fitted, fitted_zero]), unchanged)
-
-    def spanning(under: jax.Array | float, over: jax.Array | float) -> tuple[jax.Array, jax.Array]:
-        scale = (high - low) / (_TOP + under + over)
-        return scale, jnp.where(scale > 0, -low / scale - under, 0)
-
-    def keep_better(best: jax.Array, overhang: jax.Array) -> tuple[jax.Array, None]:
-        found = refit(*spanning(*overhang))
-        return jnp.where(found[0] > best[0], found, best), None
-
-    plain = jnp.stack([jnp.zeros_like(mean), *spanning(0.0, 0.0)])
-    best, _ = jax.lax.scan(keep_better, plain, _OVERHANGS)
-    _, scale, zero = refit(*best[1:])
-    scales = jnp.where(jnp.isfinite(mean), scale, jnp.nan).astype(jnp.float16)
-    zeros = jnp.rint(zero * ZERO_STEPS)
-    codes = nearest(scales.astype(jnp.float32), zeros / ZERO_STEPS)
-    return codes.astype(jnp.uint8).T, scales, zeros.astype(jnp.uint8)
+def _explained(
+    x: jax.Array, weights: jax.Array, centred: jax.Array, gains: jax.Array, zeros: jax.Array
+) -> jax.Array:
+    """For each candidate and group, the variance of the weights that its codes explain."""
+    # Python's sums become one vectorised loop. XLA's reductions, or a function that did more of
+    # the search, would be several times slower on a CPU.
+    codes = [jnp.clip(jnp.rint(values * gains + zeros), 0, _TOP) for values in x]
+    average = sum(w * code for w, code in zip(weights, codes, strict=True))
+    square = sum(w * code * code for w, code in zip(weights, codes, strict=True))
+    covariance = sum(w * code for w, code in zip(centred, codes, strict=True))
+    return covariance**2 / jnp.maximum(square - average**2, 1e-2)
 
 
-def _total(x: jax.Array) -> jax.Array:
-    return x.sum(0)
+def _nearest(x: np.ndarray, gain: np.ndarray, zero: np.ndarray) -> np.ndarray:
+    codes = x * gain
+    codes += zero
+    return np.clip(np.rint(codes, out=codes), 0, _TOP, out=codes)
+
+
+def _inverse(scales: np.ndarray) -> np.ndarray:
+    return np.where(scales > 1e-30, 1 / scales, 0)
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (a * b).sum(0)

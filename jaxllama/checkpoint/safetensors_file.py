@@ -8,13 +8,15 @@ import numpy as np
 import safetensors
 
 from jaxllama.checkpoint.mapped import damaged, map_file
-from jaxllama.errors import CheckpointError
+from jaxllama.checkpoint.matching import not_floats
 
 DTYPES: dict[str, np.dtype] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
     "F64": np.dtype(np.float64),
+    "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
 }
 
 
@@ -32,10 +34,7 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
     for name in names:
         entry = header[name]
         if entry["dtype"] not in DTYPES:
-            raise CheckpointError(
-                f"{path} stores {name} as {entry['dtype']}. Quantised checkpoints are not "
-                "supported: use the model's 16-bit release."
-            )
+            raise not_floats(path, name, entry["dtype"])
         offset = start + entry["data_offsets"][0]
         try:
             tensors[name] = np.ndarray(entry["shape"], DTYPES[entry["dtype"]], data, offset)

@@ -109,7 +109,7 @@ def test_safetensors_win_and_rope_tables_are_ignored(llama):
         ({"model_type": "mistral"}, "mistral"),
         ({"model_type": None}, "model_type is missing"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantised with gptq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"is_causal": False}, "is_causal"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -155,7 +155,7 @@ def test_another_olmo_architecture_is_refused(key, value, tmp_path):
 
 def test_integer_weights_are_refused_as_quantised(llama):
     edit_safetensors(llama / "model.safetensors", {"lm_head.qweight": np.ones(4, np.int32)})
-    with pytest.raises(jaxllama.Error, match=r"lm_head\.qweight as I32\. Quantised"):
+    with pytest.raises(jaxllama.Error, match=r"lm_head\.qweight as int32\. Quantised"):
         open_checkpoint(llama)
 
 

@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+from quantized_files import dequantized, float64_logits, random_llama, write_folder
+
+from jaxllama.checkpoint import open_checkpoint, quantize_checkpoint, quantizer, rounding
+
+
+def through_int4(rows, importance=None):
+    importance = np.ones(rows.shape[1], np.float32) if importance is None else importance
+    codes, scales, zeros = rounding.to_int4(rows, importance)
+    assert codes.max() <= 15
+    group = np.arange(rows.shape[1]) // 32
+    return (codes - zeros[:, group] / 8) * scales[:, group]
+
+
+def plainly_rounded(rows):
+    """To 16 even steps from each group's smallest weight to its largest."""
+    groups = rows.reshape(-1, 32).astype(np.float64)
+    low, step = groups.min(1, keepdims=True), np.ptp(groups, 1, keepdims=True) / 15
+    return (low + np.rint((groups - low) / step) * step).reshape(rows.shape)
+
+
+def normal(*shape):
+    return np.random.default_rng(0).normal(0, 0.1, shape).astype(np.float32)
+
+
+def test_int8_is_within_half_a_step_and_uses_the_whole_range():
+    rows = normal(700, 391) * np.logspace(-6, 6, 700, dtype=np.float32)[:, None]
+    codes, scales = rounding.to_int8(rows)
+    assert (np.abs(codes).max(1) == 127).all()
+    assert (np.abs(codes * scales.astype(np.float64) - rows) <= 0.5001 * scales).all()
+
+
+@pytest.mark.parametrize("tails", [3, 1000])
+def test_the_search_beats_plain_rounding(tails):
+    rows = np.random.default_rng(0).standard_t(tails, (300, 256)).astype(np.float32)
+    searched, plain = (np.mean((f(rows) - rows) ** 2) for f in (through_int4, plainly_rounded))
+    assert searched < 0.9 * plain
+
+
+def test_important_columns_get_smaller_errors():
+    rows, heavy = normal(1500, 96), np.arange(96) % 37 == 5
+    errors = (through_int4(rows, np.where(heavy, 100, 1).astype(np.float32)) - rows) ** 2
+    assert errors[:, heavy].mean() < 0.2 * errors[:, ~heavy].mean()
+
+
+@pytest.mark.filterwarnings("error")
+def test_awkward_groups_are_still_close():
+    noise, spike = normal(45), np.eye(45)[7]
+    rows = np.float32([0 * noise, 0 * noise - 3, noise + 5, noise - 5, spike, noise + 50 * spike])
+    rows = np.concatenate([rows, rows * 1e-3, rows * 1e4])
+    peaks = np.abs(rows).max(1, keepdims=True)
+    assert (np.abs(through_int4(rows) - rows) <= peaks / 15).all()
+    codes, scales = rounding.to_int8(rows)
+    assert (np.abs(codes * scales - rows) <= peaks / 250).all()
+
+
+def test_codes_do_not_depend_on_how_rows_are_cut():
+    rows, importance = normal(1100, 150), np.linspace(0.1, 9, 150, dtype=np.float32)
+    pieces = [through_int4(piece, importance) for piece in np.split(rows, [1, 420])]
+    np.testing.assert_array_equal(np.concatenate(pieces), through_int4(rows, importance))
+
+
+@pytest.mark.parametrize(
+    ("source", "reader"), [("attention_norm", "attention.v"), ("mlp.up", "mlp.down")]
+)
+def test_large_inputs_are_found_from_the_weights(source, reader, tmp_path, monkeypatch):
+    config, weights = random_llama(dim=64, ffn=128, layers=1)
+    weights[f"blocks.0.{source}.weight"][5::32] *= 30
+    if reader == "attention.v":
+        weights["blocks.0.attention.v.weight"][:, 5::32] /= 3
+        weights["blocks.0.attention.q.weight"] *= 0
+    source = open_checkpoint(write_folder(tmp_path / "m", config, weights))
+    name = f"blocks.0.{reader}.weight"
+
+    def error():
+        changed = weights | {name: dequantized(quantize_checkpoint(source, "int4"))[name]}
+        logits = [float64_logits(source.config, w) for w in (weights, changed)]
+        return np.mean((logits[0] - logits[1]) ** 2)
+
+    guessed = error()
+    monkeypatch.setattr(
+        quantizer, "column_importance", lambda c, n: np.ones(c.tensors[n].shape[1], np.float32)
+    )
+    assert guessed < 0.5 * error()
