@@ -1,7 +1,7 @@
 """Measures the time and memory of converting, and the memory of loading, a large checkpoint.
 
-    python benchmarks/conversion.py              # Llama 2 7B's size; needs 27 GB of disk
-    python benchmarks/conversion.py --layers=4   # 2.1 GB
+    python -m benchmarks.conversion              # Llama 2 7B's size; needs 27 GB of disk
+    python -m benchmarks.conversion --layers=4   # 2.1 GB
 
 It writes a synthetic two-shard checkpoint in Meta's format, which needs torch. Private memory is
 the peak of RssAnon, which leaves out mapped files and is reported by Linux only.
@@ -11,20 +11,18 @@ import argparse
 import dataclasses
 import json
 import os
-import re
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.measuring import ROOT, watch
 from jaxllama.checkpoint.matching import stored_name
 from jaxllama.checkpoint.meta import MODULES
 from jaxllama.config import ModelConfig
 from jaxllama.presets import PRESETS
 
-ROOT = Path(__file__).resolve().parent.parent
 TOKENIZER = ROOT / "tests/data/reference/meta-llama2/tokenizer.model"
 LOAD = """
 import sys, jax, jaxllama
@@ -59,15 +57,8 @@ def write_checkpoint(folder: Path, config: ModelConfig) -> None:
 def measure(*command: object) -> tuple[float, int]:
     """The seconds that a command and the following sync take, and its peak private bytes."""
     os.sync()
-    start, peak = time.perf_counter(), 0
-    with subprocess.Popen(list(map(str, command)), cwd=ROOT, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            if match := re.search(r"RssAnon:\s+(\d+) kB", status):
-                peak = max(peak, int(match[1]) * 1024)
-            time.sleep(0.01)
-    if process.returncode:
-        sys.exit(f"{command} failed with status {process.returncode}.")
+    start = time.perf_counter()
+    _, peak = watch(*command)
     os.sync()
     return time.perf_counter() - start, peak
 

@@ -32,7 +32,7 @@ lib.llama_log_set(_SILENCE, ctypes.c_void_p())
 
 
 def write_gguf(llm: LLM, path: Path) -> None:
-    """The weights of an unscaled-RoPE Llama in bfloat16, on one device. It has no tokenizer."""
+    """A Llama's bfloat16 weights, from one device, without its tokenizer or any RoPE scaling."""
     config = llm.config
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.context_length)
@@ -113,8 +113,14 @@ class LlamaCpp:
 
     def decode_rate(self, rows: int, context: int, tokens: int) -> float:
         logits = self.start(random_prompts(self._vocab, rows, context))
-        began = time.perf_counter()
+        return self.decode_from([int(x.argmax()) for x in logits], context, tokens)
+
+    def decode_from(self, firsts: list[int], context: int, tokens: int) -> float:
+        """The rate of greedy decoding after the first `context` tokens in the cache."""
+        for row in range(len(firsts)):
+            lib.llama_memory_seq_rm(lib.llama_get_memory(self._context), row, context, -1)
+        latest, began = firsts, time.perf_counter()
         for position in range(context, context + tokens - 1):
-            step = [(row, position, int(x.argmax())) for row, x in enumerate(logits)]
-            logits = self.feed(step, range(rows))
-        return rows * (tokens - 1) / (time.perf_counter() - began)
+            step = [(row, position, token) for row, token in enumerate(latest)]
+            latest = [int(x.argmax()) for x in self.feed(step, range(len(firsts)))]
+        return len(firsts) * (tokens - 1) / (time.perf_counter() - began)

@@ -21,31 +21,27 @@ from jaxllama.errors import Error, SettingError
 START_TIMEOUT_S = 120
 HEARTBEAT_TIMEOUT_S = 30
 _PATIENCE_MS = 2**31 - 1  # a process that dies is noticed by its heartbeat
+_LAUNCH_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 
 _turns = itertools.count()
 _posted: collections.deque[str] = collections.deque()
 
 
-def join(
-    coordinator_address: str | None, num_processes: int | None, process_id: int | None
-) -> None:
+def join(address: str | None, num_processes: int | None, process_id: int | None) -> None:
     """Starts `jax.distributed` from these settings, or else from a Slurm or Open MPI launch."""
-    given = [value is not None for value in (coordinator_address, num_processes, process_id)]
-    launched = any(
-        os.environ.get(name, "1") != "1"
-        for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
-    )
-    if count() > 1 or not (any(given) or launched):
+    given = [value is not None for value in (address, num_processes, process_id)]
+    slurm, mpi = (int(os.environ.get(name) or 1) > 1 for name in _LAUNCH_SIZES)
+    if count() > 1 or not (any(given) or slurm or mpi):
         return
-    if not (all(given) or launched):
+    if not (all(given) or slurm or mpi):
         raise SettingError(
-            "Give --coordinator_address, --num_processes and --process_id together, or none of "
-            "them under srun or mpirun."
+            "Give --coordinator_address, --num_processes and --process_id together, or start the "
+            "processes with srun or mpirun."
         )
-    if coordinator_address is not None and not re.fullmatch(r"\S+:\d{1,5}", coordinator_address):
+    if address is not None and not re.fullmatch(r"\S+:\d{1,5}", address):
         raise SettingError(
-            f"--coordinator_address={coordinator_address} must be process 0's host and a free "
-            "port, as in node1:7777."
+            f"--coordinator_address={address} must be process 0's host and a free port, as in "
+            "node1:7777."
         )
     if all(given) and process_id not in range(num_processes or 0):
         raise SettingError(
@@ -54,10 +50,20 @@ def join(
         )
     import jax
 
+    extra: dict[str, Any] = {}
+    if all(given):
+        extra["cluster_detection_method"] = "deactivate"
+    elif mpi:  # JAX does not recognise Open MPI 5
+        num_processes, process_id, extra["local_device_ids"] = (
+            int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("SIZE", "RANK", "LOCAL_RANK")
+        )
+    if address and address.startswith(("127.", "localhost:", "[::1]")):
+        extra["coordinator_bind_address"] = address  # by default, it listens to every network
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     try:
         jax.distributed.initialize(
-            coordinator_address, num_processes, process_id,
-            initialization_timeout=START_TIMEOUT_S, heartbeat_timeout_seconds=HEARTBEAT_TIMEOUT_S,
+            address, num_processes, process_id, initialization_timeout=START_TIMEOUT_S,
+            heartbeat_timeout_seconds=HEARTBEAT_TIMEOUT_S, **extra,
         )  # fmt: skip
     except (RuntimeError, ValueError) as e:
         raise Error(

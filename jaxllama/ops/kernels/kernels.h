@@ -64,6 +64,14 @@ namespace avx512 { extern const Variant kVariant; }
 namespace avx512_vnni { extern const Variant kVariant; }
 namespace avx512_bf16 { extern const Variant kVariant; }
 
+struct NamedVariant {
+  const char* name;
+  const Variant* variant;
+};
+
+// Best first.
+const std::vector<NamedVariant>& SupportedVariants();
+
 // Copies to `out` the weights of the best `top_k` scores, and of those only the fewest that hold
 // `top_p` of their mass. The rest become zero. Ties go to the lower index.
 void KeepBest(const float* scores, const float* weights, int64_t size, int64_t top_k, float top_p,

@@ -1,4 +1,4 @@
-// The Python module: XLA handlers over the kernels, and the variants that this processor can run.
+// The Python module: XLA handlers over the kernels.
 
 #include <Python.h>
 
@@ -15,34 +15,8 @@ namespace ffi = xla::ffi;
 using Floats = ffi::Buffer<ffi::F32>;
 using Ints = ffi::Buffer<ffi::S32>;
 
-struct NamedVariant {
-  const char* name;
-  const Variant* variant;
-};
-
-// Best first.
-const std::vector<NamedVariant>& Supported() {
-  static const auto supported = [] {
-    std::vector<NamedVariant> list;
-#if defined(__x86_64__)
-#define HAS __builtin_cpu_supports
-    const bool has_avx2 = HAS("avx2") && HAS("fma");
-    const bool has_avx512 = has_avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") &&
-                            HAS("avx512vl");
-    const bool has_vnni = has_avx512 && HAS("avx512vnni");
-    if (has_vnni && HAS("avx512bf16")) list.push_back({"avx512_bf16", &avx512_bf16::kVariant});
-    if (has_vnni) list.push_back({"avx512_vnni", &avx512_vnni::kVariant});
-    if (has_avx512) list.push_back({"avx512", &avx512::kVariant});
-    if (has_avx2) list.push_back({"avx2", &avx2::kVariant});
-#endif
-    list.push_back({"portable", &portable::kVariant});
-    return list;
-  }();
-  return supported;
-}
-
 const Variant& Find(std::string_view name) {
-  for (const NamedVariant& entry : Supported()) {
+  for (const NamedVariant& entry : SupportedVariants()) {
     if (name == entry.name) return *entry.variant;
   }
   return portable::kVariant;
@@ -192,9 +166,9 @@ PyObject* Handlers(PyObject*, PyObject*) {
 }
 
 PyObject* Variants(PyObject*, PyObject*) {
-  PyObject* names = PyTuple_New(Supported().size());
-  for (size_t i = 0; names && i < Supported().size(); ++i) {
-    PyTuple_SetItem(names, i, PyUnicode_FromString(Supported()[i].name));
+  PyObject* names = PyTuple_New(SupportedVariants().size());
+  for (size_t i = 0; names && i < SupportedVariants().size(); ++i) {
+    PyTuple_SetItem(names, i, PyUnicode_FromString(SupportedVariants()[i].name));
   }
   return names;
 }

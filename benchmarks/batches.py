@@ -1,0 +1,57 @@
+"""Many rows at once, in generated tokens per second."""
+
+import numpy as np
+
+from benchmarks.measuring import Bench, report, timed
+from benchmarks.one_row import both, load
+from benchmarks.transformers_peer import Transformers
+from jaxllama.cli.bench import SHORT_PROMPT, decode_rate, random_prompts
+
+SLOTS = 8
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+def steady(bench: Bench) -> None:
+    transformers, shape = Transformers(bench.model, bench.threads), (SLOTS, SHORT_PROMPT, 32)
+    with both(bench, "bfloat16", SLOTS) as (llm, peer):
+        rates = bench.take_turns(
+            {
+                "ours": lambda: decode_rate(llm, *shape, temperature=0),
+                "llama.cpp": lambda: peer.decode_rate(*shape),
+                "transformers": lambda: transformers.decode_rate(*shape),
+            }
+        )
+    for name, target in (("transformers", "≥ 2.5"), ("llama.cpp", "≥ 1")):
+        report(f"Decode at batch {SLOTS}", rates["ours"], name, rates[name], target)
+
+
+def ragged(bench: Bench, count: int = 64) -> None:
+    """One run each: the peer's takes many minutes."""
+    rng, peer = np.random.default_rng(0), Transformers(bench.model, bench.threads)
+    lengths, limits = (rng.integers(16, most + 1, count).tolist() for most in (512, 256))
+    with load(bench, max_batch_size=SLOTS) as llm:
+        vocab = llm.config.vocab_size
+        llm.generate([random_prompts(vocab, 1, n)[0] for n in (16, 200)], max_gen_len=2)
+        prompts = [random_prompts(vocab, 1, length)[0] for length in lengths]
+        rows = [{"prompt": p, "max_gen_len": n} for p, n in zip(prompts, limits, strict=True)]
+        ours = timed(lambda: llm.generate(rows, **GREEDY))
+    groups = [slice(i, i + SLOTS) for i in range(0, count, SLOTS)]
+    theirs = timed(lambda: [peer.generate(prompts[g], max(limits[g])) for g in groups])
+    tokens = sum(limits)
+    report(f"{count} ragged prompts", tokens / ours, "transformers", tokens / theirs, "≥ 3")
+
+
+def shared_prefix(bench: Bench, count: int = 32) -> None:
+    """One run each, with prompts that no earlier run has cached."""
+    with load(bench, max_batch_size=SLOTS) as llm:
+
+        def rate(count: int, prefixes: int) -> float:
+            starts = random_prompts(llm.config.vocab_size, prefixes, 512)
+            ends = random_prompts(llm.config.vocab_size, count, 16)
+            prompts = [starts[i % prefixes] + end for i, end in enumerate(ends)]
+            return count * 8 / timed(lambda: llm.generate(prompts, max_gen_len=8, **GREEDY))
+
+        rate(2, 1)
+        report(
+            f"{count} prompts sharing 512", rate(count, 1), "no sharing", rate(count, count), "≥ 4"
+        )

@@ -1,0 +1,52 @@
+"""jaxllama beside llama.cpp and transformers, on the CPU. Prints a Markdown table.
+
+python -m benchmarks.peers                # every part
+python -m benchmarks.peers int4 lookup    # some
+"""
+
+import argparse
+import functools
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import batches, one_row, processes, speculation
+from benchmarks.measuring import Bench
+from jaxllama.ops.cpu import thread_count
+
+PARTS: dict[str, Callable[[Bench], None]] = {
+    **{
+        kind: functools.partial(one_row.against_llama_cpp, kind=kind) for kind in one_row.PEER_KINDS
+    },
+    "1b": one_row.larger_shape,
+    "settings": one_row.settings,
+    "start": processes.start_up,
+    "batch": batches.steady,
+    "ragged": batches.ragged,
+    "prefix": batches.shared_prefix,
+    "many": processes.many_prompts,
+    "lookup": speculation.lookup,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - PARTS.keys():
+        parser.error(f"There is no part {min(unknown)}. Use {', '.join(PARTS)}.")
+    print(
+        "| Measure | jaxllama | Against | Its figure | Ratio | Target |\n|---|---|---|---|---|---|"
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(arguments.model, thread_count(), arguments.repeats, Path(scratch))
+        for name in arguments.parts or PARTS:
+            PARTS[name](bench)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Whole processes: the time to a first token, peak memory, and a long file of prompts."""
+
+import json
+import sys
+import time
+
+import numpy as np
+
+from benchmarks.measuring import ROOT, Bench, report, watch
+from jaxllama.checkpoint import read_config
+
+PROMPT = "The capital of France is"
+# Each prints the time of its first token.
+_OURS = """
+import sys, time, jaxllama
+llm = jaxllama.load(sys.argv[1], dtype="bfloat16", max_seq_len=2048, max_batch_size=1)
+stream = llm.stream(sys.argv[2], temperature=0, max_gen_len=int(sys.argv[3]), ignore_eos=True)
+next(stream)
+print(time.time())
+list(stream)
+"""
+_TRANSFORMERS = """
+import sys, time, transformers
+transformers.logging.disable_progress_bar()
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="bfloat16")
+model.generate(**tokenizer(sys.argv[2], return_tensors="pt"), max_new_tokens=1, do_sample=False)
+print(time.time())
+"""
+_COUNTING = """
+import contextlib, sys, time, jax
+from jaxllama.cli import main
+compiles = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda name, *_, **__: name.endswith("backend_compile_duration") and compiles.append(name))
+began = time.perf_counter()
+with contextlib.suppress(SystemExit), contextlib.redirect_stderr(None):
+    main(sys.argv[1:])
+print(time.perf_counter() - began, len(compiles))
+"""
+
+
+def start_up(bench: Bench) -> None:
+    def first_token_s(program: str) -> float:
+        began = time.time()
+        return float(watch(sys.executable, "-c", program, bench.model, PROMPT, 1)[0]) - began
+
+    seconds = bench.take_turns(
+        {"ours": lambda: first_token_s(_OURS), "peer": lambda: first_token_s(_TRANSFORMERS)}
+    )
+    report("Start to first token, s", seconds["ours"], "transformers", seconds["peer"], "≤ 1")
+
+    _, peak = watch(sys.executable, "-c", _OURS, bench.model, PROMPT * 100, 64)
+    config = read_config(bench.model)
+    cache = 2048 * 2 * config.n_layers * config.n_kv_heads * config.head_dim
+    allowed = 1.3 * 2 * (config.n_params + cache) + 700e6
+    report(
+        "Peak private memory, GB", peak / 1e9, "1.3 × (weights + cache) + 0.7", allowed / 1e9, "≤ 1"
+    )
+
+
+def many_prompts(bench: Bench) -> None:
+    source, target = bench.scratch / "in.jsonl", bench.scratch / "out.jsonl"
+
+    def run(count: int) -> tuple[float, ...]:
+        rng = np.random.default_rng(0)
+        prompts = (rng.integers(3, 500, rng.integers(4, 60)).tolist() for _ in range(count))
+        source.write_text("".join(json.dumps({"prompt": ids}) + "\n" for ids in prompts))
+        output, peak = watch(
+            sys.executable, "-c", _COUNTING, "generate", f"--prompts_file={source}",
+            f"--output_file={target}", "--overwrite", "--max_gen_len=8", "--max_seq_len=256",
+            f"--model={ROOT / 'tests/data/reference/meta-llama2'}",
+        )  # fmt: skip
+        assert len(target.read_text().splitlines()) == count
+        return *map(float, output.split()), peak / 1e9
+
+    run(20)  # fills the compilation cache
+    rows = zip(
+        ("s", "compilations", "GB"), run(10_000), run(1_000), ("≤ 11", "≤ 1", "≤ 1.2"), strict=True
+    )
+    for unit, many, few, goal in rows:
+        report(f"10,000 prompts, tiny model, {unit}", many, "1,000", few, goal)

@@ -1,0 +1,76 @@
+// Runs every kernel on odd shapes, with each array in a heap block of exactly its size, for
+// AddressSanitizer to watch. test_kernels.py checks their results.
+
+#include <cstdio>
+#include <numeric>
+
+#include "kernels.h"
+
+using namespace jaxllama;
+
+namespace {
+
+int64_t Bytes(Type type) { return type == Type::kF32 ? 4 : 2; }
+
+void RunMatmuls(const Variant& variant, Type type, int64_t tokens, int64_t rows, int64_t depth) {
+  std::vector<float> x(tokens * depth, 1), out(tokens * rows);
+  if (tokens > 2) std::fill_n(x.data() + depth, depth, 0.f);
+  std::vector<uint8_t> weights(rows * depth * Bytes(type));
+  variant.matmul({x.data(), tokens, depth, type, {{weights.data(), out.data(), rows}}});
+
+  rows = RoundUp(rows, 16), depth = RoundUp(depth, 32);
+  for (int bits : {4, 8}) {
+    std::vector<float> x(tokens * depth, 1), out(tokens * rows);
+    std::vector<uint8_t> codes(rows * depth * bits / 8), zeros(rows * depth / 32);
+    std::vector<F16> scales(zeros.size());
+    const Matrix matrix{codes.data(), out.data(), rows, scales.data(), zeros.data()};
+    variant.quantized_matmul({x.data(), tokens, depth, type, {matrix}}, bits);
+  }
+}
+
+void RunAttention(const Variant& variant, Type type, int32_t width, int64_t heads, int64_t kv_heads,
+                  int64_t dim, int32_t held) {
+  const int64_t batch = 2, pages = CeilDiv(held + width, 16);
+  std::vector<float> q(batch * width * heads * dim, 1), out(q.size());
+  std::vector<float> fresh(batch * width * kv_heads * dim, 1);
+  std::vector<uint8_t> keys(batch * pages * 16 * kv_heads * dim * Bytes(type)), values(keys.size());
+  std::vector<int32_t> table(batch * pages), start = {0, held}, count = {width / 2, width};
+  std::iota(table.begin(), table.end(), 0);
+  variant.attention({q.data(), fresh.data(), fresh.data(), keys.data(), values.data(), table.data(),
+                     start.data(), count.data(), out.data(), batch, width, heads, kv_heads, dim, 16,
+                     pages, type});
+}
+
+}  // namespace
+
+// With an argument, it makes a kernel overrun a block, to show that this would be noticed.
+int main(int argc, char**) {
+  SetThreadCount(2);
+  if (argc > 1) {
+    std::vector<float> x(40, 1), weights(3 * 40 - 1), out(3);
+    portable::kVariant.matmul({x.data(), 1, 40, Type::kF32, {{weights.data(), out.data(), 3}}});
+  }
+  for (const NamedVariant& entry : SupportedVariants()) {
+    for (Type type : {Type::kF32, Type::kBf16, Type::kF16}) {
+      for (int64_t tokens : {1, 3, 8, 9, 21, 50}) {
+        for (int64_t rows : {1, 17, 67}) {
+          for (int64_t depth : {1, 7, 34, 257}) RunMatmuls(*entry.variant, type, tokens, rows, depth);
+        }
+      }
+      for (int32_t width : {1, 3, 9, 50}) {
+        for (int32_t held : {0, 15, 78}) {
+          for (int64_t dim : {2, 22, 70}) RunAttention(*entry.variant, type, width, 10, 2, dim, held);
+        }
+      }
+    }
+    std::puts(entry.name);
+  }
+  for (int64_t size : {1, 7, 203}) {
+    std::vector<float> scores(size), weights(size, 1), out(size);
+    for (int64_t top_k : {0, 1, 5, 999}) {
+      for (float top_p : {0.f, 0.7f, 1.f}) {
+        KeepBest(scores.data(), weights.data(), size, top_k, top_p, out.data());
+      }
+    }
+  }
+}

@@ -1,0 +1,152 @@
+"""Two real processes on the loopback address, with two devices each."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from support import REFERENCE, ROOT, TINY, load
+
+import jaxllama
+from convert import convert
+from jaxllama import hosts
+
+PATIENCE_S = 240
+PROMPTS = ["Once upon a time", "A", "The quick brown fox"]
+
+
+@contextlib.contextmanager
+def two_processes(tmp_path, *flags, own=((), ()), command="generate", launcher=None):
+    """Each works in a folder of its own, as if on another host."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    env = os.environ | {
+        "XLA_FLAGS": "--xla_force_host_platform_device_count=2",
+        "JAX_PLATFORMS": "cpu",
+        "JAXLLAMA_NUM_THREADS": "1",
+        "PYTHONPATH": str(ROOT),
+    }
+    base = [sys.executable, "-m", "jaxllama", command, f"--coordinator_address={address}"]
+    base += [f"--model={TINY}", "--dtype=float32", "--max_seq_len=256", "--ignore_eos"]
+    processes = []
+    try:
+        for i in range(2):
+            (tmp_path / str(i)).mkdir(exist_ok=True)
+            place = [] if launcher else ["--num_processes=2", f"--process_id={i}"]
+            processes.append(
+                subprocess.Popen(
+                    [*base, *place, *flags, *own[i]], cwd=tmp_path / str(i), text=True,
+                    env=env | (launcher(i) if launcher else {}),
+                    stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE,
+                )
+            )  # fmt: skip
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+
+
+def finish(processes, typed=""):
+    """Each process's status, output and errors."""
+    streams = [
+        p.communicate(text, PATIENCE_S) for p, text in zip(processes, (typed, ""), strict=True)
+    ]
+    return [(p.returncode, *out) for p, out in zip(processes, streams, strict=True)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mesh", "converted"),
+    [
+        *((m, c) for m in ("tensor=4", "stage=2,tensor=2") for c in (False, True)),
+        ("data=2,tensor=2", False),
+    ],
+)
+def test_they_give_one_processs_tokens_and_only_the_first_does_io(tmp_path, mesh, converted):
+    model = convert(TINY, tmp_path / "converted") if converted else TINY
+    (tmp_path / "0").mkdir()
+    (tmp_path / "0" / "in.txt").write_text("\n".join(PROMPTS))
+    files = ["--prompts_file=in.txt", "--output_file=out.jsonl", "--resume"]
+    flags = [f"--model={model}", f"--mesh={mesh}", "--max_gen_len=12", *files]
+    with two_processes(tmp_path, *flags) as processes:
+        first, second = finish(processes)
+    assert first[:2] == (0, ""), first[2]
+    assert second == (0, "", "")
+    assert not list((tmp_path / "1").iterdir())
+
+    records = [json.loads(line) for line in (tmp_path / "0" / "out.jsonl").read_text().splitlines()]
+    assert len(records) == len(PROMPTS)
+    llm = load()
+    for record in records:  # no seed was given, so the processes had to agree on one
+        options = {"seed": record["seed"], "max_gen_len": 12, "ignore_eos": True}
+        assert record["tokens"] == llm.generate(PROMPTS[record["index"]], **options).tokens
+
+
+def slurm(rank):
+    job = {"JOB_ID": 1, "STEP_NODELIST": "127.0.0.1", "NTASKS": 2, "STEP_NUM_TASKS": 2}
+    return {f"SLURM_{k}": str(v) for k, v in (job | {"PROCID": rank, "LOCALID": rank}).items()}
+
+
+def open_mpi(rank):
+    world = {"SIZE": 2, "RANK": rank, "LOCAL_RANK": rank}
+    return {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in world.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", [slurm, open_mpi])
+def test_a_launcher_numbers_them_and_the_first_reads_the_conversation(tmp_path, launcher):
+    flags = ["--temperature=0", "--max_gen_len=8"]
+    with two_processes(tmp_path, *flags, command="chat", launcher=launcher) as processes:
+        first, second = finish(processes, "Hello\n")
+    turns = [{"role": "user", "content": "Hello"}]
+    expected = load().chat(turns, temperature=0, max_gen_len=8, ignore_eos=True).text
+    assert (first[:2], second[:2]) == ((0, expected + "\n"), (0, "")), first[2]
+    assert "data=2,stage=1,tensor=2" in first[2]  # by default, no tensor axis crosses hosts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("both", "second_only", "message"),
+    [
+        ([], [f"--model={REFERENCE / 'meta-llama1'}"], "differ in n_heads"),
+        ([], ["--temperature=0.5"], "differ in --temperature"),
+        (["--mesh=tensor=2"], [], "leaves process 1 with no device"),
+    ],
+)
+def test_a_disagreement_is_an_error_in_both(tmp_path, both, second_only, message):
+    with two_processes(tmp_path, "--prompt=A", *both, own=((), second_only)) as processes:
+        for status, out, errors in finish(processes):
+            assert (status, out) == (1, "")
+            assert message in errors
+            assert "Traceback" not in errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_one_dies_the_other_exits_with_a_message(tmp_path, victim):
+    flags = ["--prompt=A", "--num_samples=9999", "--max_gen_len=20", "--mesh=tensor=4"]
+    with two_processes(tmp_path, *flags) as processes:
+        assert processes[0].stdout.read(1)
+        processes[victim].kill()
+        survivor = processes[1 - victim]
+        _, errors = survivor.communicate(timeout=2 * hosts.HEARTBEAT_TIMEOUT_S)
+    assert survivor.returncode != 0
+    assert "Lost contact with another process" in errors or "distributed service" in errors
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (("127.0.0.1:1", None, 0), "together"),
+        (("127.0.0.1", 2, 0), "port"),
+        (("127.0.0.1:1", 2, 2), "less than --num_processes=2"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_connection(settings, message):
+    with pytest.raises(jaxllama.Error, match=message):
+        hosts.join(*settings)
