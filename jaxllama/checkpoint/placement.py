@@ -24,13 +24,14 @@ def place(checkpoint: Checkpoint, backend: Backend) -> dict[str, Any]:
     """Every parameter of the model, padded, cast and sharded."""
     arena, placed = _Arena(backend.on_cpu), {}
     for name, slot in sharding.slots(checkpoint.config, backend.mesh).items():
-        tensors = [checkpoint.tensors[stored] if stored else None for stored in slot.stored]
+        tensors: list[Any] = [checkpoint.tensors[n] if n else None for n in slot.stored]
         kinds = {getattr(tensor, "bits", None) for tensor in tensors if tensor is not None}
         if len(kinds) > 1:
             raise CheckpointError(
                 f"{' and '.join(filter(None, slot.stored))} are quantised differently, so stages "
                 "cannot share a program. Use a mesh without 'stage'."
             )
+        read: Callable[[int, int], Any]
         if kinds == {None}:
             read = functools.partial(_read_floats, slot, tensors, dtype_of(slot, backend), arena)
         else:

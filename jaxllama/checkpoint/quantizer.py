@@ -63,8 +63,8 @@ def quantize_checkpoint(checkpoint: Checkpoint, quantize: str | None) -> Checkpo
             _Part(functools.partial(matrix, name), i, *layout)
             for i, layout in enumerate(_layouts(shape, bits))
         )
-        grouping = (*zeros, np.arange(shape[1], dtype=np.int32) // GROUP) if zeros else ()
-        tensors[name] = QuantizedTensor(codes, scales, *grouping)
+        groups = np.arange(shape[1], dtype=np.int32) // GROUP if zeros else None
+        tensors[name] = QuantizedTensor(codes, scales, zeros[0] if zeros else None, groups)
     return dataclasses.replace(checkpoint, tensors=tensors)
 
 

@@ -1,4 +1,4 @@
-"""Small float, GPTQ and AWQ folders, and a float64 model to compare with. No jaxllama reads here."""
+"""Small float, GPTQ and AWQ folders, and a float64 model to compare with."""
 
 import json
 import shutil
