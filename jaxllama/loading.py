@@ -21,6 +21,9 @@ from jaxllama.llm import LLM
 from jaxllama.mesh import make_mesh
 from jaxllama.model import PAGE_SIZE, token_bytes
 from jaxllama.sharding import stage_layers
+from jaxllama.training.adapter import Adapter
+from jaxllama.training.attaching import attach
+from jaxllama.training.peft_reader import read_adapter
 from jaxllama.weights import Weights, open_draft, open_weights
 
 DEFAULT_CONTEXT = 8192
@@ -35,9 +38,13 @@ class Prepared:
     weights: Weights
     draft: Weights | Lookup | None
     max_batch_size: int
+    adapter: Adapter | None
+    source: str
 
     def load(self) -> LLM:
         reader, model, draft = self.reader, self.weights.place(self.backend), self.draft
+        if self.adapter:
+            attach(model, self.adapter)
         guesser = (
             draft.place(_backend_for(draft, self.backend)) if isinstance(draft, Weights) else draft
         )
@@ -71,6 +78,7 @@ def prepare(
     mesh: str | Mesh | None = None,
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
+    adapter: PathLike | None = None,
     draft: PathLike | None = None,
     max_seq_len: int | None = None,
     max_batch_size: int | None = None,
@@ -89,7 +97,8 @@ def prepare(
     )
     hosts.agree(
         mesh=dict(mesh.shape) if isinstance(mesh, Mesh) else mesh, dtype=ops.parse_dtype(dtype),
-        quantize=quantize, draft=draft is None, random_weights=random_weights, **sizes,
+        quantize=quantize, adapter=adapter is None, draft=draft is None,
+        random_weights=random_weights, **sizes,
     )  # fmt: skip
     devices = make_mesh(mesh)
     parsed_dtype = ops.parse_dtype(dtype) or ops.default_dtype(devices)
@@ -97,6 +106,7 @@ def prepare(
 
     weights = open_weights(source, tokenizer, quantize, random_weights, revision, cache_dir)
     config, guesser = weights.config, _open_draft(draft, weights, quantize, cache_dir)
+    lora = None if adapter is None else read_adapter(adapter, config)
     if max_seq_len is None:
         max_seq_len = min(config.context_length, DEFAULT_CONTEXT)
     elif max_seq_len > config.context_length:
@@ -121,7 +131,7 @@ def prepare(
         max_seq_len = min(max_seq_len, max(1, cache_tokens // backend.replicas))
     reader = PromptReader(config, weights.tokenizer, max_seq_len, cache_tokens, backend.replicas)
     rows = max_batch_size or backend.batch_sizes[-1] * backend.replicas
-    return Prepared(reader, backend, weights, guesser, rows)
+    return Prepared(reader, backend, weights, guesser, rows, lora, os.fspath(source))
 
 
 def load(
@@ -131,6 +141,7 @@ def load(
     mesh: str | Mesh | None = None,
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
+    adapter: PathLike | None = None,
     draft: PathLike | None = None,
     max_seq_len: int | None = None,
     max_batch_size: int | None = None,
@@ -148,6 +159,7 @@ def load(
         dtype: "bfloat16" (the default where the hardware has it), "float16" or "float32".
         quantize: "int8" or "int4" rounds the matrices as they load. A folder that is already
             quantised needs no such argument.
+        adapter: a PEFT LoRA folder. It stays apart from the base, which may be quantised.
         draft: for speculative decoding, a smaller model with the same vocabulary, or "lookup".
         max_seq_len: the longest row. By default, the model's context up to 8,192.
         max_batch_size: how many rows decode at once. By default 8 for each replica on CPUs, and

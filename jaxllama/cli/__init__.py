@@ -11,6 +11,7 @@ from jaxllama.cli.running import report, run
 COMMANDS = {
     "generate": "Continues a prompt, or a file of prompts.",
     "chat": "Holds a conversation.",
+    "finetune": "Trains a LoRA adapter on a file of examples.",
     "bench": "Times prefill and decode.",
     "plan": "Lists the meshes on which a model fits.",
     "ngrams": "Builds an n-gram store for superposed decoding.",

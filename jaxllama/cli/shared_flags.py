@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # These may be spelled differently on each host.
 _PATHS = (
     *("model", "ckpt_dir", "tokenizer_path", "draft", "cache_dir", "coordinator_address"),
-    *("prompts_file", "output_file", "ngrams", "profile_dir"),
+    *("prompts_file", "output_file", "ngrams", "profile_dir", "adapter"),
 )
 
 
@@ -40,11 +40,10 @@ def define_model_flags(flags: FlagValues) -> None:
     add.string("model", None, "A Meta, Hugging Face or converted folder, a hub id, or a preset.")
     add.alias("ckpt_dir", "model")
     add.string("tokenizer_path", None, "By default, the one in the model's folder or its parent.")
-    add.string(
-        "mesh", None, "Such as data=2,stage=2,tensor=2. By default, over all devices."
-    )
+    add.string("mesh", None, "Such as data=2,stage=2,tensor=2. By default, over all devices.")
     add.string("dtype", None, "bfloat16 (the default where supported), float16 or float32.")
     add.string("quantize", None, "int8 or int4: rounds the matrices as they load.")
+    add.string("adapter", None, "A PEFT LoRA folder, such as finetune writes.")
     add.string("draft", None, "For speculative decoding: a smaller model, or lookup.")
     add.integer("max_seq_len", None, "The longest row. By default, the context up to 8,192.")
     add.integer("max_batch_size", None, "Rows decoded at once: 8 on a CPU and 32 on a GPU.")
@@ -74,9 +73,10 @@ def prepare_model(flags: FlagValues, **defaults: Any) -> "Prepared":
         raise SettingError("--model is required: a folder, a hub id, or a preset such as 7B.")
     from jaxllama.loading import prepare
 
-    names = """mesh dtype quantize draft max_seq_len max_batch_size cache_tokens random_weights
-        revision cache_dir"""
-    given = {name: flags[name].value for name in names.split() if flags[name].value is not None}
+    names = """mesh dtype quantize adapter draft max_seq_len max_batch_size cache_tokens
+        random_weights revision cache_dir"""
+    values = {name: flags[name].value for name in names.split() if name in flags}
+    given = {name: value for name, value in values.items() if value is not None}
     settings: dict[str, Any] = defaults | given
     return prepare(flags.model, tokenizer=flags.tokenizer_path, **settings)
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -13,6 +14,7 @@ from jaxllama.config import ModelConfig
 from jaxllama.model.block import Block, Stream
 from jaxllama.model.cache import Pool
 from jaxllama.model.linear import Embed, Unembed
+from jaxllama.model.lora import Adaptable, Patch
 from jaxllama.model.module import Module, Scope, on_mesh
 from jaxllama.model.norm import Norm
 from jaxllama.model.pipeline import run_pipeline
@@ -21,6 +23,8 @@ from jaxllama.ops import Backend, Span
 from jaxllama.ops.quantized import Quantized
 
 Hooks = Mapping[int, Callable[[Array], Array]]  # by the index of the block whose output it replaces
+
+_run_checkpointed = jax.checkpoint(Block.run)
 
 
 class Transformer(Module):
@@ -40,12 +44,45 @@ class Transformer(Module):
         self.norm = Norm(scope / "norm")
         if not config.tied:
             self.unembed = Unembed(scope / "unembed")
+        self.tied_patch: Patch | None = nnx.data(None)  # an adapter changes each side alone
+        self.dropout_rate: nnx.Variable | None = nnx.data(None)  # the adapter's
 
     def __getattr__(self, name: str) -> Any:
         # A tied output is a view, so the matrix is one leaf and gets one whole gradient.
         if name == "unembed":
-            return Unembed(Scope(self.config, self.backend, {"weight": self.embed.weight}))
+            view = Unembed(Scope(self.config, self.backend, {"weight": self.embed.weight}))
+            view.patch = self.tied_patch
+            return view
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+    def adaptable(self) -> dict[str, Adaptable]:
+        """Every module with a weight, by its path."""
+        modules = ((".".join(map(str, path)), module) for path, module in nnx.iter_modules(self))
+        found = {path: module for path, module in modules if isinstance(module, Adaptable)}
+        return found | {"unembed": self.unembed}
+
+    def patches(self) -> dict[str, Patch]:
+        return {path: m.patch for path, m in self.adaptable().items() if m.patch is not None}
+
+    def set_patches(self, patches: Mapping[str, Patch], dropout_rate: Array | None) -> None:
+        """Replaces the adapter."""
+        for path, module in self.adaptable().items():
+            module.patch = patches.get(path)
+        self.tied_patch = patches.get("unembed") if self.config.tied else None
+        self.dropout_rate = None if dropout_rate is None else nnx.Variable(dropout_rate)
+
+    def copy(self) -> "Transformer":
+        """New modules and variables over the same arrays."""
+        return jax.tree.map(lambda leaf: leaf, self)
+
+    def with_dropout(self, key: Array) -> "Transformer":
+        """A copy for one training step, whose adapter drops inputs as `key` decides."""
+        model = self.copy()
+        if model.dropout_rate is not None:
+            patches = model.patches().values()
+            for patch, own in zip(patches, jax.random.split(key, len(patches)), strict=True):
+                patch.dropout = own, model.dropout_rate[...]
+        return model
 
     def run(
         self,
@@ -53,27 +90,30 @@ class Transformer(Module):
         pool: Pool | None = None,
         span: Span | None = None,
         hooks: Hooks | None = None,
+        checkpointed: bool = False,
     ) -> tuple[list[Stream], Pool | None]:
         """Inside `shard_map`: from embeddings, the stream before each block and after the last.
 
         With a pool, the rows continue where `span` says. Without, they start at position 0.
+        A gradient computes each `checkpointed` block again, and keeps only its input meanwhile.
         """
+        run_block = _run_checkpointed if checkpointed else Block.run
+        stage = functools.partial(self._run_stage, run_block, hooks or {})
         if len(self._stages) == 1:
-            outputs, pool = self._run_stage(hooks or {}, x, pool, span)
+            outputs, pool = stage(x, pool, span)
         else:
-            stage = functools.partial(self._run_stage, hooks or {})
             outputs, pool = run_pipeline(stage, self._stages, x, pool, span)
         return [x, *outputs], pool
 
     def _run_stage(
-        self, hooks: Hooks, x: Stream, pool: Pool | None, span: Span | None
+        self, run_block: Callable, hooks: Hooks, x: Stream, pool: Pool | None, span: Span | None
     ) -> tuple[list[Stream], Pool | None]:
         """This device's blocks, and the output of each."""
         width = x.shape[1]
         rotate = rotation(self.config, span.positions(width) if span else jnp.arange(width)[None])
         outputs, caches = [], []
         for j, block in enumerate(self.blocks):
-            x, cache = block.run(x, rotate, pool[j] if pool else None, span)
+            x, cache = run_block(block, x, rotate, pool[j] if pool else None, span)
             for stage, layers in enumerate(self._stages):
                 if j < len(layers) and layers[j] in hooks:
                     x = jnp.where(sharding.shard_index("layers") == stage, hooks[layers[j]](x), x)

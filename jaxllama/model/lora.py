@@ -1,0 +1,113 @@
+"""What an adapter does to one module: it adds a low-rank product, or replaces a tensor."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxllama import ops, sharding
+from jaxllama.model.module import Module, Scope
+
+
+class Patch(Module):
+    """Adds `scale * b @ a` to the weight. `a` is split like its columns and `b` like its rows, so
+    the product joins the weight's own all-reduce. All three are float32, whatever the model is.
+
+    `weight` and `bias` stand in for the module's, which stay as they are. Any part may be None.
+    """
+
+    def __init__(self, scope: Scope, ranks: tuple[int, ...]) -> None:
+        super().__init__(scope)
+        self.ranks = ranks  # for each stage; they are padded with zeros to the largest
+        self.a, self.b, self.scale = scope.get("a"), scope.get("b"), scope.get("scale")
+        self.weight, self.bias = scope.get("weight"), scope.get("bias")
+        self.dropout: tuple[Array, Array] | None = nnx.data(None)  # a key and a rate
+
+    def narrow(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch rank"]:
+        if self.dropout is not None:
+            key, rate = self.dropout
+            # Devices that hold the same input must drop the same features.
+            for axis in ("batch", "layers", self.a.axes[1]):
+                if sharding.RULES[axis]:
+                    key = jax.random.fold_in(key, sharding.shard_index(axis))
+            x = jnp.where(jax.random.uniform(key, x.shape) < rate, 0, x / (1 - rate))
+        return self.multiply(x, [self.factor(self.a)])[0]
+
+    def look_up(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch rank"]:
+        return jnp.moveaxis(jnp.take(self.factor(self.a), ids, axis=1, mode="clip"), 0, -1)
+
+    def widen(self, narrow: Float[Array, "*batch rank"]) -> Float[Array, "*batch out"]:
+        return self.multiply(narrow * self.scale[...], [self.factor(self.b)])[0]
+
+    def multiply(self, x: Array, factors: Sequence[Array]) -> list[Array]:
+        return ops.matmul(dataclasses.replace(self.backend, dtype=np.dtype("float32")), x, factors)
+
+    def factor(self, variable: nnx.Variable) -> Array:
+        value, splits = (
+            variable[...],
+            sharding.splits(self.config, self.backend.mesh.shape["tensor"]),
+        )
+        for dim, axis in enumerate(variable.axes):
+            if sharding.RULES[axis]:
+                value = _as_if_whole(value, dim, axis, splits[axis])
+        return value
+
+
+class Adaptable(Module):
+    """A module with a weight."""
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scope)
+        self.weight = scope.get("weight")
+        self.bias = scope.get("bias")
+        self.patch: Patch | None = nnx.data(None)
+
+    def tensor(self, name: str) -> Any:
+        """The value of "weight" or "bias" that is in force, or None."""
+        for owner in (self.patch, self):
+            if (variable := getattr(owner, name, None)) is not None:
+                return variable.get_value()
+        return None
+
+    @property
+    def lora(self) -> Patch | None:
+        return self.patch if self.patch is not None and self.patch.a is not None else None
+
+
+def add_low_rank(x: Array, layers: Sequence[Adaptable], products: Sequence[Array]) -> list[Array]:
+    """Adds each layer's LoRA of `x`, if it has one, to its product with `x`."""
+    loras = {i: layer.lora for i, layer in enumerate(layers) if layer.lora is not None}
+    patches = list(loras.values())
+    if patches and patches[0].dropout is None:  # one call, because decoding pays for each
+        narrow = patches[0].multiply(x, [patch.factor(patch.a) for patch in patches])
+    else:
+        narrow = [patch.narrow(x) for patch in patches]
+    changes = {i: loras[i].widen(h) for i, h in zip(loras, narrow, strict=True)}
+    return [y + changes[i] if i in changes else y for i, y in enumerate(products)]
+
+
+def _as_if_whole(shard: Array, dim: int, axis: str, split: sharding.Split) -> Array:
+    """`shard` itself, with the gradient of the tensor before it was padded or copied. Otherwise
+    training would fill the padding, and part the copies of a KV head."""
+    starts, stops = np.array([(part.start, part.stop) for part in split.stretches]).T
+    copies = (starts[:, None] == starts) & (stops[:, None] == stops)
+    copied, padded = copies.sum() > len(copies), (stops - starts < split.width).any()
+    if not (copied or padded):
+        return shard
+
+    def backward(_: None, gradient: Array) -> tuple[Array]:
+        me = sharding.shard_index(axis)
+        if copied:
+            everyone = jax.lax.all_gather(gradient, sharding.RULES[axis])
+            gradient = jnp.where(jnp.asarray(copies)[me][:, None, None], everyone, 0).sum(0)
+        real = jnp.arange(split.width) < jnp.asarray(stops - starts)[me]
+        return (jnp.where(jnp.expand_dims(real, 1 - dim), gradient, 0),)
+
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), backward)
+    return identity(shard)

@@ -1,0 +1,55 @@
+"""What `LLM`'s adapter methods do. A model changes only between the engine's turns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxllama import hosts
+from jaxllama.decode.engine import Engine
+from jaxllama.errors import SettingError
+from jaxllama.files import PathLike
+from jaxllama.training import attaching
+from jaxllama.training.adapter import Adapter, fresh
+from jaxllama.training.examples import numbered
+from jaxllama.training.peft_reader import read_adapter
+from jaxllama.training.peft_writer import write_adapter
+from jaxllama.training.plan import make_plan
+from jaxllama.training.settings import Finetuning, Settings
+
+
+def finetune(
+    engine: Engine, source: str | None, examples: Any, held_out: Any, output: PathLike | None,
+    options: Mapping[str, Any],
+) -> Finetuning:  # fmt: skip
+    from jaxllama.training.loop import train  # which imports optax
+
+    settings, model = Settings.of(options), engine.run(lambda snapshot: snapshot.model)
+    if hasattr(held_out, "__iter__"):
+        held_out = numbered(held_out, "Held-out example")
+    placed, carried = numbered(examples, "Example"), attaching.carried(model)
+    plan = make_plan(engine.reader, carried, settings, placed, held_out, output)
+    adapter, record = train(model, plan, source)
+    _install(engine, adapter)
+    return record
+
+
+def add_adapter(engine: Engine, **options: Any) -> None:
+    if engine.programs.model.dropout_rate is not None:
+        raise SettingError(
+            "The model already has an adapter, which would be lost. Call set_adapter(None) first."
+        )
+    _install(engine, fresh(engine.reader.config, Settings(**options)))
+
+
+def set_adapter(engine: Engine, path: PathLike | None) -> None:
+    _install(engine, None if path is None else read_adapter(path, engine.reader.config))
+
+
+def save_adapter(engine: Engine, source: str | None, path: PathLike, overwrite: bool) -> None:
+    adapter = engine.run(lambda snapshot: attaching.carried(snapshot.model))
+    if adapter is None:
+        raise SettingError("The model has no adapter to save. Call finetune or add_adapter first.")
+    hosts.from_first(lambda: write_adapter(adapter, engine.reader.config, path, source, overwrite))
+
+
+def _install(engine: Engine, adapter: Adapter | None) -> None:
+    engine.run(lambda _: attaching.attach(engine.programs.model, adapter))

@@ -1,0 +1,152 @@
+"""Turns examples into token ids, and marks the tokens that the loss covers."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxllama.decode import scoring
+from jaxllama.decode.prompts import PromptReader, blaming
+from jaxllama.errors import PromptError
+from jaxllama.tokenizer import Message
+from jaxllama.tokenizer.chat import check_messages
+
+FORMS = '{"text": …}, {"prompt": …, "completion": …} or {"messages": […]}'
+_NEXT_TURN = {"role": "user", "content": "?"}
+_CLOSING_TOKENS = 4  # a chat format may put a space or a line end before its end token
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    ids: np.ndarray
+    taught: np.ndarray  # for each id, whether the loss covers it
+
+
+def numbered(examples: Any, noun: str) -> list[tuple[str, Any]]:
+    if isinstance(examples, str | bytes | os.PathLike | Mapping) or not isinstance(
+        examples, Iterable
+    ):
+        raise PromptError(
+            f"{noun}s must come as a list of {FORMS}, got {examples!r:.60}. "
+            "For a file, use `jaxllama finetune --data`."
+        )
+    return [(f"{noun} {i}", example) for i, example in enumerate(examples)]
+
+
+def encode_all(reader: PromptReader, given: list[tuple[str, Any]], longest: int) -> list[Example]:
+    """From each example with its place, for errors. Those that are too long lose their end."""
+    examples, cut = [], []
+    for place, value in given:
+        with blaming(place):
+            ids, spans = _encode(reader, value)
+            taught = np.zeros(len(ids), bool)
+            for span in spans:
+                taught[max(span.start, 1) : span.stop] = True
+            if not taught.any():
+                raise PromptError("There is nothing to learn: no token follows the first.")
+        if len(ids) > longest:
+            cut.append(place)
+        if taught[:longest].any():
+            end = np.flatnonzero(taught[:longest])[-1] + 1
+            examples.append(Example(np.array(ids[:end], np.int32), taught[:end]))
+    if not examples:
+        raise PromptError(
+            f"No answer begins within {longest} tokens. Raise max_length and max_seq_len."
+            if given
+            else f"There are no examples. Give some, each as {FORMS}."
+        )
+    if cut:
+        lost = len(given) - len(examples)
+        warnings.warn(
+            f"{len(cut)} of {len(given)} examples were truncated to {longest} tokens (first: "
+            f"{cut[0]})" + (f", and {lost} of them left out for lack of any answer" * bool(lost))
+            + ". To keep them whole, raise max_length and max_seq_len.",
+            stacklevel=4,
+        )  # fmt: skip
+    return examples
+
+
+def _encode(reader: PromptReader, example: Any) -> tuple[list[int], list[range]]:
+    if not isinstance(example, Mapping):
+        raise PromptError(f"Expected {FORMS}, got {example!r:.60}.")
+    # A table of mixed examples has nulls in the columns of the other kinds.
+    keys = [k for k in ("text", "prompt", "completion", "messages") if example.get(k) is not None]
+    if keys == ["messages"]:
+        return _conversation(reader, example["messages"])
+    if keys == ["text"]:
+        if not isinstance(text := example["text"], str) or not text.strip():
+            raise PromptError(f"text must be a string that is not empty, got {text!r:.60}.")
+        ids, first = reader.encode(text), 1
+    elif keys == ["prompt", "completion"]:
+        prompt, completion = example["prompt"], example["completion"]
+        for key, value in (("prompt", prompt), ("completion", completion)):
+            is_list = isinstance(value, list | tuple | np.ndarray)
+            if not isinstance(value, str) and (not is_list or any(map(_is_turn, value))):
+                raise PromptError(
+                    f"{key} must be a string or token ids, got {value!r:.60}. "
+                    "A conversation goes under messages."
+                )
+        if not len(completion):
+            raise PromptError("The completion is empty. Write one, or remove the example.")
+        ids, first = scoring.join(reader, prompt, completion)
+    else:
+        raise PromptError(f"Expected just one of {FORMS}; the keys here are {list(example)}.")
+    if ids[-1] not in reader.eos_ids:
+        ids = [*ids, *reader.eos_ids[:1]]
+    return ids, [range(first, len(ids))]
+
+
+def _conversation(reader: PromptReader, messages: Any) -> tuple[list[int], list[range]]:
+    check_messages(messages)
+    turns = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
+    if not turns:
+        raise PromptError("messages has no reply to learn. Add a turn with the role assistant.")
+    last = messages[turns[-1]]
+    if not (last.get("tool_calls") or last["content"].strip()):
+        raise PromptError(f"messages[{turns[-1]}] is an empty reply. Write one, or remove it.")
+    replies = [_reply(reader, messages[:i], messages[i]) for i in turns]
+    ids, spans = replies[-1][0], [range(first, len(own)) for own, first in replies]
+    if any(ids[: len(own)] != own for own, _ in replies):
+        raise PromptError(
+            "The chat template lays a reply out differently once more turns follow it. Give each "
+            "reply an example of its own, with prompt and completion."
+        )
+    if ids[-1] not in reader.eos_ids:
+        ids = [*ids, *reader.eos_ids[:1]]
+    return ids, [*spans[:-1], range(spans[-1].start, len(ids))]
+
+
+def _reply(
+    reader: PromptReader, before: Sequence[Message], reply: Message
+) -> tuple[list[int], int]:
+    """The ids up to the end of a reply, and the index where it starts.
+
+    A template marks neither, so the reply is found as the part that changes with its content.
+    """
+    encode = reader.need_tokenizer().encode_chat
+    other = {
+        "role": "assistant",
+        "content": "y" if "x" in (reply.get("content") or "")[-9:] else "x",
+    }
+    ids, changed = (encode([*before, turn, _NEXT_TURN]) for turn in (reply, other))
+    prompt = encode(before)
+    first, end = _shared(prompt, ids), len(ids) - _shared(ids[::-1], changed[::-1])
+    # The prompt's last token can join the reply's first.
+    if first < len(prompt) - 1 or ids == changed:
+        raise PromptError(
+            "The chat template does not write a reply after the prompt that asks for it. "
+            "Give the example as prompt and completion."
+        )
+    closing = [token in reader.eos_ids for token in ids[end : end + _CLOSING_TOKENS]]
+    return ids[: end + closing.index(True) + 1 if any(closing) else end], first
+
+
+def _shared(a: list[int], b: list[int]) -> int:
+    return len(os.path.commonprefix([a, b]))  # noqa: RUF071
+
+
+def _is_turn(item: Any) -> bool:
+    return isinstance(item, Mapping)

@@ -1,0 +1,166 @@
+"""Runs a plan: the steps, the held-out loss, the log and the checkpoints."""
+
+import contextlib
+import math
+import sys
+import time
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from jaxllama.errors import NumericalError
+from jaxllama.model import Transformer
+from jaxllama.training import attaching, batches, loss, step
+from jaxllama.training.adapter import Adapter, LowRank
+from jaxllama.training.examples import Example
+from jaxllama.training.loss import Factors
+from jaxllama.training.peft_writer import write_adapter
+from jaxllama.training.plan import Plan
+from jaxllama.training.run_folder import Saved
+from jaxllama.training.settings import Finetuning
+from jaxllama.training.step import State
+
+
+def train(base: Transformer, plan: Plan, source: str | None) -> tuple[Adapter, Finetuning]:
+    """`base` is left as it is. `source` is its name, for the adapter's config."""
+    model = base.copy()
+    attaching.attach(model, plan.adapter)
+    run, folder = _Run(model, plan), plan.folder
+    with (
+        folder.claimed(plan.identity() | attaching.fingerprint(model))
+        if folder
+        else contextlib.nullcontext()
+    ):
+        run.restore()
+        run.finish()
+        adapter = run.as_adapter(run.state.factors)
+        if folder:
+            write_adapter(adapter, model.config, folder.path, source, overwrite=True)
+    return adapter, Finetuning(
+        losses=run.losses,
+        held_out_losses=list(run.held_out.values()),
+        held_out_steps=list(run.held_out),
+    )
+
+
+class _Run:
+    def __init__(self, model: Transformer, plan: Plan) -> None:
+        self.model, self.plan, self.settings = model, plan, plan.settings
+        self.state = State.start(model)
+        self.losses: list[float] = []
+        self.held_out: dict[int, float] = {}
+        self.saved_step: int | None = None
+
+        settings, replicas = plan.settings, model.backend.replicas
+        each = -(-min(settings.micro_batch_size or math.inf, settings.batch_size) // replicas)
+        self.rows = int(each) * replicas
+        self.longest = max(len(example.ids) for example in (*plan.examples, *plan.held_out))
+        self.rates = step.learning_rates(settings.learning_rate, plan.warmup_steps, plan.steps)
+        self.checkpointing = (
+            step.needs_checkpointing(model, int(each), self.longest)
+            if settings.checkpointing is None
+            else settings.checkpointing
+        )
+
+    def finish(self) -> None:
+        plan, settings = self.plan, self.settings
+        with tqdm(
+            desc="Training", total=plan.steps, initial=self.state.step, unit="step",
+            file=sys.stderr, disable=not settings.progress,
+        ) as bar:  # fmt: skip
+            while (done := self.state.step) < plan.steps:
+                if done % settings.eval_every == 0:
+                    self._evaluate()
+                self._step()
+                shown = {"loss": self.losses[-1]}
+                shown |= {"held_out": self.held_out[max(self.held_out)]} if self.held_out else {}
+                bar.set_postfix(shown, refresh=False)
+                bar.update()
+            if plan.held_out:
+                self._evaluate()
+            else:  # nothing has yet run on the last update
+                self._mean_loss(plan.examples[: self.rows])
+            self._save()
+
+    def _step(self) -> None:
+        began, settings, done = time.perf_counter(), self.settings, self.state.step
+        examples = batches.for_step(self.plan.examples, done, settings.batch_size, settings.seed)
+        key = None
+        if self.plan.adapter.dropout:
+            key = jax.random.fold_in(jax.random.key(settings.seed % 2**31), done)
+        padded = batches.padded(examples, self.rows, self.longest)
+        total, gradient = step.accumulate(
+            self.model, self.state.factors, padded, key, self.checkpointing
+        )
+        taught = batches.count_taught(examples)
+        mean, norm = total / taught, step.norm(self.model, gradient) / taught
+        self._check("loss", mean)
+        self._check("gradient", norm)
+        seconds = time.perf_counter() - began
+        # Only now is this state known to be good, so a checkpoint comes one step late.
+        if done and done % settings.save_every == 0:
+            self._save()
+        clipped = settings.max_grad_norm / norm if 0 < settings.max_grad_norm < norm else 1
+        rate = float(self.rates[done])
+        self.state = step.update(self.state, gradient, clipped / taught, rate, settings)
+        self.losses.append(mean)
+        tokens = sum(len(example.ids) - 1 for example in examples)
+        self._log(loss=mean, learning_rate=rate, grad_norm=norm, tokens=tokens, seconds=seconds)
+
+    def _evaluate(self) -> None:
+        if self.plan.held_out and self.state.step not in self.held_out:
+            self.held_out[self.state.step] = self._mean_loss(self.plan.held_out)
+            self._log(held_out_loss=self.held_out[self.state.step])
+
+    def _mean_loss(self, examples: list[Example]) -> float:
+        padded = batches.padded(examples, self.rows, self.longest)
+        total = sum(float(loss.total_loss(self.model, self.state.factors, b)) for b in padded)
+        self._check("loss", total)
+        return total / batches.count_taught(examples)
+
+    def _check(self, what: str, value: float) -> None:
+        if not math.isfinite(value):
+            kept = f" The checkpoint of step {self.saved_step} is kept." if self.saved_step else ""
+            wider = ", or use bfloat16" if self.model.backend.dtype == np.float16 else ""
+            raise NumericalError(
+                f"The {what} is NaN or infinite after {self.state.step} steps, so training has "
+                f"stopped.{kept} Lower learning_rate{wider}."
+            )
+
+    def _log(self, **values: float) -> None:
+        if self.plan.folder:
+            self.plan.folder.log(self.state.step, **values)
+
+    def _save(self) -> None:
+        if self.plan.folder:
+            state = self.state
+            vectors = map(self._to_vector, (state.factors, state.means, state.variances))
+            held_out = np.array([(-1, 0), *self.held_out.items()], np.float64)
+            self.plan.folder.save(Saved._make([*vectors, np.array(self.losses), held_out]))
+            self.saved_step = state.step
+
+    def restore(self) -> None:
+        size = sum(lora.a.size + lora.b.size for lora in self.plan.adapter.loras.values())
+        if saved := self.plan.folder and self.plan.folder.restore(size):
+            self.losses, self.saved_step = saved.losses.tolist(), len(saved.losses)
+            self.held_out = {int(at): value for at, value in saved.held_out[1:].tolist()}
+            self.state = State(len(self.losses), *map(self._from_vector, saved[:3]))
+
+    def as_adapter(self, factors: Factors) -> Adapter:
+        adapter = attaching.carried(loss.with_factors(self.model, factors))
+        assert adapter
+        return adapter
+
+    def _to_vector(self, factors: Factors) -> np.ndarray:
+        loras = sorted(self.as_adapter(factors).loras.items())
+        return np.concatenate([x.ravel() for _, lora in loras for x in (lora.a, lora.b)])
+
+    def _from_vector(self, vector: np.ndarray) -> Factors:
+        loras = {}
+        for name, lora in sorted(self.plan.adapter.loras.items()):
+            a, b, vector = np.split(vector, [lora.a.size, lora.a.size + lora.b.size])
+            loras[name] = LowRank(a.reshape(lora.a.shape), b.reshape(lora.b.shape), lora.scale)
+        model = self.model.copy()
+        attaching.attach(model, Adapter(loras))
+        return loss.factors_of(model)

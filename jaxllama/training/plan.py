@@ -1,0 +1,128 @@
+"""All of a run that can be settled and checked without the weights."""
+
+import dataclasses
+import hashlib
+import math
+import numbers
+from typing import Any
+
+from jaxllama import hosts
+from jaxllama.config import ModelConfig
+from jaxllama.decode.prompts import PromptReader
+from jaxllama.errors import SettingError
+from jaxllama.files import PathLike
+from jaxllama.training import batches
+from jaxllama.training.adapter import Adapter, fresh, targeted
+from jaxllama.training.examples import Example, encode_all
+from jaxllama.training.peft_reader import as_folder
+from jaxllama.training.run_folder import RunFolder
+from jaxllama.training.settings import Settings
+
+Placed = list[tuple[str, Any]]  # examples as given, each after its place
+
+_MOST_HELD_OUT = 256
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    settings: Settings
+    adapter: Adapter  # to start from
+    examples: list[Example]
+    held_out: list[Example]
+    steps: int
+    warmup_steps: int
+    folder: RunFolder | None
+
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run must share with its beginning, beside the model."""
+        loras, settings = self.adapter.loras, self.settings
+        names = ("seed", "batch_size", "learning_rate", "weight_decay", "max_grad_norm")
+        return {
+            **{name: getattr(settings, name) for name in names},
+            "held_out": len(self.held_out),
+            "data": _digest(x.tobytes() for e in self.examples for x in (e.ids, e.taught)),
+            "steps": self.steps,
+            "warmup_steps": self.warmup_steps,
+            "targets": _digest(name.encode() for name in sorted([*loras, *self.adapter.saved])),
+            "rank": sorted({lora.rank for lora in loras.values()}),
+            "alpha": sorted({float(f"{x.scale * x.rank:.5g}") for x in loras.values()}),
+            "dropout": round(self.adapter.dropout, 6),
+        }
+
+
+def make_plan(
+    reader: PromptReader, carried: Adapter | None, settings: Settings, examples: Placed,
+    held_out: Placed | float | None, output: PathLike | None,
+) -> Plan:  # fmt: skip
+    """`held_out` is more examples, or the share of these to set aside."""
+    if hosts.count() > 1:
+        raise SettingError(
+            "finetune does not run across several processes. Train in one, on all of its devices; "
+            "the adapter then loads on any mesh."
+        )
+    if settings.resume and output is None:
+        raise SettingError("resume needs output: the folder of the run to continue.")
+    if (longest := settings.max_length or reader.max_seq_len) > reader.max_seq_len:
+        raise SettingError(
+            f"max_length={longest} is more than max_seq_len={reader.max_seq_len}. Raise that too."
+        )
+    adapter = (
+        _continued(carried, reader.config, settings) if carried else fresh(reader.config, settings)
+    )
+    encoded = encode_all(reader, examples, longest)
+    if isinstance(held_out, list):
+        held = encode_all(reader, held_out, longest) if held_out else []
+    else:
+        encoded, held = batches.hold_out(encoded, _count(held_out, len(encoded)), settings.seed)
+    steps = settings.steps or -(-len(encoded) // settings.batch_size)
+    warmup_steps = steps // 10 if settings.warmup_steps is None else settings.warmup_steps
+    if warmup_steps > steps:
+        raise SettingError(f"warmup_steps={warmup_steps} is more than the {steps} steps. Lower it.")
+    folder = None if output is None else RunFolder(as_folder(output), settings.resume)
+    plan = Plan(
+        settings=settings, adapter=adapter, examples=encoded, held_out=held, steps=steps,
+        warmup_steps=warmup_steps, folder=folder,
+    )  # fmt: skip
+    if folder:
+        folder.check(plan.identity())
+    return plan
+
+
+def _continued(adapter: Adapter, config: ModelConfig, settings: Settings) -> Adapter:
+    loras = adapter.loras.values()
+    if not loras:
+        raise SettingError(f"{adapter.name} has no LoRA to train. Start without it.")
+    fits = {
+        "rank": lambda rank: all(lora.rank == rank for lora in loras),
+        "alpha": lambda alpha: all(
+            math.isclose(x.scale * x.rank, alpha, rel_tol=1e-6) for x in loras
+        ),
+        "targets": lambda targets: set(targeted(config, targets)) == adapter.loras.keys(),
+    }
+    for name, fit in fits.items():
+        if (value := getattr(settings, name)) is not None and not fit(value):
+            raise SettingError(
+                f"{name}={value} is not that of the model's adapter, which finetune continues. "
+                f"Leave {name} out, or start without the adapter, as after set_adapter(None)."
+            )
+    dropout = adapter.dropout if settings.dropout is None else settings.dropout
+    return dataclasses.replace(adapter, dropout=dropout)
+
+
+def _count(share: Any, total: int) -> int:
+    if share is None:
+        return min(total // 10, _MOST_HELD_OUT)
+    if isinstance(share, bool) or not isinstance(share, numbers.Real) or not 0 <= float(share) < 1:
+        raise SettingError(f"held_out must be examples, or a share from 0 to below 1, got {share}.")
+    if (count := max(round(float(share) * total), int(share != 0))) >= total:
+        raise SettingError(
+            f"held_out={share} leaves none of {total} examples to train on. Lower it."
+        )
+    return count
+
+
+def _digest(parts: Any) -> str:
+    hashed = hashlib.blake2b(digest_size=6)
+    for part in parts:
+        hashed.update(len(part).to_bytes(8) + part)
+    return f"#{hashed.hexdigest()}"

@@ -1,0 +1,173 @@
+"""A run's folder: its log, its Orbax checkpoints and, at the end, its adapter.
+
+log.jsonl
+checkpoints/run.json     format_version, and all that decides the result
+checkpoints/STEP/        Orbax, with the arrays of `Saved`; only the newest is kept
+"""
+
+import contextlib
+import fcntl
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxllama.errors import CheckpointError, SettingError
+from jaxllama.files import read_json
+from jaxllama.training.peft_writer import PARTIAL_SUFFIX, write_whole
+
+FORMAT_VERSION = 1
+
+
+class Saved(NamedTuple):
+    """The first three are vectors: `a` then `b` of each module by name, unpadded, for any mesh."""
+
+    factors: np.ndarray
+    means: np.ndarray
+    variances: np.ndarray
+    losses: np.ndarray  # one for each step so far
+    held_out: np.ndarray  # rows of a step and a loss, after one row that Orbax needs if none is
+
+
+class RunFolder:
+    def __init__(self, path: Path, resume: bool) -> None:
+        self.path, self._resume = path, resume
+        self._checkpoints, self._log = path / "checkpoints", path / "log.jsonl"
+        self._run = self._checkpoints / "run.json"
+
+    def check(self, identity: dict[str, Any]) -> None:
+        """Refuses a folder that is neither unused nor, with `resume`, this same run's."""
+        with self._writing():
+            if not self._run.exists():
+                used = [p for p in self.path.rglob("*") if p != self._checkpoints]
+                if self.path.is_file() or any(p.suffix != PARTIAL_SUFFIX for p in used):
+                    raise SettingError(
+                        f"output={self.path} holds other files, and no run to resume. "
+                        "Choose a new or empty folder."
+                    )
+                if not os.access(
+                    next(p for p in (self.path, *self.path.parents) if p.exists()), os.W_OK
+                ):
+                    raise SettingError(f"output={self.path} cannot be written. Choose another.")
+                return
+        if not self._resume:
+            raise SettingError(
+                f"output={self.path} holds a run. Pass resume to continue it, or choose another."
+            )
+        stored = read_json(self._run, CheckpointError)
+        if (version := stored.get("format_version")) != FORMAT_VERSION:
+            raise CheckpointError(
+                f"{self._run} has format_version {version}, and this jaxllama reads "
+                f"{FORMAT_VERSION}. Upgrade jaxllama."
+            )
+        for name, value in identity.items():
+            if stored.get(name) != value:
+                raise SettingError(
+                    f"The run in {self.path} differs in {name}: it has {stored.get(name)}, and "
+                    f"this one {value}. Resume it as it began, or choose another output."
+                )
+
+    @contextlib.contextmanager
+    def claimed(self, identity: dict[str, Any]) -> Iterator[None]:
+        """Keeps other runs out."""
+        with self._writing():
+            self._checkpoints.mkdir(parents=True, exist_ok=True)
+            lock = os.open(self._checkpoints, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise SettingError(f"Another run is writing {self.path}. Wait for it.") from None
+            except OSError:
+                pass  # some network file systems have no locks
+            self.check(identity)
+            text = json.dumps({"format_version": FORMAT_VERSION, **identity}, indent=2)
+            with self._writing():
+                write_whole({self._run: f"{text}\n".encode()})
+            yield
+        finally:
+            os.close(lock)
+
+    def restore(self, size: int) -> Saved | None:
+        """The newest checkpoint, of `size` parameters. The log is cut back to it."""
+        saved, steps = (
+            None,
+            [int(p.name) for p in self._checkpoints.iterdir() if p.name.isdecimal()],
+        )
+        if steps:
+            path = self._checkpoints / str(max(steps))
+            try:
+                with _orbax() as checkpointer:
+                    saved = Saved(**checkpointer.restore(path.absolute()))
+                if {len(x) for x in saved[:3]} != {size} or len(saved.losses) != max(steps):
+                    raise ValueError("it has the wrong size")
+            except Exception as e:  # Orbax and TensorStore raise many types
+                raise CheckpointError(
+                    f"{path} is damaged ({str(e).partition(chr(10))[0]:.120}). "
+                    "Restore it, or delete it to train again from the start."
+                ) from None
+        with self._writing():
+            lines = self._log.read_bytes().splitlines(keepends=True) if self._log.exists() else []
+            found = [(line, re.match(rb'{"step": (\d+),.*}\n', line)) for line in lines]
+            kept = [line for line, m in found if m and steps and int(m[1]) <= max(steps)]
+            write_whole({self._log: b"".join(kept)})
+        return saved
+
+    def save(self, saved: Saved) -> None:
+        path = self._checkpoints / str(len(saved.losses))
+        if path.exists():
+            return
+        partial = path.with_suffix(PARTIAL_SUFFIX)
+        self._clear(r"\d+\.partial.*")
+        with self._writing():
+            with _orbax() as checkpointer:
+                checkpointer.save(partial.absolute(), saved._asdict())
+            # Otherwise a power cut could keep the deletion below and lose these contents.
+            for file in (file for file in partial.rglob("*") if file.is_file()):
+                with file.open("rb") as stream:
+                    os.fsync(stream.fileno())
+            partial.rename(path)
+        self._clear(rf"(?!{path.name}$)\d+")
+
+    def log(self, step: int, **values: float) -> None:
+        with self._writing(), self._log.open("a") as file:
+            file.write(json.dumps({"step": step, **values}) + "\n")
+
+    def _clear(self, pattern: str) -> None:
+        for path in list(self._checkpoints.iterdir()):
+            if re.fullmatch(pattern, path.name):
+                shutil.rmtree(path, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as e:
+            # TensorStore reports a full disk as a ValueError.
+            code = re.search(r"os_error_code='(\d+)'", str(e))
+            if not (code or isinstance(e, OSError)):
+                raise
+            cause = os.strerror(int(code[1])) if code else getattr(e, "strerror", None) or e
+            raise SettingError(
+                f"Cannot write {self.path}: {cause}. Mend that and resume, or choose another output."
+            ) from None
+
+
+@contextlib.contextmanager
+def _orbax() -> Iterator[Any]:
+    import orbax.checkpoint as ocp
+
+    # Orbax warns of every feature that is turned off, and logs the traceback of what it raises.
+    logger = logging.getLogger("absl")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)) as checkpointer:
+            yield checkpointer
+    finally:
+        logger.disabled = disabled

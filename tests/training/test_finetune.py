@@ -1,0 +1,272 @@
+"""Whole runs on a tiny model: the updates, the folder, resuming and the command."""
+
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+from adapter_files import DATA, IDS, examples, read_tensors
+from support import REFERENCE, TINY, assert_close, load
+
+import jaxllama
+from jaxllama import cli, hosts
+from jaxllama.training import batches, loss, step
+from jaxllama.training.examples import Example
+
+# tests/data/run-v1 is this run, stopped after its checkpoint of step 2.
+RUN = {"rank": 2, "targets": "v", "steps": 6, "learning_rate": 0.02, "held_out": 0.2}
+RUN |= {"save_every": 2, "eval_every": 3, "progress": False}
+EXAMPLES = examples(10)
+
+
+@pytest.fixture(scope="module")
+def shared():
+    return load()
+
+
+@pytest.fixture
+def llm(shared):
+    shared.set_adapter(None)
+    return shared
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    return folder, load().finetune(EXAMPLES, output=folder, **RUN)
+
+
+def read_log(folder):
+    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+
+
+def mean_loss(llm, some):
+    scores = llm.score([e["prompt"] for e in some], [[*e["completion"], 2] for e in some])
+    return -np.concatenate([score.logprobs for score in scores]).mean()
+
+
+def interrupt(monkeypatch, after):
+    update = step.update
+
+    def until(state, *rest):
+        if state.step == after:
+            raise KeyboardInterrupt
+        return update(state, *rest)
+
+    monkeypatch.setattr(step, "update", until)
+
+
+def test_the_losses_cover_the_answers_and_the_model_then_carries_the_adapter(llm):
+    held_out = examples(5, seed=50)
+    first, held_before = mean_loss(llm, EXAMPLES[:4]), mean_loss(llm, held_out)
+    record = llm.finetune(EXAMPLES[:4], **RUN | {"held_out": held_out})
+    assert record.held_out_steps == [0, 3, 6]
+    assert record.losses[0] == pytest.approx(first, abs=1e-4)
+    assert record.losses == sorted(record.losses, reverse=True)
+    assert_close(record.held_out_losses[::2], [held_before, mean_loss(llm, held_out)])
+
+    trained = mean_loss(llm, EXAMPLES[:4])
+    assert llm.finetune(EXAMPLES[:4]).losses == pytest.approx([trained], abs=1e-4)
+    with pytest.raises(jaxllama.Error, match=r"rank=3 is not that of.*set_adapter\(None\)"):
+        llm.finetune(EXAMPLES, rank=3)
+
+
+def test_updates_are_clipped_adamw_with_warm_up_and_cosine_decay(llm, monkeypatch):
+    seen, accumulate = [], step.accumulate
+
+    def watch(model, factors, *rest):
+        total, gradient = accumulate(model, factors, *rest)
+        seen.append((flat(factors), flat(gradient)))
+        return total, gradient
+
+    def flat(factors):
+        return np.concatenate(
+            [np.ravel(x) for _, own in sorted(factors.items()) for _, x in sorted(own.items())]
+        ).astype("f8")
+
+    monkeypatch.setattr(step, "accumulate", watch)
+    options = {"held_out": 0, "warmup_steps": 2, "weight_decay": 0.5, "max_grad_norm": 1e-7}
+    llm.finetune(EXAMPLES[:4], **RUN | options)
+
+    weights, mean, variance = seen[0][0], 0, 0
+    for t, (_, gradient) in enumerate(seen, 1):
+        gradient = (
+            gradient * 1e-7 / np.linalg.norm(gradient)
+        )  # so small that Adam's epsilon shows it
+        mean, variance = 0.9 * mean + 0.1 * gradient, 0.999 * variance + 0.001 * gradient**2
+        rate = 0.02 * (t / 2 if t < 2 else (1 + math.cos(math.pi * (t - 2) / 5)) / 2)
+        adam = mean / (1 - 0.9**t) / (np.sqrt(variance / (1 - 0.999**t)) + 1e-8)
+        weights = weights - rate * (adam + 0.5 * weights)
+    assert_close(flat(loss.factors_of(llm.model)), weights, 1e-6)
+
+
+def test_micro_batches_on_a_mesh_resume_a_version_1_run_to_the_same_end(unbroken, tmp_path):
+    folder = shutil.copytree(DATA / "run-v1", tmp_path / "run")
+    llm = load(mesh="data=2,tensor=4")
+    record = llm.finetune(EXAMPLES, output=folder, resume=True, micro_batch_size=2, **RUN)
+    assert read_log(folder)[1]["seconds"] == read_log(DATA / "run-v1")[1]["seconds"]
+    assert_close(record.losses, unbroken[1].losses)
+    assert_close(record.held_out_losses, unbroken[1].held_out_losses)
+    for name, tensor in read_tensors(unbroken[0]).items():
+        assert_close(read_tensors(folder)[name], tensor)
+
+
+@pytest.mark.parametrize("after", [1, 5])
+def test_a_resumed_run_ends_as_an_unbroken_one(llm, unbroken, tmp_path, monkeypatch, after):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt(patch, after)
+        llm.finetune(EXAMPLES, output=tmp_path, **RUN)
+    assert not llm.model.patches()
+    (tmp_path / "checkpoints" / "6.partial").mkdir()
+    with (tmp_path / "log.jsonl").open("a") as log:
+        log.write('{"step": 1, "lo')
+
+    for _ in range(2):  # resuming a finished run changes nothing
+        assert llm.finetune(EXAMPLES, output=tmp_path, resume=True, **RUN) == unbroken[1]
+        np.testing.assert_equal(read_tensors(tmp_path), read_tensors(unbroken[0]))
+        logs = [[r | {"seconds": 0} for r in read_log(f)] for f in (tmp_path, unbroken[0])]
+        assert logs[0] == logs[1]
+    assert [r["loss"] for r in logs[0] if "loss" in r] == unbroken[1].losses
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["6", "run.json"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"resume": False}, "holds a run. Pass resume"),
+        ({"learning_rate": 0.01}, "differs in learning_rate"),
+        ({"rank": 4}, "differs in rank"),
+        ({"examples": EXAMPLES[::-1]}, "differs in data"),
+        ({"model": "meta-llama31"}, "differs in (model|data)"),
+        ({"version": 2}, "format_version 2.*Upgrade"),
+        ({"damage": "factors"}, "6 is damaged"),
+    ],
+)
+def test_another_run_does_not_touch_the_folder(llm, unbroken, tmp_path, change, message):
+    folder, options = (
+        shutil.copytree(unbroken[0], tmp_path / "run"),
+        RUN | {"resume": True} | change,
+    )
+    run = folder / "checkpoints" / "run.json"
+    if "model" in options:
+        llm = load(REFERENCE / options.pop("model"))
+    if "damage" in options:
+        shutil.rmtree(folder / "checkpoints" / "6" / options.pop("damage"))
+    if "version" in options:
+        run.write_text(
+            json.dumps(json.loads(run.read_text()) | {"format_version": options.pop("version")})
+        )
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    with pytest.raises(jaxllama.Error, match=message):
+        llm.finetune(options.pop("examples", EXAMPLES), output=folder, **options)
+    assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
+
+
+def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(
+    llm, unbroken, tmp_path, monkeypatch
+):
+    rates = step.learning_rates(0.02, 0, 6).copy()
+    rates[3] = 1e30  # so the state of step 4, which is due to be saved, is finite but useless
+    with monkeypatch.context() as patch:
+        patch.setattr(step, "learning_rates", lambda *_: rates)
+        with pytest.raises(
+            jaxllama.Error, match=r"NaN.* after 4 steps.*step 2 is kept.*learning_rate"
+        ):
+            llm.finetune(EXAMPLES, output=tmp_path, **RUN)
+    assert not llm.model.patches()
+    assert not (tmp_path / "adapter_config.json").exists()
+    assert llm.finetune(EXAMPLES, output=tmp_path, resume=True, **RUN) == unbroken[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rank": 0}, "rank must be"),
+        ({"rank": 65}, "at most 64"),
+        ({"targets": ["q", "norm"]}, "no matrix 'norm'"),
+        ({"targets": []}, "targets has no matrix"),
+        ({"learning_rate": float("nan")}, "learning_rate must be"),
+        ({"batch_size": None}, "batch_size must be"),
+        ({"learning_rat": 1}, "Did you mean learning_rate"),
+        ({"held_out": 0.99}, "leaves none"),
+        ({"held_out": 3}, "share from 0"),
+        ({"held_out": [{}]}, "Held-out example 0"),
+        ({"warmup_steps": 9}, "more than the 3 steps"),
+        ({"max_length": 999}, "max_seq_len=256"),
+        ({"resume": True}, "resume needs output"),
+        ({"output": TINY}, "holds other files"),
+    ],
+)
+def test_bad_settings_are_refused(llm, options, message):
+    with pytest.raises(jaxllama.Error, match=message):
+        llm.finetune(EXAMPLES, **options)
+
+
+def test_several_processes_are_refused_by_name(llm, monkeypatch):
+    monkeypatch.setattr(hosts, "count", lambda: 2)
+    with pytest.raises(jaxllama.Error, match="several processes"):
+        llm.finetune(EXAMPLES)
+
+
+def test_each_pass_has_every_example_once_in_a_new_order():
+    kept, held = batches.hold_out(list(range(12)), 2, seed=0)
+    drawn = [i for at in range(5) for i in batches.for_step(kept, at, 4, seed=0)]
+    assert sorted(drawn[:10] + held) == sorted(drawn[10:] + held) == list(range(12))
+    assert drawn[:10] != drawn[10:]
+    assert drawn[:4] != batches.for_step(kept, 0, 4, seed=1)
+
+
+def test_short_examples_get_narrower_batches():
+    some = [Example(np.arange(n), np.ones(n, bool)) for n in (5, 1001, 130, 251, 252)]
+    assert [b.tokens.shape[1] for b in batches.padded(some, 1, 1001)] == [1000, 504, 256, 256, 256]
+
+
+def command(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        cli.main([*arguments, f"--model={TINY}", "--mesh=tensor=1", "--dtype=float32"])
+    return stop.value.code, *capsys.readouterr()
+
+
+def test_the_command_reads_a_file_as_windows_saves_it(unbroken, tmp_path, capsys):
+    lines = [json.dumps(example | {"id": 7, "text": None}) for example in EXAMPLES]
+    (tmp_path / "data.JSONL").write_bytes("\r\n\r\n".join(lines).encode("utf-16"))
+    flags = [f"--{name}={value}" for name, value in RUN.items() if name != "progress"]
+    status, out, err = command(
+        capsys, "finetune", f"--data={tmp_path}/data.JSONL", f"--output={tmp_path}/out", *flags
+    )
+    assert status == 0
+    assert f"{unbroken[1].held_out_losses[-1]:.4g} at last" in out
+    assert "6/6" in err
+    np.testing.assert_equal(read_tensors(tmp_path / "out"), read_tensors(unbroken[0]))
+
+
+def test_generate_takes_an_adapter(tmp_path, capsys):
+    (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": IDS}))
+    flags = [f"--prompts_file={tmp_path}/in.jsonl", "--max_gen_len=1", "--temperature=0", "--json"]
+    _, out, _ = command(capsys, "generate", f"--adapter={DATA}/adapter-v1", *flags)
+    scores = [
+        load(adapter=a).score(IDS, json.loads(out)["tokens"]) for a in (DATA / "adapter-v1", None)
+    ]
+    assert json.loads(out)["logprobs"][0] == pytest.approx(scores[0].total, abs=1e-4)
+    assert abs(scores[0].total - scores[1].total) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"text": "a",}', "not JSON"),
+        ('{"text": "a", "text": "b"}', "given twice"),
+        ('{"prompt": "a", "response": "b"}', "Expected just one of"),
+    ],
+)
+def test_a_broken_line_is_reported_before_the_model_loads(tmp_path, capsys, line, message):
+    (tmp_path / "data.jsonl").write_text(f'{{"text": "Fine."}}\n\n{line}\n')
+    status, _, err = command(
+        capsys, "finetune", f"--data={tmp_path}/data.jsonl", f"--output={tmp_path}/out"
+    )
+    assert status == 1
+    assert "data.jsonl, line 3: " in err
+    assert message in err
+    assert "Loaded" not in err
+    assert not (tmp_path / "out").exists()
