@@ -8,7 +8,7 @@ BIN := .venv/bin
 # Workers would each reserve most of a GPU's memory.
 PYTEST := -m pytest $(if $(GPU),,-n 2 --dist loadfile)
 
-.PHONY: demo test lint format test-newest gpu-check bench clean
+.PHONY: demo test lint format test-newest gpu-check gpu-bench bench clean
 
 demo: .venv/installed
 	$(BIN)/python run_generate.py --model=$(DEMO_MODEL) --chat --seed=1 --max_gen_len=128 \
@@ -34,7 +34,12 @@ test-newest:
 
 # Compiles for H100s without one. CUDA takes 6 GB, so it has an environment of its own.
 gpu-check: .venv-cuda/installed
-	JAX_PLATFORMS=cpu .venv-cuda/bin/python -m pytest -v tests/compile_for_h100.py
+	JAX_PLATFORMS=cpu .venv-cuda/bin/python -m pytest -v -s tests/compile_for_h100.py
+
+gpu-bench: $(if $(GPU),.venv-cuda/installed .venv-peer/installed)
+	$(if $(GPU),,$(error nvidia-smi finds no GPU. `make gpu-check` needs none))
+	.venv-cuda/bin/python -m pytest -m gpu tests/ops/test_on_gpu.py
+	.venv-cuda/bin/python -m benchmarks.gpu --peer_python=.venv-peer/bin/python
 
 # llama.cpp must be built for this processor, or it is no fair peer.
 bench: .venv/installed-test
@@ -42,7 +47,7 @@ bench: .venv/installed-test
 	$(BIN)/python -m benchmarks.peers
 
 clean:
-	rm -rf .venv .venv-newest .venv-cuda build *.egg-info jaxllama/ops/*.so
+	rm -rf .venv .venv-newest .venv-cuda .venv-peer build *.egg-info jaxllama/ops/*.so
 
 .venv/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv .venv
@@ -58,6 +63,12 @@ clean:
 .venv-cuda/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/pip install -q 'jax[cuda12]==0.10.2' -e '.[test]'
+	touch $@
+
+# torch's CUDA packages and JAX's install files of the same names.
+.venv-peer/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-peer
+	.venv-peer/bin/pip install -q -e '.[reference]'
 	touch $@
 
 COMMA := ,

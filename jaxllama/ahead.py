@@ -2,13 +2,18 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import re
 import time
 from collections.abc import Mapping
+from importlib import resources
+from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import topologies
+from jax.sharding import Mesh
 
 from jaxllama.checkpoint.random_weights import describe
 from jaxllama.config import ModelConfig
@@ -16,8 +21,10 @@ from jaxllama.decode.options import Options
 from jaxllama.decode.programs import program
 from jaxllama.decode.sampling import Sampling
 from jaxllama.decode.step import Recipe, advance
+from jaxllama.errors import SettingError
+from jaxllama.mesh import make_mesh
 from jaxllama.model import PAGE_SIZE, Transformer, describe_pool
-from jaxllama.ops import Backend, Span
+from jaxllama.ops import Backend, Span, cudnn
 
 COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
 
@@ -35,11 +42,36 @@ class CompiledStep:
     text: str = dataclasses.field(repr=False)
 
 
+def h100_backend(config: ModelConfig, sizes: Mapping[str, int], dtype: np.dtype) -> Backend:
+    """A mesh of H100s that XLA can compile for, though not run on."""
+    devices = np.reshape(_h100s(math.prod(sizes.values())), tuple(sizes.values()))
+    mesh = make_mesh(Mesh(devices, tuple(sizes)))
+    return Backend(mesh=mesh, dtype=dtype, cudnn=cudnn.supports(dtype, config.head_dim))
+
+
+@functools.cache
+def _h100s(count: int) -> list[Any]:
+    in_host = math.gcd(count, 8) if count > 8 else count
+    description = (resources.files("jaxllama") / "h100.txtpb").read_text()
+    try:
+        return topologies.get_topology_desc(
+            "h100", "cuda", target_config=description, topology=f"1x{count // in_host}x{in_host}"
+        ).devices
+    except (NotImplementedError, RuntimeError) as e:
+        raise SettingError(
+            "Compiling for H100s needs JAX's CUDA compiler, though no GPU. "
+            "Install it with: pip install 'jax[cuda12]==0.10.2'"
+        ) from e
+
+
 def compile_step(
     config: ModelConfig, backend: Backend, bits: Mapping[str, int], *,
     rows: int, width: int, max_seq_len: int, cache_tokens: int,
 ) -> CompiledStep:  # fmt: skip
-    """A decode step if `width` is 1, else a chunk of prefill. `cache_tokens` is for one replica."""
+    """A decode step if `width` is 1, else a chunk of prefill.
+
+    `rows` is over all replicas, and `cache_tokens` is for one.
+    """
     began = time.perf_counter()
     model = Transformer(config, backend, describe(config, backend, bits))
     pool = describe_pool(config, backend, -(-cache_tokens // PAGE_SIZE))
@@ -49,11 +81,15 @@ def compile_step(
     history, span = np.zeros((rows, max_seq_len), np.int32), Span(each, each, table, alone)
     arrays = (history, span, each, Sampling.of([(Options(), 0)] * rows))
     steps = backend.steps_per_call if width == 1 else 1
-    step = program(advance, model, width=width, steps=steps, recipe=Recipe(n_tokens=config.vocab_size))
-    # Autotuning would need a device.
-    options = {} if backend.on_cpu else {"xla_gpu_autotune_level": "0"}
-    compiled = step.lower(jax.tree.leaves(model), pool, arrays).compile(options)
+    recipe = Recipe(n_tokens=config.vocab_size)
+    step = program(advance, model, width=width, steps=steps, recipe=recipe)
+    found = examine(step.lower(jax.tree.leaves(model), pool, arrays))
+    return dataclasses.replace(found, compile_s=time.perf_counter() - began)
 
+
+def examine(lowered: jax.stages.Lowered) -> CompiledStep:
+    began = time.perf_counter()
+    compiled = lowered.compile({"xla_gpu_autotune_level": "0"})  # autotuning would need a device
     memory, text = compiled.memory_analysis(), compiled.as_text() or ""
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return CompiledStep(

@@ -82,13 +82,14 @@ class Workload:
         return found
 
     def _working_bytes(self, widths: Mapping[str, sharding.Split], rows: int) -> int:
+        """A bound on XLA's temporaries in the programs that `make gpu-check` compiles."""
         dim, ffn, kv = (widths[axis].width for axis in ("embed", "ffn", "kv_heads"))
         chunk, itemsize = min(_CHUNK, self.row_tokens), self.dtype.itemsize
         # A cache that is given as one long row is really many.
         longest = min(self.row_tokens, self.config.context_length)
-        activations = 4 * chunk * (3 * dim + 3 * ffn)
+        activations = 4 * chunk * (4 * dim + 3 * ffn)
         mask_and_row = itemsize * longest * (chunk + 2 * kv)
-        unpacked = 2 * itemsize * dim * ffn if self.bits else 0
+        unpacked = 3 * itemsize * dim * ffn if self.bits else 0
         # Decode holds a block of each row's keys and values, and a few copies of its logits.
         decode = rows * (2 * itemsize * min(512, longest) * kv + 4 * 4 * self.config.vocab_size)
         return max(activations + mask_and_row + unpacked, decode)

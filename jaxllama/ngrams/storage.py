@@ -100,7 +100,7 @@ def read(path: Path) -> tuple[Index, str]:
         fault = "truncated" if len(data) < size else "damaged"
         raise Error(f"{path} is {fault}: it has {len(data):,} bytes, not {size:,}. {_REBUILD}")
     # A search reads single pages far apart, and reading ahead would fetch megabytes for each.
-    data.madvise(mmap.MADV_RANDOM)
+    data.madvise(mmap.MADV_RANDOM, 0, followers_at)
     index = Index(
         order,
         starts=np.frombuffer(data, "<u4", vocab_size + 2, _HEADER_BYTES),

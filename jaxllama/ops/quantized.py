@@ -148,10 +148,12 @@ def _plain(backend: Backend, x: Array, w: Quantized) -> Array:
     if w.zeros is None:
         return times(w.codes) * w.scales[:, 0]
     zeros, scales = w.zeros[..., None] / ZERO_STEPS, w.scales[..., None].astype(jnp.float32)
-    low, high = w.codes & 15, w.codes >> 4
     if backend.on_cpu or x[..., 0].size > _FUSED_ROWS:
-        return times((jnp.concat([low, high], axis=-1) - zeros) * scales)
+        return times((jnp.concat([w.codes & 15, w.codes >> 4], axis=-1) - zeros) * scales)
     # XLA fuses the unpacking into a reduction, but would write the matrix out for a matmul. It
-    # would here too if the codes were scaled before they met the input.
+    # would here too if it could unpack once for all rows, so each row has its own opaque shift.
+    shift = jnp.full((*x.shape[:-1], 1, 1, 1), 4, jnp.uint8)
+    shift = jax.lax.optimization_barrier(shift) if shift.size > 1 else shift
+    low, high = w.codes << shift >> shift, w.codes >> shift
     first, second = jnp.split(x.reshape(*x.shape[:-1], 1, -1, GROUP), 2, axis=-1)
     return ((first * low + second * high - (first + second) * zeros) * scales).sum((-2, -1))

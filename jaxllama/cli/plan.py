@@ -1,0 +1,238 @@
+"""`jaxllama plan`: the meshes on which a model fits, with no weights and no GPU."""
+
+import dataclasses
+import json
+import math
+import os
+from typing import TYPE_CHECKING, Any
+
+from absl.flags import FlagValues
+
+from jaxllama.cli import shared_flags
+from jaxllama.decode.options import checked_integer
+from jaxllama.errors import CheckpointError, SettingError
+
+if TYPE_CHECKING:
+    from jaxllama.config import ModelConfig
+    from jaxllama.planning_memory import Footprint, Workload
+
+GB = 10**9
+# Memory in GB and its bandwidth in GB/s, as NVIDIA states them for the SXM cards.
+DEVICES = {"a100": (80, 2039), "h100": (80, 3350), "h200": (141, 4800)}
+_MOST_DEVICES = 2**16
+_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Device:
+    name: str
+    memory_bytes: int
+    usable_bytes: int  # the part that JAX reserves
+    bytes_per_s: float | None
+
+
+def define(flags: FlagValues) -> None:
+    add = shared_flags.Definer(flags)
+    add.string("model", None, "A folder, a hub id or a preset. Its weights need not be there.")
+    add.integer("devices", None, "How many there are. By default, 1, or what --mesh needs.")
+    add.integer("devices_per_host", 8, "The tensor axis is kept within a host where it can be.")
+    add.string("device", None, "h100 (the default), h200, or a100 with 80 GB.")
+    add.float("device_memory_gb", None, "Describes any other card.")
+    add.float("device_bandwidth_gb_s", None, "That card's memory bandwidth, for the ceiling.")
+    add.string("mesh", None, "Plans this mesh alone, such as stage=2,tensor=4.")
+    add.string("dtype", "bfloat16", "bfloat16, float16 or float32.")
+    add.string("quantize", None, "int8 or int4.")
+    add.integer("max_seq_len", None, "The longest row. By default, the context up to 8,192.")
+    add.integer("max_batch_size", 1, "Rows of that length which the cache must hold at once.")
+    add.bool("compile", False, "Adds XLA's figures for the best mesh of H100s. Needs jax[cuda12].")
+    add.bool("json", False, "Prints the plan as JSON.")
+    add.string("revision", None, "A hub model's branch, tag or commit.")
+    add.string("cache_dir", None, "Where hub files are kept.")
+
+
+def main(flags: FlagValues) -> None:
+    if not flags.model:
+        raise SettingError("--model is required: a folder, a hub id, or a preset such as 7B.")
+    for name in ("devices", "devices_per_host", "max_seq_len", "max_batch_size"):
+        if flags[name].value is not None:
+            checked_integer(name, flags[name].value, 1)
+    device = _device(flags)
+    if flags.compile and device.name != "h100":
+        raise SettingError("--compile knows only the H100. Use --device=h100, or leave it out.")
+    from jaxllama import planning
+    from jaxllama.mesh import parse_mesh
+
+    sizes = None if flags.mesh is None else parse_mesh(flags.mesh)
+    needed = math.prod(sizes.values()) if sizes else 1
+    devices = flags.devices or needed
+    if needed > devices:
+        raise SettingError(
+            f"--mesh={flags.mesh} needs {needed} devices, but --devices={devices}. "
+            "Use a smaller mesh, or leave --devices out."
+        )
+    if devices > _MOST_DEVICES:
+        raise SettingError(f"{devices} devices are too many to plan. Use at most {_MOST_DEVICES}.")
+
+    workload, room = _workload(flags), (device.usable_bytes, flags.devices_per_host)
+    found = [workload.on(sizes)] if sizes else planning.ranked(workload, devices, *room)
+    planning.require_fit(workload, found[0].sizes, *room)
+    meshes = [_describe(f, workload, device) for f in found if f.total_bytes <= device.usable_bytes]
+    plan = {
+        "model": flags.model,
+        "parameters": workload.config.n_params,
+        "dtype": workload.dtype.name,
+        "quantize": f"int{min(workload.bits.values())}" if workload.bits else None,
+        "max_seq_len": workload.max_seq_len,
+        "max_batch_size": workload.rows,
+        "devices": needed if sizes else devices,
+        "device": dataclasses.asdict(device),
+        "meshes": meshes,
+        "recommended": meshes[0]["mesh"],
+    }
+    if flags.compile:
+        plan["compiled"] = _compile(workload, found[0])
+    print(json.dumps(plan) if flags.json else _as_text(plan))
+
+
+def _device(flags: FlagValues) -> _Device:
+    for flag in (flags["device_memory_gb"], flags["device_bandwidth_gb_s"]):
+        if flag.value is not None and not 0 < flag.value < GB:
+            raise SettingError(f"--{flag.name} must be a positive number, got {flag.value}.")
+    name = (flags.device or ("other" if flags.device_memory_gb else "h100")).lower()
+    memory, bandwidth = DEVICES.get(name, (None, None))
+    if (memory := flags.device_memory_gb or memory) is None:
+        raise SettingError(
+            f"--device={flags.device} is not known. Use {', '.join(DEVICES)}, or describe the "
+            "card with --device_memory_gb."
+        )
+    bandwidth = flags.device_bandwidth_gb_s or bandwidth
+    usable = round(memory * GB * _reserved_fraction())
+    return _Device(name, round(memory * GB), usable, bandwidth and bandwidth * GB)
+
+
+def _reserved_fraction() -> float:
+    for variable in _FRACTION_VARIABLES:
+        if text := os.environ.get(variable):
+            try:
+                if 0 < float(text) <= 1:
+                    return float(text)
+            except ValueError:
+                pass
+            raise SettingError(f"{variable} must be above 0 and at most 1, got {text!r}.")
+    return 0.75
+
+
+def _workload(flags: FlagValues) -> "Workload":
+    from jaxllama import checkpoint, ops
+    from jaxllama.loading import DEFAULT_CONTEXT
+    from jaxllama.planning_memory import Workload
+
+    dtype = ops.parse_dtype(flags.dtype)
+    assert dtype is not None
+    where = {"revision": flags.revision, "cache_dir": flags.cache_dir}
+    config = checkpoint.read_config(flags.model, **where)
+    bits = checkpoint.planned_bits(config, flags.quantize)
+    if stored := _stored_bits(flags.model, config, where):
+        if bits:
+            raise SettingError(f"{flags.model} is already quantised. Leave --quantize out.")
+        bits = stored
+    length = flags.max_seq_len or min(config.context_length, DEFAULT_CONTEXT)
+    return Workload(config, bits, dtype, length, flags.max_batch_size)
+
+
+def _stored_bits(source: str, config: "ModelConfig", where: dict[str, Any]) -> dict[str, int]:
+    from jaxllama import checkpoint
+    from jaxllama.checkpoint import converted, formats, gptq_awq, huggingface
+    from jaxllama.checkpoint.settings import read_settings
+    from jaxllama.checkpoint.sources import preset_name
+
+    if preset_name(source):
+        return {}
+    folder = checkpoint.locate(source, weights=False, **where)
+    reader = formats.reader_for(folder)
+    if reader is converted:
+        if not (folder / converted.MANIFEST).exists():
+            raise CheckpointError(
+                f"Only the weights' files say whether {source} is quantised, and they are not "
+                "here. Download it, or plan the model that it was converted from."
+            )
+        return checkpoint.stored_bits(converted.open_folder(folder))
+    if reader is huggingface:
+        with read_settings(folder / "config.json") as settings:
+            if gptq_awq.parse_scheme(settings):
+                planned = checkpoint.planned_bits(config, "int4")
+                return {name: 4 for name in planned if name.startswith("blocks.")}
+    return {}
+
+
+def _describe(footprint: "Footprint", workload: "Workload", device: _Device) -> dict[str, Any]:
+    from jaxllama.planning import spell_mesh
+
+    parts = ("weight_bytes", "cache_bytes", "working_bytes", "total_bytes")
+    return {
+        "mesh": spell_mesh(footprint.sizes),
+        **{part: getattr(footprint, part) for part in parts},
+        "max_cache_tokens": footprint.most_tokens(device.usable_bytes) * footprint.sizes["data"],
+        "ceiling_tokens_per_s": device.bytes_per_s and device.bytes_per_s / footprint.read_bytes,
+    }
+
+
+def _compile(workload: "Workload", footprint: "Footprint") -> dict[str, Any]:
+    from jaxllama import ahead
+
+    backend = ahead.h100_backend(workload.config, footprint.sizes, workload.dtype)
+    replicas, found = footprint.sizes["data"], {}
+    widths = backend.prefill_widths
+    widest = next((width for width in widths if width >= workload.max_seq_len), widths[-1])
+    shapes = {
+        "prefill": (replicas, widest),
+        "decode": (-(-workload.rows // replicas) * replicas, 1),
+    }
+    for name, (rows, width) in shapes.items():
+        step = ahead.compile_step(
+            workload.config, backend, workload.bits, rows=rows, width=width,
+            max_seq_len=workload.max_seq_len, cache_tokens=footprint.cache_tokens,
+        )  # fmt: skip
+        found[name] = {
+            "argument_bytes": step.argument_bytes,
+            "temporary_bytes": step.temporary_bytes,
+            "total_bytes": step.total_bytes,
+            "collectives": {kind: len(sizes) for kind, sizes in step.collectives.items()},
+            "compile_s": step.compile_s,
+        }
+    return found
+
+
+def _as_text(plan: dict[str, Any]) -> str:
+    from jaxllama.planning import spell_bytes
+
+    device = plan["device"]
+    table = [("mesh", "weights", "cache", "total", "largest cache", "ceiling")]
+    for mesh in plan["meshes"]:
+        weights, cache, total = (
+            spell_bytes(mesh[f"{part}_bytes"]) for part in ("weight", "cache", "total")
+        )
+        rate = mesh["ceiling_tokens_per_s"]
+        ceiling = f"{rate:,.0f} tokens/s" if rate else "unknown"
+        largest = f"{mesh['max_cache_tokens']:,} tokens"
+        table.append((mesh["mesh"], weights, cache, total, largest, ceiling))
+    first, *others = (max(map(len, column)) + 2 for column in zip(*table, strict=True))
+    lines = [
+        f"{plan['model']}: {plan['parameters']:,} parameters in "
+        f"{plan['quantize'] or plan['dtype']}, with a cache of {plan['max_batch_size']} x "
+        f"{plan['max_seq_len']:,} tokens",
+        f"{plan['devices']} x {device['name']}: JAX reserves {spell_bytes(device['usable_bytes'])} "
+        f"of {spell_bytes(device['memory_bytes'])} on each ({_FRACTION_VARIABLES[-1]})",
+        "",
+        *(name.ljust(first) + "".join(map(str.rjust, cells, others)) for name, *cells in table),
+        "",
+        "Bytes are per device. The ceiling is what memory bandwidth allows one row.",
+        f"Recommended: --mesh={plan['recommended']}",
+    ]
+    for name, step in plan.get("compiled", {}).items():
+        counts = ", ".join(f"{count} {kind}" for kind, count in step["collectives"].items())
+        lines.append(
+            f"Compiled {name} in {step['compile_s']:.0f} s: {spell_bytes(step['total_bytes'])}, of "
+            f"which {spell_bytes(step['temporary_bytes'])} temporary; {counts or 'no collectives'}"
+        )
+    return "\n".join(lines)

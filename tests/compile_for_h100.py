@@ -1,0 +1,285 @@
+"""`make gpu-check`: what XLA makes of the step for H100s, with no GPU. Nothing here is run.
+
+It needs jax[cuda12], so its name keeps it out of the other tests. The last tests give each check
+a program with the fault that it looks for.
+"""
+
+import dataclasses
+import functools
+import math
+import re
+import time
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxllama import ahead, ops, sharding
+from jaxllama.checkpoint import planned_bits
+from jaxllama.checkpoint.random_weights import describe
+from jaxllama.mesh import parse_mesh
+from jaxllama.model import PAGE_SIZE
+from jaxllama.ops import paged
+from jaxllama.planning_memory import Workload
+from jaxllama.presets import PRESETS
+
+BFLOAT16 = jnp.dtype("bfloat16")
+CARD_BYTES = 80e9
+CHUNK = 2048
+
+# A cached program would make the compile times meaningless.
+jax.config.update("jax_enable_compilation_cache", False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    model: str = "llama3-8b"
+    mesh: str = "tensor=1"
+    layers: int | None = None  # fewer than the model's, for a comparison that depth cannot change
+    quantize: str | None = None
+    rows: int = 1
+    width: int = 1
+    max_seq_len: int = 8192
+    cached_rows: int = 9  # so that no other array has the size of a layer's cache
+
+    @property
+    def config(self):
+        config = PRESETS[self.model]
+        return dataclasses.replace(config, n_layers=self.layers or config.n_layers)
+
+    @property
+    def sizes(self):
+        return parse_mesh(self.mesh)
+
+    @property
+    def bits(self):
+        return planned_bits(self.config, self.quantize)
+
+    @property
+    def backend(self):
+        return ahead.h100_backend(self.config, self.sizes, BFLOAT16)
+
+    @property
+    def plan(self):
+        workload = Workload(self.config, self.bits, BFLOAT16, self.max_seq_len, self.cached_rows)
+        return workload.on(self.sizes)
+
+    @property
+    def blocks(self):
+        """On each device."""
+        return -(-self.config.n_layers // self.sizes["stage"])
+
+    def __str__(self):
+        step = f"decode of {self.rows}" if self.width == 1 else f"prefill of {self.width}"
+        depth = f"{self.config.n_layers} layers"
+        return ", ".join([self.model, depth, self.mesh, self.quantize or "bfloat16", step])
+
+
+PROCESSOR_S = {}
+
+
+@functools.cache
+def compiled(case):
+    began = time.process_time()
+    step = ahead.compile_step(
+        case.config, case.backend, case.bits, rows=case.rows, width=case.width,
+        max_seq_len=case.max_seq_len, cache_tokens=case.plan.cache_tokens,
+    )  # fmt: skip
+    PROCESSOR_S[case] = time.process_time() - began
+    print(
+        f"\n  {case}: compiled in {step.compile_s:.0f} s ({PROCESSOR_S[case]:.0f} s of processor "
+        f"time); {step.total_bytes / 1e9:.2f} GB, planned {case.plan.total_bytes / 1e9:.2f} GB; "
+        f"{step.temporary_bytes / 1e6:.1f} MB temporary"
+    )
+    return step
+
+
+def written_shapes(step):
+    """The shape of each array that a kernel writes to memory, which none inside a fusion is."""
+    fused = set(re.findall(r" fusion\(.*?calls=(%[\w.-]+)", step.text))
+    views = ("parameter", "get-tuple-element", "bitcast", "tuple", "while", "call", "constant")
+    for name, body in re.findall(r"^(?:ENTRY )?(%[\w.-]+) .*\{\n((?:  .*\n)+)", step.text, re.M):
+        for result, kind in re.findall(r"^  .*? = (.*?) ([a-z][a-z-]*)\(", body, re.M):
+            if name not in fused and kind not in views:
+                for sizes in re.findall(r"\[([\d,]*)\]", result):
+                    yield tuple(int(size) for size in sizes.split(",") if size)
+
+
+def check_two_all_reduces_per_block(step, case):
+    # The embedding takes one more, and so does sending the last stage's output to the others.
+    expected = 2 * case.blocks + 1 + (case.sizes["stage"] > 1)
+    found = len(step.collectives.get("all-reduce", []))
+    assert found == (expected if case.sizes["tensor"] > 1 else 0), f"{found} all-reduces"
+
+
+def check_only_activations_move(step, case):
+    stream = case.rows * case.width * case.config.dim
+    # Logits and tokens, which are fewer than the elements of any shard of a matrix or the cache.
+    results = case.rows * max(case.config.vocab_size, case.max_seq_len)
+    for kind, sizes in step.collectives.items():
+        limit = stream if kind in ("all-reduce", "collective-permute") else results
+        assert max(sizes) <= limit, f"{kind} moves {max(sizes)} elements"
+
+
+def check_cache_in_place(step, case):
+    assert step.aliased_bytes >= case.plan.cache_bytes, "the cache is not donated"
+    arrays = 2 * case.blocks
+    elements = case.plan.cache_bytes // arrays // BFLOAT16.itemsize
+    writes = sum(math.prod(shape) == elements for shape in written_shapes(step))
+    assert writes == arrays, f"{writes} writes to {arrays} arrays of the cache"
+
+
+def check_cudnn(step, case):
+    calls = step.text.count('custom_call_target="__cudnn$fmha')
+    assert calls == case.blocks, f"{calls} calls of cuDNN"
+
+
+def check_no_matrix_written(step, case):
+    written = set(written_shapes(step))
+    for slot in sharding.slots(case.config, case.sizes).values():
+        if len(slot.axes) == 2:
+            rows, columns = slot.local_shape
+            # The two halves of int4's bytes may be unpacked apart.
+            sizes = (rows * columns, rows * columns // 2)
+            found = [s for s in written if rows in s and math.prod(s) in sizes]
+            assert not found, f"a matrix is written out as {found[0]}"
+
+
+def check_no_growth(step, larger):
+    assert larger.temporary_bytes <= 1.1 * step.temporary_bytes, "the temporaries grow"
+
+
+def check_fits_as_planned(step, case):
+    assert step.total_bytes <= CARD_BYTES, "too large for the card"
+    assert case.plan.total_bytes == pytest.approx(step.total_bytes, rel=0.1), "not as planned"
+
+
+def check_working_memory(step, case):
+    assert step.temporary_bytes <= case.plan.working_bytes, "more temporaries than planned"
+
+
+def check_step(case):
+    step = compiled(case)
+    check_two_all_reduces_per_block(step, case)
+    check_only_activations_move(step, case)
+    check_cache_in_place(step, case)
+    check_working_memory(step, case)
+    if case.rows == case.sizes["data"]:
+        check_cudnn(step, case)
+    if case.width == 1:
+        check_no_matrix_written(step, case)
+    if case.layers is None:
+        check_fits_as_planned(step, case)
+    return step
+
+
+BATCH = Case(layers=2, rows=32, cached_rows=33)
+
+
+@pytest.mark.parametrize("width", [1, CHUNK])
+@pytest.mark.parametrize("mesh", ["tensor=1", "tensor=8"])
+def test_llama3_8b(mesh, width):
+    check_step(Case(mesh=mesh, width=width))
+
+
+@pytest.mark.parametrize("change", [{"cached_rows": 132}, {"max_seq_len": 32768, "cached_rows": 9}])
+def test_a_batchs_temporaries_follow_neither_the_pool_nor_the_context(change):
+    check_no_growth(check_step(BATCH), check_step(dataclasses.replace(BATCH, **change)))
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_quantized_decode(quantize, rows):
+    step = check_step(dataclasses.replace(BATCH, quantize=quantize, rows=rows))
+    # Whatever its shape, even the smallest matrix would show here: it is 8 MB in bfloat16.
+    plain = compiled(BATCH if rows > 1 else Case())
+    assert step.temporary_bytes < plain.temporary_bytes + 8e6
+
+
+def test_replicas():
+    check_step(Case(mesh="data=2,tensor=4", layers=2, rows=8))
+
+
+LARGE = [
+    Case("65B", "tensor=8", max_seq_len=2048),
+    Case("65B", "stage=2,tensor=4", max_seq_len=2048, rows=8),
+    Case("llama3.1-405b", "stage=2,tensor=8"),
+]
+
+
+@pytest.mark.parametrize("case", LARGE, ids=lambda case: f"{case.model}-{case.mesh}")
+def test_large_model(case):
+    check_step(case)
+    # Processor time, so that other work on the machine cannot fail it.
+    assert case.model != "65B" or PROCESSOR_S[case] <= 120
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_prefill_through_stages(quantize):
+    check_step(dataclasses.replace(LARGE[-1], layers=4, width=CHUNK, quantize=quantize))
+
+
+# Each check can fail.
+
+TOY = Case(layers=1)
+POOL = (TOY.plan.cache_tokens // PAGE_SIZE, PAGE_SIZE, 8, 128)
+
+
+def toy(function, *shapes, case=TOY, axes=(), **options):
+    placed = sharding.placed(case.backend.mesh, *axes)
+    arrays = [jax.ShapeDtypeStruct(shape, BFLOAT16, sharding=placed) for shape in shapes]
+    return ahead.examine(jax.jit(function, **options).lower(*arrays))
+
+
+def fails(check, *arguments, match):
+    with pytest.raises(AssertionError, match=match):
+        check(*arguments)
+
+
+def test_a_gathered_weight_is_caught():
+    case = Case(mesh="tensor=8", layers=1, width=CHUNK)
+    whole = sharding.placed(case.backend.mesh)
+    step = toy(jnp.negative, (1024, 4096), case=case, axes=["kv_heads"], out_shardings=whole)
+    fails(check_only_activations_move, step, case, match="all-gather moves")
+    fails(check_two_all_reduces_per_block, step, case, match="0 all-reduces")
+    fails(check_cudnn, step, case, match="0 calls")
+
+
+def test_a_copied_cache_is_caught():
+    def write(keys, values):
+        return keys.at[0].set(1), values.at[0].set(1)
+
+    def write_after_a_copy(keys, values):
+        return write(jax.lax.optimization_barrier(keys[::-1]), values)
+
+    check_cache_in_place(toy(write, POOL, POOL, donate_argnums=(0, 1)), TOY)
+    fails(check_cache_in_place, toy(write, POOL, POOL), TOY, match="not donated")
+    step = toy(write_after_a_copy, POOL, POOL, donate_argnums=(0, 1))
+    fails(check_cache_in_place, step, TOY, match="writes to 2 arrays")
+    fails(check_working_memory, step, Case(layers=1, max_seq_len=16), match="more temporaries")
+
+
+def test_a_dequantized_matrix_is_caught():
+    case = Case(layers=1, quantize="int4")
+    weight = describe(case.config, case.backend, case.bits)["blocks.0.attention.k.weight"]
+    prefill = jax.jit(lambda x, weight: ops.matmul(case.backend, x, [weight]))
+    step = ahead.examine(prefill.lower(jax.ShapeDtypeStruct((128, 4096), jnp.float32), weight))
+    fails(check_no_matrix_written, step, case, match="is written out")
+
+
+def test_gathering_whole_rows_is_caught():
+    def attend(pool, table):
+        rows = paged.read(pool, table.astype(jnp.int32), jnp.full(len(table), 2**20), BFLOAT16)
+        return jax.lax.optimization_barrier(rows).sum()
+
+    short, long = (toy(attend, POOL, (32, tokens // PAGE_SIZE)) for tokens in (2048, 8192))
+    fails(check_no_growth, short, long, match="grow")
+
+
+def test_a_wrong_plan_is_caught():
+    def holding(size):
+        return toy(lambda x: x[0, 0], (int(size) // 2**21, 2**20))
+
+    check_fits_as_planned(holding(TOY.plan.total_bytes), TOY)
+    fails(check_fits_as_planned, holding(1.15 * TOY.plan.total_bytes), TOY, match="as planned")
+    fails(check_fits_as_planned, holding(81e9), TOY, match="too large")

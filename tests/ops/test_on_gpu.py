@@ -1,0 +1,115 @@
+"""The GPU's code paths against references.
+
+Each test also runs on the CPU, with a back end that takes those paths and XLA's attention in
+cuDNN's place. That checks our side of them, and the tests themselves, where there is no GPU.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+from support import REFERENCE, assert_close, load, log_softmax, random_ids
+
+from jaxllama import ops
+from jaxllama.mesh import make_mesh
+from jaxllama.ops import cudnn, quantized
+
+
+class AsIfGpu(ops.Backend):
+    on_cpu = False
+
+
+@pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "cpu"])
+def devices(request, monkeypatch):
+    if request.param == "gpu":
+        if jax.default_backend() != "gpu":
+            pytest.skip("JAX sees no GPU")
+        return jax.devices()
+
+    def choose(config, mesh, dtype):
+        return AsIfGpu(mesh=mesh, dtype=dtype, cudnn=dtype.itemsize == 2)
+
+    def attention(q, k, v, **options):
+        wide = (x.astype(jnp.float32) for x in (q, k, v))
+        return jax.nn.dot_product_attention(*wide, **options).astype(q.dtype)
+
+    monkeypatch.setattr(ops, "choose_backend", choose)
+    monkeypatch.setattr(cudnn, "_attention", attention)
+    return jax.devices("cpu")
+
+
+def mesh_of(devices):
+    return Mesh(np.array(devices), ("tensor",))
+
+
+@pytest.mark.parametrize(("name", "count"), [("meta-llama31", 1), ("olmo-clipped", 2)])
+def test_reference_logits(devices, name, count):
+    expected = np.load(REFERENCE / name / "expected.npz")
+    with load(REFERENCE / name, mesh=mesh_of(devices[:count])) as llm:
+        logits = llm.logits(expected["tokens"])
+    # TF32 would be off by far more than this allows.
+    assert_close(logits[expected["positions"]], expected["logits"])
+
+
+def test_generation_with_cudnn_is_as_exact_as_with_its_twin(devices, monkeypatch):
+    if float(getattr(devices[0], "compute_capability", None) or 8) < 8:
+        pytest.skip("cuDNN's attention needs Ampere or later")
+    mesh, prompt = mesh_of(devices[:1]), random_ids(70)
+    with load(mesh=mesh, dtype="bfloat16") as llm:
+        assert llm.model.backend.cudnn
+        # Its pages are then reused, so the next prefill starts in the middle of the row.
+        llm.generate(prompt[:40], max_gen_len=1)
+        done = llm.generate(prompt, max_gen_len=20, seed=0, ignore_eos=True, full_logprobs=True)
+    assert done.timing.cached_tokens
+
+    def without_cudnn(*arguments, choose=ops.choose_backend):
+        return dataclasses.replace(choose(*arguments), cudnn=False)
+
+    def logprobs(dtype):
+        with load(mesh=mesh, dtype=dtype) as llm:
+            return log_softmax(llm.logits(prompt + done.tokens)[len(prompt) - 1 : -1])
+
+    monkeypatch.setattr(ops, "choose_backend", without_cudnn)
+    exact, twin = logprobs("float32"), logprobs("bfloat16")
+    assert np.abs(done.full_logprobs - exact).max() <= 3 * np.abs(twin - exact).max()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantized_products(devices, bits, dtype):
+    rng, shape = np.random.default_rng(0), (200, 256)
+    # Every weight and input is exact in float16, so only the float32 sums round.
+    if bits == 8:
+        codes, zeros = rng.integers(-127, 128, shape, np.int8), None
+        scales = rng.uniform(0.5, 1, (200, 1)).astype(np.float32) / 128
+        dense = codes * scales.astype(np.float64)
+    else:
+        codes, zeros = (
+            rng.integers(0, 16, shape, np.uint8),
+            rng.integers(0, 121, (200, 8), np.uint8),
+        )
+        scales = (rng.integers(1, 8, zeros.shape) / 64).astype(np.float16)
+        dense = (codes - np.repeat(zeros / 8, 32, 1)) * np.repeat(scales, 32, 1)
+    backend = AsIfGpu(mesh=make_mesh(mesh_of(devices[:1])), dtype=jnp.dtype(dtype))
+    weight = jax.device_put(quantized.pack(codes, scales, zeros, None, tiled=False), devices[0])
+    for rows in (1, 32, 128):
+        x = rng.standard_normal((rows, 1, 256)).astype(np.float16).astype(np.float32)
+        (got,) = jax.jit(lambda x, weight: ops.matmul(backend, x, [weight]))(x, weight)
+        assert_close(got, x @ dense.T, atol=1e-3)
+
+
+def test_each_row_of_a_ragged_batch_equals_that_prompt_alone(devices):
+    prompts = [
+        {"prompt": random_ids(length), "max_gen_len": limit, "temperature": heat, "seed": length}
+        for length, limit, heat in [(1, 9, 0), (17, 3, 1), (100, 14, 0), (33, 1, 1), (64, 22, 0.7)]
+    ]
+    with load(mesh=mesh_of(devices[:1]), max_batch_size=3) as llm:
+        together = llm.generate(prompts, ignore_eos=True)
+        for prompt, row in zip(prompts, together, strict=True):
+            assert row.tokens == llm.generate(prompt, ignore_eos=True).tokens
+            start = len(row.prompt_tokens) - 1
+            whole = log_softmax(llm.logits(row.prompt_tokens + row.tokens)[start:-1])
+            assert_close(row.logprobs, whole[np.arange(len(whole)), row.tokens])

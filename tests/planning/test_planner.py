@@ -1,0 +1,126 @@
+"""The planner's arithmetic against real arrays, its choices, and its advice."""
+
+import collections
+import dataclasses
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from support import REFERENCE, load
+
+import jaxllama
+from jaxllama import checkpoint, ops
+from jaxllama.checkpoint import placement, planned_bits
+from jaxllama.mesh import make_mesh, parse_mesh
+from jaxllama.model import new_pool
+from jaxllama.planning import check_fits, choose_mesh, spell_mesh
+from jaxllama.planning_memory import Workload
+from jaxllama.presets import PRESETS
+
+BFLOAT16 = jnp.dtype("bfloat16")
+H100 = 60 * 10**9
+
+
+def bytes_on_each_device(tree):
+    held = collections.Counter()
+    for leaf in jax.tree.leaves(tree):
+        for shard in leaf.addressable_shards:
+            held[shard.device] += shard.data.nbytes
+    return set(held.values())
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+@pytest.mark.parametrize(
+    ("name", "mesh", "dtype"),
+    [
+        ("meta-llama2", "tensor=1", "float32"),
+        ("meta-llama2", "tensor=3", "bfloat16"),  # nothing divides
+        ("meta-llama2", "tensor=8", "bfloat16"),  # KV heads are copied, and int4's groups are cut
+        ("olmo-tied", "data=2,stage=2,tensor=2", "float16"),
+    ],
+)
+def test_the_plan_is_the_bytes_that_are_placed(name, mesh, dtype, quantize):
+    opened = checkpoint.quantize_checkpoint(checkpoint.open_checkpoint(REFERENCE / name), quantize)
+    config, backend = opened.config, ops.Backend(mesh=make_mesh(mesh), dtype=jnp.dtype(dtype))
+    workload = Workload(config, checkpoint.stored_bits(opened), backend.dtype, 40, rows=3)
+    plan = workload.on(parse_mesh(mesh))
+
+    assert bytes_on_each_device(placement.place(opened, backend)) == {plan.weight_bytes}
+    pages = 3 * (2 if "data" in mesh else 3)
+    assert bytes_on_each_device(new_pool(config, backend, pages)) == {plan.cache_bytes}
+
+
+def test_a_short_stage_is_as_large_as_the_others(family):
+    with load(family[0], mesh="stage=4,tensor=2") as llm:
+        plan = Workload(llm.config, {}, jnp.dtype("float32"), 16).on(llm.mesh.shape)
+        assert bytes_on_each_device(llm.model) == {plan.weight_bytes}
+
+
+def test_stages_divide_the_memory_but_not_a_rows_wait():
+    workload = Workload(PRESETS["llama3-8b"], {}, BFLOAT16, 8192)
+    one, staged, split = (workload.on(parse_mesh(m)) for m in ("tensor=1", "stage=4", "tensor=4"))
+    assert staged.weight_bytes < 0.4 * one.weight_bytes
+    assert staged.read_bytes == one.read_bytes == pytest.approx(4 * split.read_bytes, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("model", "quantize", "devices", "per_host", "expected"),
+    [
+        ("llama3-8b", None, 1, 1, "tensor=1"),
+        ("65B", None, 8, 8, "tensor=8"),
+        ("65B", None, 4, 2, "stage=2,tensor=2"),
+        ("llama3-8b", None, 16, 8, "data=2,tensor=8"),
+        ("llama3-8b", None, 3, 1, "data=3"),
+        ("llama3.1-405b", None, 16, 8, "stage=2,tensor=8"),
+        ("llama3.1-405b", None, 32, 8, "data=2,stage=2,tensor=8"),
+        ("llama3.1-405b", "int4", 16, 8, "data=2,tensor=8"),
+        ("llama3.1-405b", None, 8, 8, "tensor=8"),  # none fits
+    ],
+)
+def test_the_default_mesh(model, quantize, devices, per_host, expected):
+    bits = planned_bits(PRESETS[model], quantize)
+    sizes = choose_mesh(PRESETS[model], bits, BFLOAT16, 2048, devices, H100, per_host)
+    assert sizes == parse_mesh(expected) and spell_mesh(sizes) == expected
+
+
+def test_the_default_mesh_has_no_more_stages_than_layers():
+    config = dataclasses.replace(PRESETS["llama3.1-405b"], n_layers=2)
+    assert choose_mesh(config, {}, BFLOAT16, 16, 8, 10**10, 1) == parse_mesh("stage=2,tensor=4")
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype", "mesh", "tokens", "kinds"),
+    [
+        ("llama3.1-405b", "bfloat16", "tensor=8", 8192, {"int8", "int4", "more"}),
+        ("65B", "bfloat16", "tensor=1", None, {"int4", "more"}),
+        ("65B", "bfloat16", "data=4", 8192, {"int4", "mesh"}),
+        ("13B", "float32", "data=2", 20000, {"cache", "dtype", "int8", "int4", "mesh"}),
+        ("llama3-8b", "bfloat16", "tensor=1", 10**6, {"cache", "more"}),
+    ],
+)
+def test_a_refusal_names_only_what_would_fit(model, dtype, mesh, tokens, kinds):
+    config = PRESETS[model]
+    given = {"bits": {}, "dtype": dtype, "sizes": parse_mesh(mesh), "cache_tokens": tokens}
+    with pytest.raises(jaxllama.Error, match=f"does not fit the mesh {mesh}:") as refusal:
+        check_fits(config, **given, device_bytes=H100)
+
+    changes = {}
+    for remedy in str(refusal.value).split("It would fit with ")[1][:-1].split("; or "):
+        name, _, value = remedy.partition("=")
+        if name == "quantize":
+            changes[value] = {"bits": planned_bits(config, value)}
+        elif name == "dtype":
+            changes[name] = {"dtype": value}
+        elif name.endswith("mesh"):
+            changes["mesh" if name == "mesh" else "more"] = {"sizes": parse_mesh(value)}
+        else:
+            changes["cache"] = {"cache_tokens": int(re.findall(r"\d+", remedy)[0])}
+    assert changes.keys() == kinds
+    for change in changes.values():
+        check_fits(config, **given | change, device_bytes=H100)
+
+
+def test_a_device_too_small_for_any_remedy():
+    with pytest.raises(jaxllama.Error, match="Use devices with more memory"):
+        check_fits(PRESETS["7B"], {}, BFLOAT16, parse_mesh("tensor=1"), None, 1000)
