@@ -43,7 +43,8 @@ gpu-bench: $(if $(GPU),.venv-cuda/installed .venv-peer/installed)
 
 # llama.cpp must be built for this processor, or it is no fair peer.
 bench: .venv/installed-test
-	CMAKE_ARGS=-DGGML_NATIVE=ON $(BIN)/pip install -q --no-binary llama-cpp-python -e '.[bench]'
+	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' \
+		$(BIN)/pip install -q --no-binary llama-cpp-python -e '.[bench]'
 	$(BIN)/python -m benchmarks.peers
 
 clean:

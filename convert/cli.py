@@ -25,6 +25,7 @@ def _define_flags() -> flags.FlagValues:
     for name, text in {
         "input": "A Meta, Hugging Face or converted folder, a hub id or a preset.",
         "output": "The folder to write.",
+        "adapter": "A PEFT LoRA folder to merge into the weights.",
         "tokenizer_path": "By default, the tokenizer in the input folder or its parent.",
         "revision": "The branch, tag or commit of a hub id.",
         "cache_dir": "Where hub downloads are kept.",
@@ -51,6 +52,7 @@ def _convert(values: flags.FlagValues) -> None:
         to=values.to,
         dtype=values.dtype,
         quantize=values.quantize,
+        adapter=values.adapter,
         tokenizer_path=values.tokenizer_path,
         verify=values.verify,
         overwrite=values.overwrite,

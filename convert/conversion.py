@@ -8,6 +8,8 @@ from jaxllama.checkpoint.quantizer import check_quantize, quantize_checkpoint
 from jaxllama.errors import SettingError
 from jaxllama.files import PathLike
 from jaxllama.tokenizer import export_for_transformers
+from jaxllama.training.merging import merge
+from jaxllama.training.peft_reader import read_adapter
 
 from . import destination, hf_writer, orbax_writer, verification
 from .casting import DTYPES, cast_floats
@@ -23,6 +25,7 @@ def convert(
     to: str = "orbax",
     dtype: str | None = None,
     quantize: str | None = None,
+    adapter: PathLike | None = None,
     tokenizer_path: PathLike | None = None,
     verify: bool = False,
     overwrite: bool = False,
@@ -41,12 +44,15 @@ def convert(
             "--to=hf. Leave one of them out."
         )
     output = _real_path(output)
-    inputs = [_real_path(path) for path in (source, tokenizer_path, cache_dir) if path]
+    inputs = [_real_path(path) for path in (source, adapter, tokenizer_path, cache_dir) if path]
     # Checked once before any download, and again when the input's folder is known.
     destination.check_output(output, overwrite, filter(os.path.exists, inputs))
     checkpoint = open_checkpoint(source, revision=revision, cache_dir=cache_dir)
     destination.check_output(output, overwrite, _linked_from(checkpoint.folder, output))
     tokenizer = open_tokenizer(checkpoint.folder, checkpoint.config, tokenizer_path)
+    if adapter is not None:
+        lora = read_adapter(adapter, checkpoint.config)
+        checkpoint = merge(checkpoint, lora, DTYPES[dtype] if dtype else None)
     checkpoint = quantize_checkpoint(checkpoint, quantize)
     if dtype is not None:
         checkpoint = cast_floats(checkpoint, DTYPES[dtype])

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from jaxllama.llm import LLM
     from jaxllama.loading import load, load_tokenizer
     from jaxllama.ngrams import NGrams
+    from jaxllama.training.settings import Finetuning
 
 __all__ = [
     "LLM",
@@ -19,6 +20,7 @@ __all__ = [
     "Draft",
     "Drafts",
     "Error",
+    "Finetuning",
     "ModelConfig",
     "NGrams",
     "Score",
@@ -28,7 +30,10 @@ __all__ = [
 ]
 
 # Names are imported on first use, so that `--help` and a mistyped flag do not wait for JAX.
-_MODULES = ("errors", "config", "decode.results", "decode.superposed.results", "ngrams", "loading")
+_MODULES = (
+    *("errors", "config", "decode.results", "decode.superposed.results", "ngrams"),
+    *("training.settings", "loading"),
+)
 
 
 def __getattr__(name: str) -> Any:

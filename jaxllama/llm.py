@@ -1,6 +1,6 @@
 """`LLM`: what a user holds. It checks arguments and delegates."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -17,8 +17,11 @@ from jaxllama.decode.superposed.loop import superpose
 from jaxllama.decode.superposed.settings import Settings
 from jaxllama.decode.traced import trace_hooks
 from jaxllama.errors import PromptError
+from jaxllama.files import PathLike
 from jaxllama.model import Transformer
 from jaxllama.tokenizer import Message, Tokenizer
+from jaxllama.training import calls as training
+from jaxllama.training.settings import Finetuning
 
 Prompts = Prompt | Sequence[Prompt]
 Hooks = Mapping[str, Any] | None
@@ -31,8 +34,8 @@ class LLM:
     options of its own. One prompt gives one result, and a list gives a list in the same order.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, source: str) -> None:
+        self._engine, self._source = engine, source
         self._reader = engine.reader
 
     @property
@@ -120,6 +123,39 @@ class LLM:
     def step(self, tokens: Any, cache: Cache) -> tuple[jax.Array, Cache]:
         """Logits `(batch, n, vocab)` for ids `(batch, n)`, and the cache to use from now on."""
         return self._engine.run(stepping.step, self._reader, tokens, cache)
+
+    def finetune(
+        self,
+        examples: Iterable[Mapping[str, Any]],
+        *,
+        held_out: Iterable[Mapping[str, Any]] | float | None = None,
+        output: PathLike | None = None,
+        **options: Any,
+    ) -> Finetuning:
+        """Trains a LoRA adapter, which the model then carries. See docs/finetuning.md."""
+        return training.finetune(self._engine, self._source, examples, held_out, output, options)
+
+    def add_adapter(
+        self,
+        rank: int | None = None,
+        *,
+        alpha: float | None = None,
+        targets: str | Sequence[str] | None = None,
+        dropout: float | None = None,
+        seed: int = 0,
+    ) -> None:
+        """A fresh LoRA that changes nothing yet. Its factors are `model`'s `nnx.LoRAParam`s."""
+        training.add_adapter(
+            self._engine, rank=rank, alpha=alpha, targets=targets, dropout=dropout, seed=seed
+        )
+
+    def set_adapter(self, path: PathLike | None) -> None:
+        """Swaps the adapter for the one in a PEFT folder, or for none. The base stays loaded."""
+        training.set_adapter(self._engine, path)
+
+    def save_adapter(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Writes the adapter as a PEFT folder."""
+        training.save_adapter(self._engine, self._source, path, overwrite)
 
     def close(self) -> None:
         """Frees the weights and the cache."""

@@ -57,7 +57,7 @@ class Prepared:
                 stacklevel=3,
             )
             reader = dataclasses.replace(reader, cache_tokens=cache_tokens)
-        return LLM(Engine(model, reader, self.max_batch_size, cache_tokens, guesser))
+        return LLM(Engine(model, reader, self.max_batch_size, cache_tokens, guesser), self.source)
 
     def _default_cache_tokens(self) -> int:
         backend, replicas = self.backend, self.backend.replicas

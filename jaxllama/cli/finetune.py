@@ -1,15 +1,16 @@
 """`jaxllama finetune`: trains a LoRA adapter on a file of examples."""
 
 import dataclasses
-import json
+import os
 from pathlib import Path
 from typing import Any
 
 from absl.flags import FlagValues
 
-from jaxllama.cli import prompts_file, shared_flags
+from jaxllama.cli import shared_flags
+from jaxllama.cli.lines import read_records
 from jaxllama.cli.running import report
-from jaxllama.errors import PromptError, SettingError
+from jaxllama.errors import SettingError
 from jaxllama.training.settings import RANK, TARGETS, Settings
 
 _ONLY_FOR_DECODING = ("draft", "max_batch_size", "cache_tokens")
@@ -58,11 +59,11 @@ def main(flags: FlagValues) -> None:
         raise SettingError("--data and --output are required: a .jsonl file and a new folder.")
     settings = Settings(**{f.name: flags[f.name].value for f in dataclasses.fields(Settings)})
     shared_flags.join_processes(flags)
-    examples = read_examples(flags.data)
+    examples = _read_examples(flags.data)
     try:
         held_out: Any = None if flags.held_out is None else float(flags.held_out)
     except ValueError:
-        held_out = read_examples(flags.held_out)
+        held_out = _read_examples(flags.held_out)
     prepared = shared_flags.prepare_model(flags)
 
     from jaxllama.training.loop import train
@@ -82,23 +83,5 @@ def main(flags: FlagValues) -> None:
     print(f"Wrote {flags.output}. {what} loss: {losses[0]:.4g} at first, {losses[-1]:.4g} at last.")
 
 
-def read_examples(name: str) -> list[tuple[str, Any]]:
-    """Each line that is not blank, after its place."""
-    path = Path(name).expanduser()
-    if (kind := path.suffix.lower()) not in (".txt", ".jsonl"):
-        raise PromptError(f"{path} must be .jsonl, or .txt with a text on each line.")
-    examples = [
-        (place, {"text": line} if kind == ".txt" else _parse(line, place))
-        for place, line in prompts_file._lines(path)
-    ]
-    if not examples:
-        raise PromptError(f"{path} holds no example. Put one on each line.")
-    return examples
-
-
-def _parse(line: str, place: str) -> Any:
-    try:
-        return json.loads(line, object_pairs_hook=prompts_file._without_repeats)
-    except (ValueError, RecursionError) as e:
-        cause = f"{e.msg} at column {e.colno}" if isinstance(e, json.JSONDecodeError) else e
-        raise PromptError(f"{place}: not JSON ({cause}). Put one object on each line.") from None
+def _read_examples(name: str) -> list[tuple[str, Any]]:
+    return read_records(Path(os.path.expanduser(name)), "example", "text")  # noqa: PTH111

@@ -3,16 +3,13 @@
 import dataclasses
 import difflib
 import functools
-import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxllama import hosts
+from jaxllama.cli.lines import read_records
 from jaxllama.decode.options import OPTIONS
 from jaxllama.errors import PromptError
-from jaxllama.files import read_text
 
 # Other engines' names for our options, and flags, which would be no less silently ignored.
 _ELSEWHERE = {
@@ -42,33 +39,10 @@ class Entry:
 
 def read_prompts(path: Path) -> list[Entry]:
     """An entry for each line that is not blank."""
-    kind = path.suffix.lower()
-    if kind not in (".txt", ".jsonl"):
-        raise PromptError(f"{path} must be .txt, with a prompt on each line, or .jsonl.")
-    entries = [
-        Entry({"prompt": line}, place=place) if kind == ".txt" else _parse(line, place)
-        for place, line in _lines(path)
-    ]
-    if not entries:
-        raise PromptError(f"{path} holds no prompt. Put one on each line.")
-    return entries
+    return [_entry(value, place) for place, value in read_records(path, "prompt", "prompt")]
 
 
-def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    # Not splitlines(), which also cuts at characters that a prompt may hold. Joined files have
-    # byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
-    text = hosts.from_first(lambda: read_text(path, PromptError))
-    for number, line in enumerate(text.rstrip("\x1a").split("\n"), 1):
-        if (line := line.removeprefix("\ufeff")).strip():
-            yield f"{path}, line {number}", line
-
-
-def _parse(line: str, place: str) -> Entry:
-    try:
-        value = json.loads(line, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as e:
-        cause = f"{e.msg} at column {e.colno}" if isinstance(e, json.JSONDecodeError) else e
-        raise PromptError(f"{place}: not JSON ({cause}). Put one object on each line.") from None
+def _entry(value: Any, place: str) -> Entry:
     if not isinstance(value, dict) or not {"prompt", "messages"} & value.keys():
         raise PromptError(f'{place}: expected {{"prompt": …}} or {{"messages": […]}}.')
     prompt = {key: value.pop(key) for key in ("prompt", "messages", *OPTIONS) if key in value}
@@ -79,15 +53,6 @@ def _parse(line: str, place: str) -> Entry:
                 "a name less like an option's."
             )
     return Entry(prompt, value, place)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    value: dict[str, Any] = {}
-    for key, item in pairs:
-        if key in value:
-            raise ValueError(f"{key!r} is given twice")
-        value[key] = item
-    return value
 
 
 @functools.lru_cache(maxsize=1024)  # most lines have the same keys

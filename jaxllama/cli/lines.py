@@ -1,0 +1,49 @@
+"""Reads the files that hold a record on each line, however an editor saved them."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxllama import hosts
+from jaxllama.errors import PromptError
+from jaxllama.files import read_text
+
+
+def read_records(path: Path, noun: str, key: str) -> list[tuple[str, Any]]:
+    """Each line that is not blank, after its place. A line of a .txt file gives `{key: line}`."""
+    if (kind := path.suffix.lower()) not in (".txt", ".jsonl"):
+        raise PromptError(f"{path} must be .txt, with a {key} on each line, or .jsonl.")
+    records = [
+        (place, {key: line} if kind == ".txt" else _parse(line, place))
+        for place, line in _lines(path)
+    ]
+    if not records:
+        raise PromptError(f"{path} holds no {noun}. Put one on each line.")
+    return records
+
+
+def _lines(path: Path) -> Iterator[tuple[str, str]]:
+    # Not splitlines(), which also cuts at characters that a prompt may hold. Joined files have
+    # byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
+    text = hosts.from_first(lambda: read_text(path, PromptError))
+    for number, line in enumerate(text.rstrip("\x1a").split("\n"), 1):
+        if (line := line.removeprefix("\ufeff")).strip():
+            yield f"{path}, line {number}", line
+
+
+def _parse(line: str, place: str) -> Any:
+    try:
+        return json.loads(line, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as e:
+        cause = f"{e.msg} at column {e.colno}" if isinstance(e, json.JSONDecodeError) else e
+        raise PromptError(f"{place}: not JSON ({cause}). Put one object on each line.") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value: dict[str, Any] = {}
+    for key, item in pairs:
+        if key in value:
+            raise ValueError(f"{key!r} is given twice")
+        value[key] = item
+    return value
