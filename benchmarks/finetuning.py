@@ -85,7 +85,9 @@ def compare(title: str, contenders: dict[str, Contender], rounds: int) -> None:
         f"{name} {median:.1f} ({min(own):.1f} to {max(own):.1f})"
         for name, median, own in zip(contenders, medians, np.transpose(rates), strict=True)
     ]
-    print(f"{title}, tokens/s: {'; '.join(figures)}; ratio {medians[0] / medians[1]:.2f}", flush=True)
+    print(
+        f"{title}, tokens/s: {'; '.join(figures)}; ratio {medians[0] / medians[1]:.2f}", flush=True
+    )
 
 
 def main() -> None:

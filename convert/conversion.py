@@ -6,7 +6,7 @@ from pathlib import Path
 from jaxllama.checkpoint import converted, open_checkpoint, open_tokenizer, packed
 from jaxllama.checkpoint.quantizer import check_quantize, quantize_checkpoint
 from jaxllama.errors import SettingError
-from jaxllama.files import PathLike
+from jaxllama.files import PathLike, as_path
 from jaxllama.tokenizer import export_for_transformers
 from jaxllama.training.merging import merge
 from jaxllama.training.peft_reader import read_adapter
@@ -83,7 +83,7 @@ def convert(
 
 
 def _real_path(path: PathLike) -> Path:
-    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (Path's can raise)
+    return Path(os.path.realpath(as_path(path)))
 
 
 def _linked_from(folder: Path, output: Path) -> list[Path]:

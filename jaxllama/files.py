@@ -23,6 +23,11 @@ _MARKS = (
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
+def as_path(path: PathLike) -> Path:
+    """With `~` expanded. `Path.expanduser` would raise on a name such as `~draft.txt`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def _encoding(start: bytes) -> str:
     if marked := next((e for mark, e in _MARKS if start.startswith(mark)), None):
         return marked

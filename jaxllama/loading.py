@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import warnings
-from pathlib import Path
 
 import jax
 from jax.sharding import Mesh
@@ -16,7 +15,7 @@ from jaxllama.decode.engine import Engine
 from jaxllama.decode.options import checked_integer
 from jaxllama.decode.prompts import PromptReader, blaming
 from jaxllama.decode.shapes import pages_for
-from jaxllama.files import PathLike
+from jaxllama.files import PathLike, as_path
 from jaxllama.llm import LLM
 from jaxllama.mesh import make_mesh
 from jaxllama.model import PAGE_SIZE, token_bytes
@@ -175,7 +174,7 @@ def load(
 
 def load_tokenizer(path: PathLike) -> tokenizers.Tokenizer:
     """The tokenizer in a file, a folder, or anything else that `load` takes. Reads no weights."""
-    local = Path(path).expanduser().exists()
+    local = as_path(path).exists()
     return tokenizers.load_tokenizer(path if local else checkpoint.locate(path, weights=False))
 
 
@@ -200,7 +199,7 @@ def _use_compilation_cache() -> None:
     """Keeps compiled programs on disk, unless the user has set JAX's own cache."""
     if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
         return
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jaxllama" / "xla"
+    folder = as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxllama" / "xla"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:

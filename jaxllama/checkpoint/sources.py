@@ -8,7 +8,7 @@ from pathlib import Path
 from jaxllama.checkpoint import formats
 from jaxllama.checkpoint.mapped import GGUF_ADVICE
 from jaxllama.errors import CheckpointError, SettingError
-from jaxllama.files import PathLike
+from jaxllama.files import PathLike, as_path
 from jaxllama.presets import PRESETS
 
 # The converter works in a folder whose name ends so, and renames it when it is whole.
@@ -53,7 +53,7 @@ def preset_name(source: PathLike) -> str | None:
 def _as_path(source: PathLike) -> Path:
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise SettingError(f"Expected a folder, a hub id or a preset, got {source!r}.")
-    return Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
+    return as_path(source)
 
 
 def _preset_folder(name: str, typed: str) -> Path:

@@ -13,6 +13,7 @@ from absl.flags import FlagValues
 from jaxllama import hosts
 from jaxllama.cli import shared_flags
 from jaxllama.decode.options import Options, checked_integer
+from jaxllama.files import as_path
 
 if TYPE_CHECKING:
     from jaxllama.llm import LLM
@@ -44,7 +45,7 @@ def main(flags: FlagValues) -> None:
     sampling = {"temperature": flags.temperature, "top_p": flags.top_p}
     Options().updated(sampling)
     if flags.profile_dir and hosts.index() == 0:
-        Path(flags.profile_dir).expanduser().mkdir(parents=True, exist_ok=True)
+        as_path(flags.profile_dir).mkdir(parents=True, exist_ok=True)
     prepared = shared_flags.prepare_model(flags, max_batch_size=flags.batch_size)
     reader = prepared.reader
     prompt_len = flags.prompt_len
@@ -61,7 +62,7 @@ def main(flags: FlagValues) -> None:
     ]
     prefill, decode = (statistics.median(rates[1:]) for rates in zip(*runs, strict=True))
     if flags.profile_dir:
-        with _tracing(Path(flags.profile_dir).expanduser()):
+        with _tracing(as_path(flags.profile_dir)):
             prefill_rate(llm, prompt_len)
             decode_rate(llm, *shape, **sampling)
     from jaxllama.ops.bandwidth import read_bandwidth

@@ -1,8 +1,6 @@
 """`jaxllama finetune`: trains a LoRA adapter on a file of examples."""
 
 import dataclasses
-import os
-from pathlib import Path
 from typing import Any
 
 from absl.flags import FlagValues
@@ -11,6 +9,7 @@ from jaxllama.cli import shared_flags
 from jaxllama.cli.lines import read_records
 from jaxllama.cli.running import report
 from jaxllama.errors import SettingError
+from jaxllama.files import as_path
 from jaxllama.training.settings import RANK, TARGETS, Settings
 
 _ONLY_FOR_DECODING = ("draft", "max_batch_size", "cache_tokens")
@@ -84,4 +83,4 @@ def main(flags: FlagValues) -> None:
 
 
 def _read_examples(name: str) -> list[tuple[str, Any]]:
-    return read_records(Path(os.path.expanduser(name)), "example", "text")  # noqa: PTH111
+    return read_records(as_path(name), "example", "text")

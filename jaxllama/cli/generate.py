@@ -6,7 +6,6 @@ import re
 import sys
 import time
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from absl.flags import FlagValues
@@ -20,6 +19,7 @@ from jaxllama.decode.options import Options, checked_integer, derived_seed
 from jaxllama.decode.prompts import PromptReader, Request, blaming
 from jaxllama.decode.superposed.settings import SETTINGS, Settings
 from jaxllama.errors import Error, SettingError
+from jaxllama.files import as_path
 from jaxllama.ngrams.store import index_for
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def main(flags: FlagValues) -> None:
     with contextlib.ExitStack() as stack:
         results = None
         if flags.output_file:
-            path = Path(flags.output_file).expanduser()
+            path = as_path(flags.output_file)
             results = stack.enter_context(ResultsFile(path, flags.resume, flags.overwrite))
         prepared = shared_flags.prepare_model(flags)
         if isinstance(options, Settings) and options.ngrams:
@@ -81,7 +81,7 @@ def _check_flags(flags: FlagValues) -> None:
     if (flags.top_logprobs or flags.full_logprobs) and not _wants_json(flags):
         raise SettingError("Log-probabilities show only in JSON. Add --json or --output_file.")
     if flags.prompts_file and flags.output_file:
-        source, target = (Path(p).expanduser() for p in (flags.prompts_file, flags.output_file))
+        source, target = (as_path(p) for p in (flags.prompts_file, flags.output_file))
         if source.exists() and target.exists() and source.samefile(target):
             raise SettingError("--output_file is the prompts file. Choose another name.")
 
@@ -93,7 +93,7 @@ def _wants_json(flags: FlagValues) -> bool:
 def _entries(flags: FlagValues) -> list[Entry] | None:
     """None where prompts are to be asked for."""
     if flags.prompts_file:
-        return read_prompts(Path(flags.prompts_file).expanduser())
+        return read_prompts(as_path(flags.prompts_file))
     if flags.prompt:
         return [Entry({"prompt": text}) for text in flags.prompt]
     if not terminal.is_interactive():

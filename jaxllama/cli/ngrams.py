@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from absl.flags import FlagValues
@@ -11,6 +10,7 @@ from absl.flags import FlagValues
 from jaxllama.cli.running import report
 from jaxllama.cli.shared_flags import Definer
 from jaxllama.errors import Error, SettingError
+from jaxllama.files import as_path
 
 if TYPE_CHECKING:
     from jaxllama.tokenizer import Tokenizer
@@ -45,11 +45,11 @@ def main(flags: FlagValues) -> None:
     if not flags.output:
         raise SettingError("--output is required: the file to write, such as corpus.ngrams.")
     store.check_order("--max_order", flags.max_order)
-    output = Path(flags.output).expanduser()
+    output = as_path(flags.output)
     storage.check_target(output)
     if output.exists() and not flags.overwrite:
         raise SettingError(f"--output={output} exists. Pass --overwrite to replace it.")
-    files, others = corpus.find_files(Path(name).expanduser() for name in flags.input)
+    files, others = corpus.find_files(as_path(name) for name in flags.input)
     if others:
         report(f"Leaving out {len(others)} files that are not .txt or .jsonl, such as {others[0]}.")
     tokenizer = _tokenizer(flags)
@@ -80,7 +80,7 @@ def _tokenizer(flags: FlagValues) -> "Tokenizer":
 
     if flags.tokenizer_path:
         return load_tokenizer(flags.tokenizer_path)
-    if Path(flags.model).expanduser().exists():
+    if as_path(flags.model).exists():
         return load_tokenizer(flags.model)
     from jaxllama.checkpoint import locate
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from jaxllama.errors import PromptError, SettingError, TokenizerError
-from jaxllama.files import PathLike
+from jaxllama.files import PathLike, as_path
 from jaxllama.ngrams import storage
 from jaxllama.ngrams.index import Index
 from jaxllama.ngrams.sorting import build_index
@@ -132,4 +132,4 @@ def _encoded(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[in
 def _checked_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise SettingError(f"{path!r:.60} is not a path. Give the name of the store's file.")
-    return Path(path).expanduser()
+    return as_path(path)

@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxllama.errors import PromptError, SettingError, TokenizerError
-from jaxllama.files import PathLike
+from jaxllama.files import PathLike, as_path
 from jaxllama.tokenizer import chat
 from jaxllama.tokenizer.chat import Message
 from jaxllama.tokenizer.settings import TEMPLATE_FILE, Settings, prepare_folder, write_settings
@@ -79,7 +78,7 @@ class Tokenizer:
 
     def save(self, folder: PathLike) -> None:
         """Writes the files from which `load_tokenizer(folder)` gives this tokenizer again."""
-        folder = Path(folder).expanduser()
+        folder = as_path(folder)
         prepare_folder(folder)
         (folder / self.vocabulary.file_name).write_bytes(self.vocabulary.data)
         write_settings(self.settings, folder)

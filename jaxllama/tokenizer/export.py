@@ -3,11 +3,10 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxllama.errors import TokenizerError
-from jaxllama.files import PathLike
+from jaxllama.files import PathLike, as_path
 from jaxllama.tokenizer import chat
 from jaxllama.tokenizer.base import Tokenizer
 from jaxllama.tokenizer.sentencepiece_model import SentencePieceModel
@@ -55,7 +54,7 @@ def export_for_transformers(tokenizer: Tokenizer, folder: PathLike) -> None:
             named.setdefault(name, specials[token].content)
     backend.post_processor = _post_processor(backend, settings)
 
-    folder = Path(folder).expanduser()
+    folder = as_path(folder)
     prepare_folder(folder)
     (folder / "tokenizer.json").write_bytes(backend.to_str().encode())
     config = {

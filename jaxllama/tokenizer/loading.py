@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from jaxllama.errors import TokenizerError
-from jaxllama.files import PathLike
+from jaxllama.files import PathLike, as_path
 from jaxllama.tokenizer.base import Tokenizer
 from jaxllama.tokenizer.hf_settings import gather_settings
 from jaxllama.tokenizer.sentencepiece_model import SentencePieceModel
@@ -23,7 +23,7 @@ _ENCODING_BYTES = b"\x00\xef\xbb\xbf\xfe\xff"
 def find_tokenizer(folder: PathLike) -> Path | None:
     """The tokenizer file in `folder`, else the one in its parent, as Meta lays Llama 2 out."""
     # Not resolved at first: a link to a model's folder may have the tokenizer beside it.
-    folder = Path(os.path.abspath(Path(folder).expanduser()))  # noqa: PTH100
+    folder = Path(os.path.abspath(as_path(folder)))  # noqa: PTH100
     if not folder.is_dir():
         return None
     for place in (folder, folder.parent, folder.resolve().parent):
@@ -43,7 +43,7 @@ def load_tokenizer(path: PathLike) -> Tokenizer:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise TokenizerError(f"{path!r} is not a path. {_FIX}")
     try:
-        given = Path(path).expanduser()
+        given = as_path(path)
         file = find_tokenizer(given) if given.is_dir() else given
         if file is None:
             raise TokenizerError(f"There is no tokenizer in {given} or in its parent. {_FIX}")

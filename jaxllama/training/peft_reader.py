@@ -15,7 +15,7 @@ from jaxllama.checkpoint.safetensors_file import read_safetensors
 from jaxllama.checkpoint.settings import Settings, read_settings
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, SettingError
-from jaxllama.files import PathLike
+from jaxllama.files import PathLike, as_path
 from jaxllama.training.adapter import Adapter, LowRank, matrices, peft_path, tensor_axes
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
@@ -46,7 +46,7 @@ def saved_key(name: str, has_lora: bool) -> str:
 def as_folder(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise SettingError(f"Expected the path of an adapter's folder, got {path!r:.60}.")
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
+    return as_path(path)
 
 
 def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:

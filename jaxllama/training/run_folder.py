@@ -155,7 +155,7 @@ class RunFolder:
                 raise
             cause = os.strerror(int(code[1])) if code else getattr(e, "strerror", None) or e
             raise SettingError(
-                f"Cannot write {self.path}: {cause}. Mend that and resume, or choose another output."
+                f"Cannot write {self.path}: {cause}. Mend that and resume, or use another output."
             ) from None
 
 

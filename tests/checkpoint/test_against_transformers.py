@@ -1,19 +1,18 @@
 """transformers as the independent answer, both for what is read and for what is exported."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
 from checkpoint_files import edit_json
 from support import REFERENCE
+from torch_models import IDS, random_model, their_logits, their_model
 
 import jaxllama
 from convert import convert, hf_writer
 
 pytestmark = pytest.mark.slow
 
-IDS = np.random.default_rng(0).integers(512, size=60).tolist()
 LLAMA3 = {"low_freq_factor": 2.0, "high_freq_factor": 8.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 OPTIONS = {  # written into config.json as they stand, so that old spellings stay old
@@ -33,53 +32,6 @@ OPTIONS = {  # written into config.json as they stand, so that old spellings sta
     "olmo": {"model_type": "olmo", "tie_word_embeddings": True},
     "olmo clipped": {"model_type": "olmo", "clip_qkv": 0.5, "attention_bias": True},
 }
-
-
-def random_model(folder, options, **saving):
-    import torch
-    import transformers
-
-    values = {
-        "model_type": "llama",
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "vocab_size": 512,
-        "max_position_embeddings": 128,
-        "eos_token_id": 2,
-    }
-    text = json.dumps(values | options)
-    folder.mkdir()
-    (folder / "config.json").write_text(text)
-    config = transformers.AutoConfig.from_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    torch.manual_seed(0)
-    for name, parameter in model.named_parameters():
-        # Its own initialisation has zero biases and nearly flat attention, which hide mistakes.
-        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)
-    model.save_pretrained(folder, **saving)
-    (folder / "config.json").write_text(text)
-    shutil.copy(REFERENCE / "olmo-tied" / "tokenizer.json", folder)
-    return model
-
-
-def their_logits(model, ids=IDS):
-    import torch
-
-    with torch.no_grad():
-        return model(torch.tensor([ids])).logits[0].numpy()
-
-
-def their_model(folder):
-    import transformers
-
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype="float32", output_loading_info=True
-    )
-    assert not any(report.values())
-    return model
 
 
 def assert_our_logits(folder, expected, mesh="tensor=1"):

@@ -67,7 +67,7 @@ def test_a_crowded_batch_with_a_penalty_and_a_processor(plain, guessing, monkeyp
         "temperature": 0, "max_gen_len": 70, "ignore_eos": True, "repetition_penalty": 1.02,
         "top_logprobs": 2,
         # It would see a guess that leaked into the row's padding.
-        "logits_processor": lambda logits, tokens, length: logits + 9.0 * (tokens[length] > 0) * logits,
+        "logits_processor": lambda logits, ids, n: logits + 9.0 * (ids[n] > 0) * logits,
     }  # fmt: skip
     results = guessing.generate(prompts, **options)
     for got, expected in zip(results, plain.generate(prompts, **options), strict=True):

@@ -14,7 +14,7 @@ STEM = random_ids(40)
 RAGGED = [
     {"prompt": prompt, "max_gen_len": limit, "temperature": seed % 2, "seed": seed}
     for seed, (prompt, limit) in enumerate(
-        [(random_ids(3), 20), (STEM + [7], 2), (random_ids(70), 9), ([1], 1), (STEM + [9], 14)] * 2
+        [(random_ids(3), 20), ([*STEM, 7], 2), (random_ids(70), 9), ([1], 1), ([*STEM, 9], 14)] * 2
     )
 ]
 
