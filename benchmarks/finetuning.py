@@ -1,29 +1,26 @@
-"""LoRA's speed: training against transformers with peft, and decoding against the bare model.
+"""LoRA on the 135M model: training beside transformers with peft, and decoding."""
 
-    python -m benchmarks.finetuning [--model=SOURCE] [--dtype=float32] [--only=training]
-
-Contenders take turns, and each figure is a median. The first round, which compiles, is left out.
-"""
-
-import argparse
-import statistics
+import functools
 import time
 from collections.abc import Callable
 
 import numpy as np
 
 import jaxllama
+from benchmarks.measuring import Bench, report
+from jaxllama.cli.bench import SHORT_PROMPT, decode_rate
 from jaxllama.ops.cpu import thread_count
 from jaxllama.training import step
 from jaxllama.training.batches import Batch
 from jaxllama.training.settings import Settings
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK, ROWS, WIDTH = 16, 4, 256
 Contender = Callable[[], float]  # gives tokens/s
 
 
-def our_training(source: str, dtype: str, ids: np.ndarray) -> Contender:
-    llm = jaxllama.load(source, dtype=dtype, mesh="tensor=1")
+def our_training(dtype: str, ids: np.ndarray) -> Contender:
+    llm = jaxllama.load(MODEL, dtype=dtype, mesh="tensor=1")
     llm.add_adapter(rank=RANK)
     model, batch, settings = llm.model, Batch(ids[:, :-1], ids[:, 1:]), Settings()
     state = step.State.start(model)
@@ -41,13 +38,13 @@ def our_training(source: str, dtype: str, ids: np.ndarray) -> Contender:
     return train
 
 
-def peft_training(source: str, dtype: str, ids: np.ndarray) -> Contender:
+def peft_training(dtype: str, ids: np.ndarray) -> Contender:
     import peft
     import torch
     import transformers
 
     torch.set_num_threads(thread_count())
-    base = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
     config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
     model = peft.get_peft_model(base, config).train()
     factors = [p for p in model.parameters() if p.requires_grad]
@@ -65,47 +62,20 @@ def peft_training(source: str, dtype: str, ids: np.ndarray) -> Contender:
     return train
 
 
-def decoding(source: str, dtype: str, adapted: bool) -> Contender:
-    llm = jaxllama.load(source, dtype=dtype, mesh="tensor=1")
-    if adapted:
-        llm.add_adapter(rank=RANK)
-    prompt = list(range(100, 132))
-
-    def decode() -> float:
-        done = llm.generate(prompt, max_gen_len=64, temperature=0, ignore_eos=True)
-        return 1 / statistics.median(done.timing.step_s)
-
-    return decode
+def training(bench: Bench) -> None:
+    ids = np.random.default_rng(0).integers(100, 500, (ROWS, WIDTH + 1), np.int32)
+    for dtype in ("float32", "bfloat16"):
+        rates = bench.take_turns(
+            {"ours": our_training(dtype, ids), "peer": peft_training(dtype, ids)}
+        )
+        report(f"Training, 135M, {dtype}", rates["ours"], "peft", rates["peer"], "≥ 1.2")
 
 
-def compare(title: str, contenders: dict[str, Contender], rounds: int) -> None:
-    rates = [[run() for run in contenders.values()] for _ in range(1 + rounds)][1:]
-    medians = np.median(rates, axis=0)
-    figures = [
-        f"{name} {median:.1f} ({min(own):.1f} to {max(own):.1f})"
-        for name, median, own in zip(contenders, medians, np.transpose(rates), strict=True)
-    ]
-    print(
-        f"{title}, tokens/s: {'; '.join(figures)}; ratio {medians[0] / medians[1]:.2f}", flush=True
+def decoding(bench: Bench) -> None:
+    models = {name: jaxllama.load(MODEL, mesh="tensor=1") for name in ("adapted", "bare")}
+    models["adapted"].add_adapter(rank=RANK)
+    shape = (1, SHORT_PROMPT, 64)
+    rates = bench.take_turns(
+        {n: functools.partial(decode_rate, m, *shape, temperature=0) for n, m in models.items()}
     )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
-    parser.add_argument("--only", choices=["training", "decoding"])
-    parser.add_argument("--rounds", type=int, default=3)
-    flags = parser.parse_args()
-    model = flags.model, flags.dtype
-    if flags.only != "training":
-        pair = {"adapter": decoding(*model, True), "bare": decoding(*model, False)}
-        compare(f"Decoding in {flags.dtype}", pair, flags.rounds)
-    if flags.only != "decoding":
-        ids = np.random.default_rng(0).integers(100, 500, (ROWS, WIDTH + 1), np.int32)
-        pair = {"jaxllama": our_training(*model, ids), "peft": peft_training(*model, ids)}
-        compare(f"Training in {flags.dtype}", pair, flags.rounds)
-
-
-if __name__ == "__main__":
-    main()
+    report("Decode with an adapter, 135M", rates["adapted"], "none", rates["bare"], "≥ 0.85")

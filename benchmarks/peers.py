@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import batches, one_row, processes, speculation
+from benchmarks import batches, finetuning, harness, one_row, processes, speculation
 from benchmarks.measuring import Bench
 from jaxllama.ops.cpu import thread_count
 
@@ -26,6 +26,9 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "prefix": batches.shared_prefix,
     "many": processes.many_prompts,
     "lookup": speculation.lookup,
+    "harness": harness.tasks,
+    "adapter": finetuning.decoding,
+    "training": finetuning.training,
 }
 
 

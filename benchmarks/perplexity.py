@@ -8,16 +8,16 @@ alone, from its second token on. Every engine gets the same ids and the same bfl
 
 import argparse
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 import jaxllama
 from convert import convert
+from jaxllama.evaluation.perplexity import WINDOW, cut_windows, mean_loss
 from jaxllama.files import read_text
 
-WINDOW = 512
 OURS = ("bfloat16", "int8", "int4")
 PEERS = ("BF16", "Q8_0", "Q4_0")
 Loss = Callable[[list[int]], float]  # a window's mean negative log-probability
@@ -34,7 +34,7 @@ def ours(original: Path, kind: str) -> tuple[Loss, int]:
         folder = convert(original, original.with_name(kind), quantize=kind)
     llm = load(folder)
     size = sum(path.stat().st_size for path in (folder / "weights").rglob("*") if path.is_file())
-    return lambda ids: -llm.score(ids).total / (len(ids) - 1), size
+    return lambda ids: mean_loss(llm, [ids]), size
 
 
 def peer(original: Path, kind: str, threads: int) -> tuple[Loss, int]:
@@ -61,10 +61,6 @@ def surprise(logits: np.ndarray, token: int) -> float:
     return float(np.log(np.exp(shifted).sum(dtype=np.float64)) - shifted[token])
 
 
-def windows(ids: list[int], first: int, count: int) -> Iterator[list[int]]:
-    return (ids[i * WINDOW : (i + 1) * WINDOW] for i in range(first, first + count))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -78,8 +74,9 @@ def main() -> None:
     arguments = parser.parse_args()
     starts, count = arguments.starts, arguments.windows
     ids = jaxllama.load_tokenizer(arguments.model).encode(read_text(arguments.text), bos=False)
-    if count < 1 or min(starts) < 0 or max(starts) + count > len(ids) // WINDOW:
-        parser.error(f"The text has {len(ids) // WINDOW} windows. Change --starts or --windows.")
+    windows = cut_windows(ids)
+    if count < 1 or min(starts) < 0 or max(starts) + count > len(windows):
+        parser.error(f"The text has {len(windows)} windows. Change --starts or --windows.")
 
     print("| Weights |", *(f"Windows {i} to {i + count - 1} |" for i in starts), "Stored, MB |")
     print("|---" * (len(starts) + 2) + "|")
@@ -89,7 +86,7 @@ def main() -> None:
             loss, size = (
                 ours(original, kind) if kind in OURS else peer(original, kind, arguments.threads)
             )
-            means = [np.mean([loss(window) for window in windows(ids, i, count)]) for i in starts]
+            means = [np.mean([loss(window) for window in windows[i : i + count]]) for i in starts]
             label = kind if kind in OURS else f"llama.cpp {kind}"
             cells = [label, *(f"{np.exp(mean):.3f}" for mean in means), f"{size / 1e6:.1f}"]
             print("|", " | ".join(cells), "|", flush=True)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jaxllama.ngrams import NGrams
     from jaxllama.training.settings import Finetuning
 
+__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Chunk",

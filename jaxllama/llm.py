@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
+from jaxllama import display, hosts
 from jaxllama.config import ModelConfig
 from jaxllama.decode import scoring, stepping
 from jaxllama.decode.engine import Engine
@@ -16,7 +17,7 @@ from jaxllama.decode.stepping import Cache
 from jaxllama.decode.superposed.loop import superpose
 from jaxllama.decode.superposed.settings import Settings
 from jaxllama.decode.traced import trace_hooks
-from jaxllama.errors import PromptError
+from jaxllama.errors import PromptError, SettingError
 from jaxllama.files import PathLike
 from jaxllama.model import Transformer
 from jaxllama.tokenizer import Message, Tokenizer
@@ -112,7 +113,7 @@ class LLM:
             raise PromptError(
                 f"There are {len(batch)} prompts and {len(endings)} continuations. Give one each."
             )
-        rows, firsts = self._encode(batch, endings)
+        rows, firsts = self._encode(batch, endings, hooks)
         scores = self._engine.run(scoring.score, rows, firsts, trace_hooks(hooks, self.config))
         return scores[0] if single and one_ending else scores
 
@@ -175,17 +176,38 @@ class LLM:
         dtype, device = self.model.backend.dtype, self.mesh.local_devices[0].device_kind
         return f"{self.config.n_params:,} parameters in {dtype} on the mesh {mesh} ({device})"
 
+    def _repr_html_(self) -> str:
+        config, model = self.config, self.model
+        heads = f"{config.n_heads} heads and {config.n_kv_heads} KV heads"
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+        rows = {
+            "Model": self._source,
+            "Loaded": self,
+            "Shape": f"{config.n_layers} layers, {config.dim} wide, {heads}",
+            "Weights": "closed" if self._engine.programs.closed else f"{size / 1e6:,.1f} MB",
+            "Context": f"{self.max_seq_len:,} tokens",
+            "Adapter": f"on {n} modules" if (n := len(model.patches())) else "none",
+        }
+        return display.table(rows.items())
+
     def _stream(self, batch: list[Any], given: dict[str, Any]) -> Generator[Chunk, None, None]:
+        if "n_drafts" in given:
+            raise SettingError(
+                "n_drafts belongs to superpose, which cannot stream: a draft's earlier tokens can "
+                "change until its last step. Call llm.superpose."
+            )
         options = Options().updated(given)
         return self._engine.stream(self._reader.requests(batch, options), options)
 
     def _whole_pass(self, compute: Any, prompts: Prompts, hooks: Hooks) -> Any:
         batch, single = as_batch(prompts)
-        rows, _ = self._encode(batch, [None] * len(batch))
+        rows, _ = self._encode(batch, [None] * len(batch), hooks)
         results = self._engine.run(compute, rows, trace_hooks(hooks, self.config))
         return results[0] if single else results
 
-    def _encode(self, batch: list[Any], endings: list[Any]) -> tuple[list[list[int]], list[int]]:
+    def _encode(
+        self, batch: list[Any], endings: list[Any], hooks: Hooks
+    ) -> tuple[list[list[int]], list[int]]:
         rows, firsts = [], []
         for index, (prompt, ending) in enumerate(zip(batch, endings, strict=True)):
             with blaming(f"Prompt {index}" if len(batch) > 1 else None):
@@ -193,4 +215,5 @@ class LLM:
                 self._reader.check_length(ids)
             rows.append(ids)
             firsts.append(first)
+        hosts.agree(prompts=(rows, firsts), hooks=isinstance(hooks, Mapping) and sorted(hooks))
         return rows, firsts

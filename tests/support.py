@@ -3,8 +3,10 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import jaxllama
+from jaxllama import cli
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "data" / "reference"
@@ -31,3 +33,10 @@ def log_softmax(logits):
 
 def assert_close(got, expected, atol=1e-4):
     np.testing.assert_allclose(got, expected, atol=atol, rtol=0, equal_nan=False)
+
+
+def run_command(capsys, *arguments):
+    """`jaxllama` in this process: its status, its output and what it wrote to stderr."""
+    with pytest.raises(SystemExit) as stop:
+        cli.main(list(arguments))
+    return stop.value.code, *capsys.readouterr()

@@ -6,15 +6,17 @@ from typing import NoReturn
 
 from absl.flags import FlagValues
 
-from jaxllama.cli.running import report, run
+from jaxllama.cli.running import report, report_version, run
 
 COMMANDS = {
     "generate": "Continues a prompt, or a file of prompts.",
     "chat": "Holds a conversation.",
     "finetune": "Trains a LoRA adapter on a file of examples.",
+    "evaluate": "Measures perplexity, or runs tasks of lm-evaluation-harness.",
     "bench": "Times prefill and decode.",
     "plan": "Lists the meshes on which a model fits.",
     "ngrams": "Builds an n-gram store for superposed decoding.",
+    "info": "Shows versions, devices and the kernels in use.",
 }
 
 
@@ -22,12 +24,16 @@ def main(argv: list[str] | None = None) -> NoReturn:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help", "help"):
         listed = "\n".join(f"  {command:10}{summary}" for command, summary in COMMANDS.items())
-        print(f"Usage: jaxllama COMMAND [--help] [--flag=value ...]\n\n{listed}")
+        print(f"Usage: jaxllama COMMAND [--help] [--flag=value ...] | --version\n\n{listed}")
+        sys.exit(0)
+    if name == "--version":
+        report_version()
         sys.exit(0)
     if name not in COMMANDS:
         report(f"Error: There is no command {name!r}. Use one of {', '.join(COMMANDS)}.")
         sys.exit(2)
     command, flags = importlib.import_module(f"jaxllama.cli.{name}"), FlagValues()
     command.define(flags)
-    usage = f"Usage: jaxllama {name} --model=SOURCE [--flag=value ...]\n\n{COMMANDS[name]}"
+    model = " --model=SOURCE" if "model" in flags else ""
+    usage = f"Usage: jaxllama {name}{model} [--flag=value ...]\n\n{COMMANDS[name]}"
     sys.exit(run(command.main, flags, arguments, usage))

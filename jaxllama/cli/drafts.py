@@ -1,6 +1,5 @@
 """Superposed decoding in `jaxllama generate`: its flags, and how its drafts are shown."""
 
-import dataclasses
 import json
 import math
 import sys
@@ -111,7 +110,7 @@ def _to_text(drafts: Drafts, as_ids: bool) -> str:
 def _to_json(drafts: Drafts, index: int, meta: dict[str, Any]) -> str:
     def fields(draft: Draft) -> dict[str, Any]:
         too_large = {"perplexity": None} if math.isinf(draft.perplexity) else {}  # for JSON
-        return dataclasses.asdict(draft) | too_large
+        return {name: x for name, x in vars(draft).items() if name != "_shades"} | too_large
 
     return json.dumps(
         {

@@ -18,6 +18,7 @@ _OPENING = b'{"index": '
 
 def to_json(completion: "Completion", index: int, sample: int, meta: dict[str, Any]) -> str:
     record = {"index": index, "sample": sample, "meta": meta, **vars(completion)}
+    del record["_shades"]
     record["timing"] = dataclasses.asdict(completion.timing)
     return json.dumps(record, default=lambda array: array.tolist())
 

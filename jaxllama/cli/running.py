@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from absl import flags as absl_flags
 
+import jaxllama
 from jaxllama import hosts
 from jaxllama.errors import Error
 
@@ -17,6 +18,10 @@ from jaxllama.errors import Error
 def report(message: str) -> None:
     """Everything but results goes to standard error."""
     print(message, file=sys.stderr, flush=True)
+
+
+def report_version() -> None:
+    print(f"jaxllama {jaxllama.__version__}")
 
 
 def keep_output_to_first_process() -> None:
@@ -39,6 +44,9 @@ def run(
     """Calls `main` with `argv`, less the program's name, parsed into `flags`."""
     if {"-h", "--help", "--helpshort", "--helpfull"} & set(argv):
         print(f"{usage}\n\n{_describe(flags)}")
+        return 0
+    if "--version" in argv:
+        report_version()
         return 0
     try:
         _, *strays = flags(["", *argv])

@@ -21,7 +21,15 @@ if TYPE_CHECKING:
 # These may be spelled differently on each host.
 _PATHS = (
     *("model", "ckpt_dir", "tokenizer_path", "draft", "cache_dir", "coordinator_address"),
-    *("prompts_file", "output_file", "ngrams", "profile_dir", "adapter"),
+    *(
+        "prompts_file",
+        "output_file",
+        "ngrams",
+        "profile_dir",
+        "adapter",
+        "text_file",
+        "include_path",
+    ),
 )
 
 

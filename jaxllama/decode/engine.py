@@ -3,6 +3,7 @@
 import operator
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
@@ -73,7 +74,8 @@ class Engine:
     def _chunks(
         self, run: Snapshot, requests: list[Request], recipe: Recipe, cached: bool
     ) -> Generator[Chunk, None, None]:
-        call = Scheduler(self, run, requests, recipe, cached)
+        # An abandoned call stays in `_calls`, and must not keep a dropped engine alive from there.
+        call = Scheduler(weakref.proxy(self), run, requests, recipe, cached)
         cut = {request.index for request in requests if request.cut_by_context}
         try:
             while call.unfinished:

@@ -88,7 +88,8 @@ class Programs:
         self._versions = itertools.count()
         self._structures: dict[Any, int] = {}
         self._seen: list[Any] = []
-        self._latest: Snapshot | None = None
+        # A snapshot but for its `programs`: a cycle would keep a dropped model's memory.
+        self._latest: tuple[int, int, Transformer, list[jax.Array]] | None = None
 
     def check_open(self) -> None:
         if self.closed:
@@ -102,7 +103,7 @@ class Programs:
         # A JAX array cannot change, so the same arrays are the same weights. A NumPy array can.
         if (
             self._latest is None
-            or self._latest.structure != structure
+            or self._latest[1] != structure
             or any(a is not b or not isinstance(a, jax.Array) for a, b in zip(leaves, self._seen))  # noqa: B905
         ):
             mesh = self.model.backend.mesh
@@ -110,11 +111,11 @@ class Programs:
             model = jax.device_put(jax.tree.unflatten(tree, leaves), targets)
             version = next(self._versions)
             self._seen = leaves
-            self._latest = Snapshot(self, version, structure, model, jax.tree.leaves(model))
-        return self._latest
+            self._latest = version, structure, model, jax.tree.leaves(model)
+        return Snapshot(self, *self._latest)
 
     def close(self) -> None:
-        held = self._latest.leaves if self._latest else []
+        held = self._latest[3] if self._latest else []
         for leaf in (*held, *jax.tree.leaves(self.model)):
             if isinstance(leaf, jax.Array) and not leaf.is_deleted():
                 leaf.delete()

@@ -4,6 +4,8 @@ import dataclasses
 
 import numpy as np
 
+from jaxllama import display
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Timing:
@@ -29,6 +31,14 @@ class Completion:
     full_logprobs: np.ndarray | None  # (tokens, vocab)
     seed: int  # gives this completion again when its prompt is run alone
     timing: Timing
+    _shades: display.Shades = dataclasses.field(default=(), repr=False, compare=False)
+
+    def _repr_html_(self) -> str:
+        note = (
+            f"{len(self.tokens)} tokens at {self.timing.tokens_per_s:.1f} tokens/s; "
+            f"finish_reason {self.finish_reason}; seed {self.seed}"
+        )
+        return display.table([[display.shaded(self._shades)], [note]])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

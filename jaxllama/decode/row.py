@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from jaxllama import display
 from jaxllama.decode.guessing import Guessing
 from jaxllama.decode.prompts import PromptReader, Request
 from jaxllama.decode.results import Chunk, Completion, Timing
@@ -31,7 +32,8 @@ class Row:
         self._decoder = tokenizer and tokenizer.stream([t for t in self.tokens if t < self._n_text])
         self._stops = StopFilter(options.stop)
         self._keys = [salt]
-        self._texts: list[str] = []
+        self._pieces: list[str] = []  # as each token is spelled
+        self._texts: list[str] = []  # as the stop strings let them through
         self._logprobs: list[float] = []
         self._top: list[dict[int, float]] = []
         self._full: list[np.ndarray] = []
@@ -81,6 +83,7 @@ class Row:
         if self._decoder:
             text = "" if ended or token >= self._n_text else self._decoder.push(token)
             text += self._decoder.flush() if ended or full else ""
+        self._pieces.append(text if self._decoder else f"{token} ")
         self._texts.append(self._stops.push(text, last=ended or full))
         self.finish_reason = "stop" if ended or self._stops.stopped else "length" if full else None
 
@@ -97,11 +100,13 @@ class Row:
     def _completion(self, finish_reason: str, compile_s: float) -> Completion:
         step_s = [later - earlier for earlier, later in itertools.pairwise(self._times)]
         timed = step_s or self._times
+        shown = sum(map(len, self._texts if self._decoder else self._pieces))
         return Completion(
             **self._since(0),
             prompt_tokens=self.request.prompt,
             finish_reason=finish_reason,
             seed=self.request.seed,
+            _shades=display.shades(self._pieces, self._logprobs, shown),
             timing=Timing(
                 first_token_s=self._times[0],
                 step_s=step_s,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxllama import hosts
+from jaxllama.decode import branching
 from jaxllama.decode.programs import Snapshot
 from jaxllama.decode.prompts import PromptReader
 from jaxllama.decode.results import Score
@@ -20,6 +20,7 @@ from jaxllama.errors import NumericalError, PromptError
 from jaxllama.model import Transformer
 
 _LOGIT_ROWS = 128  # at a time: all of a long prompt's logits would take gigabytes
+_WORTH_SHARING = 0.25  # whole rows have faster attention than pieces of them
 
 
 def hidden_states(run: Snapshot, rows: list[list[int]], hooks: TracedHooks) -> list[np.ndarray]:
@@ -44,7 +45,7 @@ def score(
     # Positions from many rows share a pass over the output matrix.
     wanted = (
         (i, last[at - 1], rows[i][at])
-        for i, (last,) in _streams(run, rows, hooks, every_layer=False)
+        for i, last in _last_states(run, [row[:-1] for row in rows], hooks)
         for at in range(firsts[i], len(rows[i]))
     )
     while group := list(itertools.islice(wanted, _LOGIT_ROWS)):
@@ -83,11 +84,18 @@ def join(reader: PromptReader, prompt: Any, continuation: Any) -> tuple[list[int
     return (whole, first) if first else ([reader.start_token(), *whole], 1)
 
 
+def _last_states(
+    run: Snapshot, rows: list[list[int]], hooks: TracedHooks
+) -> Iterator[tuple[int, np.ndarray]]:
+    if branching.saved_share(rows) < _WORTH_SHARING:
+        return ((i, last) for i, (last,) in _streams(run, rows, hooks, every_layer=False))
+    return branching.last_states(run, rows, hooks)
+
+
 def _streams(
     run: Snapshot, rows: list[list[int]], hooks: TracedHooks, every_layer: bool
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Each row's index and its (layers, tokens, dim) states. Rows of like length go together."""
-    hosts.agree(prompts=rows, hooks=[layer for layer, _ in hooks])
     backend = run.model.backend
     order = sorted(range(len(rows)), key=lambda i: len(rows[i]))
     for width, alike in itertools.groupby(order, key=lambda i: bucket(len(rows[i]))):

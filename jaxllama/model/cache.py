@@ -24,19 +24,19 @@ def token_bytes(config: ModelConfig, backend: Backend) -> int:
     return 2 * _local_layers(config, backend) * features * backend.dtype.itemsize
 
 
-def new_pool(config: ModelConfig, backend: Backend, pages: int) -> Pool:
+def new_pool(config: ModelConfig, backend: Backend, pages: int, page_size: int = PAGE_SIZE) -> Pool:
     """With `pages` pages in each replica."""
-    return _allocator(config, backend, pages)()
+    return _allocator(config, backend, pages, page_size)()
 
 
 def describe_pool(config: ModelConfig, backend: Backend, pages: int) -> Pool:
     """The shapes and shardings of `new_pool`. Nothing is allocated."""
-    return _allocator(config, backend, pages).eval_shape()
+    return _allocator(config, backend, pages, PAGE_SIZE).eval_shape()
 
 
 @functools.lru_cache(maxsize=16)
-def _allocator(config: ModelConfig, backend: Backend, pages: int) -> Any:
-    shape = (pages, PAGE_SIZE, _local_kv_heads(config, backend), config.head_dim)
+def _allocator(config: ModelConfig, backend: Backend, pages: int, page_size: int) -> Any:
+    shape = (pages, page_size, _local_kv_heads(config, backend), config.head_dim)
     return jax.jit(
         jax.shard_map(
             lambda: ops.allocate(backend, shape, _local_layers(config, backend)),

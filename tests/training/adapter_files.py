@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 from support import REFERENCE, ROOT, TINY, random_ids
 
-from jaxllama.checkpoint import open_checkpoint
+from jaxllama.checkpoint import open_checkpoint, quantize_checkpoint
 from jaxllama.checkpoint.lazy import whole
 from jaxllama.mesh import make_mesh
 from jaxllama.model import Transformer
@@ -50,8 +50,24 @@ def write_peft(folder, base=TINY, ranks=None, seed=0, extra=None, **settings):
     return products
 
 
+def dequantized(base, quantize):
+    rounded = {}
+    for name, tensor in quantize_checkpoint(open_checkpoint(base), quantize).tensors.items():
+        if len(tensor.shape) == 2:
+            codes, scales = whole(tensor.codes).astype("f8"), whole(tensor.scales)
+            if tensor.zeros is not None:
+                codes -= whole(tensor.zeros)[:, tensor.groups] / 8
+                scales = scales[:, tensor.groups]
+            rounded[name] = codes * scales
+    return rounded
+
+
 def merged_logits(products, scale, base=TINY, replaced=None, ids=IDS):
-    """From an untied model with no adapter, whose weights have `scale(module) * product` added."""
+    return np.asarray(merged_model(products, scale, base, replaced)(np.array([ids]))[0])
+
+
+def merged_model(products, scale, base=TINY, replaced=None):
+    """An untied model with no adapter, whose weights have `scale(module) * product` added."""
     stored = open_checkpoint(base)
     tensors = {name: whole(tensor).astype("f8") for name, tensor in stored.tensors.items()}
     tensors.setdefault("unembed.weight", tensors["embed.weight"])
@@ -60,8 +76,7 @@ def merged_logits(products, scale, base=TINY, replaced=None, ids=IDS):
         tensors[f"{module}.weight"] = tensors[f"{module}.weight"] + scale(module) * product
     backend = Backend(mesh=make_mesh("tensor=1"), dtype=np.dtype("float32"))
     arrays = {name: jax.device_put(tensor.astype("f4")) for name, tensor in tensors.items()}
-    model = Transformer(dataclasses.replace(stored.config, tied=False), backend, arrays)
-    return np.asarray(model(np.array([ids]))[0])
+    return Transformer(dataclasses.replace(stored.config, tied=False), backend, arrays)
 
 
 def read_tensors(folder):

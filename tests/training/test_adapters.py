@@ -7,13 +7,19 @@ import sys
 import numpy as np
 import pytest
 import safetensors.numpy
-from adapter_files import DATA, IDS, PATHS, TIED, merged_logits, read_tensors, write_peft
+from adapter_files import (
+    DATA,
+    IDS,
+    PATHS,
+    TIED,
+    dequantized,
+    merged_logits,
+    read_tensors,
+    write_peft,
+)
 from support import REFERENCE, TINY, assert_close, load, log_softmax
 
 import jaxllama
-from jaxllama.checkpoint import open_checkpoint, quantize_checkpoint
-from jaxllama.checkpoint.lazy import whole
-from jaxllama.decode.guessing import Guessing
 
 GREEDY = {"temperature": 0, "max_gen_len": 6, "ignore_eos": True}
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -115,29 +121,11 @@ def test_swapping_compiles_nothing_and_reuses_no_prefix(llm, tmp_path):
     )
 
 
-@pytest.mark.slow
-def test_speculative_and_superposed_decoding_follow_the_adapter(tmp_path, monkeypatch):
-    monkeypatch.setattr(Guessing, "worthwhile", lambda *_: 3)  # though the draft is no smaller
-    products = write_peft(tmp_path)
-    llm = load(adapter=tmp_path, draft=TINY, mesh="data=2,stage=2")
-    done = llm.generate(IDS, **GREEDY)
-    assert done.timing.guessed_tokens
-    assert_decodes(done, products)
-    assert llm.superpose(IDS, 1, max_gen_len=6)[0].tokens == done.tokens
-
-
 @pytest.mark.parametrize("quantize", [pytest.param("int8", marks=pytest.mark.slow), "int4"])
 def test_a_quantised_base_takes_an_adapter(tmp_path, quantize):
     products = write_peft(tmp_path)
     llm = load(quantize=quantize, adapter=tmp_path)
-    rounded = {}
-    for name, tensor in quantize_checkpoint(open_checkpoint(TINY), quantize).tensors.items():
-        if len(tensor.shape) == 2:
-            codes, scales = whole(tensor.codes).astype("f8"), whole(tensor.scales)
-            if tensor.zeros is not None:
-                codes -= whole(tensor.zeros)[:, tensor.groups] / 8
-                scales = scales[:, tensor.groups]
-            rounded[name] = codes * scales
+    rounded = dequantized(TINY, quantize)
     assert_close(llm.logits(IDS), merged_logits(products, lambda _: 2, replaced=rounded))
 
 

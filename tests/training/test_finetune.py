@@ -7,10 +7,10 @@ import shutil
 import numpy as np
 import pytest
 from adapter_files import DATA, IDS, examples, read_tensors
-from support import REFERENCE, TINY, assert_close, load
+from support import REFERENCE, TINY, assert_close, load, run_command
 
 import jaxllama
-from jaxllama import cli, hosts
+from jaxllama import hosts
 from jaxllama.training import batches, loss, step
 from jaxllama.training.examples import Example
 
@@ -223,9 +223,7 @@ def test_short_examples_get_narrower_batches():
 
 
 def command(capsys, *arguments):
-    with pytest.raises(SystemExit) as stop:
-        cli.main([*arguments, f"--model={TINY}", "--mesh=tensor=1", "--dtype=float32"])
-    return stop.value.code, *capsys.readouterr()
+    return run_command(capsys, *arguments, f"--model={TINY}", "--mesh=tensor=1", "--dtype=float32")
 
 
 def test_the_command_reads_a_file_as_windows_saves_it(unbroken, tmp_path, capsys):

@@ -18,6 +18,7 @@ from jaxllama.ngrams.index import Index
 class _Path(NamedTuple):
     tokens: list[int]
     score: float
+    gains: tuple[float, ...] = ()  # the score of each step
 
 
 class Beam:
@@ -62,7 +63,8 @@ class Beam:
         earlier, self.alive = self.alive, []
         for parent, token, gain, goes_on, _ in zip(*(x.tolist() for x in best), strict=True):
             if gain > -np.inf and (goes_on or token in eos_ids):
-                path = _Path([*earlier[parent].tokens, token], earlier[parent].score + gain)
+                tokens, score, gains = earlier[parent]
+                path = _Path([*tokens, token], score + gain, (*gains, gain))
                 (self.alive if goes_on else self.finished).append(path)
         self.finished = _best_first(self.finished)[: self._settings.n_drafts]
         self._input = best.tokens[best.goes_on].tolist(), best.weights[best.goes_on].tolist()
@@ -74,16 +76,20 @@ class Beam:
         after_prompt = tokenizer and tokenizer.stream([t for t in prompt if t < n_text])
 
         def draft(path: _Path) -> Draft:
-            text = ""
+            text, pieces = "", [f"{token} " for token in path.tokens]
             if tokenizer and after_prompt:
                 # A copy, lest a long prompt be decoded again for each draft.
                 shared = {id(tokenizer.vocabulary): tokenizer.vocabulary}
                 stream = copy.deepcopy(after_prompt, shared)
-                spelled = (token for token in path.tokens if token not in reader.eos_ids)
-                text = "".join(map(stream.push, spelled)) + stream.flush()
+                pieces = ["" if t in reader.eos_ids else stream.push(t) for t in path.tokens]
+                pieces[-1] += stream.flush()
+                text = "".join(pieces)
             with np.errstate(over="ignore"):
                 perplexity = float(np.exp(-path.score / len(path.tokens)))
-            return Draft(text=text, tokens=path.tokens, score=path.score, perplexity=perplexity)
+            return Draft(
+                text=text, tokens=path.tokens, score=path.score, perplexity=perplexity,
+                _shades=tuple(zip(pieces, path.gains, strict=True)),
+            )  # fmt: skip
 
         states = None
         if self._states:

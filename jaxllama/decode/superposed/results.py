@@ -4,6 +4,8 @@ import dataclasses
 
 import numpy as np
 
+from jaxllama import display
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Draft:
@@ -11,6 +13,7 @@ class Draft:
     tokens: list[int]  # includes the end token of a finished draft
     score: float  # the sum of its steps' scores, penalties included
     perplexity: float  # exp(-score / len(tokens))
+    _shades: display.Shades = dataclasses.field(default=(), repr=False, compare=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,3 +33,10 @@ class Drafts:
     prompt_tokens: list[int]
     ngram_s: float  # seconds spent on this prompt's n-gram look-ups
     states: States | None  # with hidden_states=True
+
+    def _repr_html_(self) -> str:
+        return display.table(
+            (f"{draft.score:.2f}", display.shaded(draft._shades), note)
+            for drafts, note in ((self.alive, ""), (self.finished, "finished"))
+            for draft in drafts
+        )

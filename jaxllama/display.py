@@ -1,0 +1,46 @@
+"""HTML for notebooks. Every text that comes from a model, a prompt or a path is escaped here."""
+
+import html
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+Shades = tuple[tuple[str, float], ...]  # each token's text and log-probability
+
+
+class _Markup(str):
+    """Already escaped."""
+
+
+def shades(pieces: Iterable[str], logprobs: Iterable[float], length: int) -> Shades:
+    """The pieces up to `length` characters in all, which leaves out a stop string."""
+    kept = []
+    for piece, logprob in zip(pieces, logprobs, strict=True):
+        kept.append((piece[:length], logprob))
+        length -= len(kept[-1][0])
+    return tuple(kept)
+
+
+def shaded(tokens: Shades) -> str:
+    """The less likely a token, the stronger its tint. Hovering shows the figure."""
+    spans = "".join(
+        f'<span title="p = {math.exp(min(logprob, 0)):.3g}" style="background: rgba(255, 140, 0, '
+        f'{0.6 * (1 - math.exp(min(logprob, 0))):.2f})">{_escape(text)}</span>'
+        for text, logprob in tokens
+        if text
+    )
+    return _Markup(f'<span style="white-space: pre-wrap; font-family: monospace">{spans}</span>')
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    def cell(value: object) -> str:
+        text = value if isinstance(value, _Markup) else _escape(str(value))
+        return f'<td style="text-align: left">{text}</td>'
+
+    body = "".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in rows)
+    # These classes keep Jupyter from reading what lies between two dollar signs as TeX.
+    return f'<table class="tex2jax_ignore mathjax_ignore">{body}</table>'
+
+
+def _escape(text: str) -> str:
+    return html.escape(re.sub(r"[\x00-\x08\x0b-\x1f]", "\ufffd", text))  # HTML has no such codes

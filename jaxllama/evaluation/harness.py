@@ -1,0 +1,126 @@
+"""A model class for EleutherAI's lm-evaluation-harness, which the extra `eval` installs."""
+
+import itertools
+import sys
+import warnings
+from typing import Any
+
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tqdm import tqdm
+
+from jaxllama.decode import scoring
+from jaxllama.errors import PromptError, SettingError
+from jaxllama.llm import LLM
+
+__all__ = ["HarnessModel"]
+
+_GROUP = 1024  # requests between two updates of the progress bar
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class HarnessModel(TemplateLM):
+    """Pass it as `model` to `lm_eval.simple_evaluate`. Text is tokenized, and cut on the left
+    where it is too long, as the harness does it for transformers."""
+
+    def __init__(self, llm: LLM, seed: int = 0) -> None:
+        super().__init__()
+        self._llm, self._seeds = llm, itertools.count(seed)
+        self._reader = llm._engine.reader
+        self._tokenizer = self._reader.need_tokenizer()
+
+    @property
+    def max_length(self) -> int:
+        return self._llm.max_seq_len
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._reader.eos_ids[0]
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self._reader.start_token()
+
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        return self._tokenizer.encode(string, bos=False if add_special_tokens is False else None)
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        def windows(text: str) -> list[tuple[None, list[int], list[int]]]:
+            ids, start = self.tok_encode(text), self.prefix_token_id
+            found = get_rolling_token_windows(ids, start, self.max_length, context_len=1)
+            return [(None, *make_disjoint_window(window)) for window in found]
+
+        groups = [windows(*request.args) for request in requests]
+        scores = iter(self._loglikelihood_tokens([w for g in groups for w in g], disable_tqdm))
+        return [sum(next(scores)[0] for _ in group) for group in groups]
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        prompts = [self._prompt(*request.args) for request in requests]
+        texts = [""] * len(prompts)
+        with _progress("Generating", len(prompts), disable_tqdm) as bar:
+            for chunk in self._llm.stream(prompts):
+                if chunk.completion:
+                    texts[chunk.index] = chunk.completion.text
+                    bar.update()
+        return texts
+
+    def _loglikelihood_tokens(
+        self, requests: list[Any], disable_tqdm: bool = False, **_: Any
+    ) -> list[tuple[float, bool]]:
+        if (longest := max((len(ids) for *_, ids in requests), default=0)) > self.max_length:
+            raise PromptError(
+                f"An answer has {longest} tokens, more than max_seq_len={self.max_length}. Raise it."
+            )
+        # The last token is scored but never fed, so it takes no room.
+        rows = [
+            self._fitted([*(context or [self.prefix_token_id]), *answer], self.max_length + 1)
+            for _, context, answer in requests
+        ]
+        # Rows that begin alike are computed together.
+        order, scores = sorted(range(len(rows)), key=rows.__getitem__), {}
+        with _progress("Scoring", len(rows), disable_tqdm) as bar:
+            for group in (order[i : i + _GROUP] for i in range(0, len(order), _GROUP)):
+                firsts = [len(rows[i]) - len(requests[i][2]) for i in group]
+                found = self._llm._engine.run(scoring.score, [rows[i] for i in group], firsts, ())
+                scores |= {i: (s.total, s.is_greedy) for i, s in zip(group, found, strict=True)}
+                bar.update(len(group))
+        return [scores[i] for i in range(len(rows))]
+
+    def _prompt(self, context: str, given: dict[str, Any]) -> dict[str, Any]:
+        settings = dict(normalize_gen_kwargs(given))
+        limit, stops = settings.pop("max_gen_toks"), settings.pop("until")
+        del settings["do_sample"]  # the temperature says it
+        if settings.get("num_beams") == 1:
+            del settings["num_beams"]
+        if unknown := settings.keys() - _SAMPLING:
+            raise SettingError(
+                f"The task's generation_kwargs set {min(unknown)}, which is not supported. Use "
+                f"until, max_gen_toks, do_sample, {', '.join(_SAMPLING)}."
+            )
+        if limit >= self.max_length:
+            raise SettingError(
+                f"The task generates {limit} tokens, which leaves no room for a prompt in "
+                f"max_seq_len={self.max_length}. Raise it."
+            )
+        return {"temperature": 0, "top_p": 1, **settings} | {
+            "prompt": self._fitted(self.tok_encode(context), self.max_length - limit),
+            "max_gen_len": limit,
+            "stop": [stop for stop in stops if stop],
+            "seed": next(self._seeds),
+        }
+
+    def _fitted(self, ids: list[int], room: int) -> list[int]:
+        if len(ids) > room:
+            warnings.warn(
+                f"Some requests lose their beginning to fit max_seq_len={self.max_length}. "
+                "Raise it if the model allows.",
+                stacklevel=1,
+            )
+        return ids[-room:]
+
+
+def _progress(what: str, total: int, hidden: bool) -> tqdm:
+    return tqdm(desc=what, total=total, unit="request", file=sys.stderr, disable=hidden)
