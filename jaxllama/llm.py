@@ -215,5 +215,5 @@ class LLM:
                 self._reader.check_length(ids)
             rows.append(ids)
             firsts.append(first)
-        hosts.agree(prompts=(rows, firsts), hooks=isinstance(hooks, Mapping) and sorted(hooks))
+        hosts.agree(prompts=(rows, firsts), hooks=isinstance(hooks, Mapping) and [*hooks])
         return rows, firsts

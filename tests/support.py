@@ -1,5 +1,7 @@
 """Names and helpers that several test files share."""
 
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -40,3 +42,10 @@ def run_command(capsys, *arguments):
     with pytest.raises(SystemExit) as stop:
         cli.main(list(arguments))
     return stop.value.code, *capsys.readouterr()
+
+
+def users_environment():
+    """For a process with one CPU device, and with this environment's commands on its path."""
+    flags = os.environ["XLA_FLAGS"].replace("--xla_force_host_platform_device_count=8", "")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return os.environ | {"XLA_FLAGS": flags, "PATH": path, "PYTHONPATH": str(ROOT)}

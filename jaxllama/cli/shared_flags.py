@@ -21,15 +21,8 @@ if TYPE_CHECKING:
 # These may be spelled differently on each host.
 _PATHS = (
     *("model", "ckpt_dir", "tokenizer_path", "draft", "cache_dir", "coordinator_address"),
-    *(
-        "prompts_file",
-        "output_file",
-        "ngrams",
-        "profile_dir",
-        "adapter",
-        "text_file",
-        "include_path",
-    ),
+    *("prompts_file", "output_file", "ngrams", "profile_dir", "adapter"),
+    *("text_file", "include_path"),
 )
 
 

@@ -72,7 +72,7 @@ class HarnessModel(TemplateLM):
     ) -> list[tuple[float, bool]]:
         if (longest := max((len(ids) for *_, ids in requests), default=0)) > self.max_length:
             raise PromptError(
-                f"An answer has {longest} tokens, more than max_seq_len={self.max_length}. Raise it."
+                f"An answer has {longest} tokens, above max_seq_len={self.max_length}. Raise it."
             )
         # The last token is scored but never fed, so it takes no room.
         rows = [

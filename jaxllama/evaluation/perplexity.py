@@ -15,9 +15,7 @@ WINDOW = 512
 def cut_windows(ids: list[int], size: int = WINDOW) -> list[list[int]]:
     """Whole windows only. A text shorter than one is a window by itself."""
     if len(ids) < 2:
-        raise PromptError(
-            f"The text has {len(ids)} tokens, and scoring needs 2. Give a longer one."
-        )
+        raise PromptError(f"The text has {len(ids)} tokens, and scoring needs 2. Give more text.")
     return [ids[end - size : end] for end in range(size, len(ids) + 1, size)] or [ids]
 
 

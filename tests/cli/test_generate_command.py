@@ -5,9 +5,7 @@ import json
 import shutil
 
 import pytest
-from support import TINY, load
-
-from jaxllama.cli import main
+from support import TINY, load, run_command
 
 MODEL = [f"--model={TINY}", "--mesh=tensor=1", "--dtype=float32", "--max_seq_len=256"]
 SHORT = ["--max_gen_len=6", "--ignore_eos", "--seed=3"]
@@ -25,10 +23,8 @@ def run(capsys, monkeypatch, tmp_path):
 
     def run(*flags, command="generate", stdin="", status=0):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        with pytest.raises(SystemExit) as exit_info:
-            main([command, *MODEL, *SHORT, *flags])
-        out, err = capsys.readouterr()
-        assert exit_info.value.code == status, err
+        code, out, err = run_command(capsys, command, *MODEL, *SHORT, *flags)
+        assert code == status, err
         return out, err
 
     return run

@@ -5,10 +5,9 @@ import json
 import shutil
 
 import pytest
-from support import TINY
+from support import TINY, run_command
 
 from convert import convert
-from jaxllama.cli import main
 
 
 @pytest.fixture
@@ -17,10 +16,8 @@ def run(capsys, monkeypatch):
         monkeypatch.delenv(variable, raising=False)
 
     def run(*flags, status=0):
-        with pytest.raises(SystemExit) as exit_info:
-            main(["plan", *flags])
-        out, err = capsys.readouterr()
-        assert exit_info.value.code == status, err
+        code, out, err = run_command(capsys, "plan", *flags)
+        assert code == status, err
         return err if status else json.loads(out) if "--json" in flags else out
 
     return run

@@ -8,10 +8,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import REFERENCE, ROOT, TINY, load
+from support import REFERENCE, ROOT, TINY, load, run_command
 
 from jaxllama import NGrams
-from jaxllama.cli import main
 from jaxllama.loading import Prepared
 
 FIXTURE = ROOT / "tests" / "data" / "ngrams-v1"
@@ -28,10 +27,8 @@ def run(capsys, monkeypatch, tmp_path):
 
     def run(*arguments, stdin="", status=0):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        with pytest.raises(SystemExit) as exit_info:
-            main(list(arguments))
-        out, err = capsys.readouterr()
-        assert exit_info.value.code == status, err
+        code, out, err = run_command(capsys, *arguments)
+        assert code == status, err
         return out, err
 
     return run

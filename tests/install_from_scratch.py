@@ -1,0 +1,62 @@
+"""`make package-check`: each way of installing, in a new environment outside the checkout.
+
+It downloads and compiles, so its name keeps it out of the other tests.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, TINY, load
+
+PROMPT = "The cat sat"
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    return done
+
+
+def build(folder, *flags):
+    """From what is committed. The wheel is built from the sdist."""
+    run("git", "clone", ROOT, folder / "clone")
+    run(sys.executable, "-m", "build", *flags, "--outdir", folder / "dist", folder / "clone")
+    shutil.rmtree(folder / "clone")
+    return next((folder / "dist").glob("*.tar.gz" if flags else "*.whl"))
+
+
+@pytest.mark.parametrize("way", ["wheel", "sdist", "git", "sdist without a compiler"])
+def test_it_converts_and_generates(way, tmp_path):
+    if way == "git":
+        source = f"git+file://{ROOT}"
+    else:
+        source = build(tmp_path) if way == "wheel" else build(tmp_path, "--sdist")
+    compiles = "without" not in way
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    environment |= {} if compiles else dict.fromkeys(["CC", "CXX"], "/no/such/compiler")
+    for name in ("PYTHONPATH", "XLA_FLAGS", "JAXLLAMA_CPU_KERNELS"):
+        environment.pop(name, None)
+
+    def installed(program, *arguments):
+        return run(tmp_path / "env/bin" / program, *arguments, cwd=tmp_path, env=environment)
+
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    installed("pip", "install", "--no-compile", source)
+    installed("jaxllama-convert", f"--input={TINY}", "--output=converted")
+    flags = "--model=converted", "--dtype=float32", "--temperature=0", "--max_gen_len=8", "--json"
+    done = installed("jaxllama", "generate", f"--prompt={PROMPT}", *flags)
+
+    expected = load().generate(PROMPT, temperature=0, max_gen_len=8)
+    assert json.loads(done.stdout)["tokens"] == expected.tokens
+    assert done.stderr.count("kernels were not built") == (not compiles)
+    assert (
+        bool(json.loads(installed("jaxllama", "info", "--json").stdout)["cpu_kernels"]) == compiles
+    )
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    assert not list(packages.glob("torch*"))
+    assert {"py.typed", "h100.txtpb"} <= {path.name for path in packages.glob("jaxllama/*")}
+    shutil.rmtree(tmp_path / "env")
