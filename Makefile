@@ -5,10 +5,11 @@ DEMO_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo [cuda12])
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard jaxllama/ops/kernels/*)
 BIN := .venv/bin
+DEVELOPMENT := test,lint,reference,eval,notebooks
 # Workers would each reserve most of a GPU's memory.
 PYTEST := -m pytest $(if $(GPU),,-n 2 --dist loadfile)
 
-.PHONY: demo test lint format test-newest gpu-check gpu-bench bench clean
+.PHONY: demo test lint format test-newest gpu-check package-check gpu-bench bench lock clean
 
 demo: .venv/installed
 	$(BIN)/python run_generate.py --model=$(DEMO_MODEL) --chat --seed=1 --max_gen_len=128 \
@@ -21,6 +22,7 @@ lint: .venv/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 format: .venv/installed-test
 	$(BIN)/ruff check --fix-only .
@@ -36,6 +38,9 @@ test-newest:
 gpu-check: .venv-cuda/installed
 	JAX_PLATFORMS=cpu .venv-cuda/bin/python -m pytest -v -s tests/compile_for_h100.py
 
+package-check: .venv/installed-test
+	$(BIN)/python -m pytest -n 2 tests/install_from_scratch.py
+
 gpu-bench: $(if $(GPU),.venv-cuda/installed .venv-peer/installed)
 	$(if $(GPU),,$(error nvidia-smi finds no GPU. `make gpu-check` needs none))
 	.venv-cuda/bin/python -m pytest -m gpu tests/ops/test_on_gpu.py
@@ -47,6 +52,12 @@ bench: .venv/installed-test
 		$(BIN)/pip install -q --no-binary llama-cpp-python -e '.[bench]'
 	$(BIN)/python -m benchmarks.peers
 
+lock:
+	$(PYTHON) -m venv --clear .venv
+	$(BIN)/pip install -q -e '.[$(DEVELOPMENT)]'
+	$(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|cuda|triton)' | sed 's/+cpu$$//' \
+		> requirements.lock
+
 clean:
 	rm -rf .venv .venv-newest .venv-cuda .venv-peer build *.egg-info jaxllama/ops/*.so
 
@@ -55,9 +66,9 @@ clean:
 	$(BIN)/pip install -q -e '.$(GPU)'
 	touch $@
 
-.venv/installed-test: $(BUILD_INPUTS)
+.venv/installed-test: $(BUILD_INPUTS) requirements.lock
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e '.[test,lint,reference$(if $(GPU),$(COMMA)cuda12)]'
+	$(BIN)/pip install -q -c requirements.lock -e '.[$(DEVELOPMENT)$(if $(GPU),$(COMMA)cuda12)]'
 	touch .venv/installed $@
 
 # On newer releases, cuDNN does not compile without a device.

@@ -1,7 +1,7 @@
 """Measures building, opening and searching an n-gram store of synthetic, Zipf-distributed ids.
 
-    python benchmarks/ngram_store.py                      # 200 million tokens; needs 2 GB of disk
-    python benchmarks/ngram_store.py --vocab_size=49152 --keep=zipf.ngrams
+    python -m benchmarks.ngram_store                      # 200 million tokens; needs 2 GB of disk
+    python -m benchmarks.ngram_store --vocab_size=49152 --keep=zipf.ngrams
 
 Token i is drawn with a probability in proportion to 1 / (i + 1), in documents of 1,000. The sort
 and the build take turns, each in a process of its own. Peak memory includes the input. Linux only.

@@ -1,7 +1,7 @@
 """Compares superposed decoding with greedy decoding and with sampling.
 
-    python benchmarks/superposed.py speed --corpus=wikitext-2-valid.txt
-    python benchmarks/superposed.py quality --corpus=wikitext-2-valid.txt
+    python -m benchmarks.superposed speed --corpus=wikitext-2-valid.txt
+    python -m benchmarks.superposed quality --corpus=wikitext-2-valid.txt
 
 `speed` times one prompt; the methods take turns. `quality` has a larger model judge drafts for the
 openings of documents that are held out of the n-gram store.
