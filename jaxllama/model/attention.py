@@ -21,7 +21,7 @@ class Attention(Module):
     def run(
         self,
         x: Float[Array, "batch seq dim"],
-        rotate: Rotation,
+        angles: Rotation,
         cache: LayerCache | None,
         span: Span | None,
     ) -> tuple[Float[Array, "batch seq dim"], LayerCache | None]:
@@ -29,7 +29,7 @@ class Attention(Module):
         if (limit := self.config.clip_qkv) is not None:
             projected = [jnp.clip(y, -limit, limit) for y in projected]
         q, k, v = (y.reshape(*x.shape[:2], -1, self.config.head_dim) for y in projected)
-        q, k = rotate(q), rotate(k)
+        q, k = ops.rotate(self.backend, (q, k), *angles)
         if cache is None or span is None:
             mixed = ops.attend(self.backend, q, k, v)
         else:

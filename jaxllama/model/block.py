@@ -24,9 +24,9 @@ class Block(InStage):
 
     @jax.jit  # so that all the layers are traced and lowered once; XLA inlines them
     def run(
-        self, x: Stream, rotate: Rotation, cache: LayerCache | None, span: Span | None
+        self, x: Stream, angles: Rotation, cache: LayerCache | None, span: Span | None
     ) -> tuple[Stream, LayerCache | None]:
-        attended, cache = self.attention.run(self.attention_norm(x), rotate, cache, span)
+        attended, cache = self.attention.run(self.attention_norm(x), angles, cache, span)
         x = x + attended
         return x + self.mlp(self.mlp_norm(x)), cache
 

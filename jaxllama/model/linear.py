@@ -40,7 +40,7 @@ class Embed(Adaptable):
         here = (local >= 0) & (local < len(table))
         rows = ops.take_rows(self.backend, table, local, self.config.dim)
         if self.lora is not None:
-            rows += self.lora.widen(self.lora.look_up(local))
+            rows += self.lora.look_up(local)
         x = jnp.where(here[..., None], rows, 0)
         known = tokens[..., None] < self.config.vocab_size
         return jnp.where(known, sharding.sum_shards(x, "vocab"), jnp.nan)

@@ -1,6 +1,5 @@
 """What an adapter does to one module: it adds a low-rank product, or replaces a tensor."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllama import ops, sharding
 from jaxllama.model.module import Module, Scope
+from jaxllama.ops.product import product
 
 
 class Patch(Module):
@@ -28,30 +28,27 @@ class Patch(Module):
         self.weight, self.bias = scope.get("weight"), scope.get("bias")
         self.dropout: tuple[Array, Array] | None = nnx.data(None)  # a key and a rate
 
-    def narrow(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch rank"]:
-        if self.dropout is not None:
-            key, rate = self.dropout
-            # Devices that hold the same input must drop the same features.
-            for axis in ("batch", "layers", self.a.axes[1]):
-                if sharding.RULES[axis]:
-                    key = jax.random.fold_in(key, sharding.shard_index(axis))
-            x = jnp.where(jax.random.uniform(key, x.shape) < rate, 0, x / (1 - rate))
-        return self.multiply(x, [self.factor(self.a)])[0]
+    def dropped(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch in"]:
+        if self.dropout is None:
+            return x
+        key, rate = self.dropout
+        # Devices that hold the same input must drop the same features.
+        for axis in ("batch", "layers", self.a.axes[1]):
+            if sharding.RULES[axis]:
+                key = jax.random.fold_in(key, sharding.shard_index(axis))
+        return jnp.where(jax.random.uniform(key, x.shape) < rate, 0, x / (1 - rate))
 
-    def look_up(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch rank"]:
-        return jnp.moveaxis(jnp.take(self.factor(self.a), ids, axis=1, mode="clip"), 0, -1)
+    def factors(self) -> tuple[Array, Array, Array]:
+        return self._factor(self.a), self._factor(self.b), self.scale[...]
 
-    def widen(self, narrow: Float[Array, "*batch rank"]) -> Float[Array, "*batch out"]:
-        return self.multiply(narrow * self.scale[...], [self.factor(self.b)])[0]
+    def look_up(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch out"]:
+        """What it adds to an embedding's rows."""
+        a, b, scale = self.factors()
+        return product("r...,or->...o", jnp.take(a, ids, axis=1, mode="clip") * scale, b)
 
-    def multiply(self, x: Array, factors: Sequence[Array]) -> list[Array]:
-        return ops.matmul(dataclasses.replace(self.backend, dtype=np.dtype("float32")), x, factors)
-
-    def factor(self, variable: nnx.Variable) -> Array:
-        value, splits = (
-            variable[...],
-            sharding.splits(self.config, self.backend.mesh.shape["tensor"]),
-        )
+    def _factor(self, variable: nnx.Variable) -> Array:
+        value = variable[...]
+        splits = sharding.splits(self.config, self.backend.mesh.shape["tensor"])
         for dim, axis in enumerate(variable.axes):
             if sharding.RULES[axis]:
                 value = _as_if_whole(value, dim, axis, splits[axis])
@@ -82,13 +79,13 @@ class Adaptable(Module):
 def add_low_rank(x: Array, layers: Sequence[Adaptable], products: Sequence[Array]) -> list[Array]:
     """Adds each layer's LoRA of `x`, if it has one, to its product with `x`."""
     loras = {i: layer.lora for i, layer in enumerate(layers) if layer.lora is not None}
-    patches = list(loras.values())
-    if patches and patches[0].dropout is None:  # one call, because decoding pays for each
-        narrow = patches[0].multiply(x, [patch.factor(patch.a) for patch in patches])
-    else:
-        narrow = [patch.narrow(x) for patch in patches]
-    changes = {i: loras[i].widen(h) for i, h in zip(loras, narrow, strict=True)}
-    return [y + changes[i] if i in changes else y for i, y in enumerate(products)]
+    outputs, dropping = dict(enumerate(products)), any(p.dropout for p in loras.values())
+    # Decoding pays for each call, so layers share one unless each drops its own inputs.
+    for group in filter(None, [[i] for i in loras] if dropping else [list(loras)]):
+        own, factors = loras[group[0]].dropped(x), [loras[i].factors() for i in group]
+        sums = ops.add_low_rank(layers[0].backend, own, [outputs[i] for i in group], factors)
+        outputs |= zip(group, sums, strict=True)
+    return list(outputs.values())
 
 
 def _as_if_whole(shard: Array, dim: int, axis: str, split: sharding.Split) -> Array:

@@ -1,9 +1,9 @@
 """Llama's RMSNorm and OLMo's LayerNorm."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxllama import ops
 from jaxllama.model.lora import Adaptable
 
 
@@ -12,8 +12,7 @@ class Norm(Adaptable):
         x = jnp.asarray(x, jnp.float32)
         if self.config.norm == "layer":
             x = x - x.mean(-1, keepdims=True)
-        x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.config.norm_eps)
         weight, bias = self.tensor("weight"), self.tensor("bias")
-        if weight is not None:
-            x = x * weight
+        gain = jnp.ones(x.shape[-1]) if weight is None else weight
+        x = ops.rms_norm(self.backend, x, gain, self.config.norm_eps)
         return x if bias is None else x + bias

@@ -14,11 +14,6 @@ class Rotation(NamedTuple):
     cos: Float[Array, "batch seq 1 half"]
     sin: Float[Array, "batch seq 1 half"]
 
-    def __call__(self, x: Float[Array, "batch seq heads dim"]) -> Array:
-        """Turns feature i with feature i + dim / 2."""
-        a, b = jnp.split(x, 2, axis=-1)
-        return jnp.concat([a * self.cos - b * self.sin, a * self.sin + b * self.cos], axis=-1)
-
 
 def rotation(config: ModelConfig, positions: Int[Array, "batch seq"]) -> Rotation:
     angles = positions[..., None, None] * frequencies(config).astype(np.float32)

@@ -110,10 +110,10 @@ class Transformer(Module):
     ) -> tuple[list[Stream], Pool | None]:
         """This device's blocks, and the output of each."""
         width = x.shape[1]
-        rotate = rotation(self.config, span.positions(width) if span else jnp.arange(width)[None])
+        angles = rotation(self.config, span.positions(width) if span else jnp.arange(width)[None])
         outputs, caches = [], []
         for j, block in enumerate(self.blocks):
-            x, cache = run_block(block, x, rotate, pool[j] if pool else None, span)
+            x, cache = run_block(block, x, angles, pool[j] if pool else None, span)
             for stage, layers in enumerate(self._stages):
                 if j < len(layers) and layers[j] in hooks:
                     x = jnp.where(sharding.shard_index("layers") == stage, hooks[layers[j]](x), x)

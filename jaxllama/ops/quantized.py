@@ -86,14 +86,11 @@ def matmul(backend: Backend, x: Array, weights: Sequence[Quantized]) -> list[Arr
             for w in weights
         ]
         bits = weights[0].bits
-        parts = [p for w in weights for p in (w.codes, w.scales, w.zeros)[: 1 if bits == 8 else 3]]
+        parts = [part for w in weights for part in _kernel_parts(w)]
         products = cpu.kernel("quantized_matmul", results)(
             x, *parts, variant=backend.cpu_kernels, dtype=backend.dtype.name, bits=np.int32(bits)
         )
-        return [
-            y[..., : w.rows] * w.scales[:, 0] if bits == 8 else y[..., : w.rows]
-            for y, w in zip(products, weights, strict=True)
-        ]
+        return [y[..., : w.rows] for y, w in zip(products, weights, strict=True)]
 
     # Neighbours that take the same input share a call.
     products = []
@@ -114,6 +111,12 @@ def take_rows(table: Quantized, ids: Array, width: int) -> Array:
     else:
         codes = table.codes[ids]
     return codes.reshape(*ids.shape, -1)[..., :width] * table.scales[ids]
+
+
+def _kernel_parts(w: Quantized) -> tuple[Array, ...]:
+    if w.zeros is None:
+        return w.codes, jnp.pad(w.scales, ((0, -w.rows % _PANEL), (0, 0)))
+    return w.codes, w.scales, w.zeros
 
 
 def _arranged(x: Array, weight: Quantized) -> Array:

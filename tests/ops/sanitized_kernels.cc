@@ -18,12 +18,17 @@ void RunMatmuls(const Variant& variant, Type type, int64_t tokens, int64_t rows,
   std::vector<uint8_t> weights(rows * depth * Bytes(type));
   variant.matmul({x.data(), tokens, depth, type, {{weights.data(), out.data(), rows}}});
 
+  std::vector<float> a(3 * depth, 1), b(rows * 3, 1), gain(depth), normed(x.size());
+  AddLowRank(variant, x.data(), tokens, depth, {a.data(), b.data(), 2, 3, rows}, out.data());
+  RmsNorm(x.data(), gain.data(), tokens, depth, 1, normed.data());
+
   rows = RoundUp(rows, 16), depth = RoundUp(depth, 32);
   for (int bits : {4, 8}) {
     std::vector<float> x(tokens * depth, 1), out(tokens * rows);
     std::vector<uint8_t> codes(rows * depth * bits / 8), zeros(rows * depth / 32);
     std::vector<F16> scales(zeros.size());
-    const Matrix matrix{codes.data(), out.data(), rows, scales.data(), zeros.data()};
+    std::vector<float> gains(rows);
+    const Matrix matrix{codes.data(), out.data(), rows, scales.data(), zeros.data(), gains.data()};
     variant.quantized_matmul({x.data(), tokens, depth, type, {matrix}}, bits);
   }
 }
@@ -36,6 +41,8 @@ void RunAttention(const Variant& variant, Type type, int32_t width, int64_t head
   std::vector<uint8_t> keys(batch * pages * 16 * kv_heads * dim * Bytes(type)), values(keys.size());
   std::vector<int32_t> table(batch * pages), start = {0, held}, count = {width / 2, width};
   std::iota(table.begin(), table.end(), 0);
+  std::vector<float> angles(width * dim / 2);
+  Rotate(q.data(), angles.data(), angles.data(), batch * width, width, heads, dim / 2, out.data());
   variant.attention({q.data(), fresh.data(), fresh.data(), keys.data(), values.data(), table.data(),
                      start.data(), count.data(), out.data(), batch, width, heads, kv_heads, dim, 16,
                      pages, type});

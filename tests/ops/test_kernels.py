@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import assert_close
 
 from jaxllama import ops
 from jaxllama.mesh import make_mesh
@@ -252,3 +253,31 @@ def test_keep_best_equals_a_stable_sort(monkeypatch, form):
             best = best[: np.searchsorted(mass, top_p[row] * mass[-1]) + 1]
         expected = np.where(np.isin(np.arange(vocab), best), weights[row], 0)
         np.testing.assert_array_equal(got[row], expected)
+
+
+@variants
+@pytest.mark.parametrize("shape", [(1, 1, 1, 2), (3, 5, 2, 22), (2, 19, 3, 70)])
+def test_the_steps_between_products(variant, shape):
+    rng, backend = np.random.default_rng(0), backend_for(variant, "bfloat16")
+    batch, width, _, dim = shape
+    x, gain, y, a, b = (
+        rng.standard_normal(size, np.float32)
+        for size in (shape, dim, (*shape[:3], 7), (3, dim), (7, 3))
+    )
+    angles = [rng.uniform(0, 7, (rows, width, 1, dim // 2)).astype("f4") for rows in (1, batch)]
+
+    @jax.jit
+    @functools.partial(jax.shard_map, mesh=backend.mesh, out_specs=jax.P(), check_vma=False)
+    def run():
+        turned = [ops.rotate(backend, [x, x[:, :, :1]], np.cos(t), np.sin(t)) for t in angles]
+        added = ops.add_low_rank(backend, x, [y, y], [(a, b, np.array([s])) for s in (0.5, 2)])
+        return ops.rms_norm(backend, x, gain, 0.1), turned, added
+
+    normed, turned, added = run()
+    wide = x.astype(np.float64)
+    assert_close(normed, wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 0.1) * gain, 1e-5)
+    for (whole, first), angle in zip(turned, angles, strict=True):
+        z = (wide[..., : dim // 2] + 1j * wide[..., dim // 2 :]) * np.exp(1j * angle)
+        assert_close(whole, np.concatenate([z.real, z.imag], -1), 1e-5)
+        np.testing.assert_array_equal(first, whole[:, :, :1])
+    assert_close(added, [y + scale * wide @ a.T @ b.T for scale in (0.5, 2)])

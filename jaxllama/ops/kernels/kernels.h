@@ -30,6 +30,7 @@ struct Matrix {
   int64_t rows;
   const F16* scales = nullptr;  // these two are for int4
   const uint8_t* zeros = nullptr;
+  const float* row_scales = nullptr;  // for int8
 };
 
 // Multiplies one input by several matrices, so that they share its packing and one fork and join.
@@ -76,6 +77,22 @@ const std::vector<NamedVariant>& SupportedVariants();
 // `top_p` of their mass. The rest become zero. Ties go to the lower index.
 void KeepBest(const float* scores, const float* weights, int64_t size, int64_t top_k, float top_p,
               float* out);
+
+void RmsNorm(const float* x, const float* gain, int64_t rows, int64_t size, float eps, float* out);
+
+// x is (tokens, heads, 2 * half), and the others (angles, half), repeated to cover the tokens.
+void Rotate(const float* x, const float* cos, const float* sin, int64_t tokens, int64_t angles,
+            int64_t heads, int64_t half, float* out);
+
+struct LowRank {
+  const float *a, *b;  // (rank, depth) and (rows, rank)
+  float scale;
+  int64_t rank, rows;
+};
+
+// out += scale * x @ a.T @ b.T
+void AddLowRank(const Variant& variant, const float* x, int64_t tokens, int64_t depth,
+                const LowRank& lora, float* out);
 
 inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }

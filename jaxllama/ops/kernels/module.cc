@@ -40,7 +40,7 @@ ffi::Error MatmulHandler(Floats x, ffi::RemainingArgs weights, ffi::RemainingRet
   return ffi::Error::Success();
 }
 
-// Each int8 matrix is its codes, and each int4 matrix its codes, scales and zeros.
+// Each int8 matrix is its codes and scales, and each int4 matrix its codes, scales and zeros.
 ffi::Error QuantizedHandler(Floats x, ffi::RemainingArgs parts, ffi::RemainingRets outs,
                             std::string_view variant, std::string_view dtype, int32_t bits) {
   const int64_t depth = x.dimensions().back();
@@ -55,6 +55,8 @@ ffi::Error QuantizedHandler(Floats x, ffi::RemainingArgs parts, ffi::RemainingRe
     if (bits == 4) {
       m.scales = static_cast<const F16*>(parts.get<ffi::AnyBuffer>(next++)->untyped_data());
       m.zeros = static_cast<const uint8_t*>(parts.get<ffi::AnyBuffer>(next++)->untyped_data());
+    } else {
+      m.row_scales = parts.get<Floats>(next++)->typed_data();
     }
     op.matrices.push_back(m);
   }
@@ -96,6 +98,42 @@ ffi::Error KeepBestHandler(Floats scores, Floats weights, Ints top_k, Floats top
   };
   RunTasks(top_k.element_count(),
            [](const void* f, int64_t row) { (*static_cast<decltype(&task)>(f))(row); }, &task);
+  return ffi::Error::Success();
+}
+
+ffi::Error RmsNormHandler(Floats x, Floats gain, ffi::Result<Floats> out, float eps) {
+  const int64_t size = x.dimensions().back();
+  if (int64_t(gain.element_count()) != size) return ffi::Error::InvalidArgument("widths differ");
+  RmsNorm(x.typed_data(), gain.typed_data(), x.element_count() / size, size, eps, out->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error RotateHandler(Floats cos, Floats sin, ffi::RemainingArgs arrays, ffi::RemainingRets outs) {
+  const int64_t half = cos.dimensions().back();
+  for (size_t i = 0; i < outs.size(); ++i) {
+    const Floats x = *arrays.get<Floats>(i);
+    const auto shape = x.dimensions();
+    Rotate(x.typed_data(), cos.typed_data(), sin.typed_data(), shape[0] * shape[1],
+           cos.element_count() / half, shape[2], half, (*outs.get<Floats>(i))->typed_data());
+  }
+  return ffi::Error::Success();
+}
+
+// After x come the outputs, which the results alias, and then a, b and the scale of each.
+ffi::Error LowRankHandler(Floats x, ffi::RemainingArgs parts, ffi::RemainingRets outs,
+                          std::string_view variant) {
+  const int64_t depth = x.dimensions().back();
+  for (size_t i = 0, next = outs.size(); i < outs.size(); ++i, next += 3) {
+    const Floats a = *parts.get<Floats>(next), b = *parts.get<Floats>(next + 1);
+    ffi::Result<Floats> out = *outs.get<Floats>(i);
+    const LowRank lora{a.typed_data(), b.typed_data(), *parts.get<Floats>(next + 2)->typed_data(),
+                       a.dimensions()[0], out->dimensions().back()};
+    if (a.dimensions()[1] != depth || int64_t(b.element_count()) != lora.rows * lora.rank) {
+      return ffi::Error::InvalidArgument("the factors do not match the input and output");
+    }
+    AddLowRank(Find(variant), x.typed_data(), x.element_count() / depth, depth, lora,
+               out->typed_data());
+  }
   return ffi::Error::Success();
 }
 
@@ -151,18 +189,30 @@ XLA_FFI_DEFINE_HANDLER(kAttention, AttentionHandler,
 XLA_FFI_DEFINE_HANDLER(kKeepBest, KeepBestHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Floats>()
                            .Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER(kRmsNorm, RmsNormHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<float>("eps"));
+XLA_FFI_DEFINE_HANDLER(kRotate, RotateHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER(kLowRank, LowRankHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
+                           .Attr<std::string_view>("variant"));
 XLA_FFI_DEFINE_HANDLER(kTakeRows, TakeRowsHandler,
                        ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<ffi::AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER(kAllocate, AllocateHandler, ffi::Ffi::Bind().RemainingRets());
 
 PyObject* Handlers(PyObject*, PyObject*) {
-  const auto wrap = [](XLA_FFI_Handler* handler) {
-    return PyCapsule_New(reinterpret_cast<void*>(handler), nullptr, nullptr);
-  };
-  return Py_BuildValue("{sNsNsNsNsNsNsN}", "matmul", wrap(kMatmul), "attention", wrap(kAttention),
-                       "keep_best", wrap(kKeepBest), "take_rows", wrap(kTakeRows),
-                       "allocate", wrap(kAllocate), "quantized_matmul", wrap(kQuantized),
-                       "read_all", wrap(kReadAll));
+  const std::pair<const char*, XLA_FFI_Handler*> named[] = {
+      {"matmul", kMatmul},     {"quantized_matmul", kQuantized}, {"attention", kAttention},
+      {"rms_norm", kRmsNorm},  {"rotate", kRotate},              {"add_low_rank", kLowRank},
+      {"take_rows", kTakeRows}, {"keep_best", kKeepBest},        {"allocate", kAllocate},
+      {"read_all", kReadAll}};
+  PyObject* found = PyDict_New();
+  for (const auto& [name, handler] : named) {
+    PyObject* capsule = PyCapsule_New(reinterpret_cast<void*>(handler), nullptr, nullptr);
+    if (found && (!capsule || PyDict_SetItemString(found, name, capsule))) Py_CLEAR(found);
+    Py_XDECREF(capsule);
+  }
+  return found;
 }
 
 PyObject* Variants(PyObject*, PyObject*) {

@@ -149,7 +149,8 @@ INLINE void MultiplyRows(const Matrix& m, int64_t row, int64_t groups,
       }
     }
   }
-  UNROLL for (int t = 0; t < kTokens; ++t) Store(m.out + live[t] * m.rows + row, totals[t]);
+  const Vec scale = kBits == 8 ? Load(m.row_scales + row) : Splat(1);
+  UNROLL for (int t = 0; t < kTokens; ++t) Store(m.out + live[t] * m.rows + row, totals[t] * scale);
 }
 
 // Calls body with the size of the next tile of tokens. Few sizes keep the library small.

@@ -1,0 +1,62 @@
+// The small steps between a block's products. They take no time as plain loops, where XLA would
+// make several fusions of each, wake its threads for them and compute RoPE's sines in every layer.
+
+#include "kernels.h"
+
+namespace jaxllama {
+namespace {
+
+template <class Body>
+void ForRows(int64_t rows, const Body& body) {
+  constexpr int64_t kRows = 16;
+  const auto task = [&](int64_t i) {
+    for (int64_t row = i * kRows; row < std::min(rows, (i + 1) * kRows); ++row) body(row);
+  };
+  RunTasks(CeilDiv(rows, kRows),
+           [](const void* f, int64_t i) { (*static_cast<decltype(&task)>(f))(i); }, &task);
+}
+
+}  // namespace
+
+void RmsNorm(const float* x, const float* gain, int64_t rows, int64_t size, float eps, float* out) {
+  ForRows(rows, [=](int64_t row) {
+    const float* from = x + row * size;
+    float sums[16] = {}, total = 0;
+    int64_t i = 0;
+    for (; i + 16 <= size; i += 16) {
+      for (int lane = 0; lane < 16; ++lane) sums[lane] += from[i + lane] * from[i + lane];
+    }
+    for (; i < size; ++i) total += from[i] * from[i];
+    for (float sum : sums) total += sum;
+    const float scale = 1 / std::sqrt(total / size + eps);
+    for (i = 0; i < size; ++i) out[row * size + i] = from[i] * scale * gain[i];
+  });
+}
+
+void Rotate(const float* x, const float* cos, const float* sin, int64_t tokens, int64_t angles,
+            int64_t heads, int64_t half, float* out) {
+  ForRows(tokens, [=](int64_t token) {
+    const float *c = cos + token % angles * half, *s = sin + token % angles * half;
+    for (int64_t head = token * heads; head < (token + 1) * heads; ++head) {
+      const float* from = x + 2 * head * half;
+      float* __restrict to = out + 2 * head * half;
+      for (int64_t i = 0; i < half; ++i) {
+        to[i] = from[i] * c[i] - from[half + i] * s[i];
+        to[half + i] = from[i] * s[i] + from[half + i] * c[i];
+      }
+    }
+  });
+}
+
+void AddLowRank(const Variant& variant, const float* x, int64_t tokens, int64_t depth,
+                const LowRank& lora, float* out) {
+  static thread_local Scratch scratch;
+  float* narrow = scratch.Get<float>(tokens * (lora.rank + lora.rows));
+  float* wide = narrow + tokens * lora.rank;
+  variant.matmul({x, tokens, depth, Type::kF32, {{lora.a, narrow, lora.rank}}});
+  for (int64_t i = 0; i < tokens * lora.rank; ++i) narrow[i] *= lora.scale;
+  variant.matmul({narrow, tokens, lora.rank, Type::kF32, {{lora.b, wide, lora.rows}}});
+  for (int64_t i = 0; i < tokens * lora.rows; ++i) out[i] += wide[i];
+}
+
+}  // namespace jaxllama
