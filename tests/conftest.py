@@ -1,4 +1,5 @@
 import os
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -6,9 +7,13 @@ import pytest
 from hypothesis import settings
 
 # Must be set before JAX starts; processes that the tests launch inherit it.
-os.environ["XLA_FLAGS"] = (
-    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=8"
-)
+_flags = [os.environ.get("XLA_FLAGS", ""), "--xla_force_host_platform_device_count=8"]
+# Compiling is most of the tests' time, and these cut it to a third. The notebooks and the manual's
+# examples run without them.
+_flags.append("--xla_backend_optimization_level=0")
+if metadata.version("jaxlib").startswith("0.10."):
+    _flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join(_flags)
 # Many tests load the same tiny models. They share compiled programs, but not the user's.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(
     Path(__file__).parent.parent / ".pytest_cache" / "xla"

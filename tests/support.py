@@ -45,7 +45,6 @@ def run_command(capsys, *arguments):
 
 
 def users_environment():
-    """For a process with one CPU device, and with this environment's commands on its path."""
-    flags = os.environ["XLA_FLAGS"].replace("--xla_force_host_platform_device_count=8", "")
+    """For a process with XLA's own defaults, and with this environment's commands on its path."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return os.environ | {"XLA_FLAGS": flags, "PATH": path, "PYTHONPATH": str(ROOT)}
+    return os.environ | {"XLA_FLAGS": "", "PATH": path, "PYTHONPATH": str(ROOT)}

@@ -162,7 +162,7 @@ def test_an_abandoned_stream_frees_its_pages(small, taken):
 
 def interrupt_at(line, call):
     """Raises KeyboardInterrupt before the engine's nth line, and says whether it got so far."""
-    files, counter = {m.__file__ for m in (engine, pages, scheduler)}, itertools.count()
+    files, counter = {m.__file__ for m in (engine, pages, scheduler, slots)}, itertools.count()
 
     def trace(frame, event, _):
         # Leaving a `with` counts as a line, but Python checks for no signal before `__exit__`.
