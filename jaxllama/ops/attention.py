@@ -50,6 +50,10 @@ def attend(backend: Backend, q: Queries, k: Keys, v: Keys) -> Queries:
         span = Span(jnp.zeros(batch, jnp.int32), jnp.full(batch, width), table)
         return attend_cached(backend, q, k, v, LayerCache(pool, pool), span)[0]
 
+    if backend.cpu_kernels and backend.frozen_base:
+        with_gradient = jax.custom_vjp(fast)
+        with_gradient.defvjp(lambda *qkv: (out := fast(*qkv), (*qkv, out)), _backward)
+        return with_gradient(q, k, v)
     return with_twin(fast, functools.partial(plain_attend, dtype=backend.dtype))(q, k, v)
 
 
@@ -59,3 +63,23 @@ def plain_attend(q: Queries, k: Keys, v: Keys, dtype: np.dtype) -> Queries:
     scores = product("bqhgd,bkhd->bhgqk", grouped, k.astype(dtype)) * dim**-0.5
     weights = jax.nn.softmax(jnp.where(jnp.tri(width, dtype=bool), scores, paged.HIDDEN))
     return product("bhgqk,bkhd->bqhgd", weights.astype(dtype), v.astype(dtype)).reshape(q.shape)
+
+
+def _backward(kept: tuple[Array, ...], d_out: Queries) -> tuple[Queries, Keys, Keys]:
+    """Makes the scores again, and never transposes them as the twin's derivative would."""
+    (q, k, v, out), d_out = jax.lax.optimization_barrier((kept, d_out))
+    (batch, width, kv_heads, dim), shape = k.shape, q.shape
+    q, k, v, out, d_out = (
+        x.swapaxes(1, 2).reshape(batch, kv_heads, -1, dim) for x in (q, k, v, out, d_out)
+    )
+    visible = jnp.arange(width) <= jnp.arange(q.shape[2])[:, None] % width
+    scores = product("bhqd,bhkd->bhqk", q * dim**-0.5, k)
+    weights = jax.nn.softmax(jnp.where(visible, scores, paged.HIDDEN))
+    d_weights = product("bhqd,bhkd->bhqk", d_out, v) - (d_out * out).sum(-1, keepdims=True)
+    d_scores = weights * d_weights * dim**-0.5
+    d_q = product("bhqk,bhkd->bhqd", d_scores, k).reshape(batch, shape[2], width, dim)
+    d_k, d_v = (
+        jnp.moveaxis(product("bhdq,bhqk->bhdk", x.swapaxes(2, 3), y), 3, 1)
+        for x, y in ((q, d_scores), (d_out, weights))
+    )
+    return d_q.swapaxes(1, 2), d_k, d_v

@@ -1,6 +1,7 @@
 """What the mesh's hardware is, and the settings that suit it."""
 
 import dataclasses
+import math
 import os
 from pathlib import Path
 
@@ -16,6 +17,9 @@ class Backend:
     dtype: np.dtype  # of the weights, the cache and each matmul's input; all else is float32
     cpu_kernels: str | None = None  # the variant of the C++ kernels in use
     cudnn: bool = False
+    # A promise that only reverse-mode gradients are taken, and none of the base's weights. The
+    # CPU's kernels then serve the backward pass too.
+    frozen_base: bool = False
 
     @property
     def on_cpu(self) -> bool:
@@ -39,6 +43,12 @@ class Backend:
     def steps_per_call(self) -> int:
         """Decode steps in one call. A CPU's step is long beside its dispatch; a GPU's is not."""
         return 1 if self.on_cpu else 4
+
+    @property
+    def training_tokens(self) -> float:
+        """How many tokens pass together in training. A CPU gains nothing from more, and the
+        system clears the pages for their activations anew at every step."""
+        return 256 if self.on_cpu else math.inf
 
     @property
     def extra_token_cost(self) -> float:

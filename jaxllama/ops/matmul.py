@@ -11,7 +11,7 @@ from jaxllama.ops import cpu, quantized
 from jaxllama.ops.backend import Backend
 from jaxllama.ops.product import product
 from jaxllama.ops.quantized import Quantized
-from jaxllama.ops.twin import with_twin
+from jaxllama.ops.twin import with_transpose, with_twin
 
 Weight = Float[Array, "out in"] | Quantized
 
@@ -26,20 +26,24 @@ def matmul(
 
     def fast(x: Array, weights: Sequence[Array]) -> list[Array]:
         results = [jax.ShapeDtypeStruct((*x.shape[:-1], len(w)), jnp.float32) for w in weights]
-        call = cpu.kernel("matmul", results)
-        return list(call(x, *weights, variant=backend.cpu_kernels, dtype=backend.dtype.name))
+        return list(cpu.kernel("matmul", results)(x, *weights, **choice))
+
+    def backward(gradients: Sequence[Array], weights: Sequence[Array]) -> Any:
+        call = cpu.kernel("matmul_transposed", jax.ShapeDtypeStruct(x.shape, jnp.float32))
+        return sum(call(y, w, **choice) for y, w in zip(gradients, weights, strict=True))
 
     def plain(x: Array, weights: Sequence[Array]) -> list[Array]:
         return [product("...i,oi->...o", x.astype(w.dtype), w) for w in weights]
 
-    x = x.astype(jnp.float32)
+    x, choice = x.astype(jnp.float32), {"variant": backend.cpu_kernels, "dtype": backend.dtype.name}
     packed = [isinstance(w, Quantized) for w in weights]
     if all(packed):
         return quantized.matmul(backend, x, weights)
     if any(packed):
         return [matmul(backend, x, [w])[0] for w in weights]
     if backend.cpu_kernels and all(w.dtype == backend.dtype for w in weights):
-        return with_twin(fast, plain)(x, weights)
+        call = with_transpose(fast, backward) if backend.frozen_base else with_twin(fast, plain)
+        return call(x, weights)
     return plain(x, weights)
 
 

@@ -11,7 +11,7 @@ from jaxllama import sharding
 from jaxllama.ops import cpu
 from jaxllama.ops.backend import Backend
 from jaxllama.ops.product import product
-from jaxllama.ops.twin import with_twin
+from jaxllama.ops.twin import with_transpose, with_twin
 
 Factors = tuple[Float[Array, "rank in"], Float[Array, "out rank"], Float[Array, "1"]]
 
@@ -41,6 +41,8 @@ def rotate(
         halves = (jnp.split(x, 2, axis=-1) for x in arrays)
         return [jnp.concat([a * cos - b * sin, a * sin + b * cos], axis=-1) for a, b in halves]
 
+    if backend.cpu_kernels and backend.frozen_base:
+        return with_transpose(fast, lambda g, cos, sin: fast(g, cos, -sin))([*arrays], cos, sin)
     return (with_twin(fast, plain) if backend.cpu_kernels else plain)(arrays, cos, sin)
 
 

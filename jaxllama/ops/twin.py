@@ -1,4 +1,4 @@
-"""Gives a fast kernel the derivatives of its plain twin."""
+"""Gives a fast kernel its derivatives: those of its plain twin, or a kernel for its transpose."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -26,4 +26,14 @@ def with_twin(fast: Callable[..., Result], twin: Callable[..., Result]) -> Calla
         return jax.jvp(partial_twin, [values[i] for i in moving], [changes[i] for i in moving])
 
     function.defjvp(derivative, symbolic_zeros=True)
+    return function
+
+
+def with_transpose(fast: Callable[..., Any], transpose: Callable[..., Any]) -> Callable[..., Any]:
+    """For a kernel that is linear in its first argument, where the others need no gradient."""
+    function = jax.custom_vjp(fast)
+    function.defvjp(
+        lambda x, *rest: (fast(x, *rest), rest),
+        lambda rest, gradient: (transpose(gradient, *rest), *(None for _ in rest)),
+    )
     return function

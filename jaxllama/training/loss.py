@@ -3,6 +3,7 @@
 Both are sums over tokens, not means. So batches add up exactly, and float16 does not underflow.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllama import sharding
 from jaxllama.model import Transformer, specs
+from jaxllama.model.module import Module
 from jaxllama.training.batches import Batch
 
 # By part ("embed", "blocks.0", ..., "unembed"), then by the rest of the path ("mlp.up.a").
@@ -63,9 +65,24 @@ def loss_and_gradient(
     model: Transformer, factors: Factors, batch: Batch, key: Array | None, checkpointing: bool
 ) -> tuple[Float[Array, ""], Factors]:
     """`key` is for dropout."""
+    model = _with_frozen_base(model)
     split, mesh = specs(variables(model)), model.backend.mesh
 
     def local(model: Transformer, factors: Factors, batch: Batch, key: Array | None) -> Any:
+        rows, width = batch.tokens.shape
+        fitting = (n for n in range(1, rows) if rows % n == 0)
+        turns = next((n for n in fitting if rows // n * width <= model.backend.training_tokens), rows)
+        keys = None if key is None else jax.random.split(key, turns)
+
+        def add_rows(sums: Any, own: Any) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, sums, of_rows(model, factors, *own)), None
+
+        zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), factors))
+        parts = jax.tree.map(lambda x: x.reshape(turns, -1, width), batch)
+        (total, gradient), _ = jax.lax.scan(add_rows, zeros, (parts, keys), unroll=turns == 1)
+        return sharding.sum_shards(total, "batch"), jax.tree.map(whole, gradient, split)
+
+    def of_rows(model: Transformer, factors: Factors, batch: Batch, key: Array | None) -> Any:
         def adapted(factors: Factors, turn: Any) -> Transformer:
             changed = with_factors(model, factors)
             return changed if key is None else changed.with_dropout(jax.random.fold_in(key, turn))
@@ -88,8 +105,7 @@ def loss_and_gradient(
         zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), head, x))
         total, d_head, d_x = jax.lax.fori_loop(0, _chunks_in_use(targets), add_chunk, zeros)
         (d_body,) = backward(d_x.reshape(-1, x.shape[-1])[order].reshape(stream.shape))
-        gradient = jax.tree.map(whole, d_body | d_head, split)
-        return sharding.sum_shards(total, "batch"), gradient
+        return total, d_body | d_head
 
     def whole(gradient: Array, spec: PartitionSpec) -> Array:
         """Each copy of a factor has only its own device's share of the gradient. And every device
@@ -99,6 +115,14 @@ def loss_and_gradient(
         return total / (mesh.size // model.backend.replicas)
 
     return _on_mesh(local, (sharding.spec(), split), model, factors, batch, key)
+
+
+def _with_frozen_base(model: Transformer) -> Transformer:
+    model, backend = model.copy(), dataclasses.replace(model.backend, frozen_base=True)
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, Module):
+            module.backend = backend
+    return model
 
 
 def _on_mesh(local: Callable[..., Any], out_specs: Any, model: Transformer, *arguments: Any) -> Any:

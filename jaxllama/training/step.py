@@ -87,9 +87,10 @@ def needs_checkpointing(model: Transformer, rows: int, width: int) -> bool:
     config, shape = model.config, model.backend.mesh.shape
     split = {axis: s.width for axis, s in sharding.splits(config, shape["tensor"]).items()}
     scores = split["heads"] // config.head_dim * width
-    floats = rows * width * (6 * config.dim + 6 * split["heads"] + 6 * split["ffn"] + 3 * scores)
-    packed = isinstance(model.blocks[0].mlp.up.weight.get_value(), Quantized)
-    if packed or (model.backend.on_cpu and model.backend.dtype != np.float32):  # widened copies
+    tokens = min(rows * width, max(width, model.backend.training_tokens))
+    floats = tokens * (6 * config.dim + 6 * split["heads"] + 6 * split["ffn"] + 3 * scores)
+    backend, packed = model.backend, isinstance(model.blocks[0].mlp.up.tensor("weight"), Quantized)
+    if packed or (backend.on_cpu and not backend.cpu_kernels):  # XLA keeps widened copies
         floats += config.dim * (4 * split["heads"] + 3 * split["ffn"])
     return 4 * floats * config.n_layers > ops.free_bytes(model.backend.mesh) // 2
 

@@ -20,6 +20,7 @@ void RunMatmuls(const Variant& variant, Type type, int64_t tokens, int64_t rows,
 
   std::vector<float> a(3 * depth, 1), b(rows * 3, 1), gain(depth), normed(x.size());
   AddLowRank(variant, x.data(), tokens, depth, {a.data(), b.data(), 2, 3, rows}, out.data());
+  MultiplyTransposed(variant, out.data(), tokens, type, weights.data(), rows, depth, normed.data());
   RmsNorm(x.data(), gain.data(), tokens, depth, 1, normed.data());
 
   rows = RoundUp(rows, 16), depth = RoundUp(depth, 32);
@@ -64,6 +65,7 @@ int main(int argc, char**) {
           for (int64_t depth : {1, 7, 34, 257}) RunMatmuls(*entry.variant, type, tokens, rows, depth);
         }
       }
+      RunMatmuls(*entry.variant, type, 9, 2051, 7);
       for (int32_t width : {1, 3, 9, 50}) {
         for (int32_t held : {0, 15, 78}) {
           for (int64_t dim : {2, 22, 70}) RunAttention(*entry.variant, type, width, 10, 2, dim, held);

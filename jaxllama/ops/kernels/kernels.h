@@ -78,6 +78,10 @@ const std::vector<NamedVariant>& SupportedVariants();
 void KeepBest(const float* scores, const float* weights, int64_t size, int64_t top_k, float top_p,
               float* out);
 
+// out = x @ weights, which are (rows, columns).
+void MultiplyTransposed(const Variant& variant, const float* x, int64_t tokens, Type type,
+                        const void* weights, int64_t rows, int64_t columns, float* out);
+
 void RmsNorm(const float* x, const float* gain, int64_t rows, int64_t size, float eps, float* out);
 
 // x is (tokens, heads, 2 * half), and the others (angles, half), repeated to cover the tokens.

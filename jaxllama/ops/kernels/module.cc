@@ -40,6 +40,15 @@ ffi::Error MatmulHandler(Floats x, ffi::RemainingArgs weights, ffi::RemainingRet
   return ffi::Error::Success();
 }
 
+ffi::Error TransposedHandler(Floats x, ffi::AnyBuffer weights, ffi::Result<Floats> out,
+                             std::string_view variant, std::string_view dtype) {
+  const int64_t rows = weights.dimensions()[0];
+  if (x.dimensions().back() != rows) return ffi::Error::InvalidArgument("depths differ");
+  MultiplyTransposed(Find(variant), x.typed_data(), x.element_count() / rows, ParseType(dtype),
+                     weights.untyped_data(), rows, weights.dimensions()[1], out->typed_data());
+  return ffi::Error::Success();
+}
+
 // Each int8 matrix is its codes and scales, and each int4 matrix its codes, scales and zeros.
 ffi::Error QuantizedHandler(Floats x, ffi::RemainingArgs parts, ffi::RemainingRets outs,
                             std::string_view variant, std::string_view dtype, int32_t bits) {
@@ -96,8 +105,7 @@ ffi::Error KeepBestHandler(Floats scores, Floats weights, Ints top_k, Floats top
     KeepBest(scores.typed_data() + row * size, weights.typed_data() + row * size, size,
              top_k.typed_data()[row], top_p.typed_data()[row], out->typed_data() + row * size);
   };
-  RunTasks(top_k.element_count(),
-           [](const void* f, int64_t row) { (*static_cast<decltype(&task)>(f))(row); }, &task);
+  ForEach(top_k.element_count(), task);
   return ffi::Error::Success();
 }
 
@@ -165,8 +173,7 @@ ffi::Error ReadAllHandler(ffi::Buffer<ffi::U32> data, ffi::Result<ffi::Buffer<ff
     }
     sums[index] = sum;
   };
-  RunTasks(sums.size(),
-           [](const void* f, int64_t i) { (*static_cast<decltype(&task)>(f))(i); }, &task);
+  ForEach(sums.size(), task);
   *out->typed_data() = std::accumulate(sums.begin(), sums.end(), 0u);
   return ffi::Error::Success();
 }
@@ -175,6 +182,9 @@ XLA_FFI_DEFINE_HANDLER(kReadAll, ReadAllHandler,
                        ffi::Ffi::Bind().Arg<ffi::Buffer<ffi::U32>>().Ret<ffi::Buffer<ffi::U32>>());
 XLA_FFI_DEFINE_HANDLER(kMatmul, MatmulHandler,
                        ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
+                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype"));
+XLA_FFI_DEFINE_HANDLER(kTransposed, TransposedHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Ret<Floats>()
                            .Attr<std::string_view>("variant").Attr<std::string_view>("dtype"));
 XLA_FFI_DEFINE_HANDLER(kQuantized, QuantizedHandler,
                        ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
@@ -205,7 +215,7 @@ PyObject* Handlers(PyObject*, PyObject*) {
       {"matmul", kMatmul},     {"quantized_matmul", kQuantized}, {"attention", kAttention},
       {"rms_norm", kRmsNorm},  {"rotate", kRotate},              {"add_low_rank", kLowRank},
       {"take_rows", kTakeRows}, {"keep_best", kKeepBest},        {"allocate", kAllocate},
-      {"read_all", kReadAll}};
+      {"read_all", kReadAll},  {"matmul_transposed", kTransposed}};
   PyObject* found = PyDict_New();
   for (const auto& [name, handler] : named) {
     PyObject* capsule = PyCapsule_New(reinterpret_cast<void*>(handler), nullptr, nullptr);

@@ -9,11 +9,9 @@ namespace {
 template <class Body>
 void ForRows(int64_t rows, const Body& body) {
   constexpr int64_t kRows = 16;
-  const auto task = [&](int64_t i) {
+  ForEach(CeilDiv(rows, kRows), [&](int64_t i) {
     for (int64_t row = i * kRows; row < std::min(rows, (i + 1) * kRows); ++row) body(row);
-  };
-  RunTasks(CeilDiv(rows, kRows),
-           [](const void* f, int64_t i) { (*static_cast<decltype(&task)>(f))(i); }, &task);
+  });
 }
 
 }  // namespace

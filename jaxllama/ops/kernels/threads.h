@@ -16,4 +16,10 @@ void SetThreadCount(int count);
 // the pool, the tasks run on the calling thread.
 void RunTasks(int64_t count, void (*task)(const void*, int64_t), const void* context);
 
+// For code outside the variants, which have ParallelFor for their own instruction sets.
+template <class Task>
+void ForEach(int64_t count, const Task& task) {
+  RunTasks(count, [](const void* f, int64_t i) { (*static_cast<const Task*>(f))(i); }, &task);
+}
+
 }  // namespace jaxllama
