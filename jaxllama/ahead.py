@@ -80,7 +80,8 @@ def compile_step(
     alone = backend.cudnn and width == 1 and rows == backend.mesh.shape["data"]
     history, span = np.zeros((rows, max_seq_len), np.int32), Span(each, each, table, alone)
     arrays = (history, span, each, Sampling.of([(Options(), 0)] * rows))
-    steps = backend.steps_per_call if width == 1 else 1
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
+    steps = backend.steps_per_call(size, rows) if width == 1 else 1
     recipe = Recipe(n_tokens=config.vocab_size)
     step = program(advance, model, width=width, steps=steps, recipe=recipe)
     found = examine(step.lower(jax.tree.leaves(model), pool, arrays))

@@ -50,6 +50,10 @@ class Scheduler:
         self.slots = Slots(engine, self.backend, requests, salt, cached)
         self.history: Any = np.zeros((len(self.slots.rows), engine.reader.max_seq_len), np.int32)
         self.in_flight: collections.deque[_Queued] = collections.deque()
+        size = sum(leaf.nbytes for leaf in run.leaves)
+        # With a draft, each token may be the start of a guess.
+        singly = not cached or (engine.drafter and self.backend.on_cpu)
+        self._steps = 1 if singly else self.backend.steps_per_call(size, len(self.slots.rows))
         self._chunks: list[Chunk] = []
         self._began, self._compile_s = time.perf_counter(), run.programs.compile_s
 
@@ -101,7 +105,7 @@ class Scheduler:
 
     def _decode(self) -> bool:
         """Queues a step for the running rows, and says whether any needed one."""
-        rows, steps = self.slots.rows, self.backend.steps_per_call if self.cached else 1
+        rows, steps = self.slots.rows, self._steps
         while self.cached and (crowded := self.slots.reserve([steps] * len(rows))):
             if self.in_flight:
                 self._collect(keep=0)

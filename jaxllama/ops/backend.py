@@ -39,10 +39,9 @@ class Backend:
         """The buckets for one replica's rows in a decode step."""
         return (1, 8) if self.on_cpu else (1, 8, 32)
 
-    @property
-    def steps_per_call(self) -> int:
-        """Decode steps in one call. A CPU's step is long beside its dispatch; a GPU's is not."""
-        return 1 if self.on_cpu else 4
+    def steps_per_call(self, weight_bytes: int, rows: int) -> int:
+        """Decode steps in one call: several where a step is short beside its dispatch."""
+        return 1 if self.on_cpu and (rows > 1 or weight_bytes > 400e6) else 4
 
     @property
     def training_tokens(self) -> float:

@@ -71,7 +71,9 @@ def loss_and_gradient(
     def local(model: Transformer, factors: Factors, batch: Batch, key: Array | None) -> Any:
         rows, width = batch.tokens.shape
         fitting = (n for n in range(1, rows) if rows % n == 0)
-        turns = next((n for n in fitting if rows // n * width <= model.backend.training_tokens), rows)
+        turns = next(
+            (n for n in fitting if rows // n * width <= model.backend.training_tokens), rows
+        )
         keys = None if key is None else jax.random.split(key, turns)
 
         def add_rows(sums: Any, own: Any) -> tuple[Any, None]:

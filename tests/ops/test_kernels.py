@@ -1,5 +1,6 @@
 """Every CPU variant, and the plain twins, against NumPy in float64 on odd shapes."""
 
+import dataclasses
 import functools
 import shutil
 import sys
@@ -281,3 +282,19 @@ def test_the_steps_between_products(variant, shape):
         assert_close(whole, np.concatenate([z.real, z.imag], -1), 1e-5)
         np.testing.assert_array_equal(first, whole[:, :, :1])
     assert_close(added, [y + scale * wide @ a.T @ b.T for scale in (0.5, 2)])
+
+
+@pytest.mark.parametrize("variant", cpu.variants())
+@dtypes
+def test_the_gradient_of_a_product_with_frozen_weights(variant, dtype):
+    rng = np.random.default_rng(0)
+    backend = dataclasses.replace(backend_for(variant, dtype), frozen_base=True)
+    for tokens, rows, depth in [(1, 1, 1), (5, 67, 35), (21, 3301, 17)]:
+        weights = [rng.normal(0, 0.1, (n, depth)).astype(backend.dtype) for n in (rows, 3)]
+        changes = [inputs(rng, tokens, len(w)) for w in weights]
+        multiply = functools.partial(ops.matmul, backend, weights=weights)
+        (got,) = jax.vjp(multiply, inputs(rng, tokens, depth))[1](changes)
+        parts = (
+            rounded(y, dtype) @ rounded(w, dtype) for y, w in zip(changes, weights, strict=True)
+        )
+        assert_close(got, sum(parts))
