@@ -75,8 +75,8 @@ def compile_step(
     began = time.perf_counter()
     model = Transformer(config, backend, describe(config, backend, bits))
     pool = describe_pool(config, backend, -(-cache_tokens // PAGE_SIZE))
-    each = np.zeros(rows, np.int32)
-    table = np.zeros((rows, -(-max_seq_len // PAGE_SIZE)), np.int32)
+    each: Any = np.zeros(rows, np.int32)
+    table: Any = np.zeros((rows, -(-max_seq_len // PAGE_SIZE)), np.int32)
     alone = backend.cudnn and width == 1 and rows == backend.mesh.shape["data"]
     history, span = np.zeros((rows, max_seq_len), np.int32), Span(each, each, table, alone)
     arrays = (history, span, each, Sampling.of([(Options(), 0)] * rows))
@@ -92,6 +92,7 @@ def examine(lowered: jax.stages.Lowered) -> CompiledStep:
     began = time.perf_counter()
     compiled = lowered.compile({"xla_gpu_autotune_level": "0"})  # autotuning would need a device
     memory, text = compiled.memory_analysis(), compiled.as_text() or ""
+    assert memory is not None
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return CompiledStep(
         argument_bytes=memory.argument_size_in_bytes,

@@ -13,15 +13,22 @@ import time
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 from jaxllama import ahead, ops, sharding
 from jaxllama.checkpoint import planned_bits
 from jaxllama.checkpoint.random_weights import describe
 from jaxllama.mesh import parse_mesh
-from jaxllama.model import PAGE_SIZE
+from jaxllama.model import PAGE_SIZE, Transformer
+from jaxllama.model.lora import Patch
+from jaxllama.model.module import Scope
 from jaxllama.ops import paged
 from jaxllama.planning_memory import Workload
 from jaxllama.presets import PRESETS
+from jaxllama.training import loss
+from jaxllama.training.adapter import matrices
+from jaxllama.training.batches import Batch
+from jaxllama.training.layout import RANK
 
 BFLOAT16 = jnp.dtype("bfloat16")
 CARD_BYTES = 80e9
@@ -217,6 +224,43 @@ def test_large_model(case):
 @pytest.mark.parametrize("quantize", [None, "int4"])
 def test_prefill_through_stages(quantize):
     check_step(dataclasses.replace(LARGE[-1], layers=4, width=CHUNK, quantize=quantize))
+
+
+def training_step(config, checkpointing):
+    backend = ahead.h100_backend(config, parse_mesh("tensor=1"), BFLOAT16)
+    model, whole = Transformer(config, backend, describe(config, backend, {})), {}
+    sizes, placed = config.axis_sizes() | {"rank": 16}, sharding.placed(backend.mesh)
+
+    def part(kind, *axes):
+        shape = [sizes[axis] for axis in axes] if axes else [1]
+        spec = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=placed)
+        return kind(spec, axes=tuple(RANK if a == "rank" else a for a in axes or ["rank"]))
+
+    for path, (rows, columns) in matrices(config).items():
+        if path.startswith("blocks."):
+            parts = {"a": part(nnx.LoRAParam, "rank", columns), "scale": part(nnx.Variable)}
+            parts["b"] = part(nnx.LoRAParam, rows, "rank")
+            whole[path] = Patch(Scope(config, backend, parts), (16,))
+    model.set_patches(whole, None)
+    batch = Batch(*[jax.ShapeDtypeStruct((1, 2048), jnp.int32, sharding=placed)] * 2)
+    factors = loss.factors_of(model)
+    step = ahead.examine(loss.loss_and_gradient.lower(model, factors, batch, None, checkpointing))
+    print(
+        f"\n  training, {config.n_layers} layers, checkpointing {checkpointing}: compiled in "
+        f"{step.compile_s:.0f} s; {step.total_bytes / 1e9:.2f} GB; "
+        f"{step.temporary_bytes / 1e9:.2f} GB temporary"
+    )
+    return step, sum(4 * x.size for x in jax.tree.leaves(factors))
+
+
+def test_lora_on_llama3_8b_fits_24_gb_with_checkpointing():
+    step, factor_bytes = training_step(Case().config, True)
+    # AdamW's two moments, and the next state beside the last.
+    assert step.total_bytes + 5 * factor_bytes <= 24e9
+    # A quarter of the layers is enough to need twice as much without it, and compiles sooner.
+    assert (
+        2 * step.temporary_bytes <= training_step(Case(layers=8).config, False)[0].temporary_bytes
+    )
 
 
 # Each check can fail.

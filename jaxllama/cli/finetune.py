@@ -56,7 +56,7 @@ def define(flags: FlagValues) -> None:
 def main(flags: FlagValues) -> None:
     if not (flags.data and flags.output):
         raise SettingError("--data and --output are required: a .jsonl file and a new folder.")
-    settings = Settings(**{f.name: flags[f.name].value for f in dataclasses.fields(Settings)})
+    settings = Settings.of({f.name: flags[f.name].value for f in dataclasses.fields(Settings)})
     shared_flags.join_processes(flags)
     examples = _read_examples(flags.data)
     try:

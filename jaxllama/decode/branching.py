@@ -62,7 +62,8 @@ def last_states(
         for at, (ids, first, pages) in placed.items():
             start[at], count[at] = first, len(pages) - first
             tokens[at, : count[at]], table[at, : len(pages)] = ids[first : len(pages)], pages
-        pool, states = run(_forward, pool, tokens, Span(start, count, table), hooks=hooks)
+        span = Span(start, count, table)  # type: ignore[arg-type]
+        pool, states = run(_forward, pool, tokens, span, hooks=hooks)
         states = np.asarray(states)
         for at, (ids, first, pages) in placed.items():
             own = latest[at // _PIECES, : len(pages)]

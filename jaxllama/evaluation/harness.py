@@ -48,7 +48,7 @@ class HarnessModel(TemplateLM):
         return self._tokenizer.encode(string, bos=False if add_special_tokens is False else None)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        def windows(text: str) -> list[tuple[None, list[int], list[int]]]:
+        def windows(text: str) -> list[Any]:
             ids, start = self.tok_encode(text), self.prefix_token_id
             found = get_rolling_token_windows(ids, start, self.max_length, context_len=1)
             return [(None, *make_disjoint_window(window)) for window in found]
@@ -80,7 +80,8 @@ class HarnessModel(TemplateLM):
             for _, context, answer in requests
         ]
         # Rows that begin alike are computed together.
-        order, scores = sorted(range(len(rows)), key=rows.__getitem__), {}
+        order = sorted(range(len(rows)), key=rows.__getitem__)
+        scores: dict[int, tuple[float, bool]] = {}
         with _progress("Scoring", len(rows), disable_tqdm) as bar:
             for group in (order[i : i + _GROUP] for i in range(0, len(order), _GROUP)):
                 firsts = [len(rows[i]) - len(requests[i][2]) for i in group]

@@ -21,7 +21,7 @@ def with_twin(fast: Callable[..., Result], twin: Callable[..., Result]) -> Calla
 
         def partial_twin(*moved: jax.Array) -> Result:
             merged = dict(enumerate(values)) | dict(zip(moving, moved, strict=True))
-            return twin(*tree.unflatten(merged.values()))
+            return twin(*jax.tree.unflatten(tree, merged.values()))
 
         return jax.jvp(partial_twin, [values[i] for i in moving], [changes[i] for i in moving])
 

@@ -85,7 +85,7 @@ def targeted(config: ModelConfig, targets: Any) -> list[str]:
     }
     known = [name for each in spellings.values() for name in each]
     names = [name.strip() if isinstance(name, str) else name for name in names]
-    if wrong := [name for name in names if name not in known] or not names:
+    if (wrong := [name for name in names if name not in known]) or not names:
         raise SettingError(
             f"targets has no matrix {wrong[0] if names else targets!r}. Use attention (or any of "
             "q, k, v, out), mlp (or gate, up, down), embed and unembed."

@@ -47,7 +47,8 @@ def carried(model: Transformer) -> Adapter | None:
     """The model's adapter with its present values."""
     if model.dropout_rate is None:
         return None
-    loras, saved = {}, {}
+    loras: dict[str, LowRank] = {}
+    saved: dict[str, np.ndarray] = {}
     for path, patch in model.patches().items():
         names = _stored_modules(model, path)
         if patch.a is not None:

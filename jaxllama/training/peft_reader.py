@@ -86,8 +86,8 @@ def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
     for module, (rows, columns) in matrices(config).items():
         (a, b), (rank, scale) = factor_keys(module), sizes[module]
         if a in tensors or b in tensors or module in expected:
-            factors = take(a, (rank, widths[columns])), take(b, (widths[rows], rank))
-            loras[module] = LowRank(*(np.array(x, np.float32) for x in factors), scale=scale)
+            first, second = take(a, (rank, widths[columns])), take(b, (widths[rows], rank))
+            loras[module] = LowRank(first.astype(np.float32), second.astype(np.float32), scale)
     for name, axes in tensor_axes(config).items():
         if (key := saved_key(name, name.rpartition(".")[0] in loras)) in tensors:
             saved[name] = take(key, tuple(widths[axis] for axis in axes))
@@ -106,12 +106,12 @@ def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
 
 def _check_supported(settings: Settings) -> None:
     values = settings.values
-    plain = {
+    plain: dict[str, Any] = {
         "peft_type": ("LORA",),
         "task_type": ("CAUSAL_LM",),
         "init_lora_weights": _PLAIN_STARTS,
     }
-    unknown = {key: (False, [], {}) for key in values.keys() - _UNDERSTOOD.split()}
+    unknown: dict[str, Any] = {key: (False, [], {}) for key in values.keys() - _UNDERSTOOD.split()}
     for key, supported in (plain | dict(sorted(unknown.items()))).items():
         if values.get(key, supported[0]) not in supported:
             raise CheckpointError(

@@ -50,7 +50,8 @@ def accumulate(
     model: Transformer, factors: Factors, batches: Iterable[Batch], key: jax.Array | None,
     checkpointing: bool,
 ) -> tuple[float, Factors]:  # fmt: skip
-    total, sums = 0.0, {}
+    total = 0.0
+    sums: Factors = {}
     for i, batch in enumerate(batches):
         own = None if key is None else jax.random.fold_in(key, i)
         value, gradient = loss.loss_and_gradient(model, factors, batch, own, checkpointing)
@@ -74,7 +75,7 @@ def norm(model: Transformer, gradient: Factors) -> float:
 
 def update(state: State, gradient: Factors, gain: float, rate: float, settings: Settings) -> State:
     """Applies `gain * gradient`. The old state stays usable, in case the new one is no good."""
-    scalars = np.int32(state.step), *np.float32([gain, rate, settings.weight_decay])
+    scalars = np.int32(state.step), *np.array([gain, rate, settings.weight_decay], np.float32)
     new: tuple[Factors, Factors, Factors] = {}, {}, {}
     for part, own in gradient.items():
         old = state.factors[part], state.means[part], state.variances[part]
