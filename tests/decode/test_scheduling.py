@@ -81,7 +81,10 @@ def test_rows_of_a_ragged_batch_equal_their_runs_alone(
         if like_a_gpu:
             patch.setenv("JAXLLAMA_CPU_KERNELS", "none")
             usual = Backend.steps_per_call
-            steps = property(lambda self: 4 if self is llm.model.backend else usual(self))
+
+            def steps(self, *sizes):
+                return 4 if self is llm.model.backend else usual(self, *sizes)
+
             monkeypatch.setattr(Backend, "steps_per_call", steps)
         llm = load(mesh=f"tensor={devices}", cache_tokens=cache_tokens, max_batch_size=3)
 

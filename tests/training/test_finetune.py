@@ -3,11 +3,14 @@
 import json
 import math
 import shutil
+import subprocess
+import sys
+import time
 
 import numpy as np
 import pytest
 from adapter_files import DATA, IDS, examples, read_tensors
-from support import REFERENCE, TINY, assert_close, load, run_command
+from support import REFERENCE, ROOT, TINY, assert_close, load, run_command
 
 import jaxllama
 from jaxllama import hosts
@@ -237,6 +240,26 @@ def test_the_command_reads_a_file_as_windows_saves_it(unbroken, tmp_path, capsys
     assert f"{unbroken[1].held_out_losses[-1]:.4g} at last" in out
     assert "6/6" in err
     np.testing.assert_equal(read_tensors(tmp_path / "out"), read_tensors(unbroken[0]))
+
+
+@pytest.mark.slow
+def test_a_killed_command_resumes_to_the_adapter_of_an_unbroken_one(tmp_path):
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, EXAMPLES)))
+    flags = [f"--model={TINY}", "--mesh=tensor=1", f"--data={tmp_path}/data.jsonl", "--rank=2"]
+    flags += ["--steps=90", "--save_every=9", "--dropout=0.1", "--learning_rate=0.01"]
+
+    def start(name, *more):
+        program = [sys.executable, "-m", "jaxllama", "finetune", f"--output={tmp_path / name}"]
+        return subprocess.Popen([*program, *flags, *more], cwd=ROOT, stderr=subprocess.DEVNULL)
+
+    killed = start("killed")
+    while killed.poll() is None and not list(tmp_path.glob("killed/checkpoints/*[0-9]")):
+        time.sleep(0.002)
+    killed.kill()
+    assert killed.wait() == -9
+    assert not (tmp_path / "killed" / "adapter_config.json").exists()
+    assert (start("killed", "--resume").wait(), start("unbroken").wait()) == (0, 0)
+    np.testing.assert_equal(read_tensors(tmp_path / "killed"), read_tensors(tmp_path / "unbroken"))
 
 
 def test_generate_takes_an_adapter(tmp_path, capsys):

@@ -1,0 +1,70 @@
+"""Which tokens of an example the loss covers."""
+
+import itertools
+
+import pytest
+from support import SMOL, TINY
+
+import jaxllama
+from jaxllama.loading import prepare
+from jaxllama.training.examples import encode_all, numbered
+
+TURNS = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Name a colour."},
+    {"role": "assistant", "content": "Red"},
+    {"role": "user", "content": "And a box?"},
+    {"role": "assistant", "content": "A box"},
+]
+
+
+def reader_of(source):
+    return prepare(source, mesh="tensor=1").reader
+
+
+def taught_runs(reader, example):
+    (encoded,) = encode_all(reader, numbered([example], "Example"), 256)
+    runs = itertools.groupby(zip(encoded.taught, encoded.ids.tolist(), strict=True), lambda x: x[0])
+    return encoded.ids.tolist(), [[token for _, token in run] for taught, run in runs if taught]
+
+
+@pytest.mark.parametrize("source", [TINY, pytest.param(SMOL, marks=pytest.mark.slow)])
+def test_a_conversation_teaches_each_reply_and_its_end(source):
+    reader = reader_of(source)
+    ids, runs = taught_runs(reader, {"messages": TURNS})
+    assert [reader.tokenizer.decode(run).strip() for run in runs] == ["Red", "A box"]
+    assert all(run[-1] in reader.eos_ids for run in runs)
+    assert ids == reader.tokenizer.encode_chat(TURNS[:-1]) + runs[-1]
+
+
+def test_a_text_teaches_all_and_a_pair_its_completion():
+    reader = reader_of(TINY)
+    ids, runs = taught_runs(reader, {"text": "the cat sat"})
+    assert (ids, runs) == (reader.tokenizer.encode("the cat sat", eos=True), [ids[1:]])
+    assert taught_runs(reader, {"prompt": "the cat", "completion": " sat"}) == (
+        ids,
+        [ids[len(reader.tokenizer.encode("the cat")) :]],
+    )
+
+
+def test_truncated_examples_are_counted_aloud():
+    given = [{"prompt": [5] * p, "completion": [6] * c} for p, c in ((2, 2), (4, 9), (9, 2))]
+    with pytest.warns(UserWarning, match=r"2 of 3 .* 8 tokens \(first: Example 1\), and 1 of them"):
+        kept = encode_all(reader_of(TINY), numbered(given, "Example"), 8)
+    assert [example.ids.tolist() for example in kept] == [[5, 5, 6, 6, 2], [5] * 4 + [6] * 4]
+
+
+@pytest.mark.parametrize(
+    ("example", "message"),
+    [
+        ({"messages": TURNS[:2]}, "no reply to learn"),
+        ({"messages": [TURNS[1], {"role": "assistant", "content": " "}]}, "empty reply"),
+        ({"prompt": "a", "completion": ""}, "completion is empty"),
+        ({"prompt": TURNS[:2], "completion": "a"}, "goes under messages"),
+        ({"text": 3}, "must be a string"),
+        ("plain", "Expected"),
+    ],
+)
+def test_a_broken_example_is_named(example, message):
+    with pytest.raises(jaxllama.Error, match=f"Example 0: .*{message}"):
+        taught_runs(reader_of(TINY), example)
