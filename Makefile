@@ -5,6 +5,7 @@ DEMO_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo [cuda12])
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard jaxllama/ops/kernels/*)
 BIN := .venv/bin
+NO_KERNELS := CC=false CXX=false
 DEVELOPMENT := test,lint,reference,eval,notebooks
 # Workers would each reserve most of a GPU's memory.
 PYTEST := -m pytest $(if $(GPU),,-n 2 --dist loadfile)
@@ -74,13 +75,13 @@ clean:
 # On newer releases, cuDNN does not compile without a device.
 .venv-cuda/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/pip install -q 'jax[cuda12]==0.10.2' -e '.[test]'
+	$(NO_KERNELS) .venv-cuda/bin/pip install -q 'jax[cuda12]==0.10.2' -e '.[test]'
 	touch $@
 
 # torch's CUDA packages and JAX's install files of the same names.
 .venv-peer/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-peer
-	.venv-peer/bin/pip install -q -e '.[reference]'
+	$(NO_KERNELS) .venv-peer/bin/pip install -q -e '.[reference]'
 	touch $@
 
 COMMA := ,
