@@ -20,6 +20,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_SAMPLE = 2**16  # bytes by which an encoding is told
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -31,18 +32,21 @@ def as_path(path: PathLike) -> Path:
 def _encoding(start: bytes) -> str:
     if marked := next((e for mark, e in _MARKS if start.startswith(mark)), None):
         return marked
-    # Without a mark, UTF-16 shows itself by the zero byte beside each ASCII character. Where no
-    # line end has one, a zero is a stray in UTF-8.
-    zero = start.find(0)
-    if zero < 0 or (b"\n" in start and b"\n\0" not in start and b"\0\n" not in start):
+    # Without a mark, UTF-16 shows itself by the zero byte beside each ASCII character. A few zeros
+    # in what reads well as UTF-8 are strays.
+    as_utf8 = codecs.getincrementaldecoder("utf-8")("replace").decode(start)
+    zeros, garbled = start.count(0), re.search("[\1-\10\ufffd]", as_utf8)
+    if not zeros or (4 * zeros < len(start) and not garbled):
         return "utf-8-sig"
-    return "utf-16-le" if zero % 2 else "utf-16-be"
+    if b"\n" in start and b"\n\0" not in start and b"\0\n" not in start:
+        return "utf-8-sig"
+    return "utf-16-le" if 2 * start[1::2].count(0) > zeros else "utf-16-be"
 
 
 def decode_text(data: bytes, name: str, error: type[Error] = Error) -> str:
     """Decodes UTF-8, UTF-16 or UTF-32, drops a byte-order mark and turns line ends into LF."""
     try:
-        text = data.decode(_encoding(data))
+        text = data.decode(_encoding(data[:_SAMPLE]))
     except UnicodeDecodeError as e:
         line = data[: e.start].count(b"\n") + 1
         raise error(f"{name}, line {line}: not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
@@ -51,7 +55,7 @@ def decode_text(data: bytes, name: str, error: type[Error] = Error) -> str:
 
 def read_lines(stream: BinaryIO, name: str) -> Iterator[tuple[int, str]]:
     """Numbered lines, decoded as by `decode_text`, from a file that may not fit in memory."""
-    encoding, number = _encoding(stream.read(2**16)), 0
+    encoding, number = _encoding(stream.read(_SAMPLE)), 0
     stream.seek(0)
     fault = "not UTF-8 or UTF-16 text. Save it as UTF-8, without zero bytes."
     try:

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxllama import checkpoint, hosts, ops, planning
 from jaxllama import tokenizer as tokenizers
+from jaxllama.config import ModelConfig
 from jaxllama.decode.drafters import Lookup
 from jaxllama.decode.engine import Engine
 from jaxllama.decode.options import checked_integer
@@ -106,14 +107,8 @@ def prepare(
     weights = open_weights(source, tokenizer, quantize, random_weights, revision, cache_dir)
     config, guesser = weights.config, _open_draft(draft, weights, quantize, cache_dir)
     lora = None if adapter is None else read_adapter(adapter, config)
-    if max_seq_len is None:
-        max_seq_len = min(config.context_length, DEFAULT_CONTEXT)
-    elif max_seq_len > config.context_length:
-        warnings.warn(
-            f"max_seq_len={max_seq_len} is beyond the model's context of {config.context_length} "
-            "tokens. Expect poor text past that point.",
-            stacklevel=3,
-        )
+    max_seq_len = max_seq_len or min(config.context_length, DEFAULT_CONTEXT)
+    warn_past_context(max_seq_len, config)
 
     model, room = (config, weights.bits, parsed_dtype), _free_bytes(devices)
     if mesh is None and devices.size > 1:
@@ -176,6 +171,15 @@ def load_tokenizer(path: PathLike) -> tokenizers.Tokenizer:
     """The tokenizer in a file, a folder, or anything else that `load` takes. Reads no weights."""
     local = as_path(path).exists()
     return tokenizers.load_tokenizer(path if local else checkpoint.locate(path, weights=False))
+
+
+def warn_past_context(max_seq_len: int, config: ModelConfig) -> None:
+    if max_seq_len > config.context_length:
+        warnings.warn(
+            f"max_seq_len={max_seq_len} is beyond the model's context of {config.context_length} "
+            "tokens. Expect poor text past that point.",
+            stacklevel=4,
+        )
 
 
 def _open_draft(

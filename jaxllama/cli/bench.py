@@ -13,10 +13,12 @@ from absl.flags import FlagValues
 from jaxllama import hosts
 from jaxllama.cli import shared_flags
 from jaxllama.decode.options import Options, checked_integer
+from jaxllama.errors import SettingError
 from jaxllama.files import as_path
 
 if TYPE_CHECKING:
     from jaxllama.llm import LLM
+    from jaxllama.loading import Prepared
 
 # Every prompt is new, so that none is served from the cache.
 _RANDOM = np.random.default_rng(0)
@@ -45,14 +47,21 @@ def main(flags: FlagValues) -> None:
     sampling = {"temperature": flags.temperature, "top_p": flags.top_p}
     Options().updated(sampling)
     if flags.profile_dir and hosts.index() == 0:
-        as_path(flags.profile_dir).mkdir(parents=True, exist_ok=True)
+        try:
+            as_path(flags.profile_dir).mkdir(parents=True, exist_ok=True)
+        except OSError as e:
+            raise SettingError(f"Cannot make --profile_dir: {e}. Choose another.") from None
+    if flags.draft:
+        raise SettingError(
+            "bench times random tokens, which say nothing of --draft. Run generate on a prompt of "
+            "your own, with it and without."
+        )
     prepared = shared_flags.prepare_model(flags, max_batch_size=flags.batch_size)
     reader = prepared.reader
     prompt_len = flags.prompt_len
     if not flags["prompt_len"].present:
         prompt_len = min(prompt_len, reader.max_seq_len - 1)
-    reader.check_length(range(prompt_len), spare=1)
-    reader.check_length(range(flags.context_len), spare=flags.max_gen_len)
+    _check_room(flags, prepared, prompt_len)
     llm = shared_flags.load_model(prepared)
 
     shape = (flags.batch_size, flags.context_len, flags.max_gen_len)
@@ -82,6 +91,23 @@ def main(flags: FlagValues) -> None:
             f"Weights read at {reached / 1e9:.1f} GB/s: {reached / bandwidth:.0%} of the "
             f"{bandwidth / 1e9:.1f} GB/s measured"
         )
+
+
+def _check_room(flags: FlagValues, prepared: "Prepared", prompt_len: int) -> None:
+    """Rows that had to wait for each other would not be a batch."""
+    from jaxllama.decode.shapes import pages_for
+    from jaxllama.model import PAGE_SIZE
+
+    reader, row = prepared.reader, flags.context_len + flags.max_gen_len
+    cache = flags.batch_size * pages_for(row) * PAGE_SIZE
+    for cause, name, needed, given in (
+        ("--context_len and --max_gen_len need", "max_seq_len", row, reader.max_seq_len),
+        ("--prompt_len needs", "max_seq_len", prompt_len + 1, reader.max_seq_len),
+        ("--batch_size needs", "max_batch_size", flags.batch_size, prepared.max_batch_size),
+        ("--batch_size needs", "cache_tokens", cache, reader.cache_tokens or cache),
+    ):
+        if needed > given:
+            raise SettingError(f"{cause} --{name} of {needed} or more, not {given}. Change either.")
 
 
 def _tracing(folder: Path) -> contextlib.AbstractContextManager[Any]:

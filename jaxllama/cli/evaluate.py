@@ -109,11 +109,28 @@ def _open_tasks(flags: FlagValues) -> tuple[Any, list[str]]:
                 "adds a folder of your own."
             )
         try:
-            manager.load([task])
+            loaded = manager.load([task])["tasks"]
         except Exception as e:  # a task is the user's data, read by three libraries
             cause = str(e).strip().partition("\n")[0]
             raise Error(
                 f"Cannot load the task {task}: {type(e).__name__}: {cause}. Check its YAML, and "
                 "that its data can be reached."
             ) from None
+        for name, own in loaded.items():
+            _check_runnable(name, own, flags.num_fewshot)
     return manager, tasks
+
+
+def _check_runnable(name: str, task: Any, num_fewshot: int | None) -> None:
+    if task.UNSAFE_CODE:
+        raise SettingError(
+            f"The task {name} runs code that the model writes. To allow that, call "
+            "lm_eval.simple_evaluate with HarnessModel and confirm_run_unsafe_code=True."
+        )
+    if num_fewshot and task.config.num_fewshot != 0:
+        try:
+            task.fewshot_context(task.eval_docs[0], num_fewshot)
+        except (ValueError, AssertionError) as e:
+            raise SettingError(
+                f"The task {name} cannot give --num_fewshot={num_fewshot} examples ({e}). Lower it."
+            ) from None

@@ -124,7 +124,7 @@ def _reserved_fraction() -> float:
 
 def _workload(flags: FlagValues) -> "Workload":
     from jaxllama import checkpoint, ops
-    from jaxllama.loading import DEFAULT_CONTEXT
+    from jaxllama.loading import DEFAULT_CONTEXT, warn_past_context
     from jaxllama.planning_memory import Workload
 
     dtype = ops.parse_dtype(flags.dtype)
@@ -137,6 +137,7 @@ def _workload(flags: FlagValues) -> "Workload":
             raise SettingError(f"{flags.model} is already quantised. Leave --quantize out.")
         bits = stored
     length = flags.max_seq_len or min(config.context_length, DEFAULT_CONTEXT)
+    warn_past_context(length, config)
     return Workload(config, bits, dtype, length, flags.max_batch_size)
 
 

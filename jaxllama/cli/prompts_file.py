@@ -16,6 +16,8 @@ _ELSEWHERE = {
     "max_tokens": "max_gen_len",
     "max_new_tokens": "max_gen_len",
     "max_completion_tokens": "max_gen_len",
+    "max_gen_length": "max_gen_len",
+    "system": "messages with a system turn",
     "max_len": "max_length",
     "n_predict": "max_gen_len",
     "temp": "temperature",

@@ -46,6 +46,8 @@ class ResultsFile:
 
     def _open(self, path: Path, resume: bool, overwrite: bool) -> None:
         self._is_new = not path.exists()
+        if not (self._is_new or path.is_file()):
+            raise Error(f"{path} is not a regular file. Name one, or use --json for a pipe.")
         if not (self._is_new or resume or overwrite):
             raise Error(
                 f"{path} exists. Continue it with --resume, or replace it with --overwrite."

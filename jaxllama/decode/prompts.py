@@ -159,6 +159,8 @@ class PromptReader:
         if len(ids) + spare > self.max_seq_len:
             longest = self.config.context_length
             fix = f", or raise max_seq_len (up to {longest})" if self.max_seq_len < longest else ""
+            if self.cache_tokens and self.cache_tokens // self.replicas <= self.max_seq_len:
+                fix = f", or raise cache_tokens={self.cache_tokens}, which bounds the context"
             raise PromptError(
                 f"The prompt has {len(ids)} tokens, but a context of {self.max_seq_len} has room "
                 f"for {self.max_seq_len - spare}. Shorten it{fix}."

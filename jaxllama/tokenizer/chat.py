@@ -26,8 +26,8 @@ def check_messages(messages: object) -> None:
             )
 
 
-def check_roles(messages: Sequence[Message], roles: Collection[str]) -> None:
-    for i, message in enumerate(messages):
+def check_roles(messages: Sequence[Message], roles: Collection[str], first: int = 0) -> None:
+    for i, message in enumerate(messages, first):
         if message["role"] not in roles:
             raise PromptError(
                 f"messages[{i}] has the role {message['role']!r}, which this model's chat format "

@@ -1,6 +1,7 @@
 """An adapter as it is stored: whole NumPy arrays, which know nothing of a mesh."""
 
 import dataclasses
+import hashlib
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -36,6 +37,14 @@ class Adapter:
     dropout: float = 0.0
     sketch: np.ndarray | None = None  # of the base that it was made for; see `sketch_index`
     name: str = "The adapter"  # for errors
+
+    def digest(self) -> str:
+        hashed = hashlib.blake2b(repr(sorted([*self.loras, *self.saved])).encode(), digest_size=6)
+        for _, lora in sorted(self.loras.items()):
+            hashed.update(lora.a.tobytes() + lora.b.tobytes() + np.float32(lora.scale).tobytes())
+        for _, tensor in sorted(self.saved.items()):
+            hashed.update(tensor.astype(np.float32).tobytes())
+        return f"#{hashed.hexdigest()}"
 
     def check_base(self, sketch: np.ndarray) -> None:
         """Fine-tuning and quantising move an embedding a little. Another model's is unrelated."""

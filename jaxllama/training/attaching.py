@@ -22,7 +22,7 @@ _FLOAT = np.dtype(np.float32)
 def attach(model: Transformer, adapter: Adapter | None) -> None:
     """Replaces the model's adapter. If this raises, the model is as it was."""
     if hosts.count() > 1:
-        hosts.agree(adapter=adapter and _digest(adapter))
+        hosts.agree(adapter=adapter and adapter.digest())
     if adapter is None:
         model.set_patches({}, None)
         return
@@ -82,14 +82,6 @@ def fingerprint(model: Transformer) -> dict[str, str]:
         "quantize": f"int{weight.bits}" if isinstance(weight, Quantized) else "none",
         "model": f"#{hashed.hexdigest()}",
     }
-
-
-def _digest(adapter: Adapter) -> str:
-    arrays = [x for lora in adapter.loras.values() for x in (lora.a, lora.b, np.array(lora.scale))]
-    hashed = hashlib.blake2b(repr([*adapter.loras, *adapter.saved]).encode(), digest_size=6)
-    for array in (*arrays, *adapter.saved.values()):
-        hashed.update(array.tobytes())
-    return hashed.hexdigest()
 
 
 def _stored_modules(model: Transformer, path: str) -> list[str]:

@@ -12,7 +12,7 @@ from jaxllama.decode import scoring
 from jaxllama.decode.prompts import PromptReader, blaming
 from jaxllama.errors import PromptError
 from jaxllama.tokenizer import Message
-from jaxllama.tokenizer.chat import check_messages
+from jaxllama.tokenizer.chat import ROLES, check_messages, check_roles
 
 FORMS = '{"text": …}, {"prompt": …, "completion": …} or {"messages": […]}'
 _NEXT_TURN = {"role": "user", "content": "?"}
@@ -64,7 +64,7 @@ def encode_all(reader: PromptReader, given: list[tuple[str, Any]], longest: int)
             f"{len(cut)} of {len(given)} examples were truncated to {longest} tokens (first: "
             f"{cut[0]})" + (f", and {lost} of them left out for lack of any answer" * bool(lost))
             + ". To keep them whole, raise max_length and max_seq_len.",
-            stacklevel=4,
+            stacklevel=5,
         )  # fmt: skip
     return examples
 
@@ -104,6 +104,8 @@ def _conversation(reader: PromptReader, messages: Any) -> tuple[list[int], list[
     turns = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
     if not turns:
         raise PromptError("messages has no reply to learn. Add a turn with the role assistant.")
+    # Turns after the last reply are left out, so no template would notice a misspelt role there.
+    check_roles(messages[turns[-1] :], (*ROLES, "tool", "ipython"), first=turns[-1])
     last = messages[turns[-1]]
     if not (last.get("tool_calls") or last["content"].strip()):
         raise PromptError(f"messages[{turns[-1]}] is an empty reply. Write one, or remove it.")
@@ -132,6 +134,13 @@ def _reply(
         "content": "y" if "x" in (reply.get("content") or "")[-9:] else "x",
     }
     ids, changed = (encode([*before, turn, _NEXT_TURN]) for turn in (reply, other))
+    if reply.get("tool_calls"):
+        bare = {"role": "assistant", "content": reply.get("content") or ""}
+        if ids == encode([*before, bare, _NEXT_TURN]):
+            raise PromptError(
+                f"messages[{len(before)}] has tool_calls, which the chat template leaves out. "
+                "Write the call in its content."
+            )
     prompt = encode(before)
     first, end = _shared(prompt, ids), len(ids) - _shared(ids[::-1], changed[::-1])
     # The prompt's last token can join the reply's first.

@@ -27,11 +27,10 @@ def train(base: Transformer, plan: Plan, source: str | None) -> tuple[Adapter, F
     model = base.copy()
     attaching.attach(model, plan.adapter)
     run, folder = _Run(model, plan), plan.folder
-    with (
-        folder.claimed(plan.identity() | attaching.fingerprint(model))
-        if folder
-        else contextlib.nullcontext()
-    ):
+    identity = plan.identity() | attaching.fingerprint(model)
+    if plan.adapter.dropout:  # these decide which inputs are dropped
+        identity |= {"micro_batch_size": run.rows, "mesh": dict(model.backend.mesh.shape)}
+    with folder.claimed(identity) if folder else contextlib.nullcontext():
         run.restore()
         run.finish()
         adapter = run.as_adapter(run.state.factors)

@@ -52,6 +52,8 @@ def as_folder(path: Any) -> Path:
 def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
     folder = as_folder(path)
     if not os.path.isfile(folder / CONFIG):  # noqa: PTH113 (Path's raises on a name too long)
+        if os.path.isfile(folder / "checkpoints" / "run.json"):  # noqa: PTH113
+            raise CheckpointError(f"{folder} holds an unfinished run. Finish it with --resume.")
         raise CheckpointError(
             f"{folder} is not an adapter's folder: it has no {CONFIG}. Pass the folder that "
             "finetune or peft wrote; download one from the hub with `hf download`."

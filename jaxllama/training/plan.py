@@ -27,6 +27,7 @@ _MOST_HELD_OUT = 256
 class Plan:
     settings: Settings
     adapter: Adapter  # to start from
+    continued: str | None  # a digest of it, unless it is fresh
     examples: list[Example]
     held_out: list[Example]
     steps: int
@@ -39,14 +40,17 @@ class Plan:
         names = ("seed", "batch_size", "learning_rate", "weight_decay", "max_grad_norm")
         return {
             **{name: getattr(settings, name) for name in names},
-            "held_out": len(self.held_out),
-            "data": _digest(x.tobytes() for e in self.examples for x in (e.ids, e.taught)),
+            **{
+                name: _digest(x.tobytes() for e in examples for x in (e.ids, e.taught))
+                for name, examples in (("data", self.examples), ("held_out", self.held_out))
+            },
             "steps": self.steps,
             "warmup_steps": self.warmup_steps,
             "targets": _digest(name.encode() for name in sorted([*loras, *self.adapter.saved])),
             "rank": sorted({lora.rank for lora in loras.values()}),
             "alpha": sorted({float(f"{x.scale * x.rank:.5g}") for x in loras.values()}),
             "dropout": round(self.adapter.dropout, 6),
+            "adapter": self.continued,
         }
 
 
@@ -81,7 +85,7 @@ def make_plan(
     folder = None if output is None else RunFolder(as_folder(output), settings.resume)
     plan = Plan(
         settings=settings, adapter=adapter, examples=encoded, held_out=held, steps=steps,
-        warmup_steps=warmup_steps, folder=folder,
+        warmup_steps=warmup_steps, folder=folder, continued=carried and carried.digest(),
     )  # fmt: skip
     if folder:
         folder.check(plan.identity())

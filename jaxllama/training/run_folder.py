@@ -67,7 +67,9 @@ class RunFolder:
                 f"{FORMAT_VERSION}. Upgrade jaxllama."
             )
         for name, value in identity.items():
-            if stored.get(name) != value:
+            # A run that began with a fresh adapter leaves the model carrying it, so a notebook's
+            # cell that is run again comes with one.
+            if stored.get(name) != value and (name != "adapter" or stored.get(name)):
                 raise SettingError(
                     f"The run in {self.path} differs in {name}: it has {stored.get(name)}, and "
                     f"this one {value}. Resume it as it began, or choose another output."
@@ -88,18 +90,17 @@ class RunFolder:
                 pass  # some network file systems have no locks
             self.check(identity)
             text = json.dumps({"format_version": FORMAT_VERSION, **identity}, indent=2)
-            with self._writing():
-                write_whole({self._run: f"{text}\n".encode()})
+            if not self._run.exists():
+                with self._writing():
+                    write_whole({self._run: f"{text}\n".encode()})
             yield
         finally:
             os.close(lock)
 
     def restore(self, size: int) -> Saved | None:
         """The newest checkpoint, of `size` parameters. The log is cut back to it."""
-        saved, steps = (
-            None,
-            [int(p.name) for p in self._checkpoints.iterdir() if p.name.isdecimal()],
-        )
+        saved = None
+        steps = [int(p.name) for p in self._checkpoints.iterdir() if p.name.isdecimal()]
         if steps:
             path = self._checkpoints / str(max(steps))
             try:

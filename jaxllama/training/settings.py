@@ -28,7 +28,8 @@ class Settings:
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
     max_length: int | None = None
-    # The rest leave the result as it is, so a resumed run may change them.
+    # The rest leave the result as it is, so a resumed run may change them, but for the first
+    # where there is dropout.
     micro_batch_size: int | None = None
     checkpointing: bool | None = None
     eval_every: int = 50

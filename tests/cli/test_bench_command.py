@@ -16,3 +16,17 @@ def test_it_gives_the_share_of_bandwidth_and_writes_a_trace(tmp_path, capsys):
     assert status == 0
     assert found["bandwidth_share"] == pytest.approx(read / found["memory_bytes_per_s"])
     assert list(tmp_path.rglob("*.xplane.pb"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--batch_size=4", "--max_batch_size=1"], "--max_batch_size of 4"),
+        (["--batch_size=4", "--cache_tokens=256"], "--cache_tokens of 320"),
+        (["--max_gen_len=250"], "--max_seq_len of 266"),
+        (["--draft=lookup"], "nothing of --draft"),
+    ],
+)
+def test_what_would_give_a_misleading_figure_is_refused(capsys, flags, message):
+    status, _, err = run_command(capsys, "bench", *FLAGS, *flags)
+    assert (status, message in err, "Loaded" in err) == (1, True, False)

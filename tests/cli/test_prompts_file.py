@@ -6,6 +6,7 @@ import pytest
 
 import jaxllama
 from jaxllama.cli.prompts_file import read_prompts
+from jaxllama.files import decode_text
 
 PROMPTS = ["naïve 🦙", "  indented, with a\u2028separator", "last"]
 
@@ -43,3 +44,15 @@ def test_refusals(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(jaxllama.Error, match=message):
         read_prompts(tmp_path / name)
+
+
+@pytest.mark.parametrize("first", ["Hell\0", "Hello\0", "\0Héllo"])
+def test_a_stray_zero_does_not_make_a_file_utf_16(first):
+    text = f"{first}\nOnce upon a time\n"
+    assert decode_text(text.encode(), "") == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["a\n", "Привет, как дела\n", "一上海的天气很好\n今天下雨\n"])
+def test_utf_16_without_a_mark_in_any_script(text, encoding):
+    assert decode_text(text.encode(encoding), "") == text

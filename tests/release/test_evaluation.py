@@ -92,6 +92,9 @@ def test_tasks_run_from_the_command_line(tmp_path, capsys):
     right = [json.loads(line)["label"] for line in lines]
     assert (status, json.loads(out)["choice"]["acc,none"]) == (0, np.mean(picked == right))
 
+    flags = f"--tasks={tasks['choice']}", "--num_fewshot=5"
+    status, _, err = run_command(capsys, "evaluate", *MODEL, *flags)
+    assert (status, "cannot give --num_fewshot=5" in err, "Loaded" in err) == (1, True, False)
     (tmp_path / "questions.jsonl").unlink()
     status, _, err = run_command(capsys, "evaluate", *MODEL, f"--tasks={tasks['choice']}")
     assert (status, "Cannot load the task" in err, "Loaded" in err) == (1, True, False)

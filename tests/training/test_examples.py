@@ -61,6 +61,7 @@ def test_truncated_examples_are_counted_aloud():
         ({"messages": [TURNS[1], {"role": "assistant", "content": " "}]}, "empty reply"),
         ({"prompt": "a", "completion": ""}, "completion is empty"),
         ({"prompt": TURNS[:2], "completion": "a"}, "goes under messages"),
+        ({"messages": [*TURNS[:4], {"role": "Assistant", "content": "a"}]}, r"\[4\].*Assistant"),
         ({"text": 3}, "must be a string"),
         ("plain", "Expected"),
     ],
@@ -68,3 +69,10 @@ def test_truncated_examples_are_counted_aloud():
 def test_a_broken_example_is_named(example, message):
     with pytest.raises(jaxllama.Error, match=f"Example 0: .*{message}"):
         taught_runs(reader_of(TINY), example)
+
+
+@pytest.mark.slow
+def test_a_tool_call_that_the_template_would_drop_is_refused():
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "look"}]}
+    with pytest.raises(jaxllama.Error, match="tool_calls, which the chat template leaves out"):
+        taught_runs(reader_of(SMOL), {"messages": [TURNS[1], call]})

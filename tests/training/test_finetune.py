@@ -166,6 +166,21 @@ def test_another_run_does_not_touch_the_folder(llm, unbroken, tmp_path, change, 
     assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
 
 
+def test_resuming_knows_the_first_adapter_the_held_out_set_and_what_dropout_follows(llm, tmp_path):
+    run = RUN | {"output": tmp_path, "resume": True, "steps": 1, "held_out": examples(2)}
+
+    def start(seed=0, **changes):
+        llm.set_adapter(None)
+        llm.add_adapter(2, targets="v", dropout=0.1, seed=seed)
+        return llm.finetune(EXAMPLES, **run | changes)
+
+    assert start() == start()
+    changes = {"adapter": {"seed": 1}, "held_out": {"held_out": examples(2, seed=9)}}
+    for name, change in (changes | {"micro_batch_size": {"micro_batch_size": 2}}).items():
+        with pytest.raises(jaxllama.Error, match=f"differs in {name}"):
+            start(**change)
+
+
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(
     llm, unbroken, tmp_path, monkeypatch
 ):

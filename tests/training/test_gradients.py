@@ -85,6 +85,16 @@ def test_every_mesh_gives_the_gradient_of_one_device(run, mesh, checkpointing):
     )
 
 
+@pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 0.05), ("float16", 0.01)])
+def test_16_bit_gradients_are_near_float32s(run, tmp_path, dtype, error):
+    one, _, expected = run("tensor=1", False, None)
+    write_peft(tmp_path)
+    model = load(adapter=tmp_path, dtype=dtype).model
+    _, gradient = loss.loss_and_gradient(model, loss.factors_of(model), make_batch(), None, False)
+    got, exact = as_stored(model, gradient), as_stored(one, expected)
+    assert np.linalg.norm(got - exact) < error * np.linalg.norm(exact)
+
+
 def test_a_loop_of_ones_own_trains_what_is_saved(tmp_path):
     llm, tokens = load(mesh="tensor=5"), np.array([IDS])  # with copied heads and padding
     before = llm.logits(IDS)
