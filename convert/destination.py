@@ -20,6 +20,8 @@ def check_output(output: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> 
     if output.name.endswith(UNFINISHED_SUFFIX):
         raise SettingError(f"--output must not end in {UNFINISHED_SUFFIX}. Choose another name.")
     if not output.exists():
+        if not (above := next(path for path in output.parents if path.exists())).is_dir():
+            raise SettingError(f"--output={output} lies under the file {above}. Choose another.")
         return
     for path in (path.resolve() for path in inputs):
         # By identity, not by name: some file systems ignore case.
