@@ -96,7 +96,9 @@ void MultiplyFew(const Matmul& op, const std::vector<int64_t>& live) {
     RoundInput<Math, W>(x + t * stride, op.x + live[t] * depth, depth);
     std::fill(x + t * stride + depth, x + (t + 1) * stride, Element{});
   }
-  const int64_t block = RoundUp(CeilDiv(32768, depth * sizeof(W)), 16);
+  // Even an adapter's small factor is shared between threads, since one alone reads too slowly.
+  const int64_t block = std::min(RoundUp(CeilDiv(32768, depth * sizeof(W)), 16),
+                                 RoundUp(CeilDiv(op.matrices[0].rows, 4), 4));
   ForRowBlocks(op, block, [&](const Matrix& m, int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; row += 4) {
       const W* rows[4];
