@@ -28,13 +28,13 @@ model.generate(**tokenizer(sys.argv[2], return_tensors="pt"), max_new_tokens=1, 
 print(time.time())
 """
 _COUNTING = """
-import contextlib, sys, time, jax
+import contextlib, io, sys, time, jax
 from jaxllama.cli import main
 compiles = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda name, *_, **__: name.endswith("backend_compile_duration") and compiles.append(name))
 began = time.perf_counter()
-with contextlib.suppress(SystemExit), contextlib.redirect_stderr(None):
+with contextlib.suppress(SystemExit), contextlib.redirect_stderr(io.StringIO()):
     main(sys.argv[1:])
 print(time.perf_counter() - began, len(compiles))
 """
