@@ -100,7 +100,7 @@ def _shard_bytes(slot: sharding.Slot, bits: int | None, dtype: np.dtype) -> int:
         return math.prod(slot.local_shape) * (dtype.itemsize if len(slot.axes) == 2 else 4)
     rows, columns = slot.local_shape
     if bits == 8:
-        return rows * (-(-columns // GROUP) * GROUP + 4)
+        return rows * (-(-columns // GROUP) * GROUP + 4) + ("vocab" in slot.axes) * 4 * columns
     regrouping = Regrouping.of(slot, [np.arange(slot.sizes[1]) // GROUP] * len(slot.stored))
     assert regrouping is not None
     columns = regrouping.orders.shape[-1]

@@ -25,7 +25,8 @@ class LazyTensor(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class QuantizedTensor:
-    """int8 is `codes * scales`, with int8 codes and a float32 scale for each row.
+    """int8 is `codes * scales`, with int8 codes and a float32 scale for each row. A matrix over
+    the vocabulary may be multiplied by `gains` too, with a float32 for each column.
 
     int4 is `(codes - zeros[:, groups] / 8) * scales[:, groups]`, with codes from 0 to 15 in uint8,
     float16 scales and uint8 zero points. Groups may have any size and lie in any order.
@@ -35,6 +36,7 @@ class QuantizedTensor:
     scales: LazyTensor  # (out, 1) or (out, number of groups)
     zeros: LazyTensor | None = None  # None for int8
     groups: np.ndarray | None = None  # (in,): each column's group; None for int8
+    gains: LazyTensor | None = None  # (1, in)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -48,7 +48,9 @@ def _take_matrix(
 
     if f"{name}.zeros" not in arrays or name == "embed.weight":  # which is never int4
         codes = take("codes", (height, width), "int8")
-        return QuantizedTensor(codes, take("scales", (height, 1), "float32"))
+        scaled = f"{name}.gains" in arrays and not name.startswith("blocks.")
+        gains = take("gains", (1, width), "float32") if scaled else None
+        return QuantizedTensor(codes, take("scales", (height, 1), "float32"), gains=gains)
     codes = Nibbles(take("codes", (height, -(-width // 2)), "uint8"), 1, width)
     scales = take("scales", (height, None), "float16")
     groups = matching.take_groups(where, arrays, f"{name}.groups", width, scales.shape[1])

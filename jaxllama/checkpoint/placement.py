@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 
 from jaxllama import sharding
 from jaxllama.checkpoint.base import Checkpoint, LazyTensor, QuantizedTensor
+from jaxllama.checkpoint.lazy import whole
 from jaxllama.checkpoint.regroup import Regrouping
 from jaxllama.errors import CheckpointError
 from jaxllama.ops import Backend, quantized
@@ -111,7 +112,8 @@ def _read_codes(
         if regrouping.gathers:
             codes, gather = codes[:, order], order[None]
     packed = quantized.pack(codes, scales, zeros, gather, tiled=bool(backend.cpu_kernels))
-    return dataclasses.replace(packed, codes=arena.copy(packed.codes))
+    gains = None if tensor is None or tensor.gains is None else np.array(whole(tensor.gains))
+    return dataclasses.replace(packed, codes=arena.copy(packed.codes), gains=gains)
 
 
 def _copy(out: np.ndarray, tensor: LazyTensor, part: tuple[slice, ...]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxllama.checkpoint import rounding
-from jaxllama.checkpoint.base import Checkpoint, QuantizedTensor, stored_bits
+from jaxllama.checkpoint.base import Checkpoint, LazyTensor, QuantizedTensor, stored_bits
 from jaxllama.checkpoint.importance import column_importance, not_finite
 from jaxllama.checkpoint.lazy import Index, whole
 from jaxllama.config import ModelConfig
@@ -18,6 +18,7 @@ QUANTIZATIONS = ("int8", "int4")
 # The logits read the output matrix directly, so its errors do not average out.
 _KEPT_IN_INT8 = ("embed.weight", "unembed.weight")
 _BLOCK_WEIGHTS = 2**22
+_SAMPLE_ROWS = 64
 
 
 def check_quantize(quantize: object) -> None:
@@ -54,8 +55,9 @@ def quantize_checkpoint(checkpoint: Checkpoint, quantize: str | None) -> Checkpo
     for name in checkpoint.tensors:
         if name not in plan and not np.isfinite(whole(checkpoint.floats(name))).all():
             raise not_finite(name)
+    gains = {n: _column_gains(checkpoint.floats(n)) for n in _KEPT_IN_INT8 if n in plan}
     # Readers finish a matrix before they start the next, so only the latest one is remembered.
-    matrix = functools.lru_cache(1)(lambda name: _Matrix(checkpoint, name, plan[name]))
+    matrix = functools.lru_cache(1)(lambda n: _Matrix(checkpoint, n, plan[n], gains.get(n)))
     tensors = dict(checkpoint.tensors)
     for name, bits in plan.items():
         shape = tensors[name].shape
@@ -64,17 +66,34 @@ def quantize_checkpoint(checkpoint: Checkpoint, quantize: str | None) -> Checkpo
             for i, layout in enumerate(_layouts(shape, bits))
         )
         groups = np.arange(shape[1], dtype=np.int32) // GROUP if zeros else None
-        tensors[name] = QuantizedTensor(codes, scales, zeros[0] if zeros else None, groups)
+        tensors[name] = QuantizedTensor(
+            codes, scales, zeros[0] if zeros else None, groups, gains.get(name)
+        )
     return dataclasses.replace(checkpoint, tensors=tensors)
+
+
+def _column_gains(table: LazyTensor) -> np.ndarray:
+    """Each column's size, from a sample of rows. An embedding has a few columns that are ten times
+    the rest, and they would otherwise set every row's scale."""
+    starts = range(0, table.shape[0], max(_SAMPLE_ROWS, table.shape[0] // 16))
+    sample = np.concatenate([table[slice(i, i + _SAMPLE_ROWS), slice(None)] for i in starts])
+    with np.errstate(all="ignore"):  # rounding finds and names weights that are not finite
+        sizes = np.sqrt(np.square(sample, dtype=np.float64).mean(0, keepdims=True))
+        gains = np.nan_to_num(sizes / np.median(sizes), nan=1, posinf=1)
+    return gains.clip(0.5, 64).astype(np.float32)
 
 
 class _Matrix:
     """The codes, scales and zero points of the rows that have been asked for so far."""
 
-    def __init__(self, checkpoint: Checkpoint, name: str, bits: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, name: str, bits: int, gains: np.ndarray | None
+    ) -> None:
         self._name, self._bits, self._source = name, bits, checkpoint.floats(name)
         self._rounded: Callable[[np.ndarray], list[np.ndarray]] = rounding.to_int8
-        if bits == 4:
+        if gains is not None:
+            self._rounded = lambda rows: rounding.to_int8(rows.astype(np.float32) / gains)
+        elif bits == 4:
             importance = column_importance(checkpoint, name)
             self._rounded = functools.partial(rounding.to_int4, importance=importance)
         self._done = np.zeros(self._source.shape[0], bool)

@@ -1,5 +1,6 @@
 """Seeded random weights, made on their devices. They are the same model on every mesh."""
 
+import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Mapping
@@ -75,7 +76,9 @@ def _make_shard(
     codes, tiled = jnp.round(values / spread * most), bool(backend.cpu_kernels)
     if bits == 8:
         scales = jnp.full((height, 1), spread / most, jnp.float32)
-        return quantized.pack(codes.astype(jnp.int8), scales, None, None, tiled)
+        packed = quantized.pack(codes.astype(jnp.int8), scales, None, None, tiled)
+        gains = jnp.ones((1, slot.sizes[1]), jnp.float32) if "vocab" in slot.axes else None
+        return dataclasses.replace(packed, gains=gains)
     scales = jnp.full((height, width // GROUP), spread / most, jnp.float16)
     zeros = jnp.full(scales.shape, 8 * ZERO_STEPS, jnp.uint8)
     return quantized.pack((codes + 8).astype(jnp.uint8), scales, zeros, gather, tiled)

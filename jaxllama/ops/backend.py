@@ -32,7 +32,7 @@ class Backend:
     @property
     def prefill_widths(self) -> tuple[int, ...]:
         """The buckets for a chunk of a prompt. Longer prompts are cut into the largest."""
-        return (32, 256) if self.on_cpu else (128, 512, 2048)
+        return (32, 64, 256) if self.on_cpu else (128, 512, 2048)
 
     @property
     def batch_sizes(self) -> tuple[int, ...]:

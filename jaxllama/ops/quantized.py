@@ -42,6 +42,7 @@ class Quantized:
     columns: Array | None  # (1, groups * GROUP): the input that each column reads, or -1
     rows: int = dataclasses.field(metadata={"static": True})
     tiled: bool = dataclasses.field(metadata={"static": True})
+    gains: Array | None = None  # (1, in): a factor for each column
 
     @property
     def bits(self) -> int:
@@ -94,7 +95,7 @@ def matmul(backend: Backend, x: Array, weights: Sequence[Quantized]) -> list[Arr
 
     # Neighbours that take the same input share a call.
     products = []
-    for _, alike in itertools.groupby(weights, lambda w: w.bits if w.columns is None else id(w)):
+    for _, alike in itertools.groupby(weights, _input_kind):
         group = list(alike)
         multiply = with_twin(fast, plain) if group[0].tiled else plain
         products += multiply(_arranged(x, group[0]), group)
@@ -110,7 +111,12 @@ def take_rows(table: Quantized, ids: Array, width: int) -> Array:
         )
     else:
         codes = table.codes[ids]
-    return codes.reshape(*ids.shape, -1)[..., :width] * table.scales[ids]
+    rows = codes.reshape(*ids.shape, -1)[..., :width] * table.scales[ids]
+    return rows if table.gains is None else rows * table.gains[0]
+
+
+def _input_kind(w: Quantized) -> int:
+    return w.bits if w.columns is None and w.gains is None else id(w)
 
 
 def _kernel_parts(w: Quantized) -> tuple[Array, ...]:
@@ -120,6 +126,8 @@ def _kernel_parts(w: Quantized) -> tuple[Array, ...]:
 
 
 def _arranged(x: Array, weight: Quantized) -> Array:
+    if weight.gains is not None:
+        x = x * weight.gains[0]
     if weight.columns is not None:
         return jnp.where(weight.columns[0] < 0, 0, x[..., weight.columns[0]])
     missing = weight.codes.shape[1] * GROUP - x.shape[-1]

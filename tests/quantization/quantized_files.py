@@ -136,7 +136,7 @@ def dequantized(checkpoint):
         if not hasattr(t, "codes"):
             return read(t)
         if t.bits == 8:
-            return read(t.codes) * read(t.scales)
+            return read(t.codes) * read(t.scales) * (1 if t.gains is None else read(t.gains))
         return (read(t.codes) - read(t.zeros)[:, t.groups] / 8) * read(t.scales)[:, t.groups]
 
     return {name: values(tensor) for name, tensor in checkpoint.tensors.items()}

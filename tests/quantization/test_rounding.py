@@ -83,3 +83,13 @@ def test_large_inputs_are_found_from_the_weights(source, reader, tmp_path, monke
         quantizer, "column_importance", lambda c, n: np.ones(c.tensors[n].shape[1], np.float32)
     )
     assert guessed < 0.5 * error()
+
+
+def test_an_embeddings_large_column_does_not_coarsen_the_others(tmp_path):
+    config, weights = random_llama(layers=1)
+    weights["embed.weight"][:, 0] *= 30
+    source = open_checkpoint(write_folder(tmp_path / "m", config, weights))
+    error = (
+        dequantized(quantize_checkpoint(source, "int8"))["embed.weight"] - weights["embed.weight"]
+    )
+    assert error[:, 1:].std() < 0.01 * weights["embed.weight"][:, 1:].std()

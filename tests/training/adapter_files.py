@@ -6,6 +6,7 @@ import json
 import jax
 import numpy as np
 import safetensors.numpy
+from quantization.quantized_files import dequantized as in_float64
 from support import REFERENCE, ROOT, TINY, random_ids
 
 from jaxllama.checkpoint import open_checkpoint, quantize_checkpoint
@@ -51,15 +52,7 @@ def write_peft(folder, base=TINY, ranks=None, seed=0, extra=None, **settings):
 
 
 def dequantized(base, quantize):
-    rounded = {}
-    for name, tensor in quantize_checkpoint(open_checkpoint(base), quantize).tensors.items():
-        if len(tensor.shape) == 2:
-            codes, scales = whole(tensor.codes).astype("f8"), whole(tensor.scales)
-            if tensor.zeros is not None:
-                codes -= whole(tensor.zeros)[:, tensor.groups] / 8
-                scales = scales[:, tensor.groups]
-            rounded[name] = codes * scales
-    return rounded
+    return in_float64(quantize_checkpoint(open_checkpoint(base), quantize))
 
 
 def merged_logits(products, scale, base=TINY, replaced=None, ids=IDS):
