@@ -97,23 +97,27 @@ class Engine:
 
     def _turn(self, call: Scheduler) -> list[Chunk]:
         with self._lock:
-            self.programs.check_open()
-            if self._mid_turn:
-                # Ctrl-C can end a turn between any two lines, even with the pool donated and its
-                # successor not yet kept. Nothing about the cache can then be trusted.
-                self._forget_cache()
-            self._mid_turn = True
-            for other in self._calls:
-                if other.abandoned:
-                    other.suspend()
-            self._calls = [c for c in self._calls if c is not call and not c.abandoned] + [call]
-            if call.cached and self.pool is None:
-                self.pool = new_pool(self.reader.config, call.backend, self.n_pages)
-            chunks = call.turn()
-            if not call.unfinished:
-                self._calls.remove(call)  # and with it, what may be an old copy of the weights
-            self._mid_turn = False
-            return chunks
+            # No loop may stand here: on Python 3.12, Ctrl-C at its jump would skip the unlocking.
+            return self._locked_turn(call)
+
+    def _locked_turn(self, call: Scheduler) -> list[Chunk]:
+        self.programs.check_open()
+        if self._mid_turn:
+            # Ctrl-C can end a turn between any two lines, even with the pool donated and its
+            # successor not yet kept. Nothing about the cache can then be trusted.
+            self._forget_cache()
+        self._mid_turn = True
+        for other in self._calls:
+            if other.abandoned:
+                other.suspend()
+        self._calls = [c for c in self._calls if c is not call and not c.abandoned] + [call]
+        if call.cached and self.pool is None:
+            self.pool = new_pool(self.reader.config, call.backend, self.n_pages)
+        chunks = call.turn()
+        if not call.unfinished:
+            self._calls.remove(call)  # and with it, what may be an old copy of the weights
+        self._mid_turn = False
+        return chunks
 
     def suspend_all(self, spare: Scheduler | None = None) -> None:
         for call in self._calls:

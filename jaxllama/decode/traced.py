@@ -29,9 +29,10 @@ class Traced:
 
     def __call__(self, *args: Any) -> jax.Array:
         # The function may close over arrays on the mesh, such as the model's weights, which
-        # `shard_map` cannot index. So it is traced as if outside, and is given host copies.
+        # `shard_map` cannot index. So it is traced as if outside, and is given host copies. An
+        # inner jit would keep such arrays to itself.
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args]
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), jax.disable_jit():
             traced = jax.make_jaxpr(lambda *args: self.function(*args))(*shapes)
         return jax.core.eval_jaxpr(traced.jaxpr, jax.device_get(traced.consts), *args)[0]
 

@@ -133,7 +133,7 @@ def test_a_lone_row_gets_the_first_pages_where_that_is_faster(alone, monkeypatch
     llm.generate(crowd())
     monkeypatch.setattr(slots.Slots, "_wants_contiguous", True)
     stream = llm.stream(crowd()[2])
-    chunks = list(itertools.islice(stream, 30))
+    chunks = list(itertools.islice(stream, 7))  # of four tokens each
     assert llm._engine._calls[0].slots.rows[0].pages == [0, 1, 2, 3, 4]
     chunks += stream
     monkeypatch.undo()

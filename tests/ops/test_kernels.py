@@ -268,7 +268,7 @@ def test_the_steps_between_products(variant, shape):
     angles = [rng.uniform(0, 7, (rows, width, 1, dim // 2)).astype("f4") for rows in (1, batch)]
 
     @jax.jit
-    @functools.partial(jax.shard_map, mesh=backend.mesh, out_specs=jax.P(), check_vma=False)
+    @jax.shard_map(mesh=backend.mesh, in_specs=(), out_specs=jax.P(), check_vma=False)
     def run():
         turned = [ops.rotate(backend, [x, x[:, :, :1]], np.cos(t), np.sin(t)) for t in angles]
         added = ops.add_low_rank(backend, x, [y, y], [(a, b, np.array([s])) for s in (0.5, 2)])

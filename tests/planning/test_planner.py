@@ -86,8 +86,8 @@ def test_the_default_mesh(model, quantize, devices, per_host, expected):
 
 def test_the_default_mesh_has_no_more_stages_than_layers():
     config = dataclasses.replace(PRESETS["llama3.1-405b"], n_layers=2)
-    # A host with one device favours stages, and 8 GB needs all the splitting there is.
-    assert choose_mesh(config, {}, BFLOAT16, 16, 8, 8 * 10**9, 1) == parse_mesh("stage=2,tensor=4")
+    # A host with one device favours stages, and 6 GB needs all the splitting there is.
+    assert choose_mesh(config, {}, BFLOAT16, 16, 8, 6 * 10**9, 1) == parse_mesh("stage=2,tensor=4")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """`jaxllama ngrams`, and `jaxllama generate --n_drafts`, called in this process."""
 
-import dataclasses
 import gzip
 import io
 import json
@@ -19,6 +18,10 @@ TEXT = (FIXTURE / "corpus.txt").read_text(encoding="utf-8")
 LINES = TEXT.splitlines()
 JSONL = "".join(json.dumps({"id": 1, "text": line}, ensure_ascii=False) + "\n" for line in LINES)
 MODEL = [f"--model={TINY}", "--mesh=tensor=1", "--dtype=float32", "--max_seq_len=256"]
+
+
+def public_fields(draft):
+    return {name: getattr(draft, name) for name in ("text", "tokens", "score", "perplexity")}
 
 
 @pytest.fixture
@@ -159,7 +162,7 @@ def test_json_equals_the_python_call(run, llm, options):
     flags = [f"--{name}={str(value).lower()}" for name, value in options.items()]
     out, _ = run("generate", *MODEL, f"--ngrams={STORE}", "--prompt=The cat", "--json", *flags)
     expected = llm.superpose("The cat", ngrams=NGrams.load(STORE), **options)
-    assert json.loads(out)["alive"] == [dataclasses.asdict(draft) for draft in expected.alive]
+    assert json.loads(out)["alive"] == [public_fields(draft) for draft in expected.alive]
 
 
 def test_a_file_of_prompts_can_be_resumed(run, llm):
@@ -170,7 +173,7 @@ def test_a_file_of_prompts_can_be_resumed(run, llm):
     first, second = Path("o").read_text().splitlines()
     assert json.loads(first)["meta"] == {"id": 7}
     expected = llm.superpose("A dog", max_gen_len=2).alive
-    assert json.loads(second)["alive"] == [dataclasses.asdict(draft) for draft in expected]
+    assert json.loads(second)["alive"] == [public_fields(draft) for draft in expected]
 
     Path("o").write_text(f"{first}\n{second[:30]}")
     assert "another kind of decoding" in run(*flags, "--resume", status=1)[1]
