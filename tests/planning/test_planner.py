@@ -14,7 +14,7 @@ from jaxllama import checkpoint, ops
 from jaxllama.checkpoint import placement, planned_bits
 from jaxllama.mesh import make_mesh, parse_mesh
 from jaxllama.model import new_pool
-from jaxllama.planning import check_fits, choose_mesh, spell_mesh
+from jaxllama.planning import check_fits, choose_mesh, ranked, spell_mesh
 from jaxllama.planning_memory import Workload
 from jaxllama.presets import PRESETS
 
@@ -86,8 +86,8 @@ def test_the_default_mesh(model, quantize, devices, per_host, expected):
 
 def test_the_default_mesh_has_no_more_stages_than_layers():
     config = dataclasses.replace(PRESETS["llama3.1-405b"], n_layers=2)
-    # A host with one device favours stages, and 6 GB needs all the splitting there is.
-    assert choose_mesh(config, {}, BFLOAT16, 16, 8, 6 * 10**9, 1) == parse_mesh("stage=2,tensor=4")
+    meshes = ranked(Workload(config, {}, BFLOAT16, 16), 8, 10**9, 1)
+    assert {footprint.sizes["stage"] for footprint in meshes} == {1, 2}
 
 
 @pytest.mark.parametrize(
