@@ -1,7 +1,6 @@
 """Makes the output folder appear whole or not at all, and never at the cost of other files."""
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
@@ -12,6 +11,7 @@ from typing import Any
 from jaxllama.checkpoint import converted
 from jaxllama.checkpoint.sources import UNFINISHED_SUFFIX
 from jaxllama.errors import CheckpointError, SettingError
+from jaxllama.files import try_lock
 
 _ROOM_FOR_SMALL_FILES = 2**25
 
@@ -51,12 +51,8 @@ def staged(output: Path, size: int, overwrite: bool) -> Iterator[Path]:
     new, old = workspace / f"new{UNFINISHED_SUFFIX}", workspace / f"old{UNFINISHED_SUFFIX}"
     workspace.mkdir(parents=True, exist_ok=True)
     with (workspace / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SettingError(f"Another conversion is writing {output}. Wait for it.") from None
-        except OSError:
-            pass  # some network file systems have no locks
+        if not try_lock(lock):
+            raise SettingError(f"Another conversion is writing {output}. Wait for it.")
         try:
             for leftover in (new, old):
                 shutil.rmtree(leftover, ignore_errors=True)

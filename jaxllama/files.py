@@ -1,13 +1,14 @@
-"""Reads text files however they were saved."""
+"""Users' files: their paths, their locks, and their text however it was saved."""
 
 import codecs
+import fcntl
 import io
 import json
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from jaxllama.errors import Error
 
@@ -27,6 +28,17 @@ NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 def as_path(path: PathLike) -> Path:
     """With `~` expanded. `Path.expanduser` would raise on a name such as `~draft.txt`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def try_lock(file: IO[Any] | int) -> bool:
+    """Locks a file until it is closed. False if another process has it."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # some network file systems have no locks
+    return True
 
 
 def _encoding(start: bytes) -> str:

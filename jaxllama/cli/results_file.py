@@ -1,7 +1,6 @@
 """Results as JSON lines, in a file that a killed run can continue."""
 
 import dataclasses
-import fcntl
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from jaxllama import hosts
 from jaxllama.errors import Error
+from jaxllama.files import try_lock
 
 if TYPE_CHECKING:
     from jaxllama.decode.results import Completion
@@ -58,13 +58,9 @@ class ResultsFile:
             raise Error(
                 f"Cannot write {path}: {e.strerror}. Choose another --output_file."
             ) from None
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not try_lock(self._file):
             self._file.close()
-            raise Error(f"Another run is writing {path}. Stop it, or wait for it.") from None
-        except OSError:
-            pass  # some cluster file systems have no locks
+            raise Error(f"Another run is writing {path}. Stop it, or wait for it.")
         self._keep: int | None = 0  # the bytes that outlast the first write, until it happens
 
     def earlier(self) -> Iterable[tuple[str, dict[str, Any]]]:

@@ -2,7 +2,6 @@
 
 import operator
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
@@ -83,12 +82,7 @@ class Engine:
                     done = chunk.completion
                     if done and done.finish_reason == "length" and chunk.index in cut:
                         cut.clear()  # one warning for a call, however many prompts it has
-                        warnings.warn(
-                            "The output was cut short by the context of "
-                            f"{self.reader.max_seq_len} tokens. Shorten the prompt, or raise "
-                            "max_seq_len if the model allows.",
-                            stacklevel=2,
-                        )
+                        self.reader.warn_of_cut(stacklevel=2)
                     yield chunk
         finally:
             # The garbage collector can run this in the middle of a turn, on any thread, so the

@@ -5,7 +5,7 @@ import difflib
 import hashlib
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,14 +63,18 @@ class Options:
             if name in OPTIONS and name not in allowed:
                 raise SettingError(f"{name} holds for a whole call. Pass it beside the prompts.")
             if name not in allowed:
-                close = difflib.get_close_matches(str(name), allowed, 1)
-                fix = f"Did you mean {close[0]}?" if close else f"Use {', '.join(allowed)}."
-                raise SettingError(f"There is no option {name!r}. {fix}")
+                raise no_such_option(name, allowed)
         return dataclasses.replace(self, **changes) if changes else self
 
 
 OPTIONS = tuple(field.name for field in dataclasses.fields(Options))
 PROMPT_OPTIONS = tuple(o for o in OPTIONS if o not in ("use_cache", "logits_processor", "hooks"))
+
+
+def no_such_option(name: Any, known: Sequence[str]) -> SettingError:
+    close = difflib.get_close_matches(str(name), known, 1)
+    fix = f"Did you mean {close[0]}?" if close else f"Use {', '.join(known)}."
+    return SettingError(f"There is no option {name!r}. {fix}")
 
 
 def checked_integer(name: str, value: Any, least: int) -> int:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import numbers
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -154,6 +155,13 @@ class PromptReader:
                     f"{self.config.vocab_size - 1}. Encode the text with this model's tokenizer."
                 )
         return [int(token) for token in ids]
+
+    def warn_of_cut(self, stacklevel: int) -> None:
+        warnings.warn(
+            f"The output was cut short by the context of {self.max_seq_len} tokens. Shorten the "
+            "prompt, or raise max_seq_len if the model allows.",
+            stacklevel=stacklevel + 1,
+        )
 
     def check_length(self, ids: Sequence[int], spare: int = 0) -> None:
         if len(ids) + spare > self.max_seq_len:

@@ -72,3 +72,12 @@ def draw(weights: Rows, sampling: Sampling, position: Int[Array, " batch"]) -> I
     greedy = sampling.temperature < _COLDEST
     tokens = jax.vmap(draw_row)(blocks.reshape(-1, side, side), sampling.key, position, greedy)
     return tokens.astype(jnp.int32)
+
+
+def hide_padding(logits: Array, n_tokens: int, eos_ids: tuple[int, ...]) -> Array:
+    """Ids from `n_tokens` on only pad the embedding, unless they are end tokens."""
+    if n_tokens >= logits.shape[-1]:
+        return logits
+    ids = jnp.arange(logits.shape[-1])
+    real = (ids < n_tokens) | jnp.isin(ids, jnp.array(eos_ids, jnp.int32))
+    return jnp.where(real, logits, -jnp.inf)

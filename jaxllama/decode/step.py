@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxllama.decode.sampling import Sampling, draw, penalize, weigh
+from jaxllama.decode.sampling import Sampling, draw, hide_padding, penalize, weigh
 from jaxllama.decode.traced import Traced, TracedHooks
 from jaxllama.model import Pool, Transformer
 from jaxllama.ops import Span
@@ -46,10 +46,7 @@ def choose(
     logprobs = jax.nn.log_softmax(logits)
     if recipe.processor:
         logits = jax.vmap(recipe.processor)(logits, history, length).astype(jnp.float32)
-    if recipe.n_tokens < vocab:
-        ids = jnp.arange(vocab)
-        real = (ids < recipe.n_tokens) | jnp.isin(ids, jnp.array(recipe.eos_ids, jnp.int32))
-        logits = jnp.where(real, logits, -jnp.inf)
+    logits = hide_padding(logits, recipe.n_tokens, recipe.eos_ids)
     rows = jnp.arange(batch)
     held = jnp.where(jnp.arange(history.shape[1]) < length[:, None], history, vocab)
     seen = jnp.zeros(logits.shape, bool).at[rows[:, None], held].set(True, mode="drop")

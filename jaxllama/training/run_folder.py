@@ -6,7 +6,6 @@ checkpoints/STEP/        Orbax, with the arrays of `Saved`; only the newest is k
 """
 
 import contextlib
-import fcntl
 import json
 import logging
 import os
@@ -19,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxllama.errors import CheckpointError, SettingError
-from jaxllama.files import read_json
+from jaxllama.files import read_json, try_lock
 from jaxllama.training.peft_writer import PARTIAL_SUFFIX, write_whole
 
 FORMAT_VERSION = 1
@@ -82,12 +81,8 @@ class RunFolder:
             self._checkpoints.mkdir(parents=True, exist_ok=True)
             lock = os.open(self._checkpoints, os.O_RDONLY)
         try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise SettingError(f"Another run is writing {self.path}. Wait for it.") from None
-            except OSError:
-                pass  # some network file systems have no locks
+            if not try_lock(lock):
+                raise SettingError(f"Another run is writing {self.path}. Wait for it.")
             self.check(identity)
             text = json.dumps({"format_version": FORMAT_VERSION, **identity}, indent=2)
             if not self._run.exists():

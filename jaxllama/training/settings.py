@@ -1,12 +1,11 @@
 """The settings of a fine-tuning run, checked as they are given, and the record that it leaves."""
 
 import dataclasses
-import difflib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from jaxllama.decode.options import check_number, checked_integer
+from jaxllama.decode.options import check_number, checked_integer, no_such_option
 from jaxllama.errors import SettingError
 
 RANK, TARGETS = 16, ("attention", "mlp")
@@ -65,9 +64,7 @@ class Settings:
     def of(cls, given: Mapping[str, Any]) -> Self:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in given.keys() - known:
-            close = difflib.get_close_matches(name, [*known, "held_out", "output"], 1)
-            fix = f"Did you mean {close[0]}?" if close else f"Use {', '.join(known)}."
-            raise SettingError(f"finetune has no option {name!r}. {fix}")
+            raise no_such_option(name, [*known, "held_out", "output"])
         return cls(**given)
 
 

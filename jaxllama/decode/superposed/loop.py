@@ -1,6 +1,5 @@
 """Runs groups of prompts through the step, each group in a cache of its own."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,11 +60,7 @@ def superpose(engine: Engine, requests: list[Request], settings: Settings) -> It
         )
         if not warned and any(beam.alive and beam.request.cut_by_context for beam in beams):
             warned = True
-            warnings.warn(
-                f"The output was cut short by the context of {reader.max_seq_len} tokens. "
-                "Shorten the prompt, or raise max_seq_len if the model allows.",
-                stacklevel=3,
-            )
+            reader.warn_of_cut(stacklevel=3)
         yield from (beam.result(reader) for beam in beams)
 
 

@@ -1,14 +1,13 @@
 """The settings of superposed decoding, checked as they are given. No weights are needed."""
 
 import dataclasses
-import difflib
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxllama.decode.options import OPTIONS, Options, check_number, checked_integer
+from jaxllama.decode.options import OPTIONS, Options, check_number, checked_integer, no_such_option
 from jaxllama.decode.prompts import PromptReader, Request, blaming
 from jaxllama.errors import SettingError
 from jaxllama.ngrams.store import NGrams, check_order
@@ -131,6 +130,4 @@ def _check_names(names: Iterable[str], allowed: tuple[str, ...]) -> None:
             raise SettingError(f"{name} holds for a whole call. Pass it beside the prompts.")
         if name in OPTIONS:
             raise SettingError(f"{name} does not apply to superposed decoding. Leave it out.")
-        close = difflib.get_close_matches(str(name), allowed, 1)
-        fix = f"Did you mean {close[0]}?" if close else f"Use {', '.join(allowed)}."
-        raise SettingError(f"There is no option {name!r}. {fix}")
+        raise no_such_option(name, allowed)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxllama.decode.sampling import hide_padding
 from jaxllama.model import Pool, Transformer
 from jaxllama.ops import Span
 
@@ -103,12 +104,8 @@ def _propose(
 ) -> tuple[Pool | None, Candidates]:
     streams, filled = model.run(x, pool, span)
     last = jnp.arange(len(x)), jnp.maximum(span.count - 1, 0)
-    logits = allowed = model.to_logits(streams[-1][last])
-    if plan.n_tokens < logits.shape[1]:
-        ids = jnp.arange(logits.shape[1])
-        real = (ids < plan.n_tokens) | jnp.isin(ids, jnp.array(plan.eos_ids, jnp.int32))
-        allowed = jnp.where(real, logits, -jnp.inf)
-    best, tokens = top_k(allowed, plan.n_candidates)
+    logits = model.to_logits(streams[-1][last])
+    best, tokens = top_k(hide_padding(logits, plan.n_tokens, plan.eos_ids), plan.n_candidates)
     # Cutting a softmax and renormalising it is a softmax of what is left.
     logprobs = jax.nn.log_softmax((best - best[:, :1]) / temperature[:, None])
     logprobs = jnp.where(jnp.isnan(logits).any(-1, keepdims=True), jnp.nan, logprobs)
