@@ -112,7 +112,7 @@ def _read_codes(
         if regrouping.gathers:
             codes, gather = codes[:, order], order[None]
     packed = quantized.pack(codes, scales, zeros, gather, tiled=bool(backend.cpu_kernels))
-    gains = None if tensor is None or tensor.gains is None else np.array(whole(tensor.gains))
+    gains: Any = None if tensor is None or tensor.gains is None else np.array(whole(tensor.gains))
     return dataclasses.replace(packed, codes=arena.copy(packed.codes), gains=gains)
 
 

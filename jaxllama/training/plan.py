@@ -85,7 +85,7 @@ def make_plan(
     folder = None if output is None else RunFolder(as_folder(output), settings.resume)
     plan = Plan(
         settings=settings, adapter=adapter, examples=encoded, held_out=held, steps=steps,
-        warmup_steps=warmup_steps, folder=folder, continued=carried and carried.digest(),
+        warmup_steps=warmup_steps, folder=folder, continued=carried.digest() if carried else None,
     )  # fmt: skip
     if folder:
         folder.check(plan.identity())
