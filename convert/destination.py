@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from jaxllama.checkpoint.sources import UNFINISHED_SUFFIX
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.files import try_lock
 
+_MOST_CLEARINGS, _SETTLING_S = 10, 1
 _ROOM_FOR_SMALL_FILES = 2**25
 
 
@@ -61,6 +63,14 @@ def staged(output: Path, size: int, overwrite: bool) -> Iterator[Path]:
             yield new
             check_output(output, overwrite)  # again, since the conversion may have taken hours
             _swap(new, output, old)
+        except OSError:
+            # When one write fails, TensorStore's others go on and make their folders again.
+            for _ in range(_MOST_CLEARINGS):
+                shutil.rmtree(new, ignore_errors=True)
+                time.sleep(_SETTLING_S)
+                if not new.exists():
+                    break
+            raise
         finally:
             shutil.rmtree(workspace, ignore_errors=True)
 

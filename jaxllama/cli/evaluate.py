@@ -122,7 +122,7 @@ def _open_tasks(flags: FlagValues) -> tuple[Any, list[str]]:
 
 
 def _check_runnable(name: str, task: Any, num_fewshot: int | None) -> None:
-    if task.UNSAFE_CODE:
+    if task.config.unsafe_code:
         raise SettingError(
             f"The task {name} runs code that the model writes. To allow that, call "
             "lm_eval.simple_evaluate with HarnessModel and confirm_run_unsafe_code=True."
