@@ -21,9 +21,19 @@ def run(*command, **options):
     return done
 
 
+def commit(folder):
+    """A repository of the files that git does not ignore, as they are now."""
+    run("git", "init", "--bare", folder / "repository")
+    git = "git", f"--git-dir={folder / 'repository'}", f"--work-tree={ROOT}"
+    run(*git, "add", "--all", cwd=ROOT)
+    author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    run(*git, *author, "commit", "--no-gpg-sign", "--message=Snapshot", cwd=ROOT)
+    return folder / "repository"
+
+
 def build(folder, *flags):
-    """From what is committed. The wheel is built from the sdist."""
-    run("git", "clone", ROOT, folder / "clone")
+    """The wheel is built from the sdist."""
+    run("git", "clone", commit(folder), folder / "clone")
     run(sys.executable, "-m", "build", *flags, "--outdir", folder / "dist", folder / "clone")
     shutil.rmtree(folder / "clone")
     return next((folder / "dist").glob("*.tar.gz" if flags else "*.whl"))
@@ -32,7 +42,7 @@ def build(folder, *flags):
 @pytest.mark.parametrize("way", ["wheel", "sdist", "git", "sdist without a compiler"])
 def test_it_converts_and_generates(way, tmp_path):
     if way == "git":
-        source = f"git+file://{ROOT}"
+        source = f"git+file://{commit(tmp_path)}"
     else:
         source = build(tmp_path) if way == "wheel" else build(tmp_path, "--sdist")
     compiles = "without" not in way

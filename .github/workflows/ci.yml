@@ -18,8 +18,6 @@ jobs:
         target: [lint, test, test-newest, gpu-check, package-check]
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0 # pip cannot install from a shallow clone
       - uses: actions/setup-python@v5
         with:
           # The last one becomes python3.
