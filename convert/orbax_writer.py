@@ -1,16 +1,14 @@
 """Writes the converted folder's weights: one Orbax checkpoint per group of tensors."""
 
-import contextlib
-import logging
 import os
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from jaxllama.checkpoint import Checkpoint, LazyTensor, converted, packed
 from jaxllama.checkpoint.lazy import bits, row_blocks
+from jaxllama.checkpoint.orbax_quirks import quiet_orbax, system_errno
 
 from .sizes import in_groups, n_bytes
 
@@ -18,18 +16,7 @@ from .sizes import in_groups, n_bytes
 GROUP_BYTES = 2**28
 
 
-@contextlib.contextmanager
-def _quiet_orbax() -> Iterator[None]:
-    """Orbax warns of every feature that is turned off, and logs the traceback of what it raises."""
-    logger = logging.getLogger("absl")
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = disabled
-
-
-@_quiet_orbax()
+@quiet_orbax()
 def write_weights(checkpoint: Checkpoint, folder: Path, advance: Callable[[int], object]) -> None:
     import orbax.checkpoint as ocp
 
@@ -45,9 +32,8 @@ def write_weights(checkpoint: Checkpoint, folder: Path, advance: Callable[[int],
             try:
                 checkpointer.save(path, args=ocp.args.PyTreeSave(_read(group)))
             except ValueError as e:
-                # TensorStore reports a full disk, and any other fault of the system, this way.
-                if cause := re.search(r"os_error_code='(\d+)'", str(e)):
-                    raise OSError(int(cause[1]), os.strerror(int(cause[1])), str(folder)) from e
+                if (code := system_errno(e)) is not None:
+                    raise OSError(code, os.strerror(code), str(folder)) from e
                 raise
             advance(n_bytes(*group.values()))
 

@@ -99,3 +99,11 @@ def read_json(path: Path, error: type[Error] = Error) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise error(f"{path} must hold a JSON object. Mend it or download it again.")
     return value
+
+
+def parse_json_line(line: str, place: str, error: type[Error] = Error, **options: Any) -> Any:
+    try:
+        return json.loads(line, **options)
+    except (ValueError, RecursionError) as e:
+        cause = f"{e.msg} at column {e.colno}" if isinstance(e, json.JSONDecodeError) else e
+        raise error(f"{place}: not JSON ({cause}). Put one object on each line.") from None

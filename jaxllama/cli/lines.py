@@ -1,13 +1,12 @@
 """Reads the files that hold a record on each line, however an editor saved them."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxllama import hosts
 from jaxllama.errors import PromptError
-from jaxllama.files import read_text
+from jaxllama.files import parse_json_line, read_text
 
 
 def read_records(path: Path, noun: str, key: str) -> list[tuple[str, Any]]:
@@ -33,11 +32,7 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def _parse(line: str, place: str) -> Any:
-    try:
-        return json.loads(line, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as e:
-        cause = f"{e.msg} at column {e.colno}" if isinstance(e, json.JSONDecodeError) else e
-        raise PromptError(f"{place}: not JSON ({cause}). Put one object on each line.") from None
+    return parse_json_line(line, place, PromptError, object_pairs_hook=_without_repeats)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

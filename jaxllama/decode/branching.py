@@ -6,7 +6,6 @@ writes all their keys before any attends, so a piece can follow another in the s
 """
 
 import itertools
-import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxllama.decode.programs import Snapshot
+from jaxllama.decode.prompts import shared_length
 from jaxllama.decode.shapes import bucket
 from jaxllama.decode.traced import TracedHooks
 from jaxllama.model import Pool, Transformer, new_pool
@@ -34,7 +34,7 @@ class _Piece(NamedTuple):
 
 def saved_share(rows: list[list[int]]) -> float:
     """The part of the tokens that need not be computed."""
-    shared = sum(_common(a, b) for a, b in itertools.pairwise(sorted(map(tuple, rows))))
+    shared = sum(shared_length(a, b) for a, b in itertools.pairwise(sorted(map(tuple, rows))))
     return shared / max(1, sum(map(len, rows)))
 
 
@@ -77,7 +77,7 @@ def _passes(ordered: list[Tokens], n_pages: int) -> Iterator[list[_Piece]]:
     pages: list[int] = []
     free = iter(range(n_pages))
     for before, row in itertools.pairwise([(), *ordered]):
-        pages = pages[: _common(before, row)]
+        pages = pages[: shared_length(before, row)]
         while (start := len(pages)) < len(row):
             if len(pieces) == _PIECES:
                 yield pieces
@@ -86,10 +86,6 @@ def _passes(ordered: list[Tokens], n_pages: int) -> Iterator[list[_Piece]]:
             pieces.append(_Piece(row, start, pages))
     if pieces:
         yield pieces
-
-
-def _common(a: Tokens, b: Tokens) -> int:
-    return len(os.path.commonprefix([a, b]))  # noqa: RUF071
 
 
 def _forward(

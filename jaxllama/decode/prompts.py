@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import numbers
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -39,6 +40,11 @@ def as_batch(prompts: Any) -> tuple[list[Any], bool]:
     if items and (isinstance(items[0], numbers.Number) or getattr(items[0], "ndim", 1) == 0):
         return [items], True
     return items, False
+
+
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """How many tokens two rows have in common at their start."""
+    return len(os.path.commonprefix([a, b]))  # type: ignore[list-item]  # noqa: RUF071
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Whole prompts in one pass: hidden states, logits and log-probabilities."""
 
 import itertools
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from jaxtyping import Array
 
 from jaxllama.decode import branching
 from jaxllama.decode.programs import Snapshot
-from jaxllama.decode.prompts import PromptReader
+from jaxllama.decode.prompts import PromptReader, shared_length
 from jaxllama.decode.results import Score
 from jaxllama.decode.shapes import bucket
 from jaxllama.decode.traced import TracedHooks
@@ -80,7 +79,7 @@ def join(reader: PromptReader, prompt: Any, continuation: Any) -> tuple[list[int
         raise PromptError("Text cannot be tokenized together with ids. Give both in one form.")
     # A token that straddles the boundary belongs to the continuation.
     whole = reader.encode(text + continuation)
-    first = len(os.path.commonprefix([ids, whole]))  # noqa: RUF071
+    first = shared_length(ids, whole)
     return (whole, first) if first else ([reader.start_token(), *whole], 1)
 
 

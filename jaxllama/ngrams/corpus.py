@@ -1,7 +1,6 @@
 """Reads documents from .txt and .jsonl files and folders of them, gzipped or not."""
 
 import gzip
-import json
 import os
 import zlib
 from collections.abc import Iterable, Iterator
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxllama.errors import Error
-from jaxllama.files import NOT_TEXT, read_lines
+from jaxllama.files import NOT_TEXT, parse_json_line, read_lines
 
 _KINDS = ".txt, .jsonl, .txt.gz or .jsonl.gz"
 
@@ -48,11 +47,7 @@ def read_documents(path: Path) -> Iterator[str]:
 
 
 def _text_field(line: str, place: str) -> str:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as e:
-        cause = f"{e.msg} at column {e.colno}" if isinstance(e, json.JSONDecodeError) else e
-        raise Error(f"{place}: not JSON ({cause}). Put one object on each line.") from None
+    record = parse_json_line(line, place)
     text = record.get("text") if isinstance(record, dict) else None
     if not isinstance(text, str):
         raise Error(f'{place}: expected {{"text": "…"}}, got {line:.60}')

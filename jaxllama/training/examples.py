@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxllama.decode import scoring
-from jaxllama.decode.prompts import PromptReader, blaming
+from jaxllama.decode.prompts import PromptReader, blaming, shared_length
 from jaxllama.errors import PromptError
 from jaxllama.tokenizer import Message
 from jaxllama.tokenizer.chat import ROLES, check_messages, check_roles
@@ -142,7 +142,7 @@ def _reply(
                 "Write the call in its content."
             )
     prompt = encode(before)
-    first, end = _shared(prompt, ids), len(ids) - _shared(ids[::-1], changed[::-1])
+    first, end = shared_length(prompt, ids), len(ids) - shared_length(ids[::-1], changed[::-1])
     # The prompt's last token can join the reply's first.
     if first < len(prompt) - 1 or ids == changed:
         raise PromptError(
@@ -151,10 +151,6 @@ def _reply(
         )
     closing = [token in reader.eos_ids for token in ids[end : end + _CLOSING_TOKENS]]
     return ids[: end + closing.index(True) + 1 if any(closing) else end], first
-
-
-def _shared(a: list[int], b: list[int]) -> int:
-    return len(os.path.commonprefix([a, b]))  # noqa: RUF071
 
 
 def _is_turn(item: Any) -> bool:

@@ -7,7 +7,6 @@ checkpoints/STEP/        Orbax, with the arrays of `Saved`; only the newest is k
 
 import contextlib
 import json
-import logging
 import os
 import re
 import shutil
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxllama.checkpoint.orbax_quirks import quiet_orbax, system_errno
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.files import read_json, try_lock
 from jaxllama.training.peft_writer import PARTIAL_SUFFIX, write_whole
@@ -145,11 +145,9 @@ class RunFolder:
         try:
             yield
         except (OSError, ValueError) as e:
-            # TensorStore reports a full disk as a ValueError.
-            code = re.search(r"os_error_code='(\d+)'", str(e))
-            if not (code or isinstance(e, OSError)):
+            if (code := system_errno(e)) is None and not isinstance(e, OSError):
                 raise
-            cause = os.strerror(int(code[1])) if code else getattr(e, "strerror", None) or e
+            cause = (getattr(e, "strerror", None) or e) if code is None else os.strerror(code)
             raise SettingError(
                 f"Cannot write {self.path}: {cause}. Mend that and resume, or use another output."
             ) from None
@@ -159,11 +157,5 @@ class RunFolder:
 def _orbax() -> Iterator[Any]:
     import orbax.checkpoint as ocp
 
-    # Orbax warns of every feature that is turned off, and logs the traceback of what it raises.
-    logger = logging.getLogger("absl")
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)) as checkpointer:
-            yield checkpointer
-    finally:
-        logger.disabled = disabled
+    with quiet_orbax(), ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)) as opened:
+        yield opened

@@ -25,17 +25,6 @@ GREEDY = {"temperature": 0, "max_gen_len": 6, "ignore_eos": True}
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 
 
-@pytest.fixture(scope="module")
-def shared():
-    return load()
-
-
-@pytest.fixture
-def llm(shared):
-    shared.set_adapter(None)
-    return shared
-
-
 def assert_decodes(done, products, scale=lambda _: 2):
     logits = merged_logits(products, scale, ids=IDS + done.tokens)[len(IDS) - 1 : -1]
     assert done.tokens == logits.argmax(-1).tolist()

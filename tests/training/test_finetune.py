@@ -24,17 +24,6 @@ EXAMPLES = examples(10)
 
 
 @pytest.fixture(scope="module")
-def shared():
-    return load()
-
-
-@pytest.fixture
-def llm(shared):
-    shared.set_adapter(None)
-    return shared
-
-
-@pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     return folder, load().finetune(EXAMPLES, output=folder, **RUN)
