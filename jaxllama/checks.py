@@ -10,18 +10,56 @@ import numpy as np
 
 from jaxllama.errors import SettingError
 
+# What other libraries call our options. A likeness of spelling would lead to the wrong one.
+OTHER_NAMES = {
+    "max_tokens": "max_gen_len",
+    "max_new_tokens": "max_gen_len",
+    "max_completion_tokens": "max_gen_len",
+    "max_gen_length": "max_gen_len",
+    "max_gen_toks": "max_gen_len",
+    "n_predict": "max_gen_len",
+    "num_predict": "max_gen_len",
+    "max_len": "max_length",
+    "temp": "temperature",
+    "do_sample": "temperature",
+    "repeat_penalty": "repetition_penalty",
+    "stop_sequences": "stop",
+    "stop_strings": "stop",
+    "eos_token_id": "stop_token_ids",
+    "logits_processors": "logits_processor",
+}
+# Other libraries' options for which we have none.
+NOT_OFFERED = (
+    "tools",
+    "tool_choice",
+    "logit_bias",
+    "presence_penalty",
+    "frequency_penalty",
+    "min_tokens",
+    "min_new_tokens",
+    "min_length",
+    "response_format",
+    "num_beams",
+    "typical_p",
+    "no_repeat_ngram_size",
+    "length_penalty",
+)
+
 
 def no_such_option(name: Any, known: Sequence[str]) -> SettingError:
-    close = difflib.get_close_matches(str(name), known, 1)
+    if name in OTHER_NAMES or name in NOT_OFFERED:
+        close = [ours for ours in known if ours == OTHER_NAMES.get(name)]
+    else:
+        close = difflib.get_close_matches(str(name), known, 1)
     fix = f"Did you mean {close[0]}?" if close else f"Use {', '.join(known)}."
     return SettingError(f"There is no option {name!r}. {fix}")
 
 
-def checked_integer(name: str, value: Any, least: int) -> int:
+def checked_integer(name: str, value: Any, least: int, most: int = 2**64 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise SettingError(f"{name} must be a whole number, {least} or more, got {value!r}.")
-    if int(value) >= 2**64:
-        raise SettingError(f"{name} must be less than 2**64, got {value}.")
+    if int(value) > most:
+        raise SettingError(f"{name} is over its limit of {most:,}. Lower it.")
     return int(value)
 
 
