@@ -1,6 +1,7 @@
 """Asks for lines, and shows a stream as it comes."""
 
 import contextlib
+import re
 import signal
 import sys
 from collections.abc import Generator, Iterator
@@ -13,6 +14,16 @@ from jaxllama.parallel import hosts
 
 if TYPE_CHECKING:
     from jaxllama.engine.results import Chunk
+
+# All of C0, DEL and C1 but tabs and line ends. A carriage return alone would overwrite its line.
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+
+
+def shown(text: str) -> str:
+    """`text` for standard output. A terminal would obey control characters, so it gets escapes."""
+    if not sys.stdout.isatty():
+        return text
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def is_interactive() -> bool:
@@ -59,15 +70,17 @@ def show_stream(
     """Prints one prompt's text, after `lead` if a person is watching, and returns it."""
     shows_lead = lead and not as_ids and sys.stdout.isatty() and sys.stderr.isatty()
     pieces: list[str] = []
-    completion = None
+    completion, held = None, ""
     with contextlib.closing(stream):
         for chunk in stream:
             if shows_lead and not pieces:  # after any word of compiling
-                print(f"\x1b[2m{lead}\x1b[0m", end="", file=sys.stderr, flush=True)
+                print(f"\x1b[2m{shown(lead)}\x1b[0m", end="", file=sys.stderr, flush=True)
             pieces.append(" " * bool(pieces) + spell(chunk.tokens) if as_ids else chunk.text)
-            print(pieces[-1], end="", flush=True)
+            text = held + pieces[-1]
+            held = "\r" if text.endswith("\r") else ""  # the next chunk may make it a line end
+            print(shown(text.removesuffix(held)), end="", flush=True)
             completion = chunk.completion
-    print(flush=True)
+    print(shown(held), flush=True)
     if completion:
         timing = completion.timing
         ending = ", up to the limit" if completion.finish_reason == "length" else ""
