@@ -4,12 +4,9 @@ import sys
 
 from absl import flags
 
-from jaxllama.cli.running import run
+from jaxllama.cli.running import report_interruption, run
 from jaxllama.errors import SettingError
-from jaxllama.quantization.quantizer import QUANTIZATIONS
-
-from .casting import DTYPES
-from .conversion import FORMATS, convert
+from jaxllama.interrupts import uninterrupted
 
 USAGE = """Converts a Llama or OLMo checkpoint to an Orbax folder, or exports it for transformers.
 
@@ -17,10 +14,21 @@ USAGE = """Converts a Llama or OLMo checkpoint to an Orbax folder, or exports it
 
 
 def main(argv: list[str] | None = None) -> int:
-    return run(_convert, _define_flags(), sys.argv[1:] if argv is None else argv, USAGE)
+    try:
+        # Importing takes seconds, and NumPy would report a Ctrl-C as a broken installation.
+        with uninterrupted():
+            values = _define_flags()
+    except KeyboardInterrupt:
+        return report_interruption()
+    return run(_convert, values, sys.argv[1:] if argv is None else argv, USAGE)
 
 
 def _define_flags() -> flags.FlagValues:
+    from jaxllama.quantization.quantizer import QUANTIZATIONS
+
+    from .casting import DTYPES
+    from .conversion import FORMATS
+
     values = flags.FlagValues()
     for name, text in {
         "input": "A Meta, Hugging Face or converted folder, a hub id or a preset.",
@@ -43,6 +51,8 @@ def _define_flags() -> flags.FlagValues:
 
 
 def _convert(values: flags.FlagValues) -> None:
+    from .conversion import convert
+
     for name in ("input", "output"):
         if not values[name].value:
             raise SettingError(f"--{name} is missing. Pass --input=SOURCE --output=FOLDER.")

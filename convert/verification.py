@@ -1,18 +1,13 @@
 """Checks the input against Meta's checksums, and the output against the input."""
 
-import hashlib
-import re
 from pathlib import Path
 
-from jaxllama.checkpoint import Checkpoint, LazyTensor, open_tokenizer
+from jaxllama.checkpoint import Checkpoint, LazyTensor, checksums, open_tokenizer
 from jaxllama.checkpoint.formats import detection, meta, packed
 from jaxllama.checkpoint.lazy import identical
 from jaxllama.checkpoint.writing.hf_writer import differences
 from jaxllama.checkpoint.writing.sizes import n_bytes, progress_bar
 from jaxllama.errors import CheckpointError
-from jaxllama.files import read_text
-
-_CHECKSUM = re.compile(r"([0-9a-fA-F]{32})\s+\*?(?:\./)?([^/\0]+)")
 
 
 def check_checklist(folder: Path) -> None:
@@ -20,21 +15,14 @@ def check_checklist(folder: Path) -> None:
     checklist = folder / "checklist.chk"
     if not checklist.exists():
         return
-    sums = _read_checklist(checklist)
+    checks = list(checksums.from_checklist(checklist))
     for path in meta.shard_paths(folder):
-        if path not in sums:
+        if all(check.path != path for check in checks):
             raise CheckpointError(f"{checklist} does not list {path.name}. Download both again.")
-    with progress_bar("Checking", sum(path.stat().st_size for path in sums)) as bar:
-        for path, expected in sums.items():
-            digest = hashlib.md5(usedforsecurity=False)
-            with path.open("rb") as file:
-                while block := file.read(2**22):
-                    digest.update(block)
-                    bar.update(len(block))
-            if digest.hexdigest() != expected:
-                raise CheckpointError(
-                    f"{path} does not match its MD5 sum in checklist.chk. Download it again."
-                )
+    with progress_bar("Checking", sum(check.size for check in checks)) as bar:
+        for check in checks:
+            if fault := check.fault(bar.update):
+                raise CheckpointError(fault)
 
 
 def compare(source: Checkpoint, folder: Path) -> None:
@@ -55,21 +43,6 @@ def _arrays(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
     """With int4 codes unpacked, so that a fault in packing them shows too."""
     tensors = checkpoint.tensors.items()
     return {key: part for name, t in tensors for key, part in packed.parts(name, t).items()}
-
-
-def _read_checklist(checklist: Path) -> dict[Path, str]:
-    sums = {}
-    for number, line in enumerate(read_text(checklist, CheckpointError).splitlines(), 1):
-        if match := _CHECKSUM.fullmatch(line.strip()):
-            path = checklist.parent / match[2]
-            if not path.is_file():
-                raise CheckpointError(f"{path} is in checklist.chk but missing. Download it.")
-            sums[path] = match[1].lower()
-        elif line.strip():
-            raise CheckpointError(
-                f"{checklist}, line {number}: not an MD5 sum and a file's name. Download it again."
-            )
-    return sums
 
 
 def _mismatch(name: str) -> CheckpointError:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from jaxllama.errors import Error
+from jaxllama.interrupts import uninterrupted
 
 PathLike = str | os.PathLike[str]
 
@@ -123,6 +124,33 @@ def write_json(path: Path, value: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
+def append_whole(path: Path, text: str) -> None:
+    """Adds all of `text` to a file, or none of it."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(text)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.truncate(path, size)
+        raise
+
+
+@contextlib.contextmanager
+def made_folder(folder: Path) -> Iterator[None]:
+    """Makes a folder and its parents. If the block fails, those that it left empty go again."""
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        with uninterrupted():
+            for path in new:
+                with contextlib.suppress(OSError):
+                    path.rmdir()
+        raise
+
+
 @contextlib.contextmanager
 def written_whole(*targets: Path, suffix: str = PARTIAL_SUFFIX) -> Iterator[list[Path]]:
     """A path beside each target, at which the block writes a file or a folder.
@@ -134,8 +162,9 @@ def written_whole(*targets: Path, suffix: str = PARTIAL_SUFFIX) -> Iterator[list
         yield partials
         put_in_place(dict(zip(partials, targets, strict=True)))
     finally:
-        for partial in partials:
-            _remove(partial)
+        with uninterrupted():
+            for partial in partials:
+                _remove(partial)
 
 
 def put_in_place(targets: Mapping[Path, Path]) -> None:
@@ -145,11 +174,12 @@ def put_in_place(targets: Mapping[Path, Path]) -> None:
         for path in filter(Path.is_file, (finished, *finished.rglob("*"))):
             with path.open("rb") as file:
                 os.fsync(file.fileno())
-    for finished, target in targets.items():
-        if finished.is_dir() and target.is_dir():
-            _replace_folder(finished, target)
-        else:
-            finished.replace(target)
+    with uninterrupted():  # or some targets could be new and others old
+        for finished, target in targets.items():
+            if finished.is_dir() and target.is_dir():
+                _replace_folder(finished, target)
+            else:
+                finished.replace(target)
 
 
 def _replace_folder(finished: Path, target: Path) -> None:

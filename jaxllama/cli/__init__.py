@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from absl.flags import FlagValues
 
-from jaxllama.cli.running import report, report_version, run
+from jaxllama.cli.running import report, report_interruption, report_version, run
 
 COMMANDS = {
     "generate": "Continues a prompt, or a file of prompts.",
@@ -16,6 +16,7 @@ COMMANDS = {
     "bench": "Times prefill and decode.",
     "plan": "Lists the meshes on which a model fits.",
     "ngrams": "Builds an n-gram store for superposed decoding.",
+    "verify": "Compares a model's files with their stored checksums.",
     "info": "Shows versions, devices and the kernels in use.",
 }
 
@@ -32,8 +33,11 @@ def main(argv: list[str] | None = None) -> NoReturn:
     if name not in COMMANDS:
         report(f"Error: There is no command {name!r}. Use one of {', '.join(COMMANDS)}.")
         sys.exit(2)
-    command, flags = importlib.import_module(f"jaxllama.cli.{name}"), FlagValues()
-    command.define(flags)
+    try:
+        command, flags = importlib.import_module(f"jaxllama.cli.{name}"), FlagValues()
+        command.define(flags)
+    except KeyboardInterrupt:
+        sys.exit(report_interruption())
     model = " --model=SOURCE" if "model" in flags else ""
     usage = f"Usage: jaxllama {name}{model} [--flag=value ...]\n\n{COMMANDS[name]}"
     sys.exit(run(command.main, flags, arguments, usage))

@@ -24,6 +24,13 @@ def report_version() -> None:
     print(f"jaxllama {jaxllama.__version__}")
 
 
+def report_interruption() -> int:
+    """Gives the status to exit with."""
+    # A terminal has just shown ^C, and has not ended that line.
+    report("\nInterrupted." if sys.stderr.isatty() else "Interrupted.")
+    return 130
+
+
 def keep_output_to_first_process() -> None:
     """Python's own streams are replaced, because Gloo writes its greetings to descriptor 1."""
     sys.stdout.flush()
@@ -76,8 +83,7 @@ def run(
             return _fail(f"Error: Lost contact with another process. See its log. ({cause})", 1)
         return _fail(traceback.format_exc(), 1)
     except KeyboardInterrupt:
-        report("\nInterrupted.")
-        return 130
+        return report_interruption()
     return 0
 
 

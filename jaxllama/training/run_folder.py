@@ -2,7 +2,7 @@
 
 log.jsonl
 checkpoints/run.json     format_version, and all that decides the result
-checkpoints/STEP/        Orbax, with the arrays of `Saved`; only the newest is kept
+checkpoints/STEP/        Orbax, with the arrays of `Saved` and a manifest; only the newest is kept
 checkpoints/run.lock     only while a run lasts, or after it was killed
 """
 
@@ -17,11 +17,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxllama.checkpoint.writing.orbax_quirks import quiet_orbax, system_errno
+from jaxllama.checkpoint import checksums
+from jaxllama.checkpoint.formats import manifest
+from jaxllama.checkpoint.writing.orbax_quirks import restore_arrays, save_arrays
 from jaxllama.errors import CheckpointError, SettingError
-from jaxllama.files import PARTIAL_SUFFIX, locked, read_json, write_json, written_whole
+from jaxllama.files import (
+    PARTIAL_SUFFIX,
+    append_whole,
+    locked,
+    made_folder,
+    read_json,
+    write_json,
+    written_whole,
+)
+from jaxllama.interrupts import uninterrupted
 
 FORMAT_VERSION = 1
+_UNFINISHED = r"\d+\.partial.*"  # Orbax works under a longer name of its own
 
 
 class Saved(NamedTuple):
@@ -78,9 +90,11 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self, identity: dict[str, Any]) -> Iterator[None]:
         """Keeps other runs out."""
-        with self._writing():
-            self._checkpoints.mkdir(parents=True, exist_ok=True)
-        with locked(self._lock, SettingError(f"Another run is writing {self.path}. Wait for it.")):
+        busy = SettingError(f"Another run is writing {self.path}. Wait for it.")
+        with contextlib.ExitStack() as stack:
+            with self._writing():
+                stack.enter_context(made_folder(self._checkpoints))
+            stack.enter_context(locked(self._lock, busy))
             self.check(identity)
             if not self._run.exists():
                 with self._writing(), written_whole(self._run) as (partial,):
@@ -94,8 +108,10 @@ class RunFolder:
         if steps:
             path = self._checkpoints / str(max(steps))
             try:
-                with _orbax() as checkpointer:
-                    saved = Saved(**checkpointer.restore(path.absolute()))
+                for check in checksums.from_manifest(path):
+                    if check.fault(lambda _: None):
+                        raise ValueError(f"{check.path.relative_to(path)} is lost or changed")
+                saved = Saved(**restore_arrays(path))
                 if {len(x) for x in saved[:3]} != {size} or len(saved.losses) != max(steps):
                     raise ValueError("it has the wrong size")
             except Exception as e:  # Orbax and TensorStore raise many types
@@ -111,18 +127,23 @@ class RunFolder:
                 partial.write_bytes(b"".join(kept))
         return saved
 
+    @uninterrupted()
     def save(self, saved: Saved) -> None:
         path = self._checkpoints / str(len(saved.losses))
         if path.exists():
             return
-        self._clear(r"\d+\.partial.*")
-        with self._writing(), written_whole(path) as (partial,), _orbax() as checkpointer:
-            checkpointer.save(partial.absolute(), saved._asdict())
+        self._clear(_UNFINISHED)
+        try:
+            with self._writing(), written_whole(path) as (partial,):
+                save_arrays(partial, saved._asdict(), compress=True)
+                manifest.write(partial)
+        finally:
+            self._clear(_UNFINISHED)
         self._clear(rf"(?!{path.name}$)\d+")
 
     def log(self, step: int, **values: float) -> None:
-        with self._writing(), self._log.open("a") as file:
-            file.write(json.dumps({"step": step, **values}) + "\n")
+        with self._writing():
+            append_whole(self._log, json.dumps({"step": step, **values}) + "\n")
 
     def _clear(self, pattern: str) -> None:
         for path in list(self._checkpoints.iterdir()):
@@ -133,18 +154,8 @@ class RunFolder:
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as e:
-            if (code := system_errno(e)) is None and not isinstance(e, OSError):
-                raise
-            cause = (getattr(e, "strerror", None) or e) if code is None else os.strerror(code)
+        except OSError as e:
             raise SettingError(
-                f"Cannot write {self.path}: {cause}. Mend that and resume, or use another output."
+                f"Cannot write {self.path}: {e.strerror or e}. "
+                "Mend that and resume, or use another output."
             ) from None
-
-
-@contextlib.contextmanager
-def _orbax() -> Iterator[Any]:
-    import orbax.checkpoint as ocp
-
-    with quiet_orbax(), ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)) as opened:
-        yield opened

@@ -250,7 +250,7 @@ def test_a_write_that_fails_midway_names_the_cause(tmp_path):
     limited = ["sh", "-c", 'ulimit -f 40 && exec "$@"', "sh", sys.executable, "-B", "-m", "convert"]
     command = [*limited, "--input", TINY, "--output", tmp_path / "out"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    # TensorStore's other writes, still under way, may print complaints of their own.
-    assert "Error: [Errno 27] File too large" in done.stderr
+    (line,) = [line for line in done.stderr.splitlines() if line.strip() and "%|" not in line]
+    assert line.startswith(f"Error: Cannot write {tmp_path / 'out'}: File too large. Free some")
     assert done.returncode == 1
     assert not any(tmp_path.iterdir())

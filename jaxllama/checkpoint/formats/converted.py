@@ -6,6 +6,7 @@ Mapping those files reads any block alone, and spares the seconds that importing
 
 import dataclasses
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,17 @@ import ml_dtypes
 import numpy as np
 
 from jaxllama.checkpoint.base import Checkpoint
-from jaxllama.checkpoint.formats import matching, packed
+from jaxllama.checkpoint.formats import manifest, matching, packed
 from jaxllama.checkpoint.formats.config_file import read_config_file
 from jaxllama.config import ModelConfig, RopeScaling
 from jaxllama.errors import CheckpointError
 
 FORMAT_VERSION = 1
 WEIGHTS = "weights"
-MANIFEST = "jaxllama_manifest.json"
-_ADVICE = "Copy the folder again, or convert the model again."
+MANIFEST = manifest.NAME
+# Hashing takes up to a sixth as long as placing the same bytes, and each of several hosts would
+# read what only the others need. This much stays under a tenth of a load.
+WHOLE_CHECK_BYTES = 300 * 10**6
 _DTYPES: dict[str, np.dtype] = {n: np.dtype(n) for n in ("<f2", "<f4", "<f8", "|i1", "|u1", "<i4")}
 _DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
 
@@ -33,13 +36,13 @@ class _StoredTensor:
         with read_config_file(folder / ".zarray") as array:
             shape = array.values.get("shape")
             if not isinstance(shape, list) or any(type(n) is not int for n in shape):
-                raise CheckpointError(f"shape is malformed. {_ADVICE}")
+                raise CheckpointError(f"shape is malformed. {manifest.ADVICE}")
             array.require("chunks", shape)
             array.require("order", "C")
             array.require("compressor", None)
             array.require("filters", None)
             if (dtype := str(array.values.get("dtype"))) not in _DTYPES:
-                raise CheckpointError(f"dtype is malformed. {_ADVICE}")
+                raise CheckpointError(f"dtype is malformed. {manifest.ADVICE}")
         self.shape: tuple[int, ...] = tuple(shape)
         self.dtype = _DTYPES[dtype]
         self._path = folder / ".".join("0" * len(shape))
@@ -71,43 +74,58 @@ def read_config(folder: Path) -> ModelConfig:
                 fields["rope_scaling"] = RopeScaling(**model.section("rope_scaling").values)
             return ModelConfig(**fields)
         except TypeError as e:  # an unknown or missing field
-            raise CheckpointError(f"{e}. {_ADVICE}") from None
+            raise CheckpointError(f"{e}. {manifest.ADVICE}") from None
 
 
 def open_folder(folder: Path) -> Checkpoint:
     config = read_config(folder)
     _check_present(folder / MANIFEST)
-    files = [folder / name for name in listed_files(folder)]
+    listing = manifest.read(folder)
+    files = [folder / name for name in listing.files]
     for path in files:
         _check_present(path)
     arrays = [path.parent for path in files if path.name == ".zarray"]
+    stored = {path.name: _StoredTensor(path) for path in arrays}
+    _check_quickly(folder, listing)
     shapes = config.tensor_shapes()
-    tensors = packed.unflatten(folder, {path.name: _StoredTensor(path) for path in arrays}, shapes)
+    tensors = packed.unflatten(folder, stored, shapes)
     matching.check_tensors(folder, tensors, shapes)
     return Checkpoint(config, {name: tensors[name] for name in shapes}, folder)
 
 
 def listed_files(folder: Path) -> list[str]:
     """The files that the converter wrote, by their paths within the folder."""
-    with read_config_file(folder / MANIFEST) as manifest:
-        names = manifest.values.get("files")
-        if not isinstance(names, list) or not all(_is_inside(name) for name in names):
-            raise CheckpointError(f"files must list paths within the folder. {_ADVICE}")
-    return names
+    return manifest.read(folder).files
 
 
-def _is_inside(name: object) -> bool:
-    return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
+def _check_quickly(folder: Path, listing: manifest.Manifest) -> None:
+    """Checks files whole, from the smallest up, and a sample of each that is past the limit."""
+    names = [name for name in listing.checksums if name != manifest.TEMPLATE]
+    sizes = {name: (folder / name).stat().st_size for name in names}
+    total = 0
+    for name in sorted(names, key=sizes.__getitem__):
+        path = folder / name
+        total += sizes[name]
+        if total > WHOLE_CHECK_BYTES and name in listing.samples:
+            intact = manifest.sample(path) == listing.samples[name]
+        else:
+            intact = manifest.checksum(path) == listing.checksums[name]
+        if intact:
+            continue
+        if name not in manifest.SETTINGS:
+            raise CheckpointError(manifest.mismatch(path))
+        warnings.warn(manifest.mismatch(path), stacklevel=1)
 
 
 def _check_present(path: Path) -> None:
     if not path.is_file():
-        raise CheckpointError(f"{path} is missing. {_ADVICE}")
+        raise CheckpointError(f"{path} is missing. {manifest.ADVICE}")
 
 
 def _check_size(path: Path, size: int) -> None:
     _check_present(path)
     if (found := path.stat().st_size) != size:
         raise CheckpointError(
-            f"{path} is truncated or damaged: it has {found:,} bytes, not {size:,}. {_ADVICE}"
+            f"{path} is truncated or damaged: it has {found:,} bytes, not {size:,}. "
+            f"{manifest.ADVICE}"
         )

@@ -1,18 +1,21 @@
 """Makes the output folder appear whole or not at all, and never at the cost of other files."""
 
 import contextlib
+import errno
 import os
 import shutil
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from jaxllama.checkpoint.formats import converted
+from jaxllama.checkpoint.formats import manifest
 from jaxllama.checkpoint.sources import UNFINISHED_SUFFIX
+from jaxllama.checkpoint.writing.sizes import progress_bar
 from jaxllama.errors import CheckpointError, SettingError
-from jaxllama.files import locked, put_in_place, write_json
+from jaxllama.files import locked, made_folder, put_in_place
+from jaxllama.interrupts import uninterrupted
 
-_MOST_CLEARINGS, _SETTLING_S = 10, 1
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ROOM_ADVICE = "Free some space, or choose an --output on another disk."
 _ROOM_FOR_SMALL_FILES = 2**25
 
 
@@ -49,9 +52,8 @@ def staged(output: Path, size: int, overwrite: bool) -> Iterator[Path]:
     # The names are fixed, so that the next run clears what a killed one left.
     workspace = output.with_name(output.name + UNFINISHED_SUFFIX)
     new = workspace / f"new{UNFINISHED_SUFFIX}"
-    workspace.mkdir(parents=True, exist_ok=True)
     busy = SettingError(f"Another conversion is writing {output}. Wait for it.")
-    with locked(workspace / "lock", busy):
+    with _naming_a_full_disk(output), made_folder(workspace), locked(workspace / "lock", busy):
         try:
             for leftover in workspace.glob(f"*{UNFINISHED_SUFFIX}"):
                 shutil.rmtree(leftover, ignore_errors=True)
@@ -60,34 +62,35 @@ def staged(output: Path, size: int, overwrite: bool) -> Iterator[Path]:
             yield new
             check_output(output, overwrite)  # again, since the conversion may have taken hours
             put_in_place({new: output})
-        except OSError:
-            # When one write fails, TensorStore's others go on and make their folders again.
-            for _ in range(_MOST_CLEARINGS):
-                shutil.rmtree(new, ignore_errors=True)
-                time.sleep(_SETTLING_S)
-                if not new.exists():
-                    break
-            raise
         finally:
-            shutil.rmtree(workspace, ignore_errors=True)
+            with uninterrupted():
+                shutil.rmtree(workspace, ignore_errors=True)
 
 
 def write_manifest(folder: Path) -> None:
-    """Lists the files, so that a reader notices a loss and --overwrite a file of the user's."""
-    write_json(folder / converted.MANIFEST, {"files": _files(folder)})
+    """By which a reader notices loss or damage, and --overwrite a file of the user's."""
+    size = sum((folder / name).stat().st_size for name in manifest.files_in(folder))
+    with progress_bar("Taking checksums", size) as bar:
+        manifest.write(folder, bar.update)
+
+
+@contextlib.contextmanager
+def _naming_a_full_disk(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as e:
+        if e.errno not in _NO_ROOM:
+            raise
+        raise SettingError(f"Cannot write {output}: {e.strerror}. {_ROOM_ADVICE}") from None
 
 
 def _foreign_files(output: Path) -> list[str]:
     try:
-        ours = {converted.MANIFEST, *converted.listed_files(output)}
+        ours = {manifest.NAME, *manifest.read(output).files}
     except CheckpointError:
         return sorted(path.name for path in output.iterdir())
-    return [name for name in _files(output) if name not in ours and Path(name).name != ".DS_Store"]
-
-
-def _files(folder: Path) -> list[str]:
-    paths = (path for path in folder.rglob("*") if not path.is_dir())
-    return sorted(path.relative_to(folder).as_posix() for path in paths)
+    names = manifest.files_in(output)
+    return [name for name in names if name not in ours and Path(name).name != ".DS_Store"]
 
 
 def _check_space(output: Path, needed: int) -> None:
@@ -95,5 +98,5 @@ def _check_space(output: Path, needed: int) -> None:
     if free < needed:
         raise SettingError(
             f"{output} needs {needed / 1e9:.2f} GB, and its disk has {free / 1e9:.2f} GB free. "
-            "Free some space, or choose an --output on another disk."
+            f"{_ROOM_ADVICE}"
         )

@@ -13,6 +13,7 @@ from jaxllama.checkpoint.formats.matching import stored_name
 from jaxllama.checkpoint.formats.safetensors_file import DTYPES
 from jaxllama.checkpoint.lazy import bits, row_blocks
 from jaxllama.checkpoint.writing.sizes import in_groups, n_bytes
+from jaxllama.checkpoint.writing.source import check_source
 from jaxllama.config import ModelConfig, RopeScaling
 from jaxllama.errors import SettingError
 from jaxllama.files import write_json
@@ -73,6 +74,7 @@ def differences(config: ModelConfig, exported: ModelConfig) -> list[str]:
 
 
 def write_weights(checkpoint: Checkpoint, folder: Path, advance: Callable[[int], object]) -> None:
+    check_source(checkpoint.folder)
     tensors = {
         stored_name(n, huggingface.MODULES): checkpoint.floats(n) for n in checkpoint.tensors
     }

@@ -1,0 +1,141 @@
+"""Compares a folder's files with every checksum that is stored for them."""
+
+import dataclasses
+import functools
+import hashlib
+import re
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from jaxllama.checkpoint.formats import manifest
+from jaxllama.checkpoint.formats.manifest import Advance
+from jaxllama.errors import CheckpointError
+from jaxllama.files import read_text
+
+_CHECKLIST_LINE = re.compile(r"([0-9a-fA-F]{32})\s+\*?(?:\./)?([^/\0]+)")
+_HUB_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_DOWNLOAD = "Download it again."
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """What is known of one file."""
+
+    path: Path
+    matches: Callable[[Advance], bool] | None  # None for a file that is only listed
+    mismatch: str  # what to say if it does not
+    advice: str  # if it is missing
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size if self.matches and self.path.is_file() else 0
+
+    def fault(self, advance: Advance) -> str | None:
+        try:
+            if not self.path.is_file():
+                return f"{self.path} is missing. {self.advice}"
+            return self.mismatch if self.matches and not self.matches(advance) else None
+        except OSError as e:
+            return f"Cannot read {self.path}: {e.strerror}. {self.advice}"
+
+
+def stored_checks(folder: Path) -> list[Check]:
+    """One for each file that has a record. Of several, the one that is quickest to compare."""
+    checks: dict[Path, Check] = {}
+    for find in (from_manifest, _from_meta, _from_hub, _from_archives):
+        for check in find(folder):
+            if check.path not in checks or not checks[check.path].matches:
+                checks[check.path] = check
+    return list(checks.values())
+
+
+def from_manifest(folder: Path) -> Iterator[Check]:
+    if not (folder / manifest.NAME).exists():
+        return
+    stored = manifest.read(folder)
+
+    def matches(name: str, advance: Advance) -> bool:
+        # The sample too, since `load` would refuse the file if that record were damaged.
+        if name in stored.samples and manifest.sample(folder / name) != stored.samples[name]:
+            return False
+        return manifest.checksum(folder / name, advance) == stored.checksums[name]
+
+    for name in stored.files:
+        test = functools.partial(matches, name) if name in stored.checksums else None
+        yield Check(folder / name, test, manifest.mismatch(folder / name), manifest.ADVICE)
+
+
+def _from_meta(folder: Path) -> Iterator[Check]:
+    """Llama 2's tokenizer lies in the parent, with a list of its own."""
+    beside_tokenizer = folder
+    if (folder / "checklist.chk").exists() and not (folder / "tokenizer.model").exists():
+        beside_tokenizer = folder.absolute().parent
+    for checklist in (folder / "checklist.chk", beside_tokenizer / "tokenizer_checklist.chk"):
+        if checklist.exists():
+            yield from from_checklist(checklist)
+
+
+def from_checklist(checklist: Path) -> Iterator[Check]:
+    """Meta's MD5 sums."""
+    for number, line in enumerate(read_text(checklist, CheckpointError).splitlines(), 1):
+        if match := _CHECKLIST_LINE.fullmatch(line.strip()):
+            path = checklist.parent / match[2]
+            matches = functools.partial(_has_digest, path, "md5", b"", match[1].lower())
+            mismatch = f"{path} does not match its MD5 sum in {checklist.name}. {_DOWNLOAD}"
+            yield Check(path, matches, mismatch, _DOWNLOAD)
+        elif line.strip():
+            raise CheckpointError(
+                f"{checklist}, line {number}: not an MD5 sum and a file's name. {_DOWNLOAD}"
+            )
+
+
+def _from_hub(folder: Path) -> Iterator[Check]:
+    """In the hub's cache, a file is a link to a blob that is named by its hash."""
+    for link in sorted(filter(Path.is_symlink, folder.iterdir())):
+        blob = link.parent / link.readlink()
+        if blob.parent.name == "blobs" and _HUB_HASH.fullmatch(blob.name):
+            matches = functools.partial(_has_hub_hash, link, blob.name)
+            # Otherwise the next download would only link to the same blob.
+            advice = f"Delete {blob.resolve()}, and download the model again."
+            mismatch = f"{link} is damaged: it does not match the hub's checksum. {advice}"
+            yield Check(link, matches, mismatch, _DOWNLOAD)
+
+
+def _has_hub_hash(path: Path, expected: str, advance: Advance) -> bool:
+    """Git LFS names a large file by its SHA-256. Git names a small one as one of its objects."""
+    if len(expected) == 64:
+        return _has_digest(path, "sha256", b"", expected, advance)
+    return _has_digest(path, "sha1", b"blob %d\0" % path.stat().st_size, expected, advance)
+
+
+def _has_digest(path: Path, algorithm: str, prefix: bytes, expected: str, advance: Advance) -> bool:
+    digest = hashlib.new(algorithm, prefix, usedforsecurity=False)
+    manifest.feed(digest.update, path, advance)
+    return digest.hexdigest() == expected
+
+
+def _from_archives(folder: Path) -> Iterator[Check]:
+    """`torch.save` writes a zip archive, with a CRC for each tensor unless it is told not to."""
+    for path in sorted(folder.iterdir()):
+        if path.suffix in (".pth", ".bin") and _has_crcs(path):
+            mismatch = f"{path} is damaged: it does not match the CRCs inside it. {_DOWNLOAD}"
+            yield Check(path, functools.partial(_matches_crcs, path), mismatch, _DOWNLOAD)
+
+
+def _has_crcs(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(entry.CRC for entry in archive.infolist())
+    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
+        return False  # torch's older format, or a file that its reader will refuse
+
+
+def _matches_crcs(path: Path, advance: Advance) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (EOFError, RuntimeError, ValueError):  # what a damaged header can ask for
+        return False
+    finally:
+        advance(path.stat().st_size)

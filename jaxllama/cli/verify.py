@@ -1,0 +1,74 @@
+"""`jaxllama verify`: compares a model's files with the checksums that are stored for them."""
+
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from absl.flags import FlagValues
+
+from jaxllama.cli.shared_flags import Definer
+from jaxllama.errors import CheckpointError, SettingError
+from jaxllama.files import as_path
+
+UNCHECKED_STATUS = 3  # apart from damage (1), so that a script can accept it
+_WEIGHT_SUFFIXES = (".safetensors", ".pth", ".bin")
+
+
+def define(flags: FlagValues) -> None:
+    add = Definer(flags)
+    add.string("model", None, "A Meta, Hugging Face or converted folder, a hub id, or a preset.")
+    add.string("revision", None, "A hub model's branch, tag or commit.")
+    add.string("cache_dir", None, "Where hub files are kept.")
+
+
+def main(flags: FlagValues) -> None:
+    from jaxllama.checkpoint import checksums, open_checkpoint
+    from jaxllama.checkpoint.writing.sizes import progress_bar
+
+    folder = _find_folder(flags)
+    checks = checksums.stored_checks(folder)
+    with progress_bar("Checking", sum(check.size for check in checks)) as bar:
+        faults = [fault for check in checks if (fault := check.fault(bar.update))]
+    if faults:
+        print(*faults, sep="\n")
+        raise CheckpointError(f"{len(faults)} of {len(checks)} files in {folder} failed the check.")
+    # Some losses only the reader notices: a shard that no checksum lists, or a file cut short.
+    open_checkpoint(folder)
+
+    checked = {check.path for check in checks if check.matches}
+    if not checked:
+        _stop_unverified(f"{folder} has no checksums")
+    present = {*(check.path for check in checks), *filter(Path.is_file, folder.iterdir())}
+    unchecked = [path for path in sorted(present - checked) if not _is_record(path)]
+    for path in unchecked:
+        print(f"{path} has no checksum.")
+    if any(path.suffix in _WEIGHT_SUFFIXES or path.parent != folder for path in unchecked):
+        _stop_unverified(f"Some weights in {folder} have no checksum")
+    print(f"Verified {folder}: every checksum matches ({len(checked)} in all).")
+
+
+def _find_folder(flags: FlagValues) -> Path:
+    from jaxllama.checkpoint import locate
+    from jaxllama.checkpoint.formats import manifest
+
+    if not flags.model:
+        raise SettingError("--model is required: the folder to check.")
+    # `locate` would stop at a lost config, before the other files are checked.
+    folder = as_path(flags.model)
+    if not flags.revision and any((folder / n).exists() for n in (manifest.NAME, "checklist.chk")):
+        return folder
+    return locate(flags.model, revision=flags.revision, cache_dir=flags.cache_dir)
+
+
+def _is_record(path: Path) -> bool:
+    from jaxllama.checkpoint.formats import manifest
+
+    return path.name == manifest.NAME or path.suffix == ".chk" or path.name.startswith(".")
+
+
+def _stop_unverified(reason: str) -> NoReturn:
+    print(
+        f"{reason}, so damage could go unnoticed. Only the tensors' names and sizes were checked. "
+        "Convert the original to get a folder with checksums."
+    )
+    sys.exit(UNCHECKED_STATUS)
