@@ -1,0 +1,205 @@
+"""Ctrl-C and a full disk, for real: one line, nothing half-written and nothing earlier lost."""
+
+import contextlib
+import os
+import resource
+import shutil
+import signal
+import warnings
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from jax.experimental.compilation_cache import compilation_cache
+from support import ROOT, TINY
+
+from convert.cli import main as convert_command
+from jaxllama.checkpoint.writing.orbax_quirks import save_arrays
+from jaxllama.errors import Error
+from jaxllama.files import written_whole
+from jaxllama.parallel.compilation_cache import use_compilation_cache
+from jaxllama.training.run_folder import RunFolder, Saved
+
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+
+
+@pytest.fixture
+def ctrl_c():
+    """Presses it. A job in the background would otherwise ignore it."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: os.kill(os.getpid(), signal.SIGINT)
+    assert signal.signal(signal.SIGINT, usual) is signal.default_int_handler
+
+
+@pytest.fixture
+def ctrl_c_inside_orbax(ctrl_c, monkeypatch):
+    serialize = ocp.type_handlers.NumpyHandler.serialize
+
+    async def serialize_and_press(*arguments, **options):
+        writes = await serialize(*arguments, **options)
+        ctrl_c()
+        return writes
+
+    monkeypatch.setattr(ocp.type_handlers.NumpyHandler, "serialize", serialize_and_press)
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def messages(capsys):
+    lines = capsys.readouterr().err.splitlines()
+    return [line for line in lines if line.strip() and "%|" not in line]
+
+
+def saved(step, size=4096):
+    vectors = np.random.default_rng(step).normal(size=(3, size)).astype(np.float32)
+    return Saved(*vectors, np.ones(step), np.zeros((1, 2)))
+
+
+@pytest.mark.usefixtures("ctrl_c_inside_orbax")
+def test_ctrl_c_during_a_conversion(tmp_path, capsys, monkeypatch, ctrl_c):
+    def press_again(*arguments, remove=shutil.rmtree, **options):
+        ctrl_c()
+        remove(*arguments, **options)
+
+    earlier = shutil.copytree(ROOT / "tests/data/converted-v1", tmp_path / "earlier")
+    before = contents(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", press_again)
+        for output in (earlier, tmp_path / "new" / "parent" / "out"):
+            assert convert_command([f"--input={TINY}", f"--output={output}", "--overwrite"]) == 130
+            assert messages(capsys) == ["Interrupted."]
+            assert contents(tmp_path) == before
+
+
+@pytest.mark.usefixtures("ctrl_c_inside_orbax")
+def test_ctrl_c_waits_until_orbax_has_stopped_writing(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        save_arrays(tmp_path / "out", {"a": np.arange(3, dtype=np.uint8)}, compress=False)
+    assert (tmp_path / "out" / "a" / "0").read_bytes() == b"\0\1\2"
+
+
+def test_ctrl_c_cannot_part_files_that_belong_together(tmp_path, monkeypatch, ctrl_c):
+    def replace_and_press(path, target):
+        path.rename(target)
+        ctrl_c()
+
+    monkeypatch.setattr(Path, "replace", replace_and_press)
+    targets = [tmp_path / "weights", tmp_path / "config"]
+    with pytest.raises(KeyboardInterrupt), written_whole(*targets) as partials:
+        for partial in partials:
+            partial.write_text("new")
+    assert contents(tmp_path) == dict.fromkeys(targets, b"new")
+
+
+@pytest.mark.parametrize("to", ["orbax", "hf"])
+@pytest.mark.parametrize("limit", [100, 50_000], ids=["at the tokenizer", "at the weights"])
+def test_a_full_disk_during_a_conversion(limit, to, tmp_path, capsys):
+    output = shutil.copytree(ROOT / "tests/data/converted-v1", tmp_path / "out")
+    before = contents(tmp_path)
+    with files_limited_to(limit):
+        status = convert_command(
+            [f"--input={TINY}", f"--output={output}", f"--to={to}", "--overwrite"]
+        )
+    (line,) = messages(capsys)
+    assert status == 1
+    assert line.startswith(f"Error: Cannot write {output}: File too large. Free some space")
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("limit", [100, 5000], ids=["at the metadata", "at the arrays"])
+def test_a_full_disk_keeps_a_runs_last_checkpoint(limit, tmp_path):
+    run = RunFolder(tmp_path, resume=True)
+    with run.claimed({}):
+        run.save(saved(1))
+        before = contents(tmp_path)
+        with pytest.raises(Error, match=r"File too large.*resume"), files_limited_to(limit):
+            run.save(saved(2))
+        assert contents(tmp_path) == before
+        np.testing.assert_equal(run.restore(4096), saved(1))
+
+
+def test_a_full_disk_leaves_no_half_of_a_line_in_the_log(tmp_path):
+    run = RunFolder(tmp_path, resume=True)
+    run.log(1, loss=2.0)
+    with pytest.raises(Error, match="File too large"), files_limited_to(30):
+        run.log(2, loss=1.0)
+    assert (tmp_path / "log.jsonl").read_text() == '{"step": 1, "loss": 2.0}\n'
+
+
+def test_a_run_that_cannot_begin_leaves_no_folder(tmp_path):
+    run = RunFolder(tmp_path / "run", resume=False)
+    with pytest.raises(Error, match="File too large"), files_limited_to(5), run.claimed({}):
+        pass
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("ctrl_c_inside_orbax")
+def test_ctrl_c_lets_a_runs_checkpoint_finish(tmp_path):
+    run = RunFolder(tmp_path, resume=True)
+    with pytest.raises(KeyboardInterrupt), run.claimed({}):
+        run.save(saved(2))
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["2", "run.json"]
+    np.testing.assert_equal(run.restore(4096), saved(2))
+
+
+def test_a_flipped_bit_in_a_runs_checkpoint_is_not_resumed(tmp_path):
+    run = RunFolder(tmp_path, resume=True)
+    with run.claimed({}):
+        run.save(saved(2))
+    path = tmp_path / "checkpoints" / "2" / "means" / "0"
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(Error, match=r"2 is damaged \(means/0"):
+        run.restore(4096)
+
+
+@pytest.fixture
+def cache(tmp_path):
+    usual = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    compilation_cache.reset_cache()
+    use_compilation_cache()
+    yield tmp_path
+    jax.config.update("jax_compilation_cache_dir", usual)
+    compilation_cache.reset_cache()
+
+
+def run_a_program():
+    """As a new process would: the function is new, so only the disk can spare the compile."""
+    with warnings.catch_warnings(action="error"):
+        assert jax.jit(lambda x: 3 * x)(np.float32(2)) == 6
+
+
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_compiled_program_that_was_cut_short_is_stored_again(kept, cache):
+    run_a_program()
+    (entry,) = cache.glob("*lambda*-cache")
+    cut = int(kept * entry.stat().st_size)
+    os.truncate(entry, cut)
+    run_a_program()
+    assert entry.stat().st_size > cut
+
+    os.utime(entry, (0, 0))
+    run_a_program()
+    assert entry.stat().st_mtime == 0  # read, and not made a third time
+
+
+def test_a_full_disk_leaves_no_part_of_a_compiled_program(cache):
+    with files_limited_to(100):
+        run_a_program()
+    assert not list(cache.glob("*-cache"))
