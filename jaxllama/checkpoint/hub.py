@@ -10,8 +10,16 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from jaxllama.checkpoint.formats import converted, detection, huggingface, meta
+from jaxllama.checkpoint.formats import (
+    converted,
+    detection,
+    huggingface,
+    meta,
+    side_config,
+    weight_files,
+)
 from jaxllama.errors import CheckpointError, Error
+from jaxllama.tokenizer.settings import SETTINGS_FILE, TEMPLATE_FILE
 
 _SMALL_FILES = (
     *detection.CONFIG_FILES,
@@ -21,26 +29,23 @@ _SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    TEMPLATE_FILE,
+    SETTINGS_FILE,
+    *side_config.FILES,
 )
 _SECONDS_BEFORE_USING_CACHE = 5
 _SECONDS_BEFORE_GIVING_UP = 60
 
 
 def fetch(repo: str, revision: str | None, cache_dir: Path | None, weights: bool) -> Path:
-    """The repository's folder in the cache."""
+    """The folder in the cache of one commit: the one that `revision` names as the call begins."""
 
-    def cached(name: str) -> Path | None:
-        path = huggingface_hub.try_to_load_from_cache(repo, name, cache_dir, revision)
+    def cached(name: str, at: str | None = revision) -> Path | None:
+        path = huggingface_hub.try_to_load_from_cache(repo, name, cache_dir, at)
         return Path(path) if isinstance(path, str) else None
 
-    def download(name: str) -> Path:
-        path = cached(name)
-        if path and path.parents[name.count("/")].name == info.sha:
-            return path
-        return Path(
-            huggingface_hub.hf_hub_download(repo, name, revision=revision, cache_dir=cache_dir)
-        )
+    def download(name: str, at: str | None) -> Path:
+        return Path(huggingface_hub.hf_hub_download(repo, name, revision=at, cache_dir=cache_dir))
 
     # Network faults come as the exceptions of whichever HTTP library the hub client is built on.
     try:
@@ -49,24 +54,36 @@ def fetch(repo: str, revision: str | None, cache_dir: Path | None, weights: bool
             if constants.HF_HUB_OFFLINE:
                 raise errors.OfflineModeIsEnabled("HF_HUB_OFFLINE is set")
             timeout = _SECONDS_BEFORE_USING_CACHE if config else _SECONDS_BEFORE_GIVING_UP
-            info = huggingface_hub.model_info(repo, revision=revision, timeout=timeout)
+            commit, names = _list_files(repo, revision, timeout)
+        except Error:
+            raise
         except Exception:
             if config and (not weights or _has_weights(config.parent)):
                 return config.parent
             raise
-        names = [file.rfilename for file in info.siblings or ()]
-        return _download_model(repo, names, download, weights)
+        if config is None or config.parent.name != commit:
+            # Only a download by the revision's name tells the cache its commit, for use offline.
+            config = download(next(n for n in detection.CONFIG_FILES if n in names), revision)
+        if config.parent.name != commit:  # the branch has moved since it was listed
+            commit = config.parent.name
+            _, names = _list_files(repo, commit, _SECONDS_BEFORE_GIVING_UP)
+        return _download_model(names, lambda n: cached(n, commit) or download(n, commit), weights)
     except Error:
         raise
     except Exception as e:
         raise CheckpointError(_explain(e, repo, revision)) from e
 
 
-def _download_model(
-    repo: str, names: Collection[str], download: Callable[[str], Path], weights: bool
-) -> Path:
+def _list_files(repo: str, revision: str | None, timeout: float) -> tuple[str | None, list[str]]:
+    """The commit that a revision names, and its files."""
+    info = huggingface_hub.model_info(repo, revision=revision, timeout=timeout)
+    names = [file.rfilename for file in info.siblings or ()]
     if not any(name in names for name in detection.CONFIG_FILES):
         raise detection.not_a_model(repo, names)
+    return info.sha, names
+
+
+def _download_model(names: Collection[str], download: Callable[[str], Path], weights: bool) -> Path:
     folder, *_ = [download(name).parent for name in _SMALL_FILES if name in names]
     if not weights:
         return folder
@@ -80,8 +97,9 @@ def _download_model(
         needed = [download(converted.MANIFEST).name, *converted.listed_files(folder)]
     else:
         huggingface.read_config(folder)
-        entry = huggingface.weights_entry(names)
-        needed = huggingface.weight_files(download(entry)) if entry else []
+        needed = weight_files.find(names, download)
+        if not any(name in names for name in weight_files.STANDARD):
+            huggingface.read_scheme(folder)
     for name in needed:
         download(name)
     return folder
@@ -90,9 +108,9 @@ def _download_model(
 def _has_weights(folder: Path) -> bool:
     """Whether a download got as far as the weights. The reader names any shard that it lacks."""
     names = [path.name for path in folder.iterdir()]
-    return bool(huggingface.weights_entry(names) or meta.shard_paths(folder)) or (
-        converted.MANIFEST in names
-    )
+    if converted.MANIFEST in names or meta.shard_paths(folder):
+        return True
+    return "config.json" in names and bool(weight_files.find(names, folder.joinpath))
 
 
 def _explain(error: Exception, repo: str, revision: str | None) -> str:

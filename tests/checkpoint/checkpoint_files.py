@@ -9,7 +9,13 @@ import numpy as np
 import safetensors.numpy
 from support import REFERENCE
 
-STORAGES = {"bfloat16": "BFloat16", "float16": "Half", "float32": "Float", "int8": "Char"}
+STORAGES = {
+    "bfloat16": "BFloat16",
+    "float16": "Half",
+    "float32": "Float",
+    "int8": "Char",
+    "int32": "Int",
+}
 
 
 def copy_of(name, tmp_path):

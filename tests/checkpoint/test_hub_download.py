@@ -1,3 +1,4 @@
+import json
 import shutil
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -6,6 +7,7 @@ import huggingface_hub
 import pytest
 from checkpoint_files import arrays, assert_same_bits, edit_json
 from huggingface_hub import constants, errors
+from quantization.quantized_files import assert_same_values, dequantized, packed_llama, write_folder
 from support import REFERENCE, ROOT, SMOL, TINY
 
 import jaxllama
@@ -22,11 +24,16 @@ class FakeHub:
     def __init__(self, main):
         self.revisions, self.requests, self.fault = {"main": main}, [], None
 
+    def folder(self, revision):
+        """A folder's name is its commit."""
+        commits = {folder.name: folder for folder in self.revisions.values()}
+        return (commits | self.revisions)[revision or "main"]
+
     def model_info(self, repo, *, revision, timeout):
         self.requests.append("info")
         if self.fault:
             raise self.fault
-        folder = self.revisions[revision or "main"]
+        folder = self.folder(revision)
         names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
         return SimpleNamespace(
             sha=folder.name, siblings=[SimpleNamespace(rfilename=n) for n in names]
@@ -34,12 +41,13 @@ class FakeHub:
 
     def hf_hub_download(self, repo, name, *, revision, cache_dir):
         self.requests.append(name)
-        folder = self.revisions[revision or "main"]
+        folder = self.folder(revision)
         root = (cache_dir or constants.HF_HUB_CACHE) / "models--owner--model"
         ref, path = root / "refs" / (revision or "main"), root / "snapshots" / folder.name / name
         for parent in (ref.parent, path.parent):
             parent.mkdir(parents=True, exist_ok=True)
-        ref.write_text(folder.name)
+        if revision != folder.name:
+            ref.write_text(folder.name)
         return str(shutil.copy(folder / name, path))
 
 
@@ -69,6 +77,50 @@ def test_every_format_can_come_from_the_hub(hub, tmp_path, monkeypatch):
     for folder in (TINY, sharded, ROOT / "tests/data/converted-v1"):
         hub.revisions["main"] = folder
         assert_same_bits(arrays(open_checkpoint(REPO)), arrays(open_checkpoint(folder)))
+
+
+def test_a_converted_folders_tokenizer_has_the_end_tokens_that_it_has_on_disk(hub, tmp_path):
+    edit_json(hub.revisions["main"] / "config.json", eos_token_id=[7, 9])
+    hub.revisions["main"] = folder = convert(hub.revisions["main"], tmp_path / "converted")
+    tokenizer = jaxllama.load_tokenizer(REPO)
+    assert tokenizer.eos_ids == (7, 9)
+    assert tokenizer.settings == jaxllama.load_tokenizer(folder).settings
+    assert not any(name.startswith("weights") for name in hub.requests)
+
+
+@pytest.mark.parametrize(
+    ("pushed_at", "served"), [("config.json", "olmo-clipped"), ("tokenizer.json", "commit1")]
+)
+def test_a_push_during_a_download_mixes_no_commits(pushed_at, served, hub, monkeypatch):
+    hub.revisions["old"] = hub.revisions["main"]
+
+    def download(repo, name, **where):
+        if name == pushed_at:
+            hub.revisions["main"] = REFERENCE / "olmo-clipped"
+        return hub.hf_hub_download(repo, name, **where)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    checkpoint = open_checkpoint(REPO)
+    assert list(checkpoint.folder.parent.iterdir()) == [checkpoint.folder.with_name(served)]
+    assert_same_bits(arrays(checkpoint), arrays(open_checkpoint(hub.folder(served))))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(REPO).folder == checkpoint.folder
+
+
+def test_autogptqs_files_are_fetched_unless_their_config_is_refused(hub, tmp_path, monkeypatch):
+    config, floats, stored, meant = packed_llama("gptq", layers=1)
+    side = config.pop("quantization_config")
+    hub.revisions["main"] = folder = write_folder(tmp_path / "gptq", config, floats, stored)
+    weights = (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
+    (folder / "quantize_config.json").write_text(json.dumps(side | {"bits": 8}))
+    with pytest.raises(jaxllama.Error, match="bits is 8"):
+        open_checkpoint(REPO, cache_dir=tmp_path / "other")
+    assert weights.name not in hub.requests
+
+    edit_json(folder / "quantize_config.json", bits=4)
+    assert_same_values(dequantized(open_checkpoint(REPO)), meant)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same_values(dequantized(open_checkpoint(REPO)), meant)
 
 
 def test_revision_and_cache_dir_are_honoured(hub, tmp_path):

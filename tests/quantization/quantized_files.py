@@ -90,7 +90,9 @@ def pack_rows(values, order=range(8), less=0):
     return np.array(words, np.uint32).view(np.int32)
 
 
-def packed_llama(layout, group_size=32, act_order=False, keep=("unembed",), **sizes):
+def packed_llama(
+    layout, group_size=32, act_order=False, keep=("unembed",), symmetric=False, **sizes
+):
     """A quantised model: config.json, the float weights, the packed arrays, and what they mean."""
     config, floats = random_llama(**{"dim": 72, "head_dim": 12, "ffn": 200, "layers": 2} | sizes)
     config["quantization_config"] = {"bits": 4, "group_size": group_size} | {
@@ -110,6 +112,7 @@ def packed_llama(layout, group_size=32, act_order=False, keep=("unembed",), **si
         group = rng.permutation(group) if act_order else group
         q = rng.integers(0, 16, (inputs, outputs))
         zero = rng.integers(0, 16, (group.max() + 1, outputs))
+        zero = np.full_like(zero, 8) if symmetric else zero
         scales = rng.uniform(0.01, 0.03, zero.shape).astype(np.float16)
         meant[name] = (scales.astype(np.float64)[group] * (q - zero[group])).T
         if layout == "awq":

@@ -1,12 +1,17 @@
+import json
+
 import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
+from checkpoint.checkpoint_files import write_pth
 from quantized_files import (
     TOKENS,
     assert_same_values,
     dequantized,
     float64_logits,
     packed_llama,
+    random_llama,
     write_folder,
 )
 from support import REFERENCE, assert_close, load
@@ -77,6 +82,93 @@ def test_old_files_with_zero_biases_and_no_g_idx_are_read(tmp_path):
     assert_same_values(dequantized(open_checkpoint(folder)), meant)
 
 
+def with_side_file(folder, layout, weights, side_file="quantize_config.json", **side):
+    """A folder whose config.json says nothing of its packing."""
+    config, floats, stored, meant = packed_llama(layout, 48, layout == "gptq", layers=1)
+    del config["quantization_config"]
+    write_folder(folder, config, floats, stored)
+    (folder / "model.safetensors").rename(folder / weights)
+    (folder / side_file).write_text(json.dumps(side))
+    return meant
+
+
+AUTO_GPTQ = {"bits": 4, "group_size": 48, "damp_percent": 0.01, "desc_act": True, "sym": False}
+
+
+@pytest.mark.parametrize(
+    ("weights", "base_name", "litter"),
+    [
+        ("gptq_model-4bit-48g.safetensors", None, ["gptq_model-4bit-48g.bin"]),
+        ("Vicuna-4bit.act-order.safetensors", None, ["adapter_model.safetensors"]),
+        ("mine.safetensors", "mine", ["other.safetensors"]),
+        ("model.safetensors", "gptq_model-4bit-48g", ["other.safetensors"]),
+    ],
+)
+def test_autogptqs_own_files_are_read(weights, base_name, litter, tmp_path):
+    folder = tmp_path / "m"
+    meant = with_side_file(folder, "gptq", weights, **AUTO_GPTQ, model_file_base_name=base_name)
+    for name in litter:
+        (folder / name).touch()
+    stale = {"weight_map": {"lm_head.weight": "pytorch_model-00001-of-00002.bin"}}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps(stale))
+    assert_same_values(dequantized(open_checkpoint(folder)), meant)
+
+
+def test_autogptqs_pickle_is_read(tmp_path):
+    folder = tmp_path / "m"
+    meant = with_side_file(folder, "gptq", "gone", **AUTO_GPTQ)
+    write_pth(folder / "gptq_model-4bit-48g.bin", safetensors.numpy.load_file(folder / "gone"))
+    (folder / "training_args.bin").touch()
+    assert_same_values(dequantized(open_checkpoint(folder)), meant)
+
+
+def test_autoawqs_own_config_is_read(tmp_path):
+    side = {"zero_point": True, "q_group_size": 48, "w_bit": 4, "version": "GEMM"}
+    meant = with_side_file(tmp_path / "m", "awq", "model.safetensors", "quant_config.json", **side)
+    assert_same_values(dequantized(open_checkpoint(tmp_path / "m")), meant)
+
+
+def test_a_side_file_adds_to_the_config_and_does_not_overrule_it(tmp_path):
+    config, floats, stored, meant = packed_llama("gptq_v2", layers=1)
+    side = {"group_size": 8, "checkpoint_format": "gptq_v2"}
+    del config["quantization_config"]["checkpoint_format"]
+    folder = write_folder(tmp_path / "m", config, floats, stored)
+    (folder / "quantize_config.json").write_text(json.dumps(side))
+    assert_same_values(dequantized(open_checkpoint(folder)), meant)
+
+
+def test_a_side_file_is_checked_like_the_config_unless_the_weights_are_floats(tmp_path):
+    with_side_file(tmp_path / "m", "gptq", "gptq_model-8bit--1g.safetensors", bits=8)
+    with pytest.raises(jaxllama.Error, match="bits is 8"):
+        open_checkpoint(tmp_path / "m")
+    folder = write_folder(tmp_path / "floats", *random_llama(layers=1))
+    (folder / "quantize_config.json").write_text('{"bits": 8}')
+    assert not stored_bits(open_checkpoint(folder))
+
+
+def test_two_sets_of_weights_are_refused_by_name(tmp_path):
+    with_side_file(tmp_path / "m", "gptq", "a.safetensors", **AUTO_GPTQ)
+    (tmp_path / "m" / "b.safetensors").touch()
+    with pytest.raises(jaxllama.Error, match=r"a\.safetensors, b\..*model_file_base_name"):
+        open_checkpoint(tmp_path / "m")
+
+
+def test_one_group_needs_no_g_idx_whatever_desc_act_says(tmp_path):
+    config, floats, stored, meant = packed_llama("gptq", -1, act_order=True, layers=1)
+    stored = {name: array for name, array in stored.items() if "g_idx" not in name}
+    folder = write_folder(tmp_path / "m", config, floats, stored)
+    assert_same_values(dequantized(open_checkpoint(folder)), meant)
+
+
+def test_awq_without_zero_points_is_centred_on_8(tmp_path):
+    *files, meant = packed_llama("awq", symmetric=True, layers=1)
+    files[0]["quantization_config"]["zero_point"] = False
+    assert_same_values(dequantized(open_checkpoint(write_folder(tmp_path / "m", *files))), meant)
+    files[2]["model.layers.0.mlp.up_proj.qzeros"][:] = 0
+    with pytest.raises(jaxllama.Error, match=r"zero_point to false, but .*up_proj\.qzeros"):
+        open_checkpoint(write_folder(tmp_path / "wrong", *files))
+
+
 def test_bfloat16_scales_are_read_exactly(tmp_path):
     config, floats, stored, _ = packed_llama("awq")
     scales = stored[f"{UP}.scales"] = stored[f"{UP}.scales"].astype(ml_dtypes.bfloat16)
@@ -109,7 +201,7 @@ def test_stages_refuse_layers_that_are_quantised_differently(tmp_path):
         ("gptq", {"adapter": {"name": "lora"}}, "adapter"),
         ("gptq_v2", {"format": "gptq"}, "checkpoint_format and format disagree"),
         ("awq", {"version": "gemv"}, "gemv"),
-        ("awq", {"zero_point": False}, "zero_point"),
+        ("awq", {"zero_point": "no"}, "zero_point"),
         ("awq", {"backend": "llm-awq"}, "llm-awq"),
     ],
 )

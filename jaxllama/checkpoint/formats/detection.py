@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
 
-from jaxllama.checkpoint.formats import converted, huggingface, meta
+from jaxllama.checkpoint.formats import converted, huggingface, meta, weight_files
 from jaxllama.checkpoint.formats.mapped import GGUF_ADVICE
 from jaxllama.errors import CheckpointError
 from jaxllama.files import read_json
@@ -16,7 +16,8 @@ def reader_for(folder: Path, names: Collection[str] | None = None) -> ModuleType
     """The module that reads a folder, given its files' names if some are yet to be downloaded."""
     if names is None:
         names = [path.name for path in folder.iterdir()]
-    if "params.json" in names and not ("config.json" in names and huggingface.weights_entry(names)):
+    has_hf_weights = "config.json" in names and any(name in names for name in weight_files.STANDARD)
+    if "params.json" in names and not has_hf_weights:
         return meta
     if "config.json" in names:
         config = read_json(folder / "config.json", CheckpointError)

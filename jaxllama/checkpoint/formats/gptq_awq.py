@@ -9,11 +9,12 @@ from jaxllama.arithmetic import ceil_div
 from jaxllama.checkpoint.base import LazyTensor, QuantizedTensor, Tensor
 from jaxllama.checkpoint.formats import matching
 from jaxllama.checkpoint.formats.config_file import ConfigFile
-from jaxllama.checkpoint.lazy import Index, Nibbles, whole
+from jaxllama.checkpoint.lazy import Index, Nibbles, bits, whole
 from jaxllama.errors import CheckpointError
 
 _IN_ORDER = (0, 1, 2, 3, 4, 5, 6, 7)
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of eight neighbours lies in their int32
+_EIGHTS = 0x88888888
 _ADVICE = "Use a 4-bit GPTQ or AWQ release, or the 16-bit one with quantize."
 
 
@@ -26,6 +27,7 @@ class Scheme:
     # so a zero point of 0 borrows from its neighbour; other writers leave a 15 in its place.
     add_to_word: int = 0
     add_to_zero: int = 0
+    symmetric: bool = False  # AWQ without zero points, which stores an 8 for each
 
 
 def parse_scheme(config_file: ConfigFile) -> Scheme | None:
@@ -54,10 +56,10 @@ def parse_scheme(config_file: ConfigFile) -> Scheme | None:
     if method.lower() == "gptq":
         return _parse_gptq(section, group_size)
     _layout(section, ("version", "format", "checkpoint_format"), "gemm")
-    section.require("zero_point", True)
     if section.values.get("backend") == "llm-awq":
         raise CheckpointError(f"The AWQ backend llm-awq packs in its own way. {_ADVICE}")
-    return Scheme(is_awq=True, group_size=group_size)
+    symmetric = not section.flag("zero_point", True)
+    return Scheme(is_awq=True, group_size=group_size, symmetric=symmetric)
 
 
 def gather_matrices(
@@ -118,7 +120,13 @@ def _take_matrix(
     else:
         codes = Nibbles(_Transposed(take("qweight", (words_wide, height), "int32")), 1, width)
 
-    stored_zeros = _Transposed(take("qzeros", (n_groups, words_high), "int32"))
+    qzeros = take("qzeros", (n_groups, words_high), "int32")
+    if scheme.symmetric and (bits(whole(qzeros))[:, : height // 8] != _EIGHTS).any():
+        raise CheckpointError(
+            f"{stored.where} sets zero_point to false, but {module}.qzeros holds other values "
+            "than 8. Set it to true if they are the zero points, or quantise the model again."
+        )
+    stored_zeros = _Transposed(qzeros)
     zero_words = _Changed(stored_zeros, np.uint32, lambda x: x.view(np.uint32) + scheme.add_to_word)
     fields = Nibbles(zero_words, 0, height, _AWQ_FIELDS if scheme.is_awq else _IN_ORDER)
     zeros = _Changed(fields, np.uint8, lambda x: (x + scheme.add_to_zero) % 16 * ZERO_STEPS)
@@ -126,7 +134,7 @@ def _take_matrix(
     stored_scales = take("scales", (n_groups, height), "float16", "bfloat16", "float32")
     scales = _Changed(_Transposed(stored_scales), np.float16, lambda x: _as_half(x, module))
 
-    if scheme.act_order or (f"{module}.g_idx" in stored and not scheme.is_awq):
+    if (scheme.act_order and n_groups > 1) or (f"{module}.g_idx" in stored and not scheme.is_awq):
         groups = stored.take_groups(f"{module}.g_idx", width, n_groups)
     else:
         groups = np.arange(width, dtype=np.int32) // size

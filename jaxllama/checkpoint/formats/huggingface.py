@@ -1,18 +1,25 @@
 """Reads a Hugging Face folder: config.json, with safetensors or pytorch_model.bin."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from jaxllama.checkpoint.base import Checkpoint, Tensor
-from jaxllama.checkpoint.formats import gptq_awq, matching, olmo, transformers_config
+from jaxllama.checkpoint.formats import (
+    gptq_awq,
+    matching,
+    olmo,
+    side_config,
+    transformers_config,
+    weight_files,
+)
 from jaxllama.checkpoint.formats.config_file import ConfigFile, read_config_file
 from jaxllama.checkpoint.formats.pth import read_pth
 from jaxllama.checkpoint.formats.safetensors_file import read_safetensors
 from jaxllama.config import ModelConfig
-from jaxllama.errors import CheckpointError
+from jaxllama.errors import CheckpointError, blaming
 
 MODULES = {
     "embed": "model.embed_tokens",
@@ -28,38 +35,13 @@ MODULES = {
     "norm": "model.norm",
     "unembed": "lm_head",
 }
-_WEIGHT_FILES = (  # in order of preference
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 _ARCHITECTURES = ("llamaforcausallm", "olmoforcausallm", "olmomodelforcausallm")
-
-
-def weights_entry(names: Collection[str]) -> str | None:
-    """Which of a folder's files holds the weights or lists their shards."""
-    return next((name for name in _WEIGHT_FILES if name in names), None)
-
-
-def weight_files(entry: Path) -> list[str]:
-    if entry.suffix != ".json":
-        return [entry.name]
-    with read_config_file(entry) as index:
-        names = list(index.section("weight_map").values.values())
-        if not names or not all(_is_file_name(name) for name in names):
-            raise CheckpointError("weight_map must name files of this folder. Download it again.")
-    return sorted(set(names))
 
 
 def read_config(folder: Path) -> ModelConfig:
     with read_config_file(folder / "config.json") as config_file:
         _check_architecture(config_file)
-        if gptq_awq.parse_scheme(config_file) and _is_original_olmo(config_file):
-            raise CheckpointError(
-                "GPTQ and AWQ are not supported in OLMo's original layout. "
-                "Use a release in transformers' layout, or the 16-bit one with quantize."
-            )
+        _parse_scheme(config_file)
         layout = olmo if _is_original_olmo(config_file) else transformers_config
         config = layout.parse_config(config_file)
         eos_ids = config_file.token_ids("eos_token_id")
@@ -75,7 +57,8 @@ def open_folder(folder: Path) -> Checkpoint:
     found = _read_weights(folder)
     with read_config_file(folder / "config.json") as config_file:
         is_original_olmo = _is_original_olmo(config_file)
-        scheme = gptq_awq.parse_scheme(config_file)
+    # A side file may be left over beside float weights.
+    scheme = read_scheme(folder) if any(name.endswith(".qweight") for name in found) else None
     tensors: Mapping[str, Tensor]
     if is_original_olmo:
         config = matching.as_stored(config, olmo.OUTPUT in found)
@@ -97,8 +80,21 @@ def open_folder(folder: Path) -> Checkpoint:
     return matching.tie_if_equal(checkpoint, warn=True) if tied else checkpoint
 
 
-def _is_file_name(name: object) -> bool:
-    return isinstance(name, str) and name.isprintable() and Path(name).name == name
+def read_scheme(folder: Path) -> gptq_awq.Scheme | None:
+    """From config.json and a side file. None if neither names a quantisation."""
+    completed = side_config.read_completed(folder)
+    with blaming(str(folder)):
+        return _parse_scheme(completed)
+
+
+def _parse_scheme(config_file: ConfigFile) -> gptq_awq.Scheme | None:
+    scheme = gptq_awq.parse_scheme(config_file)
+    if scheme and _is_original_olmo(config_file):
+        raise CheckpointError(
+            "GPTQ and AWQ are not supported in OLMo's original layout. "
+            "Use a release in transformers' layout, or the 16-bit one with quantize."
+        )
+    return scheme
 
 
 def _is_original_olmo(config_file: ConfigFile) -> bool:
@@ -121,14 +117,14 @@ def _check_architecture(config_file: ConfigFile) -> None:
 
 
 def _read_weights(folder: Path) -> dict[str, np.ndarray]:
-    names = [path.name for path in folder.iterdir()]
-    entry = weights_entry(names)
-    if entry is None:
+    files = weight_files.find([path.name for path in folder.iterdir()], folder.joinpath)
+    if not files:
         raise CheckpointError(
-            f"{folder} has no weights: none of {', '.join(_WEIGHT_FILES)}. Download them into it."
+            f"{folder} has no weights: none of {', '.join(weight_files.STANDARD)}, and no "
+            "quantize_config.json for a file of another name. Download them into it."
         )
     tensors: dict[str, np.ndarray] = {}
-    for name in weight_files(folder / entry):
+    for name in files:
         read = read_safetensors if name.endswith(".safetensors") else read_pth
         shard = matching.without_rope_tables(read(folder / name))
         if repeated := shard.keys() & tensors.keys():

@@ -52,8 +52,8 @@ def check_tensors(
 def not_floats(where: Path, name: str, dtype: str) -> CheckpointError:
     return CheckpointError(
         f"{where} stores {name} as {dtype}. Quantised weights are read only in the linear layers "
-        "of a 4-bit GPTQ or AWQ model that has a quantization_config in its config.json. "
-        "Use such a release, or the 16-bit one."
+        "of a 4-bit GPTQ or AWQ model that has a quantization_config in its config.json, or a "
+        "quantize_config.json beside it. Use such a release, or the 16-bit one."
     )
 
 
@@ -113,7 +113,8 @@ def tie_if_equal(checkpoint: Checkpoint, warn: bool) -> Checkpoint:
                 stacklevel=2,
             )
         return checkpoint
-    return Checkpoint(dataclasses.replace(checkpoint.config, tied=True), tensors, checkpoint.folder)
+    config = dataclasses.replace(checkpoint.config, tied=True)
+    return dataclasses.replace(checkpoint, config=config, tensors=tensors)
 
 
 def _some(names: Collection[str]) -> str:
