@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -20,7 +20,8 @@ from jaxllama.inspection import branching
 from jaxllama.model import Transformer, pages_for
 from jaxllama.progress import Advance
 
-_LOGIT_ROWS = 128  # at a time: all of a long prompt's logits would take gigabytes
+_SCORED_ROWS = 128  # at a time: all of a long prompt's logits would take gigabytes
+_RETURNED_ROWS = 16  # at a time: they are held twice, on the devices and in the result
 _WIDTHS = (32,)  # the buckets of whole rows
 _WORTH_SHARING = 0.25  # of the tokens
 
@@ -35,38 +36,50 @@ class Passes(NamedTuple):
 
 
 def hidden_states(passes: Passes) -> list[np.ndarray]:
-    found = {i: np.array(states) for i, states in _streams(passes, every_layer=True)}
+    found = dict(_streams(passes, every_layer=True))
     return [found[i] for i in range(len(passes.rows))]
 
 
 def logits(passes: Passes) -> list[np.ndarray]:
-    turns, found = passes.turns, {}
-    for i, (last,) in _streams(passes, every_layer=False):
-        pieces = [turns.run(_logits, x) for x in _pieces(last, _logit_rows(turns))]
-        found[i] = np.concatenate(pieces)[: len(last)]
-    return [found[i] for i in range(len(passes.rows))]
+    turns = passes.turns
+    size = round_up(_RETURNED_ROWS, turns.capacity.replicas)
+    found = [np.empty((len(row), turns.model.config.vocab_size), np.float32) for row in passes.rows]
+    # Positions from many rows share a pass over the output matrix.
+    wanted = (
+        (state, target)
+        for i, (last,) in _streams(passes, every_layer=False)
+        for state, target in zip(last, found[i], strict=True)
+    )
+    while group := list(itertools.islice(wanted, size)):
+        states, targets = zip(*group, strict=True)
+        _copy_rows(turns.run(_logits, _padded(np.stack(states), size)), targets)
+    return found
+
+
+def _copy_rows(source: Array, targets: Sequence[np.ndarray]) -> None:
+    for target, row in zip(targets, np.asarray(source), strict=False):
+        target[:] = row
 
 
 def score(passes: Passes, firsts: list[int]) -> list[Score]:
     """Scores each row's tokens from its index in `firsts` on."""
-    turns, rows, size = passes.turns, passes.rows, _logit_rows(passes.turns)
+    turns, rows = passes.turns, passes.rows
+    size = round_up(_SCORED_ROWS, turns.capacity.replicas)
     logprobs: list[list[float]] = [[] for _ in rows]
     greedy = [True] * len(rows)
     with contextlib.closing(
         _last_states(passes._replace(rows=[row[:-1] for row in rows]))
     ) as found:
-        # Positions from many rows share a pass over the output matrix.
+        # Positions from many rows share a pass over the output matrix. Each is a copy, because a
+        # view would keep all the states of its row.
         wanted = (
-            (i, last[at - 1], rows[i][at])
+            (i, last[at - 1].copy(), rows[i][at])
             for i, last in found
             for at in range(firsts[i], len(rows[i]))
         )
         while group := list(itertools.islice(wanted, size)):
             owners, states, targets = zip(*group, strict=True)
-            (x,), (ids,) = (
-                _pieces(np.stack(states), size),
-                _pieces(np.array(targets, np.int32), size),
-            )
+            x, ids = _padded(np.stack(states), size), _padded(np.array(targets, np.int32), size)
             values, best = (np.asarray(out).tolist() for out in turns.run(_logprobs, x, ids))
             for i, value, is_best in zip(owners, values, best, strict=False):
                 if np.isnan(value):
@@ -110,26 +123,32 @@ def _streams(passes: Passes, every_layer: bool) -> Iterator[tuple[int, np.ndarra
             tokens = np.full((each * backend.replicas, width), PADDING, np.int32)
             for line, i in enumerate(group):
                 tokens[line, : len(rows[i])] = rows[i]
-            states = np.asarray(turns.run(_forward, tokens, hooks=hooks, every_layer=every_layer))
+            layers = turns.run(_forward, tokens, hooks=hooks, every_layer=every_layer)
             advance(len(group))
-            yield from ((i, states[line, :, : len(rows[i])]) for line, i in enumerate(group))
+            yield from zip(group, _unpadded(layers, [len(rows[i]) for i in group]), strict=True)
 
 
-def _logit_rows(turns: Turns) -> int:
-    return round_up(_LOGIT_ROWS, turns.capacity.replicas)
+def _unpadded(layers: list[Array], lengths: list[int]) -> list[np.ndarray]:
+    """Each row's own states. It empties `layers`, so that each is freed once it is copied."""
+    count, dim = len(layers), layers[0].shape[-1]
+    found = [np.empty((count, length, dim), layers[0].dtype) for length in lengths]
+    for layer in range(count):
+        for states, padded in zip(found, np.asarray(layers.pop(0)), strict=False):
+            states[layer] = padded[: states.shape[1]]
+    return found
 
 
-def _pieces(x: np.ndarray, size: int) -> list[np.ndarray]:
-    padded = np.zeros((round_up(len(x), size), *x.shape[1:]), x.dtype)
+def _padded(x: np.ndarray, size: int) -> np.ndarray:
+    padded = np.zeros((size, *x.shape[1:]), x.dtype)
     padded[: len(x)] = x
-    return np.split(padded, len(padded) // size)
+    return padded
 
 
 def _forward(
     model: Transformer, state: None, tokens: Array, *, hooks: TracedHooks, every_layer: bool
-) -> tuple[None, Array]:
+) -> tuple[None, list[Array]]:
     streams, _ = model.run(model.embed(tokens), hooks=dict(hooks))
-    return None, jnp.stack(streams if every_layer else streams[-1:], axis=1)
+    return None, streams if every_layer else streams[-1:]
 
 
 def _logits(model: Transformer, state: None, x: Array) -> tuple[None, Array]:

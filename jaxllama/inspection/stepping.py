@@ -1,12 +1,13 @@
 """A cache of the user's own, and single steps over it."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxllama.arithmetic import bucket, ceil_div
 from jaxllama.checks import checked_integer
@@ -16,7 +17,9 @@ from jaxllama.engine.prompts import PromptReader
 from jaxllama.engine.turns import Turns
 from jaxllama.errors import PromptError, SettingError
 from jaxllama.model import Pool, Transformer, pages_for, pool_allocator
-from jaxllama.parallel import hosts
+from jaxllama.parallel import hosts, sharding
+
+MOST_ROWS = 2**16
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,9 +32,18 @@ class Cache:
 
 
 def new_cache(turns: Turns, max_seq_len: int, batch_size: int) -> Cache:
-    batch_size, model = checked_integer("batch_size", batch_size, 1), turns.model
+    batch_size, model = checked_integer("batch_size", batch_size, 1, MOST_ROWS), turns.model
     pages = ceil_div(batch_size, turns.capacity.replicas) * pages_for(max_seq_len)
-    pool = pool_allocator(model.config, model.backend, pages)()
+    # Free memory cannot decide this beforehand, because a CPU's cache takes only what is written.
+    try:
+        pool = jax.block_until_ready(pool_allocator(model.config, model.backend, pages)())
+    except jax.errors.JaxRuntimeError as e:
+        if "out of memory" not in str(e).lower():
+            raise
+        raise SettingError(
+            f"A cache of batch_size={batch_size} rows of {max_seq_len:,} tokens does not fit in "
+            "memory. Lower it, or load the model with a lower max_seq_len."
+        ) from None
     return Cache((0,) * batch_size, pool, turns.programs)
 
 
@@ -44,17 +56,19 @@ def step(turns: Turns, reader: PromptReader, tokens: Any, cache: Cache) -> tuple
     ids = np.array(tokens.tolist() if hasattr(tokens, "tolist") else tokens, object)
     if ids.ndim != 2 or len(ids) != batch or not ids.size:
         raise PromptError(f"This cache takes ids shaped ({batch}, n), got {ids.shape}.")
-    ids = np.array([reader.checked_ids(row) for row in ids], np.int32)
     size = ids.shape[1]
     if done + size > reader.max_seq_len:
         raise PromptError(
             f"The cache holds {done} of {reader.max_seq_len} tokens and has no room for {size} "
             "more. Start a new cache, or raise max_seq_len."
         )
+    ids = np.array([reader.checked_ids(row) for row in ids], np.int32)
     hosts.agree(tokens=ids.tolist())
-    replicas, widths = turns.capacity.replicas, (1, *turns.model.backend.buckets.prefill)
+    replicas, widths = turns.capacity.replicas, turns.model.backend.buckets.prefill
     each, pages = ceil_div(batch, replicas), pages_for(reader.max_seq_len)
-    pool, cache._pool, outputs = cache._pool, None, []
+    whole = sharding.placed(turns.model.backend.mesh)
+    result = jnp.zeros((batch, size, reader.config.vocab_size), jnp.float32, device=whole)
+    pool, cache._pool = cache._pool, None
     for first in range(0, size, widths[-1]):
         part = ids[:, first : first + widths[-1]]
         count = part.shape[1]
@@ -63,10 +77,26 @@ def step(turns: Turns, reader: PromptReader, tokens: Any, cache: Cache) -> tuple
             for i, row in enumerate(part)
         ]
         by_replica = [pieces[r * each : (r + 1) * each] for r in range(replicas)]
-        shape = BatchShape(each * bucket(count, widths), each, pages)
+        # Padding has logits too. Many short rows share one bucket, and long ones take one each.
+        padded = min(bucket(each * count, widths), each * bucket(count, (1, *widths)))
+        shape = BatchShape(padded, each, pages)
         pool, logits = turns.run_with_state(_logits, pool, pack(by_replica, shape))
-        outputs.append(logits[:, : each * count].reshape(-1, count, logits.shape[-1])[:batch])
-    return jnp.concat(outputs, axis=1), Cache((done + size,) * batch, pool, turns.programs)
+        result = _filled(result, logits, first, each, count)
+        del logits  # before the next part's are made
+    return result, Cache((done + size,) * batch, pool, turns.programs)
+
+
+@functools.partial(jax.jit, donate_argnames="result", static_argnames=("each", "count"))
+def _filled(
+    result: Float[Array, "batch n vocab"],
+    logits: Float[Array, "replicas padded vocab"],
+    first: int,
+    each: int,
+    count: int,
+) -> Float[Array, "batch n vocab"]:
+    """Writes in place, because joining the parts at the end would hold all of them twice."""
+    rows = logits[:, : each * count].reshape(-1, count, logits.shape[-1])[: len(result)]
+    return jax.lax.dynamic_update_slice_in_dim(result, rows, first, axis=1)
 
 
 def _logits(model: Transformer, pool: Pool, batch: Batch) -> tuple[Pool | None, Array]:

@@ -18,7 +18,7 @@ from jaxllama.parallel import hosts
 from jaxllama.superposed import step
 from jaxllama.superposed.beam import Beam, empty_pairs
 from jaxllama.superposed.ngrams.store import index_for
-from jaxllama.superposed.options import SuperposedOptions
+from jaxllama.superposed.options import MOST_PAIRS, SuperposedOptions
 from jaxllama.superposed.results import Drafts
 
 
@@ -41,12 +41,10 @@ def superpose(
     rules = step.SearchRules(
         n_tokens=reader.n_tokens,
         eos_ids=reader.eos_ids,
-        n_candidates=int(
-            min(options.n_token_sample or 3 * options.n_drafts, reader.config.vocab_size)
-        ),
+        n_candidates=options.n_candidates(reader.config.vocab_size),
         states=bool(options.hidden_states),
     )
-    rows = _rows_per_replica(turns, requests)
+    rows = _rows_per_replica(turns, requests, int(options.n_drafts) * rules.n_candidates)
     shape = BatchShape(tokens=rows, rows=rows, pages=pages_for(reader.max_seq_len))
     size = min(rows * turns.capacity.replicas, turns.capacity.rows)
     done, warned = 0, False
@@ -64,10 +62,11 @@ def superpose(
         yield from (beam.result(reader) for beam in beams)
 
 
-def _rows_per_replica(turns: Turns, requests: list[Request]) -> int:
+def _rows_per_replica(turns: Turns, requests: list[Request], pairs: int) -> int:
     capacity, longest = turns.capacity, max((request.end for request in requests), default=1)
     wanted = bucket(ceil_div(len(requests), capacity.replicas), turns.model.backend.buckets.decode)
-    return min(wanted, capacity.rows_per_replica, capacity.pages // pages_for(longest))
+    searched = max(1, MOST_PAIRS // (pairs * capacity.replicas))
+    return min(wanted, searched, capacity.rows_per_replica, capacity.pages // pages_for(longest))
 
 
 class _Group:

@@ -14,6 +14,7 @@ from jaxllama.superposed.ngrams.store import NGrams, check_order
 
 WEIGHTS = {2: 0.01, 3: 0.04, 4: 0.15, 5: 0.18, 6: 0.12}
 _MOST_DRAFTS = 1024  # the search weighs 3 * n_drafts**2 pairs at each step
+MOST_PAIRS = 2**25  # of a draft and a candidate, over all the prompts of a step
 _PER_PROMPT = ("max_gen_len", "temperature")
 _UNREAD = {
     None: ("alpha", "penalty", "ngram_weights"),
@@ -65,6 +66,15 @@ class SuperposedOptions:
             return None if self.ngrams is None else "geom"
         return self.smoothing
 
+    def n_candidates(self, vocab_size: int) -> int:
+        count = int(min(self.n_token_sample or 3 * self.n_drafts, vocab_size))
+        if int(self.n_drafts) * count > MOST_PAIRS:
+            raise SettingError(
+                f"n_drafts={self.n_drafts} times n_token_sample={self.n_token_sample} is over its "
+                f"limit of {MOST_PAIRS:,}. Lower either."
+            )
+        return count
+
     def requests(self, reader: PromptReader, prompts: list[Any]) -> list[Request]:
         requests = []
         for index, prompt in enumerate(prompts):
@@ -73,6 +83,7 @@ class SuperposedOptions:
         return requests
 
     def request(self, reader: PromptReader, prompt: Any, index: int) -> Request:
+        self.n_candidates(reader.config.vocab_size)  # which refuses too many
         if isinstance(prompt, Mapping):
             own = {key: value for key, value in prompt.items() if key not in ("prompt", "messages")}
             _check_names(own, _PER_PROMPT)
