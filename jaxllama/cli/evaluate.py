@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import itertools
 import json
 import math
 import sys
@@ -12,16 +13,18 @@ from tqdm import tqdm
 
 from jaxllama.checks import checked_integer
 from jaxllama.cli import shared_flags
-from jaxllama.errors import Error, PromptError, SettingError
-from jaxllama.evaluation import perplexity
-from jaxllama.files import as_path, read_text
+from jaxllama.cli.terminal import shown
+from jaxllama.errors import Error, SettingError
+from jaxllama.evaluation import perplexity, text_file
+from jaxllama.files import as_path
 from jaxllama.parallel import hosts
 
 _OWN_FLAGS = {
     "text_file": ("window", "max_windows"),
     "tasks": ("include_path", "num_fewshot", "limit"),
 }
-_LEAST = {"window": 2, "max_windows": 1, "num_fewshot": 0, "limit": 1}
+# max_seq_len bounds the window. max_windows and limit only take work away.
+_BOUNDS = {"window": (2,), "max_windows": (1,), "num_fewshot": (0, 2**16), "limit": (1,)}
 
 
 def define(flags: FlagValues) -> None:
@@ -44,24 +47,30 @@ def main(flags: FlagValues) -> None:
         for name in names:
             if flags[name].present and not flags[kind].value:
                 raise SettingError(f"--{name} applies only to --{kind}. Leave it out.")
-    for name, least in _LEAST.items():
+    for name, bounds in _BOUNDS.items():
         if flags[name].value is not None:
-            checked_integer(name, flags[name].value, least)
+            checked_integer(name, flags[name].value, *bounds)
     shared_flags.join_processes(flags)
     figures, text = _run_tasks(flags) if flags.tasks else _score_text(flags)
-    print(json.dumps(figures, default=str) if flags.json else text)
+    print(json.dumps(figures, default=str) if flags.json else shown(text))
 
 
 def _score_text(flags: FlagValues) -> tuple[Any, str]:
-    text = hosts.from_first(lambda: read_text(as_path(flags.text_file), PromptError))
+    most_tokens = flags.max_windows and flags.max_windows * flags.window + perplexity.MARGIN
+    own = text_file.beginnings(as_path(flags.text_file), most_tokens)
+    later = iter(lambda: hosts.from_first(lambda: next(own, None)), None)
+    # The first is read now, so that a fault in the file shows before a model is fetched.
+    texts = itertools.chain([next(later)], later)
     prepared = shared_flags.prepare_model(flags)
     window, room = flags.window, prepared.reader.max_seq_len
     if window > room:
         if flags["window"].present:
             raise SettingError(f"--window={window} is more than max_seq_len={room}. Lower it.")
         window = room
-    ids = prepared.reader.need_tokenizer().encode(text, bos=False)
-    windows = perplexity.cut_windows(ids, window)[: flags.max_windows]
+    count = flags.max_windows and flags.max_windows * window
+    with contextlib.closing(own):
+        ids = perplexity.first_ids(prepared.reader.need_tokenizer(), texts, count)
+    windows = perplexity.cut_windows(ids, window)
     llm = shared_flags.load_model(prepared)
     loss = perplexity.mean_loss(llm, tqdm(windows, "Scoring", unit="window", file=sys.stderr))
     value, tokens = math.exp(min(loss, 700)), sum(len(ids) - 1 for ids in windows)

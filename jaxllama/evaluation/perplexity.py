@@ -8,8 +8,20 @@ from jaxllama.errors import PromptError
 
 if TYPE_CHECKING:
     from jaxllama.llm import LLM
+    from jaxllama.tokenizer import Tokenizer
 
 WINDOW = 512
+MARGIN = 1024  # tokens before a cut in the text, which what follows the cut might change
+
+
+def first_ids(tokenizer: "Tokenizer", beginnings: Iterable[str], count: int | None) -> list[int]:
+    """A text's first `count` ids, or all, from ever longer beginnings that end with the whole."""
+    ids: list[int] = []
+    for text in beginnings:
+        ids = tokenizer.encode(text, bos=False)
+        if count is not None and len(ids) >= count + MARGIN:
+            break
+    return ids[:count]
 
 
 def cut_windows(ids: list[int], size: int = WINDOW) -> list[list[int]]:
