@@ -33,7 +33,7 @@ def main(flags: FlagValues) -> None:
     from tqdm import tqdm
 
     from jaxllama.checkpoint import read_tokenizer
-    from jaxllama.superposed.ngrams import corpus, storage, store
+    from jaxllama.superposed.ngrams import corpus, storage, store, unfinished
     from jaxllama.tokenizer import load_tokenizer
 
     if not (flags.model or flags.tokenizer_path):
@@ -45,6 +45,7 @@ def main(flags: FlagValues) -> None:
     store.check_order("--max_order", flags.max_order)
     output = as_path(flags.output)
     storage.check_target(output)
+    unfinished.remove_abandoned(output)
     if output.exists() and not flags.overwrite:
         raise SettingError(f"--output={output} exists. Pass --overwrite to replace it.")
     files, others = corpus.find_files(as_path(name) for name in flags.input)

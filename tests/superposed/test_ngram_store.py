@@ -14,10 +14,10 @@ import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, TINY
+from support import ROOT, TINY, run_command
 
 from jaxllama import Error, NGrams
-from jaxllama.superposed.ngrams import sorting, storage
+from jaxllama.superposed.ngrams import sorting, storage, unfinished
 from jaxllama.superposed.ngrams.store import fingerprint, index_for
 from jaxllama.tokenizer import export_for_transformers, load_tokenizer
 
@@ -158,7 +158,7 @@ def test_a_full_disk_keeps_the_old_store(tokenizer, saved, monkeypatch):
     assert saved.read_bytes() == before
 
 
-def test_a_killed_build_leaves_nothing_that_loads(tmp_path):
+def test_what_a_killed_build_leaves_does_not_load_and_goes_with_the_next(tmp_path, capsys):
     # The system kills the process as the file passes this size, with no chance to clean up.
     script = f"""
 import resource, signal, sys
@@ -177,6 +177,38 @@ main()
     assert left.stat().st_size > storage._HEADER_BYTES
     with pytest.raises(Error, match="not an n-gram store"):
         NGrams.load(left)
+
+    assert run_command(capsys, "ngrams", *flags)[0] == 0
+    assert list(tmp_path.iterdir()) == [tmp_path / "a"]
+
+
+def test_only_the_abandoned_files_of_the_same_store_are_removed(tokenizer, tmp_path):
+    abandoned = {"[a].0123abcd.unfinished": b"part", "[a].1123abcd.unfinished": b""}
+    others = {"a.0123abcd.unfinished": b"part", "[a].notes.unfinished": b"mine"}
+    for name, data in (abandoned | others).items():
+        (tmp_path / name).write_bytes(data)
+        os.utime(tmp_path / name, (0, 0))
+    not_yet_locked = tmp_path / "[a].2123abcd.unfinished"
+    not_yet_locked.touch()
+    os.utime(not_yet_locked, (2**33, 2**33))
+    NGrams.build(["a"], tokenizer).save(tmp_path / "[a]")
+    assert {path.name for path in tmp_path.iterdir()} == {"[a]", not_yet_locked.name, *others}
+
+
+def test_a_live_build_keeps_its_file_until_it_is_renamed(tokenizer, tmp_path, monkeypatch):
+    # The disk is flushed after the last write, and just before the rename.
+    next_run = mock.Mock(side_effect=lambda _: unfinished.remove_abandoned(tmp_path / "a"))
+    monkeypatch.setattr(os, "fsync", next_run)
+    NGrams.build(["a"], tokenizer).save(tmp_path / "a")
+    assert next_run.called
+    assert NGrams.load(tmp_path / "a").n_documents == 1
+
+
+def test_without_locks_a_build_works_and_removes_nothing(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=OSError(37, "No locks available")))
+    (tmp_path / "a.0123abcd.unfinished").write_bytes(b"part")
+    NGrams.build(["a"], tokenizer).save(tmp_path / "a")
+    assert {path.name for path in tmp_path.iterdir()} == {"a", "a.0123abcd.unfinished"}
 
 
 @pytest.mark.parametrize(

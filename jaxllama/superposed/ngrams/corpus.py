@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxllama.errors import Error
-from jaxllama.files import SURROGATE, ZERO_BYTES, parse_json_line, read_lines
+from jaxllama.files import SURROGATE, ZERO_BYTES, parse_json_line
+from jaxllama.superposed.ngrams.lines import bounded_lines
 
 _KINDS = ".txt, .jsonl, .txt.gz or .jsonl.gz"
 
@@ -35,7 +36,7 @@ def read_documents(path: Path) -> Iterator[str]:
         with path.open("rb") as raw:
             # By content: a browser unzips a download and keeps its name.
             stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            for place, line in read_lines(stream, str(path)):
+            for place, line in bounded_lines(stream, str(path)):
                 if "\0" in line:
                     raise Error(f"{place}: {ZERO_BYTES}")
                 text = _text_field(line.strip(), place) if is_json else line.strip()
@@ -51,7 +52,7 @@ def _text_field(line: str, place: str) -> str:
     record = parse_json_line(line, place)
     text = record.get("text") if isinstance(record, dict) else None
     if not isinstance(text, str):
-        raise Error(f'{place}: expected {{"text": "…"}}, got {line:.60}')
+        raise Error(f'{place}: expected {{"text": "…"}}, got {line[:60]!r}')
     if SURROGATE.search(text):
         raise Error(f"{place}: the text holds half of a surrogate pair. Mend or remove the line.")
     return text

@@ -3,14 +3,13 @@
 import json
 import mmap
 import os
-import secrets
 import zlib
 from pathlib import Path
 
 import numpy as np
 
 from jaxllama.errors import Error
-from jaxllama.files import written_whole
+from jaxllama.superposed.ngrams import unfinished
 from jaxllama.superposed.ngrams.index import Index
 from jaxllama.superposed.ngrams.sorting import token_dtype
 
@@ -43,11 +42,10 @@ def write(path: Path, index: Index, fingerprint: str) -> None:
         "tokenizer": fingerprint,
         "checksum": _checksum(index),
     }
-    # The name is this build's own, so that two of them cannot write into one file.
-    suffix = f".{secrets.token_hex(4)}.unfinished"
     try:
         check_target(path)
-        with written_whole(path.resolve(), suffix=suffix) as (partial,), partial.open("xb") as file:
+        unfinished.remove_abandoned(path)
+        with unfinished.opened(path) as file:
             # The header comes last, so that what a kill leaves behind is not a store.
             file.seek(_HEADER_BYTES)
             for array in (index.starts, index.links, index.followers):
