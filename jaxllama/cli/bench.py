@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # Every prompt is new, so that none is served from the cache.
 _RANDOM = np.random.default_rng(0)
 SHORT_PROMPT = 16
+_MOST_REPEATS = 100_000
 
 
 def define(flags: FlagValues) -> None:
@@ -42,8 +43,10 @@ def define(flags: FlagValues) -> None:
 
 def main(flags: FlagValues) -> None:
     shared_flags.join_processes(flags)
-    for name in ("prompt_len", "context_len", "batch_size", "repeats"):
+    # The lengths and the batch must fit in the model's own sizes, which have their limits.
+    for name in ("prompt_len", "context_len", "batch_size"):
         checked_integer(name, flags[name].value, 1)
+    checked_integer("repeats", flags.repeats, 1, _MOST_REPEATS)
     checked_integer("max_gen_len", flags.max_gen_len, 2)
     sampling = {"temperature": flags.temperature, "top_p": flags.top_p}
     Options().updated(sampling)

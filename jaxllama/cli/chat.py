@@ -1,5 +1,6 @@
 """`jaxllama chat`: a conversation, a line for each turn."""
 
+import bisect
 import dataclasses
 import textwrap
 
@@ -58,8 +59,13 @@ def _fit(system: Turns, turns: Turns, reader: PromptReader, options: Options) ->
     limit = min(reader.max_seq_len, options.max_length or reader.max_seq_len)
     room = limit - min(options.max_gen_len or limit, limit // 4)
     reader.request({"messages": system + turns[-1:]}, options, 0, 0)  # too long even alone?
-    while len(turns) > 1 and len(reader.encode({"messages": system + turns})) > room:
-        opening = textwrap.shorten(turns[0]["content"], 50, placeholder="…")
+
+    def fits(dropped: int) -> bool:
+        return len(reader.encode({"messages": system + turns[2 * dropped :]})) <= room
+
+    # A long line can push out hundreds of exchanges, and each try tokenizes all that is left.
+    dropped = 0 if fits(0) else bisect.bisect_left(range(len(turns) // 2), True, key=fits)
+    for turn in turns[: 2 * dropped : 2]:
+        opening = textwrap.shorten(turn["content"], 50, placeholder="…")
         report(f"The context of {limit} tokens is full: dropping {opening!r} and its reply.")
-        turns = turns[2:]
-    return turns
+    return turns[2 * dropped :]

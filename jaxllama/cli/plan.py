@@ -11,6 +11,7 @@ from absl.flags import FlagValues
 from jaxllama.arithmetic import bucket, ceil_div
 from jaxllama.checks import checked_integer
 from jaxllama.cli import shared_flags
+from jaxllama.cli.terminal import shown
 from jaxllama.errors import CheckpointError, SettingError
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ def main(flags: FlagValues) -> None:
     }
     if flags.compile:
         plan["compiled"] = _compile(workload, found[0])
-    print(json.dumps(plan) if flags.json else _as_text(plan))
+    print(json.dumps(plan) if flags.json else shown(_as_text(plan)))
 
 
 def _device(flags: FlagValues) -> _Device:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # All of C0, DEL and C1 but tabs and line ends. A carriage return alone would overwrite its line.
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+# Characters in a line, or bytes in a whole input. Without it, an endless one would fill the memory.
+_MOST_INPUT = 2**26
 
 
 def shown(text: str) -> str:
@@ -31,9 +33,17 @@ def is_interactive() -> bool:
 
 
 def read_all() -> str:
-    return hosts.from_first(
-        lambda: decode_text(sys.stdin.buffer.read(), "Standard input", PromptError)
-    )
+    return hosts.from_first(_own_text)
+
+
+def _own_text() -> str:
+    data = sys.stdin.buffer.read(_MOST_INPUT + 1)
+    if len(data) > _MOST_INPUT:
+        raise PromptError(
+            f"Standard input is over its limit of {_MOST_INPUT:,} bytes. All of it is one prompt: "
+            "shorten it, or give many prompts in --prompts_file."
+        )
+    return decode_text(data, "Standard input", PromptError)
 
 
 def lines(sign: str) -> Iterator[str]:
@@ -51,13 +61,25 @@ def _own_lines(sign: str) -> Iterator[str]:
         if sys.stdin.isatty() and not on_screen:
             print(sign, end="", file=sys.stderr, flush=True)  # not among the results
         try:
-            line = input(sign if on_screen else "").removeprefix("\ufeff").rstrip("\r")
+            line = input(sign) if on_screen else _piped_line()
         except EOFError:
             return
         except UnicodeDecodeError:
             raise PromptError("Standard input is not UTF-8 text. Give it as UTF-8.") from None
+        line = line.removeprefix("\ufeff").rstrip("\r")
         if line.strip():
             yield line
+
+
+def _piped_line() -> str:
+    """As `input` gives it, but for a limit."""
+    if not (line := sys.stdin.readline(_MOST_INPUT + 1)):
+        raise EOFError
+    if len(line := line.removesuffix("\n")) > _MOST_INPUT:
+        raise PromptError(
+            f"A line of standard input is over its limit of {_MOST_INPUT:,} characters. Shorten it."
+        )
+    return line
 
 
 def spell(tokens: list[int]) -> str:

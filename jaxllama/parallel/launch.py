@@ -9,11 +9,13 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from jaxllama.checks import checked_integer
 from jaxllama.errors import Error, SettingError
 from jaxllama.parallel import gpu_share, hosts
 
 START_TIMEOUT_S = 120
 HEARTBEAT_TIMEOUT_S = 30
+_MOST_PROCESSES = 2**16
 _QUIET_S = 5  # of waiting, before a process says so
 
 
@@ -89,6 +91,7 @@ def _address(launch: Launch) -> str | None:
 
 
 def _start(launch: Launch, address: str | None, **options: Any) -> None:
+    checked_integer("--num_processes", launch.processes, 1, _MOST_PROCESSES)
     if launch.process_id not in range(launch.processes):
         raise SettingError(
             f"--process_id={launch.process_id} must be 0 or more, and less than "

@@ -9,6 +9,8 @@ from jaxllama.checks import check_number, checked_integer, no_such_option
 from jaxllama.errors import SettingError
 
 RANK, TARGETS = 16, ("attention", "mlp")
+# The model bounds rank and max_length, and these two bound warmup_steps and micro_batch_size.
+_MOST = {"steps": 10**7, "batch_size": 2**16}
 
 
 class TrainingKeywords(TypedDict, total=False):
@@ -68,7 +70,8 @@ class TrainingOptions:
         least = dict.fromkeys(["rank", "steps", "batch_size", "micro_batch_size"], 1)
         least |= {"eval_every": 1, "save_every": 1, "seed": 0, "warmup_steps": 0, "max_length": 2}
         for name in given(*least):
-            object.__setattr__(self, name, checked_integer(name, getattr(self, name), least[name]))
+            bounds = (least[name], _MOST[name]) if name in _MOST else (least[name],)
+            object.__setattr__(self, name, checked_integer(name, getattr(self, name), *bounds))
         ranges = {
             "alpha": (1e-6, 1e6, "twice the rank is usual"),
             "dropout": (0, 0.99, "0 is off"),
