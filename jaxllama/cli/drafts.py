@@ -1,7 +1,6 @@
 """Superposed decoding in `jaxllama generate`: its flags, and how its drafts are shown."""
 
 import json
-import math
 import sys
 import time
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from absl.flags import FlagValues
 
 from jaxllama.cli import shared_flags, terminal
 from jaxllama.cli.job import Job
+from jaxllama.cli.results_file import json_logprob
 from jaxllama.cli.running import report
 from jaxllama.errors import SettingError
 from jaxllama.sampling.options import OPTIONS
@@ -65,10 +65,10 @@ def generate(engine: "Engine", job: Job, chosen: SuperposedOptions) -> None:
 
     from jaxllama.superposed.drafting import superpose
 
-    (requests, entries, results, as_json), programs = job, engine.programs
+    requests, programs = job.requests, engine.programs
     began, compile_s, ngram_s = time.perf_counter(), programs.compile_s, 0.0
     found: Iterable[Drafts] = superpose(engine, requests, chosen)
-    if as_json and len(requests) > 1:
+    if job.as_json and len(requests) > 1:
         found = tqdm(found, total=len(requests), unit="result", file=sys.stderr)
     for request, drafts in zip(requests, found, strict=True):
         ngram_s += drafts.ngram_s
@@ -77,15 +77,12 @@ def generate(engine: "Engine", job: Job, chosen: SuperposedOptions) -> None:
                 f"Prompt {request.index} has no draft, because the corpus continues none of them. "
                 "Use --smoothing=geom, or a larger corpus."
             )
-        if results:
-            results.write(_to_json(drafts, request.index, entries[request.index].meta))
-        elif as_json:
-            print(_to_json(drafts, request.index, entries[request.index].meta), flush=True)
+        if job.as_json:
+            job.put(request, _fields(drafts))
         else:
             gap = "\n" if request.index else ""
-            print(
-                gap + _to_text(drafts, as_ids=engine.reader.tokenizer is None), end="", flush=True
-            )
+            text = _to_text(drafts, as_ids=engine.reader.tokenizer is None)
+            print(gap + terminal.shown(text), end="", flush=True)
     compile_s = programs.compile_s - compile_s
     report(
         f"Drafted in {time.perf_counter() - began - compile_s:.2f} s, with {ngram_s:.3f} s of "
@@ -104,19 +101,14 @@ def _to_text(drafts: Drafts, as_ids: bool) -> str:
     )
 
 
-def _to_json(drafts: Drafts, index: int, meta: dict[str, Any]) -> str:
-    def fields(draft: Draft) -> dict[str, Any]:
-        too_large = {"perplexity": None} if math.isinf(draft.perplexity) else {}  # for JSON
-        return {name: x for name, x in vars(draft).items() if name != "_shades"} | too_large
+def _fields(drafts: Drafts) -> dict[str, Any]:
+    def public(draft: Draft) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(draft).items() if name != "_shades"}
+        return fields | {"score": json_logprob(draft.score)}
 
-    return json.dumps(
-        {
-            "index": index,
-            "sample": 0,
-            "meta": meta,
-            "alive": [fields(draft) for draft in drafts.alive],
-            "finished": [fields(draft) for draft in drafts.finished],
-            "prompt_tokens": drafts.prompt_tokens,
-            "ngram_s": drafts.ngram_s,
-        }
-    )
+    return {
+        "alive": [public(draft) for draft in drafts.alive],
+        "finished": [public(draft) for draft in drafts.finished],
+        "prompt_tokens": drafts.prompt_tokens,
+        "ngram_s": drafts.ngram_s,
+    }

@@ -6,10 +6,12 @@ from typing import Any
 from absl.flags import FlagValues
 
 from jaxllama.cli import shared_flags
-from jaxllama.cli.lines import read_records
+from jaxllama.cli.cells import EXAMPLE_COLUMNS
+from jaxllama.cli.data_files import read_records
 from jaxllama.cli.running import report
-from jaxllama.errors import SettingError
+from jaxllama.errors import SettingError, blaming
 from jaxllama.files import as_path
+from jaxllama.record_shapes import as_example
 from jaxllama.training.options import RANK, TARGETS, TrainingOptions
 
 _ONLY_FOR_DECODING = ("draft", "max_batch_size", "cache_tokens")
@@ -23,8 +25,8 @@ def define(flags: FlagValues) -> None:
     add.string(
         "data",
         None,
-        "A .jsonl file with text, prompt and completion, or messages on each line; or a .txt file "
-        "with a text on each line.",
+        "A .jsonl, .json, .csv or .tsv file of examples with text, prompt and completion, or "
+        "messages, or in ShareGPT's or Alpaca's shape; or a .txt file with a text on each line.",
     )
     add.string("output", None, "A new folder for the adapter, the log and the checkpoints.")
     add.bool("resume", False, "Continues the run in --output from its last checkpoint.")
@@ -55,7 +57,7 @@ def define(flags: FlagValues) -> None:
 
 def main(flags: FlagValues) -> None:
     if not (flags.data and flags.output):
-        raise SettingError("--data and --output are required: a .jsonl file and a new folder.")
+        raise SettingError("--data and --output are required: a file of examples and a new folder.")
     options = TrainingOptions.of(
         {f.name: flags[f.name].value for f in dataclasses.fields(TrainingOptions)}
     )
@@ -85,4 +87,9 @@ def main(flags: FlagValues) -> None:
 
 
 def _read_examples(name: str) -> list[tuple[str, Any]]:
-    return read_records(as_path(name), "example", "text")
+    """Their shapes are checked here, because opening the model may take a download."""
+    examples = []
+    for place, record in read_records(as_path(name), "example", "text", EXAMPLE_COLUMNS):
+        with blaming(place):
+            examples.append((place, as_example(record)))
+    return examples

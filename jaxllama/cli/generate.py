@@ -5,6 +5,7 @@ import dataclasses
 import re
 import sys
 import time
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -12,15 +13,17 @@ from absl.flags import FlagValues
 
 from jaxllama.checks import checked_integer
 from jaxllama.cli import drafts, shared_flags, terminal
-from jaxllama.cli.job import Job
-from jaxllama.cli.prompts_file import Entry, read_prompts
-from jaxllama.cli.results_file import ResultsFile, to_json
+from jaxllama.cli.job import Job, Output
+from jaxllama.cli.origin import Origin, origin_of
+from jaxllama.cli.prompts_file import CANCELLED_BY_NULL, Entry, read_piped, read_prompts
+from jaxllama.cli.results_file import ResultsFile, completion_fields
 from jaxllama.cli.running import report
 from jaxllama.engine.prompts import PromptReader
 from jaxllama.engine.request import Request
 from jaxllama.errors import Error, SettingError, blaming
 from jaxllama.files import as_path
 from jaxllama.parallel import hosts
+from jaxllama.record_shapes import MOST_RECORDS
 from jaxllama.sampling.options import Options, derived_seed
 from jaxllama.superposed.ngrams.store import index_for
 from jaxllama.superposed.options import SUPERPOSED_OPTIONS, SuperposedOptions
@@ -30,11 +33,13 @@ if TYPE_CHECKING:
 
 Method = Options | SuperposedOptions  # of plain decoding, or of superposed
 
+MOST_SAMPLES = 100_000
+
 
 def define(flags: FlagValues) -> None:
     add = shared_flags.Definer(flags)
     add.multi_string("prompt", None, "May be repeated. By default, prompts are asked for or piped.")
-    add.string("prompts_file", None, "A .txt file with a prompt on each line, or a .jsonl file.")
+    add.string("prompts_file", None, "A .txt file of lines, or a .jsonl, .json, .csv or .tsv file.")
     add.string("output_file", None, "Takes a line of JSON for each result, as it finishes.")
     add.bool("resume", False, "Continues --output_file where an earlier run stopped.")
     add.bool("overwrite", False, "Replaces --output_file.")
@@ -55,6 +60,9 @@ def main(flags: FlagValues) -> None:
     options = drafts.options(flags) or shared_flags.sampling_options(flags)
     _check_flags(flags)
     entries = _entries(flags)
+    if entries:
+        _check_total(entries, flags.num_samples)
+        _warn_of_cancelled_flags(entries, options, flags)
     with contextlib.ExitStack() as stack:
         results = None
         if flags.output_file:
@@ -67,15 +75,17 @@ def main(flags: FlagValues) -> None:
             _interact(shared_flags.start_engine(prepared), options, flags)
             return
         requests = _requests(entries, prepared.reader, options, flags)
+        output = None
         if results:
-            requests = _unfinished(requests, results, isinstance(options, SuperposedOptions), flags)
+            output = Output(results, origin_of(prepared, options, bool(flags.quantize)))
+            requests = _unfinished(requests, output, isinstance(options, SuperposedOptions), flags)
         if requests:
-            job = Job(requests, entries, results, _wants_json(flags))
+            job = Job(requests, entries, flags.num_samples, _wants_json(flags), output)
             _generate(shared_flags.start_engine(prepared), job, options, flags)
 
 
 def _check_flags(flags: FlagValues) -> None:
-    checked_integer("num_samples", flags.num_samples, 1)
+    checked_integer("num_samples", flags.num_samples, 1, MOST_SAMPLES)
     if flags.prompt and flags.prompts_file:
         raise SettingError("Give --prompt or --prompts_file, not both.")
     if (flags.resume or flags.overwrite) and (
@@ -90,6 +100,28 @@ def _check_flags(flags: FlagValues) -> None:
             raise SettingError("--output_file is the prompts file. Choose another name.")
 
 
+def _check_total(entries: list[Entry], num_samples: int) -> None:
+    if len(entries) * num_samples > MOST_RECORDS:
+        raise SettingError(
+            f"{len(entries):,} prompts times --num_samples={num_samples} is over the limit of "
+            f"{MOST_RECORDS:,} results. Lower it, or split the prompts."
+        )
+
+
+def _warn_of_cancelled_flags(entries: list[Entry], options: Method, flags: FlagValues) -> None:
+    """A table's export has null where a row has no value, which was hardly meant to do that."""
+    given = [n for n in CANCELLED_BY_NULL if flags[n].present and getattr(options, n, None)]
+    cancelled = [(e.place, n) for e in entries for n in given if e.prompt.get(n, 0) is None]
+    if cancelled:
+        names = " and ".join(dict.fromkeys(f"--{name}" for _, name in cancelled))
+        count = len({place for place, _ in cancelled})
+        warnings.warn(
+            f"A null cancels {names} for {count} of {len(entries)} prompts (first: "
+            f"{cancelled[0][0]}). To use the flag, leave the key out.",
+            stacklevel=1,
+        )
+
+
 def _wants_json(flags: FlagValues) -> bool:
     return bool(flags.json or flags.prompts_file or flags.output_file)
 
@@ -101,7 +133,7 @@ def _entries(flags: FlagValues) -> list[Entry] | None:
     if flags.prompt:
         return [Entry({"prompt": text}) for text in flags.prompt]
     if not terminal.is_interactive():
-        return [Entry({"prompt": terminal.read_all().removesuffix("\n")})]
+        return [read_piped()]
     if flags.output_file:
         raise SettingError("--output_file needs prompts. Add --prompt or --prompts_file.")
     return None
@@ -115,11 +147,7 @@ def _requests(
     if isinstance(options, SuperposedOptions):
         for index, entry in enumerate(entries):
             with blaming(entry.place):
-                # A line's n_drafts or alpha must be refused, not passed on as its own data.
-                misplaced = {
-                    name: entry.meta[name] for name in SUPERPOSED_OPTIONS if name in entry.meta
-                }
-                prompt = _as_asked(entry.prompt, reader, flags) | misplaced
+                prompt = _for_superposed(_as_asked(entry.prompt, reader, flags), entry.meta)
                 requests.append(options.request(reader, prompt, index))
         return requests
     seed = hosts.fresh_seed() if options.seed is None else options.seed
@@ -131,6 +159,12 @@ def _requests(
             own_seed = derived_seed(first.seed, sample if has_own else index)
             requests.append(dataclasses.replace(first, index=index, seed=own_seed))
     return requests
+
+
+def _for_superposed(prompt: dict[str, Any], meta: dict[str, Any]) -> dict[str, Any]:
+    # A line's n_drafts or alpha must be refused, not passed on as its own data.
+    given = prompt | {name: meta[name] for name in SUPERPOSED_OPTIONS if name in meta}
+    return {key: x for key, x in given.items() if x is not None or key == "max_gen_len"}
 
 
 def _as_asked(prompt: dict[str, Any], reader: PromptReader, flags: FlagValues) -> dict[str, Any]:
@@ -148,23 +182,34 @@ def _as_asked(prompt: dict[str, Any], reader: PromptReader, flags: FlagValues) -
 
 
 def _unfinished(
-    requests: list[Request], results: ResultsFile, superposed: bool, flags: FlagValues
+    requests: list[Request], output: Output, superposed: bool, flags: FlagValues
 ) -> list[Request]:
     left = {divmod(request.index, flags.num_samples): request for request in requests}
-    for place, record in results.earlier():
+    for place, record in output.file.earlier():
         request = left.pop((record["index"], record["sample"]), None)
-        if request is None or record["prompt_tokens"] != request.prompt:
-            problem = "answers none of these prompts"
-        elif (record.get("seed") is None) != superposed:
-            problem = "comes from another kind of decoding"
-        elif request.options.seed is not None and record.get("seed") != request.seed:
-            problem = "has another seed"
-        else:
-            continue
-        raise Error(f"{place} {problem}. Resume with the first run's prompts and flags.")
+        if problem := _mismatch(record, request, output.origin, superposed):
+            raise Error(
+                f"{place} {problem}. Resume with the first run's model, prompts and flags, or "
+                "choose another --output_file."
+            )
     if flags.resume:
         report(f"{len(requests) - len(left)} of {len(requests)} results are already written.")
     return list(left.values())
+
+
+def _mismatch(
+    record: dict[str, Any], request: Request | None, origin: Origin, superposed: bool
+) -> str | None:
+    if request is None:
+        return "answers none of these prompts"
+    if (record["seed"] is None) != superposed:
+        return "comes from another kind of decoding"
+    if request.options.seed is not None and record["seed"] != request.seed:
+        return "has another seed, or came from another --num_samples"
+    # Before the prompt's ids, so that another tokenizer is named as the cause.
+    if record["made_by"] and (difference := origin.difference(record["made_by"], request)):
+        return difference
+    return "answers none of these prompts" if record["prompt_tokens"] != request.prompt else None
 
 
 def _generate(engine: "Engine", job: Job, options: Method, flags: FlagValues) -> None:
@@ -175,30 +220,26 @@ def _generate(engine: "Engine", job: Job, options: Method, flags: FlagValues) ->
     if isinstance(options, SuperposedOptions):
         drafts.generate(engine, job, options)
         return
-    requests, entries, results, as_json = job
+    requests = job.requests
     generation = Generation(engine, requests, CallOptions(use_cache=options.use_cache))
     as_ids = engine.reader.tokenizer is None
-    if len(requests) == 1 and not as_json:
-        lead = entries[0].prompt["prompt"] if not flags.chat and flags.system is None else ""
+    if len(requests) == 1 and not job.as_json:
+        lead = job.entries[0].prompt["prompt"] if not flags.chat and flags.system is None else ""
         terminal.show_stream(generation.chunks(), lead, as_ids)
         return
     stream = generation.chunks(streaming=False)
     began, timings = time.perf_counter(), []
     finished: Iterable[Any] = ((c.index, c.completion) for c in stream if c.completion)
-    if flags.prompts_file or results:
+    if flags.prompts_file or job.output:
         finished = tqdm(finished, total=len(requests), unit="result", file=sys.stderr)
-    for number, completion in finished if results else _in_order(finished):
-        index, sample = divmod(number, flags.num_samples)
+    by_number = {request.index: request for request in requests}
+    for number, completion in finished if job.output else _in_order(finished):
         timings.append((len(completion.tokens), completion.timing.compile_s))
-        if as_json:
-            line = to_json(completion, index, sample, entries[index].meta)
+        if job.as_json:
+            job.put(by_number[number], completion_fields(completion))
         else:
-            text = terminal.spell(completion.tokens) if as_ids else completion.text
-            line = text if number == 0 else f"\n{text}"
-        if results:
-            results.write(line)
-        else:
-            print(line, flush=True)
+            text = terminal.spell(completion.tokens) if as_ids else terminal.shown(completion.text)
+            print(text if number == 0 else f"\n{text}", flush=True)
     tokens, compile_s = sum(n for n, _ in timings), max(seconds for _, seconds in timings)
     seconds = time.perf_counter() - began - compile_s
     report(f"{tokens} tokens in {seconds:.1f} s: {tokens / seconds:.1f} tokens/s.")
@@ -219,7 +260,8 @@ def _interact(engine: "Engine", options: Method, flags: FlagValues) -> None:
         entries = [Entry({"prompt": line})]
         try:
             requests = _requests(entries, engine.reader, options, flags)
-            _generate(engine, Job(requests, entries, None, _wants_json(flags)), options, flags)
+            job = Job(requests, entries, flags.num_samples, _wants_json(flags))
+            _generate(engine, job, options, flags)
         except Error as e:
             report(f"Error: {e}")
         except KeyboardInterrupt:

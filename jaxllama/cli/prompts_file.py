@@ -1,35 +1,34 @@
-"""Reads a .txt or .jsonl file of prompts."""
+"""Reads prompts from a file, each with its own options, or one from standard input."""
 
 import dataclasses
 import difflib
 import functools
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
-from jaxllama.cli.lines import read_records
-from jaxllama.errors import PromptError
+from jaxllama.checks import NOT_OFFERED, OTHER_NAMES
+from jaxllama.cli.cells import OPTION_TYPES, PROMPT_COLUMNS
+from jaxllama.cli.data_files import read_at_most, read_records
+from jaxllama.errors import PromptError, blaming
+from jaxllama.files import decode_text
+from jaxllama.parallel import hosts
+from jaxllama.record_shapes import as_prompt, is_empty
 from jaxllama.sampling.options import OPTIONS
 
-# Other engines' names for our options, and flags, which would be no less silently ignored.
-_ELSEWHERE = {
-    "max_tokens": "max_gen_len",
-    "max_new_tokens": "max_gen_len",
-    "max_completion_tokens": "max_gen_len",
-    "max_gen_length": "max_gen_len",
-    "system": "messages with a system turn",
-    "max_len": "max_length",
-    "n_predict": "max_gen_len",
-    "temp": "temperature",
-    "do_sample": "temperature",
-    "repeat_penalty": "repetition_penalty",
-    "frequency_penalty": "repetition_penalty",
-    "presence_penalty": "repetition_penalty",
-    "stop_sequences": "stop",
-    "stop_strings": "stop",
+MOST_PIPED_BYTES = 2**26
+# For these, null means no limit or no stop. For the other options it means that none is given.
+CANCELLED_BY_NULL = ("max_gen_len", "max_length", "stop", "stop_token_ids")
+
+_INTEGERS = [n for n, kind in OPTION_TYPES.items() if kind in (int, int | None, tuple[int, ...])]
+_MEANINGS = {
+    **{name: name for name in (*OPTIONS, "system")},
+    **OTHER_NAMES,
     "num_samples": "the flag --num_samples",
 }
-_SPELLINGS = {n.replace("_", ""): fix for n, fix in ({o: o for o in OPTIONS} | _ELSEWHERE).items()}
+_SPELLINGS = {name.replace("_", ""): meant for name, meant in _MEANINGS.items()}
+_NOT_OFFERED = {name.replace("_", "") for name in NOT_OFFERED}
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -40,29 +39,61 @@ class Entry:
 
 
 def read_prompts(path: Path) -> list[Entry]:
-    """An entry for each line that is not blank."""
-    return [_entry(value, place) for place, value in read_records(path, "prompt", "prompt")]
+    entries = []
+    for place, record in read_records(path, "prompt", "prompt", PROMPT_COLUMNS):
+        with blaming(place):
+            entries.append(_entry(record, place))
+    return entries
 
 
-def _entry(value: Any, place: str) -> Entry:
-    if not isinstance(value, dict) or not {"prompt", "messages"} & value.keys():
-        raise PromptError(f'{place}: expected {{"prompt": …}} or {{"messages": […]}}.')
-    prompt = {key: value.pop(key) for key in ("prompt", "messages", *OPTIONS) if key in value}
-    for key in value:
-        if meant := _misspelling_of(key):
+def read_piped() -> Entry:
+    return Entry({"prompt": hosts.from_first(_standard_input).removesuffix("\n")})
+
+
+def _standard_input() -> str:
+    if (data := read_at_most(sys.stdin.buffer, MOST_PIPED_BYTES)) is None:
+        raise PromptError(
+            f"Standard input is one prompt, and is over its limit of {MOST_PIPED_BYTES >> 20} MiB. "
+            "Shorten it, or give many prompts with --prompts_file."
+        )
+    return decode_text(data, "Standard input", PromptError)
+
+
+def _entry(record: Any, place: str) -> Entry:
+    prompt, meta = as_prompt(record)
+    for name in filter(meta.__contains__, OPTIONS):
+        value = meta.pop(name)
+        if value is not None or name in CANCELLED_BY_NULL:
+            prompt[name] = value
+    for name in filter(prompt.__contains__, ("prompt", *_INTEGERS)):
+        value = prompt[name]
+        prompt[name] = list(map(_whole, value)) if isinstance(value, list) else _whole(value)
+    for key, value in meta.items():
+        if not is_empty(value) and (fix := _fix_for(key)):
             raise PromptError(
-                f"{place}: {key!r} is not an option. Use {meant}, or, if the key is your own, "
-                "a name less like an option's."
+                f"{key!r} is not an option. {fix}, or, if the key is your own, give it a name "
+                "less like an option's."
             )
-    return Entry(prompt, value, place)
+    return Entry(prompt, meta, place)
+
+
+def _whole(value: Any) -> Any:
+    """Tables export a column of integers that has gaps as floats. Huge ones have lost digits."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
 
 
 @functools.lru_cache(maxsize=1024)  # most lines have the same keys
-def _misspelling_of(key: str) -> str | None:
+def _fix_for(key: str) -> str | None:
+    """For a key that is another library's option, or a misspelling of ours."""
     letters = re.sub(r"[\s_-]", "", key.lower())
+    if letters in _NOT_OFFERED:
+        return "Remove it"
+    # These are ordinary names for data, which happen to be a letter or a word from an option.
+    if letters in ("speed", "logprobs"):
+        return None
     swapped = [
         name for name in _SPELLINGS if sorted(name) == sorted(letters) and name[0] == letters[0]
     ]
     close = swapped or difflib.get_close_matches(letters, _SPELLINGS, 1, cutoff=0.85)
-    # These are ordinary names for data, which happen to be a letter or a word from an option.
-    return _SPELLINGS[close[0]] if close and letters not in ("speed", "logprobs") else None
+    return f"Use {_SPELLINGS[close[0]]}" if close else None

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from jaxllama.errors import Error
 from jaxllama.files import locked
 from jaxllama.parallel import hosts
@@ -14,24 +16,44 @@ from jaxllama.parallel import hosts
 if TYPE_CHECKING:
     from jaxllama.engine.results import Completion
 
+FORMAT_VERSION = 1  # lines without one have no `made_by`
 _OPENING = b'{"index": '
+_CHECKED = ("index", "sample", "prompt_tokens", "seed", "made_by")
+_LOWEST = float(np.finfo(np.float32).min)
 
 
-def to_json(completion: "Completion", index: int, sample: int, meta: dict[str, Any]) -> str:
-    record = {"index": index, "sample": sample, "meta": meta, **vars(completion)}
-    del record["_shades"]
-    record["timing"] = dataclasses.asdict(completion.timing)
-    return json.dumps(record, default=lambda array: array.tolist())
+def completion_fields(completion: "Completion") -> dict[str, Any]:
+    fields = {name: value for name, value in vars(completion).items() if name != "_shades"}
+    fields["timing"] = dataclasses.asdict(completion.timing)
+    fields["logprobs"] = [json_logprob(x) for x in completion.logprobs]
+    if completion.top_logprobs is not None:
+        fields["top_logprobs"] = [
+            {token: json_logprob(x) for token, x in top.items()} for top in completion.top_logprobs
+        ]
+    if completion.full_logprobs is not None:
+        fields["full_logprobs"] = np.maximum(completion.full_logprobs, _LOWEST).tolist()
+    return fields
+
+
+def json_logprob(logprob: float) -> float:
+    """JSON has no -inf. Unlike null, the lowest float still sorts last and has probability 0."""
+    return _LOWEST if logprob < _LOWEST else logprob
 
 
 def _parse(line: bytes, place: str) -> dict[str, Any]:
     try:
         record = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         record = None
     match record:
+        case {"format_version": int(version)} if version > FORMAT_VERSION:
+            raise Error(
+                f"{place} has format_version {version}, and this jaxllama reads up to "
+                f"{FORMAT_VERSION}. Upgrade jaxllama."
+            )
         case {"index": int(), "sample": int(), "prompt_tokens": list()}:
-            return {key: record.get(key) for key in ("index", "sample", "prompt_tokens", "seed")}
+            if isinstance(record.get("made_by"), dict) == ("format_version" in record):
+                return {key: record.get(key) for key in _CHECKED}
     raise Error(f"{place} is not a result. Remove it, or choose another --output_file.")
 
 

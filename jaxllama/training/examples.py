@@ -1,6 +1,7 @@
 """Turns examples into token ids, and marks the tokens that the loss covers."""
 
 import dataclasses
+import itertools
 import os
 import warnings
 from collections.abc import Iterable, Mapping
@@ -8,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxllama.checks import brief
 from jaxllama.engine.prompts import PromptReader
 from jaxllama.errors import PromptError, blaming
-from jaxllama.training.conversations import encode_conversation
-
-FORMS = '{"text": …}, {"prompt": …, "completion": …} or {"messages": […]}'
+from jaxllama.record_shapes import EXAMPLE_FORMS, MOST_RECORDS, as_example
+from jaxllama.training.conversations import Conversation, encode_conversation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,23 +27,27 @@ def numbered(examples: Any, noun: str) -> list[tuple[str, Any]]:
         examples, Iterable
     ):
         raise PromptError(
-            f"{noun}s must come as a list of {FORMS}, got {examples!r:.60}. "
+            f"{noun}s must come as a list of {EXAMPLE_FORMS}, got {brief(examples)}. "
             "For a file, use `jaxllama finetune --data`."
         )
+    examples = list(itertools.islice(examples, MOST_RECORDS + 1))  # an iterator may never end
+    if len(examples) > MOST_RECORDS:
+        raise PromptError(f"{noun}s are over their limit of {MOST_RECORDS:,}. Give fewer.")
     return [(f"{noun} {i}", example) for i, example in enumerate(examples)]
 
 
 def encode_all(reader: PromptReader, given: list[tuple[str, Any]], longest: int) -> list[Example]:
     """From each example with its place, for errors. Those that are too long lose their end."""
-    examples, cut = [], []
+    examples, cut, shortened = [], [], []
     for place, value in given:
         with blaming(place):
-            ids, spans = _encode(reader, value)
+            ids, spans, replies = _encode(reader, as_example(value))
             taught = np.zeros(len(ids), bool)
             for span in spans:
                 taught[max(span.start, 1) : span.stop] = True
             if not taught.any():
                 raise PromptError("There is nothing to learn: no token follows the first.")
+        shortened += [f"{place}, messages[{i}]" for i in replies]
         if len(ids) > longest:
             cut.append(place)
         if taught[:longest].any():
@@ -52,7 +57,14 @@ def encode_all(reader: PromptReader, given: list[tuple[str, Any]], longest: int)
         raise PromptError(
             f"No answer begins within {longest} tokens. Raise max_length and max_seq_len."
             if given
-            else f"There are no examples. Give some, each as {FORMS}."
+            else f"There are no examples. Give some, each as {EXAMPLE_FORMS}."
+        )
+    if shortened:
+        warnings.warn(
+            f"The chat template leaves out a part of {len(shortened)} replies, such as a <think> "
+            f"block (first: {shortened[0]}). That part is not learnt. To keep it, give those "
+            "examples as prompt and completion.",
+            stacklevel=5,
         )
     if cut:
         lost = len(given) - len(examples)
@@ -66,34 +78,29 @@ def encode_all(reader: PromptReader, given: list[tuple[str, Any]], longest: int)
     return examples
 
 
-def _encode(reader: PromptReader, example: Any) -> tuple[list[int], list[range]]:
-    if not isinstance(example, Mapping):
-        raise PromptError(f"Expected {FORMS}, got {example!r:.60}.")
-    # A table of mixed examples has nulls in the columns of the other kinds.
-    keys = [k for k in ("text", "prompt", "completion", "messages") if example.get(k) is not None]
-    if keys == ["messages"]:
-        return encode_conversation(reader, example["messages"])
-    if keys == ["text"]:
+def _encode(reader: PromptReader, example: dict[str, Any]) -> Conversation:
+    if "messages" in example:
+        special = example.get("special_in_messages", False)
+        return encode_conversation(reader, example["messages"], special)
+    if "text" in example:
         if not isinstance(text := example["text"], str) or not text.strip():
-            raise PromptError(f"text must be a string that is not empty, got {text!r:.60}.")
+            raise PromptError(f"text must be a string that is not empty, got {brief(text)}.")
         ids, first = reader.encode(text), 1
-    elif keys == ["prompt", "completion"]:
+    else:
         prompt, completion = example["prompt"], example["completion"]
         for key, value in (("prompt", prompt), ("completion", completion)):
             is_list = isinstance(value, list | tuple | np.ndarray)
             if not isinstance(value, str) and (not is_list or any(map(_is_turn, value))):
                 raise PromptError(
-                    f"{key} must be a string or token ids, got {value!r:.60}. "
+                    f"{key} must be a string or token ids, got {brief(value)}. "
                     "A conversation goes under messages."
                 )
         if not len(completion):
             raise PromptError("The completion is empty. Write one, or remove the example.")
         ids, first = reader.join(prompt, completion)
-    else:
-        raise PromptError(f"Expected just one of {FORMS}; the keys here are {list(example)}.")
     if ids[-1] not in reader.eos_ids:
         ids = [*ids, *reader.eos_ids[:1]]
-    return ids, [range(first, len(ids))]
+    return Conversation(ids, [range(first, len(ids))], shortened=[])
 
 
 def _is_turn(item: Any) -> bool:

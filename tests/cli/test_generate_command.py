@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import shutil
 
 import pytest
@@ -107,6 +108,29 @@ def test_a_file_of_prompts_with_options_and_meta(run, llm, tmp_path):
     assert len(records(output.read_text())) == 1
 
 
+def test_a_line_as_a_table_exports_it(run, tmp_path):
+    line = {"prompt": "a", "max_gen_len": None, "stop": None, "temperature": None}
+    line |= {"max_length": 12.0, "x": math.nan, "y": [-math.inf, 1.5]}
+    (tmp_path / "in.jsonl").write_text(f"{json.dumps(line)}\n" * 2)
+    out, err = run("--prompts_file=in.jsonl", "--stop=e")
+    assert [len(r["prompt_tokens"] + r["tokens"]) for r in records(out)] == [12, 12]
+    assert records(out)[0]["meta"] == {"x": None, "y": [None, 1.5]}
+    assert err.count("Warning") == 1
+    assert "cancels --max_gen_len and --stop for 2 of 2 prompts (first: in.jsonl, line 1)" in err
+
+
+def test_too_many_results_are_refused_before_the_model_is_opened(run, tmp_path):
+    (tmp_path / "in.txt").write_text("a\n" * 101)
+    _, err = run("--prompts_file=in.txt", "--num_samples=100000", "--model=./absent", status=1)
+    assert "over the limit of 10,000,000 results" in err
+
+
+def test_control_characters_are_text_on_a_terminal(run, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    shown = run("--prompt=a", "--prompt=b")[0]
+    assert ("\x1f" in shown, "\\x1f" in shown) == (False, True)
+
+
 @pytest.mark.parametrize("text", ["my notes\n", "my notes", '{"prompt": "a"}\n', "null\n"])
 def test_resume_leaves_a_file_of_something_else_alone(run, tmp_path, text):
     (tmp_path / "out").write_text(text)
@@ -124,6 +148,8 @@ def test_resume_leaves_a_file_of_something_else_alone(run, tmp_path, text):
         ('{"prompt": [1, 600]}', "outside the vocabulary"),
         ('{"prompt": "a", "temprature": 0}', "Use temperature"),
         ('{"prompt": "a", "max_tokens": 5}', "Use max_gen_len"),
+        ('{"prompt": "Translate:", "input": "cat"}', "'input' would be left out"),
+        ('{"prompt": [[1, [2]], 3]}', "must be an integer"),
         ('{"prompt": "a", "top_p": 2}', "top_p must"),
         (json.dumps({"prompt": "a " * 300}), "Shorten it"),
     ],
@@ -145,6 +171,7 @@ def test_a_bad_line_is_reported_by_number_before_loading(run, tmp_path, line, me
         ("--top_p=2", 1, "top_p"),
         ("--max_gen_len=many", 1, "max_gen_len"),
         ("--num_samples=0", 1, "num_samples"),
+        ("--num_samples=1000000000", 1, "limit of 100,000"),
         ("--max_seq_len=1", 1, "Shorten"),
         ("--resume", 1, "--output_file"),
         ("--top_logprobs=2", 1, "--json"),

@@ -1,13 +1,16 @@
 """However a file of prompts was saved, it gives the same prompts."""
 
+import io
 import json
 import os
 import threading
+import types
 
 import pytest
 
 import jaxllama
-from jaxllama.cli.prompts_file import read_prompts
+from jaxllama.checks import NOT_OFFERED, OTHER_NAMES
+from jaxllama.cli.prompts_file import read_piped, read_prompts
 from jaxllama.files import decode_text
 
 PROMPTS = ["naïve 🦙", "  indented, with a\u2028separator", "last"]
@@ -26,7 +29,9 @@ def test_encodings_and_line_ends(tmp_path, suffix, encoding, between, end):
 
 
 def test_ordinary_keys_are_kept_as_meta(tmp_path):
-    meta = dict.fromkeys(["id", "step", "topic", "speed", "length", "answer", ""], 1)
+    meta = dict.fromkeys(
+        ["id", "step", "topic", "speed", "length", "answer", "tool", "n_tokens", ""], 1
+    )
     (path := tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "a", "seed": 1, **meta}))
     (entry,) = read_prompts(path)
     assert (entry.prompt, entry.meta) == ({"prompt": "a", "seed": 1}, meta)
@@ -37,7 +42,7 @@ def test_ordinary_keys_are_kept_as_meta(tmp_path):
     [
         ("in.txt", b"\n \n", "no prompt"),
         ("in.txt", b"fine\ncaf\xe9\n", "line 2: not UTF-8"),
-        ("in.csv", b"a\n", "must be .txt"),
+        ("in.xlsx", b"a\n", "must be .txt"),
         ("in.jsonl", b'{"prompt": "a", "topP": 1}', "Use top_p"),
         ("in.jsonl", b'{"prompt": "a", "prompt": "b"}', "line 1: .*'prompt' is given twice"),
     ],
@@ -46,6 +51,61 @@ def test_refusals(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(jaxllama.Error, match=message):
         read_prompts(tmp_path / name)
+
+
+def entry_of(tmp_path, **line):
+    (path := tmp_path / "in.jsonl").write_text(json.dumps(line))
+    (entry,) = read_prompts(path)
+    return entry
+
+
+def test_null_is_absent_as_table_exports_write_it(tmp_path):
+    nulls = dict.fromkeys(["temperature", "seed", "ignore_eos", "top_k", "use_cache", "messages"])
+    entry = entry_of(tmp_path, prompt="a", max_tokens=None, tools=[], **nulls)
+    assert (entry.prompt, entry.meta) == ({"prompt": "a"}, {"max_tokens": None, "tools": []})
+    turns = [{"role": "user", "content": "a"}]
+    assert entry_of(tmp_path, prompt=None, messages=turns).prompt == {"messages": turns}
+
+
+def test_a_table_gives_the_prompts_of_its_json_lines_twin(tmp_path):
+    (tmp_path / "in.csv").write_text("id;Prompt;system;temperature\n1;7;;0,5\n2;b;Be brief;\n")
+    turns = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "b"}]
+    assert [(entry.prompt, entry.meta) for entry in read_prompts(tmp_path / "in.csv")] == [
+        ({"prompt": "7", "temperature": 0.5}, {"id": "1"}),
+        ({"messages": turns}, {"id": "2"}),
+    ]
+
+
+def test_a_whole_number_is_an_integer(tmp_path):
+    line = {"prompt": [1.0, 5], "max_gen_len": 20.0, "seed": 3.0, "stop_token_ids": [2.0]}
+    assert json.dumps(entry_of(tmp_path, **line).prompt) == json.dumps(line).replace(".0", "")
+    # These stay as they are, for the check of options to refuse.
+    line = {"prompt": "a", "top_k": 2.5, "seed": 1e17}
+    assert json.dumps(entry_of(tmp_path, **line).prompt) == json.dumps(line)
+
+
+@pytest.mark.parametrize(
+    ("key", "fix"),
+    [
+        *((name, f"Use {ours}") for name, ours in OTHER_NAMES.items()),
+        *((name, "Remove it") for name in NOT_OFFERED),
+        ("logitBias", "Remove it"),
+        ("sytem", "Use system"),
+    ],
+)
+def test_another_librarys_option_is_refused_by_name(tmp_path, key, fix):
+    with pytest.raises(jaxllama.Error, match=f"line 1: '{key}' .*{fix}"):
+        entry_of(tmp_path, prompt="a", **{key: 1})
+
+
+def test_standard_input_that_never_ends_is_refused(monkeypatch):
+    class Endless(io.RawIOBase):
+        def read(self, size):
+            return b"a" * size
+
+    monkeypatch.setattr("sys.stdin", types.SimpleNamespace(buffer=Endless()))
+    with pytest.raises(jaxllama.Error, match=r"Standard input .* limit of 64 MiB"):
+        read_piped()
 
 
 @pytest.mark.parametrize("first", ["Hell\0", "Hello\0"])

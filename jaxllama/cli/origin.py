@@ -1,0 +1,81 @@
+"""What made a result: all that must stay the same for a run to be continued.
+
+The mesh, the batch, the cache and a draft model are left out. They change only the rounding.
+"""
+
+import dataclasses
+import hashlib
+import json
+from typing import TYPE_CHECKING, Any
+
+from jaxllama.engine.request import Request
+from jaxllama.sampling.options import PROMPT_OPTIONS, Options
+from jaxllama.superposed.ngrams import store
+from jaxllama.superposed.options import SuperposedOptions
+
+if TYPE_CHECKING:
+    from jaxllama.loading import Prepared
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    shared: dict[str, Any]  # by all the results of a run
+    own_options: tuple[str, ...]  # those that may differ by prompt
+
+    def of(self, request: Request) -> dict[str, Any]:
+        """As it reads back from JSON."""
+        context = request.end if request.cut_by_context else None  # else it changes nothing
+        return self.shared | _values(request.options, self.own_options) | {"max_seq_len": context}
+
+    def difference(self, stored: dict[str, Any], request: Request) -> str | None:
+        # A file from before an option existed was made with its default.
+        stored, ours = _DEFAULTS | stored, _DEFAULTS | self.of(request)
+        for name in (*self.shared, *ours, *stored):
+            if stored.get(name) != ours.get(name):
+                was, now = (json.dumps(values.get(name)) for values in (stored, ours))
+                return f"differs in {name}: it has {was:.80}, and this run {now:.80}"
+        return None
+
+
+def origin_of(prepared: "Prepared", options: Options | SuperposedOptions, rounded: bool) -> Origin:
+    """`rounded` says that the weights are quantised as they load."""
+    tokenizer, bits = prepared.reader.tokenizer, prepared.weights.bits
+    shared = {
+        "quantize": f"int{min(bits.values())}" if bits else None,
+        "model": _model(prepared, rounded),
+        "tokenizer": f"#{store.fingerprint(tokenizer)[:12]}" if tokenizer else None,
+        "eos_ids": sorted(prepared.reader.eos_ids),
+        "adapter": prepared.adapter.digest() if prepared.adapter else None,
+        "dtype": prepared.backend.dtype.name,
+    }
+    if isinstance(options, Options):
+        return Origin(shared, PROMPT_OPTIONS)
+    ngrams = None
+    if options.ngrams:
+        index = store.index_for(options.ngrams, tokenizer)
+        counts = str(options.ngrams).encode() + index.starts.tobytes()  # of each token
+        digest = hashlib.blake2b(counts + index.followers[-1024:].tobytes(), digest_size=6)
+        ngrams = f"#{digest.hexdigest()}"
+    shared |= {"ngrams": ngrams, "smoothing": options.mode}
+    shared |= _values(options, ("n_drafts", "n_token_sample", "alpha", "penalty"))
+    return Origin(shared, ("max_gen_len", "temperature"))
+
+
+def _model(prepared: "Prepared", rounded: bool) -> str:
+    from jaxllama.checkpoint import open_checkpoint
+    from jaxllama.checkpoint.fingerprint import fingerprint
+
+    stored = prepared.weights.stored
+    if stored is None:
+        return f"random {fingerprint(prepared.weights.config, {})}"
+    if rounded:  # rounding is slow, and its ties fall differently on other processors
+        stored = open_checkpoint(stored.folder)
+    return fingerprint(stored.config, stored.tensors)
+
+
+def _values(options: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    values = {name: getattr(options, name) for name in names}
+    return {name: list(x) if isinstance(x, tuple) else x for name, x in values.items()}
+
+
+_DEFAULTS = _values(Options(), PROMPT_OPTIONS)

@@ -1,0 +1,178 @@
+"""JSON arrays and tables give the records of their JSON Lines twins, or an error by line."""
+
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import jaxllama
+from jaxllama.cli import data_files
+from jaxllama.cli.cells import EXAMPLE_COLUMNS, PROMPT_COLUMNS
+
+TURNS = [{"role": "user", "content": "Hi"}]
+TWO = [{"id": "007", "prompt": "a, b"}, {"id": "8", "prompt": "c"}]
+quick = settings(max_examples=100, suppress_health_check=list(HealthCheck))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, text, encoding="utf-8", columns=PROMPT_COLUMNS):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        placed = data_files.read_records(tmp_path / name, "prompt", "prompt", columns)
+        return [record for _, record in placed]
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("in.json", json.dumps(TWO, indent=2)),
+        ("in.json", "\n".join(map(json.dumps, TWO))),
+        ("in.ndjson", "\n".join(map(json.dumps, TWO))),
+        ("in.csv", 'id,prompt\r\n007,"a, b"\r\n8,c\r\n'),
+        ("in.CSV", "id;prompt\r007;a, b\r8;c\x1a"),
+        ("in.csv", "sep=:\nid:prompt\n007:a, b\n8:c"),
+        ("in.csv", "id\tprompt\n007\ta, b\n8\tc"),
+        ("in.csv", 'id, Prompt\n007, "a, b"\n8, c'),
+        ("in.csv", ";;\n\nid;prompt;;\n007;a, b;;\n;;;\n \n8;c\n;;;\n"),
+        ("in.csv", 'id,prompt,seed\n007,"a, b"\n8,c, ,,'),
+        ("in.tsv", 'id\t PROMPT \n007\ta, b\n"8"\t"c"\n'),
+    ],
+)
+def test_a_file_is_read_like_its_twin(read, name, text, encoding):
+    assert read(name, text, encoding) == TWO
+
+
+def test_an_array_of_strings_and_a_lone_object(read):
+    assert read("in.json", '["a", "b"]') == [{"prompt": "a"}, {"prompt": "b"}]
+    assert read("in.json", json.dumps(TWO[0], indent=2)) == TWO[:1]
+
+
+def test_joined_tables_follow_each_header_and_say_so(read):
+    with pytest.warns(UserWarning, match="line 3 repeats the header"):
+        assert read("in.csv", 'id,prompt\n007,"a, b"\n\ufeff"prompt",id\nc,8\n') == TWO
+
+
+@pytest.mark.parametrize("text", ["12", "[1, 2]", "TRUE", "null", " a ", "a" * 200_000], ids=len)
+def test_a_cell_of_text_is_always_text(read, text):
+    assert read("in.tsv", f"prompt\n{text}") == [{"prompt": text}]
+    got = read("in.tsv", f"completion\tseed\n{text}\tx", columns=EXAMPLE_COLUMNS)
+    assert got == [{"completion": text, "seed": "x"}]
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "value"),
+    [
+        ("temperature", "0,7", 0.7),
+        ("temperature", "1.000", 1.0),
+        ("min_p", "1E-05", 1e-5),
+        ("Max gen len", " 20.0", 20),
+        ("max_gen_len", "none", None),
+        ("seed", "18446744073709551615", 2**64 - 1),
+        ("ignore_eos", "TRUE", True),
+        ("ignore_eos", "False", False),
+        ("stop", "[INST]", "[INST]"),
+        ("stop", "5", "5"),
+        ("stop", r'["\n", "."]', ["\n", "."]),
+        ("stop_token_ids", "[2, 5]", [2, 5]),
+        ("stop_token_ids", "2", 2),
+        ("messages", json.dumps(TURNS), TURNS),
+    ],
+)
+def test_an_options_cell_has_its_type(read, column, cell, value):
+    (record,) = read("in.tsv", f"{column}\n{cell}")
+    assert repr(record) == repr({column.lower().replace(" ", "_"): value})
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("in.csv", "Hello\nWorld", "line 1: the first row must name the columns"),
+        ("in.csv", "My prompts\n\nid,prompt\n1,a", "line 1: .*remove the rows above"),
+        ("in.csv", "prompt,Prompt\na,b", "line 1: two columns are named 'prompt'"),
+        ("in.csv", 'prompt\n"a\nb"\nHello, you', "line 4: cell 2, ' you', has no column name"),
+        ("in.csv", "prompt\nDear Sir,", "line 2: cell 2"),
+        ("in.csv", "id,prompt,,\n1,Hello, you,", "line 2: cell 3"),
+        ("in.csv", 'sep=,\nprompt\na\n"b\nc\n', "line 4: a cell begins with a quote"),
+        ("in.tsv", 'prompt\n"Hi," she said', "line 2: a cell begins with a quote"),
+        ("in.csv", "prompt\n", "holds no prompt"),
+        ("in.csv", "prompt;max_gen_len\na;1.000", "line 2: max_gen_len is '1.000'"),
+        ("in.csv", "prompt;seed\na;1.23457E+11", "line 2: seed .* plain digits"),
+        ("in.csv", "prompt;temperature\na;1,000", "line 2: temperature"),
+        ("in.csv", "prompt;top_p\na;95%", "line 2: top_p"),
+        ("in.csv", "prompt;ignore_eos\na;WAHR", "line 2: .*TRUE or FALSE"),
+        ("in.csv", "prompt;stop\na;\\n", "line 2: stop .*JSON list"),
+        ("in.csv", "prompt;stop\na; ", "line 2: stop .*JSON list"),
+        ("in.csv", "prompt;stop\na;['x']", "line 2: stop .*double quotes"),
+        ("in.tsv", f"messages\n{TURNS}", "line 2: messages .*double quotes"),
+        ("in.tsv", 'messages\n[{"role": 1, "role": 2}]', "line 2: 'role' is given twice"),
+        ("in.json", '[\n{"prompt": "a"},\n]', "line 3: not JSON"),
+        ("in.json", '["a"]\n["b"]', "line 2: not JSON"),
+        ("in.json", '["a", {"x": {"y": 1, "y": 2}}]', "item 2: 'y' is given twice"),
+        ("in.json", "[]", "holds no prompt"),
+    ],
+)
+def test_what_is_broken_or_ambiguous_is_refused_by_line(read, name, text, message):
+    with pytest.raises(jaxllama.Error, match=message):
+        read(name, text)
+
+
+@pytest.mark.parametrize("depth", [200, 5000])
+@pytest.mark.parametrize("name", ["in.json", "in.jsonl", "in.tsv"])
+def test_deep_nesting_gets_one_error(read, name, depth):
+    nested = "[" * depth + "]" * depth
+    with pytest.raises(jaxllama.Error, match=r"100 levels|recursion depth"):
+        read(name, f"messages\n{nested}" if name == "in.tsv" else f'{{"messages": {nested}}}')
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "in.txt").open("wb") as file:
+        file.truncate(data_files.MOST_BYTES + 1)
+    with pytest.raises(jaxllama.Error, match="limit of 4 GiB"):
+        data_files.read_records(tmp_path / "in.txt", "prompt", "prompt", PROMPT_COLUMNS)
+
+
+def test_too_many_records_are_refused(read, monkeypatch):
+    monkeypatch.setattr(data_files, "MOST_RECORDS", 2)
+    assert len(read("in.txt", "a\nb")) == 2
+    with pytest.raises(jaxllama.Error, match="limit of 2 prompts"):
+        read("in.txt", "a\nb\nc")
+
+
+@quick
+@given(
+    rows=st.lists(
+        st.tuples(*[st.text(",;\t|\"' \n\\a1é🦙\u2028").filter(str.strip)] * 2), min_size=1
+    ),
+    separator=st.sampled_from(",;\t|"),
+    end=st.sampled_from(["\n", "\r\n"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_any_table_that_is_written_reads_back(read, rows, separator, end, quoting):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator, lineterminator=end, quoting=quoting)
+    writer.writerows([("note", "prompt"), *rows])
+    assert read("in.csv", text.getvalue()) == [{"note": a, "prompt": b} for a, b in rows]
+
+
+PIECES = ["prompt", "seed", "stop", "messages", "sep=", *',;\t"\n\r[]{}: 1\\\0\ufeff']
+
+
+@quick
+@given(
+    name=st.sampled_from(["in.csv", "in.tsv", "in.json", "in.jsonl"]),
+    start=st.sampled_from(["", "prompt,stop,seed\n", '{"prompt": ']),
+    pieces=st.lists(st.sampled_from(PIECES)),
+)
+@pytest.mark.filterwarnings("ignore:.*repeats the header")
+def test_any_text_is_read_or_gets_one_line(read, name, start, pieces):
+    try:
+        assert read(name, start + "".join(pieces))
+    except jaxllama.Error as e:
+        assert name in str(e)
+        assert "\n" not in str(e)

@@ -1,0 +1,154 @@
+"""A results file records what made it, and `--resume` cannot mix two runs."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from checkpoint.checkpoint_files import random_meta_weights, write_meta
+from support import REFERENCE, TINY, run_command
+
+from jaxllama import strict_json
+from jaxllama.checkpoint import open_checkpoint
+from jaxllama.checkpoint.fingerprint import fingerprint
+from jaxllama.cli import drafts, generate, shared_flags
+from jaxllama.cli.results_file import completion_fields
+from jaxllama.engine.results import Completion, Timing
+from jaxllama.superposed.results import Draft, Drafts
+
+DATA = REFERENCE.parent
+# The command that wrote the fixtures.
+FLAGS = [f"--model={TINY}", "--mesh=tensor=1", "--dtype=float32", "--max_seq_len=256"]
+FLAGS += ["--max_gen_len=3", "--prompt=a", "--prompt=b", "--output_file=out"]
+SEED = "--seed=3"
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*flags, status=0):
+        code, _, err = run_command(capsys, "generate", *FLAGS, *flags)
+        assert code == status, err
+        return err
+
+    return run
+
+
+@pytest.fixture
+def no_model(monkeypatch):
+    """Writes results that hold only what `--resume` reads, so that nothing compiles."""
+
+    def write(engine, job, options, flags):
+        for request in job.requests:
+            seed = {} if drafts.options(flags) else {"seed": request.seed}
+            job.put(request, {"prompt_tokens": request.prompt, **seed})
+
+    monkeypatch.setattr(shared_flags, "start_engine", lambda prepared: None)
+    monkeypatch.setattr(generate, "_generate", write)
+
+
+def records(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+@pytest.mark.parametrize("version", [0, 1])
+def test_a_stored_file_resumes_and_each_line_stays_a_result(run, version):
+    stored = DATA / f"results-v{version}.jsonl"
+    Path("out").write_text(stored.read_text()[:-20])
+    assert "1 of 2" in run(SEED, "--resume")
+    assert [r["tokens"] for r in records("out")] == [r["tokens"] for r in records(stored)]
+    new, released = records("out")[1], records(DATA / "results-v0.jsonl")[1]
+    assert (new.keys() >= released.keys(), new["format_version"]) == (True, 1)
+    assert "2 of 2" in run(SEED, "--resume")
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "name"),
+    [
+        ("", f"--model={REFERENCE}/meta-llama1", "model"),
+        ("", "--random_weights", "model"),
+        ("", f"--tokenizer_path={REFERENCE}/olmo-tied", "tokenizer"),
+        ("", f"--adapter={DATA}/adapter-v1", "adapter"),
+        ("", "--quantize=int8", "quantize"),
+        ("--quantize=int8", "--quantize=int4", "quantize"),
+        ("", "--dtype=bfloat16", "dtype"),
+        ("", "--temperature=0.5", "temperature"),
+        ("", "--stop=.", "stop"),
+        ("", "--top_logprobs=2", "top_logprobs"),
+        ("", "--max_seq_len=4", "max_seq_len"),
+        (SEED, "", "seed"),
+        ("--n_drafts=2", "--n_drafts=3", "n_drafts"),
+        ("--n_drafts=3", "--n_drafts=3 --temperature=1", "temperature"),
+        ("--n_drafts=3", "--ngrams=store", "ngrams"),
+        ("--ngrams=store", "--ngrams=store --alpha=0.1", "alpha"),
+        ("--ngrams=store", "--ngrams=store --smoothing=none", "smoothing"),
+    ],
+    ids=lambda text: text.replace(str(DATA), ""),
+)
+def test_a_mix_is_refused_by_name(run, no_model, first, then, name):
+    Path("store").symlink_to(DATA / "ngrams-v1" / "corpus.ngrams")
+    run(*first.split())
+    written = Path("out").read_bytes()
+    assert f"out, line 1 differs in {name}: " in run(*then.split(), "--resume", status=1)
+    assert Path("out").read_bytes() == written
+
+
+def test_what_changes_no_result_may_change(run, no_model):
+    run("--quantize=int8")
+    shutil.copytree(TINY, "moved")
+    others = "--model=moved --mesh=tensor=2 --max_batch_size=1 --max_seq_len=99 --draft=lookup"
+    assert "2 of 4" in run("--quantize=int8", *others.split(), "--num_samples=2", "--resume")
+
+
+def test_other_weights_at_the_same_path_are_refused(run, no_model, tmp_path):
+    weights = random_meta_weights()
+    run(f"--model={write_meta(tmp_path / 'model', weights, 1)}")
+    shutil.rmtree("model")
+    weights["layers.0.attention.wk.weight"][5, 7] += 1
+    write_meta(tmp_path / "model", weights, 1)
+    assert "differs in model" in run("--model=model", "--resume", status=1)
+
+
+def test_a_large_matrix_is_sampled_and_the_config_counts():
+    config, matrix = open_checkpoint(TINY).config, np.zeros((1000, 1000), np.float16)
+    first = fingerprint(config, {"a": matrix})
+    assert fingerprint(config, {"a": matrix.astype(np.float32)}) == first
+    assert fingerprint(dataclasses.replace(config, rope_theta=5e5), {"a": matrix}) != first
+    matrix[-1] = 1
+    assert fingerprint(config, {"a": matrix}) != first
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"format_version": 2}, "Upgrade jaxllama"), ({"made_by": 1}, "is not a result")],
+)
+def test_a_later_or_damaged_record_is_refused(run, change, message):
+    Path("out").write_text(json.dumps(records(DATA / "results-v1.jsonl")[0] | change) + "\n")
+    assert message in run(SEED, "--resume", status=1)
+
+
+def test_results_are_valid_json_whatever_their_numbers():
+    def written(fields):
+        return json.loads(strict_json.dumps(fields), parse_constant=pytest.fail)
+
+    stored, numbers = records(DATA / "results-v0.jsonl")[0], [-np.inf, np.nan, -1.5]
+    completion = Completion(
+        **{name: stored[name] for name in ("text", "tokens", "prompt_tokens", "seed")},
+        finish_reason="length",
+        logprobs=numbers,
+        top_logprobs=[dict(enumerate(numbers))],
+        full_logprobs=np.array([numbers], np.float32),
+        timing=Timing(**stored["timing"] | {"tokens_per_s": np.inf}),
+    )
+    got, expected = written(completion_fields(completion)), [np.finfo(np.float32).min, None, -1.5]
+    assert got["logprobs"] == got["full_logprobs"][0] == expected
+    assert list(got["top_logprobs"][0].values()) == expected
+    assert got["timing"]["tokens_per_s"] is None
+
+    draft = Draft(text="", tokens=[], score=-np.inf, perplexity=np.inf)
+    found = Drafts(alive=[draft], finished=[], prompt_tokens=[], ngram_s=0, states=None)
+    (alive,) = written(drafts._fields(found))["alive"]
+    assert (alive["score"], alive["perplexity"]) == (expected[0], None)

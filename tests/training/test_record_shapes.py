@@ -1,0 +1,163 @@
+"""Each key that could change an example or a prompt is honoured or refused by name."""
+
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import TINY, run_command
+
+import jaxllama
+from jaxllama.loading import prepare
+from jaxllama.record_shapes import as_example, as_prompt
+from jaxllama.training import examples
+
+
+def turns(**texts):
+    return [{"role": role, "content": text} for role, text in texts.items()]
+
+
+CHAT = turns(user="Q", assistant="A")
+WITH_SYSTEM = turns(system="S", user="Q", assistant="A")
+SHAREGPT = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
+TEXT, PAIR = {"text": "Is it yes or no?"}, {"prompt": "Translate", "completion": "chat"}
+
+
+@pytest.mark.parametrize(
+    ("record", "messages"),
+    [
+        ({"messages": CHAT, "system": "S"}, WITH_SYSTEM),
+        ({"messages": WITH_SYSTEM, "system": "S"}, WITH_SYSTEM),
+        ({"messages": CHAT, "prompt": "Q", "system": "", "tools": [], "text": math.nan}, CHAT),
+        ({"conversations": SHAREGPT, "id": 3}, CHAT),
+        ({"conversations": CHAT, "system_prompt": "S"}, WITH_SYSTEM),
+        ({"conversations": [{"from": "system", "value": "S"}, *SHAREGPT]}, WITH_SYSTEM),
+        ({"instruction": "Q", "input": "", "output": "A"}, CHAT),
+        ({"instruction": "Q", "input": "I", "output": "A"}, turns(user="Q\n\nI", assistant="A")),
+        ({"instruction": "Q", "context": None, "response": "A", "system": "S"}, WITH_SYSTEM),
+        ({"instruction": "Q", "output": "A", "history": [["Q", "A"]]}, CHAT * 2),
+    ],
+)
+def test_other_shapes_become_messages(record, messages):
+    assert as_example(record) == {"messages": messages}
+
+
+def test_a_reply_keeps_its_weight():
+    example = as_example({"conversations": [SHAREGPT[0], SHAREGPT[1] | {"weight": 0}, *SHAREGPT]})
+    assert [turn.get("weight") for turn in example["messages"]] == [None, 0, None, None]
+
+
+@pytest.mark.parametrize(
+    ("example", "others"),
+    [
+        (TEXT, {"id": 1, "source": "web", "label": 0, "weight": 1.0, "input": None, 3: 4}),
+        (PAIR, {"answer": "B", "label": True, "text": None, "messages": None}),
+        ({"prompt": "", "completion": [5]}, {}),
+        ({"text": "### Do:\nQ\n### Reply:\nA</s>"}, {"instruction": "Q", "output": "A"}),
+        ({"text": "[INST] Q [/INST] A"}, {"conversations": SHAREGPT}),
+    ],
+)
+def test_notes_and_copies_change_nothing(example, others):
+    assert as_example(example | others) == example
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (PAIR | {"input": "cat"}, "'input' would be left out"),
+        (PAIR | {"input": "a"}, "'input'"),
+        (PAIR | {"Input": 7}, "'Input'"),
+        (PAIR | {"system": "S"}, "'system'"),
+        (PAIR | {"history": [["Q", "A"]]}, "'history'"),
+        (PAIR | {"label": False}, "'label'"),
+        (PAIR | {"weight": 0}, "'weight'"),
+        (PAIR | TEXT, "'text'"),
+        (TEXT | {"response": "no"}, "'response'"),
+        (TEXT | {"answer": "yes"}, "'answer'"),
+        (TEXT | {"conversations": SHAREGPT}, "'conversations'"),
+        ({"messages": CHAT, "completion": "B"}, "'completion'"),
+        ({"messages": CHAT, "tools": [{"name": "f"}]}, "'tools' is not supported"),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "'chosen' is not supported"),
+        ({"messages": WITH_SYSTEM, "system": "T"}, "'system' differs"),
+        ({"conversations": [{"from": "Bob", "value": "Q"}]}, r"\[0\] is from 'Bob'"),
+        ({"conversations": [{"from": "gpt", "text": "Q"}]}, "under value"),
+        ({"instruction": "Q"}, "no output"),
+        ({"instruction": "Q", "output": 4}, "output must be a string"),
+        ({"instruction": "Q", "output": "A", "response": "B"}, "'response'"),
+        ({"instruction": "Q", "input": "I", "context": "C", "output": "A"}, "'context'"),
+        ({"instruction": "Q", "output": "A", "history": ["ab"]}, "history must be"),
+        ({"question": "Q", "answer": "A"}, r"the keys here are \['question', 'answer'\]"),
+    ],
+)
+def test_a_key_that_is_not_honoured_is_refused_by_name(record, message):
+    with pytest.raises(jaxllama.Error, match=message):
+        as_example(record)
+
+
+@pytest.mark.parametrize(
+    ("record", "prompt", "others"),
+    [
+        ({"prompt": "Q", "system": "S"}, {"messages": WITH_SYSTEM[:2]}, {}),
+        ({"messages": CHAT[:1], "system": "S"}, {"messages": WITH_SYSTEM[:2]}, {}),
+        ({"conversations": SHAREGPT[:1]}, {"messages": CHAT[:1]}, {}),
+        ({"instruction": "Q", "input": ""}, {"messages": CHAT[:1]}, {"output": "A"}),
+        ({"prompt": "Say: cat"}, {"prompt": "Say: cat"}, {"input": "cat", "response": "A"}),
+        ({"prompt": ""}, {"prompt": ""}, {"chosen": "A"}),
+    ],
+)
+def test_a_prompt_is_parted_from_its_other_keys(record, prompt, others):
+    assert as_prompt(record | others) == (prompt, others)
+
+
+@pytest.mark.parametrize("key", ["input", "instruction", "history", "tools", "conversations"])
+def test_a_key_that_could_change_a_prompt_is_refused(key):
+    with pytest.raises(jaxllama.Error, match=f"'{key}'"):
+        as_prompt({"prompt": "Q", key: ["other"]})
+
+
+KEYS = """text prompt completion messages conversations instruction input output system history
+    role content from value weight"""
+keys = st.sampled_from(KEYS.split())
+values = st.recursive(
+    st.sampled_from([None, True, 0, math.nan, "", "Q", "gpt", "system", "assistant", CHAT]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(keys, inner, max_size=3),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=200)
+@given(st.dictionaries(keys, values, max_size=3), st.sampled_from([as_prompt, as_example]))
+def test_any_record_is_taken_or_refused_and_stays_as_it_was(record, convert):
+    before = repr(record)
+    try:
+        convert(record)
+    except jaxllama.Error as e:
+        assert "\n" not in str(e)
+    assert repr(record) == before
+
+
+def test_finetunes_examples_are_encoded_like_their_twins():
+    given = [{"messages": CHAT}, {"conversations": SHAREGPT}, {"instruction": "Q", "output": "A"}]
+    reader = prepare(TINY, mesh="tensor=1").reader
+    twin, *others = examples.encode_all(reader, examples.numbered(given, "Example"), 256)
+    for other in others:
+        assert (other.ids.tolist(), list(other.taught)) == (twin.ids.tolist(), list(twin.taught))
+
+
+def test_an_example_may_let_its_turns_spell_special_tokens():
+    example = {"messages": CHAT, "special_in_messages": True}
+    assert as_example(example | {"id": 1}) == example
+
+
+def test_examples_that_never_end_are_refused(monkeypatch):
+    monkeypatch.setattr(examples, "MOST_RECORDS", 10)
+    with pytest.raises(jaxllama.Error, match="limit of 10"):
+        examples.numbered(iter(lambda: TEXT, None), "Example")
+
+
+def test_the_command_checks_a_table_before_it_opens_the_model(tmp_path, capsys):
+    (tmp_path / "data.csv").write_text("Prompt,Input,Completion\na,,b\nTranslate,cat,chat\n")
+    flags = [f"--data={tmp_path}/data.csv", f"--output={tmp_path}/out", "--model=./absent"]
+    status, _, err = run_command(capsys, "finetune", *flags)
+    assert status == 1
+    assert "data.csv, line 3: 'input' would be left out" in err
