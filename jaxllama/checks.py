@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,18 +47,26 @@ NOT_OFFERED = (
 )
 
 
+def brief(value: Any) -> str:
+    """A value for a message, however long or deep it is."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 60
+    shortener.maxlevel = 3
+    return f"{shortener.repr(value):.120}"
+
+
 def no_such_option(name: Any, known: Sequence[str]) -> SettingError:
     if name in OTHER_NAMES or name in NOT_OFFERED:
         close = [ours for ours in known if ours == OTHER_NAMES.get(name)]
     else:
         close = difflib.get_close_matches(str(name), known, 1)
     fix = f"Did you mean {close[0]}?" if close else f"Use {', '.join(known)}."
-    return SettingError(f"There is no option {name!r}. {fix}")
+    return SettingError(f"There is no option {brief(name)}. {fix}")
 
 
 def checked_integer(name: str, value: Any, least: int, most: int = 2**64 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise SettingError(f"{name} must be a whole number, {least} or more, got {value!r}.")
+        raise SettingError(f"{name} must be a whole number, {least} or more, got {brief(value)}.")
     if int(value) > most:
         raise SettingError(f"{name} is over its limit of {most:,}. Lower it.")
     return int(value)
@@ -67,9 +76,9 @@ def check_number(name: str, value: Any, low: float, high: float, hint: str) -> N
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not real or not low <= value <= min(high, 1e30):
         bounds = f"finite and {low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
-        raise SettingError(f"{name} must be {bounds} ({hint}), got {value!r}.")
+        raise SettingError(f"{name} must be {bounds} ({hint}), got {brief(value)}.")
 
 
 def check_flag(name: str, value: Any) -> None:
     if not isinstance(value, bool | np.bool_):
-        raise SettingError(f"{name} must be true or false, got {value!r}.")
+        raise SettingError(f"{name} must be true or false, got {brief(value)}.")

@@ -2,23 +2,20 @@
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from jaxllama.errors import PromptError, SettingError, TokenizerError
+from jaxllama.checks import check_flag
+from jaxllama.errors import SettingError
 from jaxllama.files import PathLike, as_path
-from jaxllama.tokenizer import chat
 from jaxllama.tokenizer.chat import Message
+from jaxllama.tokenizer.layout import ChatLayout
 from jaxllama.tokenizer.settings import (
-    TEMPLATE_FILE,
     TokenizerSettings,
+    plausible_ends,
     prepare_folder,
     write_settings,
 )
 from jaxllama.tokenizer.stream import TextStream, checked_sequence
-from jaxllama.tokenizer.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from jaxllama.tokenizer.template import ChatTemplate
+from jaxllama.tokenizer.vocabulary import Vocabulary, check_text
 
 
 class Tokenizer:
@@ -37,13 +34,16 @@ class Tokenizer:
         self.bos_id = settings.bos_id
         self.eos_ids = settings.eos_ids
         self.vocab_size = vocabulary.size
+        added = {t.content: t.id for t in vocabulary.added.by_id.values() if t.special}
+        self.special_ids = {**vocabulary.controls, **added}  # by spelling
 
     def __repr__(self) -> str:
         return f"Tokenizer({str(self.vocabulary.path)!r}, vocab_size={self.vocab_size})"
 
     def encode(self, text: str, bos: bool | None = None, eos: bool = False) -> list[int]:
         """With `bos=None`, the text gets a BOS token if the model uses one. It never gets two."""
-        ids = self._encode(text)
+        check_text(text)
+        ids = self.vocabulary.encode(text, {})
         if self.settings.add_bos if bos is None else bos:
             if self.bos_id is None:
                 raise SettingError("bos=True, but this model has no BOS token. Leave bos out.")
@@ -66,20 +66,15 @@ class Tokenizer:
     def stream(self, prompt: Sequence[int]) -> TextStream:
         return TextStream(self.vocabulary, prompt)
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """A conversation, ending where the assistant's reply begins."""
-        chat.check_messages(messages)
-        chat_format = self.settings.chat_format
-        if self.settings.chat_template is not None:
-            return self._encode(self._template.render(messages))
-        if chat_format == "llama3":
-            return chat.encode_llama3(messages, self._encode, self.vocabulary.controls)
-        if chat_format == "llama2" and self.bos_id is not None:
-            return chat.encode_llama2(messages, self._encode, self.bos_id, self.eos_ids[0])
-        raise TokenizerError(
-            f"{self.vocabulary.path.parent} has no chat template, so this is probably a base "
-            f"model. Give it a plain prompt, use an instruct model, or add a {TEMPLATE_FILE} there."
-        )
+    def encode_chat(
+        self, messages: Sequence[Message], *, special_in_messages: bool = False
+    ) -> list[int]:
+        """A conversation, ending where the assistant's reply begins.
+
+        A special token that a user or a tool spells stays text, unless `special_in_messages`.
+        """
+        check_flag("special_in_messages", special_in_messages)
+        return self.layout.encode(messages, special_in_messages)
 
     def save(self, folder: PathLike) -> None:
         """Writes the files from which `load_tokenizer(folder)` gives this tokenizer again."""
@@ -89,20 +84,11 @@ class Tokenizer:
         write_settings(self.settings, folder)
 
     @functools.cached_property
-    def _template(self) -> "ChatTemplate":
-        # Plain prompts neither wait for Jinja to import nor fail on a broken template.
-        from jaxllama.tokenizer.template import ChatTemplate
+    def layout(self) -> ChatLayout:
+        # Made on first use, because plain prompts must not fail for want of a template.
+        return ChatLayout(self.vocabulary, self.settings, self.special_ids)
 
-        return ChatTemplate(self.settings.chat_template or "", self.settings.named_tokens)
-
-    def _encode(self, text: str) -> list[int]:
-        if not isinstance(text, str):
-            raise PromptError(f"The text to encode must be a string, got {type(text).__name__}.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as e:
-            raise PromptError(
-                f"The text holds a lone surrogate, {text[e.start]!r}, which is not a character. "
-                "It was probably read with the wrong encoding: give it as UTF-8."
-            ) from None
-        return self.vocabulary.encode(text)
+    def all_end_ids(self, named: Sequence[int]) -> tuple[int, ...]:
+        """`eos_ids`, and then the end tokens that a model's config names."""
+        others = plausible_ends(named, self.bos_id, self.eos_ids)
+        return tuple(dict.fromkeys((*self.eos_ids, *others)))

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from jaxllama.errors import TokenizerError
 from jaxllama.files import PathLike, as_path, write_json
-from jaxllama.tokenizer import chat
+from jaxllama.tokenizer import meta_formats
 from jaxllama.tokenizer.base import Tokenizer
+from jaxllama.tokenizer.llama_pipeline import metaspace, sentencepiece_decoder
 from jaxllama.tokenizer.sentencepiece_model import SentencePieceModel
 from jaxllama.tokenizer.settings import (
     AddedToken,
@@ -65,7 +66,7 @@ def export_for_transformers(tokenizer: Tokenizer, folder: PathLike) -> None:
         **named,
     }
     write_json(folder / "tokenizer_config.json", config)
-    template = settings.chat_template or chat.TEMPLATES.get(settings.chat_format or "")
+    template = settings.chat_template or meta_formats.TEMPLATES.get(settings.chat_format or "")
     write_template_file(template, folder)
 
 
@@ -116,7 +117,7 @@ def _from_tiktoken(ranks: TiktokenRanks, added: Mapping[int, AddedToken]) -> "to
 def _from_sentencepiece(
     vocabulary: SentencePieceModel, settings: TokenizerSettings, added: Mapping[int, AddedToken]
 ) -> "tokenizers.Tokenizer":
-    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+    from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
     proto = _exportable_proto(vocabulary)
     pieces = list(proto.pieces)
@@ -147,16 +148,13 @@ def _from_sentencepiece(
             [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
         )
     else:
-        steps.append(pre_tokenizers.Metaspace(prepend_scheme=prefix, split=False))
+        steps.append(metaspace(prefix))
     if symbols:
         pattern = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
         steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
     if steps:
         backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    strip = [] if prefix == "never" else [decoders.Strip(" ", 1)]
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
-    )
+    backend.decoder = sentencepiece_decoder(prefix)
     return backend
 
 

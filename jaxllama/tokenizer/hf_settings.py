@@ -6,12 +6,14 @@ from typing import Any
 
 from jaxllama.errors import TokenizerError
 from jaxllama.files import read_json
+from jaxllama.tokenizer.meta_formats import STEP
 from jaxllama.tokenizer.settings import (
     TEMPLATE_FILE,
     TOKEN_FLAGS,
     AddedToken,
     SpacePrefix,
     TokenizerSettings,
+    plausible_ends,
     read_template_file,
 )
 from jaxllama.tokenizer.vocabulary import Vocabulary
@@ -31,6 +33,23 @@ _NAMES = (
 )
 
 
+def names_llamas_class(folder: Path) -> bool:
+    """Whether transformers would open the folder's tokenizer with its class for Llama."""
+    names = (_read(folder / file).get("tokenizer_class") for file in (_CONFIG, "config.json"))
+    name = str(next(filter(None, names), "")).lower().removesuffix("fast")
+    return name in ("llamatokenizer", "codellamatokenizer")
+
+
+def declared_space_prefix(folder: Path, adds_space: bool) -> SpacePrefix:
+    """`adds_space` is what the vocabulary's file does, which holds where the config is silent."""
+    config = _read(folder / _CONFIG)
+    if not _flag(folder, config, "add_prefix_space", adds_space):
+        return "never"
+    # The class for Code Llama has no legacy mode.
+    has_legacy = not str(config.get("tokenizer_class")).startswith("CodeLlama")
+    return "where_missing" if has_legacy and _flag(folder, config, "legacy", False) else "first"
+
+
 def gather_settings(folder: Path, vocabulary: Vocabulary) -> TokenizerSettings:
     """The vocabulary's own settings, overridden by those of the files beside it."""
     settings = vocabulary.defaults
@@ -39,6 +58,7 @@ def gather_settings(folder: Path, vocabulary: Vocabulary) -> TokenizerSettings:
         if "added_tokens_decoder" not in config:
             # Folders from before that key keep their tokens in a file of their own.
             config |= _read(folder / _TOKEN_MAP)
+        config |= {name: None for name in _NAMES if _is_empty(config.get(name))}
         try:
             settings = _apply_tokenizer_config(folder, config, vocabulary)
         except (AttributeError, KeyError, TypeError, ValueError) as e:
@@ -51,8 +71,11 @@ def gather_settings(folder: Path, vocabulary: Vocabulary) -> TokenizerSettings:
 
     size = max([vocabulary.size, *(token.id + 1 for token in settings.added_tokens)])
     bos_ids, eos_ids = _model_ids(folder, size)
-    if settings.chat_format or config.get("eos_token"):
+    eos_ids = plausible_ends(eos_ids, settings.bos_id, settings.eos_ids)
+    if settings.chat_format or config.get("eos_token") or not eos_ids:
         eos_ids = [*settings.eos_ids, *eos_ids]
+    if STEP in (settings.chat_template or "") and (step := vocabulary.token_id(STEP)) is not None:
+        eos_ids.append(step)
     bos_id = settings.bos_id
     if bos_id is None and bos_ids and "bos_token" not in config:
         bos_id = bos_ids[0]
@@ -62,12 +85,17 @@ def gather_settings(folder: Path, vocabulary: Vocabulary) -> TokenizerSettings:
         settings,
         bos_id=bos_id,
         add_bos=add_bos and bos_id is not None,
-        eos_ids=tuple(dict.fromkeys(eos_ids or settings.eos_ids)),
+        eos_ids=tuple(dict.fromkeys(eos_ids)),
     )
 
 
 def _read(path: Path) -> dict[str, Any]:
     return read_json(path, TokenizerError) if path.exists() else {}
+
+
+def _is_empty(token: Any) -> bool:
+    """Early uploads name their special tokens "", and leave them to the vocabulary."""
+    return (token.get("content") if isinstance(token, dict) else token) == ""
 
 
 def _flag(folder: Path, config: dict[str, Any], key: str, default: bool) -> bool:
@@ -119,6 +147,9 @@ def _apply_tokenizer_config(
             f"{folder / _CONFIG}: split_special_tokens is not supported, because a chat "
             "template's own tokens would be split too. Make it false."
         )
+    space_prefix = defaults.space_prefix
+    if _read(folder / _CONFIG):
+        space_prefix = declared_space_prefix(folder, adds_space=True)
     # The token that the vocabulary file itself puts first is the one the model was trained on.
     keep_bos = not config.get("bos_token") or (defaults.add_bos and not vocabulary.controls)
     return TokenizerSettings(
@@ -128,7 +159,7 @@ def _apply_tokenizer_config(
         chat_template=_template(folder, config),
         named_tokens=named,
         added_tokens=added,
-        space_prefix=_space_prefix(folder, config) if config else defaults.space_prefix,
+        space_prefix=space_prefix,
     )
 
 
@@ -142,20 +173,29 @@ def _spelling(token: Any) -> str:
 def _added_tokens(
     folder: Path, config: dict[str, Any], vocabulary: Vocabulary, specials: list[str]
 ) -> tuple[AddedToken, ...]:
+    def own_id(content: str, declared: int) -> int:
+        # A stale list can give a token of the vocabulary a second id, which has no meaning.
+        known = vocabulary.token_id(content)
+        return declared if known is None else known
+
     tokens = {token.id: token for token in vocabulary.control_tokens()}
-    for content, i in _read(folder / _ADDED_TOKENS).items():
-        tokens.setdefault(i, AddedToken(id=i, content=content, special=False))
+    for content, declared in _read(folder / _ADDED_TOKENS).items():
+        if content:
+            i = own_id(content, declared)
+            tokens.setdefault(i, AddedToken(id=i, content=content, special=False))
     tokens |= {token.id: token for token in vocabulary.built_in_tokens()}
     for key, entry in (config.get("added_tokens_decoder") or {}).items():
-        flags = {"special": False} | {name: entry[name] for name in TOKEN_FLAGS if name in entry}
-        tokens[int(key)] = AddedToken(id=int(key), content=entry["content"], **flags)
+        if not _is_empty(entry):
+            flags = {name: entry[name] for name in TOKEN_FLAGS if name in entry}
+            i = own_id(entry["content"], int(key))
+            tokens[i] = AddedToken(id=i, content=entry["content"], **{"special": False} | flags)
 
     ids = {token.content: i for i, token in tokens.items()}
     for content in specials:
         if content in ids:
             tokens[ids[content]] = dataclasses.replace(tokens[ids[content]], special=True)
-        elif (i := vocabulary.token_id(content)) is not None:
-            tokens.setdefault(i, AddedToken(id=i, content=content))
+        elif (known := vocabulary.token_id(content)) is not None:
+            tokens.setdefault(known, AddedToken(id=known, content=content))
     return tuple(tokens[i] for i in sorted(tokens))
 
 
@@ -168,9 +208,3 @@ def _template(folder: Path, config: dict[str, Any]) -> str | None:
     if not isinstance(template, str | None):
         raise TypeError("chat_template must be a string or a list of named templates")
     return template
-
-
-def _space_prefix(folder: Path, config: dict[str, Any]) -> SpacePrefix:
-    if not _flag(folder, config, "add_prefix_space", True):
-        return "never"
-    return "always" if _flag(folder, config, "legacy", False) else "first"

@@ -9,8 +9,14 @@ from jaxllama.errors import TokenizerError
 from jaxllama.files import PathLike, as_path, decode_start
 from jaxllama.tokenizer.base import Tokenizer
 from jaxllama.tokenizer.hf_settings import gather_settings
+from jaxllama.tokenizer.llama_pipeline import mend_if_broken, mend_published
 from jaxllama.tokenizer.sentencepiece_model import SentencePieceModel
-from jaxllama.tokenizer.settings import SETTINGS_FILE, read_settings
+from jaxllama.tokenizer.settings import (
+    SETTINGS_FILE,
+    TokenizerSettings,
+    plausible_ends,
+    read_settings,
+)
 from jaxllama.tokenizer.tiktoken_ranks import TiktokenRanks
 from jaxllama.tokenizer.tokenizer_json import TokenizerJson
 from jaxllama.tokenizer.vocabulary import Vocabulary
@@ -56,11 +62,15 @@ def load_tokenizer(path: PathLike) -> Tokenizer:
     vocabulary, folder = kind(data, file), file.parent
     if (folder / SETTINGS_FILE).exists():
         return _open_saved(folder, vocabulary)
+    vocabulary = mend_published(vocabulary, folder)
     return Tokenizer(vocabulary, gather_settings(folder, vocabulary))
 
 
 def _open_saved(folder: Path, vocabulary: Vocabulary) -> Tokenizer:
     settings = read_settings(folder)
+    # Earlier releases saved what an upload said, also where that is now corrected.
+    vocabulary = mend_if_broken(vocabulary, settings.space_prefix)
+    settings = _corrected(settings, vocabulary.defaults)
     if settings.chat_format and settings.chat_template is not None:
         # A template added after saving spells out control tokens, so they must be recognised.
         added = vocabulary.control_tokens()
@@ -73,6 +83,14 @@ def _open_saved(folder: Path, vocabulary: Vocabulary) -> Tokenizer:
             "Convert the model again."
         )
     return tokenizer
+
+
+def _corrected(saved: TokenizerSettings, own: TokenizerSettings) -> TokenizerSettings:
+    if (saved.chat_format, own.chat_format) == ("llama2", "codellama70b"):
+        ends = tuple(dict.fromkeys((*saved.eos_ids, *own.eos_ids)))
+        return dataclasses.replace(saved, chat_format=own.chat_format, eos_ids=ends)
+    ends = tuple(plausible_ends(saved.eos_ids, saved.bos_id, own.eos_ids))
+    return dataclasses.replace(saved, eos_ids=ends or own.eos_ids)
 
 
 def _kind(start: bytes, path: Path) -> type[Vocabulary]:

@@ -1,10 +1,13 @@
 """SentencePiece models: Llama 1, Llama 2 and Code Llama."""
 
+import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
+from jaxllama.tokenizer.meta_formats import STEP
 from jaxllama.tokenizer.settings import TokenizerSettings
-from jaxllama.tokenizer.vocabulary import MID_TEXT, AddedTokens, Vocabulary
+from jaxllama.tokenizer.vocabulary import MID_TEXT, AddedTokens, Literals, Vocabulary
 
 
 class SentencePieceModel(Vocabulary):
@@ -37,6 +40,11 @@ class SentencePieceModel(Vocabulary):
             chat_format="llama2" if has_bos and has_eos else None,
             named_tokens={f"{k}_token": model.id_to_piece(i) for k, i in named.items() if i >= 0},
         )
+        if self.defaults.chat_format and (step := self.token_id(STEP)) is not None:
+            self.controls = {**self.controls, STEP: step}
+            self.defaults = dataclasses.replace(
+                self.defaults, chat_format="codellama70b", eos_ids=(model.eos_id(), step)
+            )
 
     def parsed(self) -> Any:
         """The file as a new `ModelProto`."""
@@ -46,32 +54,45 @@ class SentencePieceModel(Vocabulary):
         return messages.ModelProto.FromString(self.data)
 
     def configure(self, settings: TokenizerSettings) -> None:
-        self._added = AddedTokens(settings.added_tokens)
-        self.size = max([self.size, *(i + 1 for i in self._added.by_id)])
+        self.added = AddedTokens(settings.added_tokens)
+        self.size = max([self.size, *(i + 1 for i in self.added.by_id)])
         self._space_prefix = settings.space_prefix
-        self._later_model = self._model
-        if self._space_prefix != "always":
-            # The library's own call for this is missing from some of its versions.
-            proto = self.parsed()
-            proto.normalizer_spec.add_dummy_prefix = False
-            self._later_model = _open(proto.SerializeToString())
         if self._space_prefix == "never":
-            self._model = self._later_model
+            self._model = self._without_space
 
-    def encode(self, text: str) -> list[int]:
+    @functools.cached_property
+    def _without_space(self) -> Any:
+        # The library's own call for this is missing from some of its versions.
+        proto = self.parsed()
+        proto.normalizer_spec.add_dummy_prefix = False
+        return _open(proto.SerializeToString())
+
+    def encode(self, text: str, literals: Literals) -> list[int]:
+        # The library itself finds the pieces that are declared in its file.
+        unwanted = {self.token_id(spelling): spelling for spelling in set(literals.values())}
+        unwanted.pop(self._model.unk_id(), None)
         ids: list[int] = []
-        for part in self._added.split(text):
+        for part in self.added.split(text, literals):
             if isinstance(part, int):
                 ids.append(part)
-            elif ids or (self._space_prefix == "first" and part.startswith((" ", "▁"))):
-                ids += self._later_model.encode(part)
-            else:
-                ids += self._model.encode(part)
+                continue
+            model = self._model if self._gets_space(part, not ids) else self._without_space
+            for token in model.encode(part):
+                ids += self._spelled_out(unwanted[token]) if token in unwanted else [token]
         return ids
+
+    def _gets_space(self, text: str, is_first: bool) -> bool:
+        if self._space_prefix == "always":
+            return True
+        wanted = is_first or self._space_prefix == "where_missing"
+        return wanted and not text.startswith((" ", "▁"))
+
+    def _spelled_out(self, spelling: str) -> list[int]:
+        return [token for letter in spelling for token in self._without_space.encode(letter)]
 
     def token_bytes(self, token: int, before: int | None) -> bytes | None:
         model = self._model
-        if added := self._added.by_id.get(token):
+        if added := self.added.by_id.get(token):
             return None if added.special else added.content.encode()
         if token >= self._own_size or model.is_control(token):
             return None

@@ -1,19 +1,19 @@
 """What a vocabulary file leaves unsaid, and how a converted folder stores it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from jaxllama.errors import TokenizerError
 from jaxllama.files import read_json, read_text, write_json
 
 SETTINGS_FILE = "jaxllama_tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-ChatFormat = Literal["llama2", "llama3"]
-SpacePrefix = Literal["always", "first", "never"]
+ChatFormat = Literal["llama2", "llama3", "codellama70b"]
+SpacePrefix = Literal["always", "where_missing", "first", "never"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,8 @@ class TokenizerSettings:
     # The spellings that a template sees as `bos_token`, `eos_token` and so on.
     named_tokens: Mapping[str, str] = dataclasses.field(default_factory=dict)
     added_tokens: tuple[AddedToken, ...] = ()
-    # Which stretches of text between added tokens get SentencePiece's leading space.
+    # Which stretches of text between added tokens get SentencePiece's leading space. Only
+    # "always" gives one to a stretch that starts with a space already.
     space_prefix: SpacePrefix = "always"
 
     def __post_init__(self) -> None:
@@ -61,13 +62,23 @@ class TokenizerSettings:
             "bos_id": is_id(self.bos_id) or (self.bos_id is None and not self.add_bos),
             "add_bos": isinstance(self.add_bos, bool),
             "eos_ids": all(map(is_id, self.eos_ids)) and (self.eos_ids or not self.chat_format),
-            "chat_format": self.chat_format in (None, "llama2", "llama3"),
+            "chat_format": self.chat_format in (None, *get_args(ChatFormat)),
             "named_tokens": all(isinstance(text, str) for text in self.named_tokens.values()),
-            "space_prefix": self.space_prefix in ("always", "first", "never"),
+            "space_prefix": self.space_prefix in get_args(SpacePrefix),
         }
         for name, is_valid in valid.items():
             if not is_valid:
                 raise TypeError(f"{name} cannot be {getattr(self, name)!r}")
+
+
+def plausible_ends(named: Sequence[int], bos_id: int | None, own: Sequence[int]) -> list[int]:
+    """The end tokens that a config names, less BOS where that stands in for the tokenizer's own.
+
+    The first Llama uploads say that BOS is 0 and the end is 1, where they are 1 and 2.
+    """
+    if not own or set(named) & set(own):
+        return list(named)
+    return [token for token in named if token != bos_id]
 
 
 def is_id(value: object) -> bool:
@@ -98,7 +109,9 @@ def read_settings(folder: Path) -> TokenizerSettings:
 
 
 def write_settings(settings: TokenizerSettings, folder: Path) -> None:
-    stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(settings)}
+    # Version 2 added these two values. Without them, an older release can read the file too.
+    is_new = settings.chat_format == "codellama70b" or settings.space_prefix == "where_missing"
+    stored = {"format_version": 2 if is_new else 1, **dataclasses.asdict(settings)}
     write_template_file(stored.pop("chat_template"), folder)
     write_json(folder / SETTINGS_FILE, stored)
 

@@ -1,103 +1,93 @@
-"""Renders a checkpoint's Jinja chat template in a sandbox."""
+"""Lays a conversation out with a checkpoint's Jinja chat template."""
 
-import datetime
-import json
 import re
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
-
-import jinja2
-import jinja2.ext
-import jinja2.parser
-import jinja2.sandbox
 
 from jaxllama.errors import PromptError, TokenizerError
-from jaxllama.tokenizer.chat import ROLES, Message, check_roles
+from jaxllama.tokenizer import renderer
+from jaxllama.tokenizer.chat import (
+    REASONING_KEYS,
+    ROLES,
+    TOOL_ROLES,
+    Message,
+    check_roles,
+    content_text,
+)
 from jaxllama.tokenizer.settings import TEMPLATE_FILE
 
+MAX_TEMPLATE_CHARACTERS = 100_000
+
 _FIX = f"Put a working template in {TEMPLATE_FILE} beside the tokenizer."
+_FAULTS = {
+    "invalid": "is not valid Jinja ({})",
+    "failed": "failed ({})",
+    "too slow": "ran past its limit of time",
+    "too large": "ran past its limit of memory or of text",
+    "done": "gave no text for these messages",
+}
 
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        if len(source) > MAX_TEMPLATE_CHARACTERS:
+            raise TokenizerError(
+                f"The chat template is over the limit of {MAX_TEMPLATE_CHARACTERS:,} characters. "
+                + _FIX
+            )
+        self._source, self._named_tokens = source, named_tokens
+        self.drops_tool_calls = "tool_calls" not in source
         self._quoted_words = set(re.findall(r"""['"](\w+)(?=['"])""", source))
-        self._named_tokens = named_tokens
-        sandbox = _Sandbox(
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=[jinja2.ext.loopcontrols, _GenerationBlock],
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
-        try:
-            self._template = sandbox.from_string(source)
-        except (jinja2.TemplateError, RecursionError, SyntaxError) as e:
-            raise TokenizerError(f"The chat template is not valid Jinja ({e}). {_FIX}") from None
+        # Most templates take only strings, and would drop a list of parts or print its brackets.
+        self._reads_parts = bool(re.search(r"""\[['"]text['"]\]|\w\.text\b""", source))
 
     def render(self, messages: Sequence[Message]) -> str:
         # Many templates skip or copy a role they do not know, which would hide a misspelling.
         own_roles = sorted({message["role"] for message in messages} & self._quoted_words)
-        check_roles(messages, dict.fromkeys([*ROLES, "tool", "ipython", *own_roles]))
+        check_roles(messages, dict.fromkeys([*ROLES, *TOOL_ROLES, *own_roles]))
+        messages = [self._as_template_takes(message) for message in messages]
+        outcome, text = self._render(messages)
+        # Beside tool calls, some templates expect no content, some a null and some a string.
+        for nothing in (None, ""):
+            if outcome == "failed" and any("content" not in message for message in messages):
+                outcome, text = self._render([{"content": nothing, **m} for m in messages])
+
+        if outcome == "refused":
+            raise PromptError(f"The model's chat template refuses these messages: {text}")
+        if outcome != "done" or not text.strip():
+            raise TokenizerError(f"The chat template {_FAULTS[outcome].format(text)}. {_FIX}")
+        calls = [i for i, message in enumerate(messages) if message.get("tool_calls")]
+        if calls and self.drops_tool_calls:
+            warnings.warn(calls_left_out(calls[0]), stacklevel=1)
+        return text
+
+    def _as_template_takes(self, message: Message) -> Message:
+        # A table's empty columns come as nulls, and templates ask whether a key is there.
+        present = {key: value for key, value in message.items() if value is not None}
+        if isinstance(message.get("content"), list | tuple) and not self._reads_parts:
+            present["content"] = content_text(message)
+        if spelled := [key for key in REASONING_KEYS if key in present]:
+            present.setdefault("reasoning_content", present[spelled[0]])
+        return present
+
+    def _render(self, messages: Sequence[Message]) -> tuple[str, str]:
         variables = {
             **self._named_tokens,
-            "messages": _plain_data(messages),
+            "messages": messages,
             "add_generation_prompt": True,
             "tools": None,
             "documents": None,
         }
         try:
-            text = self._template.render(variables)
-        except PromptError:
-            raise
-        except Exception as e:
-            raise TokenizerError(f"The chat template failed ({e}). {_FIX}") from None
-        if not text.strip():
-            raise TokenizerError(f"The chat template gave no text for these messages. {_FIX}")
-        return text
+            return renderer.render(self._source, variables)
+        except TypeError as e:
+            raise PromptError(
+                f"Messages may hold only strings, numbers, lists, dicts: {e}."
+            ) from None
 
 
-class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
-        # By default, the forbidden attribute would silently print as nothing.
-        raise jinja2.sandbox.SecurityError(f"a template may not use the attribute {attribute!r}")
-
-
-class _GenerationBlock(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training; here it prints its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)
-
-
-def _plain_data(messages: Sequence[Message]) -> Any:
-    """Copies the messages as JSON data, so that a template cannot call a caller's objects."""
-    present = [{key: value for key, value in m.items() if value is not None} for m in messages]
-    try:
-        return json.loads(json.dumps(present, ensure_ascii=False))
-    except (TypeError, ValueError) as e:
-        raise PromptError(f"Messages may hold only strings, numbers, lists, dicts: {e}.") from None
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter escapes HTML and non-ASCII text, which no model was trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+def calls_left_out(index: int) -> str:
+    return (
+        f"messages[{index}] has tool_calls, which the chat template leaves out. "
+        "Write the call in its content."
     )
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise PromptError(f"The model's chat template refuses these messages: {message}")
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.datetime.now().strftime(pattern)

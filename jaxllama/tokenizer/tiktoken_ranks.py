@@ -8,7 +8,7 @@ from pathlib import Path
 from jaxllama.errors import TokenizerError
 from jaxllama.files import decode_text
 from jaxllama.tokenizer.settings import TokenizerSettings
-from jaxllama.tokenizer.vocabulary import AddedTokens, Vocabulary
+from jaxllama.tokenizer.vocabulary import AddedTokens, Literals, Vocabulary
 
 SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -78,12 +78,12 @@ class TiktokenRanks(Vocabulary):
             )
 
     def configure(self, settings: TokenizerSettings) -> None:
-        self._added = AddedTokens(settings.added_tokens)
-        self.size = max([self.size, *(i + 1 for i in self._added.by_id)])
+        self.added = AddedTokens(settings.added_tokens)
+        self.size = max([self.size, *(i + 1 for i in self.added.by_id)])
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, literals: Literals) -> list[int]:
         ids: list[int] = []
-        for part in self._added.split(text):
+        for part in self.added.split(text, literals):
             if isinstance(part, int):
                 ids.append(part)
             else:
@@ -92,7 +92,7 @@ class TiktokenRanks(Vocabulary):
         return ids
 
     def token_bytes(self, token: int, before: int | None) -> bytes | None:
-        if added := self._added.by_id.get(token):
+        if added := self.added.by_id.get(token):
             return None if added.special else added.content.encode()
         return self.tokens[token] if token < len(self.tokens) else None
 

@@ -1,5 +1,6 @@
 """Hugging Face's tokenizer.json."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -8,8 +9,9 @@ from typing import Any
 
 from jaxllama.errors import TokenizerError
 from jaxllama.files import decode_text
+from jaxllama.tokenizer.markup import MARK
 from jaxllama.tokenizer.settings import TOKEN_FLAGS, AddedToken, TokenizerSettings
-from jaxllama.tokenizer.vocabulary import MID_TEXT, Vocabulary
+from jaxllama.tokenizer.vocabulary import MID_TEXT, AddedTokens, Literals, Vocabulary
 
 # Byte-level vocabularies spell a printable byte as itself and the others from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -19,6 +21,7 @@ BYTE_LETTERS = {b: chr(b) for b in _PRINTABLE} | {
 }
 _LETTER_BYTES = {letter: byte for byte, letter in BYTE_LETTERS.items()}
 _NON_ASCII_BYTE = re.compile("<0x([89A-F][0-9A-F])>")
+_ANY_ADDED_TOKEN = MARK
 
 
 class TokenizerJson(Vocabulary):
@@ -56,15 +59,19 @@ class TokenizerJson(Vocabulary):
                 "one BOS is supported. Use the tokenizer of a Llama or OLMo model."
             )
         spelling = backend.id_to_token(prefix[0]) if prefix else None
+        named = {"bos_token": spelling} if spelling else {}
+        # The file names no end token, but SentencePiece's go in a pair.
+        end = self.token_id("</s>") if spelling == "<s>" else None
         self.defaults = TokenizerSettings(
             bos_id=prefix[0] if prefix else None,
             add_bos=bool(prefix),
-            named_tokens={"bos_token": spelling} if spelling else {},
+            eos_ids=() if end is None else (end,),
+            named_tokens=named if end is None else named | {"eos_token": "</s>"},
         )
 
     def _decoder_types(self) -> set[str]:
         decoder = self.backend.decoder
-        steps = list(_steps(json.loads(decoder.__getstate__()))) if decoder else []
+        steps = steps_of(decoder)
         for step in steps:
             # With these, a token's text changes when the next arrives, so none could be streamed.
             if step["type"] in ("BPEDecoder", "CTC") or step.get("stop"):
@@ -94,17 +101,47 @@ class TokenizerJson(Vocabulary):
                     "beside it do. Use the tokenizer files of one model."
                 )
             self.size = max(self.size, token.id + 1)
-        self._special_ids = {token.id for token in self.built_in_tokens() if token.special}
+        self.added = AddedTokens(self.built_in_tokens())
+        self._special_ids = {token.id for token in self.added.by_id.values() if token.special}
         self._stand_in = next(([i] for i in range(self.size) if self._is_plain_word(i)), [])
 
     def _is_plain_word(self, token: int) -> bool:
         return self.backend.decode([token]).isalnum()
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, literals: Literals) -> list[int]:
         try:
+            if literals:
+                return self._encode_with_literals(text, literals)
             return self.backend.encode(text, add_special_tokens=False).ids
         except Exception as e:
             raise TokenizerError(f"{self.path} cannot encode this text ({e}). Mend it.") from None
+
+    def _encode_with_literals(self, text: str, literals: Literals) -> list[int]:
+        """The library finds an added token everywhere or nowhere, so here they are found first."""
+        parts = list(self.added.split(text, literals))
+        found = (part for part in parts if isinstance(part, int))
+        joined = "".join(part if isinstance(part, str) else _ANY_ADDED_TOKEN for part in parts)
+        backend, unwanted = self._without_added_tokens, set(literals.values())
+        encoding = backend.encode(joined, add_special_tokens=False)
+        ids: list[int] = []
+        for token, spelling in zip(encoding.ids, encoding.tokens, strict=True):
+            if spelling == _ANY_ADDED_TOKEN:
+                ids.append(next(found))
+            elif spelling in unwanted:  # the vocabulary proper has it too
+                ids += [piece.id for letter in spelling for piece in backend.model.tokenize(letter)]
+            else:
+                ids.append(token)
+        return ids
+
+    @functools.cached_property
+    def _without_added_tokens(self) -> Any:
+        import tokenizers
+
+        backend = tokenizers.Tokenizer(self.backend.model)
+        backend.normalizer = self.backend.normalizer
+        backend.pre_tokenizer = self.backend.pre_tokenizer
+        backend.add_tokens([tokenizers.AddedToken(_ANY_ADDED_TOKEN, normalized=False)])
+        return backend
 
     def token_bytes(self, token: int, before: int | None) -> bytes | None:
         spelling = self.backend.id_to_token(token)
@@ -125,7 +162,14 @@ class TokenizerJson(Vocabulary):
         return self.backend.token_to_id(spelling)
 
 
-def _steps(decoder: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    yield decoder
-    for inner in decoder.get("decoders", ()):
-        yield from _steps(inner)
+def steps_of(stage: Any) -> list[dict[str, Any]]:
+    """The settings of each step of a normalizer, a pre-tokenizer or a decoder."""
+    return list(_steps(json.loads(stage.__getstate__()))) if stage is not None else []
+
+
+def _steps(stage: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if stage["type"] != "Sequence":
+        yield stage
+    for key in ("normalizers", "pretokenizers", "decoders"):
+        for inner in stage.get(key, ()):
+            yield from _steps(inner)

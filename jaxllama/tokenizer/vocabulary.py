@@ -2,13 +2,15 @@
 
 import abc
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from jaxllama.errors import TokenizerError
+from jaxllama.errors import PromptError, TokenizerError
 from jaxllama.tokenizer.settings import AddedToken, TokenizerSettings
 
 MID_TEXT = -1
+
+Literals = Mapping[int, str]  # spellings of tokens that are to stay text, by where they start
 
 
 class Vocabulary(abc.ABC):
@@ -20,6 +22,8 @@ class Vocabulary(abc.ABC):
     defaults: TokenizerSettings
     # Tokens that no text encodes to, by spelling, unless they are declared as added tokens.
     controls: Mapping[str, int]
+    # Set by `configure`.
+    added: "AddedTokens"
     # SentencePiece gives a U+FFFD for each byte of a broken character; the others, one in all.
     replaces_each_byte = False
 
@@ -32,7 +36,7 @@ class Vocabulary(abc.ABC):
         """Takes on the added tokens. Called once, before any encoding."""
 
     @abc.abstractmethod
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, literals: Literals) -> list[int]:
         """Adds neither BOS nor an end token."""
 
     @abc.abstractmethod
@@ -67,10 +71,12 @@ class AddedTokens:
         longest_first = sorted(tokens, key=lambda token: -len(token.content))
         self._pattern = re.compile("|".join(map(_token_pattern, longest_first)) or "(?!)")
 
-    def split(self, text: str) -> Iterator[int | str]:
+    def split(self, text: str, literals: Literals) -> Iterator[int | str]:
         """The ids of the added tokens, and the non-empty text around them."""
         start = 0
         for match in self._pattern.finditer(text):
+            if match.start() in literals:
+                continue
             token = self._by_content[match[0]]
             before = text[start : match.start()]
             if before := before.rstrip() if token.lstrip else before:
@@ -81,6 +87,23 @@ class AddedTokens:
                 start += 1
         if text[start:]:
             yield text[start:]
+
+
+def any_of(spellings: Collection[str]) -> re.Pattern[str]:
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def check_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise PromptError(f"The text to encode must be a string, got {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as e:
+        raise PromptError(
+            f"The text holds a lone surrogate, {text[e.start]!r}, which is not a character. "
+            "It was probably read with the wrong encoding: give it as UTF-8."
+        ) from None
 
 
 def _token_pattern(token: AddedToken) -> str:

@@ -130,7 +130,7 @@ def test_a_hugging_face_folder_without_a_template_cannot_chat(kind, tmp_path):
         (HI[0], "non-empty list"),
         (["Hi"], "with a role"),
         ([{"role": "user"}], "content"),
-        ([{"role": "user", "content": [{"text": "Hi"}]}], "got list"),
+        ([{"role": "user", "content": [{"text": "Hi"}]}], "parts like"),
         ([{"role": "user", "content": "\ud83d"}], "surrogate"),
         ([{"role": "assistant", "tool_calls": [{}]}], "tool_calls"),
         (turns("human"), "role 'human'"),

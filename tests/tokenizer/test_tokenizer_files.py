@@ -152,7 +152,7 @@ def test_the_older_token_files_are_read(tmp_path):
         ({"tokenizer_config": {"split_special_tokens": True}}, "split_special_tokens"),
         ({"tokenizer_config": {"added_tokens_decoder": {"x": {}}}}, "malformed"),
         ({"tokenizer_config": {"added_tokens_decoder": {"900": {"content": "<x>"}}}}, "id 900"),
-        ({"jaxllama_tokenizer": {"format_version": 2}}, "Upgrade jaxllama"),
+        ({"jaxllama_tokenizer": {"format_version": 3}}, "Upgrade jaxllama"),
         ({"jaxllama_tokenizer": {"format_version": 1}}, "damaged"),
         ({"jaxllama_tokenizer": {"eos_ids": [900], "added_tokens": []}}, "another tokenizer"),
     ],

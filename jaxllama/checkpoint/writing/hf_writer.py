@@ -18,6 +18,7 @@ from jaxllama.config import ModelConfig, RopeScaling
 from jaxllama.errors import SettingError
 from jaxllama.files import write_json
 from jaxllama.tokenizer import Tokenizer
+from jaxllama.tokenizer.settings import plausible_ends
 
 SHARD_BYTES = 5 * 10**9
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -59,7 +60,8 @@ def describe(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, dict[str
         raise SettingError(
             f"transformers' {family} cannot express this model's {', '.join(lost)}. Use --to=orbax."
         )
-    ends = list(dict.fromkeys((*config.eos_ids, *tokenizer.eos_ids)))
+    named = plausible_ends(config.eos_ids, tokenizer.bos_id, tokenizer.eos_ids)
+    ends = list(dict.fromkeys((*named, *tokenizer.eos_ids)))
     tokens = {
         "bos_token_id": tokenizer.bos_id,
         "eos_token_id": ends[0] if len(ends) == 1 else ends or None,

@@ -1,0 +1,113 @@
+"""The program that renders chat templates, in a process of its own.
+
+Jinja's sandbox keeps a template from running code, but not from looping or from filling memory,
+and a single call such as `center(10**10)` cannot be interrupted. A process can be limited and
+ended. It answers each line of JSON with one, and imports nothing of jaxllama, to start quickly.
+"""
+
+import datetime
+import functools
+import json
+import signal
+import sys
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+
+
+class _Refusal(Exception):
+    """The template's own verdict on the messages."""
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
+        # By default, the forbidden attribute would silently print as nothing.
+        raise jinja2.sandbox.SecurityError(f"a template may not use the attribute {attribute!r}")
+
+
+class _GenerationBlock(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training; here it prints its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML and non-ASCII text, which no model was trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise _Refusal(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.datetime.now().strftime(pattern)
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(source: str) -> jinja2.Template:
+    sandbox = _Sandbox(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[jinja2.ext.loopcontrols, _GenerationBlock],
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+    return sandbox.from_string(source)
+
+
+def _render(source: str, variables: dict[str, Any], characters: int) -> tuple[str, str]:
+    """The outcome, and the text or the cause."""
+    try:
+        text = _compiled(source).render(variables)
+    except (jinja2.TemplateSyntaxError, SyntaxError) as e:
+        return "invalid", str(e)
+    except _Refusal as e:
+        return "refused", str(e)[:1000]
+    except MemoryError:
+        return "too large", ""
+    except Exception as e:
+        return "failed", str(e)[:1000]
+    return ("done", text) if len(text) <= characters else ("too large", "")
+
+
+def _limit(seconds: float, memory: int | None) -> None:
+    """Processor time counts, so that a busy machine fails no template. Its signal is fatal."""
+    if sys.platform != "win32":
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+    if sys.platform == "linux":
+        import resource
+
+        _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+        if memory is None or 0 <= ceiling < memory:
+            memory = ceiling
+        resource.setrlimit(resource.RLIMIT_DATA, (memory, ceiling))
+
+
+def main() -> None:
+    for line in sys.stdin:
+        request = json.loads(line)
+        _limit(request["seconds"], request["memory"])
+        answer = _render(request["source"], request["variables"], request["characters"])
+        _limit(0, None)
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    main()
