@@ -118,6 +118,7 @@ class LLM:
             stop: a string or several, of which no part reaches the text.
             stop_token_ids: more end tokens.
             ignore_eos: goes on past the model's own end tokens.
+            special_in_messages: lets special tokens that a user or a tool spells be tokens.
             top_logprobs: reports this many of the best tokens at each step.
             full_logprobs: reports every token's log-probability at each step.
             use_cache: False recomputes the whole row at each step, as a check on the cache.
@@ -462,6 +463,7 @@ class LLM:
         rows, firsts = [], []
         for index, (prompt, ending) in enumerate(zip(batch, endings, strict=True)):
             with blaming(f"Prompt {index}" if len(batch) > 1 else None):
+                self._reader.check_size([prompt, ending])
                 ids, first = self._reader.join(prompt, ending)
                 # A continuation's last token is scored but never fed, so it takes no room.
                 self._reader.check_length(ids, spare=0 if ending is None else -1)

@@ -109,6 +109,7 @@ def define_sampling_flags(flags: FlagValues) -> None:
     add.multi_string("stop", [], r"Stops at this text, where \n is a line end. May be repeated.")
     add.list("stop_token_ids", [], "Stops at any of these comma-separated ids.")
     add.bool("ignore_eos", False, "Goes on past the model's end tokens.")
+    add.bool("special_in_messages", False, "Lets a user's turn spell special tokens.")
 
 
 def sampling_options(flags: FlagValues) -> Options:

@@ -10,14 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from jaxllama.checks import brief, check_flag, no_such_option
 from jaxllama.config import ModelConfig
 from jaxllama.engine.request import Request
 from jaxllama.errors import PromptError, SettingError, blaming
 from jaxllama.parallel import hosts
 from jaxllama.sampling.options import PROMPT_OPTIONS, Options, derived_seed
 from jaxllama.tokenizer import Tokenizer
+from jaxllama.tokenizer.chat import count_characters
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
+
+# A prompt's limit, which holds before any time goes into tokenizing it. Prose has about 4.
+CHARACTERS_PER_TOKEN = 32
+LEAST_CHARACTER_LIMIT = 1_000_000
 
 
 def as_batch(prompts: Any) -> tuple[list[Any], bool]:
@@ -30,6 +36,27 @@ def as_batch(prompts: Any) -> tuple[list[Any], bool]:
     if items and (isinstance(items[0], numbers.Number) or getattr(items[0], "ndim", 1) == 0):
         return [items], True
     return items, False
+
+
+def continuation_start(prompt: Sequence[int], whole: Sequence[int]) -> int:
+    """Where what follows a prompt starts, from the prompt's ids alone and those of both.
+
+    The one rule for scores, training and the harness: the two are tokenized as one text, as the
+    model saw text in training, and a token that straddles the boundary belongs to what follows.
+    """
+    return shared_length(prompt, whole)
+
+
+def _check_keys(prompt: Mapping[str, Any]) -> None:
+    if ("prompt" in prompt) == ("messages" in prompt):
+        raise PromptError(
+            f"Give one of 'prompt' and 'messages'; the keys here are {brief(list(prompt))}. "
+            "A conversation goes to chat(), or under 'messages'."
+        )
+    # Scoring ignores a prompt's other keys, but these would change its tokens.
+    for key in ("system", "tools", "documents"):
+        if prompt.get(key):
+            raise no_such_option(key, PROMPT_OPTIONS)
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -47,8 +74,9 @@ class PromptReader:
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
-        own = self.tokenizer.eos_ids if self.tokenizer else ()
-        return tuple(dict.fromkeys((*own, *self.config.eos_ids)))
+        named = self.config.eos_ids
+        ends = self.tokenizer.all_end_ids(named) if self.tokenizer else named
+        return tuple(token for token in ends if token < self.config.vocab_size)
 
     @property
     def n_tokens(self) -> int:
@@ -66,12 +94,13 @@ class PromptReader:
 
     def request(self, prompt: Any, options: Options, index: int, seed: int) -> Request:
         """`seed` serves unless the prompt has its own."""
-        ids = self.encode(prompt)
+        self.check_size(prompt)
         if isinstance(prompt, Mapping):
             own = {key: value for key, value in prompt.items() if key not in ("prompt", "messages")}
             options = options.updated(own, PROMPT_OPTIONS)
             if own.get("seed") is not None:
                 seed = int(own["seed"])
+        ids = self.encode(prompt, options.special_in_messages)
         if options.stop and self.tokenizer is None:
             raise SettingError("stop needs a tokenizer. Pass one, or use stop_token_ids.")
         with blaming("stop_token_ids"):
@@ -103,36 +132,48 @@ class PromptReader:
             cut_by_context=end not in asked,
         )
 
-    def encode(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, Mapping):
-            if ("prompt" in prompt) == ("messages" in prompt):
-                raise PromptError(
-                    f"Give one of 'prompt' and 'messages'; the keys here are {list(prompt)}. "
-                    "A conversation goes to chat(), or under 'messages'."
-                )
-            if "messages" in prompt:
-                return self.need_tokenizer().encode_chat(prompt["messages"])
-            prompt = prompt["prompt"]
-        if isinstance(prompt, str):
-            return self.need_tokenizer().encode(prompt) or [self.start_token()]
-        return self.checked_ids(prompt) or [self.start_token()]
+    def encode(self, prompt: Any, special_in_messages: bool = False) -> list[int]:
+        """`special_in_messages` serves unless the prompt has its own."""
+        return self._encode(prompt, "", special_in_messages)
 
     def join(self, prompt: Any, continuation: Any) -> tuple[list[int], int]:
         """The ids of a prompt with its continuation, and the index of the first one to score."""
-        text = prompt.get("prompt", prompt) if isinstance(prompt, Mapping) else prompt
         ids = self.encode(prompt)
         if continuation is None:
             return ids, 1
         if not isinstance(continuation, str):
             return ids + self.checked_ids(continuation), len(ids)
-        if isinstance(text, Mapping):
-            return ids + self.need_tokenizer().encode(continuation, bos=False), len(ids)
-        if not isinstance(text, str):
-            raise PromptError("Text cannot be tokenized together with ids. Give both in one form.")
-        # A token that straddles the boundary belongs to the continuation.
-        whole = self.encode(text + continuation)
-        first = shared_length(ids, whole)
+        whole = self._encode(prompt, continuation, False)
+        first = continuation_start(ids, whole)
         return (whole, first) if first else ([self.start_token(), *whole], 1)
+
+    def _encode(self, prompt: Any, continuation: str, special_in_messages: bool) -> list[int]:
+        if isinstance(prompt, Mapping):
+            _check_keys(prompt)
+            if "messages" in prompt:
+                special = prompt.get("special_in_messages", special_in_messages)
+                check_flag("special_in_messages", special)
+                layout = self.need_tokenizer().layout
+                return self._with_rows(layout.encode(prompt["messages"], special, continuation))
+            prompt = prompt["prompt"]
+        if isinstance(prompt, str):
+            ids = self._with_rows(self.need_tokenizer().encode(prompt + continuation))
+        elif continuation:
+            raise PromptError("Text cannot be tokenized together with ids. Give both in one form.")
+        else:
+            ids = self.checked_ids(prompt)
+        return ids or [self.start_token()]
+
+    def _with_rows(self, ids: list[int]) -> list[int]:
+        """A tokenizer can have more tokens than the model, such as a padding added later."""
+        if (token := max(ids, default=0)) >= self.config.vocab_size:
+            added = self.need_tokenizer().vocabulary.added.by_id.get(token)
+            spelling = f" ({added.content!r})" if added else ""
+            raise PromptError(
+                f"The text has token {token}{spelling}, but the model's embedding has only "
+                f"{self.config.vocab_size} rows. Leave that token out."
+            )
+        return ids
 
     def start_token(self) -> int:
         if self.tokenizer and self.tokenizer.bos_id is not None:
@@ -149,12 +190,10 @@ class PromptReader:
     def checked_ids(self, ids: Any) -> list[int]:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         if not isinstance(ids, list | tuple | range):
-            raise PromptError(f"A prompt is a string or a list of token ids, got {ids!r:.60}.")
+            raise PromptError(f"A prompt is a string or a list of token ids, got {brief(ids)}.")
         for token in ids:
-            if type(token) is not int and (
-                np.ndim(token) or np.asarray(token).dtype.kind not in "iu"
-            ):
-                raise PromptError(f"A token id must be an integer, got {token!r:.60}.")
+            if type(token) is not int and not _is_integer(token):
+                raise PromptError(f"A token id must be an integer, got {brief(token)}.")
             if not 0 <= token < self.config.vocab_size:
                 raise PromptError(
                     f"Token id {token} is outside the vocabulary, which runs from 0 to "
@@ -169,13 +208,30 @@ class PromptReader:
             stacklevel=stacklevel + 1,
         )
 
+    def check_size(self, prompt: Any) -> None:
+        """Refuses what is far too long to fit, without tokenizing it."""
+        limit = max(CHARACTERS_PER_TOKEN * self.max_seq_len, LEAST_CHARACTER_LIMIT)
+        if (size := count_characters(prompt)) > limit:
+            raise PromptError(
+                f"The prompt has {size:,} characters, over the limit of {limit:,} for a context "
+                f"of {self.max_seq_len} tokens. Shorten it."
+            )
+
     def check_length(self, ids: Sequence[int], spare: int = 0) -> None:
         if len(ids) + spare > self.max_seq_len:
             longest = self.config.context_length
-            fix = f", or raise max_seq_len (up to {longest})" if self.max_seq_len < longest else ""
+            fix = f", or raise max_seq_len (up to {longest})"
+            if self.max_seq_len >= longest:
+                fix = ", or set a larger max_seq_len if the model was trained for one"
             if self.cache_tokens and self.cache_tokens // self.replicas <= self.max_seq_len:
                 fix = f", or raise cache_tokens={self.cache_tokens}, which bounds the context"
             raise PromptError(
                 f"The prompt has {len(ids)} tokens, but a context of {self.max_seq_len} has room "
                 f"for {self.max_seq_len - spare}. Shorten it{fix}."
             )
+
+
+def _is_integer(token: Any) -> bool:
+    if hasattr(token, "dtype"):  # NumPy's or JAX's
+        return np.ndim(token) == 0 and np.asarray(token).dtype.kind in "iu"
+    return isinstance(token, int) and not isinstance(token, bool)

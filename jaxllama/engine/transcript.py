@@ -49,7 +49,7 @@ class Transcript:
         self._n_text = tokenizer.vocab_size if tokenizer else 0
         prompt = [token for token in request.prompt if token < self._n_text]
         self._decoder = tokenizer and tokenizer.stream(prompt)
-        self._stops = StopFilter(options.stop)
+        self._stops = StopFilter(options.stop, tokenizer.special_ids if tokenizer else {})
         self._pieces: list[str] = []  # as each token is spelled
         self._texts: list[str] = []  # as the stop strings let them through
         self._logprobs: list[float] = []
@@ -98,7 +98,7 @@ class Transcript:
             text = "" if ended or token >= self._n_text else self._decoder.push(token)
             text += self._decoder.flush() if ended or full else ""
         self._pieces.append(text if self._decoder else f"{token} ")
-        self._texts.append(self._stops.push(text, last=ended or full))
+        self._texts.append(self._stops.push(token, text, last=ended or full))
         self.finish_reason = "stop" if ended or self._stops.stopped else "length" if full else None
 
     def _since(self, first: int) -> dict[str, Any]:

@@ -47,6 +47,13 @@ class HarnessModel(TemplateLM):
     ) -> list[int]:
         return self._tokenizer.encode(string, bos=False if add_special_tokens is False else None)
 
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        # The harness's own cuts at the context's length, and so loses a token that straddles it.
+        # Its published scores count a context's last white space with the answer, so this does too.
+        prompt = context.rstrip()
+        ids, first = self._reader.join(prompt, context[len(prompt) :] + continuation)
+        return ids[:first], ids[first:]
+
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         def windows(text: str) -> list[Any]:
             ids, start = self.tok_encode(text), self.prefix_token_id

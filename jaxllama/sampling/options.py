@@ -6,8 +6,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypedDict
 
-from jaxllama.checks import check_flag, check_number, checked_integer, no_such_option
+from jaxllama.checks import brief, check_flag, check_number, checked_integer, no_such_option
 from jaxllama.errors import SettingError
+
+MAX_STOP_CHARACTERS = 100_000  # each step searches for all of them
 
 
 class Keywords(TypedDict, total=False):
@@ -24,6 +26,7 @@ class Keywords(TypedDict, total=False):
     stop: str | Iterable[str] | None
     stop_token_ids: int | Iterable[int] | None
     ignore_eos: bool
+    special_in_messages: bool
     top_logprobs: int
     full_logprobs: bool
     use_cache: bool
@@ -46,6 +49,7 @@ class Options:
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
+    special_in_messages: bool = False
     top_logprobs: int = 0
     full_logprobs: bool = False
     use_cache: bool = True
@@ -62,11 +66,18 @@ class Options:
         check_number("top_p", self.top_p, 0, 1, "1 keeps every token")
         check_number("min_p", self.min_p, 0, 1, "0 keeps every token")
         check_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6, "1 is no penalty")
-        for name in ("ignore_eos", "full_logprobs", "use_cache"):
+        for name in ("ignore_eos", "special_in_messages", "full_logprobs", "use_cache"):
             check_flag(name, getattr(self, name))
         self._set("stop", _as_tuple(self.stop))
         if not all(isinstance(stop, str) and stop for stop in self.stop):
-            raise SettingError(f"stop must hold strings that are not empty, got {self.stop!r}.")
+            raise SettingError(
+                f"stop must hold strings that are not empty, got {brief(self.stop)}."
+            )
+        if sum(map(len, self.stop)) > MAX_STOP_CHARACTERS:
+            raise SettingError(
+                f"stop is over its limit of {MAX_STOP_CHARACTERS:,} characters in all. Use fewer "
+                "or shorter strings."
+            )
         ids = _as_tuple(self.stop_token_ids)
         self._set("stop_token_ids", tuple(checked_integer("stop_token_ids", i, 0) for i in ids))
 

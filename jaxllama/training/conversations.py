@@ -1,66 +1,170 @@
 """Lays a training conversation out, and finds its replies among the ids."""
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxllama.engine.prompts import PromptReader, shared_length
-from jaxllama.errors import PromptError
+from jaxllama.checks import brief
+from jaxllama.engine.prompts import PromptReader, continuation_start, shared_length
+from jaxllama.errors import Error, PromptError
 from jaxllama.tokenizer import Message
-from jaxllama.tokenizer.chat import ROLES, check_messages, check_roles
+from jaxllama.tokenizer.chat import (
+    REASONING_KEYS,
+    ROLES,
+    TOOL_ROLES,
+    check_messages,
+    check_roles,
+    content_text,
+)
+from jaxllama.tokenizer.template import calls_left_out
 
-_NEXT_TURN = {"role": "user", "content": "?"}
+_QUESTION = {"role": "user", "content": "?"}
+_EXCHANGE = (_QUESTION, {"role": "assistant", "content": "x"})
+_TO_USER = {"destination": "user"}
 _CLOSING_TOKENS = 4  # a chat format may put a space or a line end before its end token
+_OTHER_MASKS = ("train", "training", "loss", "loss_mask", "mask", "masked")  # other trainers'
 
 
-def encode_conversation(reader: PromptReader, messages: Any) -> tuple[list[int], list[range]]:
-    check_messages(messages)
-    turns = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
-    if not turns:
-        raise PromptError("messages has no reply to learn. Add a turn with the role assistant.")
-    # Turns after the last reply are left out, so no template would notice a misspelt role there.
-    check_roles(messages[turns[-1] :], (*ROLES, "tool", "ipython"), first=turns[-1])
-    last = messages[turns[-1]]
-    if not (last.get("tool_calls") or last["content"].strip()):
-        raise PromptError(f"messages[{turns[-1]}] is an empty reply. Write one, or remove it.")
-    replies = [_reply(reader, messages[:i], messages[i]) for i in turns]
-    ids, spans = replies[-1][0], [range(first, len(own)) for own, first in replies]
-    if any(ids[: len(own)] != own for own, _ in replies):
-        raise PromptError(
-            "The chat template lays a reply out differently once more turns follow it. Give each "
-            "reply an example of its own, with prompt and completion."
-        )
+class Encoded(NamedTuple):
+    ids: list[int]
+    spans: list[range]  # to learn
+    shortened: list[int]  # the replies of which the template leaves a part out
+
+
+def encode_conversation(
+    reader: PromptReader, messages: Any, special_in_messages: bool = False
+) -> Encoded:
+    replies = _checked_replies(messages)
+    finder = _Finder(reader, special_in_messages)
+    ids, last_span = finder.reply(messages[: replies[-1]], messages[replies[-1]])
+    spans = finder.spans_in_linear_time(messages, replies, ids)
+    if spans is None or spans[-1] != last_span:
+        spans = [finder.span_among(ids, messages[:i], messages[i]) for i in replies]
     if ids[-1] not in reader.eos_ids:
         ids = [*ids, *reader.eos_ids[:1]]
-    return ids, [*spans[:-1], range(spans[-1].start, len(ids))]
+    spans[-1] = range(last_span.start, len(ids))
+
+    taught = {i: span for i, span in zip(replies, spans, strict=True) if _is_taught(messages[i])}
+    shortened = [i for i, span in taught.items() if finder.lacks_part(ids, span, messages[i])]
+    return Encoded(ids, list(taught.values()), shortened)
 
 
-def _reply(
-    reader: PromptReader, before: Sequence[Message], reply: Message
-) -> tuple[list[int], int]:
-    """The ids up to the end of a reply, and the index where it starts.
+def _is_taught(reply: Message) -> bool:
+    return reply.get("weight") != 0
 
-    A template marks neither, so the reply is found as the part that changes with its content.
-    """
-    encode = reader.need_tokenizer().encode_chat
-    other = {
-        "role": "assistant",
-        "content": "y" if "x" in (reply.get("content") or "")[-9:] else "x",
-    }
-    ids, changed = (encode([*before, turn, _NEXT_TURN]) for turn in (reply, other))
-    if reply.get("tool_calls"):
-        bare = {"role": "assistant", "content": reply.get("content") or ""}
-        if ids == encode([*before, bare, _NEXT_TURN]):
+
+def _checked_replies(messages: Any) -> list[int]:
+    """The index of each reply, up to the last one that is to be learnt."""
+    check_messages(messages)
+    replies = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
+    if not replies:
+        raise PromptError("messages has no reply to learn. Add a turn with the role assistant.")
+    for i, message in enumerate(messages):
+        _check_weight(message, i)
+    while replies and not _is_taught(messages[replies[-1]]):
+        replies.pop()
+    if not replies:
+        raise PromptError("Every reply has weight 0. Give one weight 1, or remove the example.")
+    # Turns after the last reply are left out, so no template would notice a misspelt role there.
+    check_roles(messages[replies[-1] :], (*ROLES, *TOOL_ROLES), first=replies[-1])
+    last = messages[replies[-1]]
+    if not (last.get("tool_calls") or content_text(last).strip()):
+        raise PromptError(f"messages[{replies[-1]}] is an empty reply. Write one, or remove it.")
+    return replies
+
+
+def _check_weight(message: Message, index: int) -> None:
+    for key in _OTHER_MASKS:
+        if message.get(key) is not None:
             raise PromptError(
-                f"messages[{len(before)}] has tool_calls, which the chat template leaves out. "
-                "Write the call in its content."
+                f"messages[{index}] has {key!r}, which is not supported. To leave a reply out of "
+                'the loss, give it "weight": 0.'
             )
-    prompt = encode(before)
-    first, end = shared_length(prompt, ids), len(ids) - shared_length(ids[::-1], changed[::-1])
-    # The prompt's last token can join the reply's first.
-    if first < len(prompt) - 1 or ids == changed:
+    weight = message.get("weight")
+    if weight not in (None, 0, 1) or (weight and message["role"] != "assistant"):
         raise PromptError(
-            "The chat template does not write a reply after the prompt that asks for it. "
-            "Give the example as prompt and completion."
+            f"messages[{index}] has the weight {brief(weight)}. Use 0 or 1 for a reply, and none "
+            "for other turns, which are never learnt."
         )
-    closing = [token in reader.eos_ids for token in ids[end : end + _CLOSING_TOKENS]]
-    return ids[: end + closing.index(True) + 1 if any(closing) else end], first
+
+
+class _Finder:
+    """A template marks neither end of a reply, so it is found as the part that changes with it."""
+
+    def __init__(self, reader: PromptReader, special_in_messages: bool) -> None:
+        self._reader, self._special_in_messages = reader, special_in_messages
+
+    def reply(self, before: Sequence[Message], reply: Message) -> tuple[list[int], range]:
+        """The ids up to the end of a reply, and its own place among them."""
+        text = content_text(reply)
+        other = {"role": "assistant", "content": "y" if "x" in text[-9:] else "x"}
+        layout = self._reader.need_tokenizer().layout
+        if reply.get("tool_calls") and layout.drops_tool_calls:
+            raise PromptError(calls_left_out(len(before)))
+        ids, changed = (self._encode([*before, turn, _QUESTION]) for turn in (reply, other))
+        bare = {"role": "assistant", "content": text}
+        if reply.get("tool_calls") and ids == self._encode([*before, bare, _QUESTION]):
+            raise PromptError(calls_left_out(len(before)))
+
+        prompt = self._encode(before)
+        first = continuation_start(prompt, ids)
+        # Only the prompt's last token can join the reply's first.
+        if first < len(prompt) - 1 or ids == changed:
+            raise PromptError(
+                "The chat template does not write a reply after the prompt that asks for it. "
+                "Give the example as prompt and completion."
+            )
+        end = len(ids) - shared_length(ids[::-1], changed[::-1])
+        closing = [token in self._reader.eos_ids for token in ids[end : end + _CLOSING_TOKENS]]
+        if any(closing):
+            end += closing.index(True) + 1
+        return ids[:end], range(first, end)
+
+    def span_among(self, ids: list[int], before: Sequence[Message], reply: Message) -> range:
+        own, span = self.reply(before, reply)
+        if ids[: len(own)] != own:
+            raise PromptError(
+                "The chat template lays a reply out differently once more turns follow it. Give "
+                "each reply an example of its own, with prompt and completion."
+            )
+        return span
+
+    def spans_in_linear_time(
+        self, messages: Sequence[Message], replies: list[int], ids: list[int]
+    ) -> list[range] | None:
+        """Lays each exchange out after a short stand-in for all those before it.
+
+        None unless the pieces join to `ids`, as with a template that numbers its turns.
+        """
+        if len(replies) < 3:
+            return None
+        try:
+            joined, span = self.reply(messages[: replies[0]], messages[replies[0]])
+            spans, skipped = [span], self.reply(_EXCHANGE[:1], _EXCHANGE[1])[1].stop
+            for previous, i in itertools.pairwise(replies):
+                own, span = self.reply([*_EXCHANGE, *messages[previous + 1 : i]], messages[i])
+                shift = len(joined) - skipped
+                spans.append(range(span.start + shift, span.stop + shift))
+                joined += own[skipped:]
+        except Error:  # the real turns give it again, with their own numbers
+            return None
+        return spans if joined == ids else None
+
+    def lacks_part(self, ids: list[int], span: range, reply: Message) -> bool:
+        """Whether the ids lack some of the reply's text, such as its reasoning."""
+        tokenizer = self._reader.need_tokenizer()
+
+        def letters(tokens: list[int]) -> str:
+            return "".join(tokenizer.decode(tokens).split())
+
+        learnt = letters(ids[span.start : span.stop])
+        texts = [content_text(reply), *(reply.get(key) for key in REASONING_KEYS)]
+        return any(
+            letters(tokenizer.encode(text)) not in learnt for text in texts if isinstance(text, str)
+        )
+
+    def _encode(self, messages: Sequence[Message]) -> list[int]:
+        if self._reader.need_tokenizer().settings.chat_format == "codellama70b":
+            # Its prompt asks for a reply to the user, so that is the one to learn.
+            messages = [_TO_USER | dict(m) if m["role"] == "assistant" else m for m in messages]
+        return self._reader.encode({"messages": messages}, self._special_in_messages)

@@ -13,7 +13,7 @@ from jaxllama.checks import brief
 from jaxllama.engine.prompts import PromptReader
 from jaxllama.errors import PromptError, blaming
 from jaxllama.record_shapes import EXAMPLE_FORMS, MOST_RECORDS, as_example
-from jaxllama.training.conversations import Conversation, encode_conversation
+from jaxllama.training.conversations import Encoded, encode_conversation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +78,7 @@ def encode_all(reader: PromptReader, given: list[tuple[str, Any]], longest: int)
     return examples
 
 
-def _encode(reader: PromptReader, example: dict[str, Any]) -> Conversation:
+def _encode(reader: PromptReader, example: dict[str, Any]) -> Encoded:
     if "messages" in example:
         special = example.get("special_in_messages", False)
         return encode_conversation(reader, example["messages"], special)
@@ -100,7 +100,7 @@ def _encode(reader: PromptReader, example: dict[str, Any]) -> Conversation:
         ids, first = reader.join(prompt, completion)
     if ids[-1] not in reader.eos_ids:
         ids = [*ids, *reader.eos_ids[:1]]
-    return Conversation(ids, [range(first, len(ids))], shortened=[])
+    return Encoded(ids, [range(first, len(ids))], shortened=[])
 
 
 def _is_turn(item: Any) -> bool:

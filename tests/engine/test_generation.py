@@ -145,6 +145,12 @@ def written(llm, script, **options):
         ([" naïve 🦙 鸵鸟"], {}, " naïve 🦙 鸵鸟", "length"),
         ([" yes", 2, " no"], {}, " yes", "stop"),
         ([" yes", 2, " no"], {"ignore_eos": True}, " yes no", "length"),
+        ([" yes", 1, " no"], {"stop": "<s>"}, " yes", "stop"),
+        ([" yes", 2, " no"], {"stop": "</s>", "ignore_eos": True}, " yes", "stop"),
+        ([" yes\n", 1, " no way"], {"stop": "\n<s> no"}, " yes", "stop"),
+        ([" yes\n", 1, " way"], {"stop": "\n<s> no"}, " yes\n way", "length"),
+        ([" yes<s> no"], {"stop": "<s>"}, " yes", "stop"),
+        ([" ok", 1, " no"], {"stop": ["s", "<", "<s> yes"]}, " ok no", "length"),
     ],
 )
 def test_streamed_text(llm, script, options, text, reason):
@@ -160,10 +166,10 @@ def test_stops_do_not_depend_on_how_text_is_cut(pieces, stops):
     prefixes = (whole[:n] for n in range(len(whole) + 1))
     upto = next((prefix for prefix in prefixes if prefix.endswith(tuple(stops))), None)
     expected = whole if upto is None else min((upto.removesuffix(s) for s in stops), key=len)
-    stop_filter, got = StopFilter(tuple(stops)), ""
+    stop_filter, got = StopFilter(tuple(stops), {}), ""
     for i, piece in enumerate(pieces):
         if not stop_filter.stopped:
-            got += stop_filter.push(piece, last=i == len(pieces) - 1)
+            got += stop_filter.push(0, piece, last=i == len(pieces) - 1)
     assert got == expected
 
 

@@ -119,3 +119,17 @@ def test_tasks_run_from_the_command_line(tmp_path, capsys):
     assert (status, "Cannot load the task" in err, "Loaded" in err) == (1, True, False)
     with pytest.raises(jaxllama.Error, match="num_beams"):
         model._prompt("a", {"num_beams": 4})
+
+
+@pytest.mark.slow
+def test_the_harness_scores_an_answer_that_finishes_a_word():
+    from lm_eval.api.instance import Instance
+
+    from jaxllama.evaluation.harness import HarnessModel
+
+    llm, context, answers = load(), "It is the end of th", ["e", "at", "rough"]
+    assert len(llm.tokenizer.encode(context + "e")) <= len(llm.tokenizer.encode(context))
+    requests = [Instance("loglikelihood", {}, (context, answer), 0) for answer in answers]
+    totals = [total for total, _ in HarnessModel(llm).loglikelihood(requests)]
+    assert_close(totals, [score.total for score in llm.score(context, answers)])
+    assert max(totals) < 0
