@@ -94,6 +94,7 @@ class ModelConfig:
     def __post_init__(self) -> None:
         for name, largest in _LARGEST.items():
             _check_size(name, getattr(self, name), largest)
+        _check_size("n_heads x head_dim", self.n_heads * self.head_dim, _LARGEST["dim"])
         if self.n_tokens is not None:
             _check_size("The number of tokens", self.n_tokens, self.vocab_size)
         _check_choice("norm", self.norm, "rms", "layer")

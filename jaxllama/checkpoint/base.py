@@ -57,6 +57,7 @@ class Checkpoint:
     config: ModelConfig
     tensors: Mapping[str, Tensor]  # exactly `config.tensor_shapes()`
     folder: Path
+    context_is_guessed: bool = False  # where no file states it
 
     def floats(self, name: str) -> LazyTensor:
         """A tensor that the caller knows is not quantised."""

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from jaxllama.arithmetic import ceil_div
 from jaxllama.checkpoint.base import Checkpoint
 from jaxllama.checkpoint.formats import detection, meta
 from jaxllama.checkpoint.presets import PRESETS
@@ -48,12 +49,23 @@ def read_tokenizer(
 
 
 def open_tokenizer(folder: Path, config: ModelConfig, path: PathLike | None = None) -> Tokenizer:
-    """The tokenizer at `path`, or else the model's own, checked against the embedding."""
+    """The tokenizer at `path`, or else the model's own, checked against the embedding.
+
+    Many published tokenizers end in a few unused tokens, such as a <pad>, that have no row.
+    """
     where = folder if path is None else path
     tokenizer = load_tokenizer(where)
-    if tokenizer.vocab_size > config.vocab_size:
+    rows = config.vocab_size
+    if tokenizer.vocab_size > rows + ceil_div(rows, 100):
         raise TokenizerError(
             f"The tokenizer at {where} has {tokenizer.vocab_size} tokens, more than the "
-            f"{config.vocab_size} rows of the model's embedding. Pass the model's own tokenizer."
+            f"{rows} rows of the model's embedding. Pass the model's own tokenizer."
         )
+    bos_id = tokenizer.bos_id if tokenizer.settings.add_bos else None
+    for token in filter(None, (bos_id, *tokenizer.eos_ids[:1])):
+        if token >= rows:
+            raise TokenizerError(
+                f"The tokenizer at {where} starts or ends a text with token {token}, but the "
+                f"model's embedding has only {rows} rows. Pass the model's own tokenizer."
+            )
     return tokenizer

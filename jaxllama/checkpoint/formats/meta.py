@@ -57,7 +57,9 @@ def open_folder(folder: Path) -> Checkpoint:
     shards = _read_shards(folder, config)
     rows, columns = _embedding_shape(*next(iter(shards.items())))
     embedding_axis = int(columns < config.dim)
-    config = read_config(folder, rows if embedding_axis else rows * len(shards))
+    vocab_size = rows if embedding_axis else rows * len(shards)
+    with read_config_file(folder / "params.json") as params:
+        config = _parse(params, vocab_size, _is_llama_2_7b(shards))
     tied = config.tied
     config = matching.as_stored(config, any("output.weight" in s for s in shards.values()))
     if len(shards) > config.n_kv_heads and config.n_heads % len(shards) == 0:
@@ -74,11 +76,11 @@ def open_folder(folder: Path) -> Checkpoint:
         tensors[name] = parts[name][0] if axis is None else Joined(parts[name], axis)
         if name.endswith((".q.weight", ".k.weight")):
             tensors[name] = EvenRowsFirst(tensors[name], config.head_dim)
-    checkpoint = Checkpoint(config, tensors, folder)
+    checkpoint = Checkpoint(config, tensors, folder, "max_seq_len" not in params)
     return matching.tie_if_equal(checkpoint, warn=False) if tied else checkpoint
 
 
-def _parse(params: ConfigFile, default_vocab_size: int) -> ModelConfig:
+def _parse(params: ConfigFile, default_vocab_size: int, is_llama_2: bool = False) -> ModelConfig:
     if unknown := sorted(params.values.keys() - _KEYS):
         raise CheckpointError(
             f"{', '.join(unknown)}: not supported. Only Meta's unquantised Llama text models are; "
@@ -107,11 +109,11 @@ def _parse(params: ConfigFile, default_vocab_size: int) -> ModelConfig:
         rope_scaling=scaling if scaled else None,
         tied=is_llama_32,
     )
-    context_length = params.size("max_seq_len", _guess_context(config))
+    context_length = params.size("max_seq_len", _guess_context(config, is_llama_2))
     return dataclasses.replace(config, context_length=context_length)
 
 
-def _guess_context(config: ModelConfig) -> int:
+def _guess_context(config: ModelConfig, is_llama_2: bool) -> int:
     if config.rope_scaling:
         return 131072
     if config.rope_theta in (5e5, 1e6):
@@ -119,7 +121,13 @@ def _guess_context(config: ModelConfig) -> int:
     # Llama 2 70B has the width and depth of LLaMA 65B, but fewer KV heads.
     ungrouped = config.n_kv_heads == config.n_heads
     is_large_llama_1 = ungrouped and (config.dim, config.n_layers) in _LLAMA_30B_AND_65B
-    return 2048 if is_large_llama_1 or config.norm_eps == 1e-6 else 4096
+    return 2048 if is_large_llama_1 or (config.norm_eps == 1e-6 and not is_llama_2) else 4096
+
+
+def _is_llama_2_7b(shards: Mapping[Path, _Shard]) -> bool:
+    """Early copies of Llama 2 7B chat have LLaMA 7B's params.json, but not its float16."""
+    first, *others = shards.values()
+    return not others and first["tok_embeddings.weight"].dtype.name == "bfloat16"
 
 
 def _read_shards(folder: Path, config: ModelConfig) -> dict[Path, _Shard]:
