@@ -5,8 +5,10 @@ from pathlib import Path
 
 from jaxllama.adapters.merging import merge
 from jaxllama.adapters.peft_reader import read_adapter
-from jaxllama.checkpoint import open_checkpoint, open_tokenizer
+from jaxllama.adapters.vocabulary import open_vocabulary
+from jaxllama.checkpoint import open_checkpoint
 from jaxllama.checkpoint.formats import converted, packed
+from jaxllama.checkpoint.resizing import resize_vocabulary
 from jaxllama.checkpoint.writing import destination, hf_writer, orbax_writer
 from jaxllama.checkpoint.writing.sizes import n_bytes, progress_bar
 from jaxllama.errors import SettingError
@@ -51,9 +53,13 @@ def convert(
     destination.check_output(output, overwrite, filter(os.path.exists, inputs))
     checkpoint = open_checkpoint(source, revision=revision, cache_dir=cache_dir)
     destination.check_output(output, overwrite, _linked_from(checkpoint.folder, output))
-    tokenizer = open_tokenizer(checkpoint.folder, checkpoint.config, tokenizer_path)
-    if adapter is not None:
-        lora = read_adapter(adapter, checkpoint.config)
+    lora = None if adapter is None else read_adapter(adapter, checkpoint.config)
+    config, tokenizer, _ = open_vocabulary(
+        checkpoint.config, checkpoint.folder, tokenizer_path, lora
+    )
+    assert tokenizer is not None
+    if lora:
+        checkpoint = resize_vocabulary(checkpoint, config)
         checkpoint = merge(checkpoint, lora, DTYPES[dtype] if dtype else None)
     checkpoint = quantize_checkpoint(checkpoint, quantize)
     if dtype is not None:

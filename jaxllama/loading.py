@@ -14,12 +14,10 @@ from jax.typing import DTypeLike
 from jaxllama import checkpoint, ops
 from jaxllama import tokenizer as tokenizers
 from jaxllama.adapters.adapter import Adapter
-from jaxllama.adapters.attaching import attach
-from jaxllama.adapters.peft_reader import read_adapter
-from jaxllama.checks import checked_integer
 from jaxllama.config import ModelConfig
 from jaxllama.engine.engine import Engine
 from jaxllama.engine.guessers import Lookup
+from jaxllama.engine.limits import checked_sizes
 from jaxllama.engine.prompts import PromptReader
 from jaxllama.engine.shapes import Limits
 from jaxllama.errors import blaming
@@ -28,7 +26,7 @@ from jaxllama.llm import LLM
 from jaxllama.model import Transformer
 from jaxllama.parallel import hosts, planning
 from jaxllama.parallel.compilation_cache import use_compilation_cache
-from jaxllama.parallel.footprint import Workload
+from jaxllama.parallel.footprint import Guesser, Workload
 from jaxllama.parallel.mesh import make_mesh
 from jaxllama.parallel.sharding import stage_layers
 from jaxllama.weights import Source, Weights, open_guesser, open_weights
@@ -45,14 +43,15 @@ class Prepared:
     weights: Weights
     guesser: Weights | Lookup | None
     max_batch_size: int
-    adapter: Adapter | None
     source: str
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self.weights.adapter
 
     def start(self) -> Engine:
         """Reads the weights."""
         reader, model = self.reader, self.weights.place(self.backend)
-        if self.adapter:
-            attach(model, self.adapter)
         guesser = self._place_guesser()
         cache_tokens = reader.cache_tokens or self._default_cache_tokens()
         if reader.cache_tokens is None and cache_tokens // reader.replicas < reader.max_seq_len:
@@ -71,13 +70,10 @@ class Prepared:
         return self.guesser.place(_backend(self.guesser, self.backend.mesh, self.backend.dtype))
 
     def _default_cache_tokens(self) -> int:
-        mesh, rows = self.backend.mesh, (self.reader.max_seq_len, self.max_batch_size)
-        footprints = [
-            Workload(weights.config, weights.bits, self.backend.dtype, *rows).on(mesh.shape)
-            for weights in (self.weights, self.guesser)
-            if isinstance(weights, Weights)
-        ]
-        return planning.default_cache_tokens(footprints, _free_bytes(mesh))
+        mesh, dtype = self.backend.mesh, self.backend.dtype
+        one_row = _workload(self.weights, self.guesser, dtype, self.reader.max_seq_len)
+        footprint = dataclasses.replace(one_row, rows=self.max_batch_size).on(mesh.shape)
+        return planning.default_cache_tokens(footprint, _free_bytes(mesh))
 
 
 def load(
@@ -106,6 +102,7 @@ def load(
         quantize: "int8" or "int4" rounds the matrices as they load. A folder that is already
             quantised needs no such argument.
         adapter: a PEFT LoRA folder. It stays apart from the base, which may be quantised.
+            One that was trained with added tokens brings its own tokenizer.
         draft: for speculative decoding, a smaller model with the same vocabulary, or "lookup".
         max_seq_len: the longest row. By default, the model's context up to 8,192.
         max_batch_size: how many rows decode at once. By default 8 for each replica on CPUs, and
@@ -124,10 +121,7 @@ def prepare(source: PathLike, **arguments: Any) -> Prepared:
     """The first half of `load`, whose arguments it takes: all that needs no weights."""
     hosts.check_not_forked()
     given = types.SimpleNamespace(**(load.__kwdefaults__ or {}) | arguments)
-    sizes = {name: vars(given)[name] for name in ("max_seq_len", "max_batch_size", "cache_tokens")}
-    max_seq_len, max_batch_size, cache_tokens = (
-        None if size is None else checked_integer(name, size, 1) for name, size in sizes.items()
-    )
+    max_seq_len, max_batch_size, cache_tokens = sizes = checked_sizes(**vars(given))
     hosts.agree(
         mesh=dict(given.mesh.shape) if isinstance(given.mesh, Mesh) else given.mesh,
         dtype=ops.parse_dtype(given.dtype),
@@ -135,28 +129,27 @@ def prepare(source: PathLike, **arguments: Any) -> Prepared:
         adapter=given.adapter is None,
         draft=given.draft is None,
         random_weights=given.random_weights,
-        **sizes,
+        **sizes._asdict(),
     )
     mesh = make_mesh(given.mesh)
     dtype = ops.parse_dtype(given.dtype) or ops.default_dtype(mesh)
     use_compilation_cache()
 
-    where = Source(source, given.tokenizer, given.revision, given.cache_dir)
+    where = Source(source, given.tokenizer, given.revision, given.cache_dir, given.adapter)
     weights = open_weights(where, given.quantize, given.random_weights)
     guesser = _open_guesser(given.draft, weights, given.quantize, given.cache_dir)
     config = weights.config
-    adapter = None if given.adapter is None else read_adapter(given.adapter, config)
     max_seq_len = max_seq_len or min(config.context_length, DEFAULT_CONTEXT)
-    warn_past_context(max_seq_len, config)
+    warn_past_context(
+        max_seq_len, config, bool(weights.stored and weights.stored.context_is_guessed)
+    )
 
-    workload = Workload(config, weights.bits, dtype, max_seq_len)
+    workload = _workload(weights, guesser, dtype, max_seq_len)
     hardware = planning.Hardware(_free_bytes(mesh))
     if given.mesh is None and mesh.size > 1:
         here = hardware._replace(devices_per_host=hosts.devices_per_host(jax.local_device_count()))
         mesh = make_mesh(planning.spell_mesh(planning.choose_mesh(workload, mesh.size, here)))
-    for each in (weights, guesser):
-        if isinstance(each, Weights):
-            stage_layers(each.config.n_layers, mesh.shape["stage"])
+    stage_layers(workload.most_stages, mesh.shape["stage"])
     planning.check_fits(workload, mesh.shape, cache_tokens, hardware)
 
     backend = _backend(weights, mesh, dtype)
@@ -164,7 +157,7 @@ def prepare(source: PathLike, **arguments: Any) -> Prepared:
         max_seq_len = min(max_seq_len, max(1, cache_tokens // backend.replicas))
     reader = PromptReader(config, weights.tokenizer, max_seq_len, cache_tokens, backend.replicas)
     rows = max_batch_size or backend.buckets.decode[-1] * backend.replicas
-    return Prepared(reader, backend, weights, guesser, rows, adapter, os.fspath(source))
+    return Prepared(reader, backend, weights, guesser, rows, os.fspath(source))
 
 
 def load_tokenizer(path: PathLike) -> tokenizers.Tokenizer:
@@ -172,13 +165,29 @@ def load_tokenizer(path: PathLike) -> tokenizers.Tokenizer:
     return checkpoint.read_tokenizer(path)
 
 
-def warn_past_context(max_seq_len: int, config: ModelConfig) -> None:
-    if max_seq_len > config.context_length:
-        warnings.warn(
-            f"max_seq_len={max_seq_len} is beyond the model's context of {config.context_length} "
-            "tokens. Expect poor text past that point.",
-            stacklevel=4,
+def warn_past_context(max_seq_len: int, config: ModelConfig, is_guessed: bool = False) -> None:
+    if max_seq_len <= config.context_length:
+        return
+    if is_guessed:
+        message = (
+            f"max_seq_len={max_seq_len} may be beyond the model's context: params.json states "
+            f"none, and {config.context_length} tokens is a guess. Text is poor past the real one. "
+            'Add "max_seq_len" to that file to state it.'
         )
+    else:
+        message = (
+            f"max_seq_len={max_seq_len} is beyond the model's context of {config.context_length} "
+            "tokens, as its config has it. Expect poor text past that point, unless the model was "
+            "trained on more."
+        )
+    warnings.warn(message, stacklevel=4)
+
+
+def _workload(
+    weights: Weights, guesser: Weights | Lookup | None, dtype: np.dtype, max_seq_len: int
+) -> Workload:
+    smaller = Guesser(guesser.config, guesser.bits) if isinstance(guesser, Weights) else None
+    return Workload(weights.config, weights.bits, dtype, max_seq_len, guesser=smaller)
 
 
 def _open_guesser(

@@ -1,4 +1,4 @@
-"""A model's weights and tokenizer, opened and checked but not yet read."""
+"""A model's weights, tokenizer and adapter, opened and checked but not yet read."""
 
 import dataclasses
 import hashlib
@@ -8,11 +8,18 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxllama import checkpoint
+from jaxllama.adapters.adapter import Adapter
+from jaxllama.adapters.attaching import attach
+from jaxllama.adapters.peft_reader import read_adapter
+from jaxllama.adapters.vocabulary import open_vocabulary
 from jaxllama.checkpoint import Checkpoint, QuantizedTensor
+from jaxllama.checkpoint.resizing import resize_vocabulary
+from jaxllama.checkpoint.sources import preset_name
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.files import PathLike
 from jaxllama.model import Transformer
+from jaxllama.model.lora import LoadedTokens
 from jaxllama.ops import Backend
 from jaxllama.parallel import hosts, placement
 from jaxllama.parallel.random_weights import place_random
@@ -27,13 +34,19 @@ class Weights:
     stored: Checkpoint | None  # None for random weights
     bits: dict[str, int]  # of each quantised matrix
     tokenizer: Tokenizer | None
+    loaded_tokens: LoadedTokens
+    adapter: Adapter | None
 
     def place(self, backend: Backend) -> Transformer:
         if self.stored is None:
             tensors = jax.block_until_ready(place_random(self.config, backend, self.bits))
         else:
-            tensors = placement.place(self.stored, backend)
-        return Transformer(self.config, backend, tensors)
+            tensors = placement.place(resize_vocabulary(self.stored, self.config), backend)
+        model = Transformer(self.config, backend, tensors)
+        model.loaded_tokens = self.loaded_tokens
+        if self.adapter:
+            attach(model, self.adapter)
+        return model
 
 
 class Source(NamedTuple):
@@ -43,6 +56,7 @@ class Source(NamedTuple):
     tokenizer: PathLike | None = None
     revision: str | None = None
     cache_dir: PathLike | None = None
+    adapter: PathLike | None = None
 
     @property
     def on_hub(self) -> dict[str, Any]:
@@ -50,14 +64,16 @@ class Source(NamedTuple):
 
 
 def open_weights(source: Source, quantize: str | None, random: bool) -> Weights:
-    if random:
-        config = checkpoint.read_config(source.path, **source.on_hub)
-        hosts.agree(**vars(config))
-        path = source.tokenizer or _own_tokenizer(source)
-        vocabulary = checkpoint.open_tokenizer(Path(path), config, path) if path else None
-        return Weights(config, None, planned_bits(config, quantize), vocabulary)
-    stored = checkpoint.open_checkpoint(source.path, **source.on_hub)
-    return _from_checkpoint(stored, source.tokenizer, quantize)
+    if not random:
+        stored = checkpoint.open_checkpoint(source.path, **source.on_hub)
+        return _from_checkpoint(stored, source, quantize)
+    if not preset_name(source.path):  # located once, so that a hub's files are of one commit
+        folder = checkpoint.locate(source.path, **source.on_hub, weights=False)
+        source = source._replace(path=folder, revision=None)
+    config = checkpoint.read_config(source.path)
+    hosts.agree(**vars(config))
+    own = None if source.tokenizer else _own_tokenizer(source)
+    return _with_vocabulary(config, None, planned_bits(config, quantize), own, source)
 
 
 def open_guesser(source: Source, target: Weights, quantize: str | None) -> Weights:
@@ -67,23 +83,37 @@ def open_guesser(source: Source, target: Weights, quantize: str | None) -> Weigh
     else:
         stored = checkpoint.open_checkpoint(source.path, **source.on_hub)
         quantize = None if checkpoint.stored_bits(stored) else quantize
-        guesser = _from_checkpoint(stored, None, quantize)
+        guesser = _from_checkpoint(stored, source, quantize)
     if difference := _vocabulary_difference(guesser, target):
         raise SettingError(
             f"{source.path} has another vocabulary: {difference}. Use a smaller model of the same "
             "family, or 'lookup'."
         )
-    return guesser
+    # Rows of zeros only make for poor guesses of the tokens that the target's adapter added.
+    config = dataclasses.replace(guesser.config, vocab_size=target.config.vocab_size, n_tokens=None)
+    is_same = guesser.config.vocab_size == config.vocab_size
+    return guesser if is_same else dataclasses.replace(guesser, config=config)
 
 
-def _from_checkpoint(
-    stored: Checkpoint, tokenizer: PathLike | None, quantize: str | None
-) -> Weights:
+def _from_checkpoint(stored: Checkpoint, source: Source, quantize: str | None) -> Weights:
     if hosts.count() > 1:
         hosts.agree(**vars(stored.config), weights=_fingerprint(stored))
     stored = quantize_checkpoint(stored, quantize)
-    vocabulary = checkpoint.open_tokenizer(stored.folder, stored.config, tokenizer)
-    return Weights(stored.config, stored, checkpoint.stored_bits(stored), vocabulary)
+    bits = checkpoint.stored_bits(stored)
+    return _with_vocabulary(stored.config, stored, bits, stored.folder, source)
+
+
+def _with_vocabulary(
+    base: ModelConfig,
+    stored: Checkpoint | None,
+    bits: dict[str, int],
+    own_tokenizer: Path | None,
+    source: Source,
+) -> Weights:
+    adapter = None if source.adapter is None else read_adapter(source.adapter, base)
+    config, tokenizer, loaded = open_vocabulary(base, own_tokenizer, source.tokenizer, adapter)
+    adapter = adapter and dataclasses.replace(adapter, folder=None)
+    return Weights(config, stored, bits, tokenizer, loaded, adapter)
 
 
 def _fingerprint(stored: Checkpoint) -> str:
@@ -97,11 +127,12 @@ def _fingerprint(stored: Checkpoint) -> str:
 
 
 def _vocabulary_difference(guesser: Weights, target: Weights) -> str | None:
-    if (own := guesser.config.vocab_size) != target.config.vocab_size:
+    own = guesser.config.vocab_size
+    if own not in (target.config.vocab_size, target.loaded_tokens.base_rows):
         return f"{own} tokens, where the model has {target.config.vocab_size}"
     if guesser.tokenizer is None or target.tokenizer is None:
         return None
-    for token in range(min(guesser.tokenizer.vocab_size, target.tokenizer.vocab_size)):
+    for token in range(min(guesser.tokenizer.vocab_size, target.tokenizer.vocab_size, own)):
         ours, theirs = (
             t.vocabulary.token_bytes(token, MID_TEXT) for t in (guesser.tokenizer, target.tokenizer)
         )

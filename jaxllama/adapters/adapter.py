@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from jaxllama.checkpoint.formats.huggingface import MODULES
 from jaxllama.checkpoint.formats.matching import stored_name
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, SettingError
+from jaxllama.tokenizer import Tokenizer
 
 _SKETCH_SIZE = 16
 
@@ -35,6 +37,13 @@ class Adapter:
     dropout: float = 0.0
     sketch: np.ndarray | None = None  # of the base that it was made for; see `sketch_index`
     name: str = "The adapter"  # for errors
+    folder: Path | None = None  # where it was read, until it is known to suit a model's vocabulary
+    tokenizer: Tokenizer | None = None  # to be saved with it, where it has tokens of its own
+
+    @property
+    def vocab_size(self) -> int | None:
+        """The rows of the embedding, if it replaces that."""
+        return len(self.saved["embed.weight"]) if "embed.weight" in self.saved else None
 
     def digest(self) -> str:
         hashed = hashlib.blake2b(repr(sorted([*self.loras, *self.saved])).encode(), digest_size=6)

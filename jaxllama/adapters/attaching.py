@@ -9,6 +9,7 @@ from flax import nnx
 
 from jaxllama.adapters.adapter import Adapter, LowRank, matrices, sketch_index
 from jaxllama.adapters.layout import RANK, Layout
+from jaxllama.adapters.vocabulary import check_swap
 from jaxllama.errors import CheckpointError
 from jaxllama.model import Transformer
 from jaxllama.model.lora import Adaptable, Patch
@@ -24,6 +25,7 @@ def attach(model: Transformer, adapter: Adapter | None) -> None:
     """Replaces the model's adapter. If this raises, the model is as it was."""
     if hosts.count() > 1:
         hosts.agree(adapter=adapter and adapter.digest())
+    check_swap(model.config, model.loaded_tokens, adapter)
     if adapter is None:
         model.set_patches({}, None)
         return
@@ -61,7 +63,8 @@ def carried(model: Transformer) -> Adapter | None:
             if (variable := getattr(patch, leaf)) is not None:
                 tensors = zip(names, _collect(patch, variable), variable.replaces, strict=False)
                 saved |= {f"{name}.{leaf}": tensor for name, tensor, real in tensors if real}
-    return Adapter(loras, saved, float(to_host(model.dropout_rate[...])), sketch(model))
+    dropout = float(to_host(model.dropout_rate[...]))
+    return Adapter(loras, saved, dropout, sketch(model), tokenizer=model.loaded_tokens.tokenizer)
 
 
 def sketch(model: Transformer) -> np.ndarray:

@@ -67,6 +67,7 @@ def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
         expected = [module for module in sizes if _is_target(config_file, module)]
         own_copies = _names(config_file, "modules_to_save")
     tensors, sketch = _read_tensors(folder)
+    _unwrap(tensors)
     base = config_file.values.get("base_model_name_or_path")
 
     def misfit(problem: str) -> CheckpointError:
@@ -84,11 +85,12 @@ def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
             raise CheckpointError(f"{folder}: {key} must hold finite floats. Train it again.")
         return tensor
 
-    widths, loras, saved = config.axis_sizes(), {}, {}
-    for module, (rows, columns) in matrices(config).items():
+    rows = _vocab_size(tensors) or config.vocab_size
+    widths, loras, saved = config.axis_sizes() | {"vocab": rows}, {}, {}
+    for module, (outputs, inputs) in matrices(config).items():
         (a, b), (rank, scale) = factor_keys(module), sizes[module]
         if a in tensors or b in tensors or module in expected:
-            first, second = take(a, (rank, widths[columns])), take(b, (widths[rows], rank))
+            first, second = take(a, (rank, widths[inputs])), take(b, (widths[outputs], rank))
             loras[module] = LowRank(first.astype(np.float32), second.astype(np.float32), scale)
     for name, axes in tensor_axes(config).items():
         if (key := saved_key(name, name.rpartition(".")[0] in loras)) in tensors:
@@ -103,7 +105,33 @@ def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
             copied = any(peft_path(one).endswith(name) for name in own_copies)
             if f"{one}.weight" in saved and (not copied or config_file.flag("ensure_weight_tying")):
                 saved.setdefault(f"{other}.weight", saved[f"{one}.weight"])
-    return Adapter(loras, saved, dropout, sketch, str(folder))
+    over_vocab = [name for name, axes in tensor_axes(config).items() if "vocab" in axes]
+    if rows != config.vocab_size and (lost := [name for name in over_vocab if name not in saved]):
+        # peft fills the gap with random rows, and so never gives the trained model back.
+        raise CheckpointError(
+            f"{folder} has a vocabulary of {rows} where the model has {config.vocab_size}, but "
+            f"lacks {saved_key(lost[0], has_lora=False)} of that size. Load the model that it was "
+            "trained on, or save it again with both embed_tokens and lm_head in modules_to_save."
+        )
+    return Adapter(loras, saved, dropout, sketch, str(folder), folder)
+
+
+def _unwrap(tensors: dict[str, np.ndarray]) -> None:
+    """peft stores a resized matrix of `modules_to_save` again under its wrapper's name, and the
+    untrained one beside it."""
+    for path in (PREFIX + peft_path(module) for module in ("embed", "unembed")):
+        if (trained := tensors.pop(f"{path}.modules_to_save.weight", None)) is not None:
+            tensors.setdefault(f"{path}.weight", trained)
+            tensors.pop(f"{path}.original_module.weight", None)
+
+
+def _vocab_size(tensors: dict[str, np.ndarray]) -> int | None:
+    """By the first tensor that has a row or a column for each token."""
+    names = ("embed.weight", "unembed.weight")
+    axes = {saved_key(name, has_lora): 0 for name in names for has_lora in (False, True)}
+    axes |= {factor_keys("embed")[0]: 1, factor_keys("unembed")[1]: 0}
+    found = (key for key in axes if key in tensors and tensors[key].ndim == 2)
+    return next((tensors[key].shape[axes[key]] for key in found), None)
 
 
 def _check_supported(config_file: ConfigFile) -> None:

@@ -2,7 +2,9 @@
 
 import collections
 import json
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,8 @@ from jaxllama.adapters.adapter import Adapter, matrices, peft_path
 from jaxllama.adapters.peft_reader import CONFIG, WEIGHTS
 from jaxllama.config import ModelConfig
 from jaxllama.errors import SettingError
-from jaxllama.files import PathLike, write_json, written_whole
+from jaxllama.files import PathLike, put_in_place, write_json, written_whole
+from jaxllama.tokenizer import Tokenizer, export_for_transformers
 
 
 def write_adapter(
@@ -42,11 +45,19 @@ def write_adapter(
         if not overwrite and any((folder / name).exists() for name in (WEIGHTS, CONFIG)):
             raise SettingError(f"{folder} holds an adapter. Pass overwrite=True to replace it.")
         folder.mkdir(parents=True, exist_ok=True)
+        if adapter.tokenizer:
+            _write_tokenizer(adapter.tokenizer, folder)
         with written_whole(folder / WEIGHTS, folder / CONFIG) as (weights_file, config_file):
             weights_file.write_bytes(weights)
             write_json(config_file, _describe(adapter, config, base))
     except OSError as e:
         raise SettingError(f"Cannot write {folder}: {e.strerror}. Choose another folder.") from None
+
+
+def _write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        export_for_transformers(tokenizer, scratch)
+        put_in_place({path: folder / path.name for path in Path(scratch).iterdir()})
 
 
 def _describe(adapter: Adapter, config: ModelConfig, base: str | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What an adapter does to one module: it adds a low-rank product, or replaces a tensor."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,16 @@ from jaxtyping import Array, Float, Int
 from jaxllama.model.module import Module, Scope
 from jaxllama.ops.product import product
 from jaxllama.parallel import sharding
+from jaxllama.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadedTokens:
+    """The vocabulary that a model was loaded with, which every later adapter must suit."""
+
+    base_rows: int  # of the embedding, before an adapter resized it
+    count: int  # of the rows that have a token
+    tokenizer: Tokenizer | None = None  # if it is an adapter's and not the base's
 
 
 class Patch(Module):

@@ -13,7 +13,7 @@ from jaxllama.config import ModelConfig
 from jaxllama.model.block import Block, Residual, Stream
 from jaxllama.model.cache import Pool
 from jaxllama.model.linear import Embed, Unembed
-from jaxllama.model.lora import Adaptable, Patch
+from jaxllama.model.lora import Adaptable, LoadedTokens, Patch
 from jaxllama.model.module import Module, Scope, on_mesh
 from jaxllama.model.norm import Norm
 from jaxllama.model.pipeline import microbatches, run_pipeline
@@ -54,6 +54,7 @@ class Transformer(Module):
             self.unembed = Unembed(scope / "unembed")
         self.tied_patch: Patch | None = nnx.data(None)  # an adapter changes each side alone
         self.dropout_rate: nnx.Variable | None = nnx.data(None)  # the adapter's
+        self.loaded_tokens = LoadedTokens(config.vocab_size, config.vocab_size)
 
     def __getattr__(self, name: str) -> Any:
         # A tied output is a view, so the matrix is one leaf and gets one whole gradient.

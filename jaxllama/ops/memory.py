@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxllama.ops import cgroups
+
 
 def devices_sharing_memory(mesh: Mesh) -> int:
     """How many of this process's devices lie in one memory."""
@@ -18,7 +20,7 @@ def free_bytes(mesh: Mesh) -> int:
     devices = mesh.local_devices
     stats = [device.memory_stats() or {} for device in devices]
     if devices[0].platform == "cpu" or not all("bytes_limit" in s for s in stats):
-        return _free_host_bytes() // len(devices)
+        return min([_free_host_bytes(), *cgroups.bytes_under_limits()]) // len(devices)
     return min(s["bytes_limit"] - s["bytes_in_use"] for s in stats)
 
 

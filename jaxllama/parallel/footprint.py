@@ -1,9 +1,10 @@
 """The bytes that a model takes on each device of a mesh, from its config alone."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,6 +44,13 @@ class Footprint:
         return room // (self.token_bytes * PAGE_SIZE) * PAGE_SIZE
 
 
+class Guesser(NamedTuple):
+    """A draft model, which lies on its target's mesh and has a cache of as many tokens."""
+
+    config: ModelConfig
+    bits: Mapping[str, int]
+
+
 @dataclasses.dataclass(frozen=True)
 class Workload:
     """A model, and the full-length rows that its cache must hold."""
@@ -52,12 +60,29 @@ class Workload:
     dtype: np.dtype
     max_seq_len: int
     rows: int = 1
+    guesser: Guesser | None = None
 
     @property
     def row_tokens(self) -> int:
         return pages_for(self.max_seq_len) * PAGE_SIZE
 
+    @property
+    def most_stages(self) -> int:
+        return min(model.config.n_layers for model in (self, self.guesser) if model)
+
     def on(self, sizes: Mapping[str, int]) -> Footprint:
+        own = self._alone_on(sizes)
+        if self.guesser is None:
+            return own
+        other = dataclasses.replace(self, **self.guesser._asdict())._alone_on(sizes)
+        return dataclasses.replace(
+            own,
+            weight_bytes=own.weight_bytes + other.weight_bytes,
+            token_bytes=own.token_bytes + other.token_bytes,
+            working_bytes=max(own.working_bytes, other.working_bytes),
+        )
+
+    def _alone_on(self, sizes: Mapping[str, int]) -> Footprint:
         config = self.config
         weights, widths = self._weight_bytes(sizes), sharding.splits(config, sizes["tensor"])
         blocks = sum(size for name, size in weights.items() if name.startswith("blocks."))
@@ -74,12 +99,19 @@ class Workload:
         )
 
     def _weight_bytes(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        by_kind: dict[Any, int] = {}
+        """By name, where the first block stands for all that a device holds."""
+        depth = len(sharding.stage_layers(self.config.n_layers, sizes["stage"])[0])
+        # Planning tries hundreds of meshes, so it lays out one block and counts the others.
+        shallow = dataclasses.replace(self.config, n_layers=1)
         found = {}
-        for name, parameter in sharding.parameters(self.config, sizes).items():
-            if (kind := (parameter.axes, self.bits.get(name))) not in by_kind:
-                by_kind[kind] = _shard_bytes(parameter, self.bits.get(name), self.dtype)
-            found[name] = by_kind[kind]
+        for name, parameter in sharding.parameters(shallow, {**sizes, "stage": 1}).items():
+            layers = range(depth if name.startswith("blocks.") else 1)
+            kinds = collections.Counter(
+                self.bits.get(name.replace(".0.", f".{j}.")) for j in layers
+            )
+            found[name] = sum(
+                count * _shard_bytes(parameter, bits, self.dtype) for bits, count in kinds.items()
+            )
         return found
 
     def _working_bytes(self, widths: Mapping[str, sharding.Split], rows: int) -> int:
@@ -107,9 +139,7 @@ def _shard_bytes(parameter: sharding.Parameter, bits: int | None, dtype: np.dtyp
     rows, columns = parameter.local_shape
     if bits == 8:
         return rows * (round_up(columns, GROUP) + 4) + ("vocab" in parameter.axes) * 4 * columns
-    regrouping = Regrouping.of(
-        parameter, [np.arange(parameter.sizes[1]) // GROUP] * len(parameter.stored)
-    )
+    regrouping = Regrouping.of(parameter, [np.arange(parameter.sizes[1]) // GROUP])
     assert regrouping is not None
     columns = regrouping.orders.shape[-1]
     # Each group has a two-byte scale and a one-byte zero point.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -37,13 +37,13 @@ def check_fits(
     )
 
 
-def default_cache_tokens(footprints: Sequence[Footprint], free_bytes: int) -> int:
+def default_cache_tokens(footprint: Footprint, free_bytes: int) -> int:
     """Over all replicas: what the models' rows need, but at most half of the free memory."""
-    room = free_bytes // 2 // sum(footprint.token_bytes for footprint in footprints)
+    room = free_bytes // 2 // footprint.token_bytes
     # The size is part of each compiled program, so it must not follow small changes in memory.
     coarse = 1 << max(0, room.bit_length() - 3)
-    in_replica = min(footprints[0].cache_tokens, max(PAGE_SIZE, room // coarse * coarse))
-    return in_replica * footprints[0].sizes["data"]
+    in_replica = min(footprint.cache_tokens, max(PAGE_SIZE, room // coarse * coarse))
+    return in_replica * footprint.sizes["data"]
 
 
 def ranked(workload: Workload, n_devices: int, hardware: Hardware) -> list[Footprint]:
@@ -64,7 +64,7 @@ def ranked(workload: Workload, n_devices: int, hardware: Hardware) -> list[Footp
             stage,
         )
 
-    return sorted(map(workload.on, _meshes(n_devices, workload.config.n_layers)), key=drawbacks)
+    return sorted(map(workload.on, _meshes(n_devices, workload.most_stages)), key=drawbacks)
 
 
 def require_fit(workload: Workload, sizes: Mapping[str, int], hardware: Hardware) -> None:
@@ -73,8 +73,9 @@ def require_fit(workload: Workload, sizes: Mapping[str, int], hardware: Hardware
     if footprint.total_bytes <= device_bytes:
         return
     remedies = "; or ".join(_remedies(workload, footprint, hardware))
+    subject = "The model with its draft" if workload.guesser else "The model"
     raise SettingError(
-        f"The model does not fit the mesh {spell_mesh(sizes)}: each device needs "
+        f"{subject} does not fit the mesh {spell_mesh(sizes)}: each device needs "
         f"{spell_bytes(footprint.total_bytes)} ({spell_bytes(footprint.weight_bytes)} of weights, "
         f"{spell_bytes(footprint.cache_bytes)} of cache) and has {spell_bytes(device_bytes)}. "
         + (f"It would fit with {remedies}." if remedies else "Use devices with more memory.")
@@ -99,6 +100,14 @@ def _meshes(n_devices: int, n_layers: int) -> Iterator[dict[str, int]]:
                 yield {"data": n_devices // (stage * tensor), "stage": stage, "tensor": tensor}
 
 
+def _quantized(workload: Workload, quantize: str) -> Workload:
+    guesser = workload.guesser
+    if guesser and not guesser.bits:
+        guesser = guesser._replace(bits=planned_bits(guesser.config, quantize))
+    bits = planned_bits(workload.config, quantize)
+    return dataclasses.replace(workload, bits=bits, guesser=guesser)
+
+
 def _remedies(workload: Workload, footprint: Footprint, hardware: Hardware) -> Iterator[str]:
     """Changes of which each is enough alone."""
     sizes, n_devices = footprint.sizes, math.prod(footprint.sizes.values())
@@ -106,15 +115,17 @@ def _remedies(workload: Workload, footprint: Footprint, hardware: Hardware) -> I
     if tokens := footprint.most_tokens(device_bytes) * sizes["data"]:
         yield f"a cache of at most {tokens} tokens (cache_tokens, or max_batch_size x max_seq_len)"
 
-    others = {f"quantize={name}": planned_bits(workload.config, name) for name in ("int8", "int4")}
-    lighter = {name: dataclasses.replace(workload, bits=bits) for name, bits in others.items()}
+    lighter = {f"quantize={name}": _quantized(workload, name) for name in ("int8", "int4")}
+    if workload.guesser:
+        lighter["draft=lookup"] = dataclasses.replace(workload, guesser=None)
     if workload.dtype.itemsize > 2:
         half = dataclasses.replace(workload, dtype=jnp.dtype("bfloat16"))
         lighter = {"dtype=bfloat16": half} | lighter
     yield from (name for name, w in lighter.items() if w.on(sizes).total_bytes <= device_bytes)
 
     powers = (2**n for n in range(n_devices.bit_length(), _MOST_SUGGESTED.bit_length()))
-    for count in (n_devices, *powers):
+    weight_bytes = workload.on(dict.fromkeys(sizes, 1)).weight_bytes
+    for count in (n for n in (n_devices, *powers) if weight_bytes <= n * device_bytes):
         best = ranked(workload, count, hardware)[0]
         if best.total_bytes <= device_bytes:
             more = f"{count} devices and " if count > n_devices else ""
