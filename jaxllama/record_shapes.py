@@ -31,20 +31,20 @@ _SPEAKERS = {
 # Keys that hold, in some common format, a part of what the model is given.
 _ASKING = {
     *("prompt", "messages", "conversations", "instruction", "input", "context", "history"),
-    *("system", "system_prompt", "system_message", "suffix"),
+    *("system", "system_prompt", "system_message", "inputs", "suffix"),
 }
 _UNSUPPORTED = {
     *("tools", "functions", "documents", "images", "videos", "audios"),
     *("chat_template_kwargs", "template_args", "continue_final_message"),
 }
 # These matter only to training. Beside a prompt they are a reference answer, or the like.
-_ANSWERING = {"completion", "response", "output"}
+_ANSWERING = {"completion", "response", "output", "outputs"}
 _UNSUPPORTED_IN_TRAINING = {
     *("chosen", "rejected", "input_ids", "labels", "loss_mask", "completion_mask"),
 }
 # An example that has a reply may carry these as notes. Beside a text they may be its other half.
 _ASKING_BESIDE_TEXT = {"question", "query"}
-_ANSWERING_BESIDE_TEXT = {"answer", "reply", "target", "solution"}
+_ANSWERING_BESIDE_TEXT = {"answer", "reply", "target", "targets", "solution"}
 
 
 def is_empty(value: Any) -> bool:
@@ -233,18 +233,21 @@ def _refuse_weighting(record: Record) -> None:
 def _refuse_left_out(
     rest: Record, used: Record, asking: Collection[str], answering: Collection[str]
 ) -> None:
-    for key, name in _among(rest, {*asking, *answering}):
-        text = "\n".join(_texts(list(used.values())))
-        if not _repeats(rest[key], text, at_end=name in answering):
+    if not (unused := list(_among(rest, {*asking, *answering}))):
+        return
+    text = "\n".join(_texts(list(used.values())))
+    words = _words(text)
+    for key, name in unused:
+        if not _repeats(rest[key], text, words, at_end=name in answering):
             raise PromptError(
                 f"{key!r} would be left out beside {' and '.join(map(repr, used))}. Write its "
                 "text there, or rename it if it is only a note."
             )
 
 
-def _repeats(value: Any, text: str, at_end: bool) -> bool:
+def _repeats(value: Any, text: str, words: str, at_end: bool) -> bool:
     """Whether `text` already holds all that `value` says, in order."""
-    parts, words, start = _texts(value), _words(text), 0
+    parts, start = _texts(value), 0
     for part in map(_words, parts):
         if (found := words.find(part, start)) < 0:
             return False

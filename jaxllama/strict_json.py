@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 from jaxllama.errors import PromptError
@@ -11,12 +12,12 @@ MOST_LEVELS = 100
 TOO_DEEP = f"Lists and objects are nested over the limit of {MOST_LEVELS} levels. Flatten them."
 
 
-def dumps(value: Any) -> str:
+def dumps(value: Any, default: Callable[[Any], Any] | None = None) -> str:
     """Like `json.dumps`, with null for NaN and the infinities."""
     try:
-        return json.dumps(value, allow_nan=False)
+        return json.dumps(value, default=default, allow_nan=False)
     except ValueError:
-        return json.dumps(_finite(value), allow_nan=False)
+        return json.dumps(_finite(value), default=default, allow_nan=False)
 
 
 def _finite(value: Any) -> Any:

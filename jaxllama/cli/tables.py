@@ -31,10 +31,11 @@ def read_table(text: str, name: str, usual: str, columns: Columns) -> Iterator[t
     if first is None:
         return
     header = _checked_header(*first, columns)
-    repeats = []
+    named, repeats = sorted(filter(None, header)), []
     for place, cells in rows:
-        if _is_header(cells, header, columns):  # as in files that were joined
-            header = _names(cells, columns)
+        names = _names(cells, columns)
+        if sorted(filter(None, names)) == named:  # as in files that were joined
+            header = names
             repeats.append(place)
         else:
             yield place, _record(place, header, cells, columns)
@@ -97,11 +98,6 @@ def _checked_header(place: str, cells: list[str], columns: Columns) -> list[str]
             raise PromptError(f"{place}: two columns are named {column!r:.60}. Rename one.")
         seen.add(column)
     return header
-
-
-def _is_header(cells: list[str], header: list[str], columns: Columns) -> bool:
-    names = [name for name in _names(cells, columns) if name]
-    return not columns.keys().isdisjoint(names) and sorted(names) == sorted(filter(None, header))
 
 
 def _record(place: str, header: list[str], cells: list[str], columns: Columns) -> dict[str, Any]:

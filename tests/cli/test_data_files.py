@@ -137,6 +137,13 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         data_files.read_records(tmp_path / "in.txt", "prompt", "prompt", PROMPT_COLUMNS)
 
 
+def test_a_file_that_never_ends_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(data_files, "MOST_BYTES", 2**21)
+    (tmp_path / "in.txt").symlink_to("/dev/zero")
+    with pytest.raises(jaxllama.Error, match="over the limit"):
+        data_files.read_records(tmp_path / "in.txt", "prompt", "prompt", PROMPT_COLUMNS)
+
+
 def test_too_many_records_are_refused(read, monkeypatch):
     monkeypatch.setattr(data_files, "MOST_RECORDS", 2)
     assert len(read("in.txt", "a\nb")) == 2
