@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from jaxllama import strict_json
 from jaxllama.cli.tables import Columns, read_table
@@ -28,6 +28,16 @@ def read_records(path: Path, noun: str, key: str, columns: Columns) -> list[tupl
             "Save it as one of those."
         )
     return hosts.from_first(lambda: _checked(_records(path, key, columns), path, noun))
+
+
+def read_at_most(stream: BinaryIO, most: int) -> bytes | None:
+    """None if there is more. It reads in pieces, because a pipe may never end."""
+    data = io.BytesIO()
+    while piece := stream.read(2**20):
+        data.write(piece)
+        if data.tell() > most:
+            return None
+    return data.getvalue()
 
 
 def _checked(found: Placed, path: Path, noun: str) -> list[tuple[str, Any]]:
@@ -59,19 +69,15 @@ def _records(path: Path, key: str, columns: Columns) -> Placed:
 
 
 def _read(path: Path) -> bytes:
-    """Whole, because a named pipe cannot go back. In pieces, because it may never end."""
-    data = io.BytesIO()
+    """Whole, because it may be a named pipe, which cannot go back to its start."""
     try:
-        size = path.stat().st_size
         with path.open("rb") as file:
-            while size <= MOST_BYTES and (piece := file.read(2**20)):
-                data.write(piece)
-                size = data.tell()
+            data = read_at_most(file, MOST_BYTES) if path.stat().st_size <= MOST_BYTES else None
     except OSError as e:
         raise PromptError(f"Cannot read {path}: {e.strerror}. Check the path.") from None
-    if size > MOST_BYTES:
+    if data is None:
         raise PromptError(f"{path} is over the limit of {MOST_BYTES / 2**30:g} GiB. Split it.")
-    return data.getvalue()
+    return data
 
 
 def _json_lines(data: bytes, name: str) -> Placed:

@@ -15,7 +15,7 @@ from jaxllama.checks import checked_integer
 from jaxllama.cli import drafts, shared_flags, terminal
 from jaxllama.cli.job import Job, Output
 from jaxllama.cli.origin import Origin, origin_of
-from jaxllama.cli.prompts_file import CANCELLED_BY_NULL, Entry, read_prompts
+from jaxllama.cli.prompts_file import CANCELLED_BY_NULL, Entry, read_piped, read_prompts
 from jaxllama.cli.results_file import ResultsFile, completion_fields
 from jaxllama.cli.running import report
 from jaxllama.engine.prompts import PromptReader
@@ -133,7 +133,7 @@ def _entries(flags: FlagValues) -> list[Entry] | None:
     if flags.prompt:
         return [Entry({"prompt": text}) for text in flags.prompt]
     if not terminal.is_interactive():
-        return [Entry({"prompt": terminal.read_all().removesuffix("\n")})]
+        return [read_piped()]
     if flags.output_file:
         raise SettingError("--output_file needs prompts. Add --prompt or --prompts_file.")
     return None

@@ -1,19 +1,23 @@
-"""Reads a file of prompts, each with its own options."""
+"""Reads prompts from a file, each with its own options, or one from standard input."""
 
 import dataclasses
 import difflib
 import functools
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 from jaxllama.checks import NOT_OFFERED, OTHER_NAMES
 from jaxllama.cli.cells import OPTION_TYPES, PROMPT_COLUMNS
-from jaxllama.cli.data_files import read_records
+from jaxllama.cli.data_files import read_at_most, read_records
 from jaxllama.errors import PromptError, blaming
+from jaxllama.files import decode_text
+from jaxllama.parallel import hosts
 from jaxllama.record_shapes import as_prompt, is_empty
 from jaxllama.sampling.options import OPTIONS
 
+MOST_PIPED_BYTES = 2**26
 # For these, null means no limit or no stop. For the other options it means that none is given.
 CANCELLED_BY_NULL = ("max_gen_len", "max_length", "stop", "stop_token_ids")
 
@@ -40,6 +44,19 @@ def read_prompts(path: Path) -> list[Entry]:
         with blaming(place):
             entries.append(_entry(record, place))
     return entries
+
+
+def read_piped() -> Entry:
+    return Entry({"prompt": hosts.from_first(_standard_input).removesuffix("\n")})
+
+
+def _standard_input() -> str:
+    if (data := read_at_most(sys.stdin.buffer, MOST_PIPED_BYTES)) is None:
+        raise PromptError(
+            f"Standard input is one prompt, and is over its limit of {MOST_PIPED_BYTES >> 20} MiB. "
+            "Shorten it, or give many prompts with --prompts_file."
+        )
+    return decode_text(data, "Standard input", PromptError)
 
 
 def _entry(record: Any, place: str) -> Entry:

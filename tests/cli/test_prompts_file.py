@@ -1,14 +1,16 @@
 """However a file of prompts was saved, it gives the same prompts."""
 
+import io
 import json
 import os
 import threading
+import types
 
 import pytest
 
 import jaxllama
 from jaxllama.checks import NOT_OFFERED, OTHER_NAMES
-from jaxllama.cli.prompts_file import read_prompts
+from jaxllama.cli.prompts_file import read_piped, read_prompts
 from jaxllama.files import decode_text
 
 PROMPTS = ["naïve 🦙", "  indented, with a\u2028separator", "last"]
@@ -94,6 +96,16 @@ def test_a_whole_number_is_an_integer(tmp_path):
 def test_another_librarys_option_is_refused_by_name(tmp_path, key, fix):
     with pytest.raises(jaxllama.Error, match=f"line 1: '{key}' .*{fix}"):
         entry_of(tmp_path, prompt="a", **{key: 1})
+
+
+def test_standard_input_that_never_ends_is_refused(monkeypatch):
+    class Endless(io.RawIOBase):
+        def read(self, size):
+            return b"a" * size
+
+    monkeypatch.setattr("sys.stdin", types.SimpleNamespace(buffer=Endless()))
+    with pytest.raises(jaxllama.Error, match=r"Standard input .* limit of 64 MiB"):
+        read_piped()
 
 
 @pytest.mark.parametrize("first", ["Hell\0", "Hello\0"])
