@@ -10,6 +10,7 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from jaxllama.cli.running import keep_output_to_first_process, report
+from jaxllama.engine.limits import LARGEST, checked_sizes
 from jaxllama.errors import SettingError
 from jaxllama.parallel import hosts, launch
 from jaxllama.sampling.options import PROMPT_OPTIONS, Options
@@ -60,6 +61,8 @@ def define_model_flags(flags: FlagValues) -> None:
 
 def join_processes(flags: FlagValues) -> None:
     """Meets the run's other processes, if it has any. From here on, only process 0 prints."""
+    # First, because all that follows waits for JAX to start.
+    checked_sizes(**{name: flags[name].value for name in LARGEST if name in flags})
     launch.join_processes(flags.coordinator_address, flags.num_processes, flags.process_id)
     if hosts.count() == 1:
         return

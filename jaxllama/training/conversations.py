@@ -19,7 +19,7 @@ from jaxllama.tokenizer.chat import (
 from jaxllama.tokenizer.template import calls_left_out
 
 _QUESTION = {"role": "user", "content": "?"}
-_EXCHANGE = (_QUESTION, {"role": "assistant", "content": "x"})
+_FEW_REPLIES = 8  # for which it is quickest to lay out all that comes before each
 _TO_USER = {"destination": "user"}
 _CLOSING_TOKENS = 4  # a chat format may put a space or a line end before its end token
 _OTHER_MASKS = ("train", "training", "loss", "loss_mask", "mask", "masked")  # other trainers'
@@ -132,17 +132,18 @@ class _Finder:
     def spans_in_linear_time(
         self, messages: Sequence[Message], replies: list[int], ids: list[int]
     ) -> list[range] | None:
-        """Lays each exchange out after a short stand-in for all those before it.
+        """Lays each exchange out after the reply before it, and not after all the earlier turns.
 
         None unless the pieces join to `ids`, as with a template that numbers its turns.
         """
-        if len(replies) < 3:
+        if len(replies) <= _FEW_REPLIES:
             return None
         try:
             joined, span = self.reply(messages[: replies[0]], messages[replies[0]])
-            spans, skipped = [span], self.reply(_EXCHANGE[:1], _EXCHANGE[1])[1].stop
+            spans = [span]
             for previous, i in itertools.pairwise(replies):
-                own, span = self.reply([*_EXCHANGE, *messages[previous + 1 : i]], messages[i])
+                skipped = self.reply([_QUESTION], messages[previous])[1].stop
+                own, span = self.reply([_QUESTION, *messages[previous:i]], messages[i])
                 shift = len(joined) - skipped
                 spans.append(range(span.start + shift, span.stop + shift))
                 joined += own[skipped:]

@@ -106,11 +106,11 @@ def test_a_prompt_may_let_its_messages_spell_tokens(tmp_path):
 def test_each_reply_is_found_and_one_of_weight_0_has_no_loss(numbers_its_turns, tmp_path):
     numbering = "{% if m.role == 'user' %}{{ loop.index }}{% endif %}" * numbers_its_turns
     reader = with_template(tmp_path, template=TURNS.replace("<s>", numbering + "<s>", 1))
-    turns = exchanges("Hi", "two", "Hi", "four", "five", weight=0)
+    turns = exchanges("Hi", "two", *["Hi", "four"] * 5, "last", weight=0)
     turns[1]["weight"], turns[3]["weight"] = 1, 0
     replies = taught(reader, turns)
-    assert [reader.tokenizer.decode(reply) for reply in replies] == ["Hi", "Hi", "four"]
-    assert [reply[-1] for reply in replies] == [2, 2, 2]
+    assert [reader.tokenizer.decode(reply) for reply in replies] == ["Hi", *["Hi", "four"] * 5]
+    assert [reply[-1] for reply in replies] == [2] * 11
 
 
 @pytest.mark.parametrize(
