@@ -12,6 +12,7 @@ from absl.flags import FlagValues
 
 from jaxllama.checks import checked_integer
 from jaxllama.cli import shared_flags
+from jaxllama.engine.limits import LARGEST
 from jaxllama.errors import SettingError
 from jaxllama.files import as_path
 from jaxllama.parallel import hosts
@@ -43,11 +44,10 @@ def define(flags: FlagValues) -> None:
 
 def main(flags: FlagValues) -> None:
     shared_flags.join_processes(flags)
-    # The lengths and the batch must fit in the model's own sizes, which have their limits.
-    for name in ("prompt_len", "context_len", "batch_size"):
-        checked_integer(name, flags[name].value, 1)
+    for name, least in (("prompt_len", 1), ("context_len", 1), ("max_gen_len", 2)):
+        checked_integer(name, flags[name].value, least, LARGEST["max_seq_len"])
+    checked_integer("batch_size", flags.batch_size, 1, LARGEST["max_batch_size"])
     checked_integer("repeats", flags.repeats, 1, _MOST_REPEATS)
-    checked_integer("max_gen_len", flags.max_gen_len, 2)
     sampling = {"temperature": flags.temperature, "top_p": flags.top_p}
     Options().updated(sampling)
     if flags.profile_dir and hosts.index() == 0:

@@ -61,7 +61,8 @@ def _fit(system: Turns, turns: Turns, reader: PromptReader, options: Options) ->
     reader.request({"messages": system + turns[-1:]}, options, 0, 0)  # too long even alone?
 
     def fits(dropped: int) -> bool:
-        return len(reader.encode({"messages": system + turns[2 * dropped :]})) <= room
+        prompt = {"messages": system + turns[2 * dropped :]}
+        return len(reader.encode(prompt, options.special_in_messages)) <= room
 
     # A long line can push out hundreds of exchanges, and each try tokenizes all that is left.
     dropped = 0 if fits(0) else bisect.bisect_left(range(len(turns) // 2), True, key=fits)

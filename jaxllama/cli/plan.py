@@ -12,6 +12,7 @@ from jaxllama.arithmetic import bucket, ceil_div
 from jaxllama.checks import checked_integer
 from jaxllama.cli import shared_flags
 from jaxllama.cli.terminal import shown
+from jaxllama.engine.limits import LARGEST
 from jaxllama.errors import CheckpointError, SettingError
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ GB = 10**9
 # Memory in GB and its bandwidth in GB/s, as NVIDIA states them for the SXM cards.
 DEVICES = {"a100": (80, 2039), "h100": (80, 3350), "h200": (141, 4800)}
 _MOST_DEVICES = 2**16
+_MOST_ROWS = 2**24  # more than `load` takes, so that a whole fleet of replicas can be planned
 _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
@@ -55,9 +57,12 @@ def define(flags: FlagValues) -> None:
 def main(flags: FlagValues) -> None:
     if not flags.model:
         raise SettingError("--model is required: a folder, a hub id, or a preset such as 7B.")
-    for name in ("devices", "devices_per_host", "max_seq_len", "max_batch_size"):
+    for name in ("devices", "devices_per_host"):
         if flags[name].value is not None:
             checked_integer(name, flags[name].value, 1)
+    for name, most in (("max_seq_len", LARGEST["max_seq_len"]), ("max_batch_size", _MOST_ROWS)):
+        if flags[name].value is not None:
+            checked_integer(name, flags[name].value, 1, most)
     device = _device(flags)
     if flags.compile and device.name != "h100":
         raise SettingError("--compile knows only the H100. Use --device=h100, or leave it out.")

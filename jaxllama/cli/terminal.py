@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from jaxllama.cli.running import report
 from jaxllama.errors import PromptError
-from jaxllama.files import decode_text
 from jaxllama.parallel import hosts
 
 if TYPE_CHECKING:
@@ -17,8 +16,7 @@ if TYPE_CHECKING:
 
 # All of C0, DEL and C1 but tabs and line ends. A carriage return alone would overwrite its line.
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
-# Characters in a line, or bytes in a whole input. Without it, an endless one would fill the memory.
-_MOST_INPUT = 2**26
+_LONGEST_LINE = 2**26  # characters; a pipe that never ends its line would fill the memory
 
 
 def shown(text: str) -> str:
@@ -30,20 +28,6 @@ def shown(text: str) -> str:
 
 def is_interactive() -> bool:
     return hosts.from_first(sys.stdin.isatty)
-
-
-def read_all() -> str:
-    return hosts.from_first(_own_text)
-
-
-def _own_text() -> str:
-    data = sys.stdin.buffer.read(_MOST_INPUT + 1)
-    if len(data) > _MOST_INPUT:
-        raise PromptError(
-            f"Standard input is over its limit of {_MOST_INPUT:,} bytes. All of it is one prompt: "
-            "shorten it, or give many prompts in --prompts_file."
-        )
-    return decode_text(data, "Standard input", PromptError)
 
 
 def lines(sign: str) -> Iterator[str]:
@@ -73,11 +57,11 @@ def _own_lines(sign: str) -> Iterator[str]:
 
 def _piped_line() -> str:
     """As `input` gives it, but for a limit."""
-    if not (line := sys.stdin.readline(_MOST_INPUT + 1)):
+    if not (line := sys.stdin.readline(_LONGEST_LINE + 1)):
         raise EOFError
-    if len(line := line.removesuffix("\n")) > _MOST_INPUT:
+    if len(line := line.removesuffix("\n")) > _LONGEST_LINE:
         raise PromptError(
-            f"A line of standard input is over its limit of {_MOST_INPUT:,} characters. Shorten it."
+            f"A line of input is over its limit of {_LONGEST_LINE:,} characters. Shorten it."
         )
     return line
 

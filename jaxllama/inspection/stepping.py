@@ -12,14 +12,13 @@ from jaxtyping import Array, Float
 from jaxllama.arithmetic import bucket, ceil_div
 from jaxllama.checks import checked_integer
 from jaxllama.engine.batch import Batch, BatchShape, Piece, pack
+from jaxllama.engine.limits import LARGEST
 from jaxllama.engine.programs import Programs
 from jaxllama.engine.prompts import PromptReader
 from jaxllama.engine.turns import Turns
 from jaxllama.errors import PromptError, SettingError
 from jaxllama.model import Pool, Transformer, pages_for, pool_allocator
 from jaxllama.parallel import hosts, sharding
-
-MOST_ROWS = 2**16
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,7 +31,8 @@ class Cache:
 
 
 def new_cache(turns: Turns, max_seq_len: int, batch_size: int) -> Cache:
-    batch_size, model = checked_integer("batch_size", batch_size, 1, MOST_ROWS), turns.model
+    batch_size = checked_integer("batch_size", batch_size, 1, LARGEST["max_batch_size"])
+    model = turns.model
     pages = ceil_div(batch_size, turns.capacity.replicas) * pages_for(max_seq_len)
     # Free memory cannot decide this beforehand, because a CPU's cache takes only what is written.
     try:

@@ -15,12 +15,6 @@ RAW = "a\x1b[2J\x00\x07\x08\x7f\x9b\x85\rb\r\nc\td\né\u200d\r"
 SHOWN = r"a\x1b[2J\x00\x07\x08\x7f\x9b\x85\rb" + "\r\nc\td\né\u200d" + r"\r"
 
 
-def give(monkeypatch, data):
-    source = io.BytesIO(data)
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(source, "utf-8", newline="\n"))
-    return source
-
-
 @pytest.mark.parametrize(("is_terminal", "expected"), [(True, SHOWN), (False, RAW)])
 def test_control_characters_are_text_on_a_terminal_only(capsys, monkeypatch, is_terminal, expected):
     monkeypatch.setattr("sys.stdout.isatty", lambda: is_terminal)
@@ -44,23 +38,14 @@ def test_a_path_in_a_plan_is_shown_in_the_same_way(tmp_path, capsys, monkeypatch
 
 
 def test_piped_lines_are_read_up_to_the_limit_and_no_further(monkeypatch):
-    monkeypatch.setattr(terminal, "_MOST_INPUT", 100)
-    source = give(monkeypatch, b"\xef\xbb\xbfa\r\n\n" + b"b" * 100 + b"\n" + b"c" * 10**6)
+    monkeypatch.setattr(terminal, "_LONGEST_LINE", 100)
+    source = io.BytesIO(b"\xef\xbb\xbfa\r\n\n" + b"b" * 100 + b"\n" + b"c" * 10**6)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(source, "utf-8", newline="\n"))
     lines = terminal.lines("> ")
     assert (next(lines), next(lines)) == ("a", "b" * 100)
     with pytest.raises(Error, match="limit of 100 characters"):
         next(lines)
     assert source.tell() < 10**5
-
-
-def test_a_piped_prompt_is_read_up_to_the_limit_and_no_further(monkeypatch):
-    monkeypatch.setattr(terminal, "_MOST_INPUT", 100)
-    give(monkeypatch, b"a" * 100)
-    assert terminal.read_all() == "a" * 100
-    source = give(monkeypatch, b"a\n" * 10**6)
-    with pytest.raises(Error, match="limit of 100 bytes"):
-        terminal.read_all()
-    assert source.tell() == 101
 
 
 @pytest.mark.parametrize("words", [1, 500, 900])

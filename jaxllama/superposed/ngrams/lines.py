@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 from jaxllama.errors import Error
 from jaxllama.files import read_lines
 
-# Ten times the longest novels. A tokenizer takes up to 150 times a document's size in memory.
+# Ten times the longest novels. A tokenizer takes about 200 times a document's size in memory.
 MOST_LINE_BYTES = 2**25
 _READ_AHEAD = 2**17  # bytes past a line's end that may have been read, at most
 
