@@ -70,7 +70,8 @@ def as_prompt(record: Any) -> tuple[Record, Record]:
     else:
         prompt = {"prompt": rest.pop("prompt")}
     _refuse_unsupported(rest, _UNSUPPORTED)
-    _refuse_left_out(rest, prompt, _ASKING, ())
+    # A result passes the other keys on, and `context` is a common name for a prompt's own notes.
+    _refuse_left_out(rest, prompt, _ASKING - {"context"}, ())
     for key in ("prompt", "messages"):
         if not _has(rest, key):
             rest.pop(key, None)
@@ -99,6 +100,23 @@ def as_example(record: Any) -> Record:
     if _has(rest, "special_in_messages"):
         example["special_in_messages"] = rest["special_in_messages"]
     return example
+
+
+def is_alpaca(record: Record) -> bool:
+    """Whether a record that `as_prompt` or `as_example` takes is read as an instruction."""
+    own = ("messages", "conversations", "prompt", "text")
+    return _has(record, "instruction") and not any(_has(record, key) for key in own)
+
+
+def without_chat(shaped: Record) -> Record:
+    """An instruction for a base model: a blank line ends each turn before the reply."""
+    rest = dict(shaped)
+    if "messages" not in rest:
+        return rest
+    turns = list(rest.pop("messages"))
+    if turns[-1]["role"] == "assistant":
+        rest["completion"] = turns.pop()["content"]
+    return rest | {"prompt": "".join(f"{turn['content']}\n\n" for turn in turns)}
 
 
 def _has(record: Record, key: str) -> bool:

@@ -1,7 +1,6 @@
 """A model's weights, tokenizer and adapter, opened and checked but not yet read."""
 
 import dataclasses
-import hashlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +11,8 @@ from jaxllama.adapters.adapter import Adapter
 from jaxllama.adapters.attaching import attach
 from jaxllama.adapters.peft_reader import read_adapter
 from jaxllama.adapters.vocabulary import open_vocabulary
-from jaxllama.checkpoint import Checkpoint, QuantizedTensor
+from jaxllama.checkpoint import Checkpoint
+from jaxllama.checkpoint.fingerprint import fingerprint
 from jaxllama.checkpoint.resizing import resize_vocabulary
 from jaxllama.checkpoint.sources import preset_name
 from jaxllama.config import ModelConfig
@@ -97,7 +97,7 @@ def open_guesser(source: Source, target: Weights, quantize: str | None) -> Weigh
 
 def _from_checkpoint(stored: Checkpoint, source: Source, quantize: str | None) -> Weights:
     if hosts.count() > 1:
-        hosts.agree(**vars(stored.config), weights=_fingerprint(stored))
+        hosts.agree(**vars(stored.config), weights=fingerprint(stored.config, stored.tensors))
     stored = quantize_checkpoint(stored, quantize)
     bits = checkpoint.stored_bits(stored)
     return _with_vocabulary(stored.config, stored, bits, stored.folder, source)
@@ -114,16 +114,6 @@ def _with_vocabulary(
     config, tokenizer, loaded = open_vocabulary(base, own_tokenizer, source.tokenizer, adapter)
     adapter = adapter and dataclasses.replace(adapter, folder=None)
     return Weights(config, stored, bits, tokenizer, loaded, adapter)
-
-
-def _fingerprint(stored: Checkpoint) -> str:
-    """A row of a few matrices, which tells a model from its fine-tuned twin."""
-    digest, last = hashlib.blake2b(digest_size=6), f"blocks.{stored.config.n_layers - 1}"
-    for name in ("embed", f"{last}.attention.v", f"{last}.mlp.up"):
-        tensor = stored.tensors[f"{name}.weight"]
-        rows = tensor.codes if isinstance(tensor, QuantizedTensor) else tensor
-        digest.update(rows[slice(0, 1), slice(None)].astype("float32").tobytes())
-    return digest.hexdigest()
 
 
 def _vocabulary_difference(guesser: Weights, target: Weights) -> str | None:

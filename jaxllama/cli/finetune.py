@@ -88,8 +88,8 @@ def main(flags: FlagValues) -> None:
 
 def _read_examples(name: str) -> list[tuple[str, Any]]:
     """Their shapes are checked here, because opening the model may take a download."""
-    examples = []
-    for place, record in read_records(as_path(name), "example", "text", EXAMPLE_COLUMNS):
+    examples = read_records(as_path(name), "example", "text", EXAMPLE_COLUMNS)
+    for place, record in examples:
         with blaming(place):
-            examples.append((place, as_example(record)))
+            as_example(record)
     return examples

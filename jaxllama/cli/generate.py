@@ -23,7 +23,7 @@ from jaxllama.engine.request import Request
 from jaxllama.errors import Error, SettingError, blaming
 from jaxllama.files import as_path
 from jaxllama.parallel import hosts
-from jaxllama.record_shapes import MOST_RECORDS
+from jaxllama.record_shapes import MOST_RECORDS, without_chat
 from jaxllama.sampling.options import Options, derived_seed
 from jaxllama.superposed.ngrams.store import index_for
 from jaxllama.superposed.options import SUPERPOSED_OPTIONS, SuperposedOptions
@@ -147,13 +147,13 @@ def _requests(
     if isinstance(options, SuperposedOptions):
         for index, entry in enumerate(entries):
             with blaming(entry.place):
-                prompt = _for_superposed(_as_asked(entry.prompt, reader, flags), entry.meta)
+                prompt = _for_superposed(_as_asked(entry, reader, flags), entry.meta)
                 requests.append(options.request(reader, prompt, index))
         return requests
     seed = hosts.fresh_seed() if options.seed is None else options.seed
     for entry in entries:
         with blaming(entry.place):
-            first = reader.request(_as_asked(entry.prompt, reader, flags), options, 0, seed)
+            first = reader.request(_as_asked(entry, reader, flags), options, 0, seed)
         for sample in range(flags.num_samples):
             index, has_own = len(requests), entry.prompt.get("seed") is not None
             own_seed = derived_seed(first.seed, sample if has_own else index)
@@ -167,8 +167,9 @@ def _for_superposed(prompt: dict[str, Any], meta: dict[str, Any]) -> dict[str, A
     return {key: x for key, x in given.items() if x is not None or key == "max_gen_len"}
 
 
-def _as_asked(prompt: dict[str, Any], reader: PromptReader, flags: FlagValues) -> dict[str, Any]:
-    prompt = dict(prompt)
+def _as_asked(entry: Entry, reader: PromptReader, flags: FlagValues) -> dict[str, Any]:
+    is_plain = entry.is_alpaca and not reader.can_chat
+    prompt = without_chat(entry.prompt) if is_plain else dict(entry.prompt)
     if (flags.chat or flags.system is not None) and "messages" not in prompt:
         prompt["messages"] = [{"role": "user", "content": prompt.pop("prompt")}]
     if flags.system is not None and isinstance(turns := prompt["messages"], list):

@@ -14,7 +14,7 @@ from jaxllama.cli.data_files import read_at_most, read_records
 from jaxllama.errors import PromptError, blaming
 from jaxllama.files import decode_text
 from jaxllama.parallel import hosts
-from jaxllama.record_shapes import as_prompt, is_empty
+from jaxllama.record_shapes import as_prompt, is_alpaca, is_empty
 from jaxllama.sampling.options import OPTIONS
 
 MOST_PIPED_BYTES = 2**26
@@ -36,6 +36,7 @@ class Entry:
     prompt: dict[str, Any]  # `prompt` or `messages`, and options
     meta: dict[str, Any] = dataclasses.field(default_factory=dict)
     place: str | None = None  # for errors
+    is_alpaca: bool = False
 
 
 def read_prompts(path: Path) -> list[Entry]:
@@ -74,7 +75,7 @@ def _entry(record: Any, place: str) -> Entry:
                 f"{key!r} is not an option. {fix}, or, if the key is your own, give it a name "
                 "less like an option's."
             )
-    return Entry(prompt, meta, place)
+    return Entry(prompt, meta, place, is_alpaca(record))
 
 
 def _whole(value: Any) -> Any:

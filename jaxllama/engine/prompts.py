@@ -79,6 +79,11 @@ class PromptReader:
         return tuple(token for token in ends if token < self.config.vocab_size)
 
     @property
+    def can_chat(self) -> bool:
+        settings = self.tokenizer.settings if self.tokenizer else None
+        return bool(settings and (settings.chat_format or settings.chat_template is not None))
+
+    @property
     def n_tokens(self) -> int:
         """Ids from here on only pad the embedding."""
         size = self.config.n_tokens or self.config.vocab_size

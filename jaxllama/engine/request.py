@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Hashable
 
 from jaxllama.sampling.options import Options
@@ -35,7 +36,6 @@ class Row:
 
     def __init__(self, request: Request, queue: Queue) -> None:
         self.request, self.queue = request, queue
-        self.tokens = list(request.prompt)
         self.pending = 0  # tokens that are being sampled, and follow `tokens`
         self.computed = 0  # tokens that its pages hold, once the steps in flight are done
         self.cached_tokens = 0  # of the prompt, which it found in the cache
@@ -46,6 +46,11 @@ class Row:
         self.pages: list[int] = []
         self.keys: list[bytes] = []  # of its full pages
         self.published = 0  # pages
+
+    @functools.cached_property
+    def tokens(self) -> list[int]:
+        """Copied on first use, since very many waiting samples may share one long prompt."""
+        return list(self.request.prompt)
 
     @property
     def length(self) -> int:

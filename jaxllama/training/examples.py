@@ -12,7 +12,7 @@ import numpy as np
 from jaxllama.checks import brief
 from jaxllama.engine.prompts import PromptReader
 from jaxllama.errors import PromptError, blaming
-from jaxllama.record_shapes import EXAMPLE_FORMS, MOST_RECORDS, as_example
+from jaxllama.record_shapes import EXAMPLE_FORMS, MOST_RECORDS, as_example, is_alpaca, without_chat
 from jaxllama.training.conversations import Encoded, encode_conversation
 
 
@@ -41,7 +41,10 @@ def encode_all(reader: PromptReader, given: list[tuple[str, Any]], longest: int)
     examples, cut, shortened = [], [], []
     for place, value in given:
         with blaming(place):
-            ids, spans, replies = _encode(reader, as_example(value))
+            example = as_example(value)
+            if is_alpaca(value) and not reader.can_chat:
+                example = without_chat(example)
+            ids, spans, replies = _encode(reader, example)
             taught = np.zeros(len(ids), bool)
             for span in spans:
                 taught[max(span.start, 1) : span.stop] = True

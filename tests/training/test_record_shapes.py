@@ -1,11 +1,12 @@
 """Each key that could change an example or a prompt is honoured or refused by name."""
 
+import json
 import math
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import TINY, run_command
+from support import REFERENCE, TINY, run_command
 
 import jaxllama
 from jaxllama.loading import prepare
@@ -142,6 +143,18 @@ def test_finetunes_examples_are_encoded_like_their_twins():
     twin, *others = examples.encode_all(reader, examples.numbered(given, "Example"), 256)
     for other in others:
         assert (other.ids.tolist(), list(other.taught)) == (twin.ids.tolist(), list(twin.taught))
+
+
+def test_a_base_model_learns_and_answers_an_instruction_as_plain_text(tmp_path, capsys):
+    base, record = REFERENCE / "olmo-tied", {"instruction": "Q", "input": "R", "output": "A"}
+    given = examples.numbered([record, {"prompt": "Q\n\nR\n\n", "completion": "A"}], "Example")
+    ours, twin = examples.encode_all(prepare(base, mesh="tensor=1").reader, given, 256)
+    assert (ours.ids.tolist(), list(ours.taught)) == (twin.ids.tolist(), list(twin.taught))
+
+    (tmp_path / "p.json").write_text(json.dumps([record]))
+    flags = f"--model={base}", "--mesh=tensor=1", "--dtype=float32", "--max_gen_len=1"
+    _, out, _ = run_command(capsys, "generate", *flags, f"--prompts_file={tmp_path}/p.json")
+    assert jaxllama.load_tokenizer(base).decode(json.loads(out)["prompt_tokens"]) == "Q\n\nR\n\n"
 
 
 def test_an_example_may_let_its_turns_spell_special_tokens():

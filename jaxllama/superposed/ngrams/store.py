@@ -14,6 +14,7 @@ from jaxllama.superposed.ngrams import storage
 from jaxllama.superposed.ngrams.index import Index
 from jaxllama.superposed.ngrams.sorting import build_index
 from jaxllama.tokenizer import Tokenizer
+from jaxllama.tokenizer.meta_formats import STEP
 from jaxllama.tokenizer.vocabulary import MID_TEXT
 
 MAX_ORDER = 6
@@ -104,7 +105,8 @@ def fingerprint(tokenizer: Tokenizer) -> str:
     """A hash of what each id spells, which a tokenizer keeps when it is saved in another format."""
     if tokenizer not in _fingerprints:
         digest, vocabulary = hashlib.sha256(), tokenizer.vocabulary
-        controls = set(vocabulary.controls.values())  # only SentencePiece spells <unk>
+        # Only SentencePiece spells <unk>. Stores of version 1 take <step> as its file has it.
+        controls = {token for name, token in vocabulary.controls.items() if name != STEP}
         for token in range(tokenizer.vocab_size):
             spelling = b"" if token in controls else vocabulary.token_bytes(token, MID_TEXT) or b""
             digest.update(b"%d:%b" % (len(spelling), spelling))
