@@ -1,9 +1,13 @@
-"""Keeps Ctrl-C out of short work that must not stop halfway."""
+"""Makes Ctrl-C take effect where it is safe, and not get lost."""
 
 import contextlib
+import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
+
+_RETRY_S = 0.05
 
 
 @contextlib.contextmanager
@@ -22,3 +26,25 @@ def uninterrupted() -> Iterator[None]:
         signal.signal(signal.SIGINT, usual)
         if pressed:
             signal.raise_signal(signal.SIGINT)
+
+
+@contextlib.contextmanager
+def heeding_ctrl_c() -> Iterator[None]:
+    """Repeats a Ctrl-C that lands where Python can only print it and go on.
+
+    That is common, because JAX has a callback that runs after every garbage collection.
+    """
+    usual = sys.unraisablehook
+
+    def repeat(unraisable: "sys.UnraisableHookArgs") -> None:
+        if unraisable.exc_type is KeyboardInterrupt:
+            # Later, or it would be raised in this hook and be lost again.
+            threading.Timer(_RETRY_S, os.kill, (os.getpid(), signal.SIGINT)).start()
+        else:
+            usual(unraisable)
+
+    sys.unraisablehook = repeat
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual

@@ -12,6 +12,7 @@ from absl import flags as absl_flags
 
 import jaxllama
 from jaxllama.errors import Error
+from jaxllama.interrupts import heeding_ctrl_c
 from jaxllama.parallel import hosts
 
 
@@ -63,7 +64,7 @@ def run(
         report(f"Error: {str(e).rstrip('.')}. See --help.")
         return 2
     try:
-        with warnings.catch_warnings():
+        with heeding_ctrl_c(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: report(f"Warning: {message}")
             # Each turn of a conversation that is cut short should say so, not just the first.
             warnings.filterwarnings("always", "The output was cut short")

@@ -167,8 +167,6 @@ def test_a_template_may_be_added_and_edited(folder, tmp_path, verify):
     status, said = verify(folder)
     assert (status, "chat_template.jinja has no checksum" in said) == (0, True)
 
-    manifest_file = folder / manifest.NAME
-    manifest_file.unlink()
     manifest.write(folder)
     (folder / "chat_template.jinja").write_text("two")
     open_checkpoint(folder)

@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import time
 import warnings
 from pathlib import Path
 
@@ -12,11 +13,16 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from absl.flags import FlagValues
 from jax.experimental.compilation_cache import compilation_cache
 from support import ROOT, TINY
 
 from convert.cli import main as convert_command
+from jaxllama.adapters.peft_reader import read_adapter
+from jaxllama.adapters.peft_writer import write_adapter
+from jaxllama.checkpoint import read_config
 from jaxllama.checkpoint.writing.orbax_quirks import save_arrays
+from jaxllama.cli import running
 from jaxllama.errors import Error
 from jaxllama.files import written_whole
 from jaxllama.parallel.compilation_cache import use_compilation_cache
@@ -92,6 +98,20 @@ def test_ctrl_c_waits_until_orbax_has_stopped_writing(tmp_path):
     assert (tmp_path / "out" / "a" / "0").read_bytes() == b"\0\1\2"
 
 
+def test_a_ctrl_c_that_python_would_drop_still_ends_a_command(ctrl_c, capsys):
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    def command(flags):
+        Garbage()
+        for _ in range(3000):
+            time.sleep(0.01)
+
+    assert running.run(command, FlagValues(), [], "") == 130
+    assert messages(capsys) == ["Interrupted."]
+
+
 def test_ctrl_c_cannot_part_files_that_belong_together(tmp_path, monkeypatch, ctrl_c):
     def replace_and_press(path, target):
         path.rename(target)
@@ -130,6 +150,15 @@ def test_a_full_disk_keeps_a_runs_last_checkpoint(limit, tmp_path):
             run.save(saved(2))
         assert contents(tmp_path) == before
         np.testing.assert_equal(run.restore(4096), saved(1))
+
+
+def test_a_full_disk_keeps_the_earlier_adapter(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/data/adapter-v1", tmp_path / "adapter")
+    config, before = read_config(TINY), contents(tmp_path)
+    adapter = read_adapter(folder, config)
+    with pytest.raises(Error, match="File too large"), files_limited_to(100):
+        write_adapter(adapter, config, folder, None, overwrite=True)
+    assert contents(tmp_path) == before
 
 
 def test_a_full_disk_leaves_no_half_of_a_line_in_the_log(tmp_path):

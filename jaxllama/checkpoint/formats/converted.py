@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 WEIGHTS = "weights"
 MANIFEST = manifest.NAME
 # Hashing takes up to a sixth as long as placing the same bytes, and each of several hosts would
-# read what only the others need. This much stays under a tenth of a load.
+# read what only the others need. This much takes about a tenth of a second.
 WHOLE_CHECK_BYTES = 300 * 10**6
 _DTYPES: dict[str, np.dtype] = {n: np.dtype(n) for n in ("<f2", "<f4", "<f8", "|i1", "|u1", "<i4")}
 _DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)

@@ -52,7 +52,7 @@ def read(folder: Path) -> Manifest:
 
 def write(folder: Path, advance: Advance = lambda _: None) -> None:
     """Records the folder as it now is."""
-    files = files_in(folder)
+    files = [name for name in files_in(folder) if name != NAME]
     checksums = {name: checksum(folder / name, advance) for name in files}
     large = [name for name in files if (folder / name).stat().st_size >= _LEAST_SAMPLED_BYTES]
     samples = {name: sample(folder / name) for name in large}
