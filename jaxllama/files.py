@@ -152,6 +152,18 @@ def made_folder(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def scratch_folder(folder: Path) -> Iterator[Path]:
+    """An empty folder for the block's time. It replaces one that a killed run left."""
+    _remove(folder)
+    try:
+        folder.mkdir()
+        yield folder
+    finally:
+        with uninterrupted():
+            _remove(folder)
+
+
+@contextlib.contextmanager
 def written_whole(*targets: Path, suffix: str = PARTIAL_SUFFIX) -> Iterator[list[Path]]:
     """A path beside each target, at which the block writes a file or a folder.
 

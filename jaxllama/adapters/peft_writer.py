@@ -2,9 +2,7 @@
 
 import collections
 import json
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,8 +13,15 @@ from jaxllama.adapters.adapter import Adapter, matrices, peft_path
 from jaxllama.adapters.peft_reader import CONFIG, WEIGHTS
 from jaxllama.config import ModelConfig
 from jaxllama.errors import SettingError
-from jaxllama.files import PathLike, put_in_place, write_json, written_whole
-from jaxllama.tokenizer import Tokenizer, export_for_transformers
+from jaxllama.files import (
+    PARTIAL_SUFFIX,
+    PathLike,
+    made_folder,
+    put_in_place,
+    scratch_folder,
+    write_json,
+)
+from jaxllama.tokenizer import export_for_transformers
 
 
 def write_adapter(
@@ -44,20 +49,18 @@ def write_adapter(
             raise SettingError(f"{folder} holds a model. Give the adapter a folder of its own.")
         if not overwrite and any((folder / name).exists() for name in (WEIGHTS, CONFIG)):
             raise SettingError(f"{folder} holds an adapter. Pass overwrite=True to replace it.")
-        folder.mkdir(parents=True, exist_ok=True)
-        if adapter.tokenizer:
-            _write_tokenizer(adapter.tokenizer, folder)
-        with written_whole(folder / WEIGHTS, folder / CONFIG) as (weights_file, config_file):
-            weights_file.write_bytes(weights)
-            write_json(config_file, _describe(adapter, config, base))
+        with made_folder(folder), scratch_folder(folder / f"adapter{PARTIAL_SUFFIX}") as scratch:
+            (scratch / WEIGHTS).write_bytes(weights)
+            write_json(scratch / CONFIG, _describe(adapter, config, base))
+            if adapter.tokenizer:
+                export_for_transformers(adapter.tokenizer, scratch)
+            # The config goes last, because it is what marks a folder as an adapter.
+            files = sorted(scratch.iterdir(), key=lambda file: file.name == CONFIG)
+            put_in_place({file: folder / file.name for file in files})
     except OSError as e:
-        raise SettingError(f"Cannot write {folder}: {e.strerror}. Choose another folder.") from None
-
-
-def _write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        export_for_transformers(tokenizer, scratch)
-        put_in_place({path: folder / path.name for path in Path(scratch).iterdir()})
+        raise SettingError(
+            f"Cannot write {folder}: {e.strerror}. Free some space, or choose another folder."
+        ) from None
 
 
 def _describe(adapter: Adapter, config: ModelConfig, base: str | None) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """`jaxllama bench`: the speed of prefill and decode, through the same calls that users make."""
 
 import contextlib
-import json
 import statistics
 import time
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from absl.flags import FlagValues
 
+from jaxllama import strict_json
 from jaxllama.checks import checked_integer
 from jaxllama.cli import shared_flags
 from jaxllama.engine.limits import LARGEST
@@ -87,7 +87,7 @@ def main(flags: FlagValues) -> None:
         sizes = dict(zip(("batch_size", "context_len", "max_gen_len"), shape, strict=True))
         rates = {"prefill_tokens_per_s": prefill, "decode_tokens_per_s": decode}
         rates |= {"memory_bytes_per_s": bandwidth, "bandwidth_share": reached / bandwidth}
-        print(json.dumps({"model": flags.model, "prompt_len": prompt_len, **sizes, **rates}))
+        print(strict_json.dumps({"model": flags.model, "prompt_len": prompt_len, **sizes, **rates}))
     else:
         print(f"Prefill of {prompt_len}: {prefill:.1f} tokens/s")
         print(f"Decode at batch {flags.batch_size}: {decode:.1f} tokens/s")

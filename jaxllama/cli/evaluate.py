@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import itertools
-import json
 import math
 import sys
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from absl.flags import FlagValues
 from tqdm import tqdm
 
+from jaxllama import strict_json
 from jaxllama.checks import checked_integer
 from jaxllama.cli import shared_flags
 from jaxllama.cli.terminal import shown
@@ -52,7 +52,7 @@ def main(flags: FlagValues) -> None:
             checked_integer(name, flags[name].value, *bounds)
     shared_flags.join_processes(flags)
     figures, text = _run_tasks(flags) if flags.tasks else _score_text(flags)
-    print(json.dumps(figures, default=str) if flags.json else shown(text))
+    print(strict_json.dumps(figures, default=str) if flags.json else shown(text))
 
 
 def _score_text(flags: FlagValues) -> tuple[Any, str]:

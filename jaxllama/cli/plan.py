@@ -152,8 +152,7 @@ def _workload(flags: FlagValues) -> "Workload":
 
 def _stored_bits(source: str, config: "ModelConfig", where: dict[str, Any]) -> dict[str, int]:
     from jaxllama import checkpoint
-    from jaxllama.checkpoint.formats import converted, detection, gptq_awq, huggingface
-    from jaxllama.checkpoint.formats.config_file import read_config_file
+    from jaxllama.checkpoint.formats import converted, detection, huggingface
     from jaxllama.checkpoint.sources import preset_name
     from jaxllama.quantization.quantizer import planned_bits
 
@@ -168,11 +167,8 @@ def _stored_bits(source: str, config: "ModelConfig", where: dict[str, Any]) -> d
                 "here. Download it, or plan the model that it was converted from."
             )
         return checkpoint.stored_bits(converted.open_folder(folder))
-    if reader is huggingface:
-        with read_config_file(folder / "config.json") as settings:
-            if gptq_awq.parse_scheme(settings):
-                planned = planned_bits(config, "int4")
-                return {name: 4 for name in planned if name.startswith("blocks.")}
+    if reader is huggingface and huggingface.read_scheme(folder):
+        return {name: 4 for name in planned_bits(config, "int4") if name.startswith("blocks.")}
     return {}
 
 

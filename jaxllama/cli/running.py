@@ -7,6 +7,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable
+from typing import TextIO
 
 from absl import flags as absl_flags
 
@@ -15,10 +16,20 @@ from jaxllama.errors import Error
 from jaxllama.interrupts import heeding_ctrl_c
 from jaxllama.parallel import hosts
 
+# All of C0, DEL and C1 but tabs and line ends. A carriage return alone would overwrite its line.
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+
+
+def shown_on(stream: TextIO, text: str) -> str:
+    """A terminal would obey control characters, so it gets their escapes."""
+    if not stream.isatty():
+        return text
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
 
 def report(message: str) -> None:
     """Everything but results goes to standard error."""
-    print(message, file=sys.stderr, flush=True)
+    print(shown_on(sys.stderr, message), file=sys.stderr, flush=True)
 
 
 def report_version() -> None:

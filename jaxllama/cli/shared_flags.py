@@ -12,6 +12,7 @@ from absl.flags import FlagValues
 from jaxllama.cli.running import keep_output_to_first_process, report
 from jaxllama.engine.limits import LARGEST, checked_sizes
 from jaxllama.errors import SettingError
+from jaxllama.interrupts import uninterrupted
 from jaxllama.parallel import hosts, launch
 from jaxllama.sampling.options import PROMPT_OPTIONS, Options
 
@@ -76,7 +77,8 @@ def join_processes(flags: FlagValues) -> None:
 def prepare_model(flags: FlagValues, **defaults: Any) -> "Prepared":
     if not flags.model:
         raise SettingError("--model is required: a folder, a hub id, or a preset such as 7B.")
-    from jaxllama.loading import prepare
+    with uninterrupted():  # JAX's compiled modules abort if Ctrl-C stops their import
+        from jaxllama.loading import prepare
 
     names = """mesh dtype quantize adapter draft max_seq_len max_batch_size cache_tokens
         random_weights revision cache_dir"""

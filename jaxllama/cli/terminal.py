@@ -1,29 +1,23 @@
 """Asks for lines, and shows a stream as it comes."""
 
 import contextlib
-import re
 import signal
 import sys
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
-from jaxllama.cli.running import report
+from jaxllama.cli.running import report, shown_on
 from jaxllama.errors import PromptError
 from jaxllama.parallel import hosts
 
 if TYPE_CHECKING:
     from jaxllama.engine.results import Chunk
 
-# All of C0, DEL and C1 but tabs and line ends. A carriage return alone would overwrite its line.
-_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 _LONGEST_LINE = 2**26  # characters; a pipe that never ends its line would fill the memory
 
 
 def shown(text: str) -> str:
-    """`text` for standard output. A terminal would obey control characters, so it gets escapes."""
-    if not sys.stdout.isatty():
-        return text
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return shown_on(sys.stdout, text)
 
 
 def is_interactive() -> bool:

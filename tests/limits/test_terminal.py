@@ -24,6 +24,12 @@ def test_control_characters_are_text_on_a_terminal_only(capsys, monkeypatch, is_
     assert capsys.readouterr().out == expected + "\n"
 
 
+def test_an_error_that_quotes_a_file_is_shown_in_the_same_way(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    _, _, err = run_command(capsys, "generate", f"--model={TINY}", "--prompts_file=\x1b[2J.txt")
+    assert r"Cannot read \x1b[2J.txt" in err
+
+
 def test_a_prompt_that_leads_its_text_is_shown_in_the_same_way(capsys, monkeypatch):
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
