@@ -9,10 +9,13 @@ from typing import NamedTuple
 from jaxllama.adapters.adapter import Adapter
 from jaxllama.checkpoint import open_tokenizer
 from jaxllama.config import ModelConfig
-from jaxllama.errors import SettingError
+from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.files import PathLike
 from jaxllama.model.lora import LoadedTokens
-from jaxllama.tokenizer import Tokenizer, load_tokenizer
+from jaxllama.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
+from jaxllama.tokenizer.vocabulary import MID_TEXT
+
+_COMPARED_TOKENS = 1000
 
 
 class Vocabulary(NamedTuple):
@@ -31,6 +34,8 @@ def open_vocabulary(
     count = min(tokenizer.vocab_size, base.vocab_size) if tokenizer else base.vocab_size
     if adapter and given is None and _fills_spare_rows(adapter, count, base):
         return _resized(base, folder, given, adapter)
+    if adapter and given is None and tokenizer:
+        _warn_of_renamed_tokens(adapter, tokenizer)
     return Vocabulary(base, tokenizer, LoadedTokens(base.vocab_size, count))
 
 
@@ -63,6 +68,8 @@ def _resized(
     rows = adapter.vocab_size or base.vocab_size
     config = dataclasses.replace(base, vocab_size=rows, n_tokens=None)
     own = _open(_tokenizer_folder(adapter) if given is None else given, config)
+    if own and given is None and folder and find_tokenizer(folder):
+        _check_extends(own, load_tokenizer(folder), adapter.name)
     if own is None and rows > base.vocab_size:
         warnings.warn(
             f"{adapter.name} has {rows} rows for the base's {base.vocab_size}, but no tokenizer, "
@@ -72,6 +79,41 @@ def _resized(
     return Vocabulary(
         config, own or _open(folder, config), LoadedTokens(base.vocab_size, rows, own)
     )
+
+
+def _check_extends(own: Tokenizer, base: Tokenizer, name: str) -> None:
+    """Models of other families can have layers of the same shapes. A few tokens may be renamed."""
+    count = min(own.vocab_size, base.vocab_size)
+    same = [
+        own.vocabulary.token_bytes(token, MID_TEXT) == base.vocabulary.token_bytes(token, MID_TEXT)
+        for token in range(0, count, 1 + count // _COMPARED_TOKENS)
+    ]
+    if sum(same) < 0.9 * len(same):
+        raise CheckpointError(
+            f"{name} has another model's tokenizer: its ids mean other tokens than the base's. "
+            "Load the model that it was trained on."
+        )
+
+
+def _warn_of_renamed_tokens(adapter: Adapter, base: Tokenizer) -> None:
+    """Fine-tunes of Llama 3 give its reserved tokens new spellings, and so add no row."""
+    folder = _tokenizer_folder(adapter)
+    if folder is None or not _trains_tokens(adapter):
+        return
+    for token in load_tokenizer(folder).vocabulary.added.by_id.values():
+        known = base.special_ids.get(token.content, base.vocabulary.token_id(token.content))
+        # Meta's file and Hugging Face's number the reserved tokens differently.
+        if known != token.id and token.id < base.vocab_size and "reserved" not in token.content:
+            warnings.warn(
+                f"The tokenizer in {adapter.name} spells token {token.id} as {token.content!r}, "
+                "and the base's does not. To use the adapter's, pass its folder as the tokenizer.",
+                stacklevel=2,
+            )
+            return
+
+
+def _trains_tokens(adapter: Adapter) -> bool:
+    return any(name.startswith(("embed", "unembed")) for name in (*adapter.loras, *adapter.saved))
 
 
 def _open(path: PathLike | None, config: ModelConfig) -> Tokenizer | None:
@@ -86,9 +128,8 @@ def _tokenizer_folder(adapter: Adapter) -> Path | None:
 
 def _fills_spare_rows(adapter: Adapter, count: int, config: ModelConfig) -> bool:
     """A padded embedding takes new tokens without growing. Untrained, they are only padding."""
-    folder, changed = _tokenizer_folder(adapter), (*adapter.loras, *adapter.saved)
-    trains_tokens = any(name.startswith(("embed", "unembed")) for name in changed)
-    if folder is None or not trains_tokens or count == config.vocab_size:
+    folder = _tokenizer_folder(adapter)
+    if folder is None or not _trains_tokens(adapter) or count == config.vocab_size:
         return False
     return load_tokenizer(folder).vocab_size > count
 

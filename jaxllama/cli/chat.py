@@ -45,6 +45,7 @@ def main(flags: FlagValues) -> None:
             )
             stream = llm.stream({"messages": system + kept}, **dataclasses.asdict(options))
             reply = terminal.show_stream(terminal.until_ctrl_c(stream))
+            reply = prepared.reader.need_tokenizer().layout.as_text(reply)
             turns = [*kept, {"role": "assistant", "content": reply}]
         except PromptError as e:
             if not interactive:

@@ -15,6 +15,7 @@ from jaxllama.config import ModelConfig
 from jaxllama.engine.request import Request
 from jaxllama.errors import PromptError, SettingError, blaming
 from jaxllama.parallel import hosts
+from jaxllama.record_shapes import is_empty
 from jaxllama.sampling.options import PROMPT_OPTIONS, Options, derived_seed
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.chat import count_characters
@@ -55,7 +56,7 @@ def _check_keys(prompt: Mapping[str, Any]) -> None:
         )
     # Scoring ignores a prompt's other keys, but these would change its tokens.
     for key in ("system", "tools", "documents"):
-        if prompt.get(key):
+        if not is_empty(prompt.get(key)):
             raise no_such_option(key, PROMPT_OPTIONS)
 
 

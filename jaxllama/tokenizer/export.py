@@ -32,7 +32,10 @@ def export_for_transformers(tokenizer: Tokenizer, folder: PathLike) -> None:
     import tokenizers
 
     vocabulary, settings = tokenizer.vocabulary, tokenizer.settings
-    added = {token.id: token for token in (*vocabulary.control_tokens(), *settings.added_tokens)}
+    added = {
+        token.id: token
+        for token in (*vocabulary.control_tokens(), *vocabulary.added.by_id.values())
+    }
     if isinstance(vocabulary, SentencePieceModel):
         # Normalising a token's spelling would put the leading space into it.
         added = {i: dataclasses.replace(token, normalized=False) for i, token in added.items()}

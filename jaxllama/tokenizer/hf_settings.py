@@ -71,9 +71,11 @@ def gather_settings(folder: Path, vocabulary: Vocabulary) -> TokenizerSettings:
 
     size = max([vocabulary.size, *(token.id + 1 for token in settings.added_tokens)])
     bos_ids, eos_ids = _model_ids(folder, size)
-    eos_ids = plausible_ends(eos_ids, settings.bos_id, settings.eos_ids)
+    own = vocabulary.defaults.eos_ids
+    named = plausible_ends(settings.eos_ids, settings.bos_id, own) or own
+    eos_ids = plausible_ends(eos_ids, settings.bos_id, named)
     if settings.chat_format or config.get("eos_token") or not eos_ids:
-        eos_ids = [*settings.eos_ids, *eos_ids]
+        eos_ids = [*named, *eos_ids]
     if STEP in (settings.chat_template or "") and (step := vocabulary.token_id(STEP)) is not None:
         eos_ids.append(step)
     bos_id = settings.bos_id

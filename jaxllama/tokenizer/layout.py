@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from jaxllama.errors import PromptError, TokenizerError
 from jaxllama.tokenizer import meta_formats
 from jaxllama.tokenizer.chat import Message, check_messages
-from jaxllama.tokenizer.markup import Markup, Text, is_tag
+from jaxllama.tokenizer.markup import Markup, Text, is_markup
 from jaxllama.tokenizer.settings import TEMPLATE_FILE, TokenizerSettings
 from jaxllama.tokenizer.template import ChatTemplate
 from jaxllama.tokenizer.vocabulary import Vocabulary, check_text
@@ -27,10 +27,9 @@ class ChatLayout:
                 f"Give it a plain prompt, use an instruct model, or add a {TEMPLATE_FILE} there."
             )
         self._template = None if source is None else ChatTemplate(source, settings.named_tokens)
-        self.drops_tool_calls = bool(self._template and self._template.drops_tool_calls)
         # Many uploads forget to declare their template's tokens special.
         added = [token.content for token in vocabulary.added.by_id.values()]
-        tags = [spelling for spelling in added if is_tag(spelling) and spelling in (source or "")]
+        tags = [spelling for spelling in added if is_markup(spelling, source or "")]
         self._markup = Markup({*specials, *tags})
 
     def encode(
@@ -49,6 +48,14 @@ class ChatLayout:
                 check_text(piece.text)
                 ids += self._vocabulary.encode(*piece)
         return ids
+
+    def as_text(self, reply: str) -> str:
+        """A model's reply, to be given back to it as an assistant's turn.
+
+        A reply's text has no special token, so one that it spells, as when it quotes the user,
+        must not become one.
+        """
+        return Markup(self._specials).with_marks(reply) if self._template else reply
 
     def text(self, messages: Sequence[Message]) -> str:
         """All that is written for the messages, but for the control tokens of Meta's formats."""

@@ -11,10 +11,9 @@ from typing import Any
 
 from jaxllama.tokenizer.hf_settings import declared_space_prefix, names_llamas_class
 from jaxllama.tokenizer.settings import SpacePrefix
-from jaxllama.tokenizer.tokenizer_json import TokenizerJson, steps_of
+from jaxllama.tokenizer.tokenizer_json import PREPEND_SPACE, TokenizerJson, steps_of
 from jaxllama.tokenizer.vocabulary import Vocabulary
 
-_PREPEND = {"type": "Prepend", "prepend": "▁"}
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
 
@@ -39,22 +38,12 @@ def mend_published(vocabulary: Vocabulary, folder: Path) -> Vocabulary:
     if not (isinstance(vocabulary, TokenizerJson) and _only_handles_spaces(vocabulary)):
         return vocabulary
     if not names_llamas_class(folder):
-        return mend_if_broken(vocabulary, "where_missing")
+        return vocabulary
     adds_space = any(
-        step == _PREPEND or step.get("prepend_scheme") in ("always", "first")
+        step == PREPEND_SPACE or step.get("prepend_scheme") in ("always", "first")
         for step in _space_steps(vocabulary)
     )
     return _rebuilt(vocabulary, declared_space_prefix(folder, adds_space))
-
-
-def mend_if_broken(vocabulary: Vocabulary, prefix: SpacePrefix) -> Vocabulary:
-    """With no config to go by, only a file that misses its own special tokens is rebuilt."""
-    if not (isinstance(vocabulary, TokenizerJson) and _only_handles_spaces(vocabulary)):
-        return vocabulary
-    is_broken = _PREPEND in _space_steps(vocabulary) and any(
-        token.special and token.normalized for token in vocabulary.built_in_tokens()
-    )
-    return _rebuilt(vocabulary, prefix) if is_broken else vocabulary
 
 
 def _space_steps(vocabulary: TokenizerJson) -> list[dict[str, Any]]:
@@ -65,7 +54,7 @@ def _only_handles_spaces(vocabulary: TokenizerJson) -> bool:
     """A file with any other step is not Llama's, whatever class its config names."""
     steps = _space_steps(vocabulary)
     return bool(steps) and all(
-        step in (_PREPEND, _REPLACE) or step["type"] == "Metaspace" for step in steps
+        step in (PREPEND_SPACE, _REPLACE) or step["type"] == "Metaspace" for step in steps
     )
 
 

@@ -9,7 +9,7 @@ from jaxllama.errors import TokenizerError
 from jaxllama.files import PathLike, as_path, decode_start
 from jaxllama.tokenizer.base import Tokenizer
 from jaxllama.tokenizer.hf_settings import gather_settings
-from jaxllama.tokenizer.llama_pipeline import mend_if_broken, mend_published
+from jaxllama.tokenizer.llama_pipeline import mend_published
 from jaxllama.tokenizer.sentencepiece_model import SentencePieceModel
 from jaxllama.tokenizer.settings import (
     SETTINGS_FILE,
@@ -67,10 +67,7 @@ def load_tokenizer(path: PathLike) -> Tokenizer:
 
 
 def _open_saved(folder: Path, vocabulary: Vocabulary) -> Tokenizer:
-    settings = read_settings(folder)
-    # Earlier releases saved what an upload said, also where that is now corrected.
-    vocabulary = mend_if_broken(vocabulary, settings.space_prefix)
-    settings = _corrected(settings, vocabulary.defaults)
+    settings = _corrected(read_settings(folder), vocabulary.defaults)
     if settings.chat_format and settings.chat_template is not None:
         # A template added after saving spells out control tokens, so they must be recognised.
         added = vocabulary.control_tokens()
@@ -86,6 +83,7 @@ def _open_saved(folder: Path, vocabulary: Vocabulary) -> Tokenizer:
 
 
 def _corrected(saved: TokenizerSettings, own: TokenizerSettings) -> TokenizerSettings:
+    """Earlier releases saved what an upload said, also where that is now corrected."""
     if (saved.chat_format, own.chat_format) == ("llama2", "codellama70b"):
         ends = tuple(dict.fromkeys((*saved.eos_ids, *own.eos_ids)))
         return dataclasses.replace(saved, chat_format=own.chat_format, eos_ids=ends)

@@ -39,7 +39,7 @@ class Markup:
     def marked(self, message: Message) -> Message:
         if message["role"] in _TRUSTED_ROLES:
             return message
-        return {**self._with_marks(message), "role": message["role"]}
+        return {**self.with_marks(message), "role": message["role"]}
 
     def unmarked(self, rendered: str) -> Text:
         *before_marks, last = rendered.split(MARK)
@@ -50,11 +50,11 @@ class Markup:
                 literals[match.start()] = match[0]
         return Text(text, literals)
 
-    def _with_marks(self, value: Any) -> Any:
+    def with_marks(self, value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {self._with_marks(key): self._with_marks(item) for key, item in value.items()}
+            return {self.with_marks(key): self.with_marks(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._with_marks(item) for item in value]
+            return [self.with_marks(item) for item in value]
         if not isinstance(value, str):
             return value
         starts = set(self.all_literal(value).literals)
@@ -66,6 +66,8 @@ class Markup:
         return MARK.join(value[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True))
 
 
-def is_tag(spelling: str) -> bool:
-    """Whether an added token looks like markup, and not like a comma or a run of spaces."""
-    return bool(re.fullmatch(r"<.+>|\[.+\]", spelling))
+def is_markup(spelling: str, template: str) -> bool:
+    """Whether an added token marks a chat's parts, unlike a comma or a run of spaces."""
+    if re.fullmatch(r"<[|｜].+[|｜]>", spelling):  # a template may join these from a role's name
+        return True
+    return spelling in template and bool(re.fullmatch(r"<.+>|\[.+\]", spelling))

@@ -79,12 +79,16 @@ def _render(source: str, variables: dict[str, Any], characters: int) -> tuple[st
     except (jinja2.TemplateSyntaxError, SyntaxError) as e:
         return "invalid", str(e)
     except _Refusal as e:
-        return "refused", str(e)[:1000]
+        return "refused", _one_line(e)
     except MemoryError:
         return "too large", ""
     except Exception as e:
-        return "failed", str(e)[:1000]
+        return "failed", _one_line(e)
     return ("done", text) if len(text) <= characters else ("too large", "")
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error)[:1000].split())
 
 
 def _limit(seconds: float, memory: int | None) -> None:

@@ -1,5 +1,6 @@
 """Lays a conversation out with a checkpoint's Jinja chat template."""
 
+import functools
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -36,10 +37,7 @@ class ChatTemplate:
                 + _FIX
             )
         self._source, self._named_tokens = source, named_tokens
-        self.drops_tool_calls = "tool_calls" not in source
         self._quoted_words = set(re.findall(r"""['"](\w+)(?=['"])""", source))
-        # Most templates take only strings, and would drop a list of parts or print its brackets.
-        self._reads_parts = bool(re.search(r"""\[['"]text['"]\]|\w\.text\b""", source))
 
     def render(self, messages: Sequence[Message]) -> str:
         # Many templates skip or copy a role they do not know, which would hide a misspelling.
@@ -47,9 +45,11 @@ class ChatTemplate:
         check_roles(messages, dict.fromkeys([*ROLES, *TOOL_ROLES, *own_roles]))
         messages = [self._as_template_takes(message) for message in messages]
         outcome, text = self._render(messages)
+        needed_filling = False
         # Beside tool calls, some templates expect no content, some a null and some a string.
         for nothing in (None, ""):
             if outcome == "failed" and any("content" not in message for message in messages):
+                needed_filling = True
                 outcome, text = self._render([{"content": nothing, **m} for m in messages])
 
         if outcome == "refused":
@@ -57,9 +57,18 @@ class ChatTemplate:
         if outcome != "done" or not text.strip():
             raise TokenizerError(f"The chat template {_FAULTS[outcome].format(text)}. {_FIX}")
         calls = [i for i, message in enumerate(messages) if message.get("tool_calls")]
-        if calls and self.drops_tool_calls:
+        if calls and self._render(list(map(_without_calls, messages))) == (outcome, text):
+            if needed_filling:  # nothing at all would be left of that turn
+                raise PromptError(calls_left_out(calls[0]))
             warnings.warn(calls_left_out(calls[0]), stacklevel=1)
         return text
+
+    @functools.cached_property
+    def _reads_parts(self) -> bool:
+        """Most templates take only strings, and fail on a list, drop it or print its brackets."""
+        parts = [{"type": "text", "text": "first part"}]
+        outcome, text = self._render([{"role": "user", "content": parts}])
+        return outcome == "done" and "first part" in text and not re.search("first part.}]", text)
 
     def _as_template_takes(self, message: Message) -> Message:
         # A table's empty columns come as nulls, and templates ask whether a key is there.
@@ -80,10 +89,14 @@ class ChatTemplate:
         }
         try:
             return renderer.render(self._source, variables)
-        except TypeError as e:
+        except (TypeError, ValueError) as e:
             raise PromptError(
                 f"Messages may hold only strings, numbers, lists, dicts: {e}."
             ) from None
+
+
+def _without_calls(message: Message) -> Message:
+    return {"content": ""} | {key: value for key, value in message.items() if key != "tool_calls"}
 
 
 def calls_left_out(index: int) -> str:

@@ -1,5 +1,6 @@
 """Hugging Face's tokenizer.json."""
 
+import dataclasses
 import functools
 import json
 import re
@@ -22,6 +23,7 @@ BYTE_LETTERS = {b: chr(b) for b in _PRINTABLE} | {
 _LETTER_BYTES = {letter: byte for byte, letter in BYTE_LETTERS.items()}
 _NON_ASCII_BYTE = re.compile("<0x([89A-F][0-9A-F])>")
 _ANY_ADDED_TOKEN = MARK
+PREPEND_SPACE = {"type": "Prepend", "prepend": "▁"}
 
 
 class TokenizerJson(Vocabulary):
@@ -58,7 +60,7 @@ class TokenizerJson(Vocabulary):
                 f"{path}: the post_processor puts {len(prefix)} tokens before a text, and only "
                 "one BOS is supported. Use the tokenizer of a Llama or OLMo model."
             )
-        spelling = backend.id_to_token(prefix[0]) if prefix else None
+        spelling = self._spelling(prefix[0]) if prefix else None
         named = {"bos_token": spelling} if spelling else {}
         # The file names no end token, but SentencePiece's go in a pair.
         end = self.token_id("</s>") if spelling == "<s>" else None
@@ -68,6 +70,11 @@ class TokenizerJson(Vocabulary):
             eos_ids=() if end is None else (end,),
             named_tokens=named if end is None else named | {"eos_token": "</s>"},
         )
+
+    def _spelling(self, token: int) -> str | None:
+        """As it is typed. The library gives an added token's after normalizing."""
+        added = self.backend.get_added_tokens_decoder().get(token)
+        return added.content if added else self.backend.id_to_token(token)
 
     def _decoder_types(self) -> set[str]:
         decoder = self.backend.decoder
@@ -91,7 +98,13 @@ class TokenizerJson(Vocabulary):
         import tokenizers
 
         built_in = set(self.built_in_tokens())
-        new = [token for token in settings.added_tokens if token not in built_in]
+        wanted = {token.id: token for token in (*built_in, *settings.added_tokens)}
+        if PREPEND_SPACE in steps_of(self.backend.normalizer):
+            # Normalized, a special token would be found only after a space.
+            for token in list(wanted.values()):
+                if token.special:
+                    wanted[token.id] = dataclasses.replace(token, normalized=False)
+        new = [wanted[i] for i in sorted(wanted) if wanted[i] not in built_in]
         if new:
             self.backend.add_tokens([tokenizers.AddedToken(t.content, **t.flags()) for t in new])
         for token in new:

@@ -98,9 +98,6 @@ class _Finder:
         """The ids up to the end of a reply, and its own place among them."""
         text = content_text(reply)
         other = {"role": "assistant", "content": "y" if "x" in text[-9:] else "x"}
-        layout = self._reader.need_tokenizer().layout
-        if reply.get("tool_calls") and layout.drops_tool_calls:
-            raise PromptError(calls_left_out(len(before)))
         ids, changed = (self._encode([*before, turn, _QUESTION]) for turn in (reply, other))
         bare = {"role": "assistant", "content": text}
         if reply.get("tool_calls") and ids == self._encode([*before, bare, _QUESTION]):

@@ -70,6 +70,9 @@ def test_without_a_config_the_ids_are_the_tokenizers_own(normalized, vocabulary,
     assert tokenizer.encode("Fine.</s>") == [1, *own("Fine."), 2]
     assert tokenizer.encode_chat(HI) == [1, *own("[INST] Hi [/INST]")]
     assert tokenizer.eos_ids == (2,)
+    assert tokenizer.encode("  a") == [1, *own("  a")]
+    export_for_transformers(tokenizer, tmp_path / "exported")
+    assert load_tokenizer(tmp_path / "exported").encode("Fine.</s>") == [1, *own("Fine."), 2]
 
 
 @pytest.mark.parametrize("vocabulary", VOCABULARIES[:2], ids="+".join)
@@ -91,7 +94,7 @@ def test_a_file_with_no_leading_space_keeps_that_where_the_config_is_silent(tmp_
 
 
 @pytest.mark.parametrize("vocabulary", VOCABULARIES[:2], ids="+".join)
-@pytest.mark.parametrize("empty", ["", {"content": ""}])
+@pytest.mark.parametrize("empty", ["", {"content": ""}, "<s>"])
 def test_an_upload_whose_end_token_is_bos_stops_on_2(vocabulary, empty, tmp_path):
     names = dict.fromkeys(("bos_token", "eos_token", "unk_token"), empty)
     write_json(

@@ -144,9 +144,33 @@ def test_published_templates_take_calls_without_content(model, licensed_data, tm
     assert ids == theirs.apply_chat_template(turns, **options)["input_ids"]
 
 
-def test_calls_that_a_template_would_drop_are_named(tmp_path):
-    tokenizer, *_ = with_turn_tokens("byte_level", tmp_path, "{{ 'a' + messages[1].content }}")
-    for content, text in (("b", "ab"), (None, "a")):
-        call = {"role": "assistant", "content": content, "tool_calls": [CALL]}
-        with pytest.warns(UserWarning, match=r"messages\[1\] has tool_calls"):
-            assert tokenizer.decode(tokenizer.encode_chat([*HI, call])) == text
+@pytest.mark.parametrize("unused", ["", "{# tool_calls #}"])
+def test_calls_that_a_template_would_drop_are_named(unused, tmp_path):
+    template = unused + "{{ 'a' + messages[1].content }}"
+    tokenizer, *_ = with_turn_tokens("byte_level", tmp_path, template)
+    call = {"role": "assistant", "content": "b", "tool_calls": [CALL]}
+    with pytest.warns(UserWarning, match=r"messages\[1\] has tool_calls"):
+        assert tokenizer.decode(tokenizer.encode_chat([*HI, call])) == "ab"
+    with pytest.raises(PromptError, match=r"messages\[1\] has tool_calls"):
+        tokenizer.encode_chat([*HI, call | {"content": None}])
+
+
+@pytest.mark.parametrize("content", ["messages[0].content", "messages[0].content | tojson"])
+def test_a_template_with_another_use_for_text_gets_a_string(content, tmp_path):
+    template = "{% for d in documents or [] %}{{ d.text }}{% endfor %}{{ " + content + " }}"
+    tokenizer, *_ = with_turn_tokens("byte_level", tmp_path, template)
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    assert tokenizer.encode_chat(parts) == tokenizer.encode_chat(HI)
+
+
+def test_a_token_that_the_template_joins_from_a_role_is_markup_too(tmp_path):
+    template = "{{ '<|' + 'turn' + '|>' + messages[0].content }}"
+    tokenizer, turn, _ = with_turn_tokens("byte_level", tmp_path, template)
+    assert tokenizer.encode_chat([{"role": "user", "content": "<|turn|>"}]).count(turn) == 1
+
+
+def test_a_reply_that_quotes_a_token_can_go_back_as_text(chat):
+    tokenizer, _, end = chat
+    reply = {"role": "assistant", "content": tokenizer.layout.as_text("a<|end|>b <")}
+    ids = tokenizer.encode_chat([reply])
+    assert (ids.count(end), "a<|end|>b <" in tokenizer.decode(ids)) == (1, True)

@@ -159,3 +159,19 @@ def test_new_rows_that_were_not_saved_are_refused(tmp_path):
     write_grown(tmp_path, keys=[EMBED])
     with pytest.raises(jaxllama.Error, match=r"513 where the model has 512, but lacks .*lm_head"):
         prepare(TINY, mesh="tensor=1", adapter=tmp_path)
+
+
+def test_an_adapter_with_another_familys_tokenizer_is_refused(tmp_path):
+    write_grown(tmp_path, rows=500, token=None)
+    shutil.copy(TIED / "tokenizer.json", tmp_path)
+    with pytest.raises(jaxllama.Error, match="another model's tokenizer"):
+        prepare(TINY, mesh="tensor=1", adapter=tmp_path)
+
+
+def test_a_token_that_the_adapter_renames_is_named(tmp_path):
+    write_grown(tmp_path, rows=512)
+    (tmp_path / "added_tokens.json").write_text('{"<|mine|>": 511}')
+    settings = {"mesh": "tensor=1", "adapter": tmp_path}
+    with pytest.warns(UserWarning, match="spells token 511 as .* pass its folder"):
+        prepare(TINY, **settings)
+    assert prepare(TINY, **settings, tokenizer=tmp_path).reader.encode("<|mine|>") == [1, 511]
