@@ -115,7 +115,9 @@ def read_json(path: Path, error: type[Error] = Error) -> dict[str, Any]:
 def parse_json_line(line: str, place: str, error: type[Error] = Error, **options: Any) -> Any:
     try:
         return json.loads(line, **options)
-    except (ValueError, RecursionError) as e:
+    except RecursionError:
+        raise error(f"{place}: lists and objects are nested too deep. Flatten them.") from None
+    except ValueError as e:
         cause = f"{e.msg} at column {e.colno}" if isinstance(e, json.JSONDecodeError) else e
         raise error(f"{place}: not JSON ({cause}). Put one object on each line.") from None
 

@@ -40,11 +40,11 @@ _UNSUPPORTED = {
 # These matter only to training. Beside a prompt they are a reference answer, or the like.
 _ANSWERING = {"completion", "response", "output", "outputs"}
 _UNSUPPORTED_IN_TRAINING = {
-    *("chosen", "rejected", "input_ids", "labels", "loss_mask", "completion_mask"),
+    *("chosen", "rejected", "input_ids", "loss_mask", "completion_mask"),
 }
 # An example that has a reply may carry these as notes. Beside a text they may be its other half.
 _ASKING_BESIDE_TEXT = {"question", "query"}
-_ANSWERING_BESIDE_TEXT = {"answer", "reply", "target", "targets", "solution"}
+_ANSWERING_BESIDE_TEXT = {"answer", "reply", "targets", "solution"}
 
 
 def is_empty(value: Any) -> bool:
@@ -62,7 +62,12 @@ def as_prompt(record: Any) -> tuple[Record, Record]:
         raise PromptError(f"expected {_PROMPT_FORMS}, got {brief(record)}.")
     rest = dict(record)
     if _is_conversation(rest, ("prompt",)):
-        prompt = {"messages": _take_conversation(rest, with_reply=False)}
+        is_sharegpt = _has(rest, "conversations") and not _has(rest, "messages")
+        turns = _take_conversation(rest, with_reply=False)
+        if is_sharegpt and isinstance(turns[-1], Mapping) and turns[-1].get("role") == "assistant":
+            # The reference answer, which the model must not see.
+            rest["reply"] = turns.pop().get("content")
+        prompt = {"messages": turns}
     elif rest.get("prompt") is None:
         raise PromptError(f"expected {_PROMPT_FORMS}; the keys here are {_filled_keys(rest)}.")
     elif _has(rest, "system"):  # which implies a chat, as the flag does
@@ -230,6 +235,8 @@ def _among(record: Record, names: Collection[str]) -> Iterator[tuple[str, str]]:
 
 def _refuse_unsupported(record: Record, names: Collection[str]) -> None:
     for key, _ in _among(record, names):
+        if isinstance(record[key], str) and record[key] == "[]":  # none, in a column of JSON
+            continue
         raise PromptError(
             f"{key!r} is not supported, and would have no effect. Remove it, or rename it if it "
             "is only a note."
@@ -241,6 +248,7 @@ def _refuse_weighting(record: Record) -> None:
     for key, name in _among(record, ("weight", "label", "kto_tag")):
         value = brief(record[key]).strip("' ").lower()
         is_plain = value in ("1", "1.0") if name == "weight" else value != "false"
+        is_plain |= name == "label" and _has(record, "text")  # of a classification
         if not is_plain:
             raise PromptError(
                 f"{key!r} is {brief(record[key])}, but all examples are learnt alike. Remove the "
@@ -271,21 +279,23 @@ def _repeats(value: Any, text: str, words: str, at_end: bool) -> bool:
             return False
         start = found + len(part) - 1
     if parts and at_end:
-        # A short answer may also be a word of its question. Only end tokens may follow a true one.
+        # A short answer may also be a word of its question. Only its closing may follow a true one.
         after = text.rpartition(parts[-1].strip())[2]
-        return not re.sub(r"<[^<>]*>", "", after).strip()
+        return not re.sub(r"<[^<>]*>", "", after).strip(". \n\r\t")
     return bool(parts)
 
 
 def _words(text: str) -> str:
-    """With a space around each word and sign, so that a search finds only whole ones."""
-    return " ".join(["", *re.findall(r"\w+|\S", text), ""])
+    """With spaces around Latin words and other signs, so that a search finds only whole ones."""
+    return " ".join(["", *re.findall(r"[A-Za-z0-9]+|\S", text), ""])
 
 
 def _texts(value: Any, levels: int = 6) -> list[str]:
     """The texts in a string, a list of turns or a history."""
     if isinstance(value, str):
         return [value]
+    if isinstance(value, int | float):
+        return [str(value)]
     if isinstance(value, Mapping):
         value = [value.get(key) for key in ("content", "value", "text")]
     if not (levels and isinstance(value, list | tuple)):

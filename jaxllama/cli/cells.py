@@ -50,8 +50,8 @@ def _json(cell: str) -> Any:
 def _stop(cell: str) -> Any:
     if re.match(r"""\s*\[\s*["'\]]""", cell):  # unlike a string such as [INST]
         return _json(cell)
-    # A backslash may be meant as itself, and spaces as an empty cell.
-    if re.search(r"\\[nt]", cell) or not cell.strip(" "):
+    # A backslash may be meant as itself, and spaces or NULL as an empty cell.
+    if re.search(r"\\[nt]", cell) or cell.strip(" ").lower() in ("", "null", "none", "nan"):
         raise ValueError(r'a JSON list such as ["\n", " "], to be unambiguous')
     return cell
 

@@ -64,7 +64,9 @@ def _entry(record: Any, place: str) -> Entry:
     prompt, meta = as_prompt(record)
     for name in filter(meta.__contains__, OPTIONS):
         value = meta.pop(name)
-        if value is not None or name in CANCELLED_BY_NULL:
+        # Tables export a gap as NaN or "".
+        is_gap = is_empty(value) and (isinstance(value, float) or value == "")
+        if not is_gap and (value is not None or name in CANCELLED_BY_NULL):
             prompt[name] = value
     for name in filter(prompt.__contains__, ("prompt", *_INTEGERS)):
         value = prompt[name]

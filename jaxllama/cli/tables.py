@@ -32,13 +32,18 @@ def read_table(text: str, name: str, usual: str, columns: Columns) -> Iterator[t
         return
     header = _checked_header(*first, columns)
     named, repeats = sorted(filter(None, header)), []
+    warned = False
     for place, cells in rows:
         names = _names(cells, columns)
         if sorted(filter(None, names)) == named:  # as in files that were joined
             header = names
             repeats.append(place)
         else:
-            yield place, _record(place, header, cells, columns)
+            record = _record(place, header, cells, columns)
+            if not warned and (doubt := _doubt(record, separator, columns)):
+                warnings.warn(f"{place}: {doubt}. {_QUOTE}", stacklevel=1)
+                warned = True
+            yield place, record
     if repeats:
         more = f", as were {len(repeats) - 1} more" if len(repeats) > 1 else ""
         warnings.warn(f"{repeats[0]} repeats the header, and was skipped{more}.", stacklevel=1)
@@ -115,6 +120,18 @@ def _record(place: str, header: list[str], cells: list[str], columns: Columns) -
                 f"first row, unless a text holds the separator. {_QUOTE}"
             )
     return record
+
+
+def _doubt(record: dict[str, Any], separator: str, columns: Columns) -> str | None:
+    """What suggests that a well-formed row was cut or joined by accident."""
+    for column, cell in record.items():
+        if not isinstance(cell, str):
+            continue
+        if separator != "\t" and column not in columns and cell.startswith(" "):
+            return f"{column} begins with a space, as if a text before it held a {separator!r}"
+        if separator == "\t" and re.search(r"\t.*\n", cell):
+            return f"{column} has tabs and line ends, as if a stray quote had joined rows"
+    return None
 
 
 def _value(place: str, column: str, cell: str, columns: Columns) -> Any:

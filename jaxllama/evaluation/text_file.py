@@ -12,6 +12,7 @@ from jaxllama.files import decode_text
 MOST_BYTES = 2**30
 _BYTES_PER_TOKEN = 6  # a little more than prose has, so that the first beginning mostly serves
 _BLOCK = 2**16
+_LONGEST_WORD = 10_000
 
 
 def beginnings(path: Path, tokens: int | None) -> Generator[str, None, None]:
@@ -47,4 +48,6 @@ def _whole_words(start: bytes, path: Path) -> str:
     decoder.decode(start)
     part_of_character, _ = decoder.getstate()
     text = decode_text(start.removesuffix(part_of_character), str(path), PromptError)
-    return "".join(text.rsplit(maxsplit=1)[:1])
+    kept = "".join(text.rsplit(maxsplit=1)[:1])
+    # A script without spaces may have none in the rest of the file.
+    return kept if len(text) - len(kept) <= _LONGEST_WORD else text

@@ -1,6 +1,7 @@
 """Lays a training conversation out, and finds its replies among the ids."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +23,9 @@ _QUESTION = {"role": "user", "content": "?"}
 _FEW_REPLIES = 8  # for which it is quickest to lay out all that comes before each
 _TO_USER = {"destination": "user"}
 _CLOSING_TOKENS = 4  # a chat format may put a space or a line end before its end token
-_OTHER_MASKS = ("train", "training", "loss", "loss_mask", "mask", "masked")  # other trainers'
+_OTHER_MASKS = re.compile(
+    r"(?<![a-z])(train|loss|mask|weight)", re.IGNORECASE
+)  # in other trainers' keys
 
 
 class Encoded(NamedTuple):
@@ -60,7 +63,7 @@ def _checked_replies(messages: Any) -> list[int]:
     if not replies:
         raise PromptError("messages has no reply to learn. Add a turn with the role assistant.")
     for i, message in enumerate(messages):
-        _check_weight(message, i)
+        _check_keys(message, i)
     while replies and not _is_taught(messages[replies[-1]]):
         replies.pop()
     if not replies:
@@ -73,13 +76,19 @@ def _checked_replies(messages: Any) -> list[int]:
     return replies
 
 
-def _check_weight(message: Message, index: int) -> None:
-    for key in _OTHER_MASKS:
-        if message.get(key) is not None:
+def _check_keys(message: Message, index: int) -> None:
+    is_learnt = message["role"] == "assistant" and _is_taught(message)
+    for key, value in message.items():
+        if key == "weight" or isinstance(value, str | None) or not _OTHER_MASKS.search(str(key)):
+            continue
+        # Only under these two names does true mean that a turn is left out.
+        if value != (is_learnt != (key in ("mask", "masked"))):
             raise PromptError(
-                f"messages[{index}] has {key!r}, which is not supported. To leave a reply out of "
-                'the loss, give it "weight": 0.'
+                f"messages[{index}] has {brief(key)}, which is not supported. To leave a reply out "
+                'of the loss, give it "weight": 0.'
             )
+    if message.get("function_call"):
+        raise PromptError(f"messages[{index}] has 'function_call'. Give it under tool_calls.")
     weight = message.get("weight")
     if weight not in (None, 0, 1) or (weight and message["role"] != "assistant"):
         raise PromptError(

@@ -12,7 +12,7 @@ from support import REFERENCE, ROOT, TINY, run_command
 import jaxllama
 from convert import convert
 from jaxllama.checkpoint import open_checkpoint
-from jaxllama.checkpoint.formats import converted, manifest
+from jaxllama.checkpoint.formats import manifest
 
 DATA = ROOT / "tests" / "data"
 EMBEDDING = "weights/0000/embed.weight/0.0"
@@ -38,7 +38,7 @@ def verify(capsys):
 @pytest.fixture
 def large(monkeypatch):
     """Every folder is past the size that `load` checks whole."""
-    monkeypatch.setattr(converted, "WHOLE_CHECK_BYTES", 0)
+    monkeypatch.setattr(manifest, "WHOLE_CHECK_BYTES", 0)
 
 
 def flip(path, share=0.25):
@@ -243,3 +243,10 @@ def test_a_mistake_gets_one_line(model, message, verify):
     status, said = verify(model)
     (line,) = said.splitlines()
     assert (status, message in line) == (1, True)
+
+
+def test_loading_a_zero_filled_export_warns(tmp_path):
+    folder = convert(TINY, tmp_path / "out", to="hf")
+    fill_with_zeros(folder / "model.safetensors", share=0.5)
+    with pytest.warns(UserWarning, match=r"model\.safetensors is damaged"):
+        open_checkpoint(folder)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import jaxllama
 from jaxllama.cli import data_files
 from jaxllama.cli.cells import EXAMPLE_COLUMNS, PROMPT_COLUMNS
+from jaxllama.cli.prompts_file import read_prompts
 
 TURNS = [{"role": "user", "content": "Hi"}]
 TWO = [{"id": "007", "prompt": "a, b"}, {"id": "8", "prompt": "c"}]
@@ -126,7 +127,7 @@ def test_what_is_broken_or_ambiguous_is_refused_by_line(read, name, text, messag
 @pytest.mark.parametrize("name", ["in.json", "in.jsonl", "in.tsv"])
 def test_deep_nesting_gets_one_error(read, name, depth):
     nested = "[" * depth + "]" * depth
-    with pytest.raises(jaxllama.Error, match=r"100 levels|recursion depth"):
+    with pytest.raises(jaxllama.Error, match=r"100 levels|nested too deep"):
         read(name, f"messages\n{nested}" if name == "in.tsv" else f'{{"messages": {nested}}}')
 
 
@@ -160,6 +161,7 @@ def test_too_many_records_are_refused(read, monkeypatch):
     end=st.sampled_from(["\n", "\r\n"]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
+@pytest.mark.filterwarnings("ignore:.*, as if a")
 def test_any_table_that_is_written_reads_back(read, rows, separator, end, quoting):
     text = io.StringIO()
     writer = csv.writer(text, delimiter=separator, lineterminator=end, quoting=quoting)
@@ -183,3 +185,26 @@ def test_any_text_is_read_or_gets_one_line(read, name, start, pieces):
     except jaxllama.Error as e:
         assert name in str(e)
         assert "\n" not in str(e)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "doubt"),
+    [
+        ("in.csv", "prompt,category\nHello, world\n", "line 2: category begins with a space"),
+        ("in.tsv", 'prompt\tid\n"Hello\t1\nfoo"\t2\n', "line 2: prompt .* a stray quote"),
+    ],
+)
+def test_a_row_that_looks_cut_or_joined_gets_a_warning(read, name, text, doubt):
+    with pytest.warns(UserWarning, match=doubt):
+        assert len(read(name, text)) == 1
+
+
+def test_a_stop_that_may_mean_none_is_refused(read):
+    with pytest.raises(jaxllama.Error, match="line 2: stop is 'NULL'"):
+        read("in.csv", "prompt,stop\na,NULL\n")
+
+
+def test_a_gap_in_an_options_column_is_no_option(tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a", "temperature": NaN, "stop": "", "seed": 0}')
+    (entry,) = read_prompts(tmp_path / "in.jsonl")
+    assert entry.prompt == {"prompt": "a", "seed": 0}

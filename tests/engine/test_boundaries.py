@@ -107,6 +107,7 @@ def test_each_reply_is_found_and_one_of_weight_0_has_no_loss(numbers_its_turns, 
     numbering = "{% if m.role == 'user' %}{{ loop.index }}{% endif %}" * numbers_its_turns
     reader = with_template(tmp_path, template=TURNS.replace("<s>", numbering + "<s>", 1))
     turns = exchanges("Hi", "two", *["Hi", "four"] * 5, "last", weight=0)
+    turns[0]["masked"], turns[1]["train"] = True, True
     turns[1]["weight"], turns[3]["weight"] = 1, 0
     replies = taught(reader, turns)
     assert [reader.tokenizer.decode(reply) for reply in replies] == ["Hi", *["Hi", "four"] * 5]
@@ -120,6 +121,10 @@ def test_each_reply_is_found_and_one_of_weight_0_has_no_loss(numbers_its_turns, 
         ({"weight": 0.5}, r"messages\[1\] has the weight 0.5"),
         ({"weight": "0"}, "has the weight '0'"),
         ({"train": False}, "has 'train'"),
+        ({"masked": True}, "has 'masked'"),
+        ({"Weight": 0}, "has 'Weight'"),
+        ({"step_loss_mask": 0}, "has 'step_loss_mask'"),
+        ({"function_call": {"name": "f"}}, "has 'function_call'"),
     ],
 )
 def test_a_weight_that_cannot_be_honoured_is_refused(last, message):

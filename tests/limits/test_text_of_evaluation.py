@@ -71,3 +71,8 @@ def test_a_text_over_the_limit_is_refused_unless_its_beginning_serves(tmp_path):
     with pytest.raises(Error, match=r"limit of 1,073,741,824 bytes .* --max_windows"):
         next(text_file.beginnings(tmp_path / "text", None))
     assert next(text_file.beginnings(tmp_path / "text", 100)).startswith(TEXT)
+
+
+def test_a_script_without_spaces_is_not_read_to_its_end(tmp_path):
+    (tmp_path / "text").write_text("Title\n" + "天地玄黄宇宙洪荒。" * 100_000, encoding="utf-8")
+    assert 10_000 < len(next(text_file.beginnings(tmp_path / "text", 512))) < 100_000

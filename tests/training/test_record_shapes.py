@@ -56,6 +56,9 @@ def test_a_reply_keeps_its_weight():
         ({"prompt": "", "completion": [5]}, {}),
         ({"text": "### Do:\nQ\n### Reply:\nA</s>"}, {"instruction": "Q", "output": "A"}),
         ({"text": "[INST] Q [/INST] A"}, {"conversations": SHAREGPT}),
+        ({"text": "问题你好回答再见"}, {"instruction": "你好", "output": "再见"}),
+        ({"text": "Q: 2+2 A: 4."}, {"answer": 4, "label": False, "target": 1, "labels": ["x"]}),
+        ({"messages": CHAT}, {"tools": "[]"}),
     ],
 )
 def test_notes_and_copies_change_nothing(example, others):
@@ -108,6 +111,10 @@ def test_a_key_that_is_not_honoured_is_refused_by_name(record, message):
 )
 def test_a_prompt_is_parted_from_its_other_keys(record, prompt, others):
     assert as_prompt(record | others) == (prompt, others)
+
+
+def test_a_sharegpt_prompts_last_reply_is_kept_from_the_model():
+    assert as_prompt({"conversations": SHAREGPT}) == ({"messages": CHAT[:1]}, {"reply": "A"})
 
 
 @pytest.mark.parametrize("key", ["input", "instruction", "history", "tools", "conversations"])

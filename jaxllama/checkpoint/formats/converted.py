@@ -22,9 +22,6 @@ from jaxllama.errors import CheckpointError
 FORMAT_VERSION = 1
 WEIGHTS = "weights"
 MANIFEST = manifest.NAME
-# Hashing takes up to a sixth as long as placing the same bytes, and each of several hosts would
-# read what only the others need. This much takes about a tenth of a second.
-WHOLE_CHECK_BYTES = 300 * 10**6
 _DTYPES: dict[str, np.dtype] = {n: np.dtype(n) for n in ("<f2", "<f4", "<f8", "|i1", "|u1", "<i4")}
 _DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
 
@@ -86,7 +83,10 @@ def open_folder(folder: Path) -> Checkpoint:
         _check_present(path)
     arrays = [path.parent for path in files if path.name == ".zarray"]
     stored = {path.name: _StoredTensor(path) for path in arrays}
-    _check_quickly(folder, listing)
+    for path in manifest.quick_mismatches(folder, listing):
+        if path.name not in manifest.SETTINGS:
+            raise CheckpointError(manifest.mismatch(path))
+        warnings.warn(manifest.mismatch(path), stacklevel=1)
     shapes = config.tensor_shapes()
     tensors = packed.unflatten(folder, stored, shapes)
     matching.check_tensors(folder, tensors, shapes)
@@ -96,25 +96,6 @@ def open_folder(folder: Path) -> Checkpoint:
 def listed_files(folder: Path) -> list[str]:
     """The files that the converter wrote, by their paths within the folder."""
     return manifest.read(folder).files
-
-
-def _check_quickly(folder: Path, listing: manifest.Manifest) -> None:
-    """Checks files whole, from the smallest up, and a sample of each that is past the limit."""
-    names = [name for name in listing.checksums if name != manifest.TEMPLATE]
-    sizes = {name: (folder / name).stat().st_size for name in names}
-    total = 0
-    for name in sorted(names, key=sizes.__getitem__):
-        path = folder / name
-        total += sizes[name]
-        if total > WHOLE_CHECK_BYTES and name in listing.samples:
-            intact = manifest.sample(path) == listing.samples[name]
-        else:
-            intact = manifest.checksum(path) == listing.checksums[name]
-        if intact:
-            continue
-        if name not in manifest.SETTINGS:
-            raise CheckpointError(manifest.mismatch(path))
-        warnings.warn(manifest.mismatch(path), stacklevel=1)
 
 
 def _check_present(path: Path) -> None:

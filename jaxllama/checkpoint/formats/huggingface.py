@@ -1,6 +1,7 @@
 """Reads a Hugging Face folder: config.json, with safetensors or pytorch_model.bin."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 from jaxllama.checkpoint.base import Checkpoint, Tensor
 from jaxllama.checkpoint.formats import (
     gptq_awq,
+    manifest,
     matching,
     olmo,
     side_config,
@@ -55,6 +57,10 @@ def open_folder(folder: Path) -> Checkpoint:
     config = read_config(folder)
     tied = config.tied
     found = _read_weights(folder)
+    if (folder / manifest.NAME).exists():
+        # Only a warning, because other programs write to our exports, and leave the list as it is.
+        for path in manifest.quick_mismatches(folder, manifest.read(folder)):
+            warnings.warn(manifest.mismatch(path), stacklevel=1)
     with read_config_file(folder / "config.json") as config_file:
         is_original_olmo = _is_original_olmo(config_file)
     # A side file may be left over beside float weights.

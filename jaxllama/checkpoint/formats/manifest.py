@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import xxhash
@@ -23,6 +23,9 @@ SETTINGS = (
 )
 TEMPLATE = "chat_template.jinja"
 
+# Hashing takes up to a sixth as long as placing the same bytes, and each of several hosts would
+# read what only the others need. This much takes about a tenth of a second.
+WHOLE_CHECK_BYTES = 300 * 10**6
 _BLOCK_BYTES = 2**18  # fits a core's cache
 _SAMPLE_BYTES = 2**12
 _LEAST_SAMPLED_BYTES = 2**16
@@ -87,6 +90,21 @@ def feed(update: Callable[[bytes], object], path: Path, advance: Advance) -> Non
         while block := file.read(_BLOCK_BYTES):
             update(block)
             advance(len(block))
+
+
+def quick_mismatches(folder: Path, listing: Manifest) -> Iterator[Path]:
+    """Checks files whole, from the smallest up, and a sample of each that is past the limit."""
+    names = [name for name in listing.checksums if name != TEMPLATE and (folder / name).is_file()]
+    sizes = {name: (folder / name).stat().st_size for name in names}
+    total = 0
+    for name in sorted(names, key=sizes.__getitem__):
+        total += sizes[name]
+        if total > WHOLE_CHECK_BYTES and name in listing.samples:
+            intact = sample(folder / name) == listing.samples[name]
+        else:
+            intact = checksum(folder / name) == listing.checksums[name]
+        if not intact:
+            yield folder / name
 
 
 def mismatch(path: Path) -> str:
