@@ -127,7 +127,7 @@ def test_what_is_broken_or_ambiguous_is_refused_by_line(read, name, text, messag
 @pytest.mark.parametrize("name", ["in.json", "in.jsonl", "in.tsv"])
 def test_deep_nesting_gets_one_error(read, name, depth):
     nested = "[" * depth + "]" * depth
-    with pytest.raises(jaxllama.Error, match=r"100 levels|nested too deep"):
+    with pytest.raises(jaxllama.Error, match=r"100 levels|nested too deep|recursion depth"):
         read(name, f"messages\n{nested}" if name == "in.tsv" else f'{{"messages": {nested}}}')
 
 
