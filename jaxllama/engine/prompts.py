@@ -102,6 +102,7 @@ class PromptReader:
         """`seed` serves unless the prompt has its own."""
         self.check_size(prompt)
         if isinstance(prompt, Mapping):
+            _check_keys(prompt)
             own = {key: value for key, value in prompt.items() if key not in ("prompt", "messages")}
             options = options.updated(own, PROMPT_OPTIONS)
             if own.get("seed") is not None:
