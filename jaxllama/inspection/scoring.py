@@ -20,8 +20,8 @@ from jaxllama.inspection import branching
 from jaxllama.model import Transformer, pages_for
 from jaxllama.progress import Advance
 
-_SCORED_ROWS = 128  # at a time: all of a long prompt's logits would take gigabytes
-_RETURNED_ROWS = 16  # at a time: they are held twice, on the devices and in the result
+_LOGIT_ROWS = 128  # at a time: all of a long prompt's logits would take gigabytes
+_FEW_LOGIT_ROWS = 16  # at a time, where the above would add over an eighth to a call's results
 _WIDTHS = (32,)  # the buckets of whole rows
 _WORTH_SHARING = 0.25  # of the tokens
 
@@ -42,7 +42,9 @@ def hidden_states(passes: Passes) -> list[np.ndarray]:
 
 def logits(passes: Passes) -> list[np.ndarray]:
     turns = passes.turns
-    size = round_up(_RETURNED_ROWS, turns.capacity.replicas)
+    # Each pass reads the whole output matrix, and its rows are held beside the results.
+    is_large = sum(map(len, passes.rows)) >= 8 * _LOGIT_ROWS
+    size = round_up(_LOGIT_ROWS if is_large else _FEW_LOGIT_ROWS, turns.capacity.replicas)
     found = [np.empty((len(row), turns.model.config.vocab_size), np.float32) for row in passes.rows]
     # Positions from many rows share a pass over the output matrix.
     wanted = (
@@ -64,7 +66,7 @@ def _copy_rows(source: Array, targets: Sequence[np.ndarray]) -> None:
 def score(passes: Passes, firsts: list[int]) -> list[Score]:
     """Scores each row's tokens from its index in `firsts` on."""
     turns, rows = passes.turns, passes.rows
-    size = round_up(_SCORED_ROWS, turns.capacity.replicas)
+    size = round_up(_LOGIT_ROWS, turns.capacity.replicas)
     logprobs: list[list[float]] = [[] for _ in rows]
     greedy = [True] * len(rows)
     with contextlib.closing(

@@ -49,7 +49,7 @@ class _Renderer:
                 outcome, text = json.loads(answer)
                 return outcome, text
             status = process.wait()
-        if status < 0 and -status == signal.SIGPROF:
+        if status == -signal.SIGPROF:
             return "too slow", ""
         raise TokenizerError(
             f"The process that renders chat templates ended with status {status}. Check that "
@@ -76,9 +76,8 @@ def _start() -> subprocess.Popen[bytes]:
 
 _renderer = _Renderer()
 atexit.register(_renderer.stop)
-if sys.platform != "win32":
-    # A fork, such as a data loader's worker, must not share its parent's pipes.
-    os.register_at_fork(after_in_child=_renderer.forget)
+# A fork, such as a data loader's worker, must not share its parent's pipes.
+os.register_at_fork(after_in_child=_renderer.forget)
 
 
 def render(source: str, variables: Mapping[str, Any]) -> tuple[str, str]:

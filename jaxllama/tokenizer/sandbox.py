@@ -93,8 +93,7 @@ def _one_line(error: Exception) -> str:
 
 def _limit(seconds: float, memory: int | None) -> None:
     """Processor time counts, so that a busy machine fails no template. Its signal is fatal."""
-    if sys.platform != "win32":
-        signal.setitimer(signal.ITIMER_PROF, seconds)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
     if sys.platform == "linux":
         import resource
 

@@ -47,7 +47,7 @@ def with_peak(call):
         return call(), tracemalloc.get_traced_memory()[1]
 
 
-@pytest.mark.parametrize("lengths", [[5] * 40, [130]], ids=["short", "long"])
+@pytest.mark.parametrize("lengths", [[5] * 40, [130], [128] * 8], ids=["short", "long", "many"])
 def test_logits_hold_little_more_than_their_results(llm, outputs, lengths):
     prompts = [random_ids(length, seed) for seed, length in enumerate(lengths)]
     found, peak = with_peak(lambda: llm.logits(prompts))
