@@ -85,6 +85,10 @@ class LlamaCpp:
         self._batch = lib.llama_batch_init(context, 0, 1)
         self._vocab = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(self._model))
 
+    def close(self) -> None:
+        lib.llama_free(self._context)
+        lib.llama_model_free(self._model)
+
     def feed(self, tokens: list[tuple[int, int, int]], wanted: range) -> list[np.ndarray]:
         """Runs (row, position, id) triples, and gives the logits of those in `wanted`."""
         batch = self._batch

@@ -6,9 +6,13 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
+from benchmarks.llama_bench_peer import LlamaBench
+
+Result = TypeVar("Result")
 Figures = float | list[float]  # of a single run, or of each round
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -21,10 +25,11 @@ class Bench:
     repeats: int
     scratch: Path
     release_python: str | None = None  # has an earlier jaxllama
+    llama_benches: Sequence[LlamaBench] = ()
 
     def take_turns(
-        self, contenders: Mapping[str, Callable[[], float]], warm_up: bool = True
-    ) -> dict[str, list[float]]:
+        self, contenders: Mapping[str, Callable[[], Result]], warm_up: bool = True
+    ) -> dict[str, list[Result]]:
         """Each one's figures. A shared machine's speed drifts, so no one has two runs in a row."""
         rounds = [
             {name: run() for name, run in contenders.items()} for _ in range(warm_up + self.repeats)

@@ -1,18 +1,28 @@
 """Decode and prefill at batch 1, in tokens per second."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
 
 import jaxllama
+from benchmarks.llama_bench_peer import Rates
 from benchmarks.llama_cpp_peer import LlamaCpp, quantize_gguf, write_gguf
 from benchmarks.measuring import Bench, report
 from benchmarks.transformers_peer import Transformers
-from jaxllama.cli.bench import SHORT_PROMPT, decode_rate, prefill_rate, random_prompts
+from jaxllama.cli.bench import (
+    SHORT_PROMPT,
+    bytes_per_token,
+    decode_rate,
+    prefill_rate,
+    random_prompts,
+)
+from jaxllama.ops.bandwidth import read_bandwidth
 from jaxllama.sampling.options import Keywords
 
 PEER_KINDS = {"bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+PROMPT = 512
 TOKENS = 48
 LONG_CONTEXT = 2048
 _PRESET = "llama3.2-1b"
@@ -23,45 +33,95 @@ def load(bench: Bench, **settings: object) -> jaxllama.LLM:
     return jaxllama.load(bench.model, **defaults | settings)  # type: ignore[arg-type]
 
 
-@contextlib.contextmanager
-def both(bench: Bench, kind: str, rows: int = 1) -> Iterator[tuple[jaxllama.LLM, LlamaCpp]]:
-    """The two engines on the same weights."""
-    plain, own = (bench.scratch / f"{bench.model[-9:]}-{k}.gguf" for k in ("bfloat16", kind))
+def gguf_file(bench: Bench, peer_kind: str) -> Path:
+    plain, own = (bench.scratch / f"{bench.model[-9:]}-{k}.gguf" for k in ("BF16", peer_kind))
     if not plain.exists():
         with load(bench) as llm:
             write_gguf(llm, plain)
     if not own.exists():
-        quantize_gguf(plain, own, PEER_KINDS[kind])
-    with load(bench, quantize=None if kind == "bfloat16" else kind) as llm:
-        yield llm, LlamaCpp(own, bench.threads, rows)
+        quantize_gguf(plain, own, peer_kind)
+    return own
 
 
-def against_llama_cpp(bench: Bench, kind: str) -> None:
-    with both(bench, kind) as (llm, peer):
-        _decode(bench, kind, llm, peer)
-        rates = bench.take_turns(
-            {"ours": lambda: prefill_rate(llm, 512), "peer": lambda: peer.prefill_rate(512)}
-        )
-        _report(f"Prefill of 512, {kind}", kind, rates)
+def load_kind(bench: Bench, kind: str, **settings: object) -> jaxllama.LLM:
+    return load(bench, quantize=None if kind == "bfloat16" else kind, **settings)
 
-        # Both keep the context in their caches from one run to the next.
-        (prompt,) = random_prompts(llm.config.vocab_size, 1, LONG_CONTEXT)
-        options: Keywords = {"max_gen_len": TOKENS, "temperature": 0, "ignore_eos": True}
-        peer.start([prompt])
-        rates = bench.take_turns(
-            {
-                "ours": lambda: llm.generate(prompt, **options).timing.tokens_per_s,
-                "peer": lambda: peer.decode_from([prompt[-1]], LONG_CONTEXT, TOKENS),
-            }
-        )
+
+@contextmanager
+def both(bench: Bench, kind: str, rows: int = 1) -> Iterator[tuple[jaxllama.LLM, LlamaCpp]]:
+    """The two engines on the same weights."""
+    path = gguf_file(bench, PEER_KINDS[kind])
+    with load_kind(bench, kind) as llm, closing(LlamaCpp(path, bench.threads, rows)) as peer:
+        yield llm, peer
+
+
+def against_peers(bench: Bench, kind: str, peer_kind: str) -> None:
+    path = gguf_file(bench, peer_kind)
+    with load_kind(bench, kind) as llm, closing(LlamaCpp(path, bench.threads)) as peer:
+        bandwidths = []
+
+        def ours() -> Rates:
+            prefill = prefill_rate(llm, PROMPT)
+            decode = decode_rate(llm, 1, SHORT_PROMPT, TOKENS, temperature=0)
+            bandwidths.append(read_bandwidth(llm.mesh) / 1e9)
+            return Rates(prefill, decode)
+
+        def llama_cpp() -> Rates:
+            return Rates(peer.prefill_rate(PROMPT), peer.decode_rate(1, SHORT_PROMPT, TOKENS))
+
+        contenders: dict[str, Callable[[], Rates]] = {"ours": ours, "llama.cpp": llama_cpp}
+        for program in bench.llama_benches:
+            sizes = bench.threads, PROMPT, TOKENS
+            contenders[program.name] = functools.partial(program.rates, path, *sizes)
+        rates = bench.take_turns(contenders)
+        weight_bytes = bytes_per_token(llm)
+    prefill, decode = map(list, zip(*rates.pop("ours"), strict=True))
+    for name, theirs in rates.items():
+        label = f"{name} {peer_kind}"
+        report(f"Decode, {kind}", decode, label, [each.decode for each in theirs])
+        report(f"Prefill of {PROMPT}, {kind}", prefill, label, [each.prefill for each in theirs])
+    reached = [rate * weight_bytes / 1e9 for rate in decode]
+    report(f"Weights read, {kind}, GB/s", reached, "bandwidth", bandwidths[-len(reached) :])
+
+
+def long_context(bench: Bench) -> None:
+    for kind in PEER_KINDS:
+        with both(bench, kind) as (llm, peer):
+            (prompt,) = random_prompts(llm.config.vocab_size, 1, LONG_CONTEXT)
+            peer.start([prompt])
+            theirs: Callable[[], float] = functools.partial(
+                peer.decode_from, [prompt[-1]], LONG_CONTEXT, TOKENS
+            )
+            rates = bench.take_turns({"ours": _decoder(llm, prompt), "peer": theirs})
         _report(f"Decode after {LONG_CONTEXT:,}, {kind}", kind, rates)
 
 
-def larger_shape(bench: Bench) -> None:
-    bench = dataclasses.replace(bench, model=_PRESET)
+def int8_cache(bench: Bench, context: int = 4096) -> None:
     for kind in PEER_KINDS:
-        with both(bench, kind) as engines:
-            _decode(bench, kind, *engines, note=", Llama 3.2 1B's shape", tokens=24)
+        with load_kind(bench, kind, cache_dtype="int8") as small, load_kind(bench, kind) as plain:
+            (prompt,) = random_prompts(plain.config.vocab_size, 1, context)
+            rates = bench.take_turns({"8": _decoder(small, prompt), "16": _decoder(plain, prompt)})
+        measure = f"Decode after {context:,}, {kind}, 8-bit cache"
+        report(measure, rates["8"], "16-bit cache", rates["16"])
+
+
+def _decoder(llm: jaxllama.LLM, prompt: list[int]) -> Callable[[], float]:
+    """The prompt stays in the cache from one run to the next."""
+    options: Keywords = {"max_gen_len": TOKENS, "temperature": 0, "ignore_eos": True}
+    return lambda: llm.generate(prompt, **options).timing.tokens_per_s
+
+
+def larger_shape(bench: Bench, tokens: int = 24) -> None:
+    bench, sizes = dataclasses.replace(bench, model=_PRESET), (1, SHORT_PROMPT, tokens)
+    for kind in PEER_KINDS:
+        with both(bench, kind) as (llm, peer):
+            rates = bench.take_turns(
+                {
+                    "ours": functools.partial(decode_rate, llm, *sizes, temperature=0),
+                    "peer": functools.partial(peer.decode_rate, *sizes),
+                }
+            )
+        _report(f"Decode, {kind}, Llama 3.2 1B's shape", kind, rates)
 
 
 def settings(bench: Bench) -> None:
@@ -79,18 +139,6 @@ def settings(bench: Bench) -> None:
     report("Decode, bfloat16", rates["greedy"], "transformers", rates["peer"])
     report("Decode with top-p 0.95", rates["top-p"], "greedy", rates["greedy"])
     report("Decode with `max_seq_len` 8,192", rates["greedy"], "512", rates["narrow"])
-
-
-def _decode(
-    bench: Bench, kind: str, llm: jaxllama.LLM, peer: LlamaCpp, note: str = "", tokens: int = TOKENS
-) -> None:
-    rates = bench.take_turns(
-        {
-            "ours": lambda: decode_rate(llm, 1, SHORT_PROMPT, tokens, temperature=0),
-            "peer": lambda: peer.decode_rate(1, SHORT_PROMPT, tokens),
-        }
-    )
-    _report(f"Decode, {kind}{note}", kind, rates)
 
 
 def _report(measure: str, kind: str, rates: dict[str, list[float]]) -> None:

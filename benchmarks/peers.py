@@ -20,16 +20,23 @@ from benchmarks import (
     sharing,
     speculation,
 )
+from benchmarks.llama_bench_peer import LlamaBench
 from benchmarks.measuring import Bench
 from jaxllama.ops.cpu import thread_count
 
 PARTS: dict[str, Callable[[Bench], None]] = {
     **{
-        kind: functools.partial(one_row.against_llama_cpp, kind=kind) for kind in one_row.PEER_KINDS
+        kind: functools.partial(one_row.against_peers, kind=kind, peer_kind=peer_kind)
+        for kind, peer_kind in one_row.PEER_KINDS.items()
     },
+    "q4_k_m": functools.partial(one_row.against_peers, kind="int4", peer_kind="Q4_K_M"),
+    "context": one_row.long_context,
+    "cache": one_row.int8_cache,
     "1b": one_row.larger_shape,
     "settings": one_row.settings,
     "start": processes.start_up,
+    "rounding": processes.rounding,
+    "busy": processes.beside_busy_processes,
     "batch": batches.steady,
     "ragged": batches.ragged,
     "prefix": batches.shared_prefix,
@@ -52,6 +59,14 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--release_python", help="has an earlier jaxllama, for the part `release`")
+    parser.add_argument(
+        "--llama_bench",
+        type=LlamaBench.parse,
+        action="append",
+        default=[],
+        metavar="NAME=COMMAND",
+        help="a further peer for the parts bfloat16, int8, int4 and q4_k_m; may be repeated",
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - PARTS.keys():
         parser.error(f"There is no part {min(unknown)}. Use {', '.join(PARTS)}.")
@@ -65,6 +80,7 @@ def main() -> None:
             arguments.repeats,
             Path(scratch),
             arguments.release_python,
+            arguments.llama_bench,
         )
         for name in arguments.parts or PARTS:
             PARTS[name](bench)

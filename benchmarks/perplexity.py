@@ -17,22 +17,25 @@ import jaxllama
 from convert import convert
 from jaxllama.evaluation.perplexity import WINDOW, cut_windows, mean_loss
 from jaxllama.files import read_text
+from jaxllama.quantization.quantizer import QUANTIZATIONS
 
-OURS = ("bfloat16", "int8", "int4")
-PEERS = ("BF16", "Q8_0", "Q4_0")
+OURS = ("bfloat16", "int8_cache", "int8", "int4")
+PEERS = ("BF16", "Q8_0", "Q4_0", "Q4_K_M")
 Loss = Callable[[list[int]], float]  # a window's mean negative log-probability
 
 
-def load(folder: Path) -> jaxllama.LLM:
-    return jaxllama.load(folder, dtype="bfloat16", mesh="tensor=1", cache_tokens=WINDOW)
+def load(folder: Path, cache_dtype: str | None = None) -> jaxllama.LLM:
+    return jaxllama.load(
+        folder, dtype="bfloat16", mesh="tensor=1", cache_tokens=WINDOW, cache_dtype=cache_dtype
+    )
 
 
 def ours(original: Path, kind: str) -> tuple[Loss, int]:
     """A way to score, and the stored size of the weights."""
     folder = original
-    if kind != "bfloat16":
+    if kind in QUANTIZATIONS:
         folder = convert(original, original.with_name(kind), quantize=kind)
-    llm = load(folder)
+    llm = load(folder, "int8" if kind == "int8_cache" else None)
     size = sum(path.stat().st_size for path in (folder / "weights").rglob("*") if path.is_file())
     return lambda ids: mean_loss(llm, [ids]), size
 

@@ -1,12 +1,15 @@
 """Whole processes: the time to a first token, peak memory, and a long file of prompts."""
 
+import contextlib
 import json
+import subprocess
 import sys
 import time
 
 import numpy as np
 
-from benchmarks.measuring import ROOT, Bench, report, watch
+import jaxllama
+from benchmarks.measuring import ROOT, Bench, report, timed, watch
 from jaxllama.checkpoint import read_config
 
 PROMPT = "The capital of France is"
@@ -27,12 +30,19 @@ model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="bf
 model.generate(**tokenizer(sys.argv[2], return_tensors="pt"), max_new_tokens=1, do_sample=False)
 print(time.time())
 """
+_DECODING = """
+import sys, jaxllama
+from jaxllama.cli.bench import SHORT_PROMPT, decode_rate
+llm = jaxllama.load(sys.argv[1], dtype="bfloat16", quantize="int4", mesh="tensor=1")
+print([decode_rate(llm, 1, SHORT_PROMPT, tokens, temperature=0) for tokens in (8, 256)][-1])
+"""
 _COUNTING = """
 import contextlib, io, sys, time, jax
 from jaxllama.cli import main
-compiles = []
+from jaxllama.engine.stored_programs import LOADED_EVENT
+compiles, events = [], ("backend_compile_duration", LOADED_EVENT)
 jax.monitoring.register_event_duration_secs_listener(
-    lambda name, *_, **__: name.endswith("backend_compile_duration") and compiles.append(name))
+    lambda name, *_, **__: name.endswith(events) and compiles.append(name))
 began = time.perf_counter()
 with contextlib.suppress(SystemExit), contextlib.redirect_stderr(io.StringIO()):
     main(sys.argv[1:])
@@ -55,6 +65,29 @@ def start_up(bench: Bench) -> None:
     cache = 2048 * 2 * config.n_layers * config.n_kv_heads * config.head_dim
     allowed = 1.3 * 2 * (config.n_params + cache) + 700e6
     report("Peak private memory, GB", peak / 1e9, "1.3 × (weights + cache) + 0.7", allowed / 1e9)
+
+
+def rounding(bench: Bench) -> None:
+    def load_s(quantize: str | None) -> float:
+        return timed(
+            lambda: jaxllama.load(bench.model, dtype="bfloat16", quantize=quantize).close()
+        )
+
+    seconds = bench.take_turns({"int4": lambda: load_s("int4"), "plain": lambda: load_s(None)})
+    report("Loading and rounding to int4, s", seconds["int4"], "loading alone", seconds["plain"])
+
+
+def beside_busy_processes(bench: Bench, count: int = 2) -> None:
+    def rate(threads: int) -> float:
+        setting = f"JAXLLAMA_NUM_THREADS={threads}"
+        return float(watch("env", setting, sys.executable, "-c", _DECODING, bench.model)[0])
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            stack.callback(busy.kill)
+        rates = bench.take_turns({"all": lambda: rate(bench.threads), "one": lambda: rate(1)})
+    report(f"Decode beside {count} busy processes, int4", rates["all"], "one thread", rates["one"])
 
 
 def many_prompts(bench: Bench) -> None:

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxllama.quick_import import without_collecting
+
 if TYPE_CHECKING:
     from jaxllama.config import ModelConfig
     from jaxllama.engine.results import Chunk, Completion, Score, Timing
@@ -51,7 +53,8 @@ if not TYPE_CHECKING:  # which would take any misspelt name for this function's
     def __getattr__(name: str) -> Any:
         for module, names in _MODULES.items():
             if name in names:
-                return getattr(importlib.import_module(f"jaxllama.{module}"), name)
+                with without_collecting():
+                    return getattr(importlib.import_module(f"jaxllama.{module}"), name)
         raise AttributeError(f"module 'jaxllama' has no attribute {name!r}")
 
 

@@ -7,7 +7,6 @@ import warnings
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -42,6 +41,7 @@ class Prepared:
     backend: ops.Backend
     weights: Weights
     guesser: Weights | Lookup | None
+    workload: Workload  # of one row
     max_batch_size: int
     source: str
 
@@ -67,12 +67,11 @@ class Prepared:
     def _place_guesser(self) -> Transformer | Lookup | None:
         if not isinstance(self.guesser, Weights):
             return self.guesser
-        return self.guesser.place(_backend(self.guesser, self.backend.mesh, self.backend.dtype))
+        return self.guesser.place(_backend(self.guesser, self.backend.mesh, self.workload))
 
     def _default_cache_tokens(self) -> int:
-        mesh, dtype = self.backend.mesh, self.backend.dtype
-        one_row = _workload(self.weights, self.guesser, dtype, self.reader.max_seq_len)
-        footprint = dataclasses.replace(one_row, rows=self.max_batch_size).on(mesh.shape)
+        mesh = self.backend.mesh
+        footprint = dataclasses.replace(self.workload, rows=self.max_batch_size).on(mesh.shape)
         return planning.default_cache_tokens(footprint, _free_bytes(mesh))
 
 
@@ -88,6 +87,7 @@ def load(
     max_seq_len: int | None = None,
     max_batch_size: int | None = None,
     cache_tokens: int | None = None,
+    cache_dtype: DTypeLike | None = None,
     random_weights: bool = False,
     revision: str | None = None,
     cache_dir: PathLike | None = None,
@@ -109,6 +109,7 @@ def load(
             32 on GPUs.
         cache_tokens: the cache's size over all rows. By default, what `max_batch_size` rows
             need, but at most half of the free memory.
+        cache_dtype: "int8" rounds the cached keys and values, which nearly halves a 16-bit cache.
         random_weights: reads only the config. A preset then needs no files.
         revision: a hub model's branch, tag or commit.
         cache_dir: where hub files are kept.
@@ -126,6 +127,7 @@ def prepare(source: PathLike, **arguments: Any) -> Prepared:
         mesh=dict(given.mesh.shape) if isinstance(given.mesh, Mesh) else given.mesh,
         dtype=ops.parse_dtype(given.dtype),
         quantize=given.quantize,
+        cache_dtype=str(given.cache_dtype),
         adapter=given.adapter is None,
         draft=given.draft is None,
         random_weights=given.random_weights,
@@ -133,6 +135,7 @@ def prepare(source: PathLike, **arguments: Any) -> Prepared:
     )
     mesh = make_mesh(given.mesh)
     dtype = ops.parse_dtype(given.dtype) or ops.default_dtype(mesh)
+    int8_cache = ops.is_int8_cache(given.cache_dtype, dtype)
     use_compilation_cache()
 
     where = Source(source, given.tokenizer, given.revision, given.cache_dir, given.adapter)
@@ -144,7 +147,10 @@ def prepare(source: PathLike, **arguments: Any) -> Prepared:
         max_seq_len, config, bool(weights.stored and weights.stored.context_is_guessed)
     )
 
-    workload = _workload(weights, guesser, dtype, max_seq_len)
+    smaller = Guesser(guesser.config, guesser.bits) if isinstance(guesser, Weights) else None
+    workload = Workload(
+        config, weights.bits, dtype, max_seq_len, guesser=smaller, int8_cache=int8_cache
+    )
     hardware = planning.Hardware(_free_bytes(mesh))
     if given.mesh is None and mesh.size > 1:
         here = hardware._replace(devices_per_host=hosts.devices_per_host(jax.local_device_count()))
@@ -152,12 +158,12 @@ def prepare(source: PathLike, **arguments: Any) -> Prepared:
     stage_layers(workload.most_stages, mesh.shape["stage"])
     planning.check_fits(workload, mesh.shape, cache_tokens, hardware)
 
-    backend = _backend(weights, mesh, dtype)
+    backend = _backend(weights, mesh, workload)
     if cache_tokens and given.max_seq_len is None:
         max_seq_len = min(max_seq_len, max(1, cache_tokens // backend.replicas))
     reader = PromptReader(config, weights.tokenizer, max_seq_len, cache_tokens, backend.replicas)
     rows = max_batch_size or backend.buckets.decode[-1] * backend.replicas
-    return Prepared(reader, backend, weights, guesser, rows, os.fspath(source))
+    return Prepared(reader, backend, weights, guesser, workload, rows, os.fspath(source))
 
 
 def load_tokenizer(path: PathLike) -> tokenizers.Tokenizer:
@@ -183,13 +189,6 @@ def warn_past_context(max_seq_len: int, config: ModelConfig, is_guessed: bool = 
     warnings.warn(message, stacklevel=4)
 
 
-def _workload(
-    weights: Weights, guesser: Weights | Lookup | None, dtype: np.dtype, max_seq_len: int
-) -> Workload:
-    smaller = Guesser(guesser.config, guesser.bits) if isinstance(guesser, Weights) else None
-    return Workload(weights.config, weights.bits, dtype, max_seq_len, guesser=smaller)
-
-
 def _open_guesser(
     draft: PathLike | None, target: Weights, quantize: str | None, cache_dir: PathLike | None
 ) -> Weights | Lookup | None:
@@ -199,8 +198,9 @@ def _open_guesser(
         return open_guesser(Source(draft, cache_dir=cache_dir), target, quantize)
 
 
-def _backend(weights: Weights, mesh: Mesh, dtype: np.dtype) -> ops.Backend:
-    return ops.choose_backend(weights.config, mesh, dtype, 4 in weights.bits.values())
+def _backend(weights: Weights, mesh: Mesh, workload: Workload) -> ops.Backend:
+    int4 = 4 in weights.bits.values()
+    return ops.choose_backend(weights.config, mesh, workload.dtype, int4, workload.int8_cache)
 
 
 def _free_bytes(mesh: Mesh) -> int:

@@ -57,6 +57,7 @@ class Case:
     rows: int = 1
     width: int = 1
     card: str = "h100"
+    int8_cache: bool = False
     max_seq_len: int = 8192
     cached_rows: int = 9  # so that no other array has the size of a layer's cache
 
@@ -75,11 +76,12 @@ class Case:
 
     @property
     def backend(self):
-        return ahead.absent_backend(self.config, self.sizes, BFLOAT16, self.card)
+        return ahead.absent_backend(self.workload, self.sizes, self.card)
 
     @property
     def workload(self):
-        return Workload(self.config, self.bits, BFLOAT16, self.max_seq_len, self.cached_rows)
+        sizes = self.max_seq_len, self.cached_rows
+        return Workload(self.config, self.bits, BFLOAT16, *sizes, int8_cache=self.int8_cache)
 
     @property
     def plan(self):
@@ -146,7 +148,8 @@ def check_only_activations_move(step, case):
 def check_cache_in_place(step, case):
     assert step.aliased_bytes >= case.plan.cache_bytes, "the cache is not donated"
     arrays = 2 * case.blocks
-    elements = case.plan.cache_bytes // arrays // BFLOAT16.itemsize
+    head_bytes = case.config.head_dim + 4 if case.int8_cache else 2 * case.config.head_dim
+    elements = case.plan.cache_bytes // arrays // head_bytes * case.config.head_dim
     writes = sum(math.prod(shape) == elements for shape in written_shapes(step))
     assert writes == arrays, f"{writes} writes to {arrays} arrays of the cache"
 
@@ -234,6 +237,12 @@ def test_a_batchs_temporaries_follow_neither_the_pool_nor_the_context(change):
     check_no_growth(check_step(BATCH), check_step(dataclasses.replace(BATCH, **change)))
 
 
+def test_an_8_bit_cache_is_never_widened():
+    step = check_step(dataclasses.replace(BATCH, int8_cache=True))
+    assert step.counts.graphs == 1
+    assert step.temporary_bytes < compiled(BATCH).temporary_bytes + 8e6
+
+
 @pytest.mark.parametrize("rows", [1, 32])
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 def test_quantized_decode(quantize, rows):
@@ -266,11 +275,20 @@ def on_card(backend, function, *arrays):
     return ahead.examine(jax.jit(mapped).lower(*shapes), with_ptx=True)
 
 
-@pytest.mark.parametrize("kernel", [kernel for kernel in Kernel if kernel != Kernel.CUDNN])
-@pytest.mark.parametrize("card", ["h100", "a100"])
-def test_every_candidate_compiles_with_no_spills(card, kernel, tmp_path):
-    case, trial = Case(card=card), TRIALS[kernel]
-    inputs = trial.inputs(Widths.of(case.config, 1, BFLOAT16), np.random.default_rng(0))
+@pytest.mark.parametrize(
+    ("card", "kernel", "int8_cache"),
+    [
+        *itertools.product(["h100", "a100"], [k for k in Kernel if k != Kernel.CUDNN], [False]),
+        *(
+            ("h100", kernel, True)
+            for kernel in Kernel
+            if "attention" in kernel and kernel != Kernel.CUDNN
+        ),
+    ],
+)
+def test_every_candidate_compiles_with_no_spills(card, kernel, int8_cache, tmp_path):
+    case, trial = Case(card=card, int8_cache=int8_cache), TRIALS[kernel]
+    inputs = trial.inputs(Widths.of(case.config, case.backend), np.random.default_rng(0))
     for tiles in candidates(kernel, BFLOAT16):
         backend = dataclasses.replace(case.backend, kernels=((kernel, tiles),))
         step = on_card(backend, functools.partial(trial.run, backend), *inputs)
@@ -285,7 +303,7 @@ def test_every_candidate_compiles_with_no_spills(card, kernel, tmp_path):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_odd_shapes_compile(card, dtype):
     dtype = jnp.dtype(dtype)
-    backend = ahead.absent_backend(Case().config, parse_mesh("tensor=1"), dtype, card)
+    backend = ahead.absent_backend(Workload(Case().config, {}, dtype, 8192), Case().sizes, card)
     widths = Widths(dim=576, ffn=1000, heads=6, kv_heads=2, head_dim=80, dtype=dtype)
     trials = [trial for kernel, trial in TRIALS.items() if kernel != Kernel.CUDNN]
     inputs = [trial.inputs(widths, np.random.default_rng(0)) for trial in trials]
@@ -303,7 +321,7 @@ def test_odd_shapes_compile(card, dtype):
 def test_each_repeat_of_a_trial_is_really_run(with_kernel):
     case, trial = Case(), TRIALS[Kernel.NORM]
     backend = case.backend if with_kernel else dataclasses.replace(case.backend, kernels=())
-    inputs = trial.inputs(Widths.of(case.config, 1, BFLOAT16), np.random.default_rng(0))
+    inputs = trial.inputs(Widths.of(case.config, backend), np.random.default_rng(0))
     program = tuning._repeated(functools.partial(trial.run, backend), 9)
     step = on_card(backend, program, inputs)
     assert len(re.findall(r"add_and_norm|rsqrt\(", step.text)) >= 9
@@ -352,7 +370,7 @@ def test_prefill_through_stages(quantize):
 
 
 def training_step(config, checkpointing):
-    backend = ahead.absent_backend(config, parse_mesh("tensor=1"), BFLOAT16)
+    backend = ahead.absent_backend(Workload(config, {}, BFLOAT16, CHUNK), Case().sizes)
     model, whole = Transformer(config, backend, describe(config, backend, {})), {}
     sizes, placed = config.axis_sizes() | {"rank": 16}, sharding.placed(backend.mesh)
 
@@ -437,7 +455,8 @@ def test_the_twins_waits_and_copies_are_caught():
 
 def test_a_spill_is_caught(tmp_path):
     case, kernel = Case(card="a100"), Kernel.PREFILL_ATTENTION
-    inputs = TRIALS[kernel].inputs(Widths.of(case.config, 8, BFLOAT16), np.random.default_rng(0))
+    widths = Widths.of(case.config, Case(mesh="tensor=8").backend)
+    inputs = TRIALS[kernel].inputs(widths, np.random.default_rng(0))
     too_large = candidates(kernel, BFLOAT16)[0]._replace(warps=1, stages=1)
     backend = dataclasses.replace(case.backend, kernels=((kernel, too_large),))
     step = on_card(backend, functools.partial(TRIALS[kernel].run, backend), *inputs)

@@ -18,6 +18,7 @@ def define(flags: FlagValues) -> None:
     add.string("model", "llama3-8b", "A GPU's kernels are chosen for this model's shapes.")
     add.string("mesh", None, "And for this mesh. By default, `tensor` spans all devices.")
     add.string("dtype", None, "And for this dtype. By default, the devices' own.")
+    add.string("cache_dtype", None, "And for this cache, such as int8.")
     add.bool("json", False, "Prints it as JSON.")
 
 
@@ -29,7 +30,8 @@ def main(flags: FlagValues) -> None:
     default_dtype = ops.default_dtype(mesh)
     dtype = ops.parse_dtype(flags.dtype) or default_dtype
     config = checkpoint.read_config(flags.model)
-    backend = ops.choose_backend(config, mesh, dtype, int4=True)
+    int8_cache = ops.is_int8_cache(flags.cache_dtype, dtype)
+    backend = ops.choose_backend(config, mesh, dtype, int4=True, int8_cache=int8_cache)
     facts: dict[str, Any] = {
         "versions": {"jaxllama": jaxllama.__version__, "python": platform.python_version()}
         | {package: metadata.version(package) for package in _PACKAGES},

@@ -1,6 +1,6 @@
 """What made a result: all that must stay the same for a run to be continued.
 
-The mesh, the batch, the cache and a draft model are left out. They change only the rounding.
+The mesh, the batch, the cache's size and a draft model are left out. They change only the rounding.
 """
 
 import dataclasses
@@ -48,6 +48,8 @@ def origin_of(prepared: "Prepared", options: Options | SuperposedOptions, rounde
         "adapter": prepared.adapter.digest() if prepared.adapter else None,
         "dtype": prepared.backend.dtype.name,
     }
+    if prepared.backend.int8_cache:
+        shared["cache_dtype"] = "int8"
     if isinstance(options, Options):
         return Origin(shared, PROMPT_OPTIONS)
     ngrams = None

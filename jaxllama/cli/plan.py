@@ -46,6 +46,7 @@ def define(flags: FlagValues) -> None:
     add.string("mesh", None, "Plans this mesh alone, such as stage=2,tensor=4.")
     add.string("dtype", "bfloat16", "bfloat16, float16 or float32.")
     add.string("quantize", None, "int8 or int4.")
+    add.string("cache_dtype", None, "int8 nearly halves a 16-bit cache. By default, --dtype.")
     add.integer("max_seq_len", None, "The longest row. By default, the context up to 8,192.")
     add.integer("max_batch_size", 1, "Rows of that length which the cache must hold at once.")
     add.bool("compile", False, "Adds XLA's figures for the best mesh of H100s. Needs jax[cuda12].")
@@ -90,6 +91,7 @@ def main(flags: FlagValues) -> None:
         "parameters": workload.config.n_params,
         "dtype": workload.dtype.name,
         "quantize": f"int{min(workload.bits.values())}" if workload.bits else None,
+        "cache_dtype": "int8" if workload.int8_cache else workload.dtype.name,
         "max_seq_len": workload.max_seq_len,
         "max_batch_size": workload.rows,
         "devices": needed if sizes else devices,
@@ -138,6 +140,7 @@ def _workload(flags: FlagValues) -> "Workload":
 
     dtype = ops.parse_dtype(flags.dtype)
     assert dtype is not None
+    int8_cache = ops.is_int8_cache(flags.cache_dtype, dtype)
     where = {"revision": flags.revision, "cache_dir": flags.cache_dir}
     config = checkpoint.read_config(flags.model, **where)
     bits = planned_bits(config, flags.quantize)
@@ -147,7 +150,7 @@ def _workload(flags: FlagValues) -> "Workload":
         bits = stored
     length = flags.max_seq_len or min(config.context_length, DEFAULT_CONTEXT)
     warn_past_context(length, config)
-    return Workload(config, bits, dtype, length, flags.max_batch_size)
+    return Workload(config, bits, dtype, length, flags.max_batch_size, int8_cache=int8_cache)
 
 
 def _stored_bits(source: str, config: "ModelConfig", where: dict[str, Any]) -> dict[str, int]:
@@ -187,7 +190,7 @@ def _describe(footprint: "Footprint", workload: "Workload", device: _Device) -> 
 def _compile(workload: "Workload", footprint: "Footprint") -> dict[str, Any]:
     from jaxllama.parallel import ahead
 
-    backend = ahead.absent_backend(workload.config, footprint.sizes, workload.dtype)
+    backend = ahead.absent_backend(workload, footprint.sizes)
     rows, found = ceil_div(workload.rows, footprint.sizes["data"]), {}
     sizes = backend.buckets.prefill
     shapes = {

@@ -14,6 +14,7 @@ from jaxllama.engine.limits import LARGEST, checked_sizes
 from jaxllama.errors import SettingError
 from jaxllama.interrupts import uninterrupted
 from jaxllama.parallel import hosts, launch
+from jaxllama.quick_import import without_collecting
 from jaxllama.sampling.options import PROMPT_OPTIONS, Options
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ def define_model_flags(flags: FlagValues) -> None:
     add.integer("max_seq_len", None, "The longest row. By default, the context up to 8,192.")
     add.integer("max_batch_size", None, "Rows decoded at once: 8 on a CPU and 32 on a GPU.")
     add.integer("cache_tokens", None, "The cache's size over all rows.")
+    add.string("cache_dtype", None, "int8 nearly halves a 16-bit cache. By default, --dtype.")
     add.bool("random_weights", False, "Makes up the weights. A preset then needs no files.")
     add.string("revision", None, "A hub model's branch, tag or commit.")
     add.string("cache_dir", None, "Where hub files are kept.")
@@ -77,11 +79,12 @@ def join_processes(flags: FlagValues) -> None:
 def prepare_model(flags: FlagValues, **defaults: Any) -> "Prepared":
     if not flags.model:
         raise SettingError("--model is required: a folder, a hub id, or a preset such as 7B.")
-    with uninterrupted():  # JAX's compiled modules abort if Ctrl-C stops their import
+    # JAX's compiled modules abort if Ctrl-C stops their import.
+    with uninterrupted(), without_collecting():
         from jaxllama.loading import prepare
 
     names = """mesh dtype quantize adapter draft max_seq_len max_batch_size cache_tokens
-        random_weights revision cache_dir"""
+        cache_dtype random_weights revision cache_dir"""
     values = {name: flags[name].value for name in names.split() if name in flags}
     given = {name: value for name, value in values.items() if value is not None}
     settings: dict[str, Any] = defaults | given

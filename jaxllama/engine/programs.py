@@ -12,9 +12,12 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import NamedSharding
 
+from jaxllama.engine.program_names import program_name
+from jaxllama.engine.stored_programs import stored_or_compiled
 from jaxllama.engine.traced import Traced
 from jaxllama.errors import ClosedError
 from jaxllama.model import Transformer, pool_specs, specs
+from jaxllama.model.block import Block
 from jaxllama.ops import LayerCache
 from jaxllama.parallel import hosts, sharding
 from jaxllama.progress import announce_compiling
@@ -39,7 +42,23 @@ class Computation(NamedTuple):
     # Launching costs some microseconds for each array that a program takes, read or not.
     head_only: bool = False
 
-    def lower(self, model: Transformer) -> jax.stages.Lowered:
+    def compile(self, model: Transformer) -> jax.stages.Compiled:
+        """Or loads what an earlier process has compiled."""
+
+        def name() -> str | None:
+            if (processor := model.backend.processor) is None:
+                return None
+            settings = processor, self.static, self.head_only
+            return program_name(self.function, (model, self.state, self.inputs), settings)
+
+        def lower(ending: str) -> jax.stages.Lowered:
+            if ending:  # JAX's trace of a block may be of code that has since been replaced
+                Block.run.clear_cache()  # type: ignore[attr-defined]
+            return self.lower(model, ending)
+
+        return stored_or_compiled(name, model.backend.mesh, lower)
+
+    def lower(self, model: Transformer, ending: str = "") -> jax.stages.Lowered:
         """As one `shard_map` over the whole mesh, which takes the model's leaves first."""
         model = model.head() if self.head_only else model
         leaves, tree = jax.tree.flatten(model)
@@ -60,7 +79,7 @@ class Computation(NamedTuple):
         def run(leaves: list[jax.Array], state: Any, inputs: tuple[Any, ...]) -> Any:
             return on_mesh(jax.tree.unflatten(tree, leaves), state, inputs)
 
-        run.__name__, whole = self.function.__name__, sharding.placed(mesh)
+        run.__name__, whole = self.function.__name__ + ending, sharding.placed(mesh)
         in_place = jax.tree.map(lambda spec: NamedSharding(mesh, spec), state_specs)
         return jax.jit(
             run,
@@ -170,7 +189,7 @@ class Programs:
             for part in jax.tree.leaves(computation.static):
                 if isinstance(part, Traced):
                     part.check_unchanged()
-            compiled = computation.lower(snapshot.model).compile()
+            compiled = computation.compile(snapshot.model)
             self.compile_s += time.perf_counter() - began
             with self._lock:
                 self.compiled[_key(snapshot, computation)] = compiled

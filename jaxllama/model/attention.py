@@ -29,7 +29,7 @@ class Attention(Module):
         q, k, v = (y.reshape(*x.shape[:2], -1, self.config.head_dim) for y in projected)
         if cache is None or rows is None:
             q, k = self.backend.rotate((q, k), *angles)
-            mixed = self.backend.attend(q, k, v)
+            mixed = self.backend.attend(q, *self.backend.as_cached(k, v))
         else:
             mixed, cache = self.backend.attend_paged((q[0], k[0], v[0]), cache, rows, angles=angles)
         return row_parallel(mixed.reshape(*x.shape[:2], -1), self.out), cache

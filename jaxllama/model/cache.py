@@ -14,6 +14,7 @@ from jaxllama.ops import Backend, LayerCache
 from jaxllama.parallel import sharding
 
 PAGE_SIZE = 16
+_SCALE_BYTES = 4
 Pool = list[LayerCache]
 
 
@@ -25,10 +26,13 @@ def pages_for(tokens: int) -> int:
     return ceil_div(tokens, PAGE_SIZE)
 
 
-def token_bytes(config: ModelConfig, sizes: Mapping[str, int], dtype: np.dtype) -> int:
+def token_bytes(
+    config: ModelConfig, sizes: Mapping[str, int], dtype: np.dtype, int8: bool = False
+) -> int:
     """What one cached token takes on each device of a mesh with these sizes."""
     layers, kv_heads = _local_shape(config, sizes)
-    return 2 * layers * kv_heads * config.head_dim * dtype.itemsize
+    head_bytes = config.head_dim + _SCALE_BYTES if int8 else config.head_dim * dtype.itemsize
+    return 2 * layers * kv_heads * head_bytes
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,6 +1,5 @@
 """The SwiGLU feed-forward layer."""
 
-import jax
 from jaxtyping import Array, Float
 
 from jaxllama.model.linear import Linear, column_parallel, row_parallel
@@ -17,4 +16,4 @@ class MLP(InStage):
     @on_mesh
     def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
         gate, up = column_parallel(x, self.gate, self.up)
-        return row_parallel(jax.nn.silu(gate) * up, self.down)
+        return row_parallel(self.backend.gated(gate, up), self.down)

@@ -1,11 +1,20 @@
 """All that differs by hardware, behind one protocol. No other package asks which one it has."""
 
 from jaxllama.ops.backend import Backend, Buckets, Rotation
-from jaxllama.ops.choose import absent_gpu_backend, choose_backend, default_dtype, parse_dtype
+from jaxllama.ops.choose import (
+    DTYPES,
+    absent_gpu_backend,
+    choose_backend,
+    default_dtype,
+    is_int8_cache,
+    parse_dtype,
+)
+from jaxllama.ops.cpu import int4_search
 from jaxllama.ops.memory import free_bytes
 from jaxllama.ops.ragged import LayerCache, Ragged
 
 __all__ = [
+    "DTYPES",
     "Backend",
     "Buckets",
     "LayerCache",
@@ -15,5 +24,7 @@ __all__ = [
     "choose_backend",
     "default_dtype",
     "free_bytes",
+    "int4_search",
+    "is_int8_cache",
     "parse_dtype",
 ]

@@ -41,6 +41,10 @@ class Backend(Protocol):
         """Of the weights, the cache and each product's input. All else is float32."""
 
     @property
+    def int8_cache(self) -> bool:
+        """Whether `new_cache` holds int8 in place of `dtype`."""
+
+    @property
     def replicas(self) -> int: ...
 
     @property
@@ -54,6 +58,10 @@ class Backend(Protocol):
     @property
     def samples_in_decode(self) -> bool:
         """Whether a step of decoding rows samples in the same program: on a GPU, one CUDA graph."""
+
+    @property
+    def processor(self) -> str | None:
+        """What XLA compiles for, in full. None leaves the keeping of programs to JAX's cache."""
 
     def steps_ahead(self, weight_bytes: int) -> int:
         """How many steps a lone row takes in one launch: several where they are short."""
@@ -81,6 +89,9 @@ class Backend(Protocol):
     def attend(self, q: Array, k: Array, v: Array) -> Float[Array, "batch seq heads dim"]:
         """Causal attention within whole rows. Unlike `attend_paged`, it can be differentiated."""
 
+    def as_cached(self, k: Array, v: Array) -> Sequence[Array]:
+        """Rounded as an int8 cache would hold them, if there is one. Gradients pass unchanged."""
+
     def new_cache(self, shape: tuple[int, ...], layers: int) -> list[LayerCache]: ...
 
     # Weights
@@ -107,6 +118,9 @@ class Backend(Protocol):
 
     def add_and_norm(self, x: Array, branch: Array, gain: Array, eps: float) -> tuple[Array, Array]:
         """`x + branch`, and its `rms_norm`, which may already be rounded to `dtype`."""
+
+    def gated(self, gate: Array, up: Array) -> Array:
+        """`silu(gate) * up`."""
 
     def rotate(
         self, arrays: Sequence[Float[Array, "batch seq _heads dim"]], cos: Array, sin: Array

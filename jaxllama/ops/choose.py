@@ -1,5 +1,8 @@
 """Picks the dtype and the back end for a mesh."""
 
+import contextlib
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -26,24 +29,29 @@ def _generation(mesh: Mesh) -> float | None:
     return float(capability) if capability.replace(".", "", 1).isdigit() else None
 
 
-def choose_backend(config: ModelConfig, mesh: Mesh, dtype: np.dtype, int4: bool = False) -> Backend:
+def choose_backend(
+    config: ModelConfig, mesh: Mesh, dtype: np.dtype, int4: bool = False, int8_cache: bool = False
+) -> Backend:
     """`int4` says whether any of the model's matrices is."""
+    settings: dict[str, Any] = {"mesh": mesh, "dtype": dtype, "int8_cache": int8_cache}
     if mesh.local_devices[0].platform == "cpu":
         if variant := cpu.choose_variant():
-            return CpuBackend(mesh=mesh, dtype=dtype, variant=variant)
-        return ReferenceBackend(mesh=mesh, dtype=dtype)
+            return CpuBackend(**settings, variant=variant)
+        return ReferenceBackend(**settings)
     from jaxllama.ops import gpu  # Pallas is slow to import
 
-    if (_generation(mesh) or 0) < _AMPERE:
-        return gpu.GpuBackend(mesh=mesh, dtype=dtype)
-    return gpu.tuned_backend(config, mesh, dtype, int4)
+    twin = gpu.GpuBackend(**settings)
+    return twin if (_generation(mesh) or 0) < _AMPERE else gpu.tuned_backend(config, twin, int4)
 
 
-def absent_gpu_backend(config: ModelConfig, mesh: Mesh, dtype: np.dtype) -> Backend:
+def absent_gpu_backend(
+    config: ModelConfig, mesh: Mesh, dtype: np.dtype, int8_cache: bool = False
+) -> Backend:
     """For recent GPUs that can be compiled for but not run on, so that no kernel can be tried."""
     from jaxllama.ops import gpu
 
-    return gpu.untried_backend(config, mesh, dtype)
+    twin = gpu.GpuBackend(mesh=mesh, dtype=dtype, int8_cache=int8_cache)
+    return gpu.untried_backend(config, twin)
 
 
 def parse_dtype(dtype: DTypeLike | None) -> np.dtype | None:
@@ -55,3 +63,14 @@ def parse_dtype(dtype: DTypeLike | None) -> np.dtype | None:
     except (TypeError, ValueError, SyntaxError):
         pass
     raise SettingError(f"dtype={dtype!r} is not supported. Use {', '.join(DTYPES)}.")
+
+
+def is_int8_cache(cache_dtype: DTypeLike | None, dtype: np.dtype) -> bool:
+    """The only other cache is one in the model's own `dtype`."""
+    with contextlib.suppress(TypeError, ValueError, SyntaxError):
+        if (parsed := jnp.dtype(dtype if cache_dtype is None else cache_dtype)) in (dtype, np.int8):
+            return parsed == np.int8
+    raise SettingError(
+        f"cache_dtype={cache_dtype!r} is not supported. Use int8, or leave it out for a cache in "
+        f"the model's {dtype.name}."
+    )

@@ -15,25 +15,47 @@ MOST_PAIRS = 2**19  # of a query and a key in a block, which bounds the memory f
 
 
 def write(cache: LayerCache, k: Array, v: Array, rows: Ragged, dtype: np.dtype) -> LayerCache:
-    k, v = k.astype(dtype), v.astype(dtype)
     # A mask hides a key's NaN, but a value's would survive its weight of 0.
-    finite = jnp.isfinite(v).all(-1, keepdims=True)
+    finite = jnp.isfinite(v.astype(dtype)).all(-1, keepdims=True)
     k, v = jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0)
     slots = rows.slots(len(k), *cache.keys.shape[:2])
 
     def store(pool: Array, new: Array) -> Array:
         return pool.at[slots].set(jax.lax.bitcast_convert_type(new, pool.dtype), mode="drop")
 
-    return LayerCache(store(cache.keys, k), store(cache.values, v))
+    new = LayerCache(k.astype(dtype), v.astype(dtype)) if cache.scales is None else to_int8(k, v)
+    return jax.tree.map(store, cache, new)
+
+
+def to_int8(k: Array, v: Array) -> LayerCache:
+    """Scales each head by its largest feature. A head that is not finite gets a scale of NaN."""
+    codes, scales = [], []
+    for x in (k, v):
+        scale = jnp.abs(x).max(-1, keepdims=True) / 127
+        codes.append(jnp.rint(x / jnp.where(scale > 0, scale, 1)).astype(jnp.int8))
+        scales.append(jnp.where(jnp.isfinite(x).all(-1, keepdims=True), scale, jnp.nan))
+    return LayerCache(codes[0], codes[1], jnp.concat(scales, axis=-1))
+
+
+def from_int8(cache: LayerCache) -> list[Array]:
+    assert cache.scales is not None
+    return [cache.keys * cache.scales[..., :1], cache.values * cache.scales[..., 1:]]
 
 
 def read(
-    pool: Array, table: Int[Array, "rows pages ..."], wanted: Array, dtype: np.dtype
-) -> Float[Array, "rows tokens kv_heads dim"]:
-    """Each row's pages, joined, with zeros for the tokens that are not `wanted`."""
-    places = table if table.ndim == 2 else divmod(table, pool.shape[1])
-    tokens = pool.at[places].get(mode="clip").reshape(len(table), -1, *pool.shape[2:])
-    return jax.lax.bitcast_convert_type(jnp.where(wanted[..., None, None], tokens, 0), dtype)
+    cache: LayerCache, table: Int[Array, "rows pages ..."], wanted: Array, dtype: np.dtype
+) -> list[Float[Array, "rows tokens kv_heads dim"]]:
+    """Each row's keys and its values, with zeros for the tokens that are not `wanted`."""
+    places = table if table.ndim == 2 else divmod(table, cache.keys.shape[1])
+
+    def joined(pool: Array) -> Array:
+        tokens = pool.at[places].get(mode="clip").reshape(len(table), -1, *pool.shape[2:])
+        return jnp.where(wanted[..., None, None], tokens, 0)
+
+    stored = jax.tree.map(joined, cache)
+    if stored.scales is None:
+        return [jax.lax.bitcast_convert_type(x, dtype) for x in stored[:2]]
+    return [x.astype(dtype) for x in from_int8(stored)]
 
 
 def attend(
@@ -98,7 +120,7 @@ def attend_tiles(
         pages = jax.lax.dynamic_slice_in_dim(table, i * block_pages, block_pages, axis=1)
         position = i * block_size + jnp.arange(block_size)
         wanted = (position >= first[:, :1]) & (position < ends[:, None])
-        keys, values = (read(pool, pages, wanted, dtype) for pool in cache)
+        keys, values = read(cache, pages, wanted, dtype)
         visible = (position >= first[..., None]) & (position <= last[..., None])
         scores = product("bqhgd,bkhd->bqhgk", grouped, keys) * dim**-0.5
         scores = jnp.where(visible[:, :, None, None], scores, HIDDEN)

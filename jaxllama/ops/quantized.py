@@ -50,13 +50,18 @@ def pack(codes: Any, scales: Any, zeros: Any, columns: Any, tiled: bool) -> Quan
     """From NumPy or JAX arrays with a code for each weight, in whole groups."""
     xp, rows = np if isinstance(codes, np.ndarray) else jnp, len(codes)
     halves = codes.reshape(rows, -1, 2, GROUP // 2)
-    if zeros is not None:
+    if zeros is not None and xp is np:  # which shifts whole words several times faster than bytes
+        halves = np.ascontiguousarray(halves).view(np.uint64)
+        joined = [halves[:, :, 0, i] | halves[:, :, 1, i] << 4 for i in range(halves.shape[-1])]
+        codes = np.stack(joined, axis=-1).view(codes.dtype)
+    elif zeros is not None:
         codes = halves[:, :, 0] | halves[:, :, 1] << 4
     else:
         codes = (halves.swapaxes(2, 3) if tiled else halves).reshape(rows, -1, GROUP)
 
     def tile(x: Any) -> Any:
-        x = xp.pad(x, [(0, -rows % PANEL)] + [(0, 0)] * (x.ndim - 1))
+        if rows % PANEL:
+            x = xp.pad(x, [(0, -rows % PANEL)] + [(0, 0)] * (x.ndim - 1))
         return xp.moveaxis(x.reshape(-1, PANEL, *x.shape[1:]), 1, min(x.ndim, 3))
 
     if tiled:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 
 class LayerCache(NamedTuple):
@@ -11,6 +11,8 @@ class LayerCache(NamedTuple):
 
     keys: Shaped[Array, "pages slots kv_heads dim"]
     values: Shaped[Array, "pages slots kv_heads dim"]
+    # Only beside int8 keys and values: what each key's codes, and each value's, are multiplied by.
+    scales: Float[Array, "pages slots kv_heads 2"] | None = None
 
 
 class Ragged(NamedTuple):

@@ -29,6 +29,7 @@ _GRADIENT_BLOCK = 512  # queries
 class ReferenceBackend:
     mesh: Mesh
     dtype: np.dtype
+    int8_cache: bool = False
 
     buckets = Buckets(decode=(1, 8), prefill=(32, 64, 256), mixed_budget=168)
     extra_token_cost = 0.2
@@ -42,9 +43,13 @@ class ReferenceBackend:
         return self.mesh.shape["data"]
 
     @property
-    def cache_dtype(self) -> np.dtype:
+    def float_cache_dtype(self) -> np.dtype:
         # To write one token to a 16-bit float array, XLA's CPU back end converts all of it.
         return np.dtype(np.uint16) if self.dtype.itemsize == 2 else self.dtype
+
+    @property
+    def processor(self) -> str | None:
+        return None
 
     def steps_ahead(self, weight_bytes: int) -> int:
         return 4 if weight_bytes <= 400e6 else 1
@@ -95,7 +100,7 @@ class ReferenceBackend:
         batch, width = k.shape[:2]
         page_size = min(width, 64)
         pages = batch * ceil_div(width, page_size)
-        pool = jnp.zeros((pages, page_size, *k.shape[2:]), self.cache_dtype)
+        pool = jnp.zeros((pages, page_size, *k.shape[2:]), self.float_cache_dtype)
         table = jnp.arange(pages).reshape(batch, -1)
         rows = Ragged.rectangle(table, jnp.zeros(batch, jnp.int32), jnp.full(batch, width), width)
         return LayerCache(pool, pool), rows
@@ -120,10 +125,22 @@ class ReferenceBackend:
         mixed = jax.lax.map(jax.checkpoint(attend_block), (blocks, positions))
         return jax.lax.collapse(mixed.swapaxes(0, 1), 1, 3)[:, :width]
 
+    def as_cached(self, k: Array, v: Array) -> Sequence[Array]:
+        if not self.int8_cache:
+            return k, v
+        rounded = paged.from_int8(paged.to_int8(k, v))
+        return [x + jax.lax.stop_gradient(y - x) for x, y in zip((k, v), rounded, strict=True)]
+
     def new_cache(self, shape: tuple[int, ...], layers: int) -> list[LayerCache]:
-        return [
-            LayerCache(*(jnp.zeros(shape, self.cache_dtype) for _ in "kv")) for _ in range(layers)
-        ]
+        return jax.tree.map(jnp.zeros_like, [self._layer_cache(shape)] * layers)
+
+    def _layer_cache(self, shape: tuple[int, ...]) -> LayerCache:
+        """With a shape and a dtype in the place of each array."""
+        like: Any = jax.ShapeDtypeStruct
+        if not self.int8_cache:
+            return LayerCache(*[like(shape, self.float_cache_dtype)] * 2)
+        codes = like(shape, jnp.int8)
+        return LayerCache(codes, codes, like((*shape[:-1], 2), jnp.float32))
 
     def matmul(self, x: Array, weights: Sequence[Weight]) -> list[Array]:
         x = x.astype(jnp.float32)
@@ -156,6 +173,9 @@ class ReferenceBackend:
     def add_and_norm(self, x: Array, branch: Array, gain: Array, eps: float) -> tuple[Array, Array]:
         total = x + branch
         return total, self.rms_norm(total, gain, eps)
+
+    def gated(self, gate: Array, up: Array) -> Array:
+        return jax.nn.silu(gate) * up
 
     def rotate(self, arrays: Sequence[Array], cos: Array, sin: Array) -> list[Array]:
         halves = (jnp.split(x, 2, axis=-1) for x in arrays)

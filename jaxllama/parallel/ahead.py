@@ -20,7 +20,6 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 from jaxllama.arithmetic import ceil_div
-from jaxllama.config import ModelConfig
 from jaxllama.engine.runner import Recipe, Runner
 from jaxllama.engine.shapes import Limits, Shapes
 from jaxllama.errors import SettingError
@@ -50,13 +49,11 @@ class CompiledStep:
     text: str = dataclasses.field(repr=False)
 
 
-def absent_backend(
-    config: ModelConfig, sizes: Mapping[str, int], dtype: np.dtype, card: str = "h100"
-) -> Backend:
+def absent_backend(workload: Workload, sizes: Mapping[str, int], card: str = "h100") -> Backend:
     """A mesh of H100s or A100s that XLA can compile for, though not run on."""
     devices = np.reshape(_cards(card, math.prod(sizes.values())), tuple(sizes.values()))
     mesh = make_mesh(Mesh(devices, tuple(sizes)))
-    return absent_gpu_backend(config, mesh, dtype)
+    return absent_gpu_backend(workload.config, mesh, workload.dtype, workload.int8_cache)
 
 
 @functools.cache

@@ -34,7 +34,7 @@ def use_compilation_cache() -> None:
             )
         jax.config.update("jax_compilation_cache_dir", None)
         compilation_cache.reset_cache()
-    elif given is None and _is_writable(Path(folder)):
+    elif "://" not in folder and _is_writable(Path(folder)) and given is None:
         jax.config.update("jax_compilation_cache_dir", folder)
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

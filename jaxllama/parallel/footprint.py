@@ -61,6 +61,7 @@ class Workload:
     max_seq_len: int
     rows: int = 1
     guesser: Guesser | None = None
+    int8_cache: bool = False
 
     @property
     def row_tokens(self) -> int:
@@ -92,7 +93,7 @@ class Workload:
         return Footprint(
             sizes=dict(sizes),
             weight_bytes=sum(weights.values()),
-            token_bytes=token_bytes(config, sizes, self.dtype),
+            token_bytes=token_bytes(config, sizes, self.dtype, self.int8_cache),
             cache_tokens=rows * self.row_tokens,
             working_bytes=self._working_bytes(widths, rows),
             read_bytes=sum(weights.values()) - looked_up + (sizes["stage"] - 1) * blocks,

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -10,7 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
-from jaxllama.arithmetic import round_up
+from jaxllama.arithmetic import ceil_div, round_up
 from jaxllama.checkpoint.base import Checkpoint, LazyTensor
 from jaxllama.checkpoint.lazy import whole
 from jaxllama.errors import CheckpointError
@@ -21,25 +23,33 @@ from jaxllama.parallel import sharding
 from jaxllama.parallel.regroup import Regrouping
 from jaxllama.parallel.sharding import Parameter
 
-_READ_BYTES = 32 << 20  # bounds the copies that a reader makes to merge or reorder a block
+_THREADS = min(os.cpu_count() or 1, 4)
+_SMALLEST_SHARE = 256 << 10  # bytes
+# Bounds the copies that a reader makes to merge or reorder a block.
+_READ_BYTES = (32 << 20) // _THREADS
 
 
 def place(checkpoint: Checkpoint, backend: Backend) -> dict[str, Any]:
     """Every parameter of the model, padded, cast and sharded."""
     arena, placed = backend.new_arena(), {}
-    for name, parameter in sharding.parameters(checkpoint.config, backend.mesh).items():
-        tensors: list[Any] = [checkpoint.tensors[n] if n else None for n in parameter.stored]
-        kinds = {getattr(tensor, "bits", None) for tensor in tensors if tensor is not None}
-        if len(kinds) > 1:
-            names = " and ".join(filter(None, parameter.stored))
-            raise CheckpointError(
-                f"{names} are quantised differently, so stages cannot share a program. "
-                "Use a mesh without 'stage'."
-            )
-        shards = _Shards(parameter, tensors, backend, arena)
-        read = shards.checked_floats if kinds == {None} else shards.codes
-        placed[name] = _assemble(parameter, backend.mesh, read)
+    with ThreadPoolExecutor(_THREADS) as threads:
+        for name, parameter in sharding.parameters(checkpoint.config, backend.mesh).items():
+            tensors: list[Any] = [checkpoint.tensors[n] if n else None for n in parameter.stored]
+            shards = _Shards(parameter, tensors, backend, arena, threads)
+            read = shards.codes if _is_quantized(parameter, tensors) else shards.checked_floats
+            placed[name] = _assemble(parameter, backend.mesh, read)
     return placed
+
+
+def _is_quantized(parameter: Parameter, tensors: list[Any]) -> bool:
+    kinds = {getattr(tensor, "bits", None) for tensor in tensors if tensor is not None}
+    if len(kinds) > 1:
+        names = " and ".join(filter(None, parameter.stored))
+        raise CheckpointError(
+            f"{names} are quantised differently, so stages cannot share a program. "
+            "Use a mesh without 'stage'."
+        )
+    return kinds != {None}
 
 
 def place_arrays(
@@ -109,18 +119,33 @@ class _Shards:
     tensors: list[Any]  # for each stage; None in a short stage's last block
     backend: Backend
     arena: Arena
+    threads: Executor
 
     def checked_floats(self, stage: int, shard: int) -> np.ndarray:
         parameter, dtype = self.parameter, dtype_of(self.parameter, self.backend)
         out = self.arena.zeros(parameter.local_shape, dtype)
         if (tensor := self.tensors[stage]) is not None:
-            _copy(out, tensor, parameter.part(shard))
+            self._copy_in_parallel(out, tensor, parameter.part(shard))
             if dtype == np.float16 and tensor.dtype != dtype and np.isinf(out).any():
                 raise CheckpointError(
                     f"{parameter.stored[stage]} has values too large for float16. "
                     "Use bfloat16 or float32."
                 )
         return out
+
+    def _copy_in_parallel(
+        self, out: np.ndarray, tensor: LazyTensor, part: tuple[slice, ...]
+    ) -> None:
+        """Most of a load is the system clearing new pages, which threads can share."""
+        rows, *others = part
+        step = max(ceil_div(len(out), _THREADS), ceil_div(_SMALLEST_SHARE, out[:1].nbytes))
+
+        def copy(begin: int) -> None:
+            own = slice(begin, min(begin + step, rows.stop))
+            _copy(out[begin - rows.start :], tensor, (own, *others))
+
+        begins = range(rows.start, rows.stop, step)
+        list((self.threads.map if len(begins) > 1 else map)(copy, begins))
 
     def codes(self, stage: int, shard: int) -> Quantized:
         if self._regrouping is None:

@@ -118,6 +118,8 @@ def _remedies(workload: Workload, footprint: Footprint, hardware: Hardware) -> I
     lighter = {f"quantize={name}": _quantized(workload, name) for name in ("int8", "int4")}
     if workload.guesser:
         lighter["draft=lookup"] = dataclasses.replace(workload, guesser=None)
+    if not workload.int8_cache:
+        lighter["cache_dtype=int8"] = dataclasses.replace(workload, int8_cache=True)
     if workload.dtype.itemsize > 2:
         half = dataclasses.replace(workload, dtype=jnp.dtype("bfloat16"))
         lighter = {"dtype=bfloat16": half} | lighter

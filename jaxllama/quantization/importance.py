@@ -50,8 +50,8 @@ def _squared_gains(checkpoint: Checkpoint, prefix: str) -> np.ndarray:
 
 def _squares(checkpoint: Checkpoint, module: str) -> Iterator[np.ndarray]:
     matrix = checkpoint.floats(f"{module}.weight")
-    for index in row_blocks(matrix, 2**18):
-        squares = matrix[index].astype(np.float64) ** 2
+    for index in row_blocks(matrix, 2**16):
+        squares = np.square(matrix[index].astype(np.float32), dtype=np.float64)
         if not np.isfinite(squares.max()):
             raise not_finite(f"{module}.weight")
         yield squares

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllama import ops
 from jaxllama.ops.quantized import GROUP, ZERO_STEPS
 
 # Weights at a time: one shape to compile, and small enough to stay in cache. With a power of two,
@@ -41,13 +42,28 @@ def to_int4(rows: np.ndarray, importance: np.ndarray) -> list[np.ndarray]:
 
     A group with NaN, or with values too large for float16 to scale, gets no finite scale.
     """
-    height, width = rows.shape
+    width = rows.shape[1]
     if missing := -width % GROUP:
         rows, importance = np.pad(rows, [(0, 0), (0, missing)]), np.pad(importance, (0, missing))
-    groups, step = rows.reshape(-1, GROUP), _CHUNK // GROUP
-    by_group = importance.reshape(-1, GROUP).T
-    per_row = by_group.shape[1]
-    weights = np.tile(by_group / by_group.sum(0), step // per_row + 2)
+    by_group = importance.reshape(-1, GROUP)
+    weights = (by_group / by_group.sum(1, keepdims=True)).astype(np.float32)
+    kernel = ops.int4_search()
+    codes, *rest = _by_kernel(rows, weights, kernel) if kernel else _by_twin(rows, weights)
+    return [codes[:, :width], *rest]
+
+
+def _by_kernel(rows: np.ndarray, weights: np.ndarray, kernel: Callable) -> list[np.ndarray]:
+    dtype = rows.dtype if rows.dtype.name in ops.DTYPES else np.float32
+    groups = len(rows), len(weights)
+    found = [np.empty(rows.shape, "u1"), np.empty(groups, np.float16), np.empty(groups, "u1")]
+    ranges = np.concatenate([_UNDER, _OVER])
+    kernel(np.ascontiguousarray(rows, dtype), weights, ranges, *found)
+    return found
+
+
+def _by_twin(rows: np.ndarray, by_group: np.ndarray) -> list[np.ndarray]:
+    groups, step, per_row = rows.reshape(-1, GROUP), _CHUNK // GROUP, len(by_group)
+    weights = np.tile(by_group.T, step // per_row + 2)
 
     def rounded(start: int) -> tuple[np.ndarray, ...]:
         # With groups along the last axis, a vector instruction serves many of them.
@@ -56,8 +72,7 @@ def to_int4(rows: np.ndarray, importance: np.ndarray) -> list[np.ndarray]:
         return _search(x, weights[:, start % per_row :][:, :step].copy())
 
     found = _joined(rounded, range(0, len(groups), step))
-    codes, scales, zeros = (part[: len(groups)].reshape(height, -1) for part in found)
-    return [codes[:, :width], scales, zeros]
+    return [part[: len(groups)].reshape(len(rows), -1) for part in found]
 
 
 def _joined(rounded: Callable[[int], tuple[np.ndarray, ...]], starts: range) -> list[np.ndarray]:

@@ -75,6 +75,8 @@ def test_a_stored_file_resumes_and_each_line_stays_a_result(run, version):
         ("", "--quantize=int8", "quantize"),
         ("--quantize=int8", "--quantize=int4", "quantize"),
         ("", "--dtype=bfloat16", "dtype"),
+        ("", "--cache_dtype=int8", "cache_dtype"),
+        ("--cache_dtype=int8", "", "cache_dtype"),
         ("", "--temperature=0.5", "temperature"),
         ("", "--stop=.", "stop"),
         ("", "--top_logprobs=2", "top_logprobs"),

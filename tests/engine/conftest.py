@@ -2,6 +2,7 @@ import jax
 import pytest
 
 from jaxllama.engine.runner import Runner
+from jaxllama.engine.stored_programs import LOADED_EVENT
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def compiles():
     events = []
 
     def note(event, *_, **__):
-        if event == "/jax/core/compile/backend_compile_duration":
+        if event in ("/jax/core/compile/backend_compile_duration", LOADED_EVENT):
             events.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(note)

@@ -77,10 +77,10 @@ def test_a_stream_goes_on_while_another_call_compiles(monkeypatch):
     stream = llm.stream([1, 5], **LONG)
     next(stream)
 
-    def slowly(self, model):
+    def slowly(self, *arguments):
         compiling.set()
         assert streamed.wait(60)
-        return lower(self, model)
+        return lower(self, *arguments)
 
     monkeypatch.setattr(Computation, "lower", slowly)
     with ThreadPoolExecutor(1) as thread:

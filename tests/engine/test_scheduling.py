@@ -84,7 +84,7 @@ def test_rows_of_a_ragged_batch_equal_their_runs_alone(
             patch.setattr(
                 ops,
                 "choose_backend",
-                lambda _, mesh, dtype, int4: GpuBackend(mesh=mesh, dtype=dtype),
+                lambda _, mesh, dtype, *__: GpuBackend(mesh=mesh, dtype=dtype),
             )
         llm = load(mesh=f"tensor={devices}", cache_tokens=cache_tokens, max_batch_size=3)
 

@@ -23,6 +23,10 @@ void RunMatmuls(const Variant& variant, Type type, int64_t tokens, int64_t rows,
   MultiplyTransposed(variant, out.data(), tokens, type, weights.data(), rows, depth, normed.data());
   RmsNorm(x.data(), gain.data(), tokens, depth, 1, normed.data());
 
+  std::vector<float> total(x.size());
+  AddAndNorm(x.data(), x.data(), gain.data(), tokens, depth, 1, total.data(), normed.data());
+  variant.gating(x.data(), x.data(), x.size(), normed.data());
+
   rows = RoundUp(rows, 16), depth = RoundUp(depth, 32);
   for (int bits : {4, 8}) {
     std::vector<float> x(tokens * depth, 1), out(tokens * rows);
@@ -30,23 +34,34 @@ void RunMatmuls(const Variant& variant, Type type, int64_t tokens, int64_t rows,
     std::vector<F16> scales(zeros.size());
     std::vector<float> gains(rows);
     const Matrix matrix{codes.data(), out.data(), rows, scales.data(), zeros.data(), gains.data()};
-    variant.quantized_matmul({x.data(), tokens, depth, type, {matrix}}, bits);
+    variant.quantized_matmul({x.data(), tokens, depth, type, {matrix}, type == Type::kF16}, bits);
   }
 }
 
+void RunSearch(const Variant& variant, Type type, int64_t rows, int64_t depth) {
+  std::vector<uint8_t> values(rows * depth * Bytes(type));
+  std::vector<float> weights(depth, 1.f / 32), ranges(3);
+  std::vector<int8_t> codes(rows * depth), zeros(codes.size() / 32);
+  std::vector<F16> scales(zeros.size());
+  variant.int4_search({values.data(), type, rows, depth, weights.data(), ranges.data(),
+                       ranges.data(), 3, codes.data(), scales.data(), zeros.data()});
+}
+
 void RunAttention(const Variant& variant, Type type, int32_t width, int64_t heads, int64_t kv_heads,
-                  int64_t dim, int32_t held, int64_t window) {
+                  int64_t dim, int32_t held, int64_t window, bool int8) {
   const int64_t batch = 2, pages = CeilDiv(held + width, 16);
   std::vector<float> q(batch * width * heads * dim, 1), out(q.size());
   std::vector<float> fresh(batch * width * kv_heads * dim, 1);
-  std::vector<uint8_t> keys(batch * pages * 16 * kv_heads * dim * Bytes(type)), values(keys.size());
+  std::vector<float> scales(2 * batch * pages * 16 * kv_heads);
+  std::vector<uint8_t> keys(scales.size() / 2 * dim * (int8 ? 1 : Bytes(type))), values(keys.size());
   std::vector<int32_t> table(batch * pages), offset = {0, width}, size = {width / 2, width};
   const std::vector<int32_t> start = {0, held};
   const bool decoding[] = {false, width <= 3};
   std::iota(table.begin(), table.end(), 0);
   std::vector<float> angles(width * dim / 2);
   Rotate(q.data(), angles.data(), angles.data(), batch * width, width, heads, dim / 2, out.data());
-  variant.attention({q.data(), fresh.data(), fresh.data(), keys.data(), values.data(), table.data(),
+  variant.attention({q.data(), fresh.data(), fresh.data(), keys.data(), values.data(),
+                     int8 ? scales.data() : nullptr, table.data(),
                      offset.data(), size.data(), start.data(), decoding, out.data(), batch * width,
                      batch, heads, kv_heads, dim, 16, pages, window, type});
 }
@@ -68,11 +83,15 @@ int main(int argc, char**) {
         }
       }
       RunMatmuls(*entry.variant, type, 9, 2051, 7);
+      for (int64_t rows : {1, 19}) RunSearch(*entry.variant, type, rows, 96);
       for (int32_t width : {1, 3, 9, 50}) {
         for (int32_t held : {0, 15, 78}) {
           for (int64_t dim : {2, 22, 70}) {
             for (int64_t window : {0, 5}) {
-              RunAttention(*entry.variant, type, width, 10, 2, dim, held, window);
+              RunAttention(*entry.variant, type, width, 10, 2, dim, held, window, false);
+              if (type == Type::kF32) {
+                RunAttention(*entry.variant, type, width, 10, 2, dim, held, window, true);
+              }
             }
           }
         }

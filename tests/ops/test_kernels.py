@@ -1,5 +1,6 @@
 """Every CPU variant, and the plain twins, against NumPy in float64 on odd shapes."""
 
+import dataclasses
 import functools
 import shutil
 import sys
@@ -47,6 +48,7 @@ def test_the_kernels_were_built():
 
 def test_missing_kernels_are_announced_once(monkeypatch):
     monkeypatch.setitem(sys.modules, "jaxllama.ops.cpu._kernels", None)
+    monkeypatch.setattr(library, "_module", library._module.__wrapped__)
     monkeypatch.setattr(library, "variants", functools.cache(cpu.variants.__wrapped__))
     with pytest.warns(UserWarning, match="slower") as warnings:
         assert [cpu.choose_variant(), cpu.choose_variant()] == [None, None]
@@ -117,31 +119,59 @@ def random_quantized(rng, bits, rows, depth, tiled):
     return quantized.pack(codes, scales, zeros, None, tiled), dense[:, :depth]
 
 
-def rounded_in_groups(x, most):
+def rounded_in_groups(x, most, in_pairs):
     groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
-    step = np.abs(groups).max(-1, keepdims=True) / np.float32(most) + np.float32(1e-30)
+    sizes = np.abs(groups[..., :16]) + np.abs(groups[..., 16:]) if in_pairs else np.abs(groups)
+    step = sizes.max(-1, keepdims=True) / np.float32(most) + np.float32(1e-30)
     return (np.round(groups / step) * step).reshape(len(x), -1)[:, : x.shape[1]]
 
 
 @variants
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-@pytest.mark.parametrize("bits", [8, 4])
-def test_quantized_matmul(variant, dtype, bits):
+@pytest.mark.parametrize(("bits", "has_gains"), [(8, False), (8, True), (4, False)])
+def test_quantized_matmul(variant, dtype, bits, has_gains):
     rng, backend = np.random.default_rng(0), backend_for(variant, dtype)
     shapes = [(1, 1, 1), (1, 130, 70), (5, 17, 32), (10, 48, 257), (33, 67, 96)]
     xs = [inputs(rng, tokens, depth) for tokens, _, depth in shapes]
     pairs = [random_quantized(rng, bits, *shape[1:], bool(variant)) for shape in shapes]
+    weights = [
+        dataclasses.replace(packed, gains=np.ones_like(x[:1]) if has_gains else None)
+        for x, (packed, _) in zip(xs, pairs, strict=True)
+    ]
     got = jax.jit(lambda *all: [backend.matmul(x, [w, w]) for x, w in zip(*all, strict=True)])(
-        xs, [packed for packed, _ in pairs]
+        xs, weights
     )
     for x, (_, dense), (first, second) in zip(xs, pairs, got, strict=True):
         if dtype == "bfloat16" and variant is None:
             x, dense = rounded(x, dtype), rounded(dense, dtype) if bits == 4 else dense
         elif dtype == "bfloat16" and variant != "portable":
-            x = rounded_in_groups(x, 127 if bits == 4 else 32767)
+            in_pairs = bits == 8 and not has_gains and variant in ("avx2", "avx512")
+            x = rounded_in_groups(x, 32767 if has_gains else 127, in_pairs)
         # An int16 input at a tie may round either way, which moves a sum by up to 1e-4.
         np.testing.assert_allclose(first, x.astype(np.float64) @ dense.T, atol=3e-4)
         np.testing.assert_array_equal(first, second)
+
+
+@pytest.mark.parametrize("variant", cpu.variants())
+@pytest.mark.parametrize(("bits", "code"), [(8, 127), (8, -128), (4, 15)])
+def test_the_largest_products_do_not_overflow(variant, bits, code):
+    codes = np.full((16, 32), code, np.int8 if bits == 8 else np.uint8)
+    scales = np.ones((16, 1), np.float32 if bits == 8 else np.float16)
+    weight = quantized.pack(codes, scales, None if bits == 8 else codes[:, :1] * 0, None, True)
+    # Whole numbers that no variant rounds. Without VNNI, two inputs share int8's range.
+    low = 127 if bits == 4 or variant not in ("avx2", "avx512") else 63
+    x = np.repeat([[low, 127 if low == 127 else 64]], 16, axis=1).astype(np.float32)
+    (got,) = backend_for(variant, "bfloat16").matmul(np.concatenate([x, -x]), [weight])
+    np.testing.assert_array_equal(got, code * x.sum() * np.array([[1] * 16, [-1] * 16]))
+
+
+@pytest.mark.parametrize("variant", cpu.variants())
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_quantized_product_is_the_same_in_any_company(variant, bits):
+    rng, backend = np.random.default_rng(0), backend_for(variant, "bfloat16")
+    weight, x = random_quantized(rng, bits, 48, 96, tiled=True)[0], inputs(rng, 15, 96)
+    (together,) = backend.matmul(x, [weight])
+    np.testing.assert_array_equal(together, [backend.matmul(row, [weight])[0] for row in x])
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -213,7 +243,7 @@ def test_attention_over_scattered_pages(variant, dtype, sizes, heads, kv_heads, 
         for row, length in enumerate(lengths):
             at = np.arange(max(0, start[row] + 1 - window) if window else 0, length)
             pools[:, table[row, at // 16], at % 16] = k[row, at], v[row, at]
-        return pools.view(backend.cache_dtype)
+        return pools.view(backend.float_cache_dtype)
 
     new = np.full((2, n_tokens, kv_heads, dim), np.nan, np.float32)
     for row, (at, first, n) in enumerate(zip(offset, start, size, strict=True)):
@@ -223,7 +253,7 @@ def test_attention_over_scattered_pages(variant, dtype, sizes, heads, kv_heads, 
         (q, *new), LayerCache(*filled(start)), rows, window
     )
 
-    np.testing.assert_array_equal(np.stack(cache), filled(start + size))
+    np.testing.assert_array_equal(np.stack(cache[:2]), filled(start + size))
     expected = np.zeros(q.shape)
     for row, (at, first, n) in enumerate(zip(offset, start, size, strict=True)):
         keys, values = (rounded(x[row, : first + n], dtype) for x in (k, v))
@@ -256,7 +286,7 @@ def test_attention_over_scattered_slots(variant):
 def test_a_nan_reaches_only_the_queries_that_see_it(variant, decoding, spoilt, value):
     backend, qkv = backend_for(variant, "float16"), np.ones((3, 8, 2, 6), np.float32)
     qkv[spoilt, 3, :, 5] = value  # which float16 cannot hold
-    pool = jnp.zeros((2, 16, 2, 6), backend.cache_dtype)
+    pool = jnp.zeros((2, 16, 2, 6), backend.float_cache_dtype)
     fields = ([0, 6], [6, 2], [0, 0], [[0], [1]], [decoding] * 2)
     rows = Ragged(*map(np.array, fields))
     out, _ = jax.jit(backend.attend_paged)([*qkv], LayerCache(pool, pool), rows)
@@ -361,6 +391,25 @@ def test_the_steps_between_products(variant, shape):
         assert_close(whole, np.concatenate([z.real, z.imag], -1), 1e-5)
         np.testing.assert_array_equal(first, whole[:, :, :1])
     assert_close(added, [y + scale * wide @ a.T @ b.T for scale in (0.5, 2)])
+
+
+@variants
+@pytest.mark.parametrize("shape", [(1, 1), (3, 37), (70, 300)])
+def test_the_fused_steps(variant, shape):
+    rng, backend = np.random.default_rng(0), backend_for(variant, "bfloat16")
+    x, y = rng.standard_normal((2, *shape), np.float32)
+    gate = x * np.float32(10) ** rng.integers(-2, 3, shape).astype(np.float32)
+
+    @jax.jit
+    @jax.shard_map(mesh=backend.mesh, in_specs=(), out_specs=jax.P(), check_vma=False)
+    def run():
+        return *backend.add_and_norm(x, y, y[0], 0.1), backend.gated(gate, y)
+
+    total, normed, gated = run()
+    wide, gate = x.astype(np.float64) + y, gate.astype(np.float64)
+    np.testing.assert_array_equal(total, x + y)
+    assert_close(normed, wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 0.1) * y[0], 1e-5)
+    np.testing.assert_allclose(gated, gate / (1 + np.exp(-gate)) * y, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("variant", cpu.variants())

@@ -16,7 +16,7 @@ from support import REFERENCE, assert_close, load, log_softmax, random_ids
 
 from jaxllama import ops
 from jaxllama.ops import quantized
-from jaxllama.ops.gpu import GpuBackend, cudnn, untried_backend
+from jaxllama.ops.gpu import GpuBackend, cudnn
 from jaxllama.parallel.mesh import make_mesh
 
 
@@ -27,8 +27,8 @@ def devices(request, monkeypatch):
             pytest.skip("JAX sees no GPU")
         return jax.devices()
 
-    def choose(config, mesh, dtype, int4):
-        return untried_backend(config, mesh, dtype)
+    def choose(config, mesh, dtype, int4, int8_cache):
+        return ops.absent_gpu_backend(config, mesh, dtype, int8_cache)
 
     def attention(q, k, v, **options):
         wide = (x.astype(jnp.float32) for x in (q, k, v))

@@ -133,7 +133,9 @@ def test_a_kernel_that_is_wrong_with_one_size_of_tile_is_trusted_with_none(monke
 
 def test_the_variable_turns_them_off(monkeypatch, records):
     config = dataclasses.replace(PRESETS["llama3-8b"], n_layers=1)
-    backend = functools.partial(gpu.tuned_backend, config, mesh(), BFLOAT16, int4=True)
+    backend = functools.partial(
+        gpu.tuned_backend, config, GpuBackend(mesh=mesh(), dtype=BFLOAT16), int4=True
+    )
     monkeypatch.setenv("JAXLLAMA_GPU_KERNELS", "none")
     assert backend().describe()["kernels"] == "XLA alone"
     assert not records.exists()

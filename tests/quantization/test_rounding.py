@@ -3,6 +3,7 @@ import pytest
 from quantized_files import dequantized, float64_logits, random_llama, write_folder
 
 from jaxllama.checkpoint import open_checkpoint
+from jaxllama.ops import cpu
 from jaxllama.quantization import quantizer, rounding
 from jaxllama.quantization.quantizer import quantize_checkpoint
 
@@ -13,6 +14,11 @@ def through_int4(rows, importance=None):
     assert codes.max() <= 15
     group = np.arange(rows.shape[1]) // 32
     return (codes - zeros[:, group] / 8) * scales[:, group]
+
+
+@pytest.fixture(params=[*cpu.variants(), "none"])
+def each_search(request, monkeypatch):
+    monkeypatch.setenv("JAXLLAMA_CPU_KERNELS", request.param)
 
 
 def plainly_rounded(rows):
@@ -34,20 +40,20 @@ def test_int8_is_within_half_a_step_and_uses_the_whole_range():
 
 
 @pytest.mark.parametrize("tails", [3, 1000])
-def test_the_search_beats_plain_rounding(tails):
+def test_the_search_beats_plain_rounding(tails, each_search):
     rows = np.random.default_rng(0).standard_t(tails, (300, 256)).astype(np.float32)
     searched, plain = (np.mean((f(rows) - rows) ** 2) for f in (through_int4, plainly_rounded))
     assert searched < 0.9 * plain
 
 
-def test_important_columns_get_smaller_errors():
+def test_important_columns_get_smaller_errors(each_search):
     rows, heavy = normal(1500, 96), np.arange(96) % 37 == 5
     errors = (through_int4(rows, np.where(heavy, 100, 1).astype(np.float32)) - rows) ** 2
     assert errors[:, heavy].mean() < 0.2 * errors[:, ~heavy].mean()
 
 
 @pytest.mark.filterwarnings("error")
-def test_awkward_groups_are_still_close():
+def test_awkward_groups_are_still_close(each_search):
     noise, spike = normal(45), np.eye(45)[7]
     rows = np.float32([0 * noise, 0 * noise - 3, noise + 5, noise - 5, spike, noise + 50 * spike])
     rows = np.concatenate([rows, rows * 1e-3, rows * 1e4])
@@ -57,7 +63,24 @@ def test_awkward_groups_are_still_close():
     assert (np.abs(codes * scales - rows) <= peaks / 250).all()
 
 
-def test_codes_do_not_depend_on_how_rows_are_cut():
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "float16"])
+def test_the_kernel_finds_what_its_twin_finds(dtype, monkeypatch):
+    rows, importance = normal(301, 150).astype(dtype), np.linspace(0.1, 9, 150, dtype=np.float32)
+    found = through_int4(rows[::-1], importance)[::-1]
+    monkeypatch.setenv("JAXLLAMA_CPU_KERNELS", "none")
+    # They part only where two candidates tie, or a scale lies midway between two float16 values.
+    assert np.mean(found != through_int4(rows, importance)) < 0.01
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e7])
+def test_only_a_group_that_cannot_be_rounded_has_no_finite_scale(bad, each_search):
+    rows = normal(3, 64)
+    rows[1, 40] = bad
+    _, scales, _ = rounding.to_int4(rows, np.ones(64, np.float32))
+    assert np.argwhere(~np.isfinite(scales)).tolist() == [[1, 1]]
+
+
+def test_codes_do_not_depend_on_how_rows_are_cut(each_search):
     rows, importance = normal(1100, 150), np.linspace(0.1, 9, 150, dtype=np.float32)
     pieces = [through_int4(piece, importance) for piece in np.split(rows, [1, 420])]
     np.testing.assert_array_equal(np.concatenate(pieces), through_int4(rows, importance))

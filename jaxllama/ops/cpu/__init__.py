@@ -1,6 +1,6 @@
 """The back end for CPUs. Its C++ is in `kernels/`."""
 
 from jaxllama.ops.cpu.backend import CpuBackend
-from jaxllama.ops.cpu.library import choose_variant, kernel, thread_count, variants
+from jaxllama.ops.cpu.library import choose_variant, int4_search, kernel, thread_count, variants
 
-__all__ = ["CpuBackend", "choose_variant", "kernel", "thread_count", "variants"]
+__all__ = ["CpuBackend", "choose_variant", "int4_search", "kernel", "thread_count", "variants"]

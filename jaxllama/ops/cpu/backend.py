@@ -14,7 +14,7 @@ from jaxtyping import Array
 from jaxllama.ops import quantized
 from jaxllama.ops.backend import Factors, Rotation, Weight
 from jaxllama.ops.cpu import attention_gradient
-from jaxllama.ops.cpu.library import kernel, thread_count
+from jaxllama.ops.cpu.library import kernel, processor_features, thread_count
 from jaxllama.ops.quantized import PANEL, Quantized
 from jaxllama.ops.ragged import LayerCache, Ragged
 from jaxllama.ops.reference import ReferenceBackend
@@ -30,6 +30,10 @@ class CpuBackend(ReferenceBackend):
     @property
     def _choice(self) -> dict[str, str]:
         return {"variant": self.variant, "dtype": self.dtype.name}
+
+    @property
+    def processor(self) -> str | None:
+        return processor_features()
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -47,12 +51,15 @@ class CpuBackend(ReferenceBackend):
         angles: Rotation | None = None,
     ) -> tuple[Array, LayerCache]:
         qkv = self._turned(qkv, angles)
-        results = [_like(x) for x in (qkv[0], *cache)]
+        pools = jax.tree.leaves(cache)
+        results = [_like(x) for x in (qkv[0], *pools)]
         integers = (x.astype(jnp.int32) for x in (rows.table, rows.offset, rows.size, rows.start))
-        out, keys, values = kernel("attention", results, aliases={3: 1, 4: 2})(
-            *qkv, *cache, *integers, rows.decoding, window=np.int64(window or 0), **self._choice
+        inputs = [*qkv, *integers, rows.decoding]
+        in_place = {len(inputs) + i: 1 + i for i in range(len(pools))}
+        out, *pools = kernel("attention", results, in_place)(
+            *inputs, *pools, window=np.int64(window or 0), **self._choice
         )
-        return out, LayerCache(keys, values)
+        return out, LayerCache(*pools)
 
     def attend(self, q: Array, k: Array, v: Array) -> Array:
         if not self.frozen_base:
@@ -70,8 +77,8 @@ class CpuBackend(ReferenceBackend):
 
     def new_cache(self, shape: tuple[int, ...], layers: int) -> list[LayerCache]:
         """Its memory is taken from the system only as it is written."""
-        arrays = kernel("allocate", [jax.ShapeDtypeStruct(shape, self.cache_dtype)] * 2 * layers)()
-        return [LayerCache(*arrays[2 * i : 2 * i + 2]) for i in range(layers)]
+        shapes, tree = jax.tree.flatten([self._layer_cache(shape)] * layers)
+        return jax.tree.unflatten(tree, kernel("allocate", shapes)())
 
     def matmul(self, x: Array, weights: Sequence[Weight]) -> list[Array]:
         """The kernels skip rows of x that are all zero, which makes padding nearly free."""
@@ -107,8 +114,9 @@ class CpuBackend(ReferenceBackend):
                 for w in weights
             ]
             parts = [part for w in weights for part in _kernel_parts(w)]
-            bits = np.int32(weights[0].bits)
-            products = kernel("quantized_matmul", results)(x, *parts, bits=bits, **self._choice)
+            # Gains make a few inputs far larger than the rest, which int8 would then blur.
+            form = {"bits": np.int32(weights[0].bits), "fine_inputs": weights[0].gains is not None}
+            products = kernel("quantized_matmul", results)(x, *parts, **form, **self._choice)
             return [y[..., : w.rows] for y, w in zip(products, weights, strict=True)]
 
         def plain(x: Array, weights: list[Quantized]) -> list[Array]:
@@ -136,6 +144,19 @@ class CpuBackend(ReferenceBackend):
         plain = functools.partial(super().rms_norm, eps=eps)
         # Outside `shard_map`, x may lie on any devices.
         return (with_twin(fast, plain) if sharding.in_shard_map() else plain)(x, gain)
+
+    def add_and_norm(self, x: Array, branch: Array, gain: Array, eps: float) -> tuple[Array, Array]:
+        def fast(x: Array, branch: Array, gain: Array) -> tuple[Array, Array]:
+            call = kernel("add_and_norm", (_like(x), _like(x)))
+            return call(x, branch, gain.astype(jnp.float32), eps=np.float32(eps))
+
+        return with_twin(fast, functools.partial(super().add_and_norm, eps=eps))(x, branch, gain)
+
+    def gated(self, gate: Array, up: Array) -> Array:
+        def fast(gate: Array, up: Array) -> Array:
+            return kernel("gating", _like(up))(gate, up, variant=self.variant)
+
+        return with_twin(fast, super().gated)(gate, up)
 
     def rotate(self, arrays: Sequence[Array], cos: Array, sin: Array) -> list[Array]:
         def fast(arrays: Sequence[Array], cos: Array, sin: Array) -> list[Array]:

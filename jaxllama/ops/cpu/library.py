@@ -4,32 +4,42 @@ import functools
 import importlib
 import math
 import os
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxllama.errors import SettingError
 
 
 @functools.cache
-def variants() -> tuple[str, ...]:
-    """The kernels that this processor can run, best first. Empty if they were not built."""
+def _module() -> Any:
+    """None if the kernels were not built."""
     try:
         kernels = importlib.import_module("jaxllama.ops.cpu._kernels")
     except ImportError:
+        return None
+    kernels.set_threads(thread_count())
+    for name, handler in kernels.handlers().items():
+        jax.ffi.register_ffi_target(f"jaxllama_{name}", handler, platform="cpu")
+    return kernels
+
+
+@functools.cache
+def variants() -> tuple[str, ...]:
+    """The kernels that this processor can run, best first. Empty if they were not built."""
+    if _module() is None:
         warnings.warn(
             "jaxllama's CPU kernels were not built, so it runs several times slower. "
             "Install a C++ compiler, then install jaxllama again.",
             stacklevel=1,
         )
         return ()
-    kernels.set_threads(thread_count())
-    for name, handler in kernels.handlers().items():
-        jax.ffi.register_ffi_target(f"jaxllama_{name}", handler, platform="cpu")
-    return kernels.variants()
+    return _module().variants()
 
 
 def choose_variant() -> str | None:
@@ -41,6 +51,21 @@ def choose_variant() -> str | None:
         choices = ", ".join([*variants(), "none"])
         raise SettingError(f"JAXLLAMA_CPU_KERNELS={wanted} cannot run here. Use one of {choices}.")
     return wanted or next(iter(variants()), None)
+
+
+def int4_search() -> Callable[..., None] | None:
+    """Runs on the host, outside XLA, on the contiguous arrays that `Int4Search` in kernels.h lists.
+
+    A GPU's host may well lack the kernels, so it gets None and no warning.
+    """
+    if not (variant := _module() and choose_variant()):
+        return None
+
+    def search(values: np.ndarray, *others: np.ndarray) -> None:
+        arrays = (x.view(np.uint8) for x in (values, *others))
+        _module().search_int4(variant, values.dtype.name, *arrays)
+
+    return search
 
 
 def thread_count() -> int:
@@ -58,6 +83,13 @@ def thread_count() -> int:
     # Spinning threads beyond a container's quota would use it up and be throttled.
     quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
     return min(len(cores), math.ceil(int(quota) / int(period))) if quota.isdigit() else len(cores)
+
+
+@functools.cache
+def processor_features() -> str | None:
+    """Linux's list of the instruction sets that the processor has."""
+    found = re.search(r"^(flags|Features)\s*:(.+)", _read("/proc/cpuinfo"), re.MULTILINE)
+    return found[2] if found else None
 
 
 def _read(path: str) -> str:

@@ -1,9 +1,7 @@
 """The back end for GPUs."""
 
+import dataclasses
 import os
-
-import numpy as np
-from jax.sharding import Mesh
 
 from jaxllama.config import ModelConfig
 from jaxllama.errors import SettingError
@@ -18,26 +16,28 @@ __all__ = ["GpuBackend", "tuned_backend", "untried_backend"]
 _VARIABLE = "JAXLLAMA_GPU_KERNELS"
 
 
-def tuned_backend(config: ModelConfig, mesh: Mesh, dtype: np.dtype, int4: bool) -> GpuBackend:
-    kernels = _usable(config, dtype, int4)
+def tuned_backend(config: ModelConfig, twin: GpuBackend, int4: bool) -> GpuBackend:
+    """`twin`, which has no kernels, with those that prove right and faster."""
+    kernels = _usable(config, twin, int4)
     hosts.agree(**{_VARIABLE: bool(kernels)})
-    widths = Widths.of(config, mesh.shape["tensor"], dtype)
-    chosen = tuning.choose(GpuBackend(mesh=mesh, dtype=dtype), kernels, widths)
-    return GpuBackend(mesh=mesh, dtype=dtype, kernels=chosen)
+    chosen = tuning.choose(twin, kernels, Widths.of(config, twin))
+    return dataclasses.replace(twin, kernels=chosen)
 
 
-def untried_backend(config: ModelConfig, mesh: Mesh, dtype: np.dtype) -> GpuBackend:
+def untried_backend(config: ModelConfig, twin: GpuBackend) -> GpuBackend:
     """For recent GPUs that can be compiled for but not run on."""
-    return GpuBackend(mesh=mesh, dtype=dtype, kernels=untried(_usable(config, dtype, True), dtype))
+    return dataclasses.replace(twin, kernels=untried(_usable(config, twin, True), twin.dtype))
 
 
-def _usable(config: ModelConfig, dtype: np.dtype, int4: bool) -> list[Kernel]:
+def _usable(config: ModelConfig, twin: GpuBackend, int4: bool) -> list[Kernel]:
     setting = os.environ.get(_VARIABLE, "").strip().lower()
     if setting == "none":
         return []
     if setting:
         raise SettingError(f"{_VARIABLE}={setting} is not understood. Use none, or leave it unset.")
     unused = set() if int4 else {Kernel.FEW_INT4, Kernel.MORE_INT4}
-    if not cudnn.supports(dtype, config.head_dim):
+    if not cudnn.supports(twin.dtype, config.head_dim):
         unused.add(Kernel.CUDNN)
+    if twin.int8_cache:
+        unused.add(Kernel.CACHE_WRITE)
     return [kernel for kernel in Kernel if kernel not in unused]

@@ -38,8 +38,8 @@ def attend(
     window: int | None,
     tiles: Tiles,
 ) -> Float[Array, "tokens heads dim"]:
-    """`paged.attend`, with a result that is rounded to the cache's dtype."""
-    (n_tokens, heads, dim), dtype = q.shape, cache.keys.dtype
+    """`paged.attend`, with a result that is rounded to the queries' dtype."""
+    (n_tokens, heads, dim), dtype = q.shape, q.dtype
     _, page_size, kv_heads, _ = cache.keys.shape
     context, group = rows.table.shape[1] * page_size, heads // kv_heads
     plan = _cut(rows, n_tokens, group, tiles.rows, window)
@@ -54,9 +54,9 @@ def attend(
         jax.ShapeDtypeStruct((n_tokens, heads, splits, dim), jnp.float32 if splits > 1 else dtype),
         jax.ShapeDtypeStruct((n_tokens, heads, splits), jnp.float32),
     ]
-    pools = (jax.lax.collapse(pool, 0, 2) for pool in cache)
+    pools = (jax.lax.collapse(pool, 0, 2) for pool in jax.tree.leaves(cache))
     grid = Grid((len(plan), kv_heads, splits), results)
-    parts, log_totals = pallas.launch(kernel, grid, tiles)(q.astype(dtype), *pools, table, plan)
+    parts, log_totals = pallas.launch(kernel, grid, tiles)(q, *pools, table, plan)
 
     is_real = rows.locate(n_tokens).is_real
     if splits == 1:
@@ -94,7 +94,7 @@ def _cut(
 
 
 def _paged_attention(*refs: Ref, page_size: int, window: int | None, tiles: Tiles) -> None:
-    queries, keys, values, table, plan, parts, log_totals = refs
+    queries, keys, values, *scales, table, plan, parts, log_totals = refs
     (_, heads, splits, dim), (n_slots, kv_heads, _) = parts.shape, keys.shape
     number, kv_head, split = (pl.program_id(axis) for axis in range(3))
     tile = _Tile(*(pallas.load(plan, (number, field)) for field in range(plan.shape[1])))
@@ -116,6 +116,11 @@ def _paged_attention(*refs: Ref, page_size: int, window: int | None, tiles: Tile
         slot = jnp.clip(page * page_size + in_page, 0, n_slots - 1)
         index, wanted = (slot[:, None], kv_head, feature), is_key[:, None] & is_feature
         k, v = pallas.load(keys, index, wanted), pallas.load(values, index, wanted)
+        if scales:
+            k, v = (
+                (x * pallas.load(scales[0], (slot, kv_head, i), is_key)[:, None]).astype(q.dtype)
+                for i, x in enumerate((k, v))
+            )
 
         visible = key[None] <= position
         if window:

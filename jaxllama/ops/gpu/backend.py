@@ -34,7 +34,7 @@ class GpuBackend(ReferenceBackend):
     training_tokens = math.inf
 
     @property
-    def cache_dtype(self) -> np.dtype:
+    def float_cache_dtype(self) -> np.dtype:
         return self.dtype
 
     def steps_ahead(self, weight_bytes: int) -> int:
@@ -56,7 +56,7 @@ class GpuBackend(ReferenceBackend):
     def rotate_and_write(
         self, qkv: Sequence[Array], angles: Rotation | None, cache: LayerCache, rows: Ragged
     ) -> tuple[Array, LayerCache]:
-        if angles and (tiles := self._tiles(Kernel.CACHE_WRITE)):
+        if angles and cache.scales is None and (tiles := self._tiles(Kernel.CACHE_WRITE)):
             return cache_write.rotate_and_write(qkv, angles, cache, rows, tiles)
         return super().rotate_and_write(qkv, angles, cache, rows)
 
@@ -70,7 +70,7 @@ class GpuBackend(ReferenceBackend):
         else:
             kernel = Kernel.PREFILL_ATTENTION
         if tiles := self._tiles(kernel):
-            return attention.attend(q, cache, rows, window, tiles)
+            return attention.attend(q.astype(self.dtype), cache, rows, window, tiles)
         return super().attend_written(q, cache, rows, window)
 
     def attend(self, q: Array, k: Array, v: Array) -> Array:

@@ -23,7 +23,7 @@ def rotate_and_write(
     slots = (page * shape[1] + in_page).astype(jnp.int32)
     # XLA ends each product with a launch of its own, unless their results go to one array.
     joined = jnp.concat([x.reshape(n_tokens, -1) for x in qkv], axis=1)
-    pools = [jax.lax.collapse(pool, 0, 2) for pool in cache]
+    pools = [jax.lax.collapse(pool, 0, 2) for pool in (cache.keys, cache.values)]
     results = [jax.ShapeDtypeStruct(x.shape, cache.keys.dtype) for x in (*pools, qkv[0])]
     grid = Grid((n_tokens,), results, in_place={0: 0, 1: 1})
     keys, values, q = pallas.launch(functools.partial(_rotate_and_write), grid, tiles)(

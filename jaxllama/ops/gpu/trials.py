@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from jaxllama.arithmetic import ceil_div
 from jaxllama.config import ModelConfig
+from jaxllama.ops import paged
 from jaxllama.ops.backend import Rotation
 from jaxllama.ops.gpu.backend import GpuBackend
 from jaxllama.ops.gpu.kernels import Kernel
@@ -29,12 +30,14 @@ class Widths(NamedTuple):
     kv_heads: int
     head_dim: int
     dtype: np.dtype
+    int8_cache: bool = False
 
     @classmethod
-    def of(cls, config: ModelConfig, shards: int, dtype: np.dtype) -> "Widths":
-        splits = sharding.splits(config, shards)
+    def of(cls, config: ModelConfig, backend: GpuBackend) -> "Widths":
+        splits = sharding.splits(config, backend.mesh.shape["tensor"])
         heads, kv_heads = (splits[axis].width // config.head_dim for axis in ("heads", "kv_heads"))
-        return cls(config.dim, splits["ffn"].width, heads, kv_heads, config.head_dim, dtype)
+        sizes = config.dim, splits["ffn"].width, heads, kv_heads, config.head_dim
+        return cls(*sizes, backend.dtype, backend.int8_cache)
 
 
 class Trial(NamedTuple):
@@ -63,8 +66,9 @@ def _attention_inputs(
     for pages, (start, size) in zip(rows.table, runs, strict=True):
         at = np.arange(start + size)
         pools[:, pages[at // _PAGE], at % _PAGE] = _normal(rng, 2, len(at), *head)
+    cache = paged.to_int8(*pools.astype(np.float32)) if widths.int8_cache else LayerCache(*pools)
     # With large queries a few keys decide each result, so that a wrong one shows.
-    return 3 * _normal(rng, n_tokens, widths.heads, widths.head_dim), LayerCache(*pools), rows
+    return 3 * _normal(rng, n_tokens, widths.heads, widths.head_dim), cache, rows
 
 
 def _attention(runs: list[tuple[int, int]], n_tokens: int, repeats: int) -> Trial:

@@ -2,45 +2,6 @@
 
 constexpr float kHidden = -1e30f;  // not -inf, whose difference from itself is NaN
 
-// Where a row's token starts in the keys or values, in elements.
-INLINE int64_t SlotOffset(const Attention& op, int64_t row, int64_t position) {
-  const uint32_t page = uint32_t(position) / uint32_t(op.page_size);
-  const int64_t slot = op.table[row * op.table_width + page] * op.page_size;
-  return (slot + position - page * op.page_size) * op.kv_heads * op.dim;
-}
-
-template <class T>
-INLINE bool AllFinite(const T* x, int64_t count) {
-  Vec zeros = {};
-  for (int64_t i = 0; i < count; i += kLanes) zeros += LoadSome(x + i, count - i) * 0.f;
-  return Sum4(zeros, zeros, zeros, zeros)[0] == 0;
-}
-
-// A mask hides a key's NaN, but a value's would survive its weight of 0. So it moves to the key.
-template <class T>
-INLINE void StoreHead(T* key, T* value, const float* k, const float* v, int64_t dim) {
-  Convert(key, k, dim);
-  Convert(value, v, dim);
-  if (AllFinite(value, dim)) return;
-  const float nan = std::numeric_limits<float>::quiet_NaN();
-  Convert(key, &nan, 1);
-  std::fill_n(value, dim, T{});
-}
-
-template <class T>
-void StoreNewTokens(const Attention& op) {
-  const int64_t size = op.kv_heads * op.dim;
-  for (int64_t row = 0; row < op.rows; ++row) {
-    for (int64_t i = 0; i < op.size[row]; ++i) {
-      const int64_t to = SlotOffset(op, row, op.start[row] + i), from = (op.offset[row] + i) * size;
-      for (int64_t at = 0; at < size; at += op.dim) {
-        StoreHead(static_cast<T*>(op.keys) + to + at, static_cast<T*>(op.values) + to + at,
-                  op.k + from + at, op.v + from + at, op.dim);
-      }
-    }
-  }
-}
-
 inline void ZeroPadding(const Attention& op) {
   std::vector<char> is_real(op.tokens);
   for (int64_t row = 0; row < op.rows; ++row) {
@@ -118,20 +79,21 @@ INLINE void WeighSpan(float* scores, int64_t count, float scale, float* peak_and
     total += weights;
   }
   peak_and_total[0] = peak * scale;
-  peak_and_total[1] = Sum4(total, total, total, total)[0];
+  peak_and_total[1] = SumLanes(total);
 }
 
 // For each head, `stride` floats of `out`: the weighted values, then the weights' peak and total.
 template <class T>
 void AttendSpan(const Attention& op, const Span& span, float* out, int64_t stride) {
   const int64_t dim = op.dim, group = op.heads / op.kv_heads, count = span.end - span.begin;
-  int64_t offsets[kSpan];
+  int64_t firsts[kSpan], offsets[kSpan];
   for (int64_t i = 0; i < RoundUp(count, 4); ++i) {
-    offsets[i] = SlotOffset(op, span.row, std::min(span.begin + i, span.end - 1));
+    firsts[i] = FirstHead(op, span.row, std::min(span.begin + i, span.end - 1));
+    offsets[i] = firsts[i] * dim;
   }
   // While keys are read their values are fetched, and while values are read the next span's keys.
   const int64_t to_values = static_cast<const T*>(op.values) - static_cast<const T*>(op.keys);
-  const int64_t to_next = SlotOffset(op, span.row, std::min(span.end, span.position)) - offsets[0];
+  const int64_t to_next = FirstHead(op, span.row, std::min(span.end, span.position)) - firsts[0];
   for (int64_t head = 0, heads; head < op.heads; head += heads) {
     heads = std::min<int64_t>(kGroupHeads, group - head % group);
     const float* q = op.q + (span.token * op.heads + head) * dim;
@@ -142,10 +104,20 @@ void AttendSpan(const Attention& op, const Span& span, float* out, int64_t strid
       constexpr int kHeads = decltype(constant)::value;
       alignas(64) float scores[kHeads * kSpan];
       ScoreKeys<kHeads>(scores, q, keys, offsets, count, dim, to_values);
-      for (int h = 0; h < kHeads; ++h) {
-        WeighSpan(scores + h * kSpan, count, 1 / std::sqrt(float(dim)), to + (h + 1) * stride - 2);
+      alignas(64) float key_scales[kSpan], value_scales[kSpan];
+      for (int64_t i = 0; kScaled<T> && i < count; ++i) {
+        const float* pair = op.scales + 2 * (firsts[i] + head / group);
+        __builtin_prefetch(pair + 2 * to_next, 0, 2);
+        key_scales[i] = pair[0];
+        value_scales[i] = pair[1];
       }
-      const int64_t ahead = to_next - to_values;
+      for (int h = 0; h < kHeads; ++h) {
+        float* own = scores + h * kSpan;
+        for (int64_t i = 0; kScaled<T> && i < count; ++i) own[i] *= key_scales[i];
+        WeighSpan(own, count, 1 / std::sqrt(float(dim)), to + (h + 1) * stride - 2);
+        for (int64_t i = 0; kScaled<T> && i < count; ++i) own[i] *= value_scales[i];
+      }
+      const int64_t ahead = to_next * dim - to_values;
       int64_t d = 0;
       for (; d + 4 * kLanes <= dim; d += 4 * kLanes) {
         MixValues<kHeads, 4>(to + d, stride, scores, values + d, offsets, count, kLanes, ahead);
@@ -224,9 +196,8 @@ void AttendTile(const Attention& op, int64_t row, int64_t kv_head, int64_t first
   for (int64_t begin = earliest / kKeys * kKeys; begin < length; begin += kKeys) {
     const int64_t size = std::min(kKeys, length - begin);
     for (int64_t i = 0; i < size; ++i) {
-      const int64_t from = SlotOffset(op, row, std::max(begin + i, earliest)) + kv_head * dim;
-      Convert(keys + i * padded, static_cast<const T*>(op.keys) + from, dim);
-      Convert(values + i * padded, static_cast<const T*>(op.values) + from, dim);
+      const int64_t head = FirstHead(op, row, std::max(begin + i, earliest)) + kv_head;
+      LoadHead<T>(op, head, keys + i * padded, values + i * padded);
     }
     const float* rows[kPanel];
     for (int64_t i = 0; i < size; i += kPanel) {
@@ -289,10 +260,11 @@ void AttendPrompts(const Attention& op) {
 
 inline void RunAttention(const Attention& op) {
   ZeroPadding(op);
-  WithType(op.type, [&](auto element) {
+  const auto run = [&](auto element) {
     using T = decltype(element);
     StoreNewTokens<T>(op);
     AttendDecoding<T>(op);
     AttendPrompts<T>(op);
-  });
+  };
+  op.scales ? run(int8_t{}) : WithType(op.type, run);
 }

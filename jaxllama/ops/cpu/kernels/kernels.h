@@ -39,6 +39,7 @@ struct Matmul {
   int64_t tokens, depth;
   Type type;
   std::vector<Matrix> matrices;
+  bool fine_inputs = false;  // beside int8 weights, x is rounded to int16 in place of int8
 };
 
 // Stores the new keys and values in their pages, then attends causally. ops/ragged.py describes
@@ -46,6 +47,7 @@ struct Matmul {
 struct Attention {
   const float *q, *k, *v;  // (tokens, heads or kv_heads, dim)
   void *keys, *values;     // (pages, page_size, kv_heads, dim)
+  float* scales;           // (pages, page_size, kv_heads, 2) if those are int8, or else null
   const int32_t* table;    // (rows, table_width)
   const int32_t *offset, *size, *start;
   const bool* decoding;
@@ -59,10 +61,25 @@ struct Attention {
   }
 };
 
+// Finds int4 codes for a matrix, whose depth is in whole groups.
+struct Int4Search {
+  const void* values;  // (rows, depth)
+  Type type;
+  int64_t rows, depth;
+  const float* weights;  // of each column's error; a group's add up to 1
+  const float *under, *over;  // how far each candidate range passes the end codes
+  int64_t candidates;
+  int8_t* codes;  // like the values
+  F16* scales;    // these two are (rows, groups)
+  int8_t* zeros;
+};
+
 struct Variant {
   void (*matmul)(const Matmul&);
   void (*quantized_matmul)(const Matmul&, int bits);
   void (*attention)(const Attention&);
+  void (*int4_search)(const Int4Search&);
+  void (*gating)(const float* gate, const float* up, int64_t size, float* out);  // silu(gate) * up
 };
 
 namespace portable { extern const Variant kVariant; }
@@ -89,6 +106,10 @@ void MultiplyTransposed(const Variant& variant, const float* x, int64_t tokens, 
                         const void* weights, int64_t rows, int64_t columns, float* out);
 
 void RmsNorm(const float* x, const float* gain, int64_t rows, int64_t size, float eps, float* out);
+
+// total = x + branch, and out is its norm.
+void AddAndNorm(const float* x, const float* branch, const float* gain, int64_t rows, int64_t size,
+                float eps, float* total, float* out);
 
 // x is (tokens, heads, 2 * half), and the others (angles, half), repeated to cover the tokens.
 void Rotate(const float* x, const float* cos, const float* sin, int64_t tokens, int64_t angles,

@@ -52,9 +52,11 @@ ffi::Error TransposedHandler(Floats x, ffi::AnyBuffer weights, ffi::Result<Float
 
 // Each int8 matrix is its codes and scales, and each int4 matrix its codes, scales and zeros.
 ffi::Error QuantizedHandler(Floats x, ffi::RemainingArgs parts, ffi::RemainingRets outs,
-                            std::string_view variant, std::string_view dtype, int32_t bits) {
+                            std::string_view variant, std::string_view dtype, int32_t bits,
+                            bool fine_inputs) {
   const int64_t depth = x.dimensions().back();
   Matmul op{x.typed_data(), int64_t(x.element_count()) / depth, depth, ParseType(dtype), {}};
+  op.fine_inputs = fine_inputs;
   for (size_t i = 0, next = 0; i < outs.size(); ++i) {
     const ffi::AnyBuffer codes = *parts.get<ffi::AnyBuffer>(next++);
     ffi::Result<Floats> out = *outs.get<Floats>(i);
@@ -86,17 +88,19 @@ bool RowFits(const Attention& op, int64_t row, int64_t pool_pages) {
                      [&](int32_t page) { return page >= 0 && page < pool_pages; });
 }
 
-// The keys and values are updated in place: the results alias the arguments of the same name.
-ffi::Error AttentionHandler(Floats q, Floats k, Floats v, ffi::AnyBuffer, ffi::AnyBuffer,
-                            Ints table, Ints offset, Ints size, Ints start, Bools decoding,
-                            ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> keys,
-                            ffi::Result<ffi::AnyBuffer> values, int64_t window,
-                            std::string_view variant, std::string_view dtype) {
+// The remaining results alias the remaining arguments: the keys, the values and any scales.
+ffi::Error AttentionHandler(Floats q, Floats k, Floats v, Ints table, Ints offset, Ints size,
+                            Ints start, Bools decoding, ffi::RemainingArgs, ffi::Result<Floats> out,
+                            ffi::RemainingRets cache, int64_t window, std::string_view variant,
+                            std::string_view dtype) {
+  ffi::Result<ffi::AnyBuffer> keys = *cache.get<ffi::AnyBuffer>(0);
+  ffi::Result<ffi::AnyBuffer> values = *cache.get<ffi::AnyBuffer>(1);
+  float* scales = cache.size() > 2 ? (*cache.get<Floats>(2))->typed_data() : nullptr;
   const auto shape = q.dimensions(), pool = keys->dimensions(), pages = table.dimensions();
   // A table of slots is one of pages that hold a single token.
   const int64_t parts = pages.size() == 3 ? pool[1] : 1;
   const Attention op{q.typed_data(), k.typed_data(), v.typed_data(),
-                     keys->untyped_data(), values->untyped_data(), table.typed_data(),
+                     keys->untyped_data(), values->untyped_data(), scales, table.typed_data(),
                      offset.typed_data(), size.typed_data(), start.typed_data(),
                      decoding.typed_data(), out->typed_data(),
                      shape[0], pages[0], shape[1], pool[2], shape[2],
@@ -125,6 +129,23 @@ ffi::Error RmsNormHandler(Floats x, Floats gain, ffi::Result<Floats> out, float 
   const int64_t size = x.dimensions().back();
   if (int64_t(gain.element_count()) != size) return ffi::Error::InvalidArgument("widths differ");
   RmsNorm(x.typed_data(), gain.typed_data(), x.element_count() / size, size, eps, out->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error AddAndNormHandler(Floats x, Floats branch, Floats gain, ffi::Result<Floats> total,
+                             ffi::Result<Floats> out, float eps) {
+  const int64_t size = x.dimensions().back();
+  if (int64_t(gain.element_count()) != size || branch.element_count() != x.element_count()) {
+    return ffi::Error::InvalidArgument("sizes differ");
+  }
+  AddAndNorm(x.typed_data(), branch.typed_data(), gain.typed_data(), x.element_count() / size, size,
+             eps, total->typed_data(), out->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error GatingHandler(Floats gate, Floats up, ffi::Result<Floats> out, std::string_view variant) {
+  if (gate.element_count() != up.element_count()) return ffi::Error::InvalidArgument("sizes differ");
+  Find(variant).gating(gate.typed_data(), up.typed_data(), up.element_count(), out->typed_data());
   return ffi::Error::Success();
 }
 
@@ -201,12 +222,11 @@ XLA_FFI_DEFINE_HANDLER(kTransposed, TransposedHandler,
 XLA_FFI_DEFINE_HANDLER(kQuantized, QuantizedHandler,
                        ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
                            .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
-                           .Attr<int32_t>("bits"));
+                           .Attr<int32_t>("bits").Attr<bool>("fine_inputs"));
 XLA_FFI_DEFINE_HANDLER(kAttention, AttentionHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-                           .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
                            .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Bools>()
-                           .Ret<Floats>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>()
+                           .RemainingArgs().Ret<Floats>().RemainingRets()
                            .Attr<int64_t>("window")
                            .Attr<std::string_view>("variant").Attr<std::string_view>("dtype"));
 XLA_FFI_DEFINE_HANDLER(kKeepBest, KeepBestHandler,
@@ -214,6 +234,12 @@ XLA_FFI_DEFINE_HANDLER(kKeepBest, KeepBestHandler,
                            .Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER(kRmsNorm, RmsNormHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<float>("eps"));
+XLA_FFI_DEFINE_HANDLER(kAddAndNorm, AddAndNormHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                           .Ret<Floats>().Ret<Floats>().Attr<float>("eps"));
+XLA_FFI_DEFINE_HANDLER(kGating, GatingHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>()
+                           .Attr<std::string_view>("variant"));
 XLA_FFI_DEFINE_HANDLER(kRotate, RotateHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kLowRank, LowRankHandler,
@@ -228,7 +254,8 @@ PyObject* Handlers(PyObject*, PyObject*) {
       {"matmul", kMatmul},     {"quantized_matmul", kQuantized}, {"attention", kAttention},
       {"rms_norm", kRmsNorm},  {"rotate", kRotate},              {"add_low_rank", kLowRank},
       {"take_rows", kTakeRows}, {"keep_best", kKeepBest},        {"allocate", kAllocate},
-      {"read_all", kReadAll},  {"matmul_transposed", kTransposed}};
+      {"read_all", kReadAll},  {"matmul_transposed", kTransposed},
+      {"gating", kGating},     {"add_and_norm", kAddAndNorm}};
   PyObject* found = PyDict_New();
   for (const auto& [name, handler] : named) {
     PyObject* capsule = PyCapsule_New(reinterpret_cast<void*>(handler), nullptr, nullptr);
@@ -253,7 +280,29 @@ PyObject* SetThreads(PyObject*, PyObject* count) {
   Py_RETURN_NONE;
 }
 
+// quantization/rounding.py makes the arrays, in the sizes that Int4Search describes.
+PyObject* SearchInt4(PyObject*, PyObject* arguments) {
+  const char *variant, *dtype;
+  Py_buffer values, weights, ranges, codes, scales, zeros;
+  if (!PyArg_ParseTuple(arguments, "ssy*y*y*w*w*w*", &variant, &dtype, &values, &weights, &ranges,
+                        &codes, &scales, &zeros)) {
+    return nullptr;
+  }
+  const int64_t depth = weights.len / 4, candidates = ranges.len / 8;
+  const float* under = static_cast<const float*>(ranges.buf);
+  const Int4Search op{values.buf, ParseType(dtype), codes.len / depth, depth,
+                      static_cast<const float*>(weights.buf), under, under + candidates, candidates,
+                      static_cast<int8_t*>(codes.buf), static_cast<F16*>(scales.buf),
+                      static_cast<int8_t*>(zeros.buf)};
+  Py_BEGIN_ALLOW_THREADS
+  Find(variant).int4_search(op);
+  Py_END_ALLOW_THREADS
+  for (Py_buffer* held : {&values, &weights, &ranges, &codes, &scales, &zeros}) PyBuffer_Release(held);
+  Py_RETURN_NONE;
+}
+
 PyMethodDef methods[] = {
+    {"search_int4", SearchInt4, METH_VARARGS, "Fills in int4 codes, scales and zero points."},
     {"handlers", Handlers, METH_NOARGS, "Each XLA handler, by name."},
     {"variants", Variants, METH_NOARGS, "The variants that this processor can run, best first."},
     {"set_threads", SetThreads, METH_O, "Sizes the thread pool, before its first use."},

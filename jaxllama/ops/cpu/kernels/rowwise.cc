@@ -14,20 +14,29 @@ void ForRows(int64_t rows, const Body& body) {
   });
 }
 
+void NormRow(const float* x, const float* gain, int64_t size, float eps, float* out) {
+  float sums[16] = {}, total = 0;
+  int64_t i = 0;
+  for (; i + 16 <= size; i += 16) {
+    for (int lane = 0; lane < 16; ++lane) sums[lane] += x[i + lane] * x[i + lane];
+  }
+  for (; i < size; ++i) total += x[i] * x[i];
+  for (float sum : sums) total += sum;
+  const float scale = 1 / std::sqrt(total / size + eps);
+  for (i = 0; i < size; ++i) out[i] = x[i] * scale * gain[i];
+}
+
 }  // namespace
 
 void RmsNorm(const float* x, const float* gain, int64_t rows, int64_t size, float eps, float* out) {
+  ForRows(rows, [=](int64_t row) { NormRow(x + row * size, gain, size, eps, out + row * size); });
+}
+
+void AddAndNorm(const float* x, const float* branch, const float* gain, int64_t rows, int64_t size,
+                float eps, float* total, float* out) {
   ForRows(rows, [=](int64_t row) {
-    const float* from = x + row * size;
-    float sums[16] = {}, total = 0;
-    int64_t i = 0;
-    for (; i + 16 <= size; i += 16) {
-      for (int lane = 0; lane < 16; ++lane) sums[lane] += from[i + lane] * from[i + lane];
-    }
-    for (; i < size; ++i) total += from[i] * from[i];
-    for (float sum : sums) total += sum;
-    const float scale = 1 / std::sqrt(total / size + eps);
-    for (i = 0; i < size; ++i) out[row * size + i] = from[i] * scale * gain[i];
+    for (int64_t i = row * size; i < (row + 1) * size; ++i) total[i] = x[i] + branch[i];
+    NormRow(total + row * size, gain, size, eps, out + row * size);
   });
 }
 

@@ -21,7 +21,26 @@ template <class T>
 INLINE void Write(void* to, T value) { __builtin_memcpy(to, &value, sizeof value); }
 
 INLINE Vec Splat(float x) { return x - Vec{}; }
+INLINE Vec ToFloat(IntVec x) { return __builtin_convertvector(x, Vec); }
+
+// With a NaN, Max and Min give b. Round takes ties to even, and sizes up to 2^22.
+#if LANES == 16
+#define SIMD(name) _mm512_##name
+INLINE Vec Round(Vec x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT); }
+#elif LANES == 8
+#define SIMD(name) _mm256_##name
+INLINE Vec Round(Vec x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT); }
+#else
+INLINE Vec Round(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
+#endif
+#if LANES > 4
+INLINE Vec Max(Vec a, Vec b) { return SIMD(max_ps)(a, b); }
+INLINE Vec Min(Vec a, Vec b) { return SIMD(min_ps)(a, b); }
+#else
 INLINE Vec Max(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec Min(Vec a, Vec b) { return a < b ? a : b; }
+#endif
+
 INLINE BitsVec Widen(const void* from) {
 #if LANES == 16
   return (BitsVec)_mm512_cvtepu16_epi32(Read<__m256i>(from));
@@ -48,7 +67,22 @@ INLINE Vec Load(const F16* from) {
 #endif
 }
 
-// The 16-bit stores round to nearest, ties to even.
+template <class Byte, class = std::enable_if_t<sizeof(Byte) == 1>>
+INLINE Vec Load(const Byte* from) {
+#if LANES == 16
+  const __m128i bytes = Read<__m128i>(from);
+  return ToFloat((IntVec)(std::is_signed_v<Byte> ? _mm512_cvtepi8_epi32(bytes)
+                                                 : _mm512_cvtepu8_epi32(bytes)));
+#elif LANES == 8
+  const __m128i bytes = _mm_cvtsi64_si128(Read<int64_t>(from));
+  return ToFloat((IntVec)(std::is_signed_v<Byte> ? _mm256_cvtepi8_epi32(bytes)
+                                                 : _mm256_cvtepu8_epi32(bytes)));
+#else
+  return Vec{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
+#endif
+}
+
+// The other stores round to nearest, ties to even.
 INLINE void Store(float* to, Vec x) { Write(to, x); }
 INLINE void Store(Bf16* to, Vec x) {
   const BitsVec bits = (BitsVec)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -70,6 +104,19 @@ INLINE void Store(F16* to, Vec x) {
 #endif
 }
 
+INLINE void Store(int8_t* to, Vec x) {
+  const IntVec shifted = (IntVec)(x + 0x1.8p23f);  // the low bits are the integer
+#if LANES == 8
+  const __m256i words = (__m256i)(shifted & 0xff);
+  const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(words),
+                                          _mm256_extracti128_si256(words, 1));
+  Write(to, _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+#else
+  typedef int8_t ByteVec __attribute__((vector_size(LANES)));
+  Write(to, __builtin_convertvector(shifted, ByteVec));
+#endif
+}
+
 // Reads `count` elements, at most a vector's; the other lanes are zero.
 template <class T>
 INLINE Vec LoadSome(const T* from, int64_t count) {
@@ -79,14 +126,27 @@ INLINE Vec LoadSome(const T* from, int64_t count) {
   return Load(padded);
 }
 
+template <class T>
+INLINE void StoreSome(T* to, Vec x, int64_t count) {
+  if (count >= kLanes) return Store(to, x);
+  T padded[kLanes];
+  Store(padded, x);
+  std::memcpy(to, padded, count * sizeof(T));
+}
+
+// Without a factor, the multiplication by 1 is compiled away.
 template <class To, class From>
-INLINE void Convert(To* to, const From* from, int64_t count) {
+INLINE void Convert(To* to, const From* from, int64_t count, float factor = 1) {
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) Store(to + i, Load(from + i));
-  if (i == count) return;
-  To tail[kLanes];
-  Store(tail, LoadSome(from + i, count - i));
-  std::memcpy(to + i, tail, (count - i) * sizeof(To));
+  for (; i + kLanes <= count; i += kLanes) Store(to + i, Load(from + i) * factor);
+  if (i < count) StoreSome(to + i, LoadSome(from + i, count - i) * factor, count - i);
+}
+
+// Compares bits, so that a NaN wins.
+INLINE float LargestSize(const float* x, int64_t count) {
+  uint32_t peak = 0;
+  for (int64_t i = 0; i < count; ++i) peak = std::max(peak, Read<uint32_t>(x + i) & 0x7fffffff);
+  return Read<float>(&peak);
 }
 
 // The sum of the lanes of each of four vectors.
@@ -106,6 +166,8 @@ INLINE Quad Sum4(Vec a, Vec b, Vec c, Vec d) {
 #endif
 }
 
+INLINE float SumLanes(Vec x) { return Sum4(x, x, x, x)[0]; }
+
 // e^x for x <= 0, within two units in the last place: 2^n times a series on the remainder.
 INLINE Vec Exp(Vec x) {
   const Vec shifted = x * 1.44269504f + 0x1.8p23f;  // rounds to an integer, left in the low bits
@@ -121,9 +183,9 @@ INLINE Vec Exp(Vec x) {
 // Transposes 32-bit words: to[c][r] = from[r][c].
 INLINE void Transpose(float* to, int64_t to_stride, const float* from, int64_t from_stride,
                       int64_t rows, int64_t columns) {
-  int64_t c = 0;
 #if defined(__x86_64__)
-  for (; rows % 4 == 0 && c + 4 <= columns; c += 4) {
+  const int64_t in_squares = rows % 4 ? 0 : columns / 4 * 4;
+  for (int64_t c = 0; c < in_squares; c += 4) {
     for (int64_t r = 0; r < rows; r += 4) {
       __m128 m[4];
       UNROLL for (int i = 0; i < 4; ++i) m[i] = Read<__m128>(from + (r + i) * from_stride + c);
@@ -131,8 +193,10 @@ INLINE void Transpose(float* to, int64_t to_stride, const float* from, int64_t f
       UNROLL for (int i = 0; i < 4; ++i) Write(to + (c + i) * to_stride + r, m[i]);
     }
   }
+#else
+  const int64_t in_squares = 0;
 #endif
-  for (; c < columns; ++c) {
+  for (int64_t c = in_squares; c < columns; ++c) {
     for (int64_t r = 0; r < rows; ++r) to[c * to_stride + r] = from[r * from_stride + c];
   }
 }

@@ -7,8 +7,12 @@
 #include <thread>
 #include <vector>
 
+#include "crowding.h"
+
 namespace jaxllama {
 namespace {
+
+using Clock = Crowding::Clock;
 
 // Longer than the gap between two decode steps, and short enough that an idle process sleeps.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
@@ -39,7 +43,7 @@ struct alignas(64) Range {
 
 class Pool {
  public:
-  explicit Pool(int threads) : ranges_(threads) {
+  explicit Pool(int threads) : ranges_(threads), crowding_(threads), active_(threads) {
     for (int self = 1; self < threads; ++self) std::thread([this, self] { Serve(self); }).detach();
   }
 
@@ -49,7 +53,8 @@ class Pool {
     task_ = task;
     context_ = context;
     unfinished_ = count;
-    const uint64_t threads = ranges_.size();
+    const uint64_t threads = active_;
+    const auto began = Clock::now();
     for (uint64_t i = 0; i < threads; ++i) {
       ranges_[i].bounds = (count * i / threads) << 32 | count * (i + 1) / threads;
     }
@@ -59,27 +64,41 @@ class Pool {
       wake_.notify_all();
     }
     // The caller waits only for tasks that were taken, never for a worker that is not running.
-    Work(0);
-    for (int spins = 0; unfinished_ > 0; ++spins) Relax(spins);
+    const int64_t done = Work(0);
+    const auto own_end = Clock::now();
+    int spins = 0;
+    for (; unfinished_ > 0; ++spins) Relax(spins);
+    const auto end = spins ? Clock::now() : own_end;
+    crowding_.Note(end, end - own_end, (own_end - began) / std::max<int64_t>(done, 1));
+    if (crowding_.threads() != active_) {
+      std::lock_guard<std::mutex> lock(sleep_);
+      active_ = crowding_.threads();
+      recall_.notify_all();
+    }
     return true;
   }
 
  private:
-  void Work(size_t self) {
+  int64_t Work(size_t self) {
     int64_t done = 0;
     for (size_t i = 0; i < ranges_.size(); ++i) {
       Range& range = ranges_[(self + i) % ranges_.size()];
       for (int64_t index; (index = range.Take(i == 0)) >= 0; ++done) task_(context_, index);
     }
     if (done) unfinished_ -= done;
+    return done;
   }
 
   void Serve(int self) {
     for (uint64_t seen = 0;;) {
-      const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+      if (self >= active_) {
+        std::unique_lock<std::mutex> lock(sleep_);
+        recall_.wait(lock, [&] { return self < active_; });
+      }
+      const auto deadline = Clock::now() + kSpinTime;
       for (int spins = 0; jobs_ == seen; ++spins) {
         Relax(spins);
-        if (spins % 64 == 63 && std::chrono::steady_clock::now() > deadline) {
+        if (spins % 64 == 63 && Clock::now() > deadline) {
           std::unique_lock<std::mutex> lock(sleep_);
           ++sleepers_;
           wake_.wait(lock, [&] { return jobs_ != seen; });
@@ -92,13 +111,15 @@ class Pool {
   }
 
   std::vector<Range> ranges_;
+  Crowding crowding_;
+  alignas(64) std::atomic<int> active_;  // the threads that take part, the caller among them
   void (*task_)(const void*, int64_t) = nullptr;
   const void* context_ = nullptr;
   alignas(64) std::atomic<int64_t> unfinished_{0};
   alignas(64) std::atomic<uint64_t> jobs_{0};
   alignas(64) std::atomic<int> sleepers_{0};
   std::mutex caller_, sleep_;
-  std::condition_variable wake_;
+  std::condition_variable wake_, recall_;
 };
 
 std::atomic<int> thread_count{1};

@@ -1,7 +1,7 @@
 // A fork-join pool whose workers spin between jobs.
 //
 // A decode step is a few hundred jobs of some tens of microseconds each, about what it costs to
-// wake a thread of XLA's own pool.
+// wake a thread of XLA's own pool. Beside other busy processes, some workers rest: see crowding.h.
 #pragma once
 
 #include <cstdint>

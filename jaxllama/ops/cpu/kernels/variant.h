@@ -20,11 +20,15 @@ namespace jaxllama::NAME {
 #include "simd.h"
 #include "tile.h"
 #include "matmul.h"
+#include "codes.h"
 #include "quantized.h"
+#include "int4_search.h"
+#include "gating.h"
+#include "cache.h"
 #include "attention.h"
 // clang-format on
 
-const Variant kVariant = {RunMatmul, RunQuantized, RunAttention};
+const Variant kVariant = {RunMatmul, RunQuantized, RunAttention, RunInt4Search, RunGating};
 }  // namespace jaxllama::NAME
 
 #if defined(TARGET) && defined(__clang__)

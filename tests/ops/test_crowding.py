@@ -1,0 +1,45 @@
+"""The rule by which the thread pool gives way to other processes, on a made-up clock."""
+
+import shutil
+import subprocess
+
+import pytest
+from support import ROOT
+
+# Jobs follow each other for 20 s. One in 50 stalls for 4 ms while there are more threads than free
+# cores, and one stalls for 30 ms in any case. Prints the mean threads in each half of that time.
+PROGRAM = """
+#include <cstdio>
+#include <cstdlib>
+#include "crowding.h"
+using namespace std::chrono_literals;
+int main(int, char** words) {
+  jaxllama::Crowding crowding(std::atoi(words[1]));
+  auto now = jaxllama::Crowding::Clock::time_point{} + 1h;
+  for (int half = 0, job = 0; half < 2; ++half) {
+    double threads = 0;
+    for (const auto end = now + 10s; now < end; ++job) {
+      const bool stalls = crowding.threads() > std::atoi(words[2 + half]) && job % 50 == 0;
+      const auto wait = job == 7 ? 30000us : stalls ? 4000us : 5us;
+      threads += crowding.threads() * (100us + wait) / 10.0s;
+      crowding.Note(now += 100us + wait, wait, 10us);
+    }
+    std::printf("%f ", threads);
+  }
+}
+"""
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler")
+def test_threads_follow_the_free_cores(tmp_path):
+    kernels, program = ROOT / "jaxllama/ops/cpu/kernels", tmp_path / "crowding"
+    command = ["c++", "-std=c++17", f"-I{kernels}", "-o", program, "-x", "c++", "-"]
+    subprocess.run(command, input=PROGRAM, text=True, check=True)
+
+    def threads(*most_and_free):
+        return [*map(float, subprocess.check_output([program, *map(str, most_and_free)]).split())]
+
+    assert threads(2, 2, 2) == pytest.approx([2, 2], abs=0.01)
+    crowded, freed = threads(2, 1, 2)
+    assert crowded < 1.05 and freed > 1.79  # it tries again within 2 s
+    assert threads(32, 20, 20) == pytest.approx([20, 20], abs=2)
