@@ -52,7 +52,8 @@ class ReferenceBackend:
         return None
 
     def steps_ahead(self, weight_bytes: int) -> int:
-        return 4 if weight_bytes <= 400e6 else 1
+        # A launch costs a millisecond or two, and reading this much takes some tens.
+        return next((steps for steps in (8, 4, 2) if steps * weight_bytes <= 2.2e9), 1)
 
     def describe(self) -> dict[str, Any]:
         return {"kernels": "XLA alone"}

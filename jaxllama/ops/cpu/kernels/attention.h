@@ -23,17 +23,40 @@ struct Span {
   int64_t begin, end;            // of the keys
 };
 
+// A span is read head by head. Meanwhile the next one is fetched in the order in which it lies,
+// kSpan keys and values for each KV head, in runs that stay within a page.
+template <class T>
+struct Upcoming {
+  static constexpr uint64_t kRun = 16;
+  const T* runs[kSpan / kRun];
+
+  INLINE const T* Key(uint64_t i, int64_t dim) const { return runs[i / kRun] + i % kRun * dim; }
+};
+
+template <class T>
+INLINE Upcoming<T> PartOfNextSpan(const Attention& op, const Span& span, int64_t kv_head) {
+  Upcoming<T> part;
+  for (int64_t i = 0; i < kSpan; i += part.kRun) {
+    const int64_t number = kv_head * kSpan + i, position = span.end + number / op.kv_heads;
+    const int64_t head = FirstHead(op, span.row, std::min(position, span.position)) + number % op.kv_heads;
+    part.runs[i / part.kRun] = static_cast<const T*>(op.keys) + head * op.dim;
+    for (int64_t at = 0; kScaled<T> && at < 32; at += 16) __builtin_prefetch(op.scales + 2 * head + at, 0, 2);
+  }
+  return part;
+}
+
 // scores[h][i] = q[h] . key i, for i below `count` rounded up to 4.
 template <int kHeads, class T>
 INLINE void ScoreKeys(float* scores, const float* q, const T* keys, const int64_t* offsets,
-                      int64_t count, int64_t dim, int64_t ahead) {
+                      int64_t count, int64_t dim, const Upcoming<T>& upcoming) {
   for (int64_t i = 0; i < count; i += 4) {
     Vec sum[kHeads][4] = {};
+    const T* next = upcoming.Key(i, dim);
     const auto accumulate = [&](int64_t d, int64_t size) __attribute__((always_inline)) {
       Vec key[4];
       UNROLL for (int j = 0; j < 4; ++j) {
         key[j] = LoadSome(keys + offsets[i + j] + d, size);
-        __builtin_prefetch(keys + offsets[i + j] + d + ahead, 0, 2);
+        if (d * sizeof(T) % 64 == 0) __builtin_prefetch(next + j * dim + d, 0, 2);
       }
       UNROLL for (int h = 0; h < kHeads; ++h) {
         const Vec query = LoadSome(q + h * dim + d, size);
@@ -52,12 +75,14 @@ INLINE void ScoreKeys(float* scores, const float* q, const T* keys, const int64_
 // out[h][:] = the sum over i of weights[h][i] * value i, for kVectors vectors of features.
 template <int kHeads, int kVectors, class T>
 INLINE void MixValues(float* out, int64_t stride, const float* weights, const T* values,
-                      const int64_t* offsets, int64_t count, int64_t size, int64_t ahead) {
+                      const int64_t* offsets, int64_t count, int64_t dim, int64_t size,
+                      const Upcoming<T>& upcoming, int64_t ahead) {
   Vec sum[kHeads][kVectors] = {};
   for (int64_t i = 0; i < count; ++i) {
+    const T* next = upcoming.Key(i, dim) + ahead;
     UNROLL for (int v = 0; v < kVectors; ++v) {
       const Vec value = LoadSome(values + offsets[i] + v * kLanes, size);
-      if (v % 2 == 0) __builtin_prefetch(values + offsets[i] + v * kLanes + ahead, 0, 2);
+      if (v * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(next + v * kLanes, 0, 2);
       UNROLL for (int h = 0; h < kHeads; ++h) sum[h][v] += weights[h * kSpan + i] * value;
     }
   }
@@ -91,23 +116,22 @@ void AttendSpan(const Attention& op, const Span& span, float* out, int64_t strid
     firsts[i] = FirstHead(op, span.row, std::min(span.begin + i, span.end - 1));
     offsets[i] = firsts[i] * dim;
   }
-  // While keys are read their values are fetched, and while values are read the next span's keys.
   const int64_t to_values = static_cast<const T*>(op.values) - static_cast<const T*>(op.keys);
-  const int64_t to_next = FirstHead(op, span.row, std::min(span.end, span.position)) - firsts[0];
+  Upcoming<T> upcoming = {};
   for (int64_t head = 0, heads; head < op.heads; head += heads) {
     heads = std::min<int64_t>(kGroupHeads, group - head % group);
     const float* q = op.q + (span.token * op.heads + head) * dim;
     const T* keys = static_cast<const T*>(op.keys) + head / group * dim;
     const T* values = static_cast<const T*>(op.values) + head / group * dim;
     float* to = out + head * stride;
+    if (head % group == 0) upcoming = PartOfNextSpan<T>(op, span, head / group);
     WithConstant<kGroupHeads>(heads, [&](auto constant) {
       constexpr int kHeads = decltype(constant)::value;
       alignas(64) float scores[kHeads * kSpan];
-      ScoreKeys<kHeads>(scores, q, keys, offsets, count, dim, to_values);
+      ScoreKeys<kHeads>(scores, q, keys, offsets, count, dim, upcoming);
       alignas(64) float key_scales[kSpan], value_scales[kSpan];
       for (int64_t i = 0; kScaled<T> && i < count; ++i) {
         const float* pair = op.scales + 2 * (firsts[i] + head / group);
-        __builtin_prefetch(pair + 2 * to_next, 0, 2);
         key_scales[i] = pair[0];
         value_scales[i] = pair[1];
       }
@@ -117,21 +141,40 @@ void AttendSpan(const Attention& op, const Span& span, float* out, int64_t strid
         WeighSpan(own, count, 1 / std::sqrt(float(dim)), to + (h + 1) * stride - 2);
         for (int64_t i = 0; kScaled<T> && i < count; ++i) own[i] *= value_scales[i];
       }
-      const int64_t ahead = to_next * dim - to_values;
       int64_t d = 0;
       for (; d + 4 * kLanes <= dim; d += 4 * kLanes) {
-        MixValues<kHeads, 4>(to + d, stride, scores, values + d, offsets, count, kLanes, ahead);
+        MixValues<kHeads, 4>(to + d, stride, scores, values + d, offsets, count, dim, kLanes,
+                             upcoming, to_values + d);
       }
       for (; d < dim; d += kLanes) {
-        MixValues<kHeads, 1>(to + d, stride, scores, values + d, offsets, count, dim - d, ahead);
+        MixValues<kHeads, 1>(to + d, stride, scores, values + d, offsets, count, dim, dim - d,
+                             upcoming, to_values + d);
       }
     });
   }
 }
 
+// Joins one head's `count` parts, which `AttendSpan` wrote `step` apart.
+inline void MergeSpans(float* out, int64_t dim, const float* parts, int64_t stride, int64_t count,
+                       int64_t step) {
+  float peak = kHidden, total = 0;
+  for (const float* part = parts; part < parts + count * step; part += step) {
+    for (int64_t d = 0; d < dim; d += 16) __builtin_prefetch(part + d);
+    peak = std::max(peak, part[stride - 2]);
+  }
+  std::fill_n(out, dim, 0.f);
+  for (const float* part = parts; part < parts + count * step; part += step) {
+    const float weight = std::exp(part[stride - 2] - peak);
+    total += weight * part[stride - 1];
+    for (int64_t d = 0; d < dim; ++d) out[d] += weight * part[d];
+  }
+  for (int64_t d = 0; d < dim; ++d) out[d] /= total;
+}
+
 template <class T>
 void AttendDecoding(const Attention& op) {
   std::vector<Span> spans;
+  std::vector<int64_t> firsts = {0};  // where each query's spans begin, and where the last ones end
   for (int64_t row = 0; row < op.rows; ++row) {
     for (int64_t i = 0; op.decoding[row] && i < op.size[row]; ++i) {
       const int64_t position = op.start[row] + i;
@@ -139,6 +182,7 @@ void AttendDecoding(const Attention& op) {
         const int64_t end = std::min(begin + kSpan, position + 1);
         spans.push_back({row, op.offset[row] + i, position, begin, end});
       }
+      firsts.push_back(spans.size());
     }
   }
   static thread_local Scratch scratch;
@@ -146,22 +190,15 @@ void AttendDecoding(const Attention& op) {
   float* parts = scratch.Get<float>(spans.size() * size);
   ParallelFor(spans.size(), [&](int64_t i) { AttendSpan<T>(op, spans[i], parts + i * size, stride); });
 
-  for (size_t first = 0, end; first < spans.size(); first = end) {
-    for (end = first + 1; end < spans.size() && spans[end].token == spans[first].token;) ++end;
-    float* out = op.out + spans[first].token * op.heads * dim;
-    for (int64_t head = 0; head < op.heads; ++head, out += dim) {
-      const float* part = parts + head * stride;
-      float peak = kHidden, total = 0;
-      for (size_t i = first; i < end; ++i) peak = std::max(peak, part[i * size + stride - 2]);
-      std::fill_n(out, dim, 0.f);
-      for (size_t i = first; i < end; ++i) {
-        const float weight = std::exp(part[i * size + stride - 2] - peak);
-        total += weight * part[i * size + stride - 1];
-        for (int64_t d = 0; d < dim; ++d) out[d] += weight * part[i * size + d];
-      }
-      for (int64_t d = 0; d < dim; ++d) out[d] /= total;
-    }
-  }
+  // A task merges one head of one query. With few spans, that is not worth sharing.
+  const auto merge = [&](int64_t task) {
+    const int64_t first = firsts[task / op.heads], head = task % op.heads;
+    MergeSpans(op.out + (spans[first].token * op.heads + head) * dim, dim,
+               parts + first * size + head * stride, stride, firsts[task / op.heads + 1] - first, size);
+  };
+  const int64_t tasks = (firsts.size() - 1) * op.heads;
+  if (spans.size() > 4) return ParallelFor(tasks, merge);
+  for (int64_t task = 0; task < tasks; ++task) merge(task);
 }
 
 // Prefill: one tile of the (token, head) pairs that share a KV head, by an online softmax over
@@ -176,6 +213,7 @@ void AttendTile(const Attention& op, int64_t row, int64_t kv_head, int64_t first
   float* scores = mixed + padded * kTile;
   float* keys = scores + kKeys * kTile;
   float* values = keys + kKeys * padded;
+  float* by_pair = keys;  // (kTile, dim): the queries before the blocks, and the results after them
 
   alignas(64) float positions[kTile];
   int64_t places[kTile];
@@ -184,8 +222,9 @@ void AttendTile(const Attention& op, int64_t row, int64_t kv_head, int64_t first
     const int64_t pair = first + std::min(t, count - 1), token = pair / group;
     places[t] = ((op.offset[row] + token) * op.heads + kv_head * group + pair % group) * dim;
     positions[t] = op.start[row] + token;
-    for (int64_t d = 0; d < dim; ++d) q[d * kTile + t] = op.q[places[t] + d] * scale;
+    Convert(by_pair + t * dim, op.q + places[t], dim, scale);
   }
+  Transpose(q, kTile, by_pair, dim, kVectors * kLanes, dim);
   std::fill_n(mixed, padded * kTile, 0.f);
   Vec peak[kVectors], total[kVectors] = {};
   for (Vec& lanes : peak) lanes = Splat(kHidden);
@@ -197,6 +236,7 @@ void AttendTile(const Attention& op, int64_t row, int64_t kv_head, int64_t first
     const int64_t size = std::min(kKeys, length - begin);
     for (int64_t i = 0; i < size; ++i) {
       const int64_t head = FirstHead(op, row, std::max(begin + i, earliest)) + kv_head;
+      PrefetchHead<T>(op, FirstHead(op, row, std::clamp(begin + i + kKeys, earliest, length - 1)) + kv_head);
       LoadHead<T>(op, head, keys + i * padded, values + i * padded);
     }
     const float* rows[kPanel];
@@ -208,7 +248,9 @@ void AttendTile(const Attention& op, int64_t row, int64_t kv_head, int64_t first
       float* column = scores + v * kLanes;
       const Vec position = Load(positions + v * kLanes);
       Vec highest = peak[v], sum = {};
-      for (int64_t i = 0; i < size; ++i) {
+      const bool all_visible = begin + size - 1 <= positions[0] && length - 1 - begin < window;
+      for (int64_t i = 0; all_visible && i < size; ++i) highest = Max(highest, Load(column + i * kTile));
+      for (int64_t i = 0; !all_visible && i < size; ++i) {
         const Vec distance = position - float(begin + i);
         const Vec in_window = distance < window ? Load(column + i * kTile) : Splat(kHidden);
         const Vec score = distance >= 0 ? in_window : Splat(kHidden);
@@ -232,9 +274,9 @@ void AttendTile(const Attention& op, int64_t row, int64_t kv_head, int64_t first
       MultiplyPanel<FloatMath, kVectors, true>(mixed + d * kTile, rows, padded, scores, size);
     }
   }
+  Transpose(by_pair, dim, mixed, kTile, dim, kVectors * kLanes);
   for (int64_t t = 0; t < count; ++t) {
-    const float share = 1 / total[t / kLanes][t % kLanes];
-    for (int64_t d = 0; d < dim; ++d) op.out[places[t] + d] = mixed[d * kTile + t] * share;
+    Convert(op.out + places[t], by_pair + t * dim, dim, 1 / total[t / kLanes][t % kLanes]);
   }
 }
 

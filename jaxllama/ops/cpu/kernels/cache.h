@@ -62,6 +62,14 @@ void StoreNewTokens(const Attention& op) {
   }
 }
 
+template <class T>
+INLINE void PrefetchHead(const Attention& op, int64_t head) {
+  for (int64_t d = 0; d < op.dim; d += 64 / sizeof(T)) {
+    __builtin_prefetch(static_cast<const T*>(op.keys) + head * op.dim + d, 0, 2);
+    __builtin_prefetch(static_cast<const T*>(op.values) + head * op.dim + d, 0, 2);
+  }
+}
+
 // Widens one head's key and value.
 template <class T>
 INLINE void LoadHead(const Attention& op, int64_t head, float* key, float* value) {

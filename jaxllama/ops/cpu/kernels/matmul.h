@@ -2,7 +2,7 @@
 
 constexpr int64_t kFewTokens = 8;  // up to here, reading the weights is the cost
 constexpr int kDotTokens = kLanes == 16 ? 4 : 2;
-constexpr int64_t kPrefetchBytes = 4096;
+constexpr int64_t kPrefetchBytes = 1536;  // ahead, in each stream of weights
 
 // The tokens that are not all zero. The others are padding, whose product is written here.
 inline std::vector<int64_t> LiveTokens(const Matmul& op) {
@@ -22,15 +22,19 @@ inline std::vector<int64_t> LiveTokens(const Matmul& op) {
   return live;
 }
 
-// Runs body(matrix, first row, end row) in parallel over blocks of rows of all the matrices.
+// Many tokens meet the weights in shares, so that a thread's inputs and results stay in its cache.
+INLINE int64_t TokenShares(int64_t tokens) { return CeilDiv(tokens, 128); }
+
+// Runs body(matrix, first row, end row, share) in parallel over blocks of rows of all the matrices.
 template <class Body>
-void ForRowBlocks(const Matmul& op, int64_t block, const Body& body) {
-  int64_t tasks = 0;
-  for (const Matrix& m : op.matrices) tasks += CeilDiv(m.rows, block);
-  ParallelFor(tasks, [&](int64_t task) {
+void ForRowBlocks(const Matmul& op, int64_t block, int64_t shares, const Body& body) {
+  int64_t blocks = 0;
+  for (const Matrix& m : op.matrices) blocks += CeilDiv(m.rows, block);
+  ParallelFor(shares * blocks, [&](int64_t task) {
     const Matrix* m = op.matrices.data();
-    for (; task >= CeilDiv(m->rows, block); ++m) task -= CeilDiv(m->rows, block);
-    body(*m, task * block, std::min((task + 1) * block, m->rows));
+    int64_t i = task % blocks;
+    for (; i >= CeilDiv(m->rows, block); ++m) i -= CeilDiv(m->rows, block);
+    body(*m, i * block, std::min((i + 1) * block, m->rows), task / blocks);
   });
 }
 
@@ -65,11 +69,11 @@ INLINE void DotRows(Quad* out, const W* const* rows, const typename Math::Elemen
       UNROLL for (int r = 0; r < 4; ++r) sum[t][r] = Math::MultiplyAdd(sum[t][r], w[r], input);
     }
   };
-  const char* upcoming = reinterpret_cast<const char*>(rows[3] + depth) + kPrefetchBytes;
   int64_t i = 0;
   for (; i + kStep <= depth; i += kStep) {
-    UNROLL for (size_t line = 0; line < 4 * kStep * sizeof(W); line += 64) {
-      __builtin_prefetch(upcoming + 4 * i * sizeof(W) + line, 0, 2);
+    UNROLL for (int r = 0; r < 4; ++r) {
+      const char* upcoming = reinterpret_cast<const char*>(rows[r] + i) + kPrefetchBytes;
+      if (i * sizeof(W) % 64 == 0) __builtin_prefetch(upcoming, 0, 2);
     }
     UNROLL for (int r = 0; r < 4; ++r) w[r] = LoadWords<Math>(rows[r] + i);
     accumulate(i);
@@ -99,11 +103,14 @@ void MultiplyFew(const Matmul& op, const std::vector<int64_t>& live) {
   // Even an adapter's small factor is shared between threads, since one alone reads too slowly.
   const int64_t block = std::min(RoundUp(CeilDiv(32768, depth * sizeof(W)), 16),
                                  RoundUp(CeilDiv(op.matrices[0].rows, 4), 4));
-  ForRowBlocks(op, block, [&](const Matrix& m, int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; row += 4) {
+  ForRowBlocks(op, block, 1, [&](const Matrix& m, int64_t begin, int64_t end, int64_t) {
+    for (int64_t i = begin / 4; i < CeilDiv(end, 4); ++i) {
+      // A row from each quarter of the matrix, so that each of the four is a long stream.
+      int64_t numbers[4];
       const W* rows[4];
       for (int r = 0; r < 4; ++r) {
-        rows[r] = static_cast<const W*>(m.weights) + std::min(row + r, end - 1) * depth;
+        numbers[r] = std::min(i + r * CeilDiv(m.rows, 4), m.rows - 1);
+        rows[r] = static_cast<const W*>(m.weights) + numbers[r] * depth;
       }
       Quad out[kFewTokens];
       for (int64_t t = 0; t < tokens; t += kDotTokens) {
@@ -112,9 +119,7 @@ void MultiplyFew(const Matmul& op, const std::vector<int64_t>& live) {
         });
       }
       for (int64_t t = 0; t < tokens; ++t) {
-        float* to = m.out + live[t] * m.rows + row;
-        if (row + 4 <= end) Write(to, out[t]);
-        else std::memcpy(to, out + t, (end - row) * 4);
+        for (int r = 0; r < 4; ++r) m.out[live[t] * m.rows + numbers[r]] = out[t][r];
       }
     }
   });
@@ -136,7 +141,15 @@ void MultiplyMany(const Matmul& op, const std::vector<int64_t>& live) {
   constexpr int64_t kBlock = 64;
   static thread_local Scratch scratch;
   const int64_t tokens = live.size(), depth = op.depth, words = depth * sizeof(Element) / 4;
-  float* tiles = scratch.Get<float>(RoundUp(tokens, kTile) * words);
+  // Each share would widen the weights again.
+  const int64_t shares = std::is_same_v<Element, W> ? TokenShares(tokens) : 1;
+  const int64_t each = RoundUp(CeilDiv(tokens, shares), kLanes);
+  float* tiles = scratch.Get<float>(shares * RoundUp(each, kTile) * words);
+  // Where a token lies in the tiles, of which each share has its own.
+  const auto packed = [&](int64_t token) {
+    const int64_t t = token % each;
+    return tiles + (token / each * RoundUp(each, kTile) + t / kTile * kTile) * words + t % kTile;
+  };
   ParallelFor(CeilDiv(tokens, kLanes), [&](int64_t vector) {
     static thread_local Scratch scratch;
     float* rounded = scratch.Get<float>(kLanes * words);
@@ -145,10 +158,9 @@ void MultiplyMany(const Matmul& op, const std::vector<int64_t>& live) {
       const float* x = op.x + live[std::min(first + t, tokens - 1)] * depth;
       RoundInput<Math, W>(reinterpret_cast<Element*>(rounded + t * words), x, depth);
     }
-    float* tile = tiles + first / kTile * kTile * words;
-    Transpose(tile + first % kTile, kTile, rounded, words, kLanes, words);
+    Transpose(packed(first), kTile, rounded, words, kLanes, words);
   });
-  ForRowBlocks(op, kBlock, [&](const Matrix& m, int64_t begin, int64_t end) {
+  ForRowBlocks(op, kBlock, shares, [&](const Matrix& m, int64_t begin, int64_t end, int64_t share) {
     const W* stored = static_cast<const W*>(m.weights) + begin * depth;
     const float* weights = reinterpret_cast<const float*>(stored);
     if constexpr (!std::is_same_v<Element, W>) {
@@ -158,8 +170,10 @@ void MultiplyMany(const Matmul& op, const std::vector<int64_t>& live) {
       weights = widened;
     }
     alignas(64) float sums[kBlock * kTile];
-    for (int64_t first = 0; first < tokens; first += kTile) {
-      const int64_t count = std::min<int64_t>(kTile, tokens - first);
+    const int64_t last = std::min(tokens, (share + 1) * each);
+    for (int64_t first = share * each; first < last; first += kTile) {
+      const int64_t count = std::min<int64_t>(kTile, last - first);
+      const float* tile = packed(first);
       for (int64_t row = 0; row < end - begin; row += kPanel) {
         const float* rows[kPanel];
         for (int r = 0; r < kPanel; ++r) {
@@ -167,7 +181,7 @@ void MultiplyMany(const Matmul& op, const std::vector<int64_t>& live) {
         }
         WithConstant<kTileVectors>(CeilDiv(count, kLanes), [&](auto vectors) {
           MultiplyPanel<Math, decltype(vectors)::value>(
-              sums + row * kTile, rows, 1, tiles + first * words, words, rows[0] + kPanel * words);
+              sums + row * kTile, rows, 1, tile, words, rows[0] + kPanel * words);
         });
       }
       WriteTile(m, begin, end, sums, live.data() + first, count);

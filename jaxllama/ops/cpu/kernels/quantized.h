@@ -4,64 +4,71 @@
 // a token rounds the same in decode, in a batch and in prefill.
 
 constexpr int kPanelRows = 16;  // rows stored together: one line holds a word of each
-constexpr int kRowVectors = 2;  // that share each load of an input
+constexpr int kPanelVectors = kPanelRows / kLanes;
 constexpr int kGroupTokens = kLanes == 16 ? 6 : 4;  // at a time: what the registers allow
 
-// kRowVectors vectors of rows, from `row`, against kTokens tokens.
-template <class Math, int kTokens>
-void MultiplyRows(const Matrix& m, int64_t row, int64_t groups, const typename Math::Input* x,
-                  const int64_t* live) {
-  constexpr int kLines = Math::kBits;
-  int64_t rows[kRowVectors], places[kRowVectors];  // the second counts a row's groups, as stored
-  UNROLL for (int r = 0; r < kRowVectors; ++r) {
-    rows[r] = std::min(row + r * kLanes, m.rows - kLanes);
-    places[r] = rows[r] / kPanelRows * groups * kPanelRows + rows[r] % kPanelRows;
-  }
-  const char* codes[kRowVectors];
-  UNROLL for (int r = 0; r < kRowVectors; ++r) {
-    const int64_t lane = rows[r] % kPanelRows;
-    codes[r] = static_cast<const char*>(m.weights) + ((places[r] - lane) * kLines + lane) * 4;
-  }
-  Vec totals[kTokens][kRowVectors] = {};
+// The rows of kPanels panels against kTokens tokens.
+template <class Math, int kPanels, int kTokens>
+void MultiplyPanels(const Matrix& m, const int64_t* panels, int64_t groups,
+                    const typename Math::Input* x, const int64_t* live) {
+  constexpr int kLines = Math::kBits, kVectors = kPanels * kPanelVectors;
+  Vec totals[kTokens][kVectors] = {};
   for (int64_t group = 0; group < groups; ++group, x += kTokens) {
-    typename Math::Sum sums[kTokens][kRowVectors];
+    typename Math::Sum sums[kTokens][kVectors];
     UNROLL for (int t = 0; t < kTokens; ++t) {
-      UNROLL for (int r = 0; r < kRowVectors; ++r) sums[t][r] = Math::Start(x[t]);
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[t][v] = Math::Start(x[t]);
     }
     UNROLL for (int line = 0; line < kLines; ++line) {
-      typename Math::Line unpacked[kRowVectors];
-      UNROLL for (int r = 0; r < kRowVectors; ++r) {
-        const char* from = codes[r] + (group * kLines + line) * 64;
-        if (r * kLanes % kPanelRows == 0) __builtin_prefetch(from + kPrefetchBytes, 0, 2);
-        unpacked[r] = Math::Unpack(Read<IntVec>(from));
+      typename Math::Line codes[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        const int64_t first_line = (panels[v / kPanelVectors] * groups + group) * kLines;
+        const char* from = static_cast<const char*>(m.weights) + (first_line + line) * 64;
+        if (v % kPanelVectors == 0) __builtin_prefetch(from + kPrefetchBytes, 0, 2);
+        codes[v] = Math::Unpack(Read<IntVec>(from + v % kPanelVectors * sizeof(IntVec)));
       }
       UNROLL for (int t = 0; t < kTokens; ++t) {
-        UNROLL for (int r = 0; r < kRowVectors; ++r) {
-          sums[t][r] = Math::Add(sums[t][r], unpacked[r], line, x[t]);
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          sums[t][v] = Math::Add(sums[t][v], codes[v], line, x[t]);
         }
       }
     }
-    UNROLL for (int r = 0; r < kRowVectors; ++r) {
+    UNROLL for (int v = 0; v < kVectors; ++v) {
       if constexpr (Math::kBits == 4) {
-        const int64_t at = places[r] + group * kPanelRows;
-        __builtin_prefetch(m.scales + at + 256);
-        __builtin_prefetch(m.zeros + at + 256);
+        const int64_t at = (panels[v / kPanelVectors] * groups + group) * kPanelRows +
+                           v % kPanelVectors * kLanes;
+        if (v % kPanelVectors == 0) {
+          __builtin_prefetch(m.scales + at + 256);
+          __builtin_prefetch(m.zeros + at + 256);
+        }
         const Vec scale = Load(m.scales + at), zero = Load(m.zeros + at);
         UNROLL for (int t = 0; t < kTokens; ++t) {
-          totals[t][r] += scale * (Math::Finish(sums[t][r]) * x[t].scale - zero * x[t].sum);
+          totals[t][v] += scale * (Math::Finish(sums[t][v]) * x[t].scale - zero * x[t].sum);
         }
       } else {
         UNROLL for (int t = 0; t < kTokens; ++t) {
-          totals[t][r] += Math::Finish(sums[t][r]) * x[t].scale;
+          totals[t][v] += Math::Finish(sums[t][v]) * x[t].scale;
         }
       }
     }
   }
-  UNROLL for (int r = 0; r < kRowVectors; ++r) {
-    const Vec scale = Math::kBits == 8 ? Load(m.row_scales + rows[r]) : Splat(1);
+  UNROLL for (int v = 0; v < kVectors; ++v) {
+    const int64_t row = panels[v / kPanelVectors] * kPanelRows + v % kPanelVectors * kLanes;
+    const Vec scale = Math::kBits == 8 ? Load(m.row_scales + row) : Splat(1);
     UNROLL for (int t = 0; t < kTokens; ++t) {
-      Store(m.out + live[t] * m.rows + rows[r], totals[t][r] * scale);
+      Store(m.out + live[t] * m.rows + row, totals[t][v] * scale);
     }
+  }
+}
+
+// A panel from each half of the matrix. Memory gives a core more from two long streams than from one.
+template <class Math, int kTokens>
+INLINE void MultiplyPair(const Matrix& m, int64_t pair, int64_t groups,
+                         const typename Math::Input* x, const int64_t* live) {
+  constexpr int kPanels = kLanes == 16 || kTokens == 1 ? 2 : 1;
+  const int64_t count = m.rows / kPanelRows;
+  const int64_t panels[] = {pair, std::min(pair + CeilDiv(count, 2), count - 1)};
+  for (int i = 0; i < 2; i += kPanels) {
+    MultiplyPanels<Math, kPanels, kTokens>(m, panels + i, groups, x, live);
   }
 }
 
@@ -92,14 +99,15 @@ void MultiplyCodes(const Matmul& op, const std::vector<int64_t>& live) {
       }
     }
   });
-  const int64_t block = tokens > kGroupTokens ? 64 : 32;
-  ForRowBlocks(op, block, [&](const Matrix& m, int64_t begin, int64_t end) {
-    for (size_t tile = 0; tile + 1 < tiles.size(); ++tile) {
+  const int64_t block = tokens > kGroupTokens || op.depth * Math::kBits <= 8192 ? 64 : 32;
+  const int64_t count = tiles.size() - 1, shares = TokenShares(tokens);
+  ForRowBlocks(op, block, shares, [&](const Matrix& m, int64_t begin, int64_t end, int64_t share) {
+    for (int64_t tile = count * share / shares; tile < count * (share + 1) / shares; ++tile) {
       const int64_t first = tiles[tile];
       WithTileSize(tokens - first, [&](auto size) {
-        for (int64_t row = begin; row < end; row += kRowVectors * kLanes) {
-          MultiplyRows<Math, decltype(size)::value>(m, row, groups, inputs + first * groups,
-                                                    live.data() + first);
+        for (int64_t row = begin; row < end; row += 2 * kPanelRows) {
+          MultiplyPair<Math, decltype(size)::value>(m, row / (2 * kPanelRows), groups,
+                                                    inputs + first * groups, live.data() + first);
         }
       });
     }
