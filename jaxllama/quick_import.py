@@ -13,5 +13,8 @@ def without_collecting() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # this moves them, unsearched, to the oldest generation
+            gc.freeze()
+            gc.unfreeze()
         if was_on:
             gc.enable()

@@ -5,6 +5,7 @@ hook or a method that a notebook has replaced, leaves the program without a name
 """
 
 import dataclasses
+import functools
 import hashlib
 import os
 import sys
@@ -54,12 +55,10 @@ def _source_digest() -> str:
 _IMPORTED_SOURCE = _source_digest()
 
 
-def program_name(function: Any, arrays: Any, settings: Any) -> str | None:
-    """For `function` on a tree of arrays or shapes, with static `settings`."""
+def program_name(function: Any, settings: Any, *arguments: Any) -> str | None:
+    """For `function` with static `settings`, on trees of arrays or shapes."""
     if not function.__module__.startswith(_TRACED) or _source_digest() != _IMPORTED_SOURCE:
         return None
-    leaves, tree = jax.tree.flatten(arrays)
-    describe = _Describer()
     try:
         parts = [
             _IMPORTED_SOURCE,
@@ -68,10 +67,10 @@ def program_name(function: Any, arrays: Any, settings: Any) -> str | None:
             repr(sorted(jax.config.values.items())),
             os.environ.get("XLA_FLAGS", ""),
             _code_name(function),
-            describe(settings),
-            *describe.nodes(tree),
-            *(repr(jax.typeof(leaf)) for leaf in leaves),
+            _Describer()(settings),
         ]
+        for leaves, tree in map(jax.tree.flatten, arguments):
+            parts += [_describe_tree(tree), *(repr(jax.typeof(leaf)) for leaf in leaves)]
     except _UnknownError:
         return None
     return f"{function.__name__}-{hashlib.sha256(repr(parts).encode()).hexdigest()}"
@@ -99,9 +98,15 @@ class _Describer:
 
     def nodes(self, tree: Any) -> Iterator[str]:
         kind, static = tree.node_data() or (object, None)
-        yield f"{_code_name(kind)}{self(static)}{len(tree.children())}"
-        for child in tree.children():
+        children = tree.children()
+        yield f"{_code_name(kind)}{self(static)}{len(children)}"
+        for child in children:
             yield from self.nodes(child)
+
+
+@functools.lru_cache(maxsize=8)  # a model's programs all begin with its tree
+def _describe_tree(tree: Any) -> str:
+    return "".join(_Describer().nodes(tree))
 
 
 def _loaded_code() -> Iterator[str]:

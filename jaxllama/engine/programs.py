@@ -49,7 +49,7 @@ class Computation(NamedTuple):
             if (processor := model.backend.processor) is None:
                 return None
             settings = processor, self.static, self.head_only
-            return program_name(self.function, (model, self.state, self.inputs), settings)
+            return program_name(self.function, settings, model, (self.state, self.inputs))
 
         def lower(ending: str) -> jax.stages.Lowered:
             if ending:  # JAX's trace of a block may be of code that has since been replaced

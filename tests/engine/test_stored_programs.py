@@ -45,9 +45,8 @@ def first_logprob(llm):
 
 
 def name_for(llm, **static):
-    runner = llm._engine.runner
-    arrays = llm.model, runner.pool_shape
-    return program_names.program_name(linear.row_parallel, arrays, static)
+    pool = llm._engine.runner.pool_shape
+    return program_names.program_name(linear.row_parallel, static, llm.model, pool)
 
 
 def test_a_second_model_traces_nothing_and_a_damaged_file_is_made_again(folder, lowered):

@@ -6,8 +6,9 @@ import subprocess
 import pytest
 from support import ROOT
 
-# Jobs follow each other for 20 s. One in 50 stalls for 4 ms while there are more threads than free
-# cores, and one stalls for 30 ms in any case. Prints the mean threads in each half of that time.
+# Jobs follow each other for 20 s. While there are more threads than free cores, either one in 50
+# stalls for 4 ms, or the workers miss most of them. One stalls for 30 ms in any case. Prints the
+# mean threads in each half of that time.
 PROGRAM = """
 #include <cstdio>
 #include <cstdlib>
@@ -19,10 +20,12 @@ int main(int, char** words) {
   for (int half = 0, job = 0; half < 2; ++half) {
     double threads = 0;
     for (const auto end = now + 10s; now < end; ++job) {
-      const bool stalls = crowding.threads() > std::atoi(words[2 + half]) && job % 50 == 0;
+      const bool crowded = crowding.threads() > std::atoi(words[2 + half]);
+      const bool stalls = crowded && *words[4] == 's' && job % 50 == 0;
+      const int own = crowded && *words[4] == 'm' && job % 4 ? 256 : 256 / crowding.threads();
       const auto wait = job == 7 ? 30000us : stalls ? 4000us : 5us;
       threads += crowding.threads() * (100us + wait) / 10.0s;
-      crowding.Note(now += 100us + wait, wait, 10us);
+      crowding.Note(now += 100us + wait, {256, own, 100us, wait});
     }
     std::printf("%f ", threads);
   }
@@ -36,10 +39,11 @@ def test_threads_follow_the_free_cores(tmp_path):
     command = ["c++", "-std=c++17", f"-I{kernels}", "-o", program, "-x", "c++", "-"]
     subprocess.run(command, input=PROGRAM, text=True, check=True)
 
-    def threads(*most_and_free):
-        return [*map(float, subprocess.check_output([program, *map(str, most_and_free)]).split())]
+    def threads(*arguments):
+        return [*map(float, subprocess.check_output([program, *map(str, arguments)]).split())]
 
-    assert threads(2, 2, 2) == pytest.approx([2, 2], abs=0.01)
-    crowded, freed = threads(2, 1, 2)
-    assert crowded < 1.05 and freed > 1.79  # it tries again within 2 s
-    assert threads(32, 20, 20) == pytest.approx([20, 20], abs=2)
+    for symptom in ("stalls", "misses"):
+        assert threads(2, 2, 2, symptom) == pytest.approx([2, 2], abs=0.01)
+        crowded, freed = threads(2, 1, 2, symptom)
+        assert crowded < 1.06 and freed > 1.79  # it tries again within 2 s
+        assert threads(32, 20, 20, symptom) == pytest.approx([20, 20], abs=2)

@@ -1,61 +1,82 @@
 // Decides how many of the pool's threads to use.
 //
-// A worker that shares its core with another process loses it for milliseconds in the middle of a
-// task, and the whole job waits. Fewer threads are then faster.
+// A worker that shares its core with another process loses it for milliseconds at a time. In the
+// middle of a task, that makes the whole job wait. Between tasks, it leaves the work to the others,
+// while the system counts it as busy and finds no free core for them. Fewer threads are then faster.
 #pragma once
 
 #include <algorithm>
 #include <chrono>
+#include <cstdint>
 
 namespace jaxllama {
 
 class Crowding {
  public:
   using Clock = std::chrono::steady_clock;
+  using Seconds = std::chrono::duration<double>;
+
+  // As its caller saw it.
+  struct Job {
+    int64_t tasks, own_tasks;
+    Seconds work, wait;  // on its own tasks, and then for the others' last ones
+  };
 
   explicit Crowding(int most) : most_(most), threads_(most) {}
 
   int threads() const { return threads_; }
 
-  // Notes a job, which the caller ended by waiting `wait` for the others' last tasks.
-  void Note(Clock::time_point now, Clock::duration wait, Clock::duration usual_task) {
-    if (now - window_start_ > kWindow) StartWindow(now);
-    if (wait > kShortestStall + 2 * usual_task) {
-      ++stalls_;
-      stalled_ += wait;
-    }
-    // One long stall may be a passing event, such as the host pausing a virtual machine.
-    if (stalls_ >= 3 && stalled_ > kWindow / 8) {
-      rest_ = now - changed_ < 4 * kWindow ? std::min(2 * rest_, kLongestRest) : kWindow;
-      Change(now, -Step());
+  void Note(Clock::time_point now, const Job& job) {
+    window_.Add(job, threads_);
+    if (now - window_.start < kWindow) return;
+    if (window_.IsCrowded()) {
+      rest_ = now - changed_ < 4 * kWindow ? std::min(2 * rest_, kLongestRest) : 4 * kWindow;
+      Change(now, -1);
     } else if (threads_ < most_ && now - changed_ > rest_) {
-      Change(now, Step());
+      Change(now, 1);
     }
+    window_ = {now};
   }
 
  private:
-  static constexpr Clock::duration kWindow = std::chrono::milliseconds(100);
-  static constexpr Clock::duration kShortestStall = std::chrono::microseconds(500);
-  static constexpr Clock::duration kLongestRest = std::chrono::seconds(2);
+  static constexpr Seconds kWindow{0.06}, kShortestStall{0.0005}, kLongestRest{2};
 
-  int Step() const { return std::max(1, threads_ / 8); }
+  struct Window {
+    Clock::time_point start;
+    int stalls = 0;
+    Seconds stalled = {};
+    int shared_jobs = 0;
+    double help = 0;  // 1 for each of those in which the workers did their share
 
-  void Change(Clock::time_point now, int by) {
-    threads_ = std::clamp(threads_ + by, 1, most_);
+    void Add(const Job& job, int threads) {
+      const Seconds task = job.work / std::max<int64_t>(job.own_tasks, 1);
+      if (job.wait > kShortestStall + 2 * task) {
+        ++stalls;
+        stalled += job.wait;
+      }
+      // Smaller jobs may rightly be over before a worker arrives.
+      if (threads > 1 && job.tasks >= 4 * threads && job.work > kShortestStall / 16) {
+        ++shared_jobs;
+        help += (job.tasks - job.own_tasks) / (job.tasks * (1 - 1.0 / threads));
+      }
+    }
+
+    // One long stall may be a passing event, such as the host pausing a virtual machine.
+    bool IsCrowded() const {
+      return (stalls >= 3 && stalled > kWindow / 6) || (shared_jobs >= 8 && help < shared_jobs / 2.0);
+    }
+  };
+
+  void Change(Clock::time_point now, int direction) {
+    threads_ = std::clamp(threads_ + direction * std::max(1, threads_ / 8), 1, most_);
     changed_ = now;
-    StartWindow(now);
-  }
-
-  void StartWindow(Clock::time_point now) {
-    window_start_ = now;
-    stalls_ = 0;
-    stalled_ = {};
   }
 
   const int most_;
-  int threads_, stalls_ = 0;
-  Clock::duration stalled_ = {}, rest_ = kWindow;  // the second passes before more are tried
-  Clock::time_point window_start_, changed_;
+  int threads_;
+  Window window_ = {};
+  Seconds rest_ = kWindow;  // that passes before more threads are tried
+  Clock::time_point changed_;
 };
 
 }  // namespace jaxllama

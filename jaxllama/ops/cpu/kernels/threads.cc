@@ -69,7 +69,7 @@ class Pool {
     int spins = 0;
     for (; unfinished_ > 0; ++spins) Relax(spins);
     const auto end = spins ? Clock::now() : own_end;
-    crowding_.Note(end, end - own_end, (own_end - began) / std::max<int64_t>(done, 1));
+    crowding_.Note(end, {count, done, own_end - began, end - own_end});
     if (crowding_.threads() != active_) {
       std::lock_guard<std::mutex> lock(sleep_);
       active_ = crowding_.threads();
