@@ -53,7 +53,8 @@ void RunAttention(const Variant& variant, Type type, int32_t width, int64_t head
   std::vector<float> q(batch * width * heads * dim, 1), out(q.size());
   std::vector<float> fresh(batch * width * kv_heads * dim, 1);
   std::vector<float> scales(2 * batch * pages * 16 * kv_heads);
-  std::vector<uint8_t> keys(scales.size() / 2 * dim * (int8 ? 1 : Bytes(type))), values(keys.size());
+  std::vector<uint8_t> keys(scales.size() / 2 * dim * (int8 ? 1 : Bytes(type)));
+  std::vector<uint8_t> values(keys.size());
   std::vector<int32_t> table(batch * pages), offset = {0, width}, size = {width / 2, width};
   const std::vector<int32_t> start = {0, held};
   const bool decoding[] = {false, width <= 3};

@@ -13,7 +13,7 @@ KERNELS = ROOT / "jaxllama" / "ops" / "cpu" / "kernels"
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler")
 def test_no_kernel_touches_memory_outside_its_arrays(tmp_path):
-    sources = [path for path in KERNELS.glob("*.cc") if path.name != "module.cc"]
+    sources = [path for path in KERNELS.glob("*.cc") if path.stem not in ("handlers", "module")]
     flags = ["-std=c++17", "-O1", "-fsanitize=address", "-fno-strict-aliasing", "-Wno-psabi"]
     driver, program = ROOT / "tests" / "ops" / "sanitized_kernels.cc", tmp_path / "kernels"
     command = ["c++", *flags, "-pthread", f"-I{KERNELS}", driver, *sources, "-o", program]

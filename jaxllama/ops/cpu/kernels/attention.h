@@ -38,9 +38,12 @@ INLINE Upcoming<T> PartOfNextSpan(const Attention& op, const Span& span, int64_t
   Upcoming<T> part;
   for (int64_t i = 0; i < kSpan; i += part.kRun) {
     const int64_t number = kv_head * kSpan + i, position = span.end + number / op.kv_heads;
-    const int64_t head = FirstHead(op, span.row, std::min(position, span.position)) + number % op.kv_heads;
+    const int64_t first = FirstHead(op, span.row, std::min(position, span.position));
+    const int64_t head = first + number % op.kv_heads;
     part.runs[i / part.kRun] = static_cast<const T*>(op.keys) + head * op.dim;
-    for (int64_t at = 0; kScaled<T> && at < 32; at += 16) __builtin_prefetch(op.scales + 2 * head + at, 0, 2);
+    if constexpr (kScaled<T>) {
+      for (int64_t half : {0, 8}) __builtin_prefetch(op.scales + 2 * (head + half), 0, 2);
+    }
   }
   return part;
 }
@@ -188,13 +191,14 @@ void AttendDecoding(const Attention& op) {
   static thread_local Scratch scratch;
   const int64_t dim = op.dim, stride = RoundUp(dim, kLanes) + kLanes, size = op.heads * stride;
   float* parts = scratch.Get<float>(spans.size() * size);
-  ParallelFor(spans.size(), [&](int64_t i) { AttendSpan<T>(op, spans[i], parts + i * size, stride); });
+  ParallelFor(spans.size(),
+              [&](int64_t i) { AttendSpan<T>(op, spans[i], parts + i * size, stride); });
 
   // A task merges one head of one query. With few spans, that is not worth sharing.
   const auto merge = [&](int64_t task) {
-    const int64_t first = firsts[task / op.heads], head = task % op.heads;
+    const int64_t query = task / op.heads, head = task % op.heads, first = firsts[query];
     MergeSpans(op.out + (spans[first].token * op.heads + head) * dim, dim,
-               parts + first * size + head * stride, stride, firsts[task / op.heads + 1] - first, size);
+               parts + first * size + head * stride, stride, firsts[query + 1] - first, size);
   };
   const int64_t tasks = (firsts.size() - 1) * op.heads;
   if (spans.size() > 4) return ParallelFor(tasks, merge);
@@ -236,7 +240,8 @@ void AttendTile(const Attention& op, int64_t row, int64_t kv_head, int64_t first
     const int64_t size = std::min(kKeys, length - begin);
     for (int64_t i = 0; i < size; ++i) {
       const int64_t head = FirstHead(op, row, std::max(begin + i, earliest)) + kv_head;
-      PrefetchHead<T>(op, FirstHead(op, row, std::clamp(begin + i + kKeys, earliest, length - 1)) + kv_head);
+      const int64_t later = std::clamp(begin + i + kKeys, earliest, length - 1);
+      PrefetchHead<T>(op, FirstHead(op, row, later) + kv_head);
       LoadHead<T>(op, head, keys + i * padded, values + i * padded);
     }
     const float* rows[kPanel];
@@ -249,7 +254,9 @@ void AttendTile(const Attention& op, int64_t row, int64_t kv_head, int64_t first
       const Vec position = Load(positions + v * kLanes);
       Vec highest = peak[v], sum = {};
       const bool all_visible = begin + size - 1 <= positions[0] && length - 1 - begin < window;
-      for (int64_t i = 0; all_visible && i < size; ++i) highest = Max(highest, Load(column + i * kTile));
+      for (int64_t i = 0; all_visible && i < size; ++i) {
+        highest = Max(highest, Load(column + i * kTile));
+      }
       for (int64_t i = 0; !all_visible && i < size; ++i) {
         const Vec distance = position - float(begin + i);
         const Vec in_window = distance < window ? Load(column + i * kTile) : Splat(kHidden);

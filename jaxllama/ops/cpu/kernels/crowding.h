@@ -2,7 +2,7 @@
 //
 // A worker that shares its core with another process loses it for milliseconds at a time. In the
 // middle of a task, that makes the whole job wait. Between tasks, it leaves the work to the others,
-// while the system counts it as busy and finds no free core for them. Fewer threads are then faster.
+// while the system counts it as busy and finds no free core for them. Fewer are then faster.
 #pragma once
 
 #include <algorithm>
@@ -63,7 +63,8 @@ class Crowding {
 
     // One long stall may be a passing event, such as the host pausing a virtual machine.
     bool IsCrowded() const {
-      return (stalls >= 3 && stalled > kWindow / 6) || (shared_jobs >= 8 && help < shared_jobs / 2.0);
+      const bool stalling = stalls >= 3 && stalled > kWindow / 6;
+      return stalling || (shared_jobs >= 8 && help < shared_jobs / 2.0);
     }
   };
 

@@ -7,7 +7,9 @@ constexpr float kTopCode = 15;
 struct Grid {
   Vec gain, zero;
 
-  INLINE Vec Nearest(Vec x) const { return Round(Min(Max(x * gain + zero, Vec{}), Splat(kTopCode))); }
+  INLINE Vec Nearest(Vec x) const {
+    return Round(Min(Max(x * gain + zero, Vec{}), Splat(kTopCode)));
+  }
 };
 
 INLINE Vec Inverse(Vec scale) { return scale > 1e-30f ? 1 / scale : Vec{}; }

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <string_view>
 #include <type_traits>
 #include <vector>
 
@@ -23,6 +24,10 @@ namespace jaxllama {
 struct Bf16 { uint16_t bits; };
 struct F16 { uint16_t bits; };
 enum class Type { kF32, kBf16, kF16 };
+
+inline Type ParseType(std::string_view name) {
+  return name == "bfloat16" ? Type::kBf16 : name == "float16" ? Type::kF16 : Type::kF32;
+}
 
 struct Matrix {
   const void* weights;  // (rows, depth)
@@ -95,6 +100,7 @@ struct NamedVariant {
 
 // Best first.
 const std::vector<NamedVariant>& SupportedVariants();
+const Variant& Find(std::string_view name);
 
 // Copies to `out` the weights of the best `top_k` scores, and of those only the fewest that hold
 // `top_p` of their mass. The rest become zero. Ties go to the lower index.

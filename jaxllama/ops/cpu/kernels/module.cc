@@ -1,264 +1,17 @@
-// The Python module: XLA handlers over the kernels.
+// The Python module.
 
 #include <Python.h>
 
-#include <numeric>
-#include <string_view>
-
+#include "handlers.h"
 #include "kernels.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace jaxllama {
 namespace {
 
-namespace ffi = xla::ffi;
-using Floats = ffi::Buffer<ffi::F32>;
-using Ints = ffi::Buffer<ffi::S32>;
-using Bools = ffi::Buffer<ffi::PRED>;
-
-const Variant& Find(std::string_view name) {
-  for (const NamedVariant& entry : SupportedVariants()) {
-    if (name == entry.name) return *entry.variant;
-  }
-  return portable::kVariant;
-}
-
-Type ParseType(std::string_view name) {
-  return name == "bfloat16" ? Type::kBf16 : name == "float16" ? Type::kF16 : Type::kF32;
-}
-
-ffi::Error MatmulHandler(Floats x, ffi::RemainingArgs weights, ffi::RemainingRets outs,
-                         std::string_view variant, std::string_view dtype) {
-  const int64_t depth = x.dimensions().back();
-  Matmul op{x.typed_data(), int64_t(x.element_count()) / depth, depth, ParseType(dtype), {}};
-  for (size_t i = 0; i < weights.size(); ++i) {
-    const ffi::AnyBuffer matrix = *weights.get<ffi::AnyBuffer>(i);
-    if (matrix.dimensions()[1] != depth) return ffi::Error::InvalidArgument("depths differ");
-    float* out = (*outs.get<Floats>(i))->typed_data();
-    op.matrices.push_back({matrix.untyped_data(), out, matrix.dimensions()[0]});
-  }
-  Find(variant).matmul(op);
-  return ffi::Error::Success();
-}
-
-ffi::Error TransposedHandler(Floats x, ffi::AnyBuffer weights, ffi::Result<Floats> out,
-                             std::string_view variant, std::string_view dtype) {
-  const int64_t rows = weights.dimensions()[0];
-  if (x.dimensions().back() != rows) return ffi::Error::InvalidArgument("depths differ");
-  MultiplyTransposed(Find(variant), x.typed_data(), x.element_count() / rows, ParseType(dtype),
-                     weights.untyped_data(), rows, weights.dimensions()[1], out->typed_data());
-  return ffi::Error::Success();
-}
-
-// Each int8 matrix is its codes and scales, and each int4 matrix its codes, scales and zeros.
-ffi::Error QuantizedHandler(Floats x, ffi::RemainingArgs parts, ffi::RemainingRets outs,
-                            std::string_view variant, std::string_view dtype, int32_t bits,
-                            bool fine_inputs) {
-  const int64_t depth = x.dimensions().back();
-  Matmul op{x.typed_data(), int64_t(x.element_count()) / depth, depth, ParseType(dtype), {}};
-  op.fine_inputs = fine_inputs;
-  for (size_t i = 0, next = 0; i < outs.size(); ++i) {
-    const ffi::AnyBuffer codes = *parts.get<ffi::AnyBuffer>(next++);
-    ffi::Result<Floats> out = *outs.get<Floats>(i);
-    Matrix m{codes.untyped_data(), out->typed_data(), out->dimensions().back()};
-    if (depth % 32 || m.rows % 16 || int64_t(codes.size_bytes()) * 8 != m.rows * depth * bits) {
-      return ffi::Error::InvalidArgument("the codes do not match the input and output");
-    }
-    if (bits == 4) {
-      m.scales = static_cast<const F16*>(parts.get<ffi::AnyBuffer>(next++)->untyped_data());
-      m.zeros = static_cast<const uint8_t*>(parts.get<ffi::AnyBuffer>(next++)->untyped_data());
-    } else {
-      m.row_scales = parts.get<Floats>(next++)->typed_data();
-    }
-    op.matrices.push_back(m);
-  }
-  Find(variant).quantized_matmul(op, bits);
-  return ffi::Error::Success();
-}
-
-bool RowFits(const Attention& op, int64_t row, int64_t pool_pages) {
-  const int64_t offset = op.offset[row], size = op.size[row], start = op.start[row];
-  if (size == 0) return true;
-  const int64_t pages = CeilDiv(start + size, op.page_size);
-  if (std::min({offset, size, start}) < 0 || offset + size > op.tokens || pages > op.table_width) {
-    return false;
-  }
-  const int32_t* table = op.table + row * op.table_width;
-  return std::all_of(table + op.FirstVisible(start) / op.page_size, table + pages,
-                     [&](int32_t page) { return page >= 0 && page < pool_pages; });
-}
-
-// The remaining results alias the remaining arguments: the keys, the values and any scales.
-ffi::Error AttentionHandler(Floats q, Floats k, Floats v, Ints table, Ints offset, Ints size,
-                            Ints start, Bools decoding, ffi::RemainingArgs, ffi::Result<Floats> out,
-                            ffi::RemainingRets cache, int64_t window, std::string_view variant,
-                            std::string_view dtype) {
-  ffi::Result<ffi::AnyBuffer> keys = *cache.get<ffi::AnyBuffer>(0);
-  ffi::Result<ffi::AnyBuffer> values = *cache.get<ffi::AnyBuffer>(1);
-  float* scales = cache.size() > 2 ? (*cache.get<Floats>(2))->typed_data() : nullptr;
-  const auto shape = q.dimensions(), pool = keys->dimensions(), pages = table.dimensions();
-  // A table of slots is one of pages that hold a single token.
-  const int64_t parts = pages.size() == 3 ? pool[1] : 1;
-  const Attention op{q.typed_data(), k.typed_data(), v.typed_data(),
-                     keys->untyped_data(), values->untyped_data(), scales, table.typed_data(),
-                     offset.typed_data(), size.typed_data(), start.typed_data(),
-                     decoding.typed_data(), out->typed_data(),
-                     shape[0], pages[0], shape[1], pool[2], shape[2],
-                     pool[1] / parts, pages[1] * parts, window, ParseType(dtype)};
-  for (int64_t row = 0; row < op.rows; ++row) {
-    if (!RowFits(op, row, pool[0] * parts)) {
-      return ffi::Error::InvalidArgument("a row reaches outside the cache");
-    }
-  }
-  Find(variant).attention(op);
-  return ffi::Error::Success();
-}
-
-ffi::Error KeepBestHandler(Floats scores, Floats weights, Ints top_k, Floats top_p,
-                           ffi::Result<Floats> out) {
-  const int64_t size = scores.dimensions().back();
-  const auto task = [&](int64_t row) {
-    KeepBest(scores.typed_data() + row * size, weights.typed_data() + row * size, size,
-             top_k.typed_data()[row], top_p.typed_data()[row], out->typed_data() + row * size);
-  };
-  ForEach(top_k.element_count(), task);
-  return ffi::Error::Success();
-}
-
-ffi::Error RmsNormHandler(Floats x, Floats gain, ffi::Result<Floats> out, float eps) {
-  const int64_t size = x.dimensions().back();
-  if (int64_t(gain.element_count()) != size) return ffi::Error::InvalidArgument("widths differ");
-  RmsNorm(x.typed_data(), gain.typed_data(), x.element_count() / size, size, eps, out->typed_data());
-  return ffi::Error::Success();
-}
-
-ffi::Error AddAndNormHandler(Floats x, Floats branch, Floats gain, ffi::Result<Floats> total,
-                             ffi::Result<Floats> out, float eps) {
-  const int64_t size = x.dimensions().back();
-  if (int64_t(gain.element_count()) != size || branch.element_count() != x.element_count()) {
-    return ffi::Error::InvalidArgument("sizes differ");
-  }
-  AddAndNorm(x.typed_data(), branch.typed_data(), gain.typed_data(), x.element_count() / size, size,
-             eps, total->typed_data(), out->typed_data());
-  return ffi::Error::Success();
-}
-
-ffi::Error GatingHandler(Floats gate, Floats up, ffi::Result<Floats> out, std::string_view variant) {
-  if (gate.element_count() != up.element_count()) return ffi::Error::InvalidArgument("sizes differ");
-  Find(variant).gating(gate.typed_data(), up.typed_data(), up.element_count(), out->typed_data());
-  return ffi::Error::Success();
-}
-
-ffi::Error RotateHandler(Floats cos, Floats sin, ffi::RemainingArgs arrays, ffi::RemainingRets outs) {
-  const int64_t half = cos.dimensions().back();
-  for (size_t i = 0; i < outs.size(); ++i) {
-    const Floats x = *arrays.get<Floats>(i);
-    const auto shape = x.dimensions();
-    Rotate(x.typed_data(), cos.typed_data(), sin.typed_data(), shape[0] * shape[1],
-           cos.element_count() / half, shape[2], half, (*outs.get<Floats>(i))->typed_data());
-  }
-  return ffi::Error::Success();
-}
-
-// After x come the outputs, which the results alias, and then a, b and the scale of each.
-ffi::Error LowRankHandler(Floats x, ffi::RemainingArgs parts, ffi::RemainingRets outs,
-                          std::string_view variant) {
-  const int64_t depth = x.dimensions().back();
-  for (size_t i = 0, next = outs.size(); i < outs.size(); ++i, next += 3) {
-    const Floats a = *parts.get<Floats>(next), b = *parts.get<Floats>(next + 1);
-    ffi::Result<Floats> out = *outs.get<Floats>(i);
-    const LowRank lora{a.typed_data(), b.typed_data(), *parts.get<Floats>(next + 2)->typed_data(),
-                       a.dimensions()[0], out->dimensions().back()};
-    if (a.dimensions()[1] != depth || int64_t(b.element_count()) != lora.rows * lora.rank) {
-      return ffi::Error::InvalidArgument("the factors do not match the input and output");
-    }
-    AddLowRank(Find(variant), x.typed_data(), x.element_count() / depth, depth, lora,
-               out->typed_data());
-  }
-  return ffi::Error::Success();
-}
-
-ffi::Error TakeRowsHandler(ffi::AnyBuffer table, Ints ids, ffi::Result<ffi::AnyBuffer> out) {
-  const int64_t rows = table.dimensions()[0], bytes = table.size_bytes() / rows;
-  for (size_t i = 0; i < ids.element_count(); ++i) {
-    const int64_t row = std::clamp<int64_t>(ids.typed_data()[i], 0, rows - 1);
-    std::memcpy(static_cast<char*>(out->untyped_data()) + i * bytes,
-                static_cast<const char*>(table.untyped_data()) + row * bytes, bytes);
-  }
-  return ffi::Error::Success();
-}
-
-// Leaves its result untouched, so that the system backs only the pages that are later written.
-ffi::Error AllocateHandler(ffi::RemainingRets) { return ffi::Error::Success(); }
-
-// Brings in every cache line, to measure the memory's bandwidth.
-ffi::Error ReadAllHandler(ffi::Buffer<ffi::U32> data, ffi::Result<ffi::Buffer<ffi::U32>> out) {
-  constexpr int64_t kTaskWords = 1 << 18, kStreams = 4, kStride = kTaskWords / kStreams;
-  std::vector<uint32_t> sums(data.element_count() / kTaskWords);
-  const auto task = [&](int64_t index) {
-    const uint32_t* words = data.typed_data() + index * kTaskWords;
-    uint32_t sum = 0;
-    for (int64_t i = 0; i < kStride; i += 16) {
-      for (int64_t at = i; at < kTaskWords; at += kStride) {
-        __builtin_prefetch(words + at + 512, 0, 2);
-        sum += words[at];
-      }
-    }
-    sums[index] = sum;
-  };
-  ForEach(sums.size(), task);
-  *out->typed_data() = std::accumulate(sums.begin(), sums.end(), 0u);
-  return ffi::Error::Success();
-}
-
-XLA_FFI_DEFINE_HANDLER(kReadAll, ReadAllHandler,
-                       ffi::Ffi::Bind().Arg<ffi::Buffer<ffi::U32>>().Ret<ffi::Buffer<ffi::U32>>());
-XLA_FFI_DEFINE_HANDLER(kMatmul, MatmulHandler,
-                       ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
-                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype"));
-XLA_FFI_DEFINE_HANDLER(kTransposed, TransposedHandler,
-                       ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Ret<Floats>()
-                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype"));
-XLA_FFI_DEFINE_HANDLER(kQuantized, QuantizedHandler,
-                       ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
-                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
-                           .Attr<int32_t>("bits").Attr<bool>("fine_inputs"));
-XLA_FFI_DEFINE_HANDLER(kAttention, AttentionHandler,
-                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-                           .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Bools>()
-                           .RemainingArgs().Ret<Floats>().RemainingRets()
-                           .Attr<int64_t>("window")
-                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype"));
-XLA_FFI_DEFINE_HANDLER(kKeepBest, KeepBestHandler,
-                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Floats>()
-                           .Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER(kRmsNorm, RmsNormHandler,
-                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<float>("eps"));
-XLA_FFI_DEFINE_HANDLER(kAddAndNorm, AddAndNormHandler,
-                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-                           .Ret<Floats>().Ret<Floats>().Attr<float>("eps"));
-XLA_FFI_DEFINE_HANDLER(kGating, GatingHandler,
-                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>()
-                           .Attr<std::string_view>("variant"));
-XLA_FFI_DEFINE_HANDLER(kRotate, RotateHandler,
-                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().RemainingArgs().RemainingRets());
-XLA_FFI_DEFINE_HANDLER(kLowRank, LowRankHandler,
-                       ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
-                           .Attr<std::string_view>("variant"));
-XLA_FFI_DEFINE_HANDLER(kTakeRows, TakeRowsHandler,
-                       ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<ffi::AnyBuffer>());
-XLA_FFI_DEFINE_HANDLER(kAllocate, AllocateHandler, ffi::Ffi::Bind().RemainingRets());
-
 PyObject* Handlers(PyObject*, PyObject*) {
-  const std::pair<const char*, XLA_FFI_Handler*> named[] = {
-      {"matmul", kMatmul},     {"quantized_matmul", kQuantized}, {"attention", kAttention},
-      {"rms_norm", kRmsNorm},  {"rotate", kRotate},              {"add_low_rank", kLowRank},
-      {"take_rows", kTakeRows}, {"keep_best", kKeepBest},        {"allocate", kAllocate},
-      {"read_all", kReadAll},  {"matmul_transposed", kTransposed},
-      {"gating", kGating},     {"add_and_norm", kAddAndNorm}};
   PyObject* found = PyDict_New();
-  for (const auto& [name, handler] : named) {
-    PyObject* capsule = PyCapsule_New(reinterpret_cast<void*>(handler), nullptr, nullptr);
+  for (const auto& [name, handler] : NamedHandlers()) {
+    PyObject* capsule = PyCapsule_New(handler, nullptr, nullptr);
     if (found && (!capsule || PyDict_SetItemString(found, name, capsule))) Py_CLEAR(found);
     Py_XDECREF(capsule);
   }
@@ -297,7 +50,9 @@ PyObject* SearchInt4(PyObject*, PyObject* arguments) {
   Py_BEGIN_ALLOW_THREADS
   Find(variant).int4_search(op);
   Py_END_ALLOW_THREADS
-  for (Py_buffer* held : {&values, &weights, &ranges, &codes, &scales, &zeros}) PyBuffer_Release(held);
+  for (Py_buffer* held : {&values, &weights, &ranges, &codes, &scales, &zeros}) {
+    PyBuffer_Release(held);
+  }
   Py_RETURN_NONE;
 }
 

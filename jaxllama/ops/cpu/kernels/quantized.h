@@ -60,7 +60,7 @@ void MultiplyPanels(const Matrix& m, const int64_t* panels, int64_t groups,
   }
 }
 
-// A panel from each half of the matrix. Memory gives a core more from two long streams than from one.
+// A panel from each half of the matrix. A core reads two long streams faster than one.
 template <class Math, int kTokens>
 INLINE void MultiplyPair(const Matrix& m, int64_t pair, int64_t groups,
                          const typename Math::Input* x, const int64_t* live) {
@@ -121,7 +121,8 @@ inline void RunQuantized(const Matmul& op, int bits) {
 #if LANES > 4
   if (op.type != Type::kF32) {
     if (bits == 4) return MultiplyCodes<Int4Codes>(op, live);
-    return op.fine_inputs ? MultiplyCodes<FineInt8Codes>(op, live) : MultiplyCodes<Int8Codes>(op, live);
+    if (op.fine_inputs) return MultiplyCodes<FineInt8Codes>(op, live);
+    return MultiplyCodes<Int8Codes>(op, live);
   }
 #endif
   bits == 4 ? MultiplyCodes<FloatCodes<4>>(op, live) : MultiplyCodes<FloatCodes<8>>(op, live);

@@ -24,4 +24,11 @@ const std::vector<NamedVariant>& SupportedVariants() {
   return supported;
 }
 
+const Variant& Find(std::string_view name) {
+  for (const NamedVariant& entry : SupportedVariants()) {
+    if (name == entry.name) return *entry.variant;
+  }
+  return portable::kVariant;
+}
+
 }  // namespace jaxllama

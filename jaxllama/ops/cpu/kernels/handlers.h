@@ -1,0 +1,11 @@
+// What the Python module needs of XLA's handlers.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+namespace jaxllama {
+
+std::vector<std::pair<const char*, void*>> NamedHandlers();
+
+}  // namespace jaxllama
