@@ -54,7 +54,8 @@ if not TYPE_CHECKING:  # which would take any misspelt name for this function's
         for module, names in _MODULES.items():
             if name in names:
                 with without_collecting():
-                    return getattr(importlib.import_module(f"jaxllama.{module}"), name)
+                    globals()[name] = getattr(importlib.import_module(f"jaxllama.{module}"), name)
+                return globals()[name]
         raise AttributeError(f"module 'jaxllama' has no attribute {name!r}")
 
 

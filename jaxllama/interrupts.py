@@ -11,21 +11,21 @@ _RETRY_S = 0.05
 
 
 @contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """A Ctrl-C during the block takes effect when the block ends."""
-    usual = signal.getsignal(signal.SIGINT)
+def uninterrupted(by: signal.Signals = signal.SIGINT) -> Iterator[None]:
+    """A Ctrl-C, or another signal, during the block takes effect when the block ends."""
+    usual = signal.getsignal(by)
     # Python raises KeyboardInterrupt only in the main thread, and only from a handler of its own.
     if threading.current_thread() is not threading.main_thread() or not callable(usual):
         yield
         return
     pressed = []
-    signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
+    signal.signal(by, lambda number, _: pressed.append(number))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, usual)
+        signal.signal(by, usual)
         if pressed:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(by)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
     """JAX and Flax make many objects and little garbage, which Python would keep searching."""
-    was_on = gc.isenabled()
+    if not gc.isenabled():  # by the user, or by another thread that is importing
+        yield
+        return
     gc.disable()
     try:
         yield
@@ -16,5 +18,4 @@ def without_collecting() -> Iterator[None]:
         if not gc.get_freeze_count():  # this moves them, unsearched, to the oldest generation
             gc.freeze()
             gc.unfreeze()
-        if was_on:
-            gc.enable()
+        gc.enable()

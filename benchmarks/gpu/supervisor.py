@@ -14,6 +14,7 @@ import time
 
 from benchmarks.gpu.job import Job
 from benchmarks.measuring import ROOT
+from jaxllama.interrupts import uninterrupted
 
 PASSED = "passed"
 
@@ -23,24 +24,30 @@ def run_part(part: str, job: Job, python: str, deadline: float) -> str:
     if time.monotonic() >= deadline:
         return "NOT RUN, because the time was up. Raise --budget_s, or choose fewer parts."
     command = [python, "-m", "benchmarks.gpu.worker", part, json.dumps(dataclasses.asdict(job))]
-    try:
-        process = subprocess.Popen(
-            command, env=_environment(part, job), stdin=subprocess.DEVNULL, process_group=0
-        )
-    except OSError as e:
-        return f"FAILED to start {python}: {e.strerror}. Check the path."
-    try:
-        status = process.wait(deadline - time.monotonic())
-    except subprocess.TimeoutExpired:
-        return "STOPPED, because the time was up. Raise --budget_s, or choose fewer parts."
-    finally:
-        # The whole group, because compilers start processes of their own.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    with contextlib.ExitStack() as stack:
+        try:
+            # A signal just after the start would otherwise leave the part running.
+            with uninterrupted(), uninterrupted(signal.SIGTERM):
+                process = subprocess.Popen(
+                    command, env=_environment(part, job), stdin=subprocess.DEVNULL, process_group=0
+                )
+                stack.callback(_end, process)
+        except OSError as e:
+            return f"FAILED to start {python}: {e.strerror}. Check the path."
+        try:
+            status = process.wait(deadline - time.monotonic())
+        except subprocess.TimeoutExpired:
+            return "STOPPED, because the time was up. Raise --budget_s, or choose fewer parts."
     if status < 0:
         return f"FAILED: ended by signal {-status} ({signal.strsignal(-status)})."
     return f"FAILED with status {status}." if status else PASSED
+
+
+def _end(process: subprocess.Popen) -> None:
+    """The whole group, because compilers start processes of their own."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def _environment(part: str, job: Job) -> dict[str, str]:

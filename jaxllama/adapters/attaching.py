@@ -74,7 +74,7 @@ def sketch(model: Transformer) -> np.ndarray:
     return to_host(embed(rows))[:, columns]
 
 
-def fingerprint(model: Transformer) -> dict[str, str]:
+def fingerprint(model: Transformer) -> dict[str, str | None]:
     """What tells the base from its fine-tuned or merged twin, on any mesh."""
     module = model.blocks[0].attention.v
     weight, hashed = module.weight.get_value(), hashlib.blake2b(digest_size=6)
@@ -84,6 +84,7 @@ def fingerprint(model: Transformer) -> dict[str, str]:
     return {
         "dtype": model.backend.dtype.name,
         "quantize": f"int{weight.bits}" if isinstance(weight, Quantized) else "none",
+        "cache_dtype": "int8" if model.backend.int8_cache else None,
         "model": f"#{hashed.hexdigest()}",
     }
 

@@ -14,7 +14,7 @@ from jaxllama.files import as_path
 from jaxllama.record_shapes import as_example
 from jaxllama.training.options import RANK, TARGETS, TrainingOptions
 
-_ONLY_FOR_DECODING = ("draft", "max_batch_size", "cache_tokens", "cache_dtype")
+_ONLY_FOR_DECODING = ("draft", "max_batch_size", "cache_tokens")
 
 
 def define(flags: FlagValues) -> None:

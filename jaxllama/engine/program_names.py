@@ -45,10 +45,13 @@ class _UnknownError(Exception):
 
 
 def _source_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+    """Empty where there is no source to read. Editors' own files begin with a dot."""
+    paths = sorted(Path(__file__).parent.parent.rglob("[!.]*.py"))
+    try:
+        source = b"".join(path.read_bytes() for path in paths)
+    except OSError:
+        return ""
+    return hashlib.sha256(source).hexdigest() if source else ""
 
 
 # After an edit, there is no telling which modules have been reloaded.
@@ -57,12 +60,14 @@ _IMPORTED_SOURCE = _source_digest()
 
 def program_name(function: Any, settings: Any, *arguments: Any) -> str | None:
     """For `function` with static `settings`, on trees of arrays or shapes."""
-    if not function.__module__.startswith(_TRACED) or _source_digest() != _IMPORTED_SOURCE:
+    is_unedited = _IMPORTED_SOURCE and _source_digest() == _IMPORTED_SOURCE
+    if not is_unedited or not function.__module__.startswith(_TRACED):
         return None
     try:
         parts = [
             _IMPORTED_SOURCE,
             *_loaded_code(),
+            *_library_functions(),
             *(sys.version, jax.__version__, jaxlib.__version__, flax.__version__),
             repr(sorted(jax.config.values.items())),
             os.environ.get("XLA_FLAGS", ""),
@@ -127,8 +132,17 @@ def _loaded_code() -> Iterator[str]:
                 yield f"{name}.{key}={_code_name(value)}"
 
 
+def _library_functions() -> Iterator[str]:
+    for module in (jax.lax, jax.nn, jax.numpy, jax.random):
+        for key, value in sorted(vars(module).items()):
+            if callable(value) and not isinstance(value, type):
+                yield f"{key}={_code_name(value)}"
+
+
 def _code_name(value: Any) -> str:
     """Of a class, a function or a wrapper, all of whose code must be ours or a library's."""
+    if isinstance(value, functools.partial):
+        return f"{_code_name(value.func)}{_Describer()((value.args, value.keywords))}"
     named = value if isinstance(value, type | types.FunctionType) else type(value)
     # `functools.wraps` changes a function's `__module__`, but not its globals.
     module = named.__module__ if isinstance(named, type) else named.__globals__.get("__name__", "")

@@ -45,6 +45,8 @@ def stored_or_compiled(
     unique = secrets.token_hex(4)
     compiled = lower(f"_{unique}").compile()
     with contextlib.suppress(OSError), written_whole(path, suffix=f".{unique}") as (partial,):
+        for entry in folder.glob(f"jit_*_{unique}-*"):  # JAX's copy, which nothing would find
+            entry.unlink()
         partial.write_bytes(
             zlib.compress(pickle.dumps(serialize_executable.serialize(compiled)), 1)
         )

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllama import ops
+from jaxllama.arithmetic import round_up
 from jaxllama.ops.quantized import GROUP, ZERO_STEPS
 
 # Weights at a time: one shape to compile, and small enough to stay in cache. With a power of two,
@@ -56,8 +57,14 @@ def _by_kernel(rows: np.ndarray, weights: np.ndarray, kernel: Callable) -> list[
     dtype = rows.dtype if rows.dtype.name in ops.DTYPES else np.float32
     groups = len(rows), len(weights)
     found = [np.empty(rows.shape, "u1"), np.empty(groups, np.float16), np.empty(groups, "u1")]
-    ranges = np.concatenate([_UNDER, _OVER])
-    kernel(np.ascontiguousarray(rows, dtype), weights, ranges, *found)
+    ranges, step = np.concatenate([_UNDER, _OVER]), round_up(len(rows) // _THREADS + 1, 16)
+
+    def fill(start: int) -> None:
+        own = slice(start, start + step)
+        kernel(np.ascontiguousarray(rows[own], dtype), weights, ranges, *(x[own] for x in found))
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(fill, range(0, len(rows), step)))
     return found
 
 

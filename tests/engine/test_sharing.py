@@ -208,12 +208,12 @@ def test_a_long_prompt_joins_a_stream_in_pieces(plans):
 
 def test_the_batch_shrinks_with_the_rows_that_run(llm, monkeypatch):
     sizes, pack = [], runner.pack
-    rows = [{"prompt": [1, i], "max_gen_len": limit} for i, limit in enumerate((4, 4, 9))]
+    rows = [{"prompt": [1, i], "max_gen_len": limit} for i, limit in enumerate((4, 4, 13))]
     stream = llm.stream(rows, ignore_eos=True)
     next(stream)
     monkeypatch.setattr(runner, "pack", lambda *args: sizes.append(args[1].tokens) or pack(*args))
     list(stream)
-    assert sizes == [8, 8, 1, 1]  # and a lone row takes four steps in each
+    assert sizes == [8, 8, 1, 1]  # and a lone row takes up to eight steps in each
 
 
 def test_a_stream_that_nobody_reads_gives_up_its_place(alone, plans):

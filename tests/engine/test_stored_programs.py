@@ -83,6 +83,8 @@ def test_all_that_shapes_a_program_changes_its_name(monkeypatch):
         names.append(name_for(llm))
     monkeypatch.setattr("jaxllama.ops.paged.MOST_PAIRS", 64)
     names.append(name_for(llm))
+    monkeypatch.setattr(jnp, "sin", jnp.zeros_like)
+    names.append(name_for(llm))
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_max_isa=AVX2")
     names.append(name_for(llm))
     norm = llm.model.blocks[1].mlp_norm
@@ -99,6 +101,9 @@ def test_what_cannot_be_described_has_no_name(monkeypatch):
     assert name_for(llm, hook=abs) is None
     with monkeypatch.context() as patch:
         patch.setattr(program_names, "_IMPORTED_SOURCE", "before an edit")
+        assert name_for(llm) is None
+    with monkeypatch.context() as patch:
+        patch.setattr(jax.nn, "silu", lambda x: x)
         assert name_for(llm) is None
     assert name_for(llm)
     object.__setattr__(llm.model.blocks[0].mlp, "__class__", Own)

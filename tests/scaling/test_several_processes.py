@@ -116,7 +116,7 @@ async def main():
 
 tokens = [done.tokens for done in asyncio.run(main())]
 totals = []
-for chunk in llm.stream("A", max_gen_len=9, ignore_eos=True):  # other programs between steps
+for chunk in llm.stream("A", max_gen_len=17, ignore_eos=True):  # other programs between steps
     time.sleep(0.1 * (1 - rank))
     jax.block_until_ready(llm.model([[1, 2]]))
     totals.append(llm.score("The quick", " brown fox").total)

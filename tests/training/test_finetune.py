@@ -131,6 +131,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(llm, unbroken, tmp_path, monkeypa
         ({"rank": 4}, "differs in rank"),
         ({"examples": EXAMPLES[::-1]}, "differs in data"),
         ({"model": "meta-llama31"}, "differs in (model|data)"),
+        ({"cache_dtype": "int8"}, "differs in cache_dtype"),
         ({"version": 2}, "format_version 2.*Upgrade"),
         ({"damage": "factors"}, "6 is damaged"),
     ],
@@ -143,6 +144,8 @@ def test_another_run_does_not_touch_the_folder(llm, unbroken, tmp_path, change, 
     run = folder / "checkpoints" / "run.json"
     if "model" in options:
         llm = load(REFERENCE / options.pop("model"))
+    if "cache_dtype" in options:
+        llm = load(cache_dtype=options.pop("cache_dtype"))
     if "damage" in options:
         shutil.rmtree(folder / "checkpoints" / "6" / options.pop("damage"))
     if "version" in options:

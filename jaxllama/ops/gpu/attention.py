@@ -116,20 +116,22 @@ def _paged_attention(*refs: Ref, page_size: int, window: int | None, tiles: Tile
         slot = jnp.clip(page * page_size + in_page, 0, n_slots - 1)
         index, wanted = (slot[:, None], kv_head, feature), is_key[:, None] & is_feature
         k, v = pallas.load(keys, index, wanted), pallas.load(values, index, wanted)
-        if scales:
-            k, v = (
-                (x * pallas.load(scales[0], (slot, kv_head, i), is_key)[:, None]).astype(q.dtype)
-                for i, x in enumerate((k, v))
-            )
+
+        def scaled(x: Array, which: int) -> Array:
+            """An int8 cache's scales go on the scores and weights, which are the smaller."""
+            return x * pallas.load(scales[0], (slot, kv_head, which), is_key)[None] if scales else x
 
         visible = key[None] <= position
         if window:
             visible &= key[None] > position - window
-        scores = jnp.where(visible, pallas.dot(q, k, 1) * dim**-0.5, HIDDEN)
+        scores = jnp.where(
+            visible, scaled(pallas.dot(q, k.astype(q.dtype), 1), 0) * dim**-0.5, HIDDEN
+        )
         new_peak = jnp.maximum(peak, scores.max(1))
         weights = jnp.where(visible, jnp.exp(scores - new_peak[:, None]), 0)
         decay = jnp.exp(peak - new_peak)
-        mixed = mixed * decay[:, None] + pallas.dot(weights.astype(v.dtype), v, 0)
+        added = pallas.dot(scaled(weights, 1).astype(q.dtype), v.astype(q.dtype), 0)
+        mixed = mixed * decay[:, None] + added
         return new_peak, total * decay + weights.sum(1), mixed
 
     first, last = (divide(x, tiles.depth)[0] for x in (tile.first_key, end_key + tiles.depth - 1))

@@ -92,9 +92,10 @@ void SearchRows(const Int4Search& op, int64_t first) {
   }
 }
 
+// On the calling thread. Were a thread of Python's to start the pool, its workers would not flush
+// subnormals as XLA's threads do.
 inline void RunInt4Search(const Int4Search& op) {
   WithType(op.type, [&](auto element) {
-    ParallelFor(CeilDiv(op.rows, kLanes),
-                [&](int64_t i) { SearchRows<decltype(element)>(op, i * kLanes); });
+    for (int64_t row = 0; row < op.rows; row += kLanes) SearchRows<decltype(element)>(op, row);
   });
 }
