@@ -73,7 +73,10 @@ def against_peers(bench: Bench, kind: str, peer_kind: str) -> None:
         for program in bench.llama_benches:
             sizes = bench.threads, PROMPT, TOKENS
             contenders[program.name] = functools.partial(program.rates, path, *sizes)
-        rates = bench.take_turns(contenders)
+        for warm_up in (functools.partial(decode_rate, llm, temperature=0), peer.decode_rate):
+            warm_up(1, PROMPT // 2, 2)
+            warm_up(1, SHORT_PROMPT, 2)
+        rates = bench.take_turns(contenders, warm_up=False)
         weight_bytes = bytes_per_token(llm)
     prefill, decode = map(list, zip(*rates.pop("ours"), strict=True))
     for name, theirs in rates.items():
@@ -81,7 +84,7 @@ def against_peers(bench: Bench, kind: str, peer_kind: str) -> None:
         report(f"Decode, {kind}", decode, label, [each.decode for each in theirs])
         report(f"Prefill of {PROMPT}, {kind}", prefill, label, [each.prefill for each in theirs])
     reached = [rate * weight_bytes / 1e9 for rate in decode]
-    report(f"Weights read, {kind}, GB/s", reached, "bandwidth", bandwidths[-len(reached) :])
+    report(f"Weights read, {kind}, GB/s", reached, "bandwidth", bandwidths)
 
 
 def long_context(bench: Bench) -> None:

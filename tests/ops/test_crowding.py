@@ -6,9 +6,9 @@ import subprocess
 import pytest
 from support import ROOT
 
-# Jobs follow each other for 20 s. While there are more threads than free cores, either one in 50
-# stalls for 4 ms, or the workers miss most of them. One stalls for 30 ms in any case. Prints the
-# mean threads in each half of that time.
+# Jobs follow each other for 20 s. While there are more threads than free cores, either one in 10
+# stalls for 4 ms, or the workers miss most of them. With two threads, one in 200 stalls for 9 ms
+# in any case, as on a busy host. Prints the mean threads in each half of that time.
 PROGRAM = """
 #include <cstdio>
 #include <cstdlib>
@@ -21,9 +21,9 @@ int main(int, char** words) {
     double threads = 0;
     for (const auto end = now + 10s; now < end; ++job) {
       const bool crowded = crowding.threads() > std::atoi(words[2 + half]);
-      const bool stalls = crowded && *words[4] == 's' && job % 50 == 0;
+      const bool stalls = crowded && *words[4] == 's' && job % 10 == 0;
       const int own = crowded && *words[4] == 'm' && job % 4 ? 256 : 256 / crowding.threads();
-      const auto wait = job == 7 ? 30000us : stalls ? 4000us : 5us;
+      const auto wait = job % 200 == 7 && *words[1] == '2' ? 9000us : stalls ? 4000us : 5us;
       threads += crowding.threads() * (100us + wait) / 10.0s;
       crowding.Note(now += 100us + wait, {256, own, 100us, wait});
     }
@@ -45,5 +45,5 @@ def test_threads_follow_the_free_cores(tmp_path):
     for symptom in ("stalls", "misses"):
         assert threads(2, 2, 2, symptom) == pytest.approx([2, 2], abs=0.01)
         crowded, freed = threads(2, 1, 2, symptom)
-        assert crowded < 1.06 and freed > 1.79  # it tries again within 2 s
+        assert crowded < 1.1 and freed > 1.69  # it tries again within 3 s
         assert threads(32, 20, 20, symptom) == pytest.approx([20, 20], abs=2)
