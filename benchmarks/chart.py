@@ -1,4 +1,4 @@
-"""Draws the README's chart from the table that `benchmarks.peers` prints.
+"""Draws the README's chart from the manual's table of ratios.
 
 python -m benchmarks.chart < docs/performance.md > docs/speed.svg
 """
@@ -10,25 +10,31 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-MEASURES = ("Decode", "Prefill of 512", "Decode after 2,048")
+MEASURES = ("Decode", "Prefill of 512")
 KINDS = ("bfloat16", "int8", "int4")
+COLORS = {"360M": "#8ab4f8", "1.7B": "#1f6feb"}
+
+
+def read_ratios(manual: str, model: str, measure: str) -> np.ndarray:
+    """The medians, the lowest and the highest, with a column for each kind."""
+    (row,) = re.findall(rf"^\| {model} \| AVX-512 \| {measure} \|(.+)", manual, re.M)
+    return np.array(re.findall(r"[\d.]+", row), float).reshape(len(KINDS), 3).T
 
 
 def main() -> None:
-    rows = re.findall(
-        r"^\| (.+?) \| ([\d.]+) \| llama.cpp \w+ \| ([\d.]+) \|", sys.stdin.read(), re.M
-    )
-    rates = {measure: (float(ours), float(theirs)) for measure, ours, theirs in rows}
+    manual, places = sys.stdin.read(), np.arange(len(KINDS))
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "jaxllama"})
-    figure = Figure(figsize=(9, 2.6), layout="constrained")
-    for ax, measure in zip(figure.subplots(1, len(MEASURES)), MEASURES, strict=True):
-        ours, theirs = zip(*(rates[f"{measure}, {kind}"] for kind in KINDS), strict=True)
-        places = np.arange(len(KINDS))
-        ax.bar_label(ax.bar(places - 0.2, ours, 0.4, color="#1f6feb", label="jaxllama"), fmt="%.0f")
-        ax.bar_label(ax.bar(places + 0.2, theirs, 0.4, color="#aaa", label="llama.cpp"), fmt="%.0f")
-        ax.set(title=f"{measure}, tokens/s", xticks=places, xticklabels=KINDS, yticks=[])
+    figure = Figure(figsize=(9, 2.8), layout="constrained")
+    for ax, measure in zip(figure.subplots(1, len(MEASURES), sharey=True), MEASURES, strict=True):
+        for shift, (model, color) in zip((-0.2, 0.2), COLORS.items(), strict=True):
+            median, low, high = read_ratios(manual, model, measure)
+            spread = median - low, high - median
+            bars = ax.bar(places + shift, median, 0.4, yerr=spread, color=color, label=model)
+            ax.bar_label(bars, fmt="%.2f")
+        ax.axhline(1, color="#777", linestyle="--", linewidth=1)
+        ax.set(title=f"{measure}, over the faster peer", xticks=places, xticklabels=KINDS)
         ax.margins(y=0.15)
-        ax.spines[["top", "left", "right"]].set_visible(False)
+        ax.spines[["top", "right"]].set_visible(False)
     figure.legend(
         *ax.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
     )
