@@ -6,6 +6,8 @@
 constexpr int kPanelRows = 16;  // rows stored together: one line holds a word of each
 constexpr int kPanelVectors = kPanelRows / kLanes;
 constexpr int kGroupTokens = kLanes == 16 ? 6 : 4;  // at a time: what the registers allow
+// One line of codes in this many is prefetched. A Zen 3 reads int8 a tenth slower if all are.
+constexpr int kPrefetchLines = kLanes == 16 ? 1 : 4;
 
 // The rows of kPanels panels against kTokens tokens.
 template <class Math, int kPanels, int kTokens>
@@ -23,7 +25,9 @@ void MultiplyPanels(const Matrix& m, const int64_t* panels, int64_t groups,
       UNROLL for (int v = 0; v < kVectors; ++v) {
         const int64_t first_line = (panels[v / kPanelVectors] * groups + group) * kLines;
         const char* from = static_cast<const char*>(m.weights) + (first_line + line) * 64;
-        if (v % kPanelVectors == 0) __builtin_prefetch(from + kPrefetchBytes, 0, 2);
+        if (v % kPanelVectors == 0 && line % kPrefetchLines == 0) {
+          __builtin_prefetch(from + kPrefetchBytes, 0, 2);
+        }
         codes[v] = Math::Unpack(Read<IntVec>(from + v % kPanelVectors * sizeof(IntVec)));
       }
       UNROLL for (int t = 0; t < kTokens; ++t) {
@@ -64,7 +68,7 @@ void MultiplyPanels(const Matrix& m, const int64_t* panels, int64_t groups,
 template <class Math, int kTokens>
 INLINE void MultiplyPair(const Matrix& m, int64_t pair, int64_t groups,
                          const typename Math::Input* x, const int64_t* live) {
-  constexpr int kPanels = kLanes == 16 || kTokens == 1 ? 2 : 1;
+  constexpr int kPanels = kLanes == 16 || kTokens <= 2 ? 2 : 1;
   const int64_t count = m.rows / kPanelRows;
   const int64_t panels[] = {pair, std::min(pair + CeilDiv(count, 2), count - 1)};
   for (int i = 0; i < 2; i += kPanels) {
