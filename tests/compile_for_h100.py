@@ -27,7 +27,7 @@ from jaxllama.checkpoint.presets import PRESETS
 from jaxllama.model import PAGE_SIZE, Transformer
 from jaxllama.model.lora import Patch
 from jaxllama.model.module import Scope
-from jaxllama.ops import paged
+from jaxllama.ops import LayerCache, paged
 from jaxllama.ops.gpu import tuning
 from jaxllama.ops.gpu.kernels import Kernel, candidates
 from jaxllama.ops.gpu.trials import TRIALS, Widths
@@ -479,8 +479,9 @@ def test_a_dequantized_matrix_is_caught():
 
 def test_gathering_whole_rows_is_caught():
     def attend(pool, table):
-        rows = paged.read(pool, table.astype(jnp.int32), jnp.ones((len(table), 1), bool), BFLOAT16)
-        return jax.lax.optimization_barrier(rows).sum()
+        wanted = jnp.ones((len(table), 1), bool)
+        keys, _ = paged.read(LayerCache(pool, pool), table.astype(jnp.int32), wanted, BFLOAT16)
+        return jax.lax.optimization_barrier(keys).sum()
 
     short, long = (toy(attend, POOL, (32, tokens // PAGE_SIZE)) for tokens in (2048, 8192))
     fails(check_no_growth, short, long, match="grow")

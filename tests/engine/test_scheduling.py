@@ -98,7 +98,8 @@ def test_rows_of_a_ragged_batch_equal_their_runs_alone(
     chunks = list(llm.stream(crowd()))
     check(alone, crowd(), completions(chunks))
     # In a small pool the rows run alone, and so take several steps at a time.
-    assert max(len(chunk.tokens) for chunk in chunks) == (1 if cache_tokens == 1024 else 8)
+    steps_alone = 4 if like_a_gpu else 8
+    assert max(len(chunk.tokens) for chunk in chunks) == (steps_alone if cache_tokens < 1024 else 1)
 
 
 @pytest.mark.parametrize("devices", [1, 4])
