@@ -4,6 +4,7 @@ from jaxllama.ops.backend import Backend, Buckets, Rotation
 from jaxllama.ops.choose import (
     DTYPES,
     absent_gpu_backend,
+    check_reproducible,
     choose_backend,
     default_dtype,
     is_int8_cache,
@@ -21,6 +22,7 @@ __all__ = [
     "Ragged",
     "Rotation",
     "absent_gpu_backend",
+    "check_reproducible",
     "choose_backend",
     "default_dtype",
     "free_bytes",

@@ -1,7 +1,7 @@
 """What a back end provides. There are three: `reference`, `cpu` and `gpu`."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jax.sharding import Mesh
@@ -43,6 +43,10 @@ class Backend(Protocol):
     @property
     def int8_cache(self) -> bool:
         """Whether `new_cache` holds int8 in place of `dtype`."""
+
+    @property
+    def reproducible(self) -> bool:
+        """Whether each token's results are the same bits in any shape and by any operation."""
 
     @property
     def replicas(self) -> int: ...
@@ -90,7 +94,10 @@ class Backend(Protocol):
         """Causal attention within whole rows. Unlike `attend_paged`, it can be differentiated."""
 
     def as_cached(self, k: Array, v: Array) -> Sequence[Array]:
-        """Rounded as an int8 cache would hold them, if there is one. Gradients pass unchanged."""
+        """For `attend`: rounded as an int8 cache would hold them, unless `attend` does that itself.
+
+        Gradients pass unchanged.
+        """
 
     def new_cache(self, shape: tuple[int, ...], layers: int) -> list[LayerCache]: ...
 
@@ -114,6 +121,12 @@ class Backend(Protocol):
 
     # The steps between products
 
+    def sum_shards(self, x: Array, axis: str) -> Array:
+        """Inside `shard_map`: adds up the partial sums over a logical axis."""
+
+    def center(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        """Each row less its mean."""
+
     def rms_norm(self, x: Array, gain: Float[Array, " dim"], eps: float) -> Array: ...
 
     def add_and_norm(self, x: Array, branch: Array, gain: Array, eps: float) -> tuple[Array, Array]:
@@ -121,6 +134,9 @@ class Backend(Protocol):
 
     def gated(self, gate: Array, up: Array) -> Array:
         """`silu(gate) * up`."""
+
+    def rotation(self, angles: Float[Array, "batch seq 1 half"], gain: float) -> Rotation:
+        """Their cosines and sines, times `gain`."""
 
     def rotate(
         self, arrays: Sequence[Float[Array, "batch seq _heads dim"]], cos: Array, sin: Array
@@ -131,6 +147,20 @@ class Backend(Protocol):
         self, x: Array, outputs: Sequence[Array], factors: Sequence[Factors]
     ) -> list[Array]:
         """`y + scale * x @ a.T @ b.T` for each output y and its `(a, b, scale)`, in float32."""
+
+    def add_low_rank_rows(
+        self, rows: Float[Array, "*batch out"], ids: Int[Array, "*batch"], factors: Factors
+    ) -> Float[Array, "*batch out"]:
+        """`rows + scale * (b @ a).T[ids]`, for an embedding. Ids are as in `take_rows`."""
+
+    # After the logits
+
+    def log_softmax(self, logits: Float[Array, "*batch vocab"]) -> Float[Array, "*batch vocab"]: ...
+
+    def logprobs_of(
+        self, logits: Float[Array, "*batch vocab"], ids: Int[Array, "*batch"]
+    ) -> Float[Array, "*batch"]:
+        """One entry from each row of `log_softmax`, which need not make the others."""
 
     def keep_best(self, scores: Array, weights: Array, top_k: Array, top_p: Array) -> Array:
         """Zeroes each row's weights outside top-k (0 is off), then outside top-p of what is left.
@@ -144,7 +174,7 @@ class Backend(Protocol):
     def training_tokens(self) -> float:
         """How many tokens should pass together."""
 
-    def with_frozen_base(self) -> Self:
+    def with_frozen_base(self) -> "Backend":
         """For reverse-mode gradients that leave the base's weights out, which may be faster."""
 
     def widens_for_gradient(self, weight: Weight) -> bool:

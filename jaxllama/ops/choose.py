@@ -12,7 +12,7 @@ from jaxllama.config import ModelConfig
 from jaxllama.errors import SettingError
 from jaxllama.ops import cpu
 from jaxllama.ops.backend import Backend
-from jaxllama.ops.cpu import CpuBackend
+from jaxllama.ops.cpu import CpuBackend, ReproducibleBackend
 from jaxllama.ops.reference import ReferenceBackend
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -30,10 +30,17 @@ def _generation(mesh: Mesh) -> float | None:
 
 
 def choose_backend(
-    config: ModelConfig, mesh: Mesh, dtype: np.dtype, int4: bool = False, int8_cache: bool = False
+    config: ModelConfig,
+    mesh: Mesh,
+    dtype: np.dtype,
+    int4: bool = False,
+    int8_cache: bool = False,
+    reproducible: bool = False,
 ) -> Backend:
     """`int4` says whether any of the model's matrices is."""
     settings: dict[str, Any] = {"mesh": mesh, "dtype": dtype, "int8_cache": int8_cache}
+    if reproducible:
+        return ReproducibleBackend(**settings, variant=_reproducible_variant(mesh))
     if mesh.local_devices[0].platform == "cpu":
         if variant := cpu.choose_variant():
             return CpuBackend(**settings, variant=variant)
@@ -42,6 +49,29 @@ def choose_backend(
 
     twin = gpu.GpuBackend(**settings)
     return twin if (_generation(mesh) or 0) < _AMPERE else gpu.tuned_backend(config, twin, int4)
+
+
+def check_reproducible(reproducible: object, mesh: Mesh) -> None:
+    """Refuses it where it cannot be promised."""
+    if not isinstance(reproducible, bool | np.bool_):
+        raise SettingError(f"reproducible must be True or False, got {reproducible!r}.")
+    if reproducible:
+        _reproducible_variant(mesh)
+
+
+def _reproducible_variant(mesh: Mesh) -> str:
+    if (platform := mesh.local_devices[0].platform) != "cpu":
+        raise SettingError(
+            f"reproducible=True is only for CPUs, and this mesh is on {platform.upper()}s, where "
+            "a token's rounding may depend on its batch. Leave it out, or set JAX_PLATFORMS=cpu."
+        )
+    if not (variant := cpu.choose_variant()):
+        raise SettingError(
+            "reproducible=True needs the C++ kernels, because XLA's own sums round differently in "
+            "each shape. Unset JAXLLAMA_CPU_KERNELS if it is none. Otherwise install a C++ "
+            "compiler, then install jaxllama again."
+        )
+    return variant
 
 
 def absent_gpu_backend(

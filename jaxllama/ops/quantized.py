@@ -82,7 +82,7 @@ def matmul(x: Array, weight: Quantized, dtype: np.dtype) -> Array:
     def times(matrix: Array) -> Array:
         return product("...i,oi->...o", x.astype(dtype), matrix.reshape(w.rows, -1).astype(dtype))
 
-    w = _untiled(weight)
+    w = untiled(weight)
     if w.zeros is None:
         return times(w.codes) * w.scales[:, 0]
     zeros, scales = w.zeros[..., None] / ZERO_STEPS, w.scales[..., None].astype(jnp.float32)
@@ -116,7 +116,7 @@ def _separate_halves(codes: Array) -> Array:
     return jnp.concat([codes[..., 0::2], codes[..., 1::2]], axis=-1)
 
 
-def _untiled(w: Quantized) -> Quantized:
+def untiled(w: Quantized) -> Quantized:
     def untile(x: Array) -> Array:
         x = jnp.moveaxis(x, min(x.ndim - 1, 3), 1)
         return x.reshape(-1, *x.shape[2:])[: w.rows]

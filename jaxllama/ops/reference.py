@@ -5,7 +5,7 @@ Its settings suit a CPU, where it serves when the C++ kernels were not built.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,13 @@ from jaxtyping import Array
 
 from jaxllama.arithmetic import ceil_div
 from jaxllama.ops import paged, quantized, selection
-from jaxllama.ops.backend import Buckets, Factors, Rotation, Weight
+from jaxllama.ops.backend import Backend, Buckets, Factors, Rotation, Weight
 from jaxllama.ops.memory import Arena
 from jaxllama.ops.product import product
 from jaxllama.ops.quantized import Quantized
 from jaxllama.ops.ragged import LayerCache, Ragged
 from jaxllama.ops.twin import with_twin
+from jaxllama.parallel import sharding
 
 _GRADIENT_BLOCK = 512  # queries
 
@@ -31,6 +32,7 @@ class ReferenceBackend:
     dtype: np.dtype
     int8_cache: bool = False
 
+    reproducible = False
     buckets = Buckets(decode=(1, 8), prefill=(32, 64, 256), mixed_budget=168)
     extra_token_cost = 0.2
     samples_in_decode = False
@@ -167,6 +169,12 @@ class ReferenceBackend:
         # A CPU device adopts the memory as it is, and blocks this large get huge pages.
         return Arena(64 << 20)
 
+    def sum_shards(self, x: Array, axis: str) -> Array:
+        return sharding.sum_shards(x, axis, self.dtype)
+
+    def center(self, x: Array) -> Array:
+        return x - x.mean(-1, keepdims=True)
+
     def rms_norm(self, x: Array, gain: Array, eps: float) -> Array:
         scale = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
         return x * scale * gain.astype(jnp.float32)
@@ -177,6 +185,9 @@ class ReferenceBackend:
 
     def gated(self, gate: Array, up: Array) -> Array:
         return jax.nn.silu(gate) * up
+
+    def rotation(self, angles: Array, gain: float) -> Rotation:
+        return Rotation(jnp.cos(angles) * gain, jnp.sin(angles) * gain)
 
     def rotate(self, arrays: Sequence[Array], cos: Array, sin: Array) -> list[Array]:
         halves = (jnp.split(x, 2, axis=-1) for x in arrays)
@@ -191,11 +202,23 @@ class ReferenceBackend:
             for y, (a, b, scale) in zip(outputs, factors, strict=True)
         ]
 
+    def add_low_rank_rows(self, rows: Array, ids: Array, factors: Factors) -> Array:
+        a, b, scale = factors
+        return rows + product("r...,or->...o", jnp.take(a, ids, axis=1, mode="clip") * scale, b)
+
+    def log_softmax(self, logits: Array) -> Array:
+        return jax.nn.log_softmax(logits)
+
+    def logprobs_of(self, logits: Array, ids: Array) -> Array:
+        # Unlike a gather's, this gradient fuses with that of the sum.
+        chosen = jnp.where(jnp.arange(logits.shape[-1]) == ids[..., None], logits, 0).sum(-1)
+        return chosen - jax.nn.logsumexp(logits, -1)
+
     def keep_best(self, scores: Array, weights: Array, top_k: Array, top_p: Array) -> Array:
         # A CPU pays for each comparison.
         return selection.keep_best(scores, weights, top_k, top_p, bits=1)
 
-    def with_frozen_base(self) -> Self:
+    def with_frozen_base(self) -> Backend:
         return self
 
     def widens_for_gradient(self, weight: Weight) -> bool:

@@ -17,6 +17,7 @@ void RunMatmuls(const Variant& variant, Type type, int64_t tokens, int64_t rows,
   if (tokens > 2) std::fill_n(x.data() + depth, depth, 0.f);
   std::vector<uint8_t> weights(rows * depth * Bytes(type));
   variant.matmul({x.data(), tokens, depth, type, {{weights.data(), out.data(), rows}}});
+  variant.matmul({x.data(), tokens, depth, type, {{weights.data(), out.data(), rows}}, false, true});
 
   std::vector<float> a(3 * depth, 1), b(rows * 3, 1), gain(depth), normed(x.size());
   AddLowRank(variant, x.data(), tokens, depth, {a.data(), b.data(), 2, 3, rows}, out.data());
@@ -26,6 +27,9 @@ void RunMatmuls(const Variant& variant, Type type, int64_t tokens, int64_t rows,
   std::vector<float> total(x.size());
   AddAndNorm(x.data(), x.data(), gain.data(), tokens, depth, 1, total.data(), normed.data());
   variant.gating(x.data(), x.data(), x.size(), normed.data());
+  variant.log_softmax(x.data(), x.size(), normed.data());
+  Center(x.data(), tokens, depth, normed.data());
+  CosAndSin(x.data(), tokens, depth, 1, total.data(), normed.data());
 
   rows = RoundUp(rows, 16), depth = RoundUp(depth, 32);
   for (int bits : {4, 8}) {
@@ -85,6 +89,7 @@ int main(int argc, char**) {
       }
       RunMatmuls(*entry.variant, type, 9, 2051, 7);
       for (int64_t rows : {1, 19}) RunSearch(*entry.variant, type, rows, 96);
+      RunAttention(*entry.variant, type, 3, 2, 1, 6, 20000, 0, false);  // in two waves
       for (int32_t width : {1, 3, 9, 50}) {
         for (int32_t held : {0, 15, 78}) {
           for (int64_t dim : {2, 22, 70}) {

@@ -27,7 +27,7 @@ def devices(request, monkeypatch):
             pytest.skip("JAX sees no GPU")
         return jax.devices()
 
-    def choose(config, mesh, dtype, int4, int8_cache):
+    def choose(config, mesh, dtype, int4, int8_cache, reproducible):
         return ops.absent_gpu_backend(config, mesh, dtype, int8_cache)
 
     def attention(q, k, v, **options):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,9 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxllama.ops import quantized
-from jaxllama.ops.backend import Factors, Rotation, Weight
+from jaxllama.ops.backend import Backend, Factors, Rotation, Weight
 from jaxllama.ops.cpu import attention_gradient
-from jaxllama.ops.cpu.library import kernel, processor_features, thread_count
+from jaxllama.ops.cpu.library import kernel, like, processor_features, thread_count
 from jaxllama.ops.quantized import PANEL, Quantized
 from jaxllama.ops.ragged import LayerCache, Ragged
 from jaxllama.ops.reference import ReferenceBackend
@@ -52,7 +52,7 @@ class CpuBackend(ReferenceBackend):
     ) -> tuple[Array, LayerCache]:
         qkv = self._turned(qkv, angles)
         pools = jax.tree.leaves(cache)
-        results = [_like(x) for x in (qkv[0], *pools)]
+        results = [like(x) for x in (qkv[0], *pools)]
         integers = (x.astype(jnp.int32) for x in (rows.table, rows.offset, rows.size, rows.start))
         inputs = [*qkv, *integers, rows.decoding]
         in_place = {len(inputs) + i: 1 + i for i in range(len(pools))}
@@ -88,19 +88,23 @@ class CpuBackend(ReferenceBackend):
             group: list[Any] = list(alike)
             if isinstance(group[0], Quantized):
                 products += self._multiply_codes(quantized.arrange_input(x, group[0]), group)
-            elif group[0].dtype == self.dtype:
+            elif self._has_kernel_for(group[0]):
                 products += self._multiply_floats(x, group)
             else:
                 products += super().matmul(x, group)
         return products
 
+    def _has_kernel_for(self, weight: Array) -> bool:
+        return weight.dtype == self.dtype
+
     def _multiply_floats(self, x: Array, weights: list[Array]) -> list[Array]:
         def fast(x: Array, weights: list[Array]) -> list[Array]:
             results = [jax.ShapeDtypeStruct((*x.shape[:-1], len(w)), jnp.float32) for w in weights]
-            return list(kernel("matmul", results)(x, *weights, **self._choice))
+            form = {"dtype": weights[0].dtype.name, "reproducible": self.reproducible}
+            return list(kernel("matmul", results)(x, *weights, variant=self.variant, **form))
 
         def backward(gradients: list[Array], weights: list[Array]) -> Any:
-            call = kernel("matmul_transposed", _like(x))
+            call = kernel("matmul_transposed", like(x))
             return sum(call(y, w, **self._choice) for y, w in zip(gradients, weights, strict=True))
 
         if self.frozen_base:
@@ -139,7 +143,7 @@ class CpuBackend(ReferenceBackend):
 
     def rms_norm(self, x: Array, gain: Array, eps: float) -> Array:
         def fast(x: Array, gain: Array) -> Array:
-            return kernel("rms_norm", _like(x))(x, gain.astype(jnp.float32), eps=np.float32(eps))
+            return kernel("rms_norm", like(x))(x, gain.astype(jnp.float32), eps=np.float32(eps))
 
         plain = functools.partial(super().rms_norm, eps=eps)
         # Outside `shard_map`, x may lie on any devices.
@@ -147,20 +151,20 @@ class CpuBackend(ReferenceBackend):
 
     def add_and_norm(self, x: Array, branch: Array, gain: Array, eps: float) -> tuple[Array, Array]:
         def fast(x: Array, branch: Array, gain: Array) -> tuple[Array, Array]:
-            call = kernel("add_and_norm", (_like(x), _like(x)))
+            call = kernel("add_and_norm", (like(x), like(x)))
             return call(x, branch, gain.astype(jnp.float32), eps=np.float32(eps))
 
         return with_twin(fast, functools.partial(super().add_and_norm, eps=eps))(x, branch, gain)
 
     def gated(self, gate: Array, up: Array) -> Array:
         def fast(gate: Array, up: Array) -> Array:
-            return kernel("gating", _like(up))(gate, up, variant=self.variant)
+            return kernel("gating", like(up))(gate, up, variant=self.variant)
 
         return with_twin(fast, super().gated)(gate, up)
 
     def rotate(self, arrays: Sequence[Array], cos: Array, sin: Array) -> list[Array]:
         def fast(arrays: Sequence[Array], cos: Array, sin: Array) -> list[Array]:
-            return list(kernel("rotate", [_like(x) for x in arrays])(cos, sin, *arrays))
+            return list(kernel("rotate", [like(x) for x in arrays])(cos, sin, *arrays))
 
         if self.frozen_base:
             return with_transpose(fast, lambda g, cos, sin: fast(g, cos, -sin))([*arrays], cos, sin)
@@ -171,24 +175,21 @@ class CpuBackend(ReferenceBackend):
     ) -> list[Array]:
         def fast(x: Array, outputs: Sequence[Array], factors: Sequence[Factors]) -> list[Array]:
             in_place = {1 + i: i for i in range(len(outputs))}
-            call = kernel("add_low_rank", [_like(y) for y in outputs], in_place)
-            return list(call(x, *outputs, *jax.tree.leaves(factors), variant=self.variant))
+            call = kernel("add_low_rank", [like(y) for y in outputs], in_place)
+            form = {"variant": self.variant, "reproducible": self.reproducible}
+            return list(call(x, *outputs, *jax.tree.leaves(factors), **form))
 
         arrays = jax.tree.map(lambda a: a.astype(jnp.float32), (x, outputs, factors))
         return with_twin(fast, super().add_low_rank)(*arrays)
 
     def keep_best(self, scores: Array, weights: Array, top_k: Array, top_p: Array) -> Array:
-        return kernel("keep_best", _like(weights))(scores, weights, top_k, top_p)
+        return kernel("keep_best", like(weights))(scores, weights, top_k, top_p)
 
-    def with_frozen_base(self) -> Self:
+    def with_frozen_base(self) -> Backend:
         return dataclasses.replace(self, frozen_base=True)
 
     def widens_for_gradient(self, weight: Weight) -> bool:
         return isinstance(weight, Quantized)
-
-
-def _like(x: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
 def _input_kind(w: Weight) -> str:

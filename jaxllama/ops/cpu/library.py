@@ -103,3 +103,8 @@ def kernel(name: str, results: Any, aliases: dict[int, int] | None = None) -> Ca
     return jax.ffi.ffi_call(
         f"jaxllama_{name}", results, vmap_method="sequential", input_output_aliases=aliases
     )
+
+
+def like(x: jax.Array) -> jax.ShapeDtypeStruct:
+    """For a kernel's result."""
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)

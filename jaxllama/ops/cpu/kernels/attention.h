@@ -157,9 +157,10 @@ void AttendSpan(const Attention& op, const Span& span, float* out, int64_t strid
   }
 }
 
-// Joins one head's `count` parts, which `AttendSpan` wrote `step` apart.
-inline void MergeSpans(float* out, int64_t dim, const float* parts, int64_t stride, int64_t count,
-                       int64_t step) {
+// Joins one head's `count` parts, which `AttendSpan` wrote `step` apart. Two inlined copies might
+// be compiled to round differently.
+__attribute__((noinline)) inline void MergeSpans(float* out, int64_t dim, const float* parts,
+                                                 int64_t stride, int64_t count, int64_t step) {
   float peak = kHidden, total = 0;
   for (const float* part = parts; part < parts + count * step; part += step) {
     for (int64_t d = 0; d < dim; d += 16) __builtin_prefetch(part + d);
@@ -174,20 +175,10 @@ inline void MergeSpans(float* out, int64_t dim, const float* parts, int64_t stri
   for (int64_t d = 0; d < dim; ++d) out[d] /= total;
 }
 
+// `firsts` has where each query's spans begin, and where the last ones end.
 template <class T>
-void AttendDecoding(const Attention& op) {
-  std::vector<Span> spans;
-  std::vector<int64_t> firsts = {0};  // where each query's spans begin, and where the last ones end
-  for (int64_t row = 0; row < op.rows; ++row) {
-    for (int64_t i = 0; op.decoding[row] && i < op.size[row]; ++i) {
-      const int64_t position = op.start[row] + i;
-      for (int64_t begin = op.FirstVisible(position); begin <= position; begin += kSpan) {
-        const int64_t end = std::min(begin + kSpan, position + 1);
-        spans.push_back({row, op.offset[row] + i, position, begin, end});
-      }
-      firsts.push_back(spans.size());
-    }
-  }
+__attribute__((noinline)) void AttendQueries(const Attention& op, const std::vector<Span>& spans,
+                                             const std::vector<int64_t>& firsts) {
   static thread_local Scratch scratch;
   const int64_t dim = op.dim, stride = RoundUp(dim, kLanes) + kLanes, size = op.heads * stride;
   float* parts = scratch.Get<float>(spans.size() * size);
@@ -203,6 +194,31 @@ void AttendDecoding(const Attention& op) {
   const int64_t tasks = (firsts.size() - 1) * op.heads;
   if (spans.size() > 4) return ParallelFor(tasks, merge);
   for (int64_t task = 0; task < tasks; ++task) merge(task);
+}
+
+// A query's result depends on nothing but its own keys and values. Queries go in waves, because
+// the parts of a whole prompt's would fill much memory.
+template <class T>
+void AttendDecoding(const Attention& op) {
+  constexpr size_t kWave = 512;  // spans
+  std::vector<Span> spans;
+  std::vector<int64_t> firsts = {0};
+  for (int64_t row = 0; row < op.rows; ++row) {
+    for (int64_t i = 0; op.decoding[row] && i < op.size[row]; ++i) {
+      if (spans.size() >= kWave) {
+        AttendQueries<T>(op, spans, firsts);
+        spans.clear();
+        firsts.resize(1);
+      }
+      const int64_t position = op.start[row] + i;
+      for (int64_t begin = op.FirstVisible(position); begin <= position; begin += kSpan) {
+        const int64_t end = std::min(begin + kSpan, position + 1);
+        spans.push_back({row, op.offset[row] + i, position, begin, end});
+      }
+      firsts.push_back(spans.size());
+    }
+  }
+  AttendQueries<T>(op, spans, firsts);
 }
 
 // Prefill: one tile of the (token, head) pairs that share a KV head, by an online softmax over

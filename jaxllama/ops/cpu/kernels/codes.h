@@ -39,7 +39,8 @@ struct FloatCodes {
     UNROLL for (int field = 0; field < 32 / kBits; ++field) {
       const IntVec codes = kBits == 4 ? words >> 4 * field & 15
                                       : (IntVec)((BitsVec)words << (24 - 8 * field)) >> 24;
-      sum += ToFloat(codes) * x.values[field % 2 * 16 + line * 16 / kBits + field / 2];
+      const float input = x.values[field % 2 * 16 + line * 16 / kBits + field / 2];
+      sum = Fma(ToFloat(codes), Splat(input), sum);
     }
     return sum;
   }

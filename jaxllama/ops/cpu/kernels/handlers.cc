@@ -17,9 +17,10 @@ using Ints = ffi::Buffer<ffi::S32>;
 using Bools = ffi::Buffer<ffi::PRED>;
 
 ffi::Error MatmulHandler(Floats x, ffi::RemainingArgs weights, ffi::RemainingRets outs,
-                         std::string_view variant, std::string_view dtype) {
+                         std::string_view variant, std::string_view dtype, bool reproducible) {
   const int64_t depth = x.dimensions().back();
   Matmul op{x.typed_data(), int64_t(x.element_count()) / depth, depth, ParseType(dtype), {}};
+  op.reproducible = reproducible;
   for (size_t i = 0; i < weights.size(); ++i) {
     const ffi::AnyBuffer matrix = *weights.get<ffi::AnyBuffer>(i);
     if (matrix.dimensions()[1] != depth) return ffi::Error::InvalidArgument("depths differ");
@@ -140,6 +141,29 @@ ffi::Error GatingHandler(Floats gate, Floats up, ffi::Result<Floats> out,
   return ffi::Error::Success();
 }
 
+ffi::Error LogSoftmaxHandler(Floats x, ffi::Result<Floats> out, std::string_view variant) {
+  const int64_t size = x.dimensions().back();
+  const auto log_softmax = Find(variant).log_softmax;
+  ForEach(x.element_count() / size, [&](int64_t row) {
+    log_softmax(x.typed_data() + row * size, size, out->typed_data() + row * size);
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error CenterHandler(Floats x, ffi::Result<Floats> out) {
+  const int64_t size = x.dimensions().back();
+  Center(x.typed_data(), x.element_count() / size, size, out->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error CosAndSinHandler(Floats angles, ffi::Result<Floats> cos, ffi::Result<Floats> sin,
+                            float gain) {
+  const int64_t size = angles.dimensions().back();
+  CosAndSin(angles.typed_data(), angles.element_count() / size, size, gain, cos->typed_data(),
+            sin->typed_data());
+  return ffi::Error::Success();
+}
+
 ffi::Error RotateHandler(Floats cos, Floats sin, ffi::RemainingArgs arrays, ffi::RemainingRets outs) {
   const int64_t half = cos.dimensions().back();
   for (size_t i = 0; i < outs.size(); ++i) {
@@ -153,13 +177,13 @@ ffi::Error RotateHandler(Floats cos, Floats sin, ffi::RemainingArgs arrays, ffi:
 
 // After x come the outputs, which the results alias, and then a, b and the scale of each.
 ffi::Error LowRankHandler(Floats x, ffi::RemainingArgs parts, ffi::RemainingRets outs,
-                          std::string_view variant) {
+                          std::string_view variant, bool reproducible) {
   const int64_t depth = x.dimensions().back();
   for (size_t i = 0, next = outs.size(); i < outs.size(); ++i, next += 3) {
     const Floats a = *parts.get<Floats>(next), b = *parts.get<Floats>(next + 1);
     ffi::Result<Floats> out = *outs.get<Floats>(i);
     const LowRank lora{a.typed_data(), b.typed_data(), *parts.get<Floats>(next + 2)->typed_data(),
-                       a.dimensions()[0], out->dimensions().back()};
+                       a.dimensions()[0], out->dimensions().back(), reproducible};
     if (a.dimensions()[1] != depth || int64_t(b.element_count()) != lora.rows * lora.rank) {
       return ffi::Error::InvalidArgument("the factors do not match the input and output");
     }
@@ -206,7 +230,8 @@ XLA_FFI_DEFINE_HANDLER(kReadAll, ReadAllHandler,
                        ffi::Ffi::Bind().Arg<ffi::Buffer<ffi::U32>>().Ret<ffi::Buffer<ffi::U32>>());
 XLA_FFI_DEFINE_HANDLER(kMatmul, MatmulHandler,
                        ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
-                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype"));
+                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
+                           .Attr<bool>("reproducible"));
 XLA_FFI_DEFINE_HANDLER(kTransposed, TransposedHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Ret<Floats>()
                            .Attr<std::string_view>("variant").Attr<std::string_view>("dtype"));
@@ -231,11 +256,18 @@ XLA_FFI_DEFINE_HANDLER(kAddAndNorm, AddAndNormHandler,
 XLA_FFI_DEFINE_HANDLER(kGating, GatingHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>()
                            .Attr<std::string_view>("variant"));
+XLA_FFI_DEFINE_HANDLER(kLogSoftmax, LogSoftmaxHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>()
+                           .Attr<std::string_view>("variant"));
+XLA_FFI_DEFINE_HANDLER(kCenter, CenterHandler, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER(kCosAndSin, CosAndSinHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>().Ret<Floats>()
+                           .Attr<float>("gain"));
 XLA_FFI_DEFINE_HANDLER(kRotate, RotateHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kLowRank, LowRankHandler,
                        ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
-                           .Attr<std::string_view>("variant"));
+                           .Attr<std::string_view>("variant").Attr<bool>("reproducible"));
 XLA_FFI_DEFINE_HANDLER(kTakeRows, TakeRowsHandler,
                        ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<ffi::AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER(kAllocate, AllocateHandler, ffi::Ffi::Bind().RemainingRets());
@@ -254,6 +286,9 @@ std::vector<std::pair<const char*, void*>> NamedHandlers() {
       named("rms_norm", kRmsNorm),
       named("add_and_norm", kAddAndNorm),
       named("gating", kGating),
+      named("log_softmax", kLogSoftmax),
+      named("center", kCenter),
+      named("cos_and_sin", kCosAndSin),
       named("rotate", kRotate),
       named("add_low_rank", kLowRank),
       named("take_rows", kTakeRows),

@@ -45,6 +45,7 @@ struct Matmul {
   Type type;
   std::vector<Matrix> matrices;
   bool fine_inputs = false;  // beside int8 weights, x is rounded to int16 in place of int8
+  bool reproducible = false;  // a token's sums have one order, however many tokens there are
 };
 
 // Stores the new keys and values in their pages, then attends causally. ops/ragged.py describes
@@ -85,6 +86,7 @@ struct Variant {
   void (*attention)(const Attention&);
   void (*int4_search)(const Int4Search&);
   void (*gating)(const float* gate, const float* up, int64_t size, float* out);  // silu(gate) * up
+  void (*log_softmax)(const float* x, int64_t size, float* out);
 };
 
 namespace portable { extern const Variant kVariant; }
@@ -113,6 +115,12 @@ void MultiplyTransposed(const Variant& variant, const float* x, int64_t tokens, 
 
 void RmsNorm(const float* x, const float* gain, int64_t rows, int64_t size, float eps, float* out);
 
+// Takes each row's mean from it.
+void Center(const float* x, int64_t rows, int64_t size, float* out);
+
+// The cosine and sine of each angle, times `gain`.
+void CosAndSin(const float* angles, int64_t rows, int64_t size, float gain, float* cos, float* sin);
+
 // total = x + branch, and out is its norm.
 void AddAndNorm(const float* x, const float* branch, const float* gain, int64_t rows, int64_t size,
                 float eps, float* total, float* out);
@@ -125,6 +133,7 @@ struct LowRank {
   const float *a, *b;  // (rank, depth) and (rows, rank)
   float scale;
   int64_t rank, rows;
+  bool reproducible = false;  // as in Matmul
 };
 
 // out += scale * x @ a.T @ b.T

@@ -189,10 +189,77 @@ void MultiplyMany(const Matmul& op, const std::vector<int64_t>& live) {
   });
 }
 
+// Four rows against kTokens inputs, all `stride` apart and zero-padded. Each sum takes the same
+// terms in the same order as in DotRows.
+template <class Math, int kTokens>
+INLINE void DotTile(Quad* out, const typename Math::Element* rows, const typename Math::Element* x,
+                    int64_t stride, int64_t depth) {
+  constexpr int64_t kStep = sizeof(Vec) / sizeof(typename Math::Element);
+  Vec sum[kTokens][4] = {};
+  for (int64_t i = 0; i < depth; i += kStep) {
+    Vec inputs[kTokens];
+    UNROLL for (int t = 0; t < kTokens; ++t) inputs[t] = Read<Vec>(x + t * stride + i);
+    UNROLL for (int r = 0; r < 4; ++r) {
+      const Vec w = Read<Vec>(rows + r * stride + i);
+      UNROLL for (int t = 0; t < kTokens; ++t) {
+        sum[t][r] = Math::MultiplyAdd(sum[t][r], w, inputs[t]);
+      }
+    }
+  }
+  UNROLL for (int t = 0; t < kTokens; ++t) {
+    out[t] = Sum4(sum[t][0], sum[t][1], sum[t][2], sum[t][3]);
+  }
+}
+
+// Prefill with the bits of decoding: a block of rows is widened once, and meets every token.
+template <class Math, class W>
+void MultiplyManyAsFew(const Matmul& op, const std::vector<int64_t>& live) {
+  using Element = typename Math::Element;
+  constexpr int kTokens = kLanes == 16 ? 6 : 3;  // what the registers allow
+  constexpr int64_t kBlockBytes = 256 << 10;     // to stay in the second cache
+  static thread_local Scratch scratch;
+  // The gap keeps rows whose size is a power of two out of each other's sets of the cache.
+  const int64_t tokens = live.size(), depth = op.depth, stride = RoundUp(depth, 32) + 32;
+  Element* x = scratch.Get<Element>(tokens * stride);
+  ParallelFor(tokens, [&](int64_t t) {
+    RoundInput<Math, W>(x + t * stride, op.x + live[t] * depth, depth);
+    std::fill(x + t * stride + depth, x + (t + 1) * stride, Element{});
+  });
+  const int64_t fitting = kBlockBytes / (stride * sizeof(Element));
+  const int64_t block = std::clamp<int64_t>(fitting / 16 * 16, 16, 64);
+  ForRowBlocks(op, block, 1, [&](const Matrix& m, int64_t begin, int64_t end, int64_t) {
+    static thread_local Scratch scratch;
+    Element* rows = scratch.Get<Element>(block * stride);
+    for (int64_t r = 0; r < RoundUp(end - begin, 4); ++r) {
+      const W* stored = static_cast<const W*>(m.weights) + std::min(begin + r, end - 1) * depth;
+      if constexpr (std::is_same_v<Element, W>) std::copy_n(stored, depth, rows + r * stride);
+      else Convert(rows + r * stride, stored, depth);
+      std::fill(rows + r * stride + depth, rows + (r + 1) * stride, Element{});
+    }
+    for (int64_t first = 0; first < tokens; first += kTokens) {
+      WithConstant<kTokens>(tokens - first, [&](auto constant) {
+        constexpr int kCount = decltype(constant)::value;
+        for (int64_t row = begin; row < end; row += 4) {
+          Quad out[kCount];
+          const Element* four = rows + (row - begin) * stride;
+          DotTile<Math, kCount>(out, four, x + first * stride, stride, depth);
+          UNROLL for (int t = 0; t < kCount; ++t) {
+            float* to = m.out + live[first + t] * m.rows + row;
+            if (row + 4 <= end) Write(to, out[t]);
+            else for (int r = 0; row + r < end; ++r) to[r] = out[t][r];
+          }
+        }
+      });
+    }
+  });
+}
+
 // The form follows the padded count, so that a token's rounding does not depend on its company.
+// Where it must not depend on that count either, both forms round alike.
 template <class Math, class W>
 void Multiply(const Matmul& op, const std::vector<int64_t>& live) {
-  op.tokens <= kFewTokens ? MultiplyFew<Math, W>(op, live) : MultiplyMany<Math, W>(op, live);
+  if (op.tokens <= kFewTokens) return MultiplyFew<Math, W>(op, live);
+  op.reproducible ? MultiplyManyAsFew<Math, W>(op, live) : MultiplyMany<Math, W>(op, live);
 }
 
 inline void RunMatmul(const Matmul& op) {

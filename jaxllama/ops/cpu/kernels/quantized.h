@@ -46,11 +46,12 @@ void MultiplyPanels(const Matrix& m, const int64_t* panels, int64_t groups,
         }
         const Vec scale = Load(m.scales + at), zero = Load(m.zeros + at);
         UNROLL for (int t = 0; t < kTokens; ++t) {
-          totals[t][v] += scale * (Math::Finish(sums[t][v]) * x[t].scale - zero * x[t].sum);
+          const Vec sum = Fma(Math::Finish(sums[t][v]), Splat(x[t].scale), -(zero * x[t].sum));
+          totals[t][v] = Fma(scale, sum, totals[t][v]);
         }
       } else {
         UNROLL for (int t = 0; t < kTokens; ++t) {
-          totals[t][v] += Math::Finish(sums[t][v]) * x[t].scale;
+          totals[t][v] = Fma(Math::Finish(sums[t][v]), Splat(x[t].scale), totals[t][v]);
         }
       }
     }

@@ -1,6 +1,8 @@
 // The small steps between a block's products. They take no time as plain loops, where XLA would
 // make several fusions of each, wake its threads for them and compute RoPE's sines in every layer.
 
+#include <numeric>
+
 #include "kernels.h"
 
 namespace jaxllama {
@@ -32,6 +34,25 @@ void RmsNorm(const float* x, const float* gain, int64_t rows, int64_t size, floa
   ForRows(rows, [=](int64_t row) { NormRow(x + row * size, gain, size, eps, out + row * size); });
 }
 
+void Center(const float* x, int64_t rows, int64_t size, float* out) {
+  ForRows(rows, [=](int64_t row) {
+    const float* from = x + row * size;
+    const float mean = std::accumulate(from, from + size, 0.0) / size;
+    for (int64_t i = 0; i < size; ++i) out[row * size + i] = from[i] - mean;
+  });
+}
+
+void CosAndSin(const float* angles, int64_t rows, int64_t size, float gain, float* cos,
+               float* sin) {
+  ForRows(rows, [=](int64_t row) {
+    for (int64_t i = row * size; i < (row + 1) * size; ++i) {
+      const float angle = angles[i];
+      cos[i] = std::cos(angle) * gain;
+      sin[i] = std::sin(angle) * gain;
+    }
+  });
+}
+
 void AddAndNorm(const float* x, const float* branch, const float* gain, int64_t rows, int64_t size,
                 float eps, float* total, float* out) {
   ForRows(rows, [=](int64_t row) {
@@ -60,9 +81,14 @@ void AddLowRank(const Variant& variant, const float* x, int64_t tokens, int64_t 
   static thread_local Scratch scratch;
   float* narrow = scratch.Get<float>(tokens * (lora.rank + lora.rows));
   float* wide = narrow + tokens * lora.rank;
-  variant.matmul({x, tokens, depth, Type::kF32, {{lora.a, narrow, lora.rank}}});
+  const auto multiply = [&](const float* input, int64_t width, const Matrix& factor) {
+    Matmul op{input, tokens, width, Type::kF32, {factor}};
+    op.reproducible = lora.reproducible;
+    variant.matmul(op);
+  };
+  multiply(x, depth, {lora.a, narrow, lora.rank});
   for (int64_t i = 0; i < tokens * lora.rank; ++i) narrow[i] *= lora.scale;
-  variant.matmul({narrow, tokens, lora.rank, Type::kF32, {{lora.b, wide, lora.rows}}});
+  multiply(narrow, lora.rank, {lora.b, wide, lora.rows});
   for (int64_t i = 0; i < tokens * lora.rows; ++i) out[i] += wide[i];
 }
 

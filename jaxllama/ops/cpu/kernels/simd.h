@@ -41,6 +41,13 @@ INLINE Vec Max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec Min(Vec a, Vec b) { return a < b ? a : b; }
 #endif
 
+// a * b + c. Left to the compiler, it might be fused in one size of tile and not in another.
+#if LANES > 4
+INLINE Vec Fma(Vec a, Vec b, Vec c) { return SIMD(fmadd_ps)(a, b, c); }
+#else
+INLINE Vec Fma(Vec a, Vec b, Vec c) { return a * b + c; }
+#endif
+
 INLINE BitsVec Widen(const void* from) {
 #if LANES == 16
   return (BitsVec)_mm512_cvtepu16_epi32(Read<__m256i>(from));

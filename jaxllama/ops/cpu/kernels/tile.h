@@ -10,7 +10,7 @@ constexpr int kTile = kTileVectors * kLanes;  // tokens
 // The arithmetic on a 32-bit word of each operand: one float, or a pair of bfloat16.
 struct FloatMath {
   using Element = float;
-  static INLINE Vec MultiplyAdd(Vec sum, Vec a, Vec b) { return sum + a * b; }
+  static INLINE Vec MultiplyAdd(Vec sum, Vec a, Vec b) { return Fma(a, b, sum); }
 };
 
 #if HAS_BF16

@@ -24,11 +24,13 @@ namespace jaxllama::NAME {
 #include "quantized.h"
 #include "int4_search.h"
 #include "gating.h"
+#include "log_softmax.h"
 #include "cache.h"
 #include "attention.h"
 // clang-format on
 
-const Variant kVariant = {RunMatmul, RunQuantized, RunAttention, RunInt4Search, RunGating};
+const Variant kVariant = {RunMatmul, RunQuantized, RunAttention,
+                          RunInt4Search, RunGating, RunLogSoftmax};
 }  // namespace jaxllama::NAME
 
 #if defined(TARGET) && defined(__clang__)

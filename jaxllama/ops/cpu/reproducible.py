@@ -1,0 +1,93 @@
+"""The CPU's back end with one order of arithmetic for each token, whatever its company.
+
+XLA picks the order of a sum, and what it fuses, by an array's shape. So it is left only the steps
+that can round in just one way, such as adding two arrays, and kernels do all the rest.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxllama.ops.backend import Backend, Factors, Rotation
+from jaxllama.ops.cpu.backend import CpuBackend
+from jaxllama.ops.cpu.library import kernel, like
+from jaxllama.ops.ragged import LayerCache, Ragged
+from jaxllama.ops.twin import with_twin
+from jaxllama.parallel import sharding
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReproducibleBackend(CpuBackend):
+    reproducible = True  # which makes the products of many tokens round as those of a few do
+
+    def attend_paged(
+        self,
+        qkv: Sequence[Array],
+        cache: LayerCache,
+        rows: Ragged,
+        window: int | None = None,
+        angles: Rotation | None = None,
+    ) -> tuple[Array, LayerCache]:
+        # Decoding's kernel takes each query by itself.
+        rows = rows._replace(decoding=jnp.ones_like(rows.decoding))
+        return super().attend_paged(qkv, cache, rows, window, angles)
+
+    def attend(self, q: Array, k: Array, v: Array) -> Array:
+        rounded = super().as_cached
+
+        def plain(q: Array, k: Array, v: Array) -> Array:
+            return self._attend_in_blocks(q, *rounded(k, v))
+
+        return with_twin(self._attend_forward, plain)(q, k, v)
+
+    def as_cached(self, k: Array, v: Array) -> Sequence[Array]:
+        """Leaves them to `attend`, whose passing cache rounds them exactly as the real one does."""
+        return k, v
+
+    def _passing_cache(self, k: Array) -> tuple[LayerCache, Ragged]:
+        cache, rows = super()._passing_cache(k)
+        return jax.tree.map(jnp.zeros_like, self._layer_cache(cache.keys.shape)), rows
+
+    def _has_kernel_for(self, weight: Array) -> bool:
+        return weight.dtype.name in ("bfloat16", "float16", "float32")
+
+    def sum_shards(self, x: Array, axis: str) -> Array:
+        # Between processes, the order of an all-reduce follows an element's place in the array.
+        # Nor are the terms rounded to `dtype`, since XLA is free to leave that out.
+        parts = sharding.join_shards(x, axis).reshape(*x.shape[:-1], -1, x.shape[-1])
+        return functools.reduce(operator.add, jnp.unstack(parts, axis=-2))
+
+    def center(self, x: Array) -> Array:
+        plain = super().center
+        fast = with_twin(lambda x: kernel("center", like(x))(x), plain)
+        # Outside `shard_map`, x may lie on any devices.
+        return (fast if sharding.in_shard_map() else plain)(x)
+
+    def rotation(self, angles: Array, gain: float) -> Rotation:
+        call = kernel("cos_and_sin", [like(angles)] * 2)
+        return Rotation(*call(angles, gain=np.float32(gain)))
+
+    def add_low_rank_rows(self, rows: Array, ids: Array, factors: Factors) -> Array:
+        a, b, scale = factors
+        narrow = jnp.take(a.T, ids, axis=0, mode="clip")
+        return self.add_low_rank(narrow, [rows], [(jnp.eye(len(a)), b, scale)])[0]
+
+    def log_softmax(self, logits: Array) -> Array:
+        def fast(logits: Array) -> Array:
+            return kernel("log_softmax", like(logits))(logits, variant=self.variant)
+
+        return with_twin(fast, super().log_softmax)(logits)
+
+    def logprobs_of(self, logits: Array, ids: Array) -> Array:
+        return jnp.take_along_axis(self.log_softmax(logits), ids[..., None], -1)[..., 0]
+
+    def with_frozen_base(self) -> Backend:
+        """Gradients are promised nothing, so training keeps the faster kernels."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return CpuBackend(**fields).with_frozen_base()
