@@ -5,11 +5,13 @@ from jaxllama.tokenizer.chat import Message
 from jaxllama.tokenizer.export import export_for_transformers
 from jaxllama.tokenizer.loading import find_tokenizer, load_tokenizer
 from jaxllama.tokenizer.stream import TextStream
+from jaxllama.tokenizer.tool_calls import ToolCall
 
 __all__ = [
     "Message",
     "TextStream",
     "Tokenizer",
+    "ToolCall",
     "export_for_transformers",
     "find_tokenizer",
     "load_tokenizer",

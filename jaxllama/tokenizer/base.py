@@ -1,7 +1,8 @@
 """The tokenizer that users hold: a vocabulary of any kind, with its model's settings."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from jaxllama.checks import check_flag
 from jaxllama.errors import SettingError
@@ -15,6 +16,8 @@ from jaxllama.tokenizer.settings import (
     write_settings,
 )
 from jaxllama.tokenizer.stream import TextStream, checked_sequence
+from jaxllama.tokenizer.tool_calls import CallReader, ToolCall
+from jaxllama.tokenizer.tools import Tool, ToolChoice, checked_tools
 from jaxllama.tokenizer.vocabulary import Vocabulary, check_text
 
 
@@ -67,14 +70,46 @@ class Tokenizer:
         return TextStream(self.vocabulary, prompt)
 
     def encode_chat(
-        self, messages: Sequence[Message], *, special_in_messages: bool = False
+        self,
+        messages: Sequence[Message],
+        *,
+        special_in_messages: bool = False,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = None,
+        template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> list[int]:
-        """A conversation, ending where the assistant's reply begins.
+        """A conversation, ending where the assistant's reply begins or goes on.
 
         A special token that a user or a tool spells stays text, unless `special_in_messages`.
         """
         check_flag("special_in_messages", special_in_messages)
-        return self.layout.encode(messages, special_in_messages)
+        return self.layout.encode(
+            messages,
+            special_in_messages,
+            tools=tools,
+            tool_choice=tool_choice,
+            template_args=template_args,
+            continue_final_message=continue_final_message,
+        )
+
+    def call_reader(self, tools: Sequence[Tool], tool_choice: ToolChoice = None) -> CallReader:
+        """For one reply, as it is generated."""
+        toolset = checked_tools(tools, tool_choice)
+        return CallReader(self.layout.call_style, toolset.allowed if toolset else ())
+
+    def parse_calls(
+        self,
+        ids: Sequence[int],
+        tools: Sequence[Tool],
+        tool_choice: ToolChoice = None,
+        prompt: Sequence[int] = (),
+    ) -> tuple[str, list[ToolCall]]:
+        """A reply's content and its calls."""
+        reader, stream = self.call_reader(tools, tool_choice), self.stream(prompt)
+        texts = [reader.push(token, stream.push(token)) for token in checked_sequence(ids)]
+        texts += [reader.push(-1, stream.flush()), reader.finish()]
+        return "".join(texts), reader.calls
 
     def save(self, folder: PathLike) -> None:
         """Writes the files from which `load_tokenizer(folder)` gives this tokenizer again."""

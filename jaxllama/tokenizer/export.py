@@ -60,7 +60,7 @@ def export_for_transformers(tokenizer: Tokenizer, folder: PathLike) -> None:
     folder = as_path(folder)
     prepare_folder(folder)
     (folder / "tokenizer.json").write_bytes(backend.to_str().encode())
-    config = {
+    config: dict[str, Any] = {
         # The classes named after models rebuild the pipeline in their own way; this one keeps it.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
@@ -68,9 +68,13 @@ def export_for_transformers(tokenizer: Tokenizer, folder: PathLike) -> None:
         **({"bos_token": None} if settings.bos_id is None else {}),
         **named,
     }
-    write_json(folder / "tokenizer_config.json", config)
     template = settings.chat_template or meta_formats.TEMPLATES.get(settings.chat_format or "")
-    write_template_file(template, folder)
+    if template is None or settings.tool_template is None:
+        write_template_file(template, folder)
+    else:  # the form that needs no subfolder, since an adapter's files are replaced one by one
+        both = {"default": template, "tool_use": settings.tool_template}
+        config["chat_template"] = [{"name": name, "template": text} for name, text in both.items()]
+    write_json(folder / "tokenizer_config.json", config)
 
 
 def _post_processor(backend: "tokenizers.Tokenizer", settings: TokenizerSettings) -> Any:

@@ -10,6 +10,7 @@ from jaxllama.tokenizer.meta_formats import STEP
 from jaxllama.tokenizer.settings import (
     TEMPLATE_FILE,
     TOKEN_FLAGS,
+    TOOL_TEMPLATE_FILE,
     AddedToken,
     SpacePrefix,
     TokenizerSettings,
@@ -152,13 +153,15 @@ def _apply_tokenizer_config(
     space_prefix = defaults.space_prefix
     if _read(folder / _CONFIG):
         space_prefix = declared_space_prefix(folder, adds_space=True)
+    templates = _templates(folder, config)
     # The token that the vocabulary file itself puts first is the one the model was trained on.
     keep_bos = not config.get("bos_token") or (defaults.add_bos and not vocabulary.controls)
     return TokenizerSettings(
         bos_id=defaults.bos_id if keep_bos else named_id("bos_token"),
         add_bos=defaults.add_bos,
         eos_ids=(named_id("eos_token"),) if config.get("eos_token") else defaults.eos_ids,
-        chat_template=_template(folder, config),
+        chat_template=templates.get("default"),
+        tool_template=templates.get("tool_use"),
         named_tokens=named,
         added_tokens=added,
         space_prefix=space_prefix,
@@ -201,12 +204,16 @@ def _added_tokens(
     return tuple(tokens[i] for i in sorted(tokens))
 
 
-def _template(folder: Path, config: dict[str, Any]) -> str | None:
-    template = read_template_file(folder)
-    if template is None:
-        template = config.get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    if not isinstance(template, str | None):
+def _templates(folder: Path, config: dict[str, Any]) -> dict[str, str | None]:
+    """By name. As in transformers, the template file hides all those in the config."""
+    given = read_template_file(folder)
+    if given is None:
+        given = config.get("chat_template")
+    templates = {"default": given}
+    if isinstance(given, list):
+        templates = {entry["name"]: entry["template"] for entry in given}
+    if not all(isinstance(templates.get(name), str | None) for name in ("default", "tool_use")):
         raise TypeError("chat_template must be a string or a list of named templates")
-    return template
+    if (for_tools := read_template_file(folder, TOOL_TEMPLATE_FILE)) is not None:
+        templates["tool_use"] = for_tools
+    return templates

@@ -3,26 +3,48 @@
 Each gives a conversation as ids and as texts, which Meta's code encodes one by one.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Mapping, Sequence
 
 from jaxllama.errors import PromptError
-from jaxllama.tokenizer.chat import ROLES, Message, check_roles, content_text
+from jaxllama.tokenizer.call_styles import END_OF_MESSAGE, LLAMA3
+from jaxllama.tokenizer.chat import ROLES, TOOL_ROLES, Message, check_roles, content_text
+from jaxllama.tokenizer.tool_turns import written_call
+from jaxllama.tokenizer.tools import Tool
 
 STEP = "<step>"  # ends a turn in Code Llama 70B, whose tokenizer alone has it
 
 Pieces = list[int | str]
 
 
-def lay_out(name: str, messages: Sequence[Message], ids: Mapping[str, int]) -> Pieces:
-    """`ids` has the control tokens by spelling, and also under "bos" and "eos"."""
-    check_roles(messages, (*ROLES, "ipython") if name == "llama3" else ROLES)
+# The words, slip included, with which Meta's prompt format for Llama 3.1 offers tools in JSON.
+_ENVIRONMENT = "Environment: ipython"
+_BEFORE_TOOLS = (
+    "Answer the user's question by making use of the following functions if needed.\n"
+    "If none of the function can be used, please say so.\n"
+    "Here is a list of functions in JSON format:\n"
+)
+_AFTER_TOOLS = "\nReturn function calls in JSON format."
+
+
+def lay_out(
+    name: str, messages: Sequence[Message], ids: Mapping[str, int], tools: Sequence[Tool] = ()
+) -> Pieces:
+    """`ids` has the control tokens by spelling, and also under "bos" and "eos".
+
+    Only Llama 3's format takes `tools`.
+    """
+    if name == "llama3":
+        check_roles(messages, (*ROLES, *TOOL_ROLES))
+        return _llama3(_with_tools(messages, tools) if tools else messages, ids)
+    check_roles(messages, ROLES)
     for i, message in enumerate(messages):
         if message.get("tool_calls"):
             raise PromptError(
-                f"messages[{i}] has tool_calls, which Meta's chat formats do not lay out. "
+                f"messages[{i}] has tool_calls, which this model's chat format does not lay out. "
                 "Write the call in its content."
             )
-    return _FORMATS[name](messages, ids)
+    return {"llama2": _llama2, "codellama70b": _codellama70b}[name](messages, ids)
 
 
 def _check_turns(messages: Sequence[Message], model: str) -> None:
@@ -53,9 +75,24 @@ def _llama3(messages: Sequence[Message], ids: Mapping[str, int]) -> Pieces:
 
     pieces: Pieces = [ids["<|begin_of_text|>"]]
     for message in messages:
-        pieces += [*header(message["role"]), content_text(message).strip(), ids["<|eot_id|>"]]
+        role = "ipython" if message["role"] in TOOL_ROLES else message["role"]
+        pieces += [*header(role), content_text(message).strip()]
+        if calls := message.get("tool_calls"):
+            written = [written_call(call, LLAMA3.arguments_key, type="function") for call in calls]
+            pieces += [ids[LLAMA3.opening], "; ".join(written), ids[END_OF_MESSAGE]]
+        else:
+            pieces.append(ids["<|eot_id|>"])
     # The reply is a text of its own, so far empty.
     return [*pieces, *header("assistant"), ""]
+
+
+def _with_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+    system = _ENVIRONMENT
+    if messages[0]["role"] == "system":
+        system, messages = f"{system}\n\n{content_text(messages[0]).strip()}", messages[1:]
+    listed = "".join(json.dumps(tool, indent=4, ensure_ascii=False) + "\n" for tool in tools)
+    offer = {"role": "user", "content": _BEFORE_TOOLS + listed + _AFTER_TOOLS}
+    return [{"role": "system", "content": system}, offer, *messages]
 
 
 def _codellama70b(messages: Sequence[Message], ids: Mapping[str, int]) -> Pieces:
@@ -71,12 +108,6 @@ def _codellama70b(messages: Sequence[Message], ids: Mapping[str, int]) -> Pieces
         pieces += [header, f"\n\n {text.strip()}" if text else "", ids[STEP]]
     return [*pieces, " Source: assistant\nDestination: user", "\n\n "]
 
-
-_FORMATS: dict[str, Callable[[Sequence[Message], Mapping[str, int]], Pieces]] = {
-    "llama2": _llama2,
-    "llama3": _llama3,
-    "codellama70b": _codellama70b,
-}
 
 # The same formats for transformers, which knows chat formats only as templates.
 TEMPLATES = {
@@ -96,14 +127,33 @@ TEMPLATES = {
 """.lstrip(),
     "llama3": r"""
 {{- bos_token }}
-{%- for message in messages %}
-    {{- '<|start_header_id|>' ~ message.role ~ '<|end_header_id|>\n\n' }}
-    {{- message.content | trim ~ '<|eot_id|>' }}
+{%- set joins_system = tools and messages[0].role == 'system' %}
+{%- if tools %}
+    {%- set system = '\n\n' ~ messages[0].content | trim if joins_system else '' %}
+    {{- '<|start_header_id|>system<|end_header_id|>\n\n' ~ (ENVIRONMENT ~ system) | trim }}
+    {{- '<|eot_id|><|start_header_id|>user<|end_header_id|>\n\n' ~ BEFORE_TOOLS }}
+    {%- for tool in tools %}
+        {{- tool | tojson(indent=4) ~ '\n' }}
+    {%- endfor %}
+    {{- AFTER_TOOLS ~ '<|eot_id|>' }}
+{%- endif %}
+{%- for message in (messages[1:] if joins_system else messages) %}
+    {%- set role = 'ipython' if message.role == 'tool' else message.role %}
+    {{- '<|start_header_id|>' ~ role ~ '<|end_header_id|>\n\n' ~ (message.content or '') | trim }}
+    {%- for call in message.tool_calls or [] %}
+        {{- '<|python_tag|>' if loop.first else '; ' }}
+        {{- '{"type": "function", "name": ' ~ call.function.name | tojson }}
+        {{- ', "parameters": ' ~ call.function.arguments | tojson ~ '}' }}
+    {%- endfor %}
+    {{- '<|eom_id|>' if message.tool_calls else '<|eot_id|>' }}
 {%- endfor %}
 {%- if add_generation_prompt %}
     {{- '<|start_header_id|>assistant<|end_header_id|>\n\n' }}
 {%- endif %}
-""".lstrip(),
+""".lstrip()
+    .replace("ENVIRONMENT", json.dumps(_ENVIRONMENT))
+    .replace("BEFORE_TOOLS", json.dumps(_BEFORE_TOOLS))
+    .replace("AFTER_TOOLS", json.dumps(_AFTER_TOOLS)),
     "codellama70b": r"""
 {{- bos_token }}
 {%- if messages[0].role != 'system' %}

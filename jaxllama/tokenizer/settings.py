@@ -10,6 +10,7 @@ from jaxllama.files import read_json, read_text, write_json
 
 SETTINGS_FILE = "jaxllama_tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"  # where transformers keeps it
 FORMAT_VERSION = 2
 
 ChatFormat = Literal["llama2", "llama3", "codellama70b"]
@@ -50,6 +51,7 @@ class TokenizerSettings:
     eos_ids: tuple[int, ...] = ()
     chat_format: ChatFormat | None = None
     chat_template: str | None = None
+    tool_template: str | None = None  # takes its place in a chat with tools
     # The spellings that a template sees as `bos_token`, `eos_token` and so on.
     named_tokens: Mapping[str, str] = dataclasses.field(default_factory=dict)
     added_tokens: tuple[AddedToken, ...] = ()
@@ -85,8 +87,8 @@ def is_id(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**31
 
 
-def read_template_file(folder: Path) -> str | None:
-    path = folder / TEMPLATE_FILE
+def read_template_file(folder: Path, name: str = TEMPLATE_FILE) -> str | None:
+    path = folder / name
     return read_text(path, TokenizerError) if path.exists() else None
 
 
@@ -94,6 +96,7 @@ def read_settings(folder: Path) -> TokenizerSettings:
     path = folder / SETTINGS_FILE
     stored = read_json(path, TokenizerError)
     template = read_template_file(folder)
+    tool_template = read_template_file(folder, TOOL_TEMPLATE_FILE)
     version = stored.pop("format_version", None)
     if is_id(version) and version > FORMAT_VERSION:
         raise TokenizerError(
@@ -103,7 +106,7 @@ def read_settings(folder: Path) -> TokenizerSettings:
     try:
         stored["eos_ids"] = tuple(stored["eos_ids"])
         stored["added_tokens"] = tuple(AddedToken(**token) for token in stored["added_tokens"])
-        return TokenizerSettings(**stored, chat_template=template)
+        return TokenizerSettings(**stored, chat_template=template, tool_template=tool_template)
     except (AttributeError, KeyError, TypeError) as e:
         raise TokenizerError(f"{path} is damaged ({e}). Convert the model again.") from None
 
@@ -113,17 +116,25 @@ def write_settings(settings: TokenizerSettings, folder: Path) -> None:
     is_new = settings.chat_format == "codellama70b" or settings.space_prefix == "where_missing"
     stored = {"format_version": 2 if is_new else 1, **dataclasses.asdict(settings)}
     write_template_file(stored.pop("chat_template"), folder)
+    write_template_file(stored.pop("tool_template"), folder, TOOL_TEMPLATE_FILE)
     write_json(folder / SETTINGS_FILE, stored)
 
 
-def write_template_file(template: str | None, folder: Path) -> None:
+def write_template_file(template: str | None, folder: Path, name: str = TEMPLATE_FILE) -> None:
     if template is not None:
-        (folder / TEMPLATE_FILE).write_bytes(template.encode())
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(template.encode())
 
 
 def prepare_folder(folder: Path) -> None:
     """Makes the folder. Another tokenizer's files in it would silently override the new ones."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name in ("tokenizer.json", "tokenizer.model", SETTINGS_FILE, TEMPLATE_FILE):
+    for name in (
+        "tokenizer.json",
+        "tokenizer.model",
+        SETTINGS_FILE,
+        TEMPLATE_FILE,
+        TOOL_TEMPLATE_FILE,
+    ):
         if (folder / name).exists():
             raise TokenizerError(f"{folder} already holds {name}. Write to another folder.")

@@ -30,6 +30,11 @@ class TextStream:
         unfinished, _ = self._utf8.getstate()
         self._shown_by_prompt = unfinished.decode("utf-8", self._errors).translate(_ESCAPED_BYTES)
 
+    @property
+    def before(self) -> int | None:
+        """What the next token's bytes depend on, as `Vocabulary.token_bytes` takes it."""
+        return self._before
+
     def push(self, token: int) -> str:
         """The text that is now certain: never part of a character."""
         token = self._checked(token)
