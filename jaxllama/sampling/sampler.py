@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxllama.ops import Backend
+from jaxllama.sampling.adjustments import Adjustments
 from jaxllama.sampling.options import Options
 
 Rows = Float[Array, "batch vocab"]
@@ -83,6 +84,11 @@ class Sampling(NamedTuple):
         return self.floats[:, 3]
 
 
+class Settings(NamedTuple):
+    sampling: Sampling
+    adjustments: Adjustments
+
+
 class Histories(NamedTuple):
     """Each row's tokens so far, which lie in pages as its keys do."""
 
@@ -105,17 +111,18 @@ class Sampled(NamedTuple):
 
 
 def choose(
-    backend: Backend, logits: Rows, histories: Histories, sampling: Sampling, rules: Rules
+    backend: Backend, logits: Rows, histories: Histories, settings: Settings, rules: Rules
 ) -> Sampled:
     """Each row's next token. A stage that no row has asked for is skipped."""
-    logprobs, lengths = jax.nn.log_softmax(logits), histories.lengths
+    logprobs, lengths = backend.log_softmax(logits), histories.lengths
+    sampling = settings.sampling
     if rules.processor:
         tokens = histories.padded(rules.max_seq_len, 0)
         logits = jax.vmap(rules.processor)(logits, tokens, lengths).astype(jnp.float32)
     logits = hide_padding(logits, rules.n_tokens, rules.eos_ids)
     logits = jax.lax.cond(
-        (sampling.penalty != 1).any(),
-        lambda x: penalize(x, histories.padded(rules.max_seq_len, x.shape[1]), sampling),
+        (sampling.penalty != 1).any() | settings.adjustments.in_use,
+        lambda x: _adjust(x, histories, settings, rules),
         lambda x: x,
         logits,
     )
@@ -132,6 +139,13 @@ def choose(
         top=_top(logprobs, rules.top_logprobs, sampling) if rules.top_logprobs else None,
         full=logprobs if rules.full_logprobs else None,
     )
+
+
+def _adjust(logits: Rows, histories: Histories, settings: Settings, rules: Rules) -> Rows:
+    sampling, adjustments = settings
+    held = histories.padded(rules.max_seq_len, logits.shape[1])
+    logits = penalize(adjustments.add_biases(logits), held, sampling)
+    return adjustments.mask(adjustments.penalize(logits, held), histories.lengths)
 
 
 def _top(logprobs: Rows, k: int, sampling: Sampling) -> tuple[Array, Array]:

@@ -1,0 +1,124 @@
+"""What a reply's text must match, checked and written as a grammar for llguidance.
+
+No tokenizer is needed until a row runs: see `matching`.
+"""
+
+import dataclasses
+import functools
+import json
+import re
+from typing import Any
+
+from jaxllama.checks import brief
+from jaxllama.errors import SettingError, blaming
+from jaxllama.sampling import json_schema as schemas
+from jaxllama.sampling import lark_grammar
+from jaxllama.sampling.grammar_limits import check_regex_size, check_size
+from jaxllama.tokenizer.vocabulary import check_text
+
+# Otherwise llguidance would allow only its own tokenization of text that the grammar fixes.
+_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+
+
+@dataclasses.dataclass(frozen=True)
+class Constraint:
+    """Equal constraints share what is compiled for them."""
+
+    option: str  # the one that it came from, for messages
+    lark: str = dataclasses.field(repr=False)
+
+
+def checked_constraint(
+    *, choices: Any = None, regex: Any = None, json_schema: Any = None, grammar: Any = None
+) -> Constraint | None:
+    """From the one that is not None, if there is one."""
+    options = {"choices": choices, "regex": regex, "json_schema": json_schema, "grammar": grammar}
+    given = [name for name, value in options.items() if value is not None]
+    if len(given) > 1:
+        raise SettingError(f"{' and '.join(given)} cannot be combined. Give one of them.")
+    if not given:
+        return None
+    with blaming(option := given[0]):
+        lark = _WRITERS[option](options[option])
+        return from_lark(option, lark)
+
+
+@functools.lru_cache(maxsize=64)
+def from_lark(option: str, lark: str) -> Constraint:
+    """For a grammar that jaxllama wrote or has read. Refuses one that llguidance cannot follow."""
+    from llguidance import LLMatcher
+
+    lark += _OPTIONS
+    _, found = LLMatcher.validate_grammar_with_warnings(lark, limits=limits())
+    # Only jaxllama's own grammars have ids in them, which it took from the tokenizer.
+    faults = [fault for fault in found if not fault.startswith("no tokenizer")]
+    if faults:
+        raise SettingError(f"It cannot be enforced ({cause(faults[0])}). Mend or simplify it.")
+    return Constraint(option, lark)
+
+
+def limits() -> Any:
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(verbose_errors=False)
+
+
+def cause(fault: str) -> str:
+    """llguidance's message, without the excerpt of the grammar and advice for its own users."""
+    line = re.split(r"\n\s*\d+ \||\n<state>|\n<non-verbose|\. Enable '", fault.strip())[0]
+    line = re.sub(r"^at \d+\(\d+\): failed to compile JSON schema: ", "", " ".join(line.split()))
+    if line.startswith("oneOf"):
+        return "the options of a oneOf may overlap: use anyOf"
+    return f"{line:.300}"
+
+
+def literal(text: str) -> str:
+    """As a Lark string, which is JSON's but for having to escape DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _from_choices(choices: Any) -> str:
+    if not isinstance(choices, list | tuple) or not choices:
+        raise SettingError(f'Give a list of strings, such as ["yes", "no"], got {brief(choices)}.')
+    size = 0
+    for choice in choices:
+        size += len(_checked_text(choice)) + 1
+        check_size(size)
+    # As one terminal they are one automaton, however many there are.
+    return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, dict.fromkeys(choices)))}"
+
+
+def _from_regex(regex: Any) -> str:
+    check_regex_size(_checked_text(regex))
+    return _regex_grammar(regex)
+
+
+@functools.lru_cache(maxsize=64)
+def _regex_grammar(regex: str) -> str:
+    from llguidance import LLMatcher, LLTokenizer, regex_to_lark
+
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:
+        raise SettingError("It ends with a lone backslash. Double it, or remove it.")
+    lark = f"start: /{regex_to_lark(regex, 'dws') or '(?:)'}/"
+    matcher = LLMatcher(LLTokenizer("byte"), lark, log_level=0, limits=limits())
+    if not matcher.is_error():  # `from_lark` reports that
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise SettingError("No text can match it, or it is too complex. Mend or simplify it.")
+    return lark
+
+
+def _checked_text(text: Any) -> str:
+    if not isinstance(text, str):
+        raise SettingError(f"Expected a string, got {brief(text)}.")
+    check_size(len(text))
+    check_text(text)
+    return text
+
+
+_WRITERS = {
+    "choices": _from_choices,
+    "regex": _from_regex,
+    "json_schema": lambda schema: f"start: {schemas.as_lark(schema)}",
+    "grammar": lambda grammar: lark_grammar.checked(_checked_text(grammar)),
+}

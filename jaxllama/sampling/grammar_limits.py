@@ -1,0 +1,58 @@
+"""What any constraint must keep to: a size, and a way to end."""
+
+import collections
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxllama.errors import SettingError
+
+MOST_CHARACTERS = 100_000
+# llguidance recurses on the machine's stack, where an overflow would end the process.
+MOST_LEVELS = 30
+MOST_DEFINITIONS = 500
+# Compiling takes a time that grows with the square of these, or faster.
+MOST_REGEX_CHARACTERS = 4_000
+MOST_SYMBOLS = 10_000
+MOST_PROPERTIES = 1_000
+
+CanEnd = Callable[[str], bool]
+
+
+def check_size(count: int, most: int = MOST_CHARACTERS, unit: str = "characters") -> None:
+    if count > most:
+        raise SettingError(f"It is over the limit of {most:,} {unit}. Shorten it.")
+
+
+def check_regex_size(regex: str) -> None:
+    check_size(len(regex), MOST_REGEX_CHARACTERS, "characters in a regex")
+
+
+def check_level(level: int) -> None:
+    if level > MOST_LEVELS:
+        raise SettingError(f"It nests past the limit of {MOST_LEVELS} levels. Flatten it.")
+
+
+def check_ending(definitions: Mapping[str, Any], ends: Callable[[Any, CanEnd], bool]) -> None:
+    """Refuses a definition that only endless text could match, which llguidance would follow.
+
+    `ends` says whether a definition can end, given which of the names in it can.
+    """
+    check_size(len(definitions), MOST_DEFINITIONS, "definitions")
+    endless, todo = dict(definitions), list(definitions)
+    waiting: dict[str, set[str]] = collections.defaultdict(set)
+
+    def can_end(asker: str, name: str) -> bool:
+        waiting[name].add(asker)
+        return name not in endless
+
+    while todo:
+        name = todo.pop()
+        if name in endless and ends(endless[name], functools.partial(can_end, name)):
+            del endless[name]
+            todo += waiting.pop(name, ())
+    if endless:
+        raise SettingError(
+            f"Nothing can match {list(endless)[-1]:.80}, because it recurses without end. Make the "
+            "recursion optional."
+        )

@@ -1,0 +1,184 @@
+"""Checks a JSON schema, since llguidance passes over the keywords that it does not know."""
+
+import json
+import urllib.parse
+from collections.abc import Mapping
+from typing import Any
+
+from jaxllama.checks import brief
+from jaxllama.errors import SettingError
+from jaxllama.sampling.grammar_limits import (
+    MOST_PROPERTIES,
+    CanEnd,
+    check_ending,
+    check_level,
+    check_regex_size,
+    check_size,
+)
+from jaxllama.sampling.schema_quirks import escapes_for, narrowed
+from jaxllama.tokenizer.tools import plain_data
+
+# These say nothing of which values are valid.
+_ANNOTATIONS = (
+    *("title", "description", "default", "examples", "example", "deprecated", "discriminator"),
+    *("readOnly", "writeOnly", "$comment", "$schema"),
+)
+_ONE_SCHEMA = ("items", "additionalProperties")
+_LIST_OF_SCHEMAS = ("anyOf", "allOf", "oneOf", "prefixItems")
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+_VALUES = (
+    *("type", "const", "enum", "required", "minProperties", "maxProperties", "minItems"),
+    *("maxItems", "minLength", "maxLength", "pattern", "format", "multipleOf", *_LOWER, *_UPPER),
+)
+_EXACT = 2**53  # llguidance holds numbers as doubles
+# One line, with at most a space after a comma or a colon, leaves no room to wander.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+def as_lark(schema: Any) -> str:
+    """The body of a Lark rule, from a mapping or a pydantic class."""
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        try:
+            schema = schema.model_json_schema()
+        except Exception as e:  # pydantic's own, for a field that JSON cannot hold
+            cause = str(e).partition("\n")[0]
+            raise SettingError(f"The class has no JSON schema ({cause}). Change it.") from None
+    if not isinstance(schema, Mapping):
+        raise SettingError(
+            f'Give a mapping such as {{"type": "object"}} or a pydantic class, got {brief(schema)}.'
+        )
+    _check_size(schema)
+    schema = plain_data(schema, "#")
+    check_size(len(json.dumps(schema, ensure_ascii=False)))
+    schema.pop("$id", None)
+    walk = _Walk()
+    checked = walk.checked(schema, "#", 0)
+    for reference in sorted(walk.references - walk.places.keys()):
+        raise SettingError(f"$ref {brief(reference)} leads to no schema. Define it under $defs.")
+    check_ending({place: walk.places[place] for place in ("#", *sorted(walk.references))}, _ends)
+    guidance = _LAYOUT | escapes_for(checked)
+    return f"%json {json.dumps(checked | {'x-guidance': guidance}, ensure_ascii=False)}"
+
+
+def _check_size(schema: Any) -> None:
+    """Stops at the limit, however large the schema is and however often it holds one part."""
+    size, todo = 0, [schema]
+    while todo:
+        value = todo.pop()
+        if isinstance(value, str | Mapping | list | tuple):
+            size += len(value)
+            check_size(size)
+        if isinstance(value, Mapping | list | tuple):
+            todo += [*value, *value.values()] if isinstance(value, Mapping) else value
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.places: dict[str, Any] = {}  # each schema, by its JSON pointer
+        self.references: set[str] = set()
+
+    def checked(self, schema: Any, place: str, level: int) -> Any:
+        """Without its annotations."""
+        check_level(level)
+        if isinstance(schema, dict):
+            kept = (key for key in schema if key not in _ANNOTATIONS)
+            schema = {key: self._value(key, schema[key], place, level + 1) for key in kept}
+            _check_property_count(schema, place)
+            for pattern in (schema.get("pattern", ""), *schema.get("patternProperties", ())):
+                check_regex_size(str(pattern))
+            schema = narrowed(schema)
+        elif not isinstance(schema, bool):
+            raise SettingError(f"{place:.120} is {brief(schema)}. Make it a schema: a mapping.")
+        self.places[place] = schema
+        return schema
+
+    def _value(self, key: str, value: Any, owner: str, level: int) -> Any:
+        place = f"{owner}/{key}"
+        if key in _ONE_SCHEMA:
+            return self.checked(value, place, level)
+        if key in _LIST_OF_SCHEMAS:
+            _check_type(value, list, place)
+            return [self.checked(item, f"{place}/{i}", level) for i, item in enumerate(value)]
+        if key in _SCHEMAS_BY_NAME:
+            _check_type(value, dict, place)
+            steps = {name: name.replace("~", "~0").replace("/", "~1") for name in value}
+            return {k: self.checked(v, f"{place}/{steps[k]}", level) for k, v in value.items()}
+        if key == "$ref":
+            if not isinstance(value, str) or not value.startswith("#"):
+                raise SettingError(
+                    f"$ref {brief(value)} at {owner:.120} leads outside the schema, and nothing is "
+                    "fetched. Copy its target under $defs."
+                )
+            self.references.add(urllib.parse.unquote(value))
+            return value
+        if key not in _VALUES:
+            raise SettingError(
+                f"The keyword {brief(key)} at {owner:.120} cannot be enforced. Leave it out."
+            )
+        if key == "required" and not (isinstance(value, list) and all(map(_is_text, value))):
+            raise SettingError(f"{place:.120} is {brief(value)}. Make it a list of names.")
+        if key in (*_LOWER, *_UPPER) and type(value) in (int, float):
+            # Schemas often give the range of a 64-bit integer. What lies in less of it is valid.
+            value = max(value, -_EXACT) if key in _LOWER else min(value, _EXACT)
+        _check_exact(value, place)
+        return value
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _check_type(value: Any, kind: type, place: str) -> None:
+    if not isinstance(value, kind):
+        raise SettingError(f"{place:.120} is {brief(value)}. Make it a {kind.__name__} of schemas.")
+
+
+def _check_exact(value: Any, place: str) -> None:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_exact(item, place)
+    elif isinstance(value, int | float) and abs(value) > _EXACT:
+        raise SettingError(
+            f"{place:.120} has {brief(value)}, and numbers past 2**53 are rounded. Use a string."
+        )
+
+
+def _check_property_count(schema: dict[str, Any], place: str) -> None:
+    names = {*schema.get("properties", ()), *schema.get("required", ())}
+    check_size(len(names), MOST_PROPERTIES, "properties in an object")
+    least = schema.get("minProperties", 0)
+    if isinstance(least, int | float) and least > len(set(schema.get("required", ()))) + 1:
+        raise SettingError(
+            f"minProperties at {place:.120} cannot be enforced, because a key could be repeated. "
+            "List the keys under required."
+        )
+
+
+def _ends(schema: Any, can_end: CanEnd) -> bool:
+    if not isinstance(schema, dict):
+        return True
+
+    def ends(part: Any) -> bool:
+        return _ends(part, can_end)
+
+    if "$ref" in schema and not can_end(urllib.parse.unquote(schema["$ref"])):
+        return False
+    if not all(map(ends, schema.get("allOf", ()))):
+        return False
+    if not all(any(map(ends, schema.get(key) or [True])) for key in ("anyOf", "oneOf")):
+        return False
+    kinds = schema.get("type")
+    return any(
+        all(map(ends, _needed_parts(schema, kind)))
+        for kind in (kinds if isinstance(kinds, list) and kinds else [kinds])
+    )
+
+
+def _needed_parts(schema: dict[str, Any], kind: Any) -> list[Any]:
+    if kind == "object":
+        named, others = schema.get("properties", {}), schema.get("additionalProperties")
+        return [named.get(name, others) for name in schema.get("required", ())]
+    if kind == "array" and isinstance(least := schema.get("minItems"), int):
+        return [*schema.get("prefixItems", ()), schema.get("items")][:least]
+    return []
