@@ -33,13 +33,11 @@ _ASKING = {
     *("prompt", "messages", "conversations", "instruction", "input", "context", "history"),
     *("system", "system_prompt", "system_message", "inputs", "suffix"),
 }
-_UNSUPPORTED = {
-    *("tools", "functions", "documents", "images", "videos", "audios"),
-    *("chat_template_kwargs", "template_args", "continue_final_message"),
-}
+_UNSUPPORTED = {"functions", "documents", "images", "videos", "audios", "chat_template_kwargs"}
 # These matter only to training. Beside a prompt they are a reference answer, or the like.
 _ANSWERING = {"completion", "response", "output", "outputs"}
 _UNSUPPORTED_IN_TRAINING = {
+    *("tools", "template_args", "continue_final_message"),
     *("chosen", "rejected", "input_ids", "loss_mask", "completion_mask"),
 }
 # An example that has a reply may carry these as notes. Beside a text they may be its other half.

@@ -67,6 +67,14 @@ def carried(model: Transformer) -> Adapter | None:
     return Adapter(loras, saved, dropout, sketch(model), tokenizer=model.loaded_tokens.tokenizer)
 
 
+def check_even(model: Transformer) -> None:
+    """Refuses an adapter whose copies an edit has parted, or whose padding it has filled."""
+    for path, patch in model.patches().items():
+        for leaf in ("a", "b", "weight", "bias"):
+            if (variable := getattr(patch, leaf)) is not None:
+                _layout(patch, variable).check_even(f"{path}.patch.{leaf}", variable[...])
+
+
 def sketch(model: Transformer) -> np.ndarray:
     rows, columns = sketch_index(model.config)
     embed = jax.tree.map(lambda leaf: leaf, model.embed)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxllama.checkpoint.unsharding import unshard
 from jaxllama.config import ModelConfig
 from jaxllama.parallel import placement, sharding
 
@@ -26,8 +27,14 @@ class Layout:
 
     def collect(self, array: jax.Array) -> list[np.ndarray]:
         """The inverse of `spread`."""
-        one_stage = len(array) // self._stages, *array.shape[1:]
-        return placement.collect_arrays(self._parameter(one_stage), array)
+        return placement.collect_arrays(self._parameter_of(array), array)
+
+    def check_even(self, name: str, array: jax.Array) -> None:
+        """Refuses an array that `collect` would not tell all of."""
+        unshard(name, self._parameter_of(array), placement.to_host(array))
+
+    def _parameter_of(self, array: jax.Array) -> sharding.Parameter:
+        return self._parameter((len(array) // self._stages, *array.shape[1:]))
 
     @property
     def _stages(self) -> int:

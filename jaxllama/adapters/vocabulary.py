@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jaxllama.adapters.adapter import Adapter
 from jaxllama.checkpoint import open_tokenizer
+from jaxllama.checkpoint.opening import written_without_tokenizer
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.files import PathLike
@@ -28,6 +29,8 @@ def open_vocabulary(
     base: ModelConfig, folder: Path | None, given: PathLike | None, adapter: Adapter | None
 ) -> Vocabulary:
     """The base's, from `folder`, unless the adapter changes it. A `given` tokenizer always wins."""
+    if folder and given is None and written_without_tokenizer(folder):
+        folder = None
     if adapter and adapter.vocab_size not in (None, base.vocab_size):
         return _resized(base, folder, given, adapter)
     tokenizer = _open(folder if given is None else given, base)

@@ -2,11 +2,10 @@
 
 from jaxllama.model.cache import PAGE_SIZE, Pool, pages_for, pool_allocator, pool_specs, token_bytes
 from jaxllama.model.module import specs
-from jaxllama.model.transformer import Hooks, Transformer
+from jaxllama.model.transformer import Transformer
 
 __all__ = [
     "PAGE_SIZE",
-    "Hooks",
     "Pool",
     "Transformer",
     "pages_for",

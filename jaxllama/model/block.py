@@ -11,6 +11,7 @@ from jaxllama.model.mlp import MLP
 from jaxllama.model.module import InStage, Scope, on_mesh
 from jaxllama.model.norm import Norm
 from jaxllama.model.rope import rotation
+from jaxllama.model.sites import ATTENTION, HIDDEN, MLP_OUTPUT, Tap
 from jaxllama.ops import LayerCache, Ragged, Rotation
 
 Stream = Float[Array, "batch seq dim"]
@@ -42,13 +43,25 @@ class Block(InStage):
     def run(
         self, residual: Residual, angles: Rotation, cache: LayerCache | None, rows: Ragged | None
     ) -> tuple[Residual, LayerCache | None]:
+        return self.run_tapped(residual, angles, cache, rows, Tap.idle())
+
+    def run_tapped(
+        self,
+        residual: Residual,
+        angles: Rotation,
+        cache: LayerCache | None,
+        rows: Ragged | None,
+        tap: Tap,
+    ) -> tuple[Residual, LayerCache | None]:
         x, normed = self.attention_norm.after_adding(*residual)
-        attended, cache = self.attention.run(normed, angles, cache, rows)
-        x, normed = self.mlp_norm.after_adding(x, attended)
-        return Residual(x, self.mlp(normed)), cache
+        attended, cache = self.attention.run(normed, angles, cache, rows, tap)
+        x, normed = self.mlp_norm.after_adding(x, tap.whole(ATTENTION, attended))
+        # A user's own module may stand in for the MLP, and has only `__call__`.
+        mixed = self.mlp.run(normed, tap) if tap.uses(HIDDEN) else self.mlp(normed)
+        return Residual(x, tap.whole(MLP_OUTPUT, mixed)), cache
 
     @on_mesh
     def __call__(self, x: Stream) -> Stream:
         """The block alone, on rows that start at position 0."""
-        angles = rotation(self.config, jnp.arange(x.shape[1])[None])
+        angles = rotation(self.backend, self.config, jnp.arange(x.shape[1])[None])
         return self.run(Residual.of(x.astype(jnp.float32)), angles, None, None)[0].total()

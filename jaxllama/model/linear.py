@@ -23,7 +23,7 @@ def column_parallel(x: Float[Array, "*batch dim"], *layers: Linear) -> list[Arra
 def row_parallel(x: Array, layer: Linear) -> Float[Array, "*batch dim"]:
     """The whole output from local inputs, for one all-reduce."""
     (partial,) = _products(x, layer)
-    return layer.add_bias(sharding.sum_shards(partial, layer.weight.axes[-1], layer.backend.dtype))
+    return layer.add_bias(layer.backend.sum_shards(partial, layer.weight.axes[-1]))
 
 
 def _products(x: Array, *layers: Linear) -> list[Array]:
@@ -40,10 +40,10 @@ class Embed(Adaptable):
         here = (local >= 0) & (local < len(table))
         rows = self.backend.take_rows(table, local, self.config.dim)
         if self.lora is not None:
-            rows += self.lora.look_up(local)
+            rows = self.backend.add_low_rank_rows(rows, local, self.lora.factors())
         x = jnp.where(here[..., None], rows, 0)
         known = tokens[..., None] < self.config.vocab_size
-        return jnp.where(known, sharding.sum_shards(x, "vocab", self.backend.dtype), jnp.nan)
+        return jnp.where(known, self.backend.sum_shards(x, "vocab"), jnp.nan)
 
 
 class Unembed(Linear):

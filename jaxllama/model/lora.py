@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxllama.model.module import Module, Scope
-from jaxllama.ops.product import product
 from jaxllama.parallel import sharding
 from jaxllama.tokenizer import Tokenizer
 
@@ -52,17 +51,12 @@ class Patch(Module):
     def factors(self) -> tuple[Array, Array, Array]:
         return self._factor(self.a), self._factor(self.b), self.scale[...]
 
-    def look_up(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch out"]:
-        """What it adds to an embedding's rows."""
-        a, b, scale = self.factors()
-        return product("r...,or->...o", jnp.take(a, ids, axis=1, mode="clip") * scale, b)
-
     def _factor(self, variable: nnx.Variable) -> Array:
         value = variable[...]
         splits = sharding.splits(self.config, self.backend.mesh.shape["tensor"])
         for dim, axis in enumerate(variable.axes):
             if sharding.RULES[axis]:
-                value = _as_if_whole(value, dim, axis, splits[axis])
+                value = as_if_whole(value, dim, axis, splits[axis])
         return value
 
 
@@ -99,7 +93,7 @@ def add_low_rank(x: Array, layers: Sequence[Adaptable], products: Sequence[Array
     return list(outputs.values())
 
 
-def _as_if_whole(shard: Array, dim: int, axis: str, split: sharding.Split) -> Array:
+def as_if_whole(shard: Array, dim: int, axis: str, split: sharding.Split) -> Array:
     """`shard` itself, with the gradient of the tensor before it was padded or copied. Otherwise
     training would fill the padding, and part the copies of a KV head."""
     starts, stops = np.array([(part.start, part.stop) for part in split.stretches]).T

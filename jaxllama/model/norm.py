@@ -10,7 +10,7 @@ class Norm(Adaptable):
     def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
         x = jnp.asarray(x, jnp.float32)
         if self.config.norm == "layer":
-            x = x - x.mean(-1, keepdims=True)
+            x = self.backend.center(x)
         x, bias = self.backend.rms_norm(x, self._gain, self.config.norm_eps), self.tensor("bias")
         return x if bias is None else x + bias
 

@@ -2,18 +2,17 @@
 
 import math
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
 from jaxllama.config import ModelConfig
-from jaxllama.ops import Rotation
+from jaxllama.ops import Backend, Rotation
 
 
-def rotation(config: ModelConfig, positions: Int[Array, "batch seq"]) -> Rotation:
+def rotation(backend: Backend, config: ModelConfig, positions: Int[Array, "batch seq"]) -> Rotation:
     angles = positions[..., None, None] * frequencies(config).astype(np.float32)
     gain = config.rope_scaling.attention_factor if config.rope_scaling else 1.0
-    return Rotation(jnp.cos(angles) * gain, jnp.sin(angles) * gain)
+    return backend.rotation(angles, gain)
 
 
 def frequencies(config: ModelConfig) -> np.ndarray:

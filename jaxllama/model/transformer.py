@@ -1,7 +1,7 @@
 """The whole model, and the forward pass that every kind of decoding shares."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -13,16 +13,17 @@ from jaxllama.config import ModelConfig
 from jaxllama.model.block import Block, Residual, Stream
 from jaxllama.model.cache import Pool
 from jaxllama.model.linear import Embed, Unembed
+from jaxllama.model.logprobs import next_token_logprobs
 from jaxllama.model.lora import Adaptable, LoadedTokens, Patch
 from jaxllama.model.module import Module, Scope, on_mesh
 from jaxllama.model.norm import Norm
-from jaxllama.model.pipeline import microbatches, run_pipeline
+from jaxllama.model.pipeline import Outputs, microbatches, run_pipeline
 from jaxllama.model.rope import rotation
+from jaxllama.model.sites import EMBED, INSIDE_BLOCK, NORM, OUTPUT, Change, Probe, Tap, places_of
 from jaxllama.ops import Backend, Ragged
 from jaxllama.ops.quantized import Quantized
+from jaxllama.ops.ragged import Places
 from jaxllama.parallel import sharding
-
-Hooks = Mapping[int, Callable[[Array], Array]]  # by the index of the block whose output it replaces
 
 
 def _run_checkpointed(block: Block, residual: Residual, *rest: Any) -> tuple[Residual, Any]:
@@ -108,7 +109,7 @@ class Transformer(Module):
         x: Stream,
         pool: Pool | None = None,
         rows: Ragged | None = None,
-        hooks: Hooks | None = None,
+        probe: Probe | None = None,
         checkpointed: bool = False,
     ) -> tuple[list[Stream], Pool | None]:
         """Inside `shard_map`: from embeddings, the stream before each block and after the last.
@@ -117,32 +118,60 @@ class Transformer(Module):
         it is whole rows that start at position 0.
         A gradient computes each `checkpointed` block again, and keeps only its input meanwhile.
         """
+        probe = probe or Probe()
         run_block = _run_checkpointed if checkpointed else Block.run
-        stage = functools.partial(self._run_stage, run_block, hooks or {})
-        if len(self._stages) == 1:
-            outputs, pool = stage(x, pool, rows)
+        stage = functools.partial(self._run_stage, run_block, probe)
+        x = probe.at(EMBED, x)
+        if (count := len(self._stages)) == 1:
+            outputs, pool = stage(x, pool, rows, probe.places)
         else:
-            pieces = microbatches(x, rows, len(self._stages), self.backend.buckets.prefill[0])
+            pieces = microbatches(x, rows, probe.places, count, self.backend.buckets.prefill[0])
             outputs, pool = run_pipeline(stage, self._stages, pieces, pool)
-            outputs = [output.reshape(x.shape) for output in outputs]
-        return [x, *outputs], pool
+            outputs = jax.tree.map(lambda y: y.reshape(*x.shape[:2], *y.shape[3:]), outputs)
+        for layer, parts in enumerate(outputs):
+            probe.found |= {f"blocks.{layer}{part}": value for part, value in parts.items()}
+        return [x, *(parts[OUTPUT] for parts in outputs)], pool
+
+    def read_sites(
+        self,
+        tokens: Int[Array, "batch seq"],
+        sites: Collection[str],
+        changes: Mapping[str, Change],
+        pool: Pool | None = None,
+        rows: Ragged | None = None,
+    ) -> tuple[dict[str, Array], Pool | None]:
+        """`run` from tokens, for the values at `sites`. Logits are `unembed` of that at "norm"."""
+        probe = Probe(changes, sites, places_of(tokens, rows) if changes else None)
+        streams, pool = self.run(self.embed(tokens), pool, rows, probe)
+        probe.at(NORM, self.norm(streams[-1]))
+        return {site: probe.found[site] for site in sites}, pool
 
     def _run_stage(
-        self, run_block: Callable, hooks: Hooks, x: Stream, pool: Pool | None, rows: Ragged | None
-    ) -> tuple[list[Stream], Pool | None]:
-        """This device's blocks, and the output of each."""
+        self,
+        run_block: Callable,
+        probe: Probe,
+        x: Stream,
+        pool: Pool | None,
+        rows: Ragged | None,
+        places: Places | None,
+    ) -> tuple[Outputs, Pool | None]:
+        """This device's blocks, and the outputs of each."""
         width = x.shape[1]
         positions = rows.locate(width).position if rows else jnp.arange(width)
-        angles = rotation(self.config, positions[None])
-        residual, outputs, caches = Residual.of(x), [], []
+        angles = rotation(self.backend, self.config, positions[None])
+        residual, outputs = Residual.of(x), []
+        caches: list[Any] = []
         for j, block in enumerate(self.blocks):
-            residual, cache = run_block(block, residual, angles, pool[j] if pool else None, rows)
-            x = residual.total()  # which XLA leaves out unless it is used
-            for stage, layers in enumerate(self._stages):
-                if j < len(layers) and layers[j] in hooks:
-                    x = jnp.where(sharding.shard_index("layers") == stage, hooks[layers[j]](x), x)
-                    residual = Residual.of(x)
-            outputs.append(x)
+            tap = Tap(probe, [layers[j] for layers in self._stages if j < len(layers)], places)
+            inputs = residual, angles, pool[j] if pool else None, rows
+            if tap.uses(*INSIDE_BLOCK):
+                residual, cache = block.run_tapped(*inputs, tap)
+            else:
+                residual, cache = run_block(block, *inputs)
+            x = tap.whole(OUTPUT, residual.total())  # which XLA leaves out unless it is used
+            if tap.changes(OUTPUT):
+                residual = Residual.of(x)
+            outputs.append(tap.found | {OUTPUT: x})
             caches.append(cache)
         return outputs, caches if pool else None
 
@@ -159,3 +188,7 @@ class Transformer(Module):
             raise ValueError(f"tokens must have the shape (batch, n), got {tokens.shape}.")
         streams, _ = self.run(self.embed(tokens))
         return self.to_logits(streams[-1])
+
+    def token_logprobs(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq-1"]:
+        """Of each token after the first. It has a gradient, and never holds all the logits."""
+        return next_token_logprobs(self, tokens)

@@ -87,7 +87,7 @@ def compile_step(
     limits = Limits(shape.rows * replicas, workload.on(backend.mesh.shape).cache_tokens * replicas)
     shapes = Shapes.of(model, limits, workload.max_seq_len, guessing=False)
     top_logprobs = min(TOP_LOGPROBS, config.vocab_size)
-    recipe = Recipe((), Rules(config.vocab_size, (), workload.max_seq_len, top_logprobs))
+    recipe = Recipe(Rules(config.vocab_size, (), workload.max_seq_len, top_logprobs))
     runner = Runner(model, shapes)
     computation = runner.forward_computation(shape.tokens, recipe)
     forward = examine(computation.lower(model), with_ptx)
@@ -98,7 +98,7 @@ def compile_step(
     sample = examine(runner.sample_computation(shape.rows, recipe).lower(model), with_ptx)
 
     # `forward` is not given the weights that only `sample` reads.
-    head = jax.tree.leaves((model.norm, None if config.tied else model.unembed))
+    head = jax.tree.leaves(None if config.tied else model.unembed)
     head_bytes = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in head)
     temporary_bytes = max(forward.temporary_bytes, sample.temporary_bytes)
     return CompiledStep(

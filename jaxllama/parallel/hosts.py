@@ -64,7 +64,7 @@ def gather(value: Any) -> list[Any]:
     client, prefix = _state().client, f"jaxllama/{next(_turns)}"
     _posted.append(f"{prefix}/{index()}")
     client.key_value_set(_posted[-1], json.dumps(value))
-    texts = [client.blocking_key_value_get(f"{prefix}/{i}", _PATIENCE_MS) for i in range(count())]
+    texts = [_wait_for(f"{prefix}/{i}") for i in range(count())]
     if len(_posted) > 1:  # all have posted again, so all have read the last
         client.key_value_delete(_posted.popleft())
     return [json.loads(text) for text in texts]
@@ -103,7 +103,7 @@ class Channel:
         key = f"{self._name}/{folder}/{number}"
         self._sent += 1
         if index() > 0:
-            return json.loads(client.blocking_key_value_get(key, _PATIENCE_MS))
+            return json.loads(_wait_for(key))
         value = decide()
         client.key_value_set(key, json.dumps(value))
         if number == 0 and folder > 1:
@@ -145,6 +145,16 @@ def agree(**settings: Any) -> None:
                     f"The processes differ in {name}: process 0 has {first[name]}, and process "
                     f"{number} has {other[name]}. Give every process the same model and settings."
                 )
+
+
+def _wait_for(key: str) -> str:
+    """The coordinator wants a time limit, but a server can be idle for longer than any."""
+    while True:
+        try:
+            return _state().client.blocking_key_value_get(key, _PATIENCE_MS)
+        except RuntimeError as e:
+            if not str(e).startswith("DEADLINE_EXCEEDED"):
+                raise
 
 
 def _summary(text: str) -> str:

@@ -88,6 +88,15 @@ def to_host(array: jax.Array) -> np.ndarray:
     return np.asarray(multihost_utils.process_allgather(array, tiled=True))
 
 
+def copy_to_host(weight: Any) -> Any:
+    """For going through a whole model. With `to_host`, each array would keep its host's copy."""
+
+    def copy(array: jax.Array) -> jax.Array:
+        return jax.device_put(array, may_alias=False) if array.is_fully_addressable else array
+
+    return jax.tree.map(lambda array: to_host(copy(array)), weight)
+
+
 def dtype_of(parameter: Parameter, backend: Backend) -> np.dtype:
     """Norms and biases are small, and meet float32 activations."""
     return backend.dtype if len(parameter.axes) == 2 else np.dtype(np.float32)

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
@@ -44,6 +46,12 @@ def spec(*axes: str, staged: bool = False) -> PartitionSpec:
 
 def placed(mesh: Mesh, *axes: str) -> NamedSharding:
     return NamedSharding(mesh, spec(*axes))
+
+
+def from_host(array: np.ndarray, target: NamedSharding) -> jax.Array:
+    """Unlike `device_put`, it runs no program to compare the processes' arrays, so any thread may
+    call it at any time."""
+    return jax.make_array_from_callback(array.shape, target, array.__getitem__)
 
 
 def global_shape(local: tuple[int, ...], split: PartitionSpec, mesh: Mesh) -> tuple[int, ...]:
@@ -93,6 +101,11 @@ class Split:
     width: int
     stretches: tuple[slice, ...]
 
+    def in_units(self, unit: int) -> "Split":
+        """Counting heads, say, and not their features."""
+        parts = (slice(part.start // unit, part.stop // unit) for part in self.stretches)
+        return Split(self.width // unit, tuple(parts))
+
 
 def splits(config: ModelConfig, shards: int) -> dict[str, Split]:
     """Each shard gets whole KV heads with their query heads. With fewer KV heads than shards they
@@ -121,6 +134,28 @@ def splits(config: ModelConfig, shards: int) -> dict[str, Split]:
         "heads": heads,
         "kv_heads": kv_heads,
     }
+
+
+def local_split(config: ModelConfig, axis: str) -> Split:
+    """Inside `shard_map`: how the mesh splits a logical axis."""
+    return splits(config, jax.lax.axis_size(RULES[axis]))[axis]
+
+
+def join_unpadded(x: jax.Array, axis: str, split: Split) -> jax.Array:
+    """`join_shards` without the padding, for an axis of which no part is copied."""
+    shards = jnp.split(join_shards(x, axis), len(split.stretches), axis=-1)
+    pairs = zip(shards, split.stretches, strict=True)
+    return jnp.concat([shard[..., : part.stop - part.start] for shard, part in pairs], axis=-1)
+
+
+def own_share(x: jax.Array, axis: str, split: Split) -> jax.Array:
+    """Undoes `join_unpadded`."""
+    if len(split.stretches) == 1:
+        return x
+    bounds = np.array([(part.start, part.stop) for part in split.stretches])
+    start, stop = jnp.asarray(bounds)[shard_index(axis)]
+    index = start + jnp.arange(split.width)
+    return jnp.where(index < stop, jnp.take(x, index, axis=-1, mode="clip"), 0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,11 +10,15 @@ from jaxllama.adapters.peft_writer import write_adapter
 from jaxllama.engine.engine import Engine
 from jaxllama.errors import SettingError
 from jaxllama.files import PathLike
+from jaxllama.model import Transformer
 from jaxllama.parallel import hosts
 from jaxllama.training.examples import numbered
 from jaxllama.training.fresh_adapter import fresh
 from jaxllama.training.options import Finetuning, TrainingOptions
 from jaxllama.training.plan import make_plan
+from jaxllama.training.reference import check_not_aside, keep_aside, without_adapter
+
+__all__ = ["add_adapter", "finetune", "save_adapter", "set_adapter", "without_adapter"]
 
 
 def finetune(
@@ -27,6 +31,7 @@ def finetune(
 ) -> Finetuning:
     from jaxllama.training.loop import train  # which imports optax
 
+    check_not_aside(engine, "finetune")
     settings, model = TrainingOptions.of(options), engine.programs.snapshot().model
     if hasattr(held_out, "__iter__"):
         held_out = numbered(held_out, "Held-out example")
@@ -38,6 +43,7 @@ def finetune(
 
 
 def add_adapter(engine: Engine, **options: Any) -> None:
+    check_not_aside(engine, "add_adapter")
     if engine.programs.model.dropout_rate is not None:
         raise SettingError(
             "The model already has an adapter, which would be lost. Call set_adapter(None) first."
@@ -46,10 +52,12 @@ def add_adapter(engine: Engine, **options: Any) -> None:
 
 
 def set_adapter(engine: Engine, path: PathLike | None) -> None:
+    check_not_aside(engine, "set_adapter")
     _install(engine, None if path is None else read_adapter(path, engine.reader.config))
 
 
 def save_adapter(engine: Engine, source: str | None, path: PathLike, overwrite: bool) -> None:
+    check_not_aside(engine, "save_adapter")
     adapter = attaching.carried(engine.programs.snapshot().model)
     if adapter is None:
         raise SettingError("The model has no adapter to save. Call finetune or add_adapter first.")
@@ -57,4 +65,8 @@ def save_adapter(engine: Engine, source: str | None, path: PathLike, overwrite: 
 
 
 def _install(engine: Engine, adapter: Adapter | None) -> None:
-    engine.programs.change_model(lambda model: attaching.attach(model, adapter))
+    def change(model: Transformer) -> None:
+        attaching.attach(model, adapter)
+        keep_aside(engine, model)
+
+    engine.programs.change_model(change)

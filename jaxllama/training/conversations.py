@@ -174,4 +174,6 @@ class _Finder:
         if self._reader.need_tokenizer().settings.chat_format == "codellama70b":
             # Its prompt asks for a reply to the user, so that is the one to learn.
             messages = [_TO_USER | dict(m) if m["role"] == "assistant" else m for m in messages]
-        return self._reader.encode({"messages": messages}, self._special_in_messages)
+        return self._reader.encode(
+            {"messages": messages, "special_in_messages": self._special_in_messages}
+        )

@@ -15,14 +15,13 @@ from jaxtyping import Array, Float, Int
 
 from jaxllama.arithmetic import round_up
 from jaxllama.model import Transformer, specs
+from jaxllama.model.logprobs import LOGIT_ROWS, logprobs_of
 from jaxllama.model.module import Module
 from jaxllama.parallel import sharding
 from jaxllama.training.batches import Batch
 
 # By part ("embed", "blocks.0", ..., "unembed"), then by the rest of the path ("mlp.up.a").
 Factors = dict[str, dict[str, Any]]
-
-LOGIT_ROWS = 256  # at a time: Llama 3's logits for 2,048 tokens and their gradient take 2 GB
 
 
 def variables(model: Transformer) -> Factors:
@@ -169,6 +168,4 @@ def _chunks_in_use(targets: Int[Array, "chunks rows"]) -> Array:
 
 
 def _chunk_loss(model: Transformer, x: Array, targets: Int[Array, " rows"]) -> Array:
-    logits = model.to_logits(x)
-    chosen = jnp.where(jnp.arange(logits.shape[-1]) == targets[:, None], logits, 0).sum(-1)
-    return jnp.where(targets >= 0, jax.nn.logsumexp(logits, -1) - chosen, 0).sum()
+    return -logprobs_of(model, x, targets).sum()

@@ -117,7 +117,7 @@ def test_a_sharegpt_prompts_last_reply_is_kept_from_the_model():
     assert as_prompt({"conversations": SHAREGPT}) == ({"messages": CHAT[:1]}, {"reply": "A"})
 
 
-@pytest.mark.parametrize("key", ["input", "instruction", "history", "tools", "conversations"])
+@pytest.mark.parametrize("key", ["input", "instruction", "history", "documents", "conversations"])
 def test_a_key_that_could_change_a_prompt_is_refused(key):
     with pytest.raises(jaxllama.Error, match=f"'{key}'"):
         as_prompt({"prompt": "Q", key: ["other"]})
