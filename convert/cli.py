@@ -24,10 +24,10 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _define_flags() -> flags.FlagValues:
+    from jaxllama.checkpoint.writing.contents import FORMATS
     from jaxllama.quantization.quantizer import QUANTIZATIONS
 
     from .casting import DTYPES
-    from .conversion import FORMATS
 
     values = flags.FlagValues()
     for name, text in {

@@ -7,19 +7,17 @@ from jaxllama.adapters.merging import merge
 from jaxllama.adapters.peft_reader import read_adapter
 from jaxllama.adapters.vocabulary import open_vocabulary
 from jaxllama.checkpoint import open_checkpoint
-from jaxllama.checkpoint.formats import converted, packed
+from jaxllama.checkpoint.generation_config import stated_sampling
 from jaxllama.checkpoint.resizing import resize_vocabulary
-from jaxllama.checkpoint.writing import destination, hf_writer, orbax_writer
-from jaxllama.checkpoint.writing.sizes import n_bytes, progress_bar
+from jaxllama.checkpoint.writing import destination
+from jaxllama.checkpoint.writing.contents import FORMATS, Contents
+from jaxllama.checkpoint.writing.source import check_source
 from jaxllama.errors import SettingError
-from jaxllama.files import PathLike, as_path, write_json
+from jaxllama.files import PathLike, as_path
 from jaxllama.quantization.quantizer import check_quantize, quantize_checkpoint
-from jaxllama.tokenizer import export_for_transformers
 
 from . import verification
 from .casting import DTYPES, cast_floats
-
-FORMATS = ("orbax", "hf")
 
 
 def convert(
@@ -57,34 +55,19 @@ def convert(
     config, tokenizer, _ = open_vocabulary(
         checkpoint.config, checkpoint.folder, tokenizer_path, lora
     )
-    assert tokenizer is not None
     if lora:
         checkpoint = resize_vocabulary(checkpoint, config)
         checkpoint = merge(checkpoint, lora, DTYPES[dtype] if dtype else None)
     checkpoint = quantize_checkpoint(checkpoint, quantize)
     if dtype is not None:
         checkpoint = cast_floats(checkpoint, DTYPES[dtype])
-    if to == "hf":
-        configs = hf_writer.describe(checkpoint, tokenizer)
-    else:
-        configs = {"config.json": converted.describe(checkpoint.config)}
+    contents = Contents(checkpoint, tokenizer, to, stated_sampling(checkpoint.folder))
 
-    size = n_bytes(*packed.flatten(checkpoint.tensors).values())
-    with destination.staged(output, size, overwrite) as folder:
+    with destination.staged(output, contents.size, overwrite) as folder:
         if verify:
             verification.check_checklist(checkpoint.folder)
-        if to == "hf":
-            export_for_transformers(tokenizer, folder)
-        else:
-            tokenizer.save(folder)
-        with progress_bar("Converting", size) as bar:
-            (hf_writer if to == "hf" else orbax_writer).write_weights(
-                checkpoint, folder, bar.update
-            )
-        # Last, so that no other library takes a half-written folder for a model either.
-        for name, values in configs.items():
-            write_json(folder / name, values)
-        destination.write_manifest(folder)
+        check_source(checkpoint.folder)
+        contents.write(folder, "Converting")
         if verify:
             verification.compare(checkpoint, folder)
     return output

@@ -5,6 +5,7 @@ from pathlib import Path
 from jaxllama.checkpoint import Checkpoint, LazyTensor, checksums, open_tokenizer
 from jaxllama.checkpoint.formats import detection, meta, packed
 from jaxllama.checkpoint.lazy import identical
+from jaxllama.checkpoint.opening import written_without_tokenizer
 from jaxllama.checkpoint.writing.hf_writer import differences
 from jaxllama.checkpoint.writing.sizes import n_bytes, progress_bar
 from jaxllama.errors import CheckpointError
@@ -28,7 +29,8 @@ def check_checklist(folder: Path) -> None:
 def compare(source: Checkpoint, folder: Path) -> None:
     """Reads `folder` back, as `load` would, and requires the same config and bits."""
     written = detection.reader_for(folder).open_folder(folder)
-    open_tokenizer(folder, written.config)
+    if not written_without_tokenizer(folder):
+        open_tokenizer(folder, written.config)
     if changed := differences(source.config, written.config):
         raise _mismatch(changed[0])
     expected, found = _arrays(source), _arrays(written)

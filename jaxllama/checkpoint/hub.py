@@ -18,12 +18,13 @@ from jaxllama.checkpoint.formats import (
     side_config,
     weight_files,
 )
+from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
 from jaxllama.errors import CheckpointError, Error
-from jaxllama.tokenizer.settings import SETTINGS_FILE, TEMPLATE_FILE
+from jaxllama.tokenizer.settings import SETTINGS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 
 _SMALL_FILES = (
     *detection.CONFIG_FILES,
-    "generation_config.json",
+    GENERATION_CONFIG,
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -32,6 +33,7 @@ _SMALL_FILES = (
     TEMPLATE_FILE,
     SETTINGS_FILE,
     *side_config.FILES,
+    TOOL_TEMPLATE_FILE,
 )
 _SECONDS_BEFORE_USING_CACHE = 5
 _SECONDS_BEFORE_GIVING_UP = 60

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from jaxllama.arithmetic import ceil_div
 from jaxllama.checkpoint.base import Checkpoint
-from jaxllama.checkpoint.formats import detection, meta
+from jaxllama.checkpoint.formats import detection, manifest, meta
 from jaxllama.checkpoint.presets import PRESETS
 from jaxllama.checkpoint.sources import locate, preset_name
 from jaxllama.config import ModelConfig
 from jaxllama.errors import TokenizerError
 from jaxllama.files import PathLike, as_path
-from jaxllama.tokenizer import load_tokenizer
+from jaxllama.tokenizer import find_tokenizer, load_tokenizer
 from jaxllama.tokenizer.base import Tokenizer
 
 
@@ -46,6 +46,14 @@ def read_tokenizer(
     if as_path(source).exists():
         return load_tokenizer(source)
     return load_tokenizer(locate(source, revision=revision, cache_dir=cache_dir, weights=False))
+
+
+def written_without_tokenizer(folder: Path) -> bool:
+    """So it is for saved random weights. A tokenizer in the parent is then some other model's."""
+    found = find_tokenizer(folder)
+    if (found and found.parent.samefile(folder)) or not (folder / manifest.NAME).is_file():
+        return False
+    return not any("tokenizer" in name for name in manifest.read(folder).files)
 
 
 def open_tokenizer(folder: Path, config: ModelConfig, path: PathLike | None = None) -> Tokenizer:

@@ -20,6 +20,7 @@ from jaxllama.checkpoint.formats import (
 from jaxllama.checkpoint.formats.config_file import ConfigFile, read_config_file
 from jaxllama.checkpoint.formats.pth import read_pth
 from jaxllama.checkpoint.formats.safetensors_file import read_safetensors
+from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, blaming
 
@@ -47,8 +48,8 @@ def read_config(folder: Path) -> ModelConfig:
         layout = olmo if _is_original_olmo(config_file) else transformers_config
         config = layout.parse_config(config_file)
         eos_ids = config_file.token_ids("eos_token_id")
-    if (folder / "generation_config.json").exists():
-        with read_config_file(folder / "generation_config.json") as generation:
+    if (folder / GENERATION_CONFIG).exists():
+        with read_config_file(folder / GENERATION_CONFIG) as generation:
             eos_ids += generation.token_ids("eos_token_id")
     return dataclasses.replace(config, eos_ids=tuple(dict.fromkeys(eos_ids)))
 

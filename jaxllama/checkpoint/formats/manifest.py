@@ -8,6 +8,7 @@ from pathlib import Path
 import xxhash
 
 from jaxllama.checkpoint.formats.config_file import read_config_file
+from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
 from jaxllama.errors import CheckpointError
 from jaxllama.files import write_json
 
@@ -17,7 +18,7 @@ EDIT_ADVICE = f"If you edited it, remove its line from the checksums in {NAME}."
 # Text that a user may have reason to change. A checksum cannot tell that from damage.
 SETTINGS = (
     "config.json",
-    "generation_config.json",
+    GENERATION_CONFIG,
     "jaxllama_tokenizer.json",
     "tokenizer_config.json",
 )

@@ -11,9 +11,9 @@ from jaxllama.checkpoint.formats import huggingface, transformers_config
 from jaxllama.checkpoint.formats.config_file import ConfigFile
 from jaxllama.checkpoint.formats.matching import stored_name
 from jaxllama.checkpoint.formats.safetensors_file import DTYPES
+from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
 from jaxllama.checkpoint.lazy import bits, row_blocks
 from jaxllama.checkpoint.writing.sizes import in_groups, n_bytes
-from jaxllama.checkpoint.writing.source import check_source
 from jaxllama.config import ModelConfig, RopeScaling
 from jaxllama.errors import SettingError
 from jaxllama.files import write_json
@@ -24,7 +24,7 @@ SHARD_BYTES = 5 * 10**9
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def describe(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, dict[str, Any]]:
+def describe(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> dict[str, dict[str, Any]]:
     """The config files by name. A model that transformers cannot express is refused."""
     if stored_bits(checkpoint):
         raise SettingError(
@@ -60,13 +60,13 @@ def describe(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, dict[str
         raise SettingError(
             f"transformers' {family} cannot express this model's {', '.join(lost)}. Use --to=orbax."
         )
-    named = plausible_ends(config.eos_ids, tokenizer.bos_id, tokenizer.eos_ids)
-    ends = list(dict.fromkeys((*named, *tokenizer.eos_ids)))
+    bos_id, own_ends = (tokenizer.bos_id, tokenizer.eos_ids) if tokenizer else (None, ())
+    ends = list(dict.fromkeys((*plausible_ends(config.eos_ids, bos_id, own_ends), *own_ends)))
     tokens = {
-        "bos_token_id": tokenizer.bos_id,
+        "bos_token_id": bos_id,
         "eos_token_id": ends[0] if len(ends) == 1 else ends or None,
     }
-    return {"generation_config.json": tokens, "config.json": values | tokens}
+    return {GENERATION_CONFIG: tokens, "config.json": values | tokens}
 
 
 def differences(config: ModelConfig, exported: ModelConfig) -> list[str]:
@@ -76,7 +76,6 @@ def differences(config: ModelConfig, exported: ModelConfig) -> list[str]:
 
 
 def write_weights(checkpoint: Checkpoint, folder: Path, advance: Callable[[int], object]) -> None:
-    check_source(checkpoint.folder)
     tensors = {
         stored_name(n, huggingface.MODULES): checkpoint.floats(n) for n in checkpoint.tensors
     }

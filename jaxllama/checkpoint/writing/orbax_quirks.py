@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxllama.interrupts import uninterrupted
+from jaxllama.parallel import hosts
 
 
 @contextlib.contextmanager
@@ -47,11 +48,18 @@ def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], compress: bool) ->
     registry = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, Patient(deepcopy_host_arrays=False))
     )
+    # Otherwise Orbax would wait for every other process to save too.
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=hosts.index(), active_processes={hosts.index()} if hosts.count() > 1 else None
+    )
     handler = ocp.PyTreeCheckpointHandler(
-        use_ocdbt=False, use_compression=compress, type_handler_registry=registry
+        use_ocdbt=False,
+        use_compression=compress,
+        type_handler_registry=registry,
+        multiprocessing_options=alone,
     )
     try:
-        with ocp.Checkpointer(handler) as checkpointer:
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
             checkpointer.save(path.absolute(), args=ocp.args.PyTreeSave(dict(arrays)))
     finally:
         # Also in place of Orbax's own complaint, which would be that an array is missing.

@@ -10,14 +10,12 @@ from jaxllama.checkpoint.formats import converted, packed
 from jaxllama.checkpoint.lazy import bits, row_blocks
 from jaxllama.checkpoint.writing.orbax_quirks import save_arrays
 from jaxllama.checkpoint.writing.sizes import in_groups, n_bytes
-from jaxllama.checkpoint.writing.source import check_source
 
 # Orbax holds all of a tree in memory while it saves, so the group's size bounds the memory used.
 GROUP_BYTES = 2**28
 
 
 def write_weights(checkpoint: Checkpoint, folder: Path, advance: Callable[[int], object]) -> None:
-    check_source(checkpoint.folder)
     for i, group in enumerate(in_groups(packed.flatten(checkpoint.tensors), GROUP_BYTES)):
         # Uncompressed, each tensor is one file of its plain bytes, which the reader can map.
         save_arrays(folder / converted.WEIGHTS / f"{i:04}", _read(group), compress=False)
