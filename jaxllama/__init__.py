@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from jaxllama.config import ModelConfig
     from jaxllama.engine.results import Chunk, Completion, Score, Timing
     from jaxllama.errors import Error
+    from jaxllama.hook import Hook
     from jaxllama.llm import LLM
     from jaxllama.loading import load, load_tokenizer
     from jaxllama.parallel.launch import join_processes
     from jaxllama.superposed.ngrams import NGrams
     from jaxllama.superposed.results import Draft, Drafts
+    from jaxllama.tokenizer import ToolCall
     from jaxllama.training.options import Finetuning
 
 __version__ = "0.1.0"
@@ -25,10 +27,12 @@ __all__ = [
     "Drafts",
     "Error",
     "Finetuning",
+    "Hook",
     "ModelConfig",
     "NGrams",
     "Score",
     "Timing",
+    "ToolCall",
     "join_processes",
     "load",
     "load_tokenizer",
@@ -39,11 +43,13 @@ _MODULES = {
     "config": ("ModelConfig",),
     "engine.results": ("Chunk", "Completion", "Score", "Timing"),
     "errors": ("Error",),
+    "hook": ("Hook",),
     "llm": ("LLM",),
     "loading": ("load", "load_tokenizer"),
     "parallel.launch": ("join_processes",),
     "superposed.ngrams": ("NGrams",),
     "superposed.results": ("Draft", "Drafts"),
+    "tokenizer": ("ToolCall",),
     "training.options": ("Finetuning",),
 }
 

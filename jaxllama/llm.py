@@ -19,8 +19,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxllama import display
-from jaxllama.checks import check_flag
+from jaxllama import display, saving
+from jaxllama.checks import check_flag, checked_integer
 from jaxllama.config import ModelConfig
 from jaxllama.engine.engine import Engine
 from jaxllama.engine.generation import CallOptions, Generation
@@ -29,8 +29,11 @@ from jaxllama.engine.results import Chunk, Completion, Score
 from jaxllama.engine.traced import trace_processor
 from jaxllama.errors import PromptError, SettingError, blaming
 from jaxllama.files import PathLike
-from jaxllama.inspection import scoring, stepping
+from jaxllama.hook import Hook
+from jaxllama.inspection import passes, scoring, stepping
 from jaxllama.inspection.hooks import trace_hooks
+from jaxllama.inspection.positions import Extent
+from jaxllama.inspection.site_names import checked_sites
 from jaxllama.inspection.stepping import Cache
 from jaxllama.model import Transformer
 from jaxllama.parallel import hosts
@@ -52,7 +55,9 @@ class IdArray(Protocol):
 
 Several = Iterable[Prompt | IdArray]
 Prompts = Prompt | Several | IdArray
-Hooks = Mapping[str, Callable[[Any], Any]] | None
+Hooks = Mapping[str, Callable[[Any], Any] | Hook] | None
+Sites = str | Iterable[str]
+Activations = dict[str, np.ndarray]
 
 
 class LLM:
@@ -109,24 +114,32 @@ class LLM:
         Args:
             max_gen_len: new tokens at most (256). None runs to the end of the context.
             max_length: tokens at most, prompt included.
+            min_gen_len: no end token comes before this many tokens.
             temperature: 0.8 by default. 0 is greedy.
             top_k: keeps this many of the best tokens. 0, the default, is off.
             top_p: keeps the fewest best tokens with this mass (0.95). 1 is off.
             min_p: drops tokens less likely than this times the best (0).
             repetition_penalty: above 1, the default, discourages tokens that the row holds.
+            presence_penalty, frequency_penalty: OpenAI's, over the generated tokens (0).
+            logit_bias: `{id: amount}`, added before the penalties.
             seed: the first prompt's, from which the others' are derived. Random by default.
             stop: a string or several, of which no part reaches the text.
             stop_token_ids: more end tokens.
             ignore_eos: goes on past the model's own end tokens.
+            choices, regex, json_schema, grammar: one at most. Text that stops matches it.
+            tools, tool_choice: in OpenAI's shapes. Calls go into `Completion.tool_calls`.
+            template_args: more variables for the chat template.
+            continue_final_message: goes on with the assistant's last turn.
             special_in_messages: lets special tokens that a user or a tool spells be tokens.
             top_logprobs: reports this many of the best tokens at each step.
             full_logprobs: reports every token's log-probability at each step.
             use_cache: False recomputes the whole row at each step, as a check on the cache.
             logits_processor: `fn(logits, tokens, length)` changes one row's logits.
-            hooks: `{"blocks.3": fn}` replaces a block's output.
+            hooks: `{site: Hook}`, or `{site: fn}`, replaces the values at a site.
+            capture: sites whose values go into `Completion.activations`.
             progress: shows a bar.
 
-        The last four hold for the whole call. The rest may differ by prompt.
+        The last five hold for the whole call. The rest may differ by prompt.
         """
         batch, single = as_batch(prompts)
         chunks = self._generation(batch, options, progress).chunks(streaming=False)
@@ -268,8 +281,8 @@ class LLM:
     ) -> np.ndarray | list[np.ndarray]:
         """A float32 array `(tokens, vocab)` for each prompt. The options are as in `generate`."""
         batch, single = as_batch(prompts)
-        with self._passes(self._encode(batch, [None] * len(batch))[0], hooks, progress) as passes:
-            results = scoring.logits(passes)
+        with self._passes(self._encode(batch, [None] * len(batch))[0], hooks, progress) as rows:
+            results = scoring.logits(rows)
         return results[0] if single else results
 
     @overload
@@ -289,8 +302,32 @@ class LLM:
     ) -> np.ndarray | list[np.ndarray]:
         """`(layers + 1, tokens, dim)`: the embeddings, then each block's output, not normed."""
         batch, single = as_batch(prompts)
-        with self._passes(self._encode(batch, [None] * len(batch))[0], hooks, progress) as passes:
-            results = scoring.hidden_states(passes)
+        with self._passes(self._encode(batch, [None] * len(batch))[0], hooks, progress) as rows:
+            results = passes.hidden_states(rows)
+        return results[0] if single else results
+
+    @overload
+    def activations(
+        self, prompts: Prompt, sites: Sites, hooks: Hooks = ..., *, progress: bool = ...
+    ) -> Activations: ...
+    @overload
+    def activations(
+        self, prompts: IdArray, sites: Sites, hooks: Hooks = ..., *, progress: bool = ...
+    ) -> Any: ...
+    @overload
+    def activations(
+        self, prompts: Several, sites: Sites, hooks: Hooks = ..., *, progress: bool = ...
+    ) -> list[Activations]: ...
+    def activations(
+        self, prompts: Prompts, sites: Sites, hooks: Hooks = None, *, progress: bool = False
+    ) -> Activations | list[Activations]:
+        """`{site: array}` for each prompt, tokens first. A hooked site has its hook's result."""
+        if not (sites := checked_sites(sites, self.config, patterns=True)):
+            raise SettingError("Name at least one site, such as 'blocks.0'.")
+        hosts.agree(sites=sites)
+        batch, single = as_batch(prompts)
+        with self._passes(self._encode(batch, [None] * len(batch))[0], hooks, progress) as rows:
+            results = passes.activations(rows, sites)
         return results[0] if single else results
 
     @overload
@@ -299,6 +336,7 @@ class LLM:
         prompts: Prompt,
         continuations: Prompt | None = ...,
         *,
+        top_logprobs: int = ...,
         hooks: Hooks = ...,
         progress: bool = ...,
     ) -> Score: ...
@@ -308,12 +346,19 @@ class LLM:
         prompts: IdArray,
         continuations: Prompts | None = ...,
         *,
+        top_logprobs: int = ...,
         hooks: Hooks = ...,
         progress: bool = ...,
     ) -> Any: ...
     @overload
     def score(
-        self, prompts: Prompt, continuations: IdArray, *, hooks: Hooks = ..., progress: bool = ...
+        self,
+        prompts: Prompt,
+        continuations: IdArray,
+        *,
+        top_logprobs: int = ...,
+        hooks: Hooks = ...,
+        progress: bool = ...,
     ) -> Any: ...
     @overload
     def score(
@@ -321,6 +366,7 @@ class LLM:
         prompts: Prompts,
         continuations: Prompts | None = ...,
         *,
+        top_logprobs: int = ...,
         hooks: Hooks = ...,
         progress: bool = ...,
     ) -> list[Score]: ...
@@ -329,6 +375,7 @@ class LLM:
         prompts: Prompts,
         continuations: Prompts | None = None,
         *,
+        top_logprobs: int = 0,
         hooks: Hooks = None,
         progress: bool = False,
     ) -> Score | list[Score]:
@@ -337,6 +384,8 @@ class LLM:
         One prompt may have many continuations, and many prompts one. The options are as in
         `generate`.
         """
+        top_logprobs = checked_integer("top_logprobs", top_logprobs, 0)
+        hosts.agree(top_logprobs=top_logprobs)
         batch, single = as_batch(prompts)
         endings, one_ending = as_batch(continuations)
         if one_ending:
@@ -348,19 +397,19 @@ class LLM:
                 f"There are {len(batch)} prompts and {len(endings)} continuations. Give one each."
             )
         rows, firsts = self._encode(batch, endings)
-        with self._passes(rows, hooks, progress) as passes:
-            scores = scoring.score(passes, firsts)
+        with self._passes(rows, hooks, progress) as checked:
+            scores = scoring.score(checked, firsts, top_logprobs)
         return scores[0] if single and one_ending else scores
 
     def new_cache(self, batch_size: int = 1) -> Cache:
         """An empty cache for `step`, with room for `max_seq_len` tokens in each row."""
-        return stepping.new_cache(self._engine.turns(), self.max_seq_len, batch_size)
+        return stepping.new_cache(self._engine, batch_size)
 
     def step(
-        self, tokens: Sequence[Sequence[int]] | IdArray, cache: Cache
+        self, tokens: Sequence[Sequence[int]] | IdArray, cache: Cache, *, hooks: Hooks = None
     ) -> tuple[jax.Array, Cache]:
         """Logits `(batch, n, vocab)` for ids `(batch, n)`, and the cache to use from now on."""
-        return stepping.step(self._engine.turns(), self._reader, tokens, cache)
+        return stepping.step(self._engine, tokens, cache, hooks)
 
     def finetune(
         self,
@@ -410,6 +459,17 @@ class LLM:
         """Writes the adapter as a PEFT folder."""
         training.save_adapter(self._engine, self._source, path, overwrite)
 
+    def without_adapter(self) -> contextlib.AbstractContextManager[None]:
+        """Inside the `with` block, the model is its base."""
+        return training.without_adapter(self._engine)
+
+    def save(self, folder: PathLike, to: str = "orbax", overwrite: bool = False) -> None:
+        """Writes the model as it now is, with its edits and its adapter merged in.
+
+        `to="hf"` writes a folder that transformers loads too.
+        """
+        saving.save(self._engine, folder, to, overwrite)
+
     def close(self) -> None:
         """Frees the weights and the cache."""
         self._engine.close()
@@ -450,10 +510,17 @@ class LLM:
         check_flag("progress", progress)
         options = Options().updated(given)
         requests = self._reader.requests(batch, options)
+        capture = () if options.capture is None else checked_sites(options.capture, self.config)
+        with self._engine.programs.guard.tracing():
+            processor = trace_processor(options.logits_processor, self.config, self.max_seq_len)
+        lengths = [len(request.prompt) for request in requests]
+        longest = max((request.end for request in requests), default=0)
+        extent = Extent(lengths, longest, whole_rows=not options.use_cache)
         whole_call = CallOptions(
             use_cache=options.use_cache,
-            hooks=trace_hooks(options.hooks, self.config),
-            processor=trace_processor(options.logits_processor, self.config, self.max_seq_len),
+            hooks=trace_hooks(self._engine, options.hooks, extent),
+            capture=capture,
+            processor=processor,
             progress=progress,
         )
         return Generation(self._engine, requests, whole_call)
@@ -475,12 +542,14 @@ class LLM:
     @contextlib.contextmanager
     def _passes(
         self, rows: list[list[int]], hooks: Hooks, progress: bool
-    ) -> Iterator[scoring.Passes]:
+    ) -> Iterator[passes.Passes]:
         check_flag("progress", progress)
-        turns, traced = self._engine.turns(), trace_hooks(hooks, self.config)
-        hosts.agree(hooks=[layer for layer, _ in traced])
+        turns = self._engine.turns()
+        lengths = list(map(len, rows))
+        extent = Extent(lengths, max(lengths, default=0), whole_rows=True)
+        traced = trace_hooks(self._engine, hooks, extent)
         with progress_bar(progress, len(rows), "prompt") as advance:
-            yield scoring.Passes(turns, rows, traced, advance)
+            yield passes.Passes(turns, rows, traced, advance)
 
 
 def _completions(chunks: Iterable[Chunk], single: bool) -> Completion | list[Completion]:

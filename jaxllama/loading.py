@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxllama import checkpoint, ops
 from jaxllama import tokenizer as tokenizers
 from jaxllama.adapters.adapter import Adapter
+from jaxllama.checkpoint.generation_config import stated_sampling
 from jaxllama.config import ModelConfig
 from jaxllama.engine.engine import Engine
 from jaxllama.engine.guessers import Lookup
@@ -51,6 +52,8 @@ class Prepared:
 
     def start(self) -> Engine:
         """Reads the weights."""
+        stored = self.weights.stored
+        sampling = stated_sampling(stored.folder) if stored else {}
         reader, model = self.reader, self.weights.place(self.backend)
         guesser = self._place_guesser()
         cache_tokens = reader.cache_tokens or self._default_cache_tokens()
@@ -62,11 +65,12 @@ class Prepared:
                 stacklevel=3,
             )
             reader = dataclasses.replace(reader, cache_tokens=cache_tokens)
-        return Engine(model, reader, Limits(self.max_batch_size, cache_tokens), guesser)
+        return Engine(model, reader, Limits(self.max_batch_size, cache_tokens), guesser, sampling)
 
     def _place_guesser(self) -> Transformer | Lookup | None:
         if not isinstance(self.guesser, Weights):
             return self.guesser
+        # Guesses change no result, so this model need not be reproducible.
         return self.guesser.place(_backend(self.guesser, self.backend.mesh, self.workload))
 
     def _default_cache_tokens(self) -> int:
@@ -91,6 +95,7 @@ def load(
     random_weights: bool = False,
     revision: str | None = None,
     cache_dir: PathLike | None = None,
+    reproducible: bool = False,
 ) -> LLM:
     """Opens a model and puts it on the devices.
 
@@ -113,6 +118,8 @@ def load(
         random_weights: reads only the config. A preset then needs no files.
         revision: a hub model's branch, tag or commit.
         cache_dir: where hub files are kept.
+        reproducible: a token's logits and log-probability are then the same bits in any batch,
+            chunking or call. Only for CPUs, and prompts take longer.
     """
     prepared = prepare(**locals())
     return LLM(prepared.start(), prepared.source)
@@ -131,11 +138,13 @@ def prepare(source: PathLike, **arguments: Any) -> Prepared:
         adapter=given.adapter is None,
         draft=given.draft is None,
         random_weights=given.random_weights,
+        reproducible=str(given.reproducible),
         **sizes._asdict(),
     )
     mesh = make_mesh(given.mesh)
     dtype = ops.parse_dtype(given.dtype) or ops.default_dtype(mesh)
     int8_cache = ops.is_int8_cache(given.cache_dtype, dtype)
+    ops.check_reproducible(given.reproducible, mesh)
     use_compilation_cache()
 
     where = Source(source, given.tokenizer, given.revision, given.cache_dir, given.adapter)
@@ -158,7 +167,7 @@ def prepare(source: PathLike, **arguments: Any) -> Prepared:
     stage_layers(workload.most_stages, mesh.shape["stage"])
     planning.check_fits(workload, mesh.shape, cache_tokens, hardware)
 
-    backend = _backend(weights, mesh, workload)
+    backend = _backend(weights, mesh, workload, given.reproducible)
     if cache_tokens and given.max_seq_len is None:
         max_seq_len = min(max_seq_len, max(1, cache_tokens // backend.replicas))
     reader = PromptReader(config, weights.tokenizer, max_seq_len, cache_tokens, backend.replicas)
@@ -198,9 +207,13 @@ def _open_guesser(
         return open_guesser(Source(draft, cache_dir=cache_dir), target, quantize)
 
 
-def _backend(weights: Weights, mesh: Mesh, workload: Workload) -> ops.Backend:
+def _backend(
+    weights: Weights, mesh: Mesh, workload: Workload, reproducible: bool = False
+) -> ops.Backend:
     int4 = 4 in weights.bits.values()
-    return ops.choose_backend(weights.config, mesh, workload.dtype, int4, workload.int8_cache)
+    return ops.choose_backend(
+        weights.config, mesh, workload.dtype, int4, workload.int8_cache, reproducible
+    )
 
 
 def _free_bytes(mesh: Mesh) -> int:

@@ -47,3 +47,21 @@ def family(tmp_path_factory):
                 own = name.replace(".0.", f".{layer}.")
                 deep[own] = rng.normal(0, spread, weight.shape).astype(np.float32)
     return write_meta(folder / "deep", deep, 2, n_layers=9), write_meta(folder / "small", first, 1)
+
+
+@pytest.fixture
+def compiles():
+    """Gains an item whenever JAX compiles anything, or fetches it from disk."""
+    import jax
+
+    from jaxllama.engine.stored_programs import LOADED_EVENT
+
+    events = []
+
+    def note(event, *_, **__):
+        if event in ("/jax/core/compile/backend_compile_duration", LOADED_EVENT):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(note)

@@ -1,12 +1,16 @@
 """Takes every call's rows through steps: plans one, launches it, and reads the one before.
 
 So the device never waits for the host. A row that turns out to have ended has only written to its
-own pages. Only a step that checks guesses is read at once.
+own pages. Only a step that checks guesses is read at once. A step with constrained rows is launched
+in two halves: their masks are made from the last step's tokens while its layers run.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
 
 from jaxllama.engine.call import Call
 from jaxllama.engine.guessers import Guesser
@@ -49,6 +53,8 @@ class Batcher:
             plan = self.scheduler.plan(self._guess_count if self.guesser else None)
             launched = self._launch(plan) if plan else None
             self._read_in_flight()
+            if launched and launched.plan.awaits_masks:
+                launched = self._sample_with_masks(launched)
             self._in_flight = launched
             if launched and launched.guesses:
                 self._read_in_flight()
@@ -74,7 +80,7 @@ class Batcher:
         if self.calls:
             return
         if self._in_flight:  # which is still read, in case it fails
-            self._in_flight = Launched(Plan(None, 0, []), {}, {}, None, self._in_flight.receipt)
+            self._in_flight = Launched(Plan(None, 0, []), self._in_flight.receipt)
         self.runner.forget_rows()
 
     def forget_cache(self) -> None:
@@ -100,16 +106,38 @@ class Batcher:
             if self.guesser:
                 self.guesser.allocate()
                 if any(segment.guesses for segment in plan.all_segments()):
-                    programs = StepPrograms.union(each.guesser for each in alike)
+                    programs = StepPrograms.union([each.guesser for each in alike])
                     guesses = self.guesser.guess(plan, programs)
-            programs = StepPrograms.union(each.model for each in alike)
+            programs = StepPrograms.union([each.model for each in alike])
             launched = self.runner.launch(plan, programs, guesses)
-            for segment in plan.all_segments():
-                self.calls[segment.row.queue].begin(segment.row)
         except Exception as e:
             self._read_in_flight()  # whose own failure may be the cause
             self._fail(plan, e)
+        for segment in plan.all_segments():
+            if call := self.calls.get(segment.row.queue):
+                with self._failing_alone(call):
+                    call.begin(segment.row)
         return launched
+
+    @contextlib.contextmanager
+    def _failing_alone(self, call: Call) -> Iterator[None]:
+        """For work on the host, whose failure leaves the cache and the other calls as they were."""
+        try:
+            yield
+        except Exception as e:
+            self.remove(call, e)
+
+    def _sample_with_masks(self, launched: Launched) -> Launched:
+        def fill(row: Row, masks: np.ndarray) -> None:
+            call = self.calls.get(row.queue)
+            if call and call.is_open(row):
+                with self._failing_alone(call):
+                    call.fill_masks(row, launched.guesses.get(row, ()), masks)
+
+        try:
+            return self.runner.sample(launched, fill)
+        except Exception as e:
+            self._fail(launched.plan, e)
 
     def _read_in_flight(self) -> None:
         launched, self._in_flight = self._in_flight, None
@@ -119,7 +147,7 @@ class Batcher:
             if launched.sampled is None:
                 jax.block_until_ready(launched.receipt)
                 return
-            samples = Samples(launched.sampled)
+            samples = Samples(launched.sampled, launched.captured, len(launched.plan.segments))
         except Exception as e:
             self._fail(launched.plan, e)
         for segment in launched.plan.all_segments():

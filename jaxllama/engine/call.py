@@ -1,7 +1,10 @@
 """One call's rows and results, as the engine's loop keeps them."""
 
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from jaxllama.engine.prompts import PromptReader
 from jaxllama.engine.request import Queue, Row
@@ -51,6 +54,12 @@ class Call:
 
     def is_open(self, row: Row) -> bool:
         return row in self._transcripts
+
+    def fill_masks(self, row: Row, guesses: Sequence[int], masks: np.ndarray) -> None:
+        """For the token after a constrained row's last, and after each of its guesses."""
+        matcher = self._transcripts[row].matcher
+        assert matcher is not None
+        matcher.fill_for_guesses(masks, guesses)
 
     def accept(self, row: Row, samples: Samples, indices: range) -> None:
         transcript = self._transcripts[row]

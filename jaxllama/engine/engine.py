@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Hashable
+from typing import Any
 
 from jaxllama.engine.batcher import Batcher
 from jaxllama.engine.guessers import Guesser, Lookup, SmallerModel
@@ -20,9 +21,11 @@ class Engine:
         model: Transformer,
         reader: PromptReader,
         limits: Limits,
-        guesser: Transformer | Lookup | None = None,
+        guesser: Transformer | Lookup | None,
+        stated_sampling: dict[str, Any],
     ) -> None:
         self.reader = reader
+        self.stated_sampling = stated_sampling  # only to be saved with the model
         self.programs = Programs(model)
         self.shapes = Shapes.of(model, limits, reader.max_seq_len, guessing=guesser is not None)
         self.runner = Runner(model, self.shapes)

@@ -10,10 +10,11 @@ from jaxllama.arithmetic import bucket
 from jaxllama.engine import uncached
 from jaxllama.engine.call import Call, CallPrograms
 from jaxllama.engine.engine import Engine
+from jaxllama.engine.hooks import TracedHooks
 from jaxllama.engine.request import Queue, Request, Row
 from jaxllama.engine.results import Chunk
 from jaxllama.engine.runner import Recipe, StepPrograms
-from jaxllama.engine.traced import Traced, TracedHooks
+from jaxllama.engine.traced import Traced
 from jaxllama.parallel import hosts
 from jaxllama.progress import progress_bar
 from jaxllama.sampling.options import PROMPT_OPTIONS
@@ -26,7 +27,8 @@ class CallOptions(NamedTuple):
     """Those that hold for a whole call."""
 
     use_cache: bool = True
-    hooks: TracedHooks = ()
+    hooks: TracedHooks = TracedHooks()
+    capture: tuple[str, ...] = ()
     processor: Traced | None = None
     progress: bool = False
 
@@ -46,7 +48,7 @@ class Generation:
             full_logprobs=any(request.options.full_logprobs for request in requests),
             processor=options.processor,
         )
-        self._recipe = Recipe(options.hooks, rules)
+        self._recipe = Recipe(rules, options.hooks, options.capture)
         self._batch_key = self._turns.snapshot.version, self._recipe
         self._unfinished = len(requests)
         self._cut = {request.index for request in requests if request.cut_by_context}
@@ -55,7 +57,8 @@ class Generation:
             hosts.agree(
                 prompts=[request.prompt for request in requests],
                 options=[(request.seed, options_of(request.options)) for request in requests],
-                hooks=([layer for layer, _ in options.hooks], bool(options.processor)),
+                capture=options.capture,
+                logits_processor=bool(options.processor),
             )
 
     def chunks(self, streaming: bool = True) -> Generator[Chunk, None, None]:
@@ -130,15 +133,19 @@ class Generation:
         engine, snapshot, recipe = self._engine, self._turns.snapshot, self._recipe
         rows = sum(n for key, n in engine.open_rows.copy().values() if key == self._batch_key)
         agreed_rows = hosts.from_first(lambda: max(rows, 1))
-        sizes = engine.shapes.sizes_for(self._requests, agreed_rows, frugal=bool(recipe.hooks))
+        hooks = recipe.hooks
+        sizes = engine.shapes.sizes_for(self._requests, agreed_rows, bool(hooks or recipe.capture))
         own = engine.runner.compile(engine.programs, snapshot, recipe, sizes)
         guesser = engine.guesser.compile(recipe, sizes) if engine.guesser else StepPrograms({}, {})
         queue = Queue(
             key=self._batch_key,
-            salt=repr((snapshot.version, recipe.hooks)).encode(),
+            salt=repr((snapshot.version, hooks.identity)).encode(),
             budget=max(own.forward),
         )
-        queue.waiting.extend(Row(request, queue) for request in self._requests)
+        queue.waiting.extend(
+            Row(request, queue, hooks.params(request.index), hooks.salt(request.index))
+            for request in self._requests
+        )
         programs = CallPrograms(own, guesser)
         return Call(queue, programs, engine.reader, streaming or self._counts_tokens)
 

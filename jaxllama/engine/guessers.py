@@ -70,7 +70,7 @@ class SmallerModel:
         self._cost = model.nbytes / target.nbytes
 
     def compile(self, recipe: Recipe, sizes: Sizes) -> StepPrograms:
-        own = Recipe(hooks=(), rules=recipe.rules._replace(top_logprobs=0, full_logprobs=False))
+        own = Recipe(recipe.rules._replace(top_logprobs=0, full_logprobs=False))
         return self._runner.compile(self.programs, self.programs.snapshot(), own, sizes)
 
     def count(self, row: Row, cost: float) -> int:

@@ -25,6 +25,7 @@ _TRACED = tuple(
     for name in [
         "arithmetic",
         "config",
+        "engine.hooks",
         "engine.programs",
         "engine.step",
         "model",
@@ -33,8 +34,8 @@ _TRACED = tuple(
         "sampling",
     ]
 )
-# Only some processes import these, and all should find the same names.
-_NEVER_TRACED = ("jaxllama.ops.bandwidth", "jaxllama.ops.gpu")
+# Only some processes import these, and all should find the same names. The last holds a cache.
+_NEVER_TRACED = ("jaxllama.ops.bandwidth", "jaxllama.ops.gpu", "jaxllama.sampling.matching")
 _LIBRARIES = {"jaxllama", "flax", "jax", "jaxlib", "jaxtyping", "numpy"}
 _TRUSTED = _LIBRARIES | sys.stdlib_module_names - {"unittest"}
 _PLAIN = (type(None), bool, int, float, str, bytes, np.dtype)

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import NamedSharding
 
+from jaxllama.engine.hooks import Bound
 from jaxllama.engine.program_names import program_name
+from jaxllama.engine.reentry import ReentryGuard
 from jaxllama.engine.stored_programs import stored_or_compiled
 from jaxllama.engine.traced import Traced
 from jaxllama.errors import ClosedError
@@ -41,6 +43,7 @@ class Computation(NamedTuple):
     static: Mapping[str, Hashable]
     # Launching costs some microseconds for each array that a program takes, read or not.
     head_only: bool = False
+    hooks: Bound | None = None  # a further keyword, of whose values every device has all
 
     def compile(self, model: Transformer) -> jax.stages.Compiled:
         """Or loads what an earlier process has compiled."""
@@ -49,7 +52,9 @@ class Computation(NamedTuple):
             if (processor := model.backend.processor) is None:
                 return None
             settings = processor, self.static, self.head_only
-            return program_name(self.function, settings, model, (self.state, self.inputs))
+            return program_name(
+                self.function, settings, model, (self.state, self.inputs, self.hooks)
+            )
 
         def lower(ending: str) -> jax.stages.Lowered:
             if ending:  # JAX's trace of a block may be of code that has since been replaced
@@ -59,25 +64,31 @@ class Computation(NamedTuple):
         return stored_or_compiled(name, model.backend.mesh, lower)
 
     def lower(self, model: Transformer, ending: str = "") -> jax.stages.Lowered:
-        """As one `shard_map` over the whole mesh, which takes the model's leaves first."""
+        """As one `shard_map` over the whole mesh, which takes the weights and hook values first."""
         model = model.head() if self.head_only else model
-        leaves, tree = jax.tree.flatten(model)
+        leaves, tree = jax.tree.flatten((model, self.hooks))
         mesh, by_replica = model.backend.mesh, sharding.spec("batch")
         state_specs = jax.tree.map(
             lambda part: pool_specs() if isinstance(part, LayerCache) else by_replica,
             self.state,
             is_leaf=lambda part: isinstance(part, LayerCache),
         )
+
+        def local(model: Transformer, hooks: Bound | None, state: Any, inputs: Any) -> Any:
+            keywords = {} if hooks is None else {"hooks": hooks}
+            return self.function(model, state, *inputs, **self.static, **keywords)
+
         on_mesh = jax.shard_map(
-            lambda model, state, inputs: self.function(model, state, *inputs, **self.static),
+            local,
             mesh=mesh,
-            in_specs=(specs(model), state_specs, by_replica),
+            in_specs=(specs(model), sharding.spec(), state_specs, by_replica),
             out_specs=(state_specs, by_replica),
             check_vma=False,
         )
 
         def run(leaves: list[jax.Array], state: Any, inputs: tuple[Any, ...]) -> Any:
-            return on_mesh(jax.tree.unflatten(tree, leaves), state, inputs)
+            model, hooks = jax.tree.unflatten(tree, leaves)
+            return on_mesh(model, hooks, state, inputs)
 
         run.__name__, whole = self.function.__name__ + ending, sharding.placed(mesh)
         in_place = jax.tree.map(lambda spec: NamedSharding(mesh, spec), state_specs)
@@ -90,7 +101,7 @@ class Computation(NamedTuple):
 
 
 class Program(NamedTuple):
-    """A compiled computation, with the weights that it runs on."""
+    """A compiled computation, with the weights and the hooks' values that it runs on."""
 
     compiled: jax.stages.Compiled
     leaves: list[jax.Array]
@@ -110,7 +121,8 @@ class Snapshot:
     leaves: list[jax.Array]
 
     def leaves_for(self, computation: Computation) -> list[jax.Array]:
-        return self._head_leaves if computation.head_only else self.leaves
+        weights = self._head_leaves if computation.head_only else self.leaves
+        return weights + jax.tree.leaves(computation.hooks) if computation.hooks else weights
 
     @functools.cached_property
     def _head_leaves(self) -> list[jax.Array]:
@@ -128,6 +140,8 @@ class Programs:
         self.compiled: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
         self.compile_s = 0.0
         self.closed = False
+        self.guard = ReentryGuard()
+        self._has_users_code = False  # in any program, from which a callback might come
         self._lock = threading.Lock()  # for the model and `compiled`
         self._compiling = threading.Lock()
         self._versions = itertools.count()
@@ -137,6 +151,7 @@ class Programs:
 
     def check_open(self) -> None:
         hosts.check_not_forked()
+        self.guard.check(self._has_users_code)
         if self.closed:
             raise ClosedError
 
@@ -186,10 +201,13 @@ class Programs:
             if program := self.find(snapshot, computation):  # another thread has just made it
                 return program._replace(compile_s=time.perf_counter() - asked)
             began = time.perf_counter()
-            for part in jax.tree.leaves(computation.static):
-                if isinstance(part, Traced):
-                    part.check_unchanged()
-            compiled = computation.compile(snapshot.model)
+            parts = jax.tree.leaves(computation.static)
+            processors = [part for part in parts if isinstance(part, Traced)]
+            self._has_users_code |= bool(processors or computation.hooks)
+            with self.guard.tracing():
+                for processor in processors:
+                    processor.check_unchanged()
+                compiled = computation.compile(snapshot.model)
             self.compile_s += time.perf_counter() - began
             with self._lock:
                 self.compiled[_key(snapshot, computation)] = compiled
@@ -213,8 +231,10 @@ def _same(leaves: list[Any], seen: list[Any]) -> bool:
 
 
 def _key(snapshot: Snapshot, computation: Computation) -> Hashable:
-    function, state, inputs, static, _ = computation
+    function, state, inputs, static, _, hooks = computation
     arrays, tree = jax.tree.flatten((state, inputs))
     # Not the user's functions themselves, which would keep all that they refer to alive.
     static = jax.tree.map(lambda x: x.fingerprint if isinstance(x, Traced) else x, static)
-    return function, snapshot.structure, tree, *(x.shape for x in arrays), *static.items()
+    shapes = (x.shape for x in arrays)
+    hooked = (repr(hook.function) for hook in hooks or ())
+    return function, snapshot.structure, tree, *shapes, *hooked, *static.items()

@@ -12,19 +12,23 @@ import numpy as np
 
 from jaxllama.checks import brief, check_flag, no_such_option
 from jaxllama.config import ModelConfig
+from jaxllama.engine.constraining import check_can_begin, constraint_of, new_matcher
 from jaxllama.engine.request import Request
 from jaxllama.errors import PromptError, SettingError, blaming
 from jaxllama.parallel import hosts
 from jaxllama.record_shapes import is_empty
-from jaxllama.sampling.options import PROMPT_OPTIONS, Options, derived_seed
+from jaxllama.sampling.options import CHAT_OPTIONS, PROMPT_OPTIONS, Options, derived_seed
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.chat import count_characters
+from jaxllama.tokenizer.tools import plain_data
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
 # A prompt's limit, which holds before any time goes into tokenizing it. Prose has about 4.
 CHARACTERS_PER_TOKEN = 32
 LEAST_CHARACTER_LIMIT = 1_000_000
+
+_DEFAULTS = Options()
 
 
 def as_batch(prompts: Any) -> tuple[list[Any], bool]:
@@ -55,7 +59,7 @@ def _check_keys(prompt: Mapping[str, Any]) -> None:
             "A conversation goes to chat(), or under 'messages'."
         )
     # Scoring ignores a prompt's other keys, but these would change its tokens.
-    for key in ("system", "tools", "documents"):
+    for key in ("system", "documents"):
         if not is_empty(prompt.get(key)):
             raise no_such_option(key, PROMPT_OPTIONS)
 
@@ -107,11 +111,18 @@ class PromptReader:
             options = options.updated(own, PROMPT_OPTIONS)
             if own.get("seed") is not None:
                 seed = int(own["seed"])
-        ids = self.encode(prompt, options.special_in_messages)
+        ids = self.encode(prompt, options)
+        if options.tools:  # which are read again later, when their owner may have changed them
+            own = {
+                name: plain_data(getattr(options, name), name) for name in ("tools", "tool_choice")
+            }
+            options = options.updated(own)
         if options.stop and self.tokenizer is None:
             raise SettingError("stop needs a tokenizer. Pass one, or use stop_token_ids.")
         with blaming("stop_token_ids"):
             self.checked_ids(options.stop_token_ids)
+        with blaming("logit_bias"):
+            self.checked_ids(list(options.logit_bias or ()))
         self.check_length(ids, spare=1)
 
         asked = [] if options.max_gen_len is None else [len(ids) + options.max_gen_len]
@@ -130,18 +141,29 @@ class PromptReader:
                 f"{share}cache_tokens={self.cache_tokens}. Raise cache_tokens, or lower "
                 "max_gen_len."
             )
-        return Request(
+        request = Request(
             index=index,
             prompt=ids,
             options=options,
             seed=seed,
             end=end,
             cut_by_context=end not in asked,
+            end_ids=self._end_ids(options),
+            constraint=constraint_of(options, self.tokenizer),
         )
+        if matcher := new_matcher(request, self.tokenizer, self.n_tokens):
+            check_can_begin(matcher, self.config.vocab_size)
+        return request
 
-    def encode(self, prompt: Any, special_in_messages: bool = False) -> list[int]:
-        """`special_in_messages` serves unless the prompt has its own."""
-        return self._encode(prompt, "", special_in_messages)
+    def _end_ids(self, options: Options) -> tuple[int, ...]:
+        if options.ignore_eos:
+            return options.stop_token_ids
+        after_call = self.need_tokenizer().layout.call_style.end_ids if options.tools else ()
+        return *options.stop_token_ids, *self.eos_ids, *after_call
+
+    def encode(self, prompt: Any, options: Options = _DEFAULTS) -> list[int]:
+        """Of `options`, those for chats serve unless the prompt has its own."""
+        return self._encode(prompt, "", options)
 
     def join(self, prompt: Any, continuation: Any) -> tuple[list[int], int]:
         """The ids of a prompt with its continuation, and the index of the first one to score."""
@@ -150,19 +172,23 @@ class PromptReader:
             return ids, 1
         if not isinstance(continuation, str):
             return ids + self.checked_ids(continuation), len(ids)
-        whole = self._encode(prompt, continuation, False)
+        whole = self._encode(prompt, continuation, _DEFAULTS)
         first = continuation_start(ids, whole)
         return (whole, first) if first else ([self.start_token(), *whole], 1)
 
-    def _encode(self, prompt: Any, continuation: str, special_in_messages: bool) -> list[int]:
-        if isinstance(prompt, Mapping):
-            _check_keys(prompt)
-            if "messages" in prompt:
-                special = prompt.get("special_in_messages", special_in_messages)
-                check_flag("special_in_messages", special)
-                layout = self.need_tokenizer().layout
-                return self._with_rows(layout.encode(prompt["messages"], special, continuation))
-            prompt = prompt["prompt"]
+    def _encode(self, prompt: Any, continuation: str, options: Options) -> list[int]:
+        own = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+        _check_keys(own)
+        chat = {name: own.get(name, getattr(options, name)) for name in CHAT_OPTIONS}
+        self.check_size([chat["tools"], chat["template_args"]])
+        if "messages" in own:
+            special = own.get("special_in_messages", options.special_in_messages)
+            check_flag("special_in_messages", special)
+            layout = self.need_tokenizer().layout
+            return self._with_rows(layout.encode(own["messages"], special, continuation, **chat))
+        for name in (name for name, x in chat.items() if x is not False and not is_empty(x)):
+            raise PromptError(f"{name} applies only to a chat. Give messages, or leave it out.")
+        prompt = own["prompt"]
         if isinstance(prompt, str):
             ids = self._with_rows(self.need_tokenizer().encode(prompt + continuation))
         elif continuation:

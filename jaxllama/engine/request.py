@@ -4,7 +4,9 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Hashable
+from typing import Any
 
+from jaxllama.sampling.constraints import Constraint
 from jaxllama.sampling.options import Options
 from jaxllama.sampling.speculation import Guessing
 
@@ -17,6 +19,8 @@ class Request:
     seed: int
     end: int  # the row's length, prompt included, at which it stops
     cut_by_context: bool  # whether `end` is short of what was asked for
+    end_ids: tuple[int, ...] = ()  # the tokens that end it
+    constraint: Constraint | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,8 +38,12 @@ class Queue:
 class Row:
     """A request in the scheduler."""
 
-    def __init__(self, request: Request, queue: Queue) -> None:
+    def __init__(
+        self, request: Request, queue: Queue, hook_params: tuple[Any, ...] = (), salt: bytes = b""
+    ) -> None:
         self.request, self.queue = request, queue
+        self.hook_params = hook_params  # its own, for which `salt` stands beside its queue's
+        self.salt = salt
         self.pending = 0  # tokens that are being sampled, and follow `tokens`
         self.computed = 0  # tokens that its pages hold, once the steps in flight are done
         self.cached_tokens = 0  # of the prompt, which it found in the cache

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from jaxllama import display
+from jaxllama.tokenizer import ToolCall
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,9 @@ class Completion:
     full_logprobs: np.ndarray | None  # (tokens, vocab)
     seed: int  # gives this completion again when its prompt is run alone
     timing: Timing
+    tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)  # left out of `text`
+    # For each site in `capture`, its value at each position that produced a token.
+    activations: dict[str, np.ndarray] | None = dataclasses.field(default=None, repr=False)
     _shades: display.Shades = dataclasses.field(default=(), repr=False, compare=False)
 
     def _repr_html_(self) -> str:
@@ -60,3 +64,4 @@ class Score:
     logprobs: list[float]
     total: float
     is_greedy: bool  # whether each token was the model's first choice
+    top_logprobs: list[dict[int, float]] | None = None  # the best tokens in each one's place

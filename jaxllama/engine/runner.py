@@ -1,7 +1,7 @@
 """Owns one model's cache on the devices. Turns a plan into arrays, and launches its step."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,26 +9,25 @@ import numpy as np
 
 from jaxllama.engine import step
 from jaxllama.engine.batch import Batch, Piece, pack
+from jaxllama.engine.hooks import Params, TracedHooks, pack_params
+from jaxllama.engine.lines import FillMasks, LineMaker, Lines
 from jaxllama.engine.programs import Computation, Program, Programs, Snapshot
 from jaxllama.engine.request import Row
 from jaxllama.engine.scheduler import Plan, Segment
 from jaxllama.engine.shapes import Shapes, Sizes
-from jaxllama.engine.traced import TracedHooks
 from jaxllama.model import PAGE_SIZE, Pool, Transformer, pages_for, pool_allocator
 from jaxllama.parallel import sharding
-from jaxllama.sampling.options import Options
-from jaxllama.sampling.sampler import Rules, Sampled, Sampling
+from jaxllama.sampling.sampler import Rules, Sampled
 
 Guesses = Mapping[Row, Sequence[int]]
-
-_UNUSED_SAMPLE = (Options(temperature=0), 0)
 
 
 class Recipe(NamedTuple):
     """What is compiled into a step, beside its shapes."""
 
-    hooks: TracedHooks
     rules: Rules
+    hooks: TracedHooks = TracedHooks()
+    capture: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,19 +36,20 @@ class StepPrograms:
 
     forward: Mapping[int, Program]
     sample: Mapping[int, Program]
+    param_shapes: Sequence[jax.ShapeDtypeStruct] = ()  # that `forward` takes for each row's hooks
 
     @property
     def compile_s(self) -> float:
         return sum(program.compile_s for program in (*self.forward.values(), *self.sample.values()))
 
     @classmethod
-    def union(cls, parts: Iterable["StepPrograms"]) -> "StepPrograms":
+    def union(cls, parts: Sequence["StepPrograms"]) -> "StepPrograms":
         forward: dict[int, Program] = {}
         sample: dict[int, Program] = {}
         for part in parts:
             forward |= part.forward
             sample |= part.sample
-        return cls(forward, sample)
+        return cls(forward, sample, parts[0].param_shapes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,10 +57,12 @@ class Launched:
     """A step that the device may still be working on."""
 
     plan: Plan
-    guesses: Guesses
-    first_sample: Mapping[Row, int]  # of each row that has any
-    sampled: Sampled | None
     receipt: jax.Array
+    guesses: Guesses = dataclasses.field(default_factory=dict)
+    captured: step.Captured = dataclasses.field(default_factory=dict)
+    first_sample: Mapping[Row, int] = dataclasses.field(default_factory=dict)  # of rows with any
+    sampled: Sampled | None = None
+    samplers: Mapping[int, Program] = dataclasses.field(default_factory=dict)  # until then
 
 
 class Runner:
@@ -73,7 +75,8 @@ class Runner:
         self._last_samples: Mapping[Row, int] = {}
         self._replicas, self._most_samples = shapes.capacity.replicas, shapes.every_size.samples[-1]
         self._steps_ahead = shapes.capacity.steps_ahead
-        self._widest_decode = shapes.buckets.decode[-1] if model.backend.samples_in_decode else 0
+        self._widest_decode = shapes.widest_sampling
+        self._lines = LineMaker(model)
         self._new_pool = pool_allocator(model.config, model.backend, shapes.capacity.pages)
         self.pool_shape = self._new_pool.eval_shape()
 
@@ -90,22 +93,28 @@ class Runner:
         )
 
     def forward_computation(self, tokens: int, recipe: Recipe) -> Computation:
-        batch = pack([()] * self._replicas, self.shapes.batch(tokens))
-        state, zeros = (self.pool_shape, self._carry_shape), np.zeros(self._replicas, np.int32)
-        if tokens == 1 and self._steps_ahead > 1:
-            inputs = batch, Sampling.of([_UNUSED_SAMPLE] * self._replicas), zeros
-            static = {**recipe._asdict(), "most_steps": self._steps_ahead}
-            return Computation(step.run_ahead, state, inputs, static)
+        shape, no_rows = self.shapes.batch(tokens), [()] * self._replicas
+        inputs: tuple[Any, ...] = pack(no_rows, shape), recipe.hooks.pack(no_rows, shape.rows)
+        zeros = np.zeros(self._replicas, np.int32)
         wanted = zeros.repeat(self._most_samples)
-        if tokens <= self._widest_decode:
-            lines = [_UNUSED_SAMPLE] * self._replicas * min(tokens, self._most_samples)
-            return Computation(
-                step.decode, state, (batch, wanted, Sampling.of(lines)), recipe._asdict()
-            )
-        return Computation(step.forward, state, (batch, wanted), {"hooks": recipe.hooks})
+        static: dict[str, Any] = {"capture": recipe.capture}
+        function: Callable[..., Any]
+        if tokens == 1 and self._steps_ahead > 1:
+            function = step.run_ahead
+            inputs += self._lines.unused(1), zeros
+            static |= {"rules": recipe.rules, "most_steps": self._steps_ahead}
+        elif tokens <= self._widest_decode:
+            function = step.decode
+            inputs += wanted, self._lines.unused(min(tokens, self._most_samples))
+            static |= {"rules": recipe.rules}
+        else:
+            function = step.forward
+            inputs += (wanted,)
+        state = self.pool_shape, self._carry_shape
+        return Computation(function, state, inputs, static, hooks=recipe.hooks.bound)
 
     def sample_computation(self, samples: int, recipe: Recipe) -> Computation:
-        inputs = (Sampling.of([_UNUSED_SAMPLE] * self._replicas * samples),)
+        inputs = (self._lines.unused(samples),)
         static = {"rules": recipe.rules}
         return Computation(step.sample, self._carry_shape, inputs, static, head_only=True)
 
@@ -122,6 +131,7 @@ class Runner:
         return StepPrograms(
             forward=left | {size: next(compiled) for size in sizes.tokens},
             sample={size: next(compiled) for size in sizes.samples},
+            param_shapes=recipe.hooks.param_shapes,
         )
 
     def allocate(self) -> None:
@@ -137,58 +147,66 @@ class Runner:
         self._last_samples = {}
 
     def launch(self, plan: Plan, programs: StepPrograms, guesses: Guesses) -> Launched:
-        """Queues the step without waiting for the one before it."""
+        """Queues the step without waiting for the one before it.
+
+        One that awaits masks must be finished with `sample`.
+        """
         if plan.is_lone and self._steps_ahead > 1:
-            return self._run_ahead(plan, programs.forward[1])
+            return self._run_ahead(plan, programs)
         size = self._size(plan, programs)
-        inputs = self._inputs(plan, size, guesses)
-        sampled_rows = [[s.row for s in own for _ in range(s.samples)] for own in plan.segments]
+        inputs = *self._batch(plan, size, programs, guesses), self._wanted(plan, size)
+        sampled_rows = _sampled_rows(plan)
         self._last_samples = {row: i for own in sampled_rows for i, row in enumerate(own)}
         forward, state = programs.forward[size], (self.pool, self._carry)
         if size <= self._widest_decode:
-            sampling, first_sample = _sampling(sampled_rows, min(size, self._most_samples))
-            (self.pool, self._carry), sampled = forward(state, *inputs, sampling)
-            receipt = sampled.token
-        else:
-            (self.pool, self._carry), receipt = forward(state, *inputs)
-            if not any(sampled_rows):
-                return Launched(plan, guesses, {}, None, receipt)
-            samples = _smallest(programs.sample, max(map(len, sampled_rows)))
-            sampling, first_sample = _sampling(sampled_rows, samples)
-            self._carry, sampled = programs.sample[samples](self._carry, sampling)
-        jax.copy_to_host_async((sampled.token, sampled.logprob))
-        return Launched(plan, guesses, first_sample, sampled, receipt)
+            lines = self._lines.of(sampled_rows, min(size, self._most_samples))
+            (self.pool, self._carry), (sampled, captured) = forward(state, *inputs, lines.settings)
+            return _with_samples(Launched(plan, sampled.token, guesses, captured), lines, sampled)
+        (self.pool, self._carry), (receipt, captured) = forward(state, *inputs)
+        launched = Launched(plan, receipt, guesses, captured, samplers=programs.sample)
+        return self.sample(launched) if any(sampled_rows) and not plan.awaits_masks else launched
 
-    def _run_ahead(self, plan: Plan, program: Program) -> Launched:
-        lines, steps = [_UNUSED_SAMPLE] * self._replicas, np.zeros(self._replicas, np.int32)
-        first_sample = {}
+    def sample(self, launched: Launched, fill_masks: FillMasks | None = None) -> Launched:
+        """Queues the second half of a step."""
+        rows = _sampled_rows(launched.plan)
+        size = _smallest(launched.samplers, max(map(len, rows)))
+        lines = self._lines.of(rows, size, fill_masks)
+        self._carry, sampled = launched.samplers[size](self._carry, lines.settings)
+        return _with_samples(launched, lines, sampled)
+
+    def _run_ahead(self, plan: Plan, programs: StepPrograms) -> Launched:
+        lines, steps = self._lines.of(_sampled_rows(plan), 1), np.zeros(self._replicas, np.int32)
         for segment in plan.all_segments():
-            row = segment.row
-            lines[row.replica] = row.request.options, row.request.seed
-            steps[row.replica] = 1 + segment.extra_steps
-            first_sample[row] = row.replica * self._steps_ahead
-        batch = pack(
-            [[self._piece(s, ()) for s in own] for own in plan.segments], self.shapes.batch(1)
-        )
-        state, sampled = program((self.pool, self._carry), batch, Sampling.of(lines), steps)
-        (self.pool, self._carry), self._last_samples = state, dict.fromkeys(first_sample, 0)
-        jax.copy_to_host_async((sampled.token, sampled.logprob))
-        return Launched(plan, {}, first_sample, sampled, sampled.token)
+            steps[segment.row.replica] = 1 + segment.extra_steps
+        inputs = *self._batch(plan, 1, programs, {}), lines.settings, steps
+        state, (sampled, captured) = programs.forward[1]((self.pool, self._carry), *inputs)
+        (self.pool, self._carry), self._last_samples = state, dict.fromkeys(lines.first, 0)
+        lines = lines._replace(first={row: i * self._steps_ahead for row, i in lines.first.items()})
+        return _with_samples(Launched(plan, sampled.token, {}, captured), lines, sampled)
 
     def _size(self, plan: Plan, programs: StepPrograms) -> int:
         fewest = plan.budget - min(map(plan.room, range(self._replicas)))
         if not all(segment.decoding for segment in plan.all_segments()):
             # On a CPU all these sizes round alike, so a prompt does too, however much is cached.
             fewest = max(fewest, self.shapes.buckets.prefill[0])
+        if plan.awaits_masks:
+            fewest = max(fewest, self.shapes.fewest_for_masks)
         return _smallest(programs.forward, fewest)
 
-    def _inputs(self, plan: Plan, size: int, guesses: Guesses) -> tuple[Batch, np.ndarray]:
+    def _batch(
+        self, plan: Plan, size: int, programs: StepPrograms, guesses: Guesses
+    ) -> tuple[Batch, Params]:
+        shape = self.shapes.batch(size)
         pieces = [[self._piece(s, guesses.get(s.row, ())) for s in own] for own in plan.segments]
+        params = [[s.row.hook_params for s in own] for own in plan.segments]
+        return pack(pieces, shape), pack_params(programs.param_shapes, params, shape.rows)
+
+    def _wanted(self, plan: Plan, size: int) -> np.ndarray:
         wanted = np.full((self._replicas, self._most_samples), size, np.int32)
         for indices, own in zip(wanted, plan.segments, strict=True):
             found = _sampled_tokens(own)
             indices[: len(found)] = found
-        return pack(pieces, self.shapes.batch(size)), wanted.ravel()
+        return wanted.ravel()
 
     def _piece(self, segment: Segment, guesses: Sequence[int]) -> Piece:
         row = segment.row
@@ -198,15 +216,14 @@ class Runner:
         return Piece([*tokens, *guesses], segment.start, row.pages, segment.decoding)
 
 
-def _sampling(rows: Sequence[Sequence[Row]], size: int) -> tuple[Sampling, dict[Row, int]]:
-    """`size` lines for each replica, and the first line of each row."""
-    lines = [_UNUSED_SAMPLE] * len(rows) * size
-    first_sample: dict[Row, int] = {}
-    for replica, own in enumerate(rows):
-        for index, row in enumerate(own, replica * size):
-            lines[index] = row.request.options, row.request.seed
-            first_sample.setdefault(row, index)
-    return Sampling.of(lines), first_sample
+def _sampled_rows(plan: Plan) -> list[list[Row]]:
+    """For each replica, the row of each token that is drawn."""
+    return [[s.row for s in own for _ in range(s.samples)] for own in plan.segments]
+
+
+def _with_samples(launched: Launched, lines: Lines, sampled: Sampled) -> Launched:
+    jax.copy_to_host_async((sampled.token, sampled.logprob))
+    return dataclasses.replace(launched, first_sample=lines.first, sampled=sampled, samplers={})
 
 
 def _sampled_tokens(segments: Sequence[Segment]) -> list[int]:
@@ -224,5 +241,4 @@ def _smallest(sizes: Iterable[int], needed: int) -> int:
 
 
 def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
-    zeros = np.zeros(like.shape, like.dtype)
-    return jax.make_array_from_callback(like.shape, like.sharding, zeros.__getitem__)
+    return sharding.from_host(np.zeros(like.shape, like.dtype), like.sharding)

@@ -55,14 +55,16 @@ class Plan:
     key: Hashable
     budget: int
     segments: list[list[Segment]]  # for each replica
+    awaits_masks: bool = False  # before it samples, which need the tokens of the step before
 
     def all_segments(self) -> list[Segment]:
         return [segment for own in self.segments for segment in own]
 
     @property
     def is_lone(self) -> bool:
-        """Whether it is only one decoding row, in each replica at most."""
-        return all(len(own) <= 1 and all(s.decoding for s in own) for own in self.segments)
+        """Whether it is only one decoding row, in each replica at most, that can run ahead."""
+        alone = all(len(own) <= 1 and all(s.decoding for s in own) for own in self.segments)
+        return alone and not self.awaits_masks
 
     def room(self, replica: int) -> int:
         return self.budget - sum(s.size + s.guesses for s in self.segments[replica])
@@ -206,6 +208,7 @@ class Scheduler:
         ends_row = row.computed + size == row.length
         segment = Segment(row, row.computed, size, row.is_decoding, ends_row)
         plan.segments[row.replica].append(segment)
+        plan.awaits_masks |= ends_row and row.request.constraint is not None
         row.computed += size
         row.pending += ends_row
         # Steps run in order, and a layer stores all of a step's keys before any row attends. So
@@ -316,7 +319,7 @@ class Scheduler:
         """Extends `row.keys` over the full pages of `length` tokens, and counts those pages."""
         size = self.capacity.page_size
         for i in range(len(row.keys), length // size):
-            before = row.keys[-1] if row.keys else row.queue.salt
+            before = row.keys[-1] if row.keys else row.queue.salt + row.salt
             row.keys.append(page_key(before, row.tokens[i * size : (i + 1) * size]))
         return length // size
 

@@ -33,6 +33,7 @@ class Shapes:
     capacity: Capacity
     max_seq_len: int
     samples_per_row: int  # at most
+    widest_sampling: int  # the tokens of the widest `forward` that samples too, or 0
 
     @classmethod
     def of(cls, model: Transformer, limits: Limits, max_seq_len: int, guessing: bool) -> "Shapes":
@@ -51,6 +52,7 @@ class Shapes:
             capacity=capacity,
             max_seq_len=max_seq_len,
             samples_per_row=1 + MOST_GUESSES if guessing else 1,
+            widest_sampling=backend.buckets.decode[-1] if backend.samples_in_decode else 0,
         )
 
     @property
@@ -60,6 +62,11 @@ class Shapes:
         widest = max(self._roomy(rows), prefill[-1])
         samples = bucket(rows * self.samples_per_row, decode)
         return Sizes(_up_to(widest, decode + prefill), _up_to(samples, decode))
+
+    @property
+    def fewest_for_masks(self) -> int:
+        """Smaller steps sample in the same program, and so would have to wait for their masks."""
+        return max(self.widest_sampling, 1) + 1
 
     def sizes_for(self, requests: Sequence[Request], rows: int, frugal: bool) -> Sizes:
         """Enough for every step of these requests, among `rows` rows in all.
@@ -80,6 +87,8 @@ class Shapes:
         if any(request.end > len(request.prompt) + 1 for request in requests):
             widest = bucket(most_samples, decode + prefill)
             tokens |= {size for size in self.every_size.tokens if size <= widest}
+            if any(request.constraint for request in requests):
+                tokens.add(bucket(self.fewest_for_masks, decode + prefill))
         return Sizes(sorted(tokens), samples)
 
     def batch(self, tokens: int) -> BatchShape:

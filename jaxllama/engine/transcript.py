@@ -3,11 +3,13 @@
 import functools
 import itertools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxllama import display
+from jaxllama.engine.constraining import new_matcher
 from jaxllama.engine.prompts import PromptReader
 from jaxllama.engine.request import Request
 from jaxllama.engine.results import Chunk, Completion, Timing
@@ -20,8 +22,9 @@ from jaxllama.sampling.stops import StopFilter
 class Samples:
     """A step's results on the host. Making it waits for them. Few rows want the larger parts."""
 
-    def __init__(self, sampled: Sampled) -> None:
-        self._sampled = sampled
+    def __init__(self, sampled: Sampled, captured: Mapping[str, Any], replicas: int) -> None:
+        self._sampled, self._replicas = sampled, replicas
+        self._captured = {site: np.asarray(values) for site, values in captured.items()}
         self.tokens: list[int] = np.asarray(sampled.token).tolist()
         self.logprobs: list[float] = np.asarray(sampled.logprob).tolist()
 
@@ -34,6 +37,14 @@ class Samples:
     def full(self) -> np.ndarray:
         return np.asarray(self._sampled.full)
 
+    def activations(self, index: int) -> dict[str, np.ndarray]:
+        """A replica may have captured more lines than it sampled."""
+        replica, line = divmod(index, len(self.tokens) // self._replicas)
+        return {
+            site: values[replica * len(values) // self._replicas + line].copy()
+            for site, values in self._captured.items()
+        }
+
 
 class Transcript:
     def __init__(
@@ -45,7 +56,11 @@ class Transcript:
         self._request, self._compile_s, self._guessing = request, compile_s, guessing
 
         options, tokenizer = request.options, reader.tokenizer
-        self._end_ids = {*options.stop_token_ids, *(() if options.ignore_eos else reader.eos_ids)}
+        self.matcher = new_matcher(request, tokenizer, reader.n_tokens)
+        self._end_ids = set(request.end_ids)
+        self._calls = None
+        if tokenizer and options.tools:
+            self._calls = tokenizer.call_reader(options.tools, options.tool_choice)
         self._n_text = tokenizer.vocab_size if tokenizer else 0
         prompt = [token for token in request.prompt if token < self._n_text]
         self._decoder = tokenizer and tokenizer.stream(prompt)
@@ -55,6 +70,7 @@ class Transcript:
         self._logprobs: list[float] = []
         self._top: list[dict[int, float]] = []
         self._full: list[np.ndarray] = []
+        self._activations: dict[str, list[np.ndarray]] = {}
         self._times: list[float] = []
         self._in_chunks = 0  # tokens
 
@@ -78,12 +94,15 @@ class Transcript:
         request, options = self._request, self._request.options
         position = len(request.prompt) + len(self.tokens)
         if math.isnan(logprob):
-            blame = " Or logits_processor left no token." if options.logits_processor else ""
+            causes = [name for name in ("logits_processor", "logit_bias") if getattr(options, name)]
+            blame = f" Or {' or '.join(causes)} left no token." if causes else ""
             raise NumericalError(
                 f"The logits for token {position} of prompt {request.index} are NaN "
                 "or infinite. Load the model in a wider dtype (bfloat16 has float32's range, "
                 f"float16 does not), and check any changed weights or hooks.{blame}"
             )
+        if self.matcher:
+            self.matcher.advance(token)
         self.tokens.append(token)
         self._logprobs.append(logprob)
         if options.top_logprobs:
@@ -91,6 +110,8 @@ class Transcript:
             self._top.append(dict(zip(ids, values, strict=True)))
         if options.full_logprobs:
             self._full.append(samples.full[index].copy())
+        for site, value in samples.activations(index).items():
+            self._activations.setdefault(site, []).append(value)
 
         ended, full = token in self._end_ids, position + 1 == request.end
         text = ""
@@ -98,8 +119,12 @@ class Transcript:
             text = "" if ended or token >= self._n_text else self._decoder.push(token)
             text += self._decoder.flush() if ended or full else ""
         self._pieces.append(text if self._decoder else f"{token} ")
-        self._texts.append(self._stops.push(token, text, last=ended or full))
+        text = self._stops.push(token, text, last=ended or full)
         self.finish_reason = "stop" if ended or self._stops.stopped else "length" if full else None
+        if self._calls:
+            text = self._calls.push(token, text)
+            text += self._calls.finish() if self.finish_reason else ""
+        self._texts.append(text)
 
     def _since(self, first: int) -> dict[str, Any]:
         options = self._request.options
@@ -114,12 +139,14 @@ class Transcript:
     def _completion(self, finish_reason: str) -> Completion:
         step_s = [later - earlier for earlier, later in itertools.pairwise(self._times)]
         timed = step_s or self._times
-        shown = sum(map(len, self._texts if self._decoder else self._pieces))
+        shown = sum(map(len, self._texts if self._decoder and not self._calls else self._pieces))
         return Completion(
             **self._since(0),
             prompt_tokens=self._request.prompt,
             finish_reason=finish_reason,
             seed=self._request.seed,
+            tool_calls=self._calls.calls if self._calls else [],
+            activations={site: np.stack(own) for site, own in self._activations.items()} or None,
             _shades=display.shades(self._pieces, self._logprobs, shown),
             timing=Timing(
                 first_token_s=self._times[0],

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxllama.engine.batcher import CacheLost
+from jaxllama.engine.hooks import Bound
 from jaxllama.engine.loop import Loop
 from jaxllama.engine.programs import Computation, Programs
 from jaxllama.engine.request import Lease
@@ -25,15 +26,24 @@ class Turns:
         self.model = self.snapshot.model
         self.capacity = loop.batcher.scheduler.capacity
 
-    def run(self, function: Function, *inputs: Any, **static: Hashable) -> Any:
+    def run(self, function: Function, *inputs: Any, **keywords: Any) -> Any:
         """The outputs of a function that has no state."""
-        return self.run_with_state(function, None, *inputs, **static)[1]
+        return self.run_with_state(function, None, *inputs, **keywords)[1]
 
     def run_with_state(
-        self, function: Function, state: Any, *inputs: Any, **static: Hashable
+        self,
+        function: Function,
+        state: Any,
+        *inputs: Any,
+        hooks: Bound | None = None,
+        **static: Hashable,
     ) -> tuple[Any, Any]:
-        computation = Computation(function, state, inputs, static)
+        return self.compute(Computation(function, state, inputs, static, hooks=hooks))
+
+    def compute(self, computation: Computation) -> tuple[Any, Any]:
+        """Runs it on its own state and inputs."""
         (program,) = self.programs.compile(self.snapshot, [computation])
+        state, inputs = computation.state, computation.inputs
         return self.loop.run(lambda: jax.block_until_ready(program(state, *inputs)))
 
     @contextlib.contextmanager
@@ -61,10 +71,12 @@ class Borrowed:
         self.is_contested = False  # whether others were waiting for pages at its last turn
         self._turns, self._lease = turns, lease
 
-    def run(self, function: Function, *inputs: Any, **static: Hashable) -> Any:
+    def run(
+        self, function: Function, *inputs: Any, hooks: Bound | None = None, **static: Hashable
+    ) -> Any:
         """The outputs of a function whose state is the pool."""
         turns, batcher = self._turns, self._turns.loop.batcher
-        computation = Computation(function, batcher.runner.pool_shape, inputs, static)
+        computation = Computation(function, batcher.runner.pool_shape, inputs, static, hooks=hooks)
         (program,) = turns.programs.compile(turns.snapshot, [computation])
 
         def work() -> tuple[Any, bool]:

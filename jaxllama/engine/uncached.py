@@ -6,45 +6,59 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxllama.arithmetic import bucket
 from jaxllama.engine.batch import PADDING
+from jaxllama.engine.hooks import Bound, Params, changes
 from jaxllama.engine.programs import Computation
 from jaxllama.engine.prompts import PromptReader
 from jaxllama.engine.request import Request
 from jaxllama.engine.results import Chunk
 from jaxllama.engine.runner import Recipe
+from jaxllama.engine.step import Captured
 from jaxllama.engine.transcript import Samples, Transcript
 from jaxllama.engine.turns import Turns
 from jaxllama.model import Transformer
-from jaxllama.sampling.sampler import Histories, Sampled, Sampling, choose
+from jaxllama.model.sites import NORM
+from jaxllama.sampling.adjustments import Adjustments
+from jaxllama.sampling.matching import Matcher
+from jaxllama.sampling.sampler import Histories, Rules, Sampled, Sampling, Settings, choose
 from jaxllama.sampling.speculation import Guessing
-
-_WIDTHS = (32,)
 
 
 def generate(
     turns: Turns, requests: Sequence[Request], recipe: Recipe, reader: PromptReader
 ) -> Iterator[Chunk]:
-    """One row after another. Every replica does the same."""
-    replicas = turns.capacity.replicas
+    """One row after another. Only the first replica counts."""
+    replicas, hooks = turns.capacity.replicas, recipe.hooks
+    static = {"rules": recipe.rules, "capture": recipe.capture}
 
-    def inputs(tokens: list[int], request: Request) -> tuple[np.ndarray, Sampling]:
-        padded = np.full((replicas, bucket(len(tokens), _WIDTHS)), PADDING, np.int32)
+    def computation(
+        tokens: list[int], request: Request, matcher: Matcher | None = None
+    ) -> Computation:
+        width = hooks.width(len(tokens))
+        padded = np.full((replicas, width), PADDING, np.int32)
         padded[:, : len(tokens)] = tokens
-        return padded, Sampling.of([(request.options, request.seed)] * replicas)
+        params = hooks.pack([[request.index]] * replicas, 1)
+        sampling = Sampling.of([(request.options, request.seed)] * replicas)
+        adjustments, lines = Adjustments.zeros(replicas, reader.config.vocab_size), slice(0, 1)
+        adjustments.set(lines, request.options, len(request.prompt), request.end_ids)
+        if matcher:
+            matcher.fill(adjustments.constrain(lines)[0])
+        inputs = padded, params, Settings(sampling, adjustments)
+        return Computation(_next_token, None, inputs, static, hooks=hooks.for_width(width))
 
-    widths = {bucket(n, _WIDTHS) for r in requests for n in range(len(r.prompt), r.end)}
-    examples = [inputs([0] * width, requests[0]) for width in sorted(widths)]
-    computations = [Computation(_next_token, None, each, {"recipe": recipe}) for each in examples]
-    compile_s = sum(each.compile_s for each in turns.programs.compile(turns.snapshot, computations))
+    # Where each length has a program of its own, few may ever be reached.
+    lengths = (n for r in requests for n in range(len(r.prompt), r.end) if not hooks.for_length)
+    examples = [computation([0] * n, requests[0]) for n in sorted(set(map(hooks.width, lengths)))]
+    compile_s = sum(each.compile_s for each in turns.programs.compile(turns.snapshot, examples))
 
     began = time.perf_counter()
     for request in requests:
         transcript = Transcript(request, reader, compile_s, Guessing())
         while not transcript.finish_reason:
             row = request.prompt + transcript.tokens
-            sampled = turns.run(_next_token, *inputs(row, request), recipe=recipe)
-            transcript.extend(Samples(sampled), range(1), time.perf_counter() - began)
+            _, (sampled, captured) = turns.compute(computation(row, request, transcript.matcher))
+            samples = Samples(sampled, captured, replicas)
+            transcript.extend(samples, range(1), time.perf_counter() - began)
             yield transcript.next_chunk()
 
 
@@ -52,13 +66,17 @@ def _next_token(
     model: Transformer,
     state: None,
     tokens: Int[Array, "1 width"],
-    sampling: Sampling,
+    params: Params,
+    settings: Settings,
     *,
-    recipe: Recipe,
-) -> tuple[None, Sampled]:
-    streams, _ = model.run(model.embed(tokens), hooks=dict(recipe.hooks))
+    hooks: Bound,
+    rules: Rules,
+    capture: tuple[str, ...],
+) -> tuple[None, tuple[Sampled, Captured]]:
+    found, _ = model.read_sites(tokens, (*capture, NORM), changes(hooks, params))
     length = (tokens != PADDING).sum(1)
-    logits = model.to_logits(streams[-1][0, length - 1])
+    last = {site: x[0, length - 1] for site, x in found.items()}
     # The row is one large page.
     histories = Histories(tokens, np.zeros((1, 1), np.int32), length)  # type: ignore[arg-type]
-    return None, choose(model.backend, logits, histories, sampling, recipe.rules)
+    sampled = choose(model.backend, model.unembed(last[NORM]), histories, settings, rules)
+    return None, (sampled, {site: last[site] for site in capture})

@@ -165,7 +165,7 @@ def test_ten_times_the_exchanges_take_ten_times_the_work(has_template, tmp_path,
     [
         ("max_tokens", "Did you mean max_gen_len"),
         ("max_new_tokens", "Did you mean max_gen_len"),
-        ("tools", "Use max_gen_len, max_length"),
+        ("num_beams", "Use max_gen_len, max_length"),
         ("temprature", "Did you mean temperature"),
     ],
 )

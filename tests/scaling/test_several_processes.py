@@ -7,9 +7,11 @@ import socket
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from support import REFERENCE, ROOT, TINY, load
 
+import jaxllama
 from convert import convert
 from jaxllama.parallel import launch
 
@@ -97,9 +99,15 @@ def test_they_give_one_processs_tokens_and_only_the_first_does_io(tmp_path, mesh
         assert record["tokens"] == llm.generate(PROMPTS[record["index"]], **options).tokens
 
 
+HOOKED = """
+hook = jaxllama.Hook(lambda x, at, own: x * own, np.array([0.5, 2, 1]), per_prompt=True)
+prompts = [{"prompt": "A", "regex": "[a-z]{9}"}, {"prompt": "A", "choices": ["1", "2"]}, "A"]
+done = llm.generate(prompts, hooks={"blocks.0.mlp.hidden": hook}, max_gen_len=12, seed=1)
+hooked = [each.tokens for each in done]
+"""
 TASKS = f"""
 import asyncio, json, sys, time
-import jax, jaxllama
+import jax, jaxllama, numpy as np
 rank = int(sys.argv[2])
 jax.distributed.initialize(sys.argv[1], 2, rank, coordinator_bind_address=sys.argv[1])
 llm = jaxllama.load({str(TINY)!r}, mesh="data=2,tensor=2", dtype="float32", max_seq_len=256)
@@ -120,14 +128,14 @@ for chunk in llm.stream("A", max_gen_len=17, ignore_eos=True):  # other programs
     time.sleep(0.1 * (1 - rank))
     jax.block_until_ready(llm.model([[1, 2]]))
     totals.append(llm.score("The quick", " brown fox").total)
-
+{HOOKED}
 # With one device in each process, nothing else keeps these in order.
 mesh = jax.sharding.Mesh(jax.devices()[::2], ("tensor",))
 split = jaxllama.load({str(TINY)!r}, mesh=mesh, max_seq_len=256)
 for chunk in split.stream("A", max_gen_len=200, ignore_eos=True):
     unawaited = [split.model([[1, 2]]) for _ in range(3)]
 jax.block_until_ready(unawaited)
-print("Results", json.dumps([tokens, totals]))
+print("Results", json.dumps([tokens, totals, hooked]))
 """
 
 
@@ -152,10 +160,11 @@ def test_tasks_that_run_at_different_speeds_in_each_process_stay_in_step():
             process.kill()
     llm = load()
     expected = [llm.generate(p, max_gen_len=30, ignore_eos=True, seed=1).tokens for p in PROMPTS]
+    exec(HOOKED, alone := {"llm": llm, "jaxllama": jaxllama, "np": np})
     for status, out, errors in outcomes:
         assert status == 0, errors
-        tokens, totals = json.loads(out.partition("Results")[2])
-        assert tokens == expected
+        tokens, totals, hooked = json.loads(out.partition("Results")[2])
+        assert (tokens, hooked) == (expected, alone["hooked"])
         assert totals == pytest.approx([llm.score("The quick", " brown fox").total] * 3, abs=1e-3)
 
 

@@ -15,27 +15,33 @@ def plain():
     return load(max_seq_len=1024)
 
 
+def prefix(row, at):
+    return row.group, row.tokens[: at + 1]
+
+
 @settings(max_examples=60)
 @given(
-    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=5), min_size=1, max_size=40),
+    st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=6), min_size=1, max_size=40),
     st.sampled_from([0, 7, 256]),
 )
 def test_every_piece_finds_its_rows_tokens_in_its_slots(stems, spare):
-    rows = sorted({tuple(np.repeat(stem, 37).tolist()) for stem in stems})
+    rows = sorted(
+        {branching._Row(group, tuple(np.repeat(stem, 37).tolist())) for group, *stem in stems}
+    )
     held, fed, ended = {}, 0, []
     shape = BatchShape(tokens=256, rows=4, pages=512)
     for step in branching._steps(rows, list(range(1000, 1000 + 5 * 37 + spare)), shape):
         assert len(step) <= shape.rows
         assert 0 < sum(len(piece.tokens) for _, piece in step) <= shape.tokens
         for row, (tokens, start, slots, _) in step:
-            assert tokens == row[start : len(slots)]
-            held |= {slots[at]: row[: at + 1] for at in range(start, len(slots))}
+            assert tokens == row.tokens[start : len(slots)]
+            held |= {slots[at]: prefix(row, at) for at in range(start, len(slots))}
             fed += len(tokens)
         for row, (_, _, slots, _) in step:
-            assert [held[slot] for slot in slots] == [row[: at + 1] for at in range(len(slots))]
-            ended += [row] * (len(slots) == len(row))
+            assert [held[slot] for slot in slots] == [prefix(row, at) for at in range(len(slots))]
+            ended += [row] * (len(slots) == len(row.tokens))
     assert ended == rows
-    assert fed == len({row[: at + 1] for row in rows for at in range(len(row))})
+    assert fed == len({prefix(row, at) for row in rows for at in range(len(row.tokens))})
 
 
 @pytest.mark.parametrize(
@@ -50,7 +56,7 @@ def test_choices_score_as_they_do_alone(plain, mesh, kernels, monkeypatch):
     logits = plain.logits([q + choice for q, choice in pairs], hooks=hooks)
 
     monkeypatch.setenv("JAXLLAMA_CPU_KERNELS", kernels)
-    monkeypatch.setattr("jaxllama.inspection.scoring._streams", None)
+    monkeypatch.setattr("jaxllama.inspection.passes.whole_rows", None)
     scores = load(mesh=mesh, max_seq_len=1024).score(*zip(*pairs, strict=True), hooks=hooks)
 
     for (question, choice), score, own in zip(pairs, scores, logits, strict=True):

@@ -7,6 +7,7 @@ import pytest
 from support import assert_close, load, log_softmax, random_ids
 
 import jaxllama
+from jaxllama import Hook
 from jaxllama.parallel import sharding
 
 PROMPT = random_ids(20)
@@ -32,22 +33,35 @@ def steered_logprobs(llm, completion, vector):
     return [logprobs[i - 1, ids[i]] for i in range(len(completion.prompt_tokens), len(ids))]
 
 
-def test_a_changed_closure_reuses_neither_prefix_nor_program(llm):
+def test_a_changed_closure_reuses_the_programs_but_not_the_prefix(llm, compiles):
     vector = VECTOR.copy()
-    hooks = {"blocks.0": lambda x: x + vector}
+
+    def steer(strength):
+        hooks = {"blocks.0": lambda x: x + strength * jnp.asarray(vector)}
+        return llm.generate(PROMPT, hooks=hooks, **GREEDY)
+
     llm.generate(PROMPT, **GREEDY)
-    for _ in range(2):
-        steered = llm.generate(PROMPT, hooks=hooks, **GREEDY)
-        assert steered.timing.cached_tokens == 0
-        assert_close(steered.logprobs, steered_logprobs(llm, steered, vector))
+    steer(0.5)
+    for strength in (1.0, 1.0, 2.0):
         vector[37] += 3
-    again = llm.generate(PROMPT, hooks={"blocks.0": lambda y: y + VECTOR}, **GREEDY)
-    assert (again.timing.cached_tokens, again.timing.compile_s) == (16, 0)
+        compiles.clear()
+        steered = steer(strength)
+        assert (steered.timing.cached_tokens, compiles) == (0, [])
+        assert_close(steered.logprobs, steered_logprobs(llm, steered, strength * vector))
+    assert steer(2.0).timing.cached_tokens == 16
 
 
-def test_a_hook_that_changes_under_an_open_stream_is_refused(llm):
+def test_a_stream_keeps_the_values_that_its_hook_had_at_the_call(llm):
+    vector = VECTOR.copy()
+    stream = llm.stream(PROMPT, hooks={"blocks.0": lambda x: x + vector}, **GREEDY)
+    vector *= 3
+    steered = list(stream)[-1].completion
+    assert_close(steered.logprobs, steered_logprobs(llm, steered, VECTOR))
+
+
+def test_a_processor_that_changes_under_an_open_stream_is_refused(llm):
     scale = 2.0
-    stream = llm.stream(PROMPT, hooks={"blocks.0": lambda x: x * scale}, **GREEDY)
+    stream = llm.stream(PROMPT, logits_processor=lambda x, *_: x * scale, **GREEDY)
     scale = 3.0
     with pytest.raises(jaxllama.Error, match="has changed since its call began"):
         next(stream)
@@ -96,6 +110,25 @@ def test_a_hook_that_calls_python_sees_every_token_of_every_call(llm):
         assert_close(seen.pop()[0, :20], llm.hidden_states(PROMPT)[1])
 
 
+@pytest.mark.parametrize("when", ["traced", "run", "processed"])
+def test_a_function_that_calls_the_model_raises(llm, when):
+    def ask(x, *_):
+        return x + llm.hidden_states(PROMPT)[1, 0, 0]
+
+    def in_callback(x):
+        return jax.pure_callback(ask, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+    options = {
+        "traced": {"hooks": {"blocks.0": ask}},
+        "run": {"hooks": {"blocks.0": in_callback}},
+        "processed": {"logits_processor": ask},
+    }
+    before = llm.generate(PROMPT, **GREEDY).tokens
+    with pytest.raises(Exception, match="has called the model"):
+        llm.generate(PROMPT, max_gen_len=1, **options[when])
+    assert llm.generate(PROMPT, **GREEDY).tokens == before
+
+
 def test_whole_passes_take_hooks(llm):
     hooks = {"blocks.1": lambda x: x + VECTOR}
     plain, steered = llm.hidden_states(PROMPT), llm.hidden_states(PROMPT, hooks=hooks)
@@ -119,6 +152,19 @@ def test_a_processor_sees_its_own_row_and_leaves_logprobs_alone(llm):
     ("options", "message"),
     [
         ({"hooks": {"blocks.2": jnp.sin}}, "'blocks.0' to 'blocks.1'"),
+        ({"hooks": {"blocks.0.attn": jnp.sin}}, "'blocks.N.attention.heads'"),
+        ({"hooks": {"blocks.0.attention.pattern": jnp.sin}}, "llm.activations"),
+        ({"capture": "blocks.0.attention.pattern"}, "llm.activations"),
+        ({"capture": ["embed", 3]}, "no site 3"),
+        ({"hooks": {"norm": Hook(lambda x, _, p: x + p, np.ones(5))}}, "norm cannot be traced"),
+        ({"hooks": {"norm": Hook(lambda x, _, p: x * p, np.ones((2, 1)))}}, r"returned \(2, 64\)"),
+        ({"hooks": {"norm": Hook(lambda x, _, p: x, "mean")}}, "arrays or numbers"),
+        ({"hooks": {"norm": Hook(lambda x, _, p: x * p, np.ones(2), True)}}, "first axis of 1"),
+        ({"hooks": {"norm": Hook(lambda x, _, p: x * p, 2.0, True)}}, "first axis of 1"),
+        ({"hooks": {"norm": Hook(lambda x: x)}}, "Check its arguments"),
+        ({"hooks": {"norm": Hook(lambda x, *_: jax.pure_callback(abs, x, x))}}, "vmap_method"),
+        ({"hooks": {"norm": Hook(lambda x, _, p: x * p, 2**32 + 3)}}, "32-bit"),
+        ({"hooks": {"norm": lambda x: x.detach()}}, "jax.numpy"),
         ({"hooks": jnp.sin}, "must be a mapping"),
         ({"hooks": {"blocks.0": 3}}, "must be a function"),
         ({"hooks": {"blocks.0": lambda x: None}}, "shaped like its input"),
