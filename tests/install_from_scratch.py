@@ -66,6 +66,9 @@ def test_it_converts_and_generates(way, tmp_path):
     assert (
         bool(json.loads(installed("jaxllama", "info", "--json").stdout)["cpu_kernels"]) == compiles
     )
+    serve = [tmp_path / "env/bin/jaxllama", "serve", "--model=converted", "--port=0"]
+    refusal = subprocess.run(serve, cwd=tmp_path, env=environment, capture_output=True, timeout=120)
+    assert (refusal.returncode, b"[serve]" in refusal.stderr) == (1, True)
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     assert not list(packages.glob("torch*"))
     assert {"py.typed", "h100.txtpb"} <= {path.name for path in packages.glob("jaxllama/**/*")}

@@ -11,6 +11,7 @@ from jaxllama.cli.running import report, report_interruption, report_version, ru
 COMMANDS = {
     "generate": "Continues a prompt, or a file of prompts.",
     "chat": "Holds a conversation.",
+    "serve": "Serves the model to OpenAI's clients.",
     "finetune": "Trains a LoRA adapter on a file of examples.",
     "evaluate": "Measures perplexity, or runs tasks of lm-evaluation-harness.",
     "bench": "Times prefill and decode.",

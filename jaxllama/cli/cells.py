@@ -60,6 +60,10 @@ def _ids(cell: str) -> Any:
     return _json(cell) if cell.startswith("[") else _integer(cell)
 
 
+def _tool_choice(cell: str) -> Any:
+    return _json(cell) if cell.startswith("{") else cell
+
+
 _BY_TYPE: dict[Any, Callable[[str], Any]] = {
     int: _integer,
     int | None: _limit,
@@ -77,6 +81,8 @@ PROMPT_COLUMNS = {
     **_SHARED,
     **{name: _trimmed(_BY_TYPE.get(kind, _json)) for name, kind in OPTION_TYPES.items()},
     "stop": _stop,
+    "tool_choice": _trimmed(_tool_choice),
+    **dict.fromkeys(("regex", "grammar"), str),
 }
 EXAMPLE_COLUMNS = {
     **_SHARED,

@@ -63,7 +63,7 @@ def _fit(system: Turns, turns: Turns, reader: PromptReader, options: Options) ->
 
     def fits(dropped: int) -> bool:
         prompt = {"messages": system + turns[2 * dropped :]}
-        return len(reader.encode(prompt, options.special_in_messages)) <= room
+        return len(reader.encode(prompt, options)) <= room
 
     # A long line can push out hundreds of exchanges, and each try tokenizes all that is left.
     dropped = 0 if fits(0) else bisect.bisect_left(range(len(turns) // 2), True, key=fits)

@@ -21,7 +21,7 @@ from jaxllama.parallel import hosts
 
 _OWN_FLAGS = {
     "text_file": ("window", "max_windows"),
-    "tasks": ("include_path", "num_fewshot", "limit"),
+    "tasks": ("include_path", "num_fewshot", "limit", "apply_chat_template"),
 }
 # max_seq_len bounds the window. max_windows and limit only take work away.
 _BOUNDS = {"window": (2,), "max_windows": (1,), "num_fewshot": (0, 2**16), "limit": (1,)}
@@ -36,6 +36,7 @@ def define(flags: FlagValues) -> None:
     add.string("include_path", None, "A folder with more tasks.")
     add.integer("num_fewshot", None, "Solved examples before a question. By default, the task's.")
     add.integer("limit", None, "Questions of each task at most.")
+    add.bool("apply_chat_template", False, "Asks each question of a task as a chat.")
     add.bool("json", False, "Prints the figures as JSON.")
     shared_flags.define_model_flags(flags)
 
@@ -86,7 +87,9 @@ def _run_tasks(flags: FlagValues) -> tuple[Any, str]:
     if flags.include_path and not as_path(flags.include_path).is_dir():
         raise SettingError(f"--include_path={flags.include_path} is not a folder. Check the path.")
     prepared = shared_flags.prepare_model(flags)
-    prepared.reader.need_tokenizer()
+    tokenizer = prepared.reader.need_tokenizer()
+    if flags.apply_chat_template:  # a base model is refused before its weights are read
+        tokenizer.encode_chat([{"role": "user", "content": "?"}])
     import lm_eval
     from lm_eval.utils import make_table
 
@@ -100,6 +103,7 @@ def _run_tasks(flags: FlagValues) -> tuple[Any, str]:
             task_manager=manager,
             num_fewshot=flags.num_fewshot,
             limit=flags.limit,
+            apply_chat_template=flags.apply_chat_template,
             log_samples=False,
         )
     return found["results"], make_table(found).rstrip()

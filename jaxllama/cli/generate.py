@@ -24,7 +24,7 @@ from jaxllama.errors import Error, SettingError, blaming
 from jaxllama.files import as_path
 from jaxllama.parallel import hosts
 from jaxllama.record_shapes import MOST_RECORDS, without_chat
-from jaxllama.sampling.options import Options, derived_seed
+from jaxllama.sampling.options import CONSTRAINT_OPTIONS, Options, derived_seed
 from jaxllama.superposed.ngrams.store import index_for
 from jaxllama.superposed.options import SUPERPOSED_OPTIONS, SuperposedOptions
 
@@ -49,6 +49,9 @@ def define(flags: FlagValues) -> None:
     add.integer("num_samples", 1, "Completions for each prompt.")
     shared_flags.define_model_flags(flags)
     shared_flags.define_sampling_flags(flags)
+    add.string("tools", None, "A JSON list in OpenAI's shape. Calls show in the JSON.")
+    add.string("tool_choice", None, "auto, none, required, or OpenAI's JSON that names a tool.")
+    add.bool("continue_final_message", False, "Goes on with each conversation's last turn.")
     add.integer("top_logprobs", 0, "Adds this many of the best tokens at each step to the JSON.")
     add.bool("full_logprobs", False, "Adds every token's log-probability to the JSON.")
     add.bool("use_cache", True, "With --nouse_cache, each step recomputes the whole prefix.")
@@ -63,6 +66,7 @@ def main(flags: FlagValues) -> None:
     if entries:
         _check_total(entries, flags.num_samples)
         _warn_of_cancelled_flags(entries, options, flags)
+        _report_constraints(entries)
     with contextlib.ExitStack() as stack:
         results = None
         if flags.output_file:
@@ -94,6 +98,8 @@ def _check_flags(flags: FlagValues) -> None:
         raise SettingError("Give one of --resume and --overwrite, with an --output_file.")
     if (flags.top_logprobs or flags.full_logprobs) and not _wants_json(flags):
         raise SettingError("Log-probabilities show only in JSON. Add --json or --output_file.")
+    if flags.tools and not _wants_json(flags):
+        raise SettingError("Calls of tools show only in JSON. Add --json or --output_file.")
     if flags.prompts_file and flags.output_file:
         source, target = (as_path(p) for p in (flags.prompts_file, flags.output_file))
         if source.exists() and target.exists() and source.samefile(target):
@@ -120,6 +126,16 @@ def _warn_of_cancelled_flags(entries: list[Entry], options: Method, flags: FlagV
             f"{cancelled[0][0]}). To use the flag, leave the key out.",
             stacklevel=1,
         )
+
+
+def _report_constraints(entries: list[Entry]) -> None:
+    """A data set may have a column of such a name, which 0.1.0 only passed on."""
+    for name in CONSTRAINT_OPTIONS:
+        if count := sum(name in entry.prompt for entry in entries):
+            report(
+                f"{count} of {len(entries)} prompts are constrained by their {name!r}. If that key "
+                "is only data, rename it."
+            )
 
 
 def _wants_json(flags: FlagValues) -> bool:

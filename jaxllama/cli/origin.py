@@ -9,12 +9,14 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from jaxllama.engine.request import Request
-from jaxllama.sampling.options import PROMPT_OPTIONS, Options
+from jaxllama.sampling.options import CONSTRAINT_OPTIONS, PROMPT_OPTIONS, Options
 from jaxllama.superposed.ngrams import store
 from jaxllama.superposed.options import SuperposedOptions
 
 if TYPE_CHECKING:
     from jaxllama.loading import Prepared
+
+_DIGESTED = (*CONSTRAINT_OPTIONS, "logit_bias", "tools", "template_args")  # since they may be long
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Origin:
 def origin_of(prepared: "Prepared", options: Options | SuperposedOptions, rounded: bool) -> Origin:
     """`rounded` says that the weights are quantised as they load."""
     tokenizer, bits = prepared.reader.tokenizer, prepared.weights.bits
-    shared = {
+    shared: dict[str, Any] = {
         "quantize": f"int{min(bits.values())}" if bits else None,
         "model": _model(prepared, rounded),
         "tokenizer": f"#{store.fingerprint(tokenizer)[:12]}" if tokenizer else None,
@@ -50,6 +52,8 @@ def origin_of(prepared: "Prepared", options: Options | SuperposedOptions, rounde
     }
     if prepared.backend.int8_cache:
         shared["cache_dtype"] = "int8"
+    if prepared.backend.reproducible:
+        shared["reproducible"] = True
     if isinstance(options, Options):
         return Origin(shared, PROMPT_OPTIONS)
     ngrams = None
@@ -77,7 +81,13 @@ def _model(prepared: "Prepared", rounded: bool) -> str:
 
 def _values(options: Any, names: tuple[str, ...]) -> dict[str, Any]:
     values = {name: getattr(options, name) for name in names}
-    return {name: list(x) if isinstance(x, tuple) else x for name, x in values.items()}
+    return {name: _as_stored(name, value) for name, value in values.items()}
+
+
+def _as_stored(name: str, value: Any) -> Any:
+    if name in _DIGESTED and value is not None:
+        return f"#{hashlib.blake2b(json.dumps(value).encode(), digest_size=6).hexdigest()}"
+    return list(value) if isinstance(value, tuple) else value
 
 
 _DEFAULTS = _values(Options(), PROMPT_OPTIONS)

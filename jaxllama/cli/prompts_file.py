@@ -2,9 +2,9 @@
 
 import dataclasses
 import difflib
-import functools
 import re
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,16 @@ MOST_PIPED_BYTES = 2**26
 CANCELLED_BY_NULL = ("max_gen_len", "max_length", "stop", "stop_token_ids")
 
 _INTEGERS = [n for n, kind in OPTION_TYPES.items() if kind in (int, int | None, tuple[int, ...])]
+_STRUCTURED = ("choices", "json_schema", "tools", "template_args", "logit_bias")
 _MEANINGS = {
     **{name: name for name in (*OPTIONS, "system")},
     **OTHER_NAMES,
     "num_samples": "the flag --num_samples",
 }
 _SPELLINGS = {name.replace("_", ""): meant for name, meant in _MEANINGS.items()}
+# Data sets have keys such as `choice_a`, `templates` and `new_tokens`, so a near miss of one of
+# these options is no reason to refuse a file.
+_LIKE_DATA = (*_STRUCTURED, "regex", "grammar", "tool_choice", "min_gen_len", "capture")
 _NOT_OFFERED = {name.replace("_", "") for name in NOT_OFFERED}
 
 
@@ -41,9 +45,15 @@ class Entry:
 
 def read_prompts(path: Path) -> list[Entry]:
     entries = []
+    checked: set[str] = set()  # most lines have the same keys
     for place, record in read_records(path, "prompt", "prompt", PROMPT_COLUMNS):
         with blaming(place):
-            entries.append(_entry(record, place))
+            entry = _entry(record, place)
+            for key, value in entry.meta.items():
+                if key not in checked and not is_empty(value):
+                    _check_own_key(key)
+                    checked.add(key)
+        entries.append(entry)
     return entries
 
 
@@ -63,6 +73,8 @@ def _standard_input() -> str:
 def _entry(record: Any, place: str) -> Entry:
     prompt, meta = as_prompt(record)
     for name in filter(meta.__contains__, OPTIONS):
+        if name in _STRUCTURED and (is_empty(meta[name]) or meta[name] == "[]"):
+            continue  # as a data set has it for a record with none
         value = meta.pop(name)
         # Tables export a gap as NaN or "".
         is_gap = is_empty(value) and (isinstance(value, float) or value == "")
@@ -71,12 +83,6 @@ def _entry(record: Any, place: str) -> Entry:
     for name in filter(prompt.__contains__, ("prompt", *_INTEGERS)):
         value = prompt[name]
         prompt[name] = list(map(_whole, value)) if isinstance(value, list) else _whole(value)
-    for key, value in meta.items():
-        if not is_empty(value) and (fix := _fix_for(key)):
-            raise PromptError(
-                f"{key!r} is not an option. {fix}, or, if the key is your own, give it a name "
-                "less like an option's."
-            )
     return Entry(prompt, meta, place, is_alpaca(record))
 
 
@@ -86,17 +92,33 @@ def _whole(value: Any) -> Any:
     return int(value) if is_whole else value
 
 
-@functools.lru_cache(maxsize=1024)  # most lines have the same keys
-def _fix_for(key: str) -> str | None:
-    """For a key that is another library's option, or a misspelling of ours."""
+def _check_own_key(key: str) -> None:
+    """Objects to a key that is another library's option, or a misspelling of ours."""
     letters = re.sub(r"[\s_-]", "", key.lower())
     if letters in _NOT_OFFERED:
-        return "Remove it"
+        fix = "Remove it"
+    elif (meant := _option_like(letters)) is None:
+        return
+    elif meant in _LIKE_DATA and letters not in _SPELLINGS:
+        warnings.warn(
+            f"{key!r} is passed on under meta. If you meant the option, write {meant}.",
+            stacklevel=1,
+        )
+        return
+    else:
+        fix = f"Use {meant}"
+    raise PromptError(
+        f"{key!r} is not an option. {fix}, or, if the key is your own, give it a name "
+        "less like an option's."
+    )
+
+
+def _option_like(letters: str) -> str | None:
     # These are ordinary names for data, which happen to be a letter or a word from an option.
-    if letters in ("speed", "logprobs"):
+    if letters in ("speed", "logprobs", "choice", "tool", "ntokens"):
         return None
     swapped = [
         name for name in _SPELLINGS if sorted(name) == sorted(letters) and name[0] == letters[0]
     ]
     close = swapped or difflib.get_close_matches(letters, _SPELLINGS, 1, cutoff=0.85)
-    return f"Use {_SPELLINGS[close[0]]}" if close else None
+    return _SPELLINGS[close[0]] if close else None

@@ -23,8 +23,10 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 
 def completion_fields(completion: "Completion") -> dict[str, Any]:
-    fields = {name: value for name, value in vars(completion).items() if name != "_shades"}
+    fields = dict(vars(completion))
+    del fields["_shades"], fields["activations"]
     fields["timing"] = dataclasses.asdict(completion.timing)
+    fields["tool_calls"] = list(map(dataclasses.asdict, completion.tool_calls))
     fields["logprobs"] = [json_logprob(x) for x in completion.logprobs]
     if completion.top_logprobs is not None:
         fields["top_logprobs"] = [

@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
+from jaxllama import strict_json
+from jaxllama.checks import brief
+from jaxllama.cli.cells import PROMPT_COLUMNS
 from jaxllama.cli.running import keep_output_to_first_process, report
 from jaxllama.engine.limits import LARGEST, checked_sizes
-from jaxllama.errors import SettingError
+from jaxllama.errors import SettingError, blaming
 from jaxllama.interrupts import uninterrupted
 from jaxllama.parallel import hosts, launch
 from jaxllama.quick_import import without_collecting
@@ -54,6 +57,7 @@ def define_model_flags(flags: FlagValues) -> None:
     add.integer("max_batch_size", None, "Rows decoded at once: 8 on a CPU and 32 on a GPU.")
     add.integer("cache_tokens", None, "The cache's size over all rows.")
     add.string("cache_dtype", None, "int8 nearly halves a 16-bit cache. By default, --dtype.")
+    add.bool("reproducible", False, "On CPUs: the same bits in any batch. Prompts take longer.")
     add.bool("random_weights", False, "Makes up the weights. A preset then needs no files.")
     add.string("revision", None, "A hub model's branch, tag or commit.")
     add.string("cache_dir", None, "Where hub files are kept.")
@@ -84,7 +88,7 @@ def prepare_model(flags: FlagValues, **defaults: Any) -> "Prepared":
         from jaxllama.loading import prepare
 
     names = """mesh dtype quantize adapter draft max_seq_len max_batch_size cache_tokens
-        cache_dtype random_weights revision cache_dir"""
+        cache_dtype reproducible random_weights revision cache_dir"""
     values = {name: flags[name].value for name in names.split() if name in flags}
     given = {name: value for name, value in values.items() if value is not None}
     settings: dict[str, Any] = defaults | given
@@ -108,15 +112,24 @@ def define_sampling_flags(flags: FlagValues) -> None:
     add, default = Definer(flags), Options()
     add.string("max_gen_len", str(default.max_gen_len), "New tokens at most; none is no limit.")
     add.integer("max_length", None, "Tokens at most, prompt included.")
+    add.integer("min_gen_len", 0, "No end token comes before this many tokens.")
     add.float("temperature", default.temperature, "0 is greedy.")
     add.float("top_p", default.top_p, "Keeps the fewest best tokens with this mass; 1 is off.")
     add.integer("top_k", default.top_k, "Keeps this many of the best tokens; 0 is off.")
     add.float("min_p", default.min_p, "Drops tokens less likely than this times the best.")
     add.float("repetition_penalty", default.repetition_penalty, "Above 1 discourages repeats.")
+    add.float("presence_penalty", 0, "Is taken from the logit of each token already generated.")
+    add.float("frequency_penalty", 0, "The same, once for each time that it was.")
+    add.string("logit_bias", None, 'Amounts to add to logits, by id: {"7": -5}.')
     add.integer("seed", None, "Makes sampling repeatable.")
     add.multi_string("stop", [], r"Stops at this text, where \n is a line end. May be repeated.")
     add.list("stop_token_ids", [], "Stops at any of these comma-separated ids.")
     add.bool("ignore_eos", False, "Goes on past the model's end tokens.")
+    add.list("choices", None, "The text is one of these, which commas part as in CSV.")
+    add.string("regex", None, "The text matches this.")
+    add.string("json_schema", None, "The text is JSON that this schema, itself in JSON, allows.")
+    add.string("grammar", None, "The text follows this Lark grammar.")
+    add.string("template_args", None, 'For the chat template: {"enable_thinking": false}.')
     add.bool("special_in_messages", False, "Lets a user's turn spell special tokens.")
 
 
@@ -127,7 +140,21 @@ def sampling_options(flags: FlagValues) -> Options:
     given["stop_token_ids"] = [as_integer(text) for text in flags.stop_token_ids]
     unlimited = flags.max_gen_len.lower() == "none"
     given["max_gen_len"] = None if unlimited else as_integer(flags.max_gen_len)
+    for name in ("logit_bias", "json_schema", "tools", "tool_choice", "template_args"):
+        if (text := given.get(name)) is not None:
+            given[name] = _structured(name, text)
     return Options().updated(given)
+
+
+def _structured(name: str, text: str) -> Any:
+    """A flag is spelled as a table's cell is."""
+    try:
+        value = PROMPT_COLUMNS[name](text)
+    except ValueError as e:
+        raise SettingError(f"--{name} must be {e}, got {brief(text)}.") from None
+    with blaming(f"--{name}"):
+        strict_json.check(value)
+    return value
 
 
 def as_integer(text: str) -> int | str:

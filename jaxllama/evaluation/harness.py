@@ -1,5 +1,6 @@
 """A model class for EleutherAI's lm-evaluation-harness, which the extra `eval` installs."""
 
+import hashlib
 import itertools
 import sys
 import warnings
@@ -10,14 +11,25 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from jaxllama.engine.prompts import PromptReader
+from jaxllama.engine.prompts import PromptReader, continuation_start
 from jaxllama.errors import PromptError, SettingError
 from jaxllama.llm import LLM
+from jaxllama.tokenizer import meta_formats
 
 __all__ = ["HarnessModel"]
 
 _GROUP = 1024  # requests between two updates of the progress bar
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class _Chat(str):
+    """The text of a chat, which the harness passes around, with the turns that it came from.
+
+    The text alone could not say which of its spellings are special tokens.
+    """
+
+    messages: list[dict[str, str]]
+    goes_on: bool
 
 
 class HarnessModel(TemplateLM):
@@ -42,17 +54,57 @@ class HarnessModel(TemplateLM):
     def prefix_token_id(self) -> int:
         return self._reader.start_token()
 
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness names its cache of requests by it."""
+        digest = hashlib.sha256(self._tokenizer.vocabulary.data)
+        digest.update(repr(self._tokenizer.settings).encode())
+        return f"jaxllama-{digest.hexdigest()[:16]}"
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        """For the harness's record of the run."""
+        if not chat_template:
+            return None
+        if isinstance(chat_template, str) and chat_template != "default":
+            raise SettingError(
+                f"apply_chat_template={chat_template!r} names a template, and only the default one "
+                "can be used. Pass True."
+            )
+        settings = self._tokenizer.settings
+        return settings.chat_template or meta_formats.TEMPLATES.get(settings.chat_format or "")
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """Without `add_generation_prompt`, the reply goes on with the last turn."""
+        goes_on = not add_generation_prompt
+        chat = _Chat(self._tokenizer.layout.text(chat_history, goes_on))
+        chat.messages, chat.goes_on = chat_history, goes_on
+        return chat
+
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
+        if isinstance(string, _Chat):
+            return self._encode_chat(string)
         return self._tokenizer.encode(string, bos=False if add_special_tokens is False else None)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         # The harness's own cuts at the context's length, and so loses a token that straddles it.
         # Its published scores count a context's last white space with the answer, so this does too.
-        prompt = context.rstrip()
-        ids, first = self._reader.join(prompt, context[len(prompt) :] + continuation)
+        if isinstance(context, _Chat):
+            ids = self._encode_chat(context, continuation)
+            first = continuation_start(self._encode_chat(context), ids)
+            while first > 1 and self._tokenizer.decode(ids[first - 1 : first]).isspace():
+                first -= 1
+        else:
+            prompt = context.rstrip()
+            ids, first = self._reader.join(prompt, context[len(prompt) :] + continuation)
         return ids[:first], ids[first:]
+
+    def _encode_chat(self, chat: _Chat, reply: str = "") -> list[int]:
+        layout = self._tokenizer.layout
+        return layout.encode(chat.messages, False, reply, continue_final_message=chat.goes_on)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         def windows(text: str) -> list[Any]:

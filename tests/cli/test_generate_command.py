@@ -1,5 +1,6 @@
 """The `generate` and `chat` commands, called in this process."""
 
+import csv
 import io
 import json
 import math
@@ -215,3 +216,44 @@ def test_chat_says_what_it_drops(run):
     _, err = run(command="chat", stdin="".join(f"Turn {i}" + " a" * 70 + "\n" for i in range(3)))
     assert "is full: dropping 'Turn 0 a" in err
     assert "'Turn 1" not in err
+
+
+def test_constraints_and_biases_come_from_flags_lines_and_tables(run, llm, tmp_path):
+    own = [
+        {"choices": ["yes, sir", "no"]},
+        {"regex": " [a-c]{3}"},
+        {"json_schema": {"enum": [1, "a"]}},
+        {"grammar": 'start: "x" | "y"'},
+        {"logit_bias": {"300": 50}, "frequency_penalty": 20, "min_gen_len": 2},
+    ]
+    common = {"prompt": "a", "seed": 3, "ignore_eos": False, "max_gen_len": 12}
+    expected = [done.text for done in llm.generate([common | line for line in own])]
+    assert expected[0] in ("yes, sir", "no")
+    cells = [{k: v if isinstance(v, str) else json.dumps(v) for k, v in o.items()} for o in own]
+    with (tmp_path / "in.csv").open("w") as file:
+        table = csv.DictWriter(file, [*common, *(key for line in own for key in line)])
+        table.writeheader()
+        table.writerows(common | line for line in cells)
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps(common | line) for line in own))
+    for name in ("in.csv", "in.jsonl"):
+        out, err = run(f"--prompts_file={name}")
+        assert [r["text"] for r in records(out)] == expected
+        assert "1 of 5 prompts are constrained by their 'choices'" in err
+    cells[0] = {"choices": '"yes, sir",no'}
+    for line, text in zip(cells, expected, strict=True):
+        flags = [f"--{key}={value}" for key, value in line.items()]
+        assert run("--prompt=a", "--noignore_eos", "--max_gen_len=12", *flags)[0] == text + "\n"
+    assert "--json_schema must be JSON" in run("--prompt=a", "--json_schema=x.json", status=1)[1]
+
+
+def test_a_forced_call_is_written_and_other_tools_do_not_resume(run, tmp_path):
+    def flags(name):
+        tools = json.dumps([{"type": "function", "function": {"name": name}}])
+        asked = ["--prompt=a", "--chat", "--noignore_eos", "--max_gen_len=60"]
+        return *asked, f"--tools={tools}", "--tool_choice=required", "--output_file=out.jsonl"
+
+    run(*flags("now"))
+    (record,) = records((tmp_path / "out.jsonl").read_text())
+    assert (record["text"], record["tool_calls"]) == ("", [{"name": "now", "arguments": {}}])
+    assert "1 of 1" in run(*flags("now"), "--resume")[1]
+    assert "differs in tools" in run(*flags("then"), "--resume", status=1)[1]

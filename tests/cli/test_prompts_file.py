@@ -38,6 +38,24 @@ def test_ordinary_keys_are_kept_as_meta(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("key", "option"),
+    [
+        ("choice1", "choices"),
+        ("choice_a", "choices"),
+        ("new_tokens", "min_gen_len"),
+        ("templates", "template_args"),
+        ("grammer", "grammar"),
+        ("regexp", "regex"),
+    ],
+)
+def test_a_key_that_may_be_data_or_a_misspelling_is_kept_with_a_warning(tmp_path, key, option):
+    (path := tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "a", key: "x"}))
+    with pytest.warns(UserWarning, match=f"'{key}' is passed on under meta.*write {option}"):
+        (entry,) = read_prompts(path)
+    assert (entry.prompt, entry.meta) == ({"prompt": "a"}, {key: "x"})
+
+
+@pytest.mark.parametrize(
     ("name", "data", "message"),
     [
         ("in.txt", b"\n \n", "no prompt"),
@@ -89,7 +107,8 @@ def test_a_whole_number_is_an_integer(tmp_path):
     [
         *((name, f"Use {ours}") for name, ours in OTHER_NAMES.items()),
         *((name, "Remove it") for name in NOT_OFFERED),
-        ("logitBias", "Remove it"),
+        ("numBeams", "Remove it"),
+        ("logitBias", "Use logit_bias"),
         ("sytem", "Use system"),
     ],
 )

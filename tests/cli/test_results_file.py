@@ -77,6 +77,8 @@ def test_a_stored_file_resumes_and_each_line_stays_a_result(run, version):
         ("", "--dtype=bfloat16", "dtype"),
         ("", "--cache_dtype=int8", "cache_dtype"),
         ("--cache_dtype=int8", "", "cache_dtype"),
+        ("", "--reproducible", "reproducible"),
+        ("--reproducible", "", "reproducible"),
         ("", "--temperature=0.5", "temperature"),
         ("", "--stop=.", "stop"),
         ("", "--top_logprobs=2", "top_logprobs"),

@@ -1,0 +1,84 @@
+"""`jaxllama serve`: the model behind OpenAI's HTTP interface."""
+
+import importlib.util
+import os
+import socket
+import warnings
+
+from absl.flags import FlagValues
+
+from jaxllama.cli import shared_flags
+from jaxllama.cli.running import report
+from jaxllama.errors import Error, SettingError
+from jaxllama.parallel import hosts
+from jaxllama.server import listening
+from jaxllama.server.defaults import sampling_defaults
+from jaxllama.server.limits import ServerLimits
+
+KEY_VARIABLE = "JAXLLAMA_API_KEY"
+_EXTRA = ("starlette", "uvicorn", "prometheus_client", "pydantic")
+
+
+def define(flags: FlagValues) -> None:
+    add, default = shared_flags.Definer(flags), ServerLimits()
+    add.string("host", "127.0.0.1", "The address to listen on. 0.0.0.0 lets other machines in.")
+    add.integer("port", 8000, "0 takes any that is free.")
+    add.string("api_key", None, f"Clients must send it. {KEY_VARIABLE} keeps it out of `ps`.")
+    add.string("model_name", None, "What clients call the model. By default, --model.")
+    add.integer("max_requests", default.max_requests, "Open at once. More get a 429.")
+    add.integer("max_body_bytes", default.max_body_bytes, "A larger request gets a 413.")
+    add.float("stall_timeout_s", default.stall_timeout_s, "Drops a client that stalls this long.")
+    add.float("shutdown_timeout_s", default.shutdown_timeout_s, "For open requests after SIGTERM.")
+    shared_flags.define_model_flags(flags)
+
+
+def main(flags: FlagValues) -> None:
+    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+        raise Error(f"serve needs {', '.join(missing)}. Install the extra: pip install '.[serve]'")
+    api_key = _take_key(flags)
+    limits = ServerLimits(**{name: getattr(flags, name) for name in vars(ServerLimits())})
+    shared_flags.join_processes(flags)
+    # Before the weights, so that a port in use is found at once.
+    listener = _listen(flags, limits, api_key) if hosts.index() == 0 else None
+    prepared = shared_flags.prepare_model(flags)
+    if prepared.reader.tokenizer is None:
+        raise SettingError(
+            "serve needs a tokenizer, and this model has none. Give --tokenizer_path."
+        )
+    stored = prepared.weights.stored
+    defaults = sampling_defaults(stored.folder if stored else None)
+
+    from jaxllama.server import lifetime
+    from jaxllama.server.service import Service
+
+    name = flags.model_name or flags.model
+    service = Service(shared_flags.start_engine(prepared), name, defaults, limits)
+    if listener is None:
+        lifetime.follow(service)
+        return
+    report(f"Sampling by default with {', '.join(f'{k}={v}' for k, v in defaults.items())}.")
+    where = f"Serving {name} at {listening.url(listener)}/v1"
+    lifetime.lead(service, listener, api_key, ready=lambda: report(where))
+
+
+def _take_key(flags: FlagValues) -> str | None:
+    """Removes it from the flags, which processes send each other and print where they differ."""
+    key = os.environ.get(KEY_VARIABLE) if flags.api_key is None else flags.api_key
+    flags["api_key"].value = None
+    if key is not None and not (key and all("!" <= character <= "~" for character in key)):
+        raise SettingError(
+            f"The API key is empty, or has white space or a character outside ASCII. Mend "
+            f"--api_key or {KEY_VARIABLE}, or set neither to serve without a key."
+        )
+    return key
+
+
+def _listen(flags: FlagValues, limits: ServerLimits, api_key: str | None) -> socket.socket:
+    listener = listening.listen(flags.host, flags.port, limits)
+    if api_key is None and not listening.is_local(listener.getsockname()[0]):
+        warnings.warn(
+            f"--host={flags.host} lets other machines use the model, and there is no key. Set "
+            f"{KEY_VARIABLE}.",
+            stacklevel=1,
+        )
+    return listener

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server over `LLM.astream`. It needs the extra `serve`."""

@@ -1,0 +1,163 @@
+"""The server's calls to the model. With several processes, all make them in process 0's order."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from jaxllama.engine.engine import Engine
+from jaxllama.engine.results import Chunk, Score
+from jaxllama.llm import LLM
+from jaxllama.parallel import hosts
+from jaxllama.server.jobs import Job
+
+Result = TypeVar("Result")
+
+_READ_AHEAD = 64  # chunks, after which a client that does not read makes its rows rest
+_SCORED_TOGETHER = 16  # prompts. A client's leaving takes effect between two such groups.
+
+
+class Stream:
+    """A task reads the chunks, so that a call begins when it is made and can end at any time."""
+
+    def __init__(self, chunks: AsyncGenerator[Chunk, None]) -> None:
+        self._unread: asyncio.Queue[Chunk | Exception | None] = asyncio.Queue(_READ_AHEAD)
+        self.task = asyncio.create_task(self._read(chunks))
+
+    async def __aiter__(self) -> AsyncIterator[list[Chunk]]:
+        """Each time, all that have come, which can then be sent at once."""
+        while True:
+            items = [await self._unread.get()]
+            items += [self._unread.get_nowait() for _ in range(self._unread.qsize())]
+            if chunks := [item for item in items if isinstance(item, Chunk)]:
+                yield chunks
+            if isinstance(items[-1], Exception):
+                raise items[-1]
+            if items[-1] is None:
+                return
+
+    async def _read(self, chunks: AsyncGenerator[Chunk, None]) -> None:
+        try:
+            async with contextlib.aclosing(chunks):
+                async for chunk in chunks:
+                    await self._unread.put(chunk)
+        except Exception as e:
+            await self._unread.put(e)
+        else:
+            await self._unread.put(None)
+
+
+class Calls:
+    """Process 0 uses `stream`, `score` and at last `close`. The others only `follow`."""
+
+    def __init__(self, engine: Engine, name: str) -> None:
+        self._engine, self._llm = engine, LLM(engine, name)
+        self._in_order = asyncio.Lock() if hosts.count() > 1 else contextlib.nullcontext()
+        # Scoring holds a thread for long, and must not take those that begin other calls.
+        self._scorer = ThreadPoolExecutor(1, "jaxllama-scoring")
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def warm(self) -> None:
+        """A full batch brings the programs for every smaller one. Every process must call this."""
+        rows = self._engine.shapes.capacity.rows
+        self._llm.generate([[0]] * max(rows, 2), max_gen_len=2, ignore_eos=True, seed=0)
+        if self._engine.reader.eos_ids:  # the first constraint reads the vocabulary
+            self._llm.generate([0], regex=".*", max_gen_len=1, seed=0)
+
+    @contextlib.asynccontextmanager
+    async def stream(self, job: Job) -> AsyncIterator[Stream]:
+        """Leaving the block frees the job's rows."""
+        beginning = self._keep(self._lead_stream(job))
+        try:
+            yield await _even_if_cancelled(beginning)
+        finally:
+            beginning.add_done_callback(_end_stream)
+
+    async def score(self, rows: list[list[int]], top_logprobs: int) -> list[Score]:
+        scores: list[Score] = []
+        for start in range(0, len(rows), _SCORED_TOGETHER):
+            work = self._lead_score(rows[start : start + _SCORED_TOGETHER], top_logprobs)
+            scores += await _even_if_cancelled(self._keep(work))
+        return scores
+
+    async def close(self) -> None:
+        """Lets the other processes go, once every call has ended."""
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+        await _tell(None)
+        await self._meet()
+
+    async def follow(self) -> None:
+        """Makes process 0's calls until it closes. That process reports their errors."""
+        while order := await _tell(None):
+            with contextlib.suppress(Exception):
+                match order:
+                    case ["stream", job]:
+                        self._keep(_discard(await self._begin(Job(*job))))
+                    case ["score", rows, top_logprobs]:
+                        await self._score(rows, top_logprobs)
+        await self._meet()
+
+    async def _lead_stream(self, job: Job) -> Stream:
+        async with self._in_order:
+            await _tell(["stream", job])
+            return await self._begin(job)
+
+    async def _lead_score(self, rows: list[list[int]], top_logprobs: int) -> list[Score]:
+        async with self._in_order:
+            await _tell(["score", rows, top_logprobs])
+            return await self._score(rows, top_logprobs)
+
+    async def _begin(self, job: Job) -> Stream:
+        prompts, options = [p for p in job.prompts for _ in range(job.n)], dict(job.options)
+        if "logit_bias" in options:
+            options["logit_bias"] = {int(key): bias for key, bias in options["logit_bias"].items()}
+        # `astream` tokenizes, renders the template and checks the schema before it returns.
+        stream = Stream(await asyncio.to_thread(self._llm.astream, prompts, **options))
+        self._track(stream.task)
+        if hosts.count() > 1:  # where a stream joins the batch before it first suspends
+            await asyncio.sleep(0)
+        return stream
+
+    async def _score(self, rows: list[list[int]], top_logprobs: int) -> list[Score]:
+        options: dict[str, Any] = {"top_logprobs": top_logprobs} if top_logprobs else {}
+        return await asyncio.wrap_future(
+            self._scorer.submit(lambda: self._llm.score(rows, **options))
+        )
+
+    async def _meet(self) -> None:
+        """One more turn of the engine, in which the others learn of the last cancellations."""
+        if hosts.count() > 1:
+            await asyncio.to_thread(self._engine.loop.run, lambda: None)
+
+    def _keep(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+        task = asyncio.create_task(work)
+        self._track(task)
+        return task
+
+    def _track(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+async def _tell(order: Any) -> Any:
+    """Process 0's order, in every process."""
+    return await asyncio.to_thread(hosts.from_first, lambda: order) if hosts.count() > 1 else order
+
+
+def _even_if_cancelled(call: asyncio.Task[Result]) -> asyncio.Future[Result]:
+    """A call that other processes have been told of must be made in this one too."""
+    return asyncio.shield(call) if hosts.count() > 1 else call
+
+
+def _end_stream(beginning: asyncio.Task[Stream]) -> None:
+    if not beginning.cancelled() and beginning.exception() is None:
+        beginning.result().task.cancel()
+
+
+async def _discard(stream: Stream) -> None:
+    """The engine steps only while somebody reads."""
+    with contextlib.suppress(Exception):
+        async for _ in stream:
+            pass

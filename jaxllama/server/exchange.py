@@ -1,0 +1,176 @@
+"""One request for text, from its body to its reply's end. However it ends, its rows are freed."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, NoReturn, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from jaxllama import strict_json
+from jaxllama.engine.results import Chunk
+from jaxllama.errors import ClosedError, Error, NumericalError
+from jaxllama.server.refusals import Refusal
+from jaxllama.server.replies import Json, Reply
+from jaxllama.server.service import Service
+
+Result = TypeVar("Result")
+Begin = Callable[[bytes], Awaitable[Reply]]
+
+_CLIENT_LEFT = 499  # nginx's status for it, which only the metrics show
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+]
+_log = logging.getLogger(__name__)
+
+
+class Endpoint:
+    """An ASGI application, because Starlette's endpoints run on after their client has left."""
+
+    def __init__(self, service: Service, begin: Begin) -> None:
+        self._service, self._begin = service, begin
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        status = await _Exchange(self._service, Request(scope, receive), send).run(self._begin)
+        self._service.metrics.requests.labels(scope["path"], status).inc()
+
+
+class _Exchange:
+    def __init__(self, service: Service, request: Request, send: Send) -> None:
+        self._service, self._request, self._send = service, request, send
+        self._limits, self._metrics = service.limits, service.metrics
+        self._began = time.perf_counter()
+        self._has_tokens = self._is_streaming = False
+
+    async def run(self, begin: Begin) -> int:
+        """Gives the status that it ended with."""
+        try:
+            with self._service.admission():
+                data = await _first_of(self._read_body(), self._shutdown())
+                await _first_of(self._answer(begin, data), self._shutdown(), self._departure())
+        except ClientDisconnect:
+            return _CLIENT_LEFT
+        except Exception as e:
+            refusal = e if isinstance(e, Refusal) else _failure(e)
+            await self._refuse(refusal)
+            return refusal.status
+        self._metrics.duration.observe(time.perf_counter() - self._began)
+        return 200
+
+    async def _read_body(self) -> bytes:
+        # A web page can make its visitor's browser post other types to a server on their machine.
+        if not self._request.headers.get("content-type", "").lower().startswith("application/json"):
+            raise Refusal("Send JSON, with the header Content-Type: application/json.", status=415)
+        data, most, patience = (
+            bytearray(),
+            self._limits.max_body_bytes,
+            self._limits.stall_timeout_s,
+        )
+        try:
+            async with asyncio.timeout(patience):
+                async for piece in self._request.stream():
+                    data += piece
+                    if len(data) > most:
+                        message = f"The body is over --max_body_bytes={most}. Send less at once."
+                        raise Refusal(message, status=413)
+        except TimeoutError:
+            message = f"The body did not arrive within {patience:g} s. Send it again."
+            raise Refusal(message, status=408) from None
+        return bytes(data)
+
+    async def _answer(self, begin: Begin, data: bytes) -> None:
+        reply = await begin(data)
+        if reply.job.options["max_gen_len"] != 0:
+            await self._generate(reply)
+        usage = reply.usage()
+        self._metrics.prompt_tokens.inc(usage["prompt_tokens"])
+        self._metrics.cached_tokens.inc(usage["prompt_tokens_details"]["cached_tokens"])
+        if reply.streams:
+            await self._open_stream(reply)
+            await self._write(_encoded(reply.last_events()) + b"data: [DONE]\n\n", more=False)
+        else:
+            text = await asyncio.to_thread(lambda: strict_json.dumps(reply.whole()))
+            await self._respond(Response(text, media_type="application/json"))
+
+    async def _generate(self, reply: Reply) -> None:
+        try:
+            async with self._service.calls.stream(reply.job) as stream:
+                async for chunks in stream:
+                    self._count(chunks)
+                    reply.done |= {c.index: c.completion for c in chunks if c.completion}
+                    if reply.streams:
+                        await self._open_stream(reply)
+                        await self._write(_encoded(reply.events(chunks)))
+        except (ClosedError, NumericalError):
+            raise
+        except Error as e:
+            raise reply.job.blame(e) from None
+
+    def _count(self, chunks: list[Chunk]) -> None:
+        self._metrics.generated_tokens.inc(sum(len(chunk.tokens) for chunk in chunks))
+        if not self._has_tokens:
+            self._has_tokens = True
+            self._metrics.first_token.observe(time.perf_counter() - self._began)
+
+    async def _open_stream(self, reply: Reply) -> None:
+        """Not before the first token, so that an error until then still has its status."""
+        if not self._is_streaming:
+            opening = await asyncio.to_thread(lambda: _encoded(reply.first_events()))
+            start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+            await self._send(start)
+            self._is_streaming = True
+            await self._write(opening)
+
+    async def _write(self, data: bytes, more: bool = True) -> None:
+        if not data:
+            return
+        try:
+            async with asyncio.timeout(self._limits.stall_timeout_s):
+                await self._send({"type": "http.response.body", "body": data, "more_body": more})
+        except TimeoutError:
+            raise ClientDisconnect from None
+
+    async def _respond(self, response: Response) -> None:
+        await response(self._request.scope, self._request.receive, self._send)
+
+    async def _refuse(self, refusal: Refusal) -> None:
+        if not self._is_streaming:
+            await self._respond(refusal.response())
+            return
+        with contextlib.suppress(ClientDisconnect):
+            await self._write(_encoded([refusal.as_json()]), more=False)
+
+    async def _departure(self) -> NoReturn:
+        await self._request.receive()  # after the body, the only message is that it has left
+        raise ClientDisconnect
+
+    async def _shutdown(self) -> NoReturn:
+        await self._service.out_of_time.wait()
+        raise Refusal("The server shut down before this request ended. Send it again.", status=503)
+
+
+async def _first_of(*works: Coroutine[Any, Any, Result]) -> Result:
+    """What the first to end gives or raises. The others are cancelled."""
+    tasks = list(map(asyncio.create_task, works))
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _encoded(events: Iterable[Json]) -> bytes:
+    return "".join(f"data: {strict_json.dumps(event)}\n\n" for event in events).encode()
+
+
+def _failure(error: Exception) -> Refusal:
+    _log.error("A request failed.", exc_info=error)
+    cause = str(error) if isinstance(error, Error) else "The server failed. Its log has the cause."
+    return Refusal(cause, status=500)

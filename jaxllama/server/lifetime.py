@@ -1,0 +1,93 @@
+"""Runs a server until a signal stops it."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import signal
+import socket
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+
+import uvicorn
+
+from jaxllama.parallel import hosts
+from jaxllama.server.app import make_app
+from jaxllama.server.service import Service
+
+_LAST_WORDS_S = 2  # for the errors of unfinished requests to be sent
+_EXIT_S = 10  # after the shutdown's timeout, when the process ends whatever it is doing
+
+_log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn's own would die of the signal before the other processes have been let go."""
+        yield
+
+
+def lead(
+    service: Service, listener: socket.socket, api_key: str | None, ready: Callable[[], None]
+) -> None:
+    """Serves requests. SIGTERM lets the open ones finish, and Ctrl-C does not."""
+    _prepare(service)
+    patience = service.limits.shutdown_timeout_s
+    config = uvicorn.Config(
+        make_app(service, api_key),
+        lifespan="off",
+        ws="none",
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        timeout_graceful_shutdown=int(patience) + 1 + _LAST_WORDS_S,
+    )
+    server = _Server(config)
+
+    def stop(within_s: float) -> None:
+        server.should_exit = True
+        asyncio.get_running_loop().call_later(within_s, service.out_of_time.set)
+        _exit_after(within_s + _EXIT_S)
+
+    async def serve() -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, stop, patience)
+        if hosts.count() == 1:  # otherwise Ctrl-C ends every process at once
+            loop.add_signal_handler(signal.SIGINT, stop, 0)
+        ready()
+        await server.serve([listener])
+        await service.calls.close()
+
+    asyncio.run(serve())
+
+
+def follow(service: Service) -> None:
+    """In any process but the first, which alone decides when to stop."""
+    # A scheduler signals every process, and open requests need them all to finish.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    _prepare(service)
+    asyncio.run(service.calls.follow())
+
+
+def _prepare(service: Service) -> None:
+    # The client learns of it from finish_reason.
+    warnings.filterwarnings("ignore", "The output was cut short")
+    service.calls.warm()
+    # A full collection would otherwise go through all that JAX has made, while every stream waits.
+    gc.collect()
+    gc.freeze()
+
+
+def _exit_after(seconds: float) -> None:
+    """A thread that compiles or scores cannot be stopped, and an ordinary exit waits for it."""
+
+    def leave() -> None:
+        _log.error("The shutdown has run out of time, so the server exits with work unfinished.")
+        os._exit(1)
+
+    timer = threading.Timer(seconds, leave)
+    timer.daemon = True
+    timer.start()
