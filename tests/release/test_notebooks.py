@@ -1,5 +1,6 @@
 """Runs the notebooks, and interrupts a cell as Jupyter's stop button does."""
 
+import json
 import time
 
 import pytest
@@ -10,6 +11,8 @@ pytestmark = pytest.mark.slow
 SHOWN = {
     "tour": ["Paris", "tensor=2", "image/png", "p = "],
     "inside": ["Paris", "image/png"],
+    "patching": ["image/png", "lies at ' France' at first, and at ' of' in the end", "+1.00"],
+    "grpo": ["image/png", "The reward rose"],
     "drafts_and_lora": ["image/png", "&gt;"],
 }
 
@@ -21,7 +24,7 @@ def test_it_runs_and_shows_its_results(path, tmp_path):
 
     notebook = nbformat.read(path, 4)
     nbclient.NotebookClient(notebook, timeout=600).execute(cwd=tmp_path, env=users_environment())
-    outputs = str([cell.get("outputs") for cell in notebook.cells])
+    outputs = json.dumps([cell.get("outputs") for cell in notebook.cells], ensure_ascii=False)
     assert [text for text in SHOWN[path.stem] if text not in outputs] == []
 
 
