@@ -12,11 +12,14 @@ from pathlib import Path
 
 from benchmarks import (
     batches,
+    constraints,
     finetuning,
     harness,
+    hooks,
     one_row,
     processes,
     release,
+    reproducible,
     sharing,
     speculation,
 )
@@ -45,6 +48,11 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "many": processes.many_prompts,
     "lookup": speculation.lookup,
     "harness": harness.tasks,
+    "sweep": hooks.sweep,
+    "activations": hooks.activations,
+    "hooked": hooks.decoding,
+    "reproducible": reproducible.cost,
+    "schema": constraints.decoding,
     "adapter": finetuning.decoding,
     "training": finetuning.training,
     "release": release.compare,
