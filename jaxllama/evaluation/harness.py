@@ -70,8 +70,7 @@ class HarnessModel(TemplateLM):
                 f"apply_chat_template={chat_template!r} names a template, and only the default one "
                 "can be used. Pass True."
             )
-        settings = self._tokenizer.settings
-        return settings.chat_template or meta_formats.TEMPLATES.get(settings.chat_format or "")
+        return meta_formats.as_template(self._tokenizer.settings)
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxllama.arithmetic import ceil_div
 from jaxllama.errors import SettingError
 from jaxllama.sampling.constraints import Constraint, cause, limits
 from jaxllama.tokenizer import Tokenizer
@@ -21,7 +22,7 @@ _KEPT_CONSTRAINTS = 32
 
 
 def mask_words(vocab_size: int) -> int:
-    return -(-vocab_size // 32)
+    return ceil_div(vocab_size, 32)
 
 
 class Matcher:

@@ -121,9 +121,8 @@ class Calls:
         return stream
 
     async def _score(self, rows: list[list[int]], top_logprobs: int) -> list[Score]:
-        options: dict[str, Any] = {"top_logprobs": top_logprobs} if top_logprobs else {}
         return await asyncio.wrap_future(
-            self._scorer.submit(lambda: self._llm.score(rows, **options))
+            self._scorer.submit(lambda: self._llm.score(rows, top_logprobs=top_logprobs))
         )
 
     async def _meet(self) -> None:

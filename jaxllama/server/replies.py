@@ -189,8 +189,6 @@ class ChatReply(Reply):
         return self._speller.for_chat(scored, bool(body.top_logprobs)) if body.logprobs else None
 
     def _calls(self, done: Completion) -> list[Json]:
-        if not self._body.tools:
-            return []
         calls = done.tool_calls if self._body.parallel_tool_calls else done.tool_calls[:1]
         return [_call(call.name, call.arguments) for call in calls]
 

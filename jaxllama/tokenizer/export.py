@@ -68,7 +68,7 @@ def export_for_transformers(tokenizer: Tokenizer, folder: PathLike) -> None:
         **({"bos_token": None} if settings.bos_id is None else {}),
         **named,
     }
-    template = settings.chat_template or meta_formats.TEMPLATES.get(settings.chat_format or "")
+    template = meta_formats.as_template(settings)
     if template is None or settings.tool_template is None:
         write_template_file(template, folder)
     else:  # the form that needs no subfolder, since an adapter's files are replaced one by one

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from jaxllama.errors import PromptError
 from jaxllama.tokenizer.call_styles import END_OF_MESSAGE, LLAMA3
 from jaxllama.tokenizer.chat import ROLES, TOOL_ROLES, Message, check_roles, content_text
+from jaxllama.tokenizer.settings import TokenizerSettings
 from jaxllama.tokenizer.tool_turns import written_call
 from jaxllama.tokenizer.tools import Tool
 
@@ -107,6 +108,11 @@ def _codellama70b(messages: Sequence[Message], ids: Mapping[str, int]) -> Pieces
         text = content_text(message)
         pieces += [header, f"\n\n {text.strip()}" if text else "", ids[STEP]]
     return [*pieces, " Source: assistant\nDestination: user", "\n\n "]
+
+
+def as_template(settings: TokenizerSettings) -> str | None:
+    """The model's own chat template, or else the one that spells its format."""
+    return settings.chat_template or TEMPLATES.get(settings.chat_format or "")
 
 
 # The same formats for transformers, which knows chat formats only as templates.
