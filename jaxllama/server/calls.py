@@ -110,11 +110,9 @@ class Calls:
             return await self._score(rows, top_logprobs)
 
     async def _begin(self, job: Job) -> Stream:
-        prompts, options = [p for p in job.prompts for _ in range(job.n)], dict(job.options)
-        if "logit_bias" in options:
-            options["logit_bias"] = {int(key): bias for key, bias in options["logit_bias"].items()}
+        prompts = [p for p in job.prompts for _ in range(job.n)]
         # `astream` tokenizes, renders the template and checks the schema before it returns.
-        stream = Stream(await asyncio.to_thread(self._llm.astream, prompts, **options))
+        stream = Stream(await asyncio.to_thread(self._llm.astream, prompts, **job.options))
         self._track(stream.task)
         if hosts.count() > 1:  # where a stream joins the batch before it first suspends
             await asyncio.sleep(0)

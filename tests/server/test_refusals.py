@@ -47,6 +47,7 @@ PICTURE = {"type": "image_url", "image_url": {"url": "picture.png"}}
         ({"stop": [""], "stream": True}, "stop"),
         ({"stop_token_ids": [10**6], "n": 2}, "stop_token_ids"),
         ({"logit_bias": {"cat": 1}}, "logit_bias"),
+        ({"logit_bias": {"7": 1, "07": -1}}, "logit_bias"),
         ({"stream_options": {"include_usage": True}}, "stream_options"),
         ({"stream": True, "stream_options": 1}, "stream_options"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
