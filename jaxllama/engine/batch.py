@@ -16,6 +16,7 @@ class Piece(NamedTuple):
     start: int = 0  # the position of the first
     pages: Sequence[int] = ()  # of the row, at least up to the last
     decoding: bool = False
+    pages_behind: int = 0  # that come before `pages`, and that none of the tokens can see
 
 
 class BatchShape(NamedTuple):
@@ -44,7 +45,8 @@ def pack(pieces: Sequence[Sequence[Piece]], shape: BatchShape) -> Batch:
             at = replica, row
             tokens[replica, filled : filled + len(piece.tokens)] = piece.tokens
             offset[at], size[at], start[at] = filled, len(piece.tokens), piece.start
-            table[at][: len(piece.pages)], decoding[at] = piece.pages, piece.decoding
+            first, decoding[at] = piece.pages_behind, piece.decoding
+            table[at][first : first + len(piece.pages)] = piece.pages
             filled += len(piece.tokens)
     fields: list[Any] = [
         x.reshape(-1, *x.shape[2:]) for x in (offset, size, start, table, decoding)

@@ -4,11 +4,23 @@ import array
 import collections
 import hashlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 
 def page_key(key_before: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full page by its tokens and all those before them."""
     return hashlib.blake2b(key_before + array.array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+class Prefix(NamedTuple):
+    """The cached start of a row."""
+
+    behind: int  # its first pages, which are not needed and may be gone
+    pages: list[int]  # the others
+
+    @property
+    def end(self) -> int:
+        return self.behind + len(self.pages)
 
 
 class Pages:
@@ -27,14 +39,25 @@ class Pages:
     def is_idle(self, page: int) -> bool:
         return page in self._idle
 
-    def find(self, keys: Sequence[bytes]) -> list[int]:
+    def find(self, keys: Sequence[bytes]) -> Prefix:
         """The pages that hold the longest run of `keys` from its start."""
         pages = []
         for key in keys:
             if key not in self._page_of:
                 break
             pages.append(self._page_of[key])
-        return pages
+        return Prefix(0, pages)
+
+    def find_ending(self, keys: Sequence[bytes], needed: int) -> Prefix:
+        """The longest start of `keys` whose last `needed` pages are here."""
+        end = len(keys)
+        for i in reversed(range(end)):
+            if keys[i] not in self._page_of:
+                end = i
+            elif end - i == needed:
+                break
+        behind = max(0, end - needed)
+        return Prefix(behind, [self._page_of[key] for key in keys[behind:end]])
 
     def share(self, page: int) -> int:
         self._holders[page] += 1

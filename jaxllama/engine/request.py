@@ -6,6 +6,7 @@ import functools
 from collections.abc import Hashable
 from typing import Any
 
+from jaxllama.engine.window import Window
 from jaxllama.sampling.constraints import Constraint
 from jaxllama.sampling.options import Options
 from jaxllama.sampling.speculation import Guessing
@@ -21,6 +22,7 @@ class Request:
     cut_by_context: bool  # whether `end` is short of what was asked for
     end_ids: tuple[int, ...] = ()  # the tokens that end it
     constraint: Constraint | None = None
+    window: Window | None = None  # behind which it gives its pages back
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,7 +53,8 @@ class Row:
         self.guessing = Guessing()
 
         self.replica = 0
-        self.pages: list[int] = []
+        self.pages_behind = 0  # its first pages, which have left its window
+        self.pages: list[int] = []  # those after them
         self.keys: list[bytes] = []  # of its full pages
         self.published = 0  # pages
 

@@ -213,7 +213,8 @@ class Runner:
         tokens = row.tokens[segment.start : segment.start + segment.size]
         if len(tokens) < segment.size:
             tokens.append(step.last_steps_sample(self._last_samples[row]))
-        return Piece([*tokens, *guesses], segment.start, row.pages, segment.decoding)
+        tokens += guesses
+        return Piece(tokens, segment.start, row.pages, segment.decoding, row.pages_behind)
 
 
 def _sampled_rows(plan: Plan) -> list[list[Row]]:

@@ -4,8 +4,8 @@ A step spends a budget of tokens in each replica: one on each decoding row, then
 then guesses. The scheduler knows a row's position without seeing its last token, so a step can be
 planned while the one before it runs.
 
-A row is evicted at most once, because it comes back with pages for all that it may generate. So
-no token is computed more than twice.
+A row is evicted at most once, because it comes back with pages for all that it may generate, or
+for its window and a step. So no token is computed more than twice.
 """
 
 import collections
@@ -13,10 +13,9 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 
 from jaxllama.arithmetic import ceil_div
-from jaxllama.engine.pages import Pages, page_key
+from jaxllama.engine.holdings import Holdings
+from jaxllama.engine.pages import Pages
 from jaxllama.engine.request import Lease, Queue, Row
-
-_HEADROOM_PAGES = 4  # that a new row gets beyond its prompt, so that a full pool admits no more
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,13 +72,18 @@ class Plan:
 class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
-        self.pages = [Pages(capacity.pages) for _ in range(capacity.replicas)]
+        self._holdings = Holdings(capacity.replicas, capacity.pages, capacity.page_size)
         self.running: list[Row] = []  # those that hold pages, oldest first
         self._queues: collections.deque[Queue] = collections.deque()  # the next to admit first
         self._leases: list[Lease] = []
         # Only the first of these gets pages. Otherwise small rows would starve a large one.
         self._short_of_pages: list[Queue | Lease] = []
         self._steps = 0
+
+    @property
+    def pages(self) -> list[Pages]:
+        """For each replica."""
+        return self._holdings.pages
 
     @property
     def is_contested(self) -> bool:
@@ -135,7 +139,7 @@ class Scheduler:
                 row.pending = 0
         for lease in [lease for lease in self._leases if lease.pages]:
             self.end_lease(lease)
-        self.pages = [Pages(self.capacity.pages) for _ in self.pages]
+        self._holdings = Holdings(len(self.pages), self.capacity.pages, self.capacity.page_size)
 
     def plan(self, guesses: Callable[[Row], int] | None = None) -> Plan | None:
         """The next step, if any row can run. Keys take turns, the longest unserved first.
@@ -143,6 +147,9 @@ class Scheduler:
         `guesses` says how many a decoding row would like. The step must then be accepted before
         the next is planned.
         """
+        for row in self.running:
+            if window := row.request.window:
+                self._holdings.slide(row, window)
         self._short_of_pages = [w for w in self._short_of_pages if _still_wants_pages(w)]
         self._grant_leases()
         was_contested = self.is_contested
@@ -188,9 +195,9 @@ class Scheduler:
         return taken[replica] < self.capacity.rows_per_replica and sum(taken) < self.capacity.rows
 
     def _grow(self, row: Row) -> None:
-        """Finds a page for the row's last token, by evicting the latest rows if it must."""
+        """Finds a page for the row's next token, by evicting the latest rows if it must."""
         pages = self.pages[row.replica]
-        while row.pages and len(row.pages) < self._pages_for(row.length):
+        while row.pages and self._holdings.reach(row) == row.computed:
             if pages.available:
                 row.pages += pages.take(1)
                 continue
@@ -204,7 +211,8 @@ class Scheduler:
             victim.queue.waiting.appendleft(victim)
 
     def _schedule(self, plan: Plan, row: Row) -> None:
-        size = min(row.length - row.computed, plan.room(row.replica))
+        end = min(row.length, self._holdings.reach(row))
+        size = min(end - row.computed, plan.room(row.replica))
         ends_row = row.computed + size == row.length
         segment = Segment(row, row.computed, size, row.is_decoding, ends_row)
         plan.segments[row.replica].append(segment)
@@ -213,7 +221,7 @@ class Scheduler:
         row.pending += ends_row
         # Steps run in order, and a layer stores all of a step's keys before any row attends. So
         # even a row later in this step can share these pages.
-        self._publish(row)
+        self._holdings.publish(row)
 
     def _admit_rows(self, plan: Plan) -> None:
         """Calls take turns, a row at a time, so that a long list delays no other call."""
@@ -228,7 +236,8 @@ class Scheduler:
         if not replicas:
             return False
         row = queue.waiting[0]
-        if not (self._is_first_in_line(queue) and self._give_pages(row, replicas, taken)):
+        replicas.sort(key=taken.__getitem__)
+        if not (self._is_first_in_line(queue) and self._holdings.admit(row, replicas)):
             self._join_line(queue)
             return False
         self._leave_line(queue)
@@ -237,26 +246,6 @@ class Scheduler:
         self.running.append(queue.waiting.popleft())
         self._schedule(plan, row)
         return True
-
-    def _give_pages(self, row: Row, replicas: list[int], taken: list[int]) -> bool:
-        """In the replica where most of the row is cached, or else where the fewest rows run."""
-        # The last token is always computed, because its logits are needed.
-        reusable = self._hash_pages(row, row.length - 1)
-        found = {replica: self.pages[replica].find(row.keys[:reusable]) for replica in replicas}
-        wanted = self._pages_for(row.request.end - 1)
-        if not row.was_evicted:
-            wanted = min(wanted, self._pages_for(row.length) + _HEADROOM_PAGES)
-        for replica in sorted(replicas, key=lambda r: (-len(found[r]), taken[r])):
-            pages, shared = self.pages[replica], found[replica]
-            if wanted - sum(not pages.is_idle(page) for page in shared) <= pages.available:
-                row.pages = [pages.share(page) for page in shared]
-                row.pages += pages.take(wanted - len(shared))
-                row.replica, row.published = replica, len(shared)
-                row.computed = len(shared) * self.capacity.page_size
-                if row.length == len(row.request.prompt):
-                    row.cached_tokens = row.computed
-                return True
-        return False
 
     def _add_guesses(self, plan: Plan, guesses: Callable[[Row], int]) -> None:
         for segment in plan.all_segments():
@@ -273,15 +262,10 @@ class Scheduler:
 
     def _make_room(self, row: Row, tokens: int) -> int:
         """For as many of these further tokens as its limit allows, in pages that nothing wants."""
-        pages = self.pages[row.replica]
-        most_pages = len(row.pages) + (0 if self.is_contested else pages.available)
-        tokens = min(
-            tokens,
-            row.request.end - row.length,
-            most_pages * self.capacity.page_size - row.computed,
-        )
-        row.pages += pages.take(max(0, self._pages_for(row.computed + tokens) - len(row.pages)))
-        return tokens
+        tokens = min(tokens, row.request.end - row.length)
+        if not self.is_contested:
+            self._holdings.extend(row, row.computed + tokens)
+        return min(tokens, self._holdings.reach(row) - row.computed)
 
     def _grant_leases(self) -> None:
         for lease in filter(_still_wants_pages, self._leases):
@@ -304,27 +288,8 @@ class Scheduler:
             self._short_of_pages.remove(waiter)
 
     def _release(self, row: Row) -> None:
-        self._publish(row)
-        self.pages[row.replica].release(row.pages)
-        row.pages, row.computed, row.guessing.computed = [], 0, 0
+        self._holdings.release(row)
         self.running.remove(row)
-
-    def _publish(self, row: Row) -> None:
-        full = self._hash_pages(row, min(row.computed, len(row.tokens)))
-        for i in range(row.published, full):
-            self.pages[row.replica].publish(row.pages[i], row.keys[i])
-        row.published = max(row.published, full)
-
-    def _hash_pages(self, row: Row, length: int) -> int:
-        """Extends `row.keys` over the full pages of `length` tokens, and counts those pages."""
-        size = self.capacity.page_size
-        for i in range(len(row.keys), length // size):
-            before = row.keys[-1] if row.keys else row.queue.salt + row.salt
-            row.keys.append(page_key(before, row.tokens[i * size : (i + 1) * size]))
-        return length // size
-
-    def _pages_for(self, tokens: int) -> int:
-        return ceil_div(tokens, self.capacity.page_size)
 
 
 def _still_wants_pages(waiter: Queue | Lease) -> bool:

@@ -91,7 +91,7 @@ def _values(
         }
         for replica, branches in enumerate(step):
             offset = 0
-            for row, (tokens, start, slots, _) in branches:
+            for row, (tokens, start, slots, *_) in branches:
                 for site, x in new.items():
                     latest[site][replica, start : len(slots)] = x[replica, offset:][: len(tokens)]
                 offset += len(tokens)

@@ -5,12 +5,14 @@ import itertools
 import subprocess
 import sys
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROOT
 
 from jaxllama.engine.request import Lease, Queue, Request, Row
 from jaxllama.engine.scheduler import Capacity, Scheduler
+from jaxllama.engine.window import Window
 from jaxllama.sampling.options import Options
 
 PAGE = 2
@@ -34,7 +36,10 @@ def alone(salt, prompt, end):
 class Simulation:
     """Runs a step ahead of its results, as the engine does. A slot holds all that led up to it."""
 
-    def __init__(self, replicas=1, rows=3, pages=LONGEST // PAGE, guesses=0, steps_ahead=1):
+    def __init__(
+        self, replicas=1, rows=3, pages=LONGEST // PAGE, guesses=0, steps_ahead=1, window=None
+    ):
+        self.window = window and Window(window, PAGE)
         self.capacity = Capacity(
             replicas=replicas, rows=rows, pages=pages, page_size=PAGE, steps_ahead=steps_ahead
         )
@@ -46,13 +51,17 @@ class Simulation:
     def arrive(self, key, rows):
         queue = Queue(key, salt=bytes([key]), budget=BUDGET)
         for prompt, more in rows:
+            end = min(len(prompt) + more, LONGEST)
+            # Some rows read their whole history, as those with a penalty do.
+            keeps_pages = more % 4 == 0 and end <= self.capacity.pages * PAGE
             request = Request(
                 index=0,
                 prompt=prompt,
                 options=Options(),
                 seed=0,
-                end=min(len(prompt) + more, LONGEST),
+                end=end,
                 cut_by_context=False,
+                window=None if keeps_pages else self.window,
             )
             queue.waiting.append(Row(request, queue))
         self.unfinished[queue] = set(queue.waiting)
@@ -104,11 +113,13 @@ class Simulation:
             sampled.append(next_token(salt, own + sampled))
         tokens = own + sampled[:-1] + [0] * segment.guesses
         assert len(tokens) < row.request.end
-        for at in range(len(tokens)):
-            slot, meaning = (
-                (row.replica, row.pages[at // PAGE], at % PAGE),
-                (salt, tokens[: at + 1]),
-            )
+        table, first = dict(enumerate(row.pages, row.pages_behind)), 0
+        if window := row.request.window:
+            first = max(0, segment.start + 1 - window.tokens)
+            assert row.pages_behind >= (first - 1) // PAGE
+            assert len(row.pages) <= window.pages(BUDGET)
+        for at in range(first, len(tokens)):
+            slot, meaning = (row.replica, table[at // PAGE], at % PAGE), (salt, tokens[: at + 1])
             if at >= segment.start:
                 self.slots[slot] = meaning
             assert self.slots[slot] == meaning
@@ -159,9 +170,33 @@ SIMULATIONS = st.builds(
 )
 
 
+@st.composite
+def windowed_simulations(draw):
+    """From the smallest pool that is allowed."""
+    window = draw(st.sampled_from([1, 2, 3, 6, 7, 16]))
+    return Simulation(
+        replicas=draw(st.integers(1, 2)),
+        rows=draw(st.integers(1, 6)),
+        pages=Window(window, PAGE).pages() + draw(st.sampled_from([0, 1, 5, 12, 20, 30, 200])),
+        guesses=draw(st.sampled_from([0, 0, 3])),
+        steps_ahead=draw(st.sampled_from([1, 4])),
+        window=window,
+    )
+
+
 @settings(max_examples=300)
 @given(SIMULATIONS, st.lists(EVENTS, min_size=3, max_size=20))
 def test_no_page_leaks_no_row_starves_and_nothing_is_computed_more_than_twice(simulation, events):
+    check_through(simulation, events)
+
+
+@settings(max_examples=120)
+@given(windowed_simulations(), st.lists(EVENTS, min_size=3, max_size=20))
+def test_the_same_holds_with_a_window_and_the_pages_behind_it_are_given_back(simulation, events):
+    check_through(simulation, events)
+
+
+def check_through(simulation, events):
     for kind, call, choice, steps in events:
         queues = list(simulation.unfinished)
         queue = queues[choice % len(queues)] if queues else None
@@ -204,6 +239,54 @@ def test_a_crowd_in_a_small_pool_is_evicted_and_still_finishes():
         simulation.step()
     assert any(row.was_evicted for row in simulation.finished)
     assert sum(simulation.computed.values()) <= 2 * sum(len(r.tokens) for r in simulation.finished)
+
+
+def run_to_the_end(simulation):
+    """The most rows that ran in one step."""
+    most = 0
+    while simulation.unfinished:
+        simulation.step()
+        most = max(most, len(simulation.in_flight))
+        assert simulation.steps < 2000
+    return most
+
+
+@pytest.mark.parametrize("first_was_evicted", [False, True])
+@pytest.mark.parametrize("pages", range(22, 60, 7))
+def test_evicted_rows_are_never_short_of_pages_for_having_shared_some(pages, first_was_evicted):
+    simulation = Simulation(rows=6, pages=pages, window=16)
+    prompt = next([i] * 17 for i in itertools.count(4) if 3 not in alone(b"\0", [i] * 17, LONGEST))
+    rows = simulation.arrive(0, [(prompt, 39)] * 6).waiting
+    for row in rows:
+        row.was_evicted = first_was_evicted or row is not rows[0]
+    run_to_the_end(simulation)
+    assert [row.tokens for row in simulation.finished] == [alone(b"\0", prompt, LONGEST)] * 6
+
+
+def test_nor_do_they_offer_a_page_that_they_will_have_to_trade():
+    simulation, prompt = Simulation(pages=200, window=7), list(range(4, 13))
+    (evicted,) = simulation.arrive(0, [(prompt, 39)]).waiting
+    evicted.was_evicted = True
+    (later,) = simulation.arrive(0, [(prompt, 39)]).waiting
+    simulation.step()
+    assert evicted.pages and later.pages and not set(evicted.pages) & set(later.pages)
+
+
+def test_a_window_lets_more_rows_run_in_a_pool():
+    def most_rows(window):
+        simulation = Simulation(rows=6, pages=30, window=window)
+        simulation.arrive(0, [([i] * 25, 15) for i in range(4, 16)])
+        return run_to_the_end(simulation)
+
+    assert most_rows(None) < most_rows(3)
+
+
+def test_a_prefix_is_reused_when_only_its_window_is_still_cached():
+    simulation, prompt = Simulation(pages=6, window=5), list(range(4, 35))
+    for _ in range(2):
+        simulation.arrive(0, [(prompt, 1)])
+        run_to_the_end(simulation)
+    assert [row.cached_tokens for row in simulation.finished] == [0, 30]
 
 
 @given(st.sampled_from(["row", "other key", "lease"]), st.integers(0, 9))
