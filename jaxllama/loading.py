@@ -20,10 +20,11 @@ from jaxllama.engine.guessers import Lookup
 from jaxllama.engine.limits import checked_sizes
 from jaxllama.engine.prompts import PromptReader
 from jaxllama.engine.shapes import Limits
+from jaxllama.engine.window import Window
 from jaxllama.errors import blaming
 from jaxllama.files import PathLike
 from jaxllama.llm import LLM
-from jaxllama.model import Transformer
+from jaxllama.model import PAGE_SIZE, Transformer
 from jaxllama.parallel import hosts, planning
 from jaxllama.parallel.compilation_cache import use_compilation_cache
 from jaxllama.parallel.footprint import Guesser, Workload
@@ -58,13 +59,13 @@ class Prepared:
         guesser = self._place_guesser()
         cache_tokens = reader.cache_tokens or self._default_cache_tokens()
         if reader.cache_tokens is None and cache_tokens // reader.replicas < reader.max_seq_len:
-            warnings.warn(
-                f"Half of the free memory holds a row of {cache_tokens // reader.replicas} tokens, "
-                f"less than max_seq_len={reader.max_seq_len}. Longer rows need a larger "
-                "cache_tokens.",
-                stacklevel=3,
-            )
             reader = dataclasses.replace(reader, cache_tokens=cache_tokens)
+            if (longest := reader.longest_cached()) < reader.max_seq_len:
+                warnings.warn(
+                    f"Half of the free memory holds a row of {longest} tokens, less than "
+                    f"max_seq_len={reader.max_seq_len}. Longer rows need a larger cache_tokens.",
+                    stacklevel=3,
+                )
         return Engine(model, reader, Limits(self.max_batch_size, cache_tokens), guesser, sampling)
 
     def _place_guesser(self) -> Transformer | Lookup | None:
@@ -75,7 +76,10 @@ class Prepared:
 
     def _default_cache_tokens(self) -> int:
         mesh = self.backend.mesh
-        footprint = dataclasses.replace(self.workload, rows=self.max_batch_size).on(mesh.shape)
+        batch = dataclasses.replace(self.workload, rows=self.max_batch_size).on(mesh.shape)
+        # A row that must keep its pages, as one with a penalty does, should still be able to run.
+        whole = dataclasses.replace(self.workload, whole_rows=True).on(mesh.shape)
+        footprint = max(batch, whole, key=lambda each: each.cache_tokens)
         return planning.default_cache_tokens(footprint, _free_bytes(mesh))
 
 
@@ -113,7 +117,8 @@ def load(
         max_batch_size: how many rows decode at once. By default 8 for each replica on CPUs, and
             32 on GPUs.
         cache_tokens: the cache's size over all rows. By default, what `max_batch_size` rows
-            need, but at most half of the free memory.
+            need, but at most half of the free memory. Where every layer has a window, most rows
+            need little more than that.
         cache_dtype: "int8" rounds the cached keys and values, which nearly halves a 16-bit cache.
         random_weights: reads only the config. A preset then needs no files.
         revision: a hub model's branch, tag or commit.
@@ -168,9 +173,12 @@ def prepare(source: PathLike, **arguments: Any) -> Prepared:
     planning.check_fits(workload, mesh.shape, cache_tokens, hardware)
 
     backend = _backend(weights, mesh, workload, given.reproducible)
-    if cache_tokens and given.max_seq_len is None:
-        max_seq_len = min(max_seq_len, max(1, cache_tokens // backend.replicas))
-    reader = PromptReader(config, weights.tokenizer, max_seq_len, cache_tokens, backend.replicas)
+    window = None if workload.window is None else Window(workload.window, PAGE_SIZE)
+    reader = PromptReader(
+        config, weights.tokenizer, max_seq_len, cache_tokens, backend.replicas, window
+    )
+    if given.max_seq_len is None:
+        reader = dataclasses.replace(reader, max_seq_len=max(1, reader.longest_cached()))
     rows = max_batch_size or backend.buckets.decode[-1] * backend.replicas
     return Prepared(reader, backend, weights, guesser, workload, rows, os.fspath(source))
 

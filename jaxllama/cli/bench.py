@@ -102,7 +102,10 @@ def _check_room(flags: FlagValues, prepared: "Prepared", prompt_len: int) -> Non
     from jaxllama.model import PAGE_SIZE, pages_for
 
     reader, row = prepared.reader, flags.context_len + flags.max_gen_len
-    cache = flags.batch_size * pages_for(row) * PAGE_SIZE
+    pages, step = pages_for(row), prepared.backend.buckets.prefill[-1]
+    if reader.window:
+        pages = min(pages, reader.window.pages(step))
+    cache = flags.batch_size * pages * PAGE_SIZE
     for cause, name, needed, given in (
         ("--context_len and --max_gen_len need", "max_seq_len", row, reader.max_seq_len),
         ("--prompt_len needs", "max_seq_len", prompt_len + 1, reader.max_seq_len),

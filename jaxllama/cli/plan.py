@@ -48,7 +48,7 @@ def define(flags: FlagValues) -> None:
     add.string("quantize", None, "int8 or int4.")
     add.string("cache_dtype", None, "int8 nearly halves a 16-bit cache. By default, --dtype.")
     add.integer("max_seq_len", None, "The longest row. By default, the context up to 8,192.")
-    add.integer("max_batch_size", 1, "Rows of that length which the cache must hold at once.")
+    add.integer("max_batch_size", 1, "Rows of that length which the cache must serve at once.")
     add.bool("compile", False, "Adds XLA's figures for the best mesh of H100s. Needs jax[cuda12].")
     add.bool("json", False, "Prints the plan as JSON.")
     add.string("revision", None, "A hub model's branch, tag or commit.")
@@ -94,6 +94,7 @@ def main(flags: FlagValues) -> None:
         "cache_dtype": "int8" if workload.int8_cache else workload.dtype.name,
         "max_seq_len": workload.max_seq_len,
         "max_batch_size": workload.rows,
+        "row_cache_tokens": min(workload.max_seq_len, workload.row_tokens),
         "devices": needed if sizes else devices,
         "device": dataclasses.asdict(device),
         "meshes": meshes,
@@ -224,10 +225,13 @@ def _as_text(plan: dict[str, Any]) -> str:
         largest = f"{mesh['max_cache_tokens']:,} tokens"
         table.append((mesh["mesh"], weights, cache, total, largest, ceiling))
     first, *others = (max(map(len, column)) + 2 for column in zip(*table, strict=True))
+    windowed = ""
+    if plan["row_cache_tokens"] < plan["max_seq_len"]:
+        windowed = f" (the window and a step, for rows of {plan['max_seq_len']:,})"
     lines = [
         f"{plan['model']}: {plan['parameters']:,} parameters in "
         f"{plan['quantize'] or plan['dtype']}, with a cache of {plan['max_batch_size']} x "
-        f"{plan['max_seq_len']:,} tokens",
+        f"{plan['row_cache_tokens']:,} tokens{windowed}",
         f"{plan['devices']} x {device['name']}: JAX reserves {spell_bytes(device['usable_bytes'])} "
         f"of {spell_bytes(device['memory_bytes'])} on each ({_FRACTION_VARIABLES[-1]})",
         "",

@@ -1,7 +1,6 @@
 """Turns what a user passes as prompts into checked token ids and limits. No weights are needed."""
 
 import dataclasses
-import math
 import numbers
 import os
 import warnings
@@ -14,6 +13,7 @@ from jaxllama.checks import brief, check_flag, no_such_option
 from jaxllama.config import ModelConfig
 from jaxllama.engine.constraining import check_can_begin, constraint_of, new_matcher
 from jaxllama.engine.request import Request
+from jaxllama.engine.window import Window, reading_history
 from jaxllama.errors import PromptError, SettingError, blaming
 from jaxllama.parallel import hosts
 from jaxllama.record_shapes import is_empty
@@ -76,6 +76,7 @@ class PromptReader:
     max_seq_len: int
     cache_tokens: int | None = None  # where the user has set it
     replicas: int = 1  # which divide the cache
+    window: Window | None = None  # behind which rows give their pages back, unless they read them
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
@@ -93,6 +94,17 @@ class PromptReader:
         """Ids from here on only pad the embedding."""
         size = self.config.n_tokens or self.config.vocab_size
         return min(size, self.tokenizer.vocab_size) if self.tokenizer else size
+
+    def longest_cached(self, options: Options | Mapping[str, Any] = _DEFAULTS) -> int:
+        """The longest row with these options that the cache can serve, up to `max_seq_len`."""
+        if self.cache_tokens is None:
+            return self.max_seq_len
+        window, share = self._window_with(options), self.cache_tokens // self.replicas
+        is_enough = window is not None and window.least_cache_tokens <= share
+        return self.max_seq_len if is_enough else min(share, self.max_seq_len)
+
+    def _window_with(self, options: Options | Mapping[str, Any]) -> Window | None:
+        return None if self.window is None or reading_history(options) else self.window
 
     def requests(self, prompts: list[Any], options: Options) -> list[Request]:
         seed = hosts.fresh_seed() if options.seed is None else options.seed
@@ -134,12 +146,12 @@ class PromptReader:
                 )
             asked.append(options.max_length)
         end = min([*asked, self.max_seq_len])
-        if options.use_cache and end * self.replicas > (self.cache_tokens or math.inf):
+        if options.use_cache and end > self.longest_cached(options):
             share = f"a replica's share (1/{self.replicas}) of " if self.replicas > 1 else ""
             raise PromptError(
                 f"The prompt's {len(ids)} tokens and up to {end - len(ids)} more do not fit in "
                 f"{share}cache_tokens={self.cache_tokens}. Raise cache_tokens, or lower "
-                "max_gen_len."
+                f"max_gen_len.{self._why_no_window(options)}"
             )
         request = Request(
             index=index,
@@ -150,10 +162,22 @@ class PromptReader:
             cut_by_context=end not in asked,
             end_ids=self._end_ids(options),
             constraint=constraint_of(options, self.tokenizer),
+            window=self._window_with(options),
         )
         if matcher := new_matcher(request, self.tokenizer, self.n_tokens):
             check_can_begin(matcher, self.config.vocab_size)
         return request
+
+    def _why_no_window(self, options: Options) -> str:
+        """For a refusal, where the model's window might have been expected to prevent it."""
+        if self.config.widest_window is None:
+            return ""
+        if self.window is None:
+            return " With a draft model or superpose, a row keeps even what has left its window."
+        if names := reading_history(options):
+            return f" With {names[0]}, a row keeps even what has left its window."
+        needed = self.window.least_cache_tokens * self.replicas
+        return f" cache_tokens={needed} holds the model's window, and so serves any length."
 
     def _end_ids(self, options: Options) -> tuple[int, ...]:
         if options.ignore_eos:
@@ -256,7 +280,8 @@ class PromptReader:
             fix = f", or raise max_seq_len (up to {longest})"
             if self.max_seq_len >= longest:
                 fix = ", or set a larger max_seq_len if the model was trained for one"
-            if self.cache_tokens and self.cache_tokens // self.replicas <= self.max_seq_len:
+            longer = dataclasses.replace(self, max_seq_len=self.max_seq_len + 1)
+            if longer.longest_cached() <= self.max_seq_len:
                 fix = f", or raise cache_tokens={self.cache_tokens}, which bounds the context"
             raise PromptError(
                 f"The prompt has {len(ids)} tokens, but a context of {self.max_seq_len} has room "

@@ -53,7 +53,7 @@ class Guesser(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """A model, and the full-length rows that its cache must hold."""
+    """A model, and the full-length rows that its cache must serve."""
 
     config: ModelConfig
     bits: Mapping[str, int]  # of each quantised matrix
@@ -62,9 +62,26 @@ class Workload:
     rows: int = 1
     guesser: Guesser | None = None
     int8_cache: bool = False
+    whole_rows: bool = False  # whether the cache holds them so, even if the model has a window
+
+    @property
+    def window(self) -> int | None:
+        """Behind which rows give their pages back.
+
+        A draft model lags behind in the same pages, and so needs them all.
+        """
+        return None if self.whole_rows or self.guesser else self.config.widest_window
 
     @property
     def row_tokens(self) -> int:
+        """That one row takes of the cache, at most."""
+        if self.window is None:
+            return self._padded_length
+        # The further page is there because a window can begin anywhere in one.
+        return min(self._padded_length, (pages_for(self.window + _CHUNK) + 1) * PAGE_SIZE)
+
+    @property
+    def _padded_length(self) -> int:
         return pages_for(self.max_seq_len) * PAGE_SIZE
 
     @property
@@ -118,9 +135,9 @@ class Workload:
     def _working_bytes(self, widths: Mapping[str, sharding.Split], rows: int) -> int:
         """A bound on XLA's temporaries in the programs that `make gpu-check` compiles."""
         dim, ffn, kv = (widths[axis].width for axis in ("embed", "ffn", "kv_heads"))
-        chunk, itemsize = min(_CHUNK, self.row_tokens), self.dtype.itemsize
+        chunk, itemsize = min(_CHUNK, self._padded_length), self.dtype.itemsize
         # A cache that is given as one long row is really many.
-        longest = min(self.row_tokens, self.config.context_length)
+        longest = min(self._padded_length, self.config.context_length)
         activations = 4 * chunk * (4 * dim + 3 * ffn)
         # Attention's twin, which serves where the kernel does not, holds a block of scores.
         heads = widths["heads"].width // self.config.head_dim

@@ -32,9 +32,8 @@ def check_fits(
 ) -> None:
     """`require_fit` for a cache of this size over all replicas, or else of one page."""
     each = ceil_div(cache_tokens or 1, sizes["data"])
-    require_fit(
-        dataclasses.replace(workload, max_seq_len=each, rows=sizes["data"]), sizes, hardware
-    )
+    cache = dataclasses.replace(workload, max_seq_len=each, rows=sizes["data"], whole_rows=True)
+    require_fit(cache, sizes, hardware)
 
 
 def default_cache_tokens(footprint: Footprint, free_bytes: int) -> int:

@@ -63,7 +63,8 @@ class JobMaker:
         return Job(self._encoded(body, spare=int(body.max_tokens != 0)), body.n, options)
 
     def chat(self, body: ChatBody) -> Job:
-        options = self._room() | self._options(body)
+        options = self._options(body)
+        options = self._room(options) | options
         if not self.reader.can_chat:
             raise bad_field("messages", "This model has no chat format. Use /v1/completions.")
         if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
@@ -101,11 +102,10 @@ class JobMaker:
         )
         return {**self.defaults, **sampling, **extras, **_constraint(body)}
 
-    def _room(self) -> dict[str, Any]:
+    def _room(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """A reply may run to the end of the context, or of a cache that is shorter."""
-        reader = self.reader
-        cached = reader.cache_tokens and reader.cache_tokens // reader.replicas
-        is_shorter = cached and cached < reader.max_seq_len
+        cached = self.reader.longest_cached(options)
+        is_shorter = 0 < cached < self.reader.max_seq_len
         return {"max_gen_len": None} | ({"max_length": cached} if is_shorter else {})
 
     def _encoded(self, body: CompletionBody, spare: int) -> list[list[int]]:

@@ -89,7 +89,8 @@ class SuperposedOptions:
             _check_names(own, _PER_PROMPT)
             self.of(vars(self) | own)
         options = Options(max_gen_len=self.max_gen_len, temperature=self.temperature)
-        return reader.request(prompt, options, index, 0)
+        # Its rows borrow pages for their whole length, whatever the model's window.
+        return dataclasses.replace(reader, window=None).request(prompt, options, index, 0)
 
     def _check_values(self) -> None:
         if checked_integer("n_drafts", self.n_drafts, 1) > _MOST_DRAFTS:

@@ -1,0 +1,143 @@
+"""Where every layer has a window, rows give back the pages behind it, and no result changes."""
+
+import dataclasses
+import json
+
+import jax.numpy as jnp
+import pytest
+from support import TINY, assert_close, load, log_softmax, random_ids, run_command
+from torch_models import random_model, their_logits
+
+import jaxllama
+from jaxllama import ops
+from jaxllama.checkpoint import read_config
+from jaxllama.config import Layer
+from jaxllama.loading import prepare
+from jaxllama.parallel.footprint import Guesser, Workload
+from jaxllama.server.bodies import ChatBody
+from jaxllama.server.jobs import JobMaker
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+MISTRAL = {"model_type": "mistral", "sliding_window": 20, "max_position_embeddings": 8192}
+
+
+@pytest.fixture(scope="module")
+def theirs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("windows") / "mistral"
+    model = random_model(folder, MISTRAL)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    return folder, model
+
+
+@pytest.fixture(scope="module")
+def folder(theirs):
+    return theirs[0]
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    return load(folder, cache_tokens=160, max_seq_len=320, max_batch_size=3)
+
+
+def check(theirs, prompt, completion):
+    """That transformers, given the whole row, would have chosen each token."""
+    logits = their_logits(theirs[1], prompt + completion.tokens)[len(prompt) - 1 : -1]
+    assert completion.tokens == logits.argmax(-1).tolist()
+    assert_close(completion.logprobs, log_softmax(logits).max(-1))
+
+
+def test_rows_longer_than_the_cache_run_together(theirs, llm, plans):
+    stem = random_ids(40)
+    prompts = [stem + random_ids(3, seed) for seed in range(3)] + [random_ids(170), [5]]
+    for prompt, got in zip(prompts, llm.generate(prompts, max_gen_len=130, **GREEDY), strict=True):
+        check(theirs, prompt, got)
+    assert any(sum(s.start + 1 for s in plan.all_segments()) > 2 * 160 for plan in plans)
+
+
+def test_a_prefix_longer_than_the_cache_is_reused(theirs, llm):
+    stem = random_ids(200)
+    llm.generate([*stem, 7], max_gen_len=1)
+    got = llm.generate([*stem, 8], max_gen_len=5, **GREEDY)
+    assert got.timing.cached_tokens == 192
+    check(theirs, [*stem, 8], got)
+
+
+def test_guesses_from_the_row_itself(theirs, folder):
+    llm = load(folder, draft="lookup", cache_tokens=48, max_seq_len=320, max_batch_size=1)
+    prompt = [5, 6, 7] * 10
+    options = {"max_gen_len": 90, "logit_bias": {5: 100, 6: 100}, **GREEDY}
+    got = llm.generate(prompt, **options)
+    assert got.timing.acceptance_rate > 0
+    logprobs = log_softmax(their_logits(theirs[1], prompt + got.tokens))[len(prompt) - 1 : -1]
+    assert_close(got.logprobs, logprobs[range(90), got.tokens])
+
+
+@pytest.mark.parametrize("name", ["repetition_penalty", "presence_penalty", "frequency_penalty"])
+def test_a_penalty_counts_what_has_left_the_window(theirs, llm, name):
+    prompt = random_ids(10)
+    batch = [{"prompt": prompt, name: 1000, "max_gen_len": 80}, {"prompt": random_ids(11)}]
+    penalized, beside = llm.generate(batch, max_gen_len=170, **GREEDY)
+    assert len(set(penalized.tokens)) == 80 > len(set(beside.tokens[:80]))
+    check(theirs, batch[1]["prompt"], beside)
+
+
+def test_work_that_needs_whole_rows_is_right_or_refused(theirs, folder, llm):
+    row = random_ids(200)
+    expected = log_softmax(their_logits(theirs[1], row))[range(199), row[1:]]
+    assert_close(llm.score(row).logprobs, expected)
+    with pytest.raises(jaxllama.Error, match=r"cache_tokens=160.*superpose, a row keeps"):
+        llm.superpose(row)
+    with pytest.raises(jaxllama.Error, match="With repetition_penalty, a row keeps"):
+        llm.generate(row, repetition_penalty=1.1)
+    with pytest.raises(jaxllama.Error, match="With logits_processor, a row keeps"):
+        llm.generate(row, logits_processor=lambda logits, tokens, length: logits)
+    with pytest.raises(jaxllama.Error, match="With a draft model"):
+        load(folder, draft=folder, cache_tokens=160).generate(row)
+    with pytest.raises(jaxllama.Error, match="cache_tokens=48 holds the model's window"):
+        load(folder, cache_tokens=47).generate(row)
+
+
+def test_the_cache_bounds_the_context_only_if_rows_cannot_slide_in_it(folder):
+    def context(**settings):
+        return prepare(folder, mesh="data=2", **settings).reader.max_seq_len
+
+    assert context(cache_tokens=96) == 8192
+    assert context(cache_tokens=94) == 47
+    assert context(cache_tokens=96, draft=folder) == 48
+
+
+def test_a_servers_reply_runs_past_the_cache_unless_it_has_a_penalty(folder):
+    reader = prepare(folder, mesh="tensor=1", cache_tokens=96).reader
+
+    def max_length(defaults, **fields):
+        body = ChatBody(messages=[{"role": "user", "content": "Hi"}], **fields)
+        return JobMaker("m", reader, defaults).chat(body).options.get("max_length")
+
+    assert max_length({}) is max_length({"repetition_penalty": 2}, repetition_penalty=1) is None
+    assert max_length({}, presence_penalty=1) == max_length({"repetition_penalty": 2}) == 96
+
+
+def test_the_planner_counts_the_window_if_every_layer_has_one(folder, capsys):
+    config, row = read_config(folder), 32 + 2048 + 16
+    _, out, _ = run_command(capsys, "plan", f"--model={folder}", "--max_batch_size=3", "--json")
+    plan = json.loads(out)
+    assert plan["row_cache_tokens"] == row
+    assert plan["meshes"][0]["cache_bytes"] == 3 * row * 2 * 2 * 2 * config.head_dim * 2
+
+    workload = Workload(config, {}, jnp.dtype("float32"), 8192)
+    mixed = dataclasses.replace(config, layer_pattern=(Layer(window=20), Layer()))
+    for change in ({"config": mixed}, {"guesser": Guesser(read_config(TINY), {})}):
+        assert dataclasses.replace(workload, **change).row_tokens == 8192
+
+
+def test_the_default_cache_has_a_window_for_each_row_and_room_for_a_whole_one(folder):
+    def pages(rows):
+        return load(folder, max_seq_len=8192, max_batch_size=rows)._engine.shapes.capacity.pages
+
+    assert (pages(1), pages(8)) == (512, 8 * 131)
+
+
+def test_a_given_cache_must_fit_whole(folder, monkeypatch):
+    monkeypatch.setattr(ops, "free_bytes", lambda _: 10**8)
+    with pytest.raises(jaxllama.Error, match="does not fit"):
+        prepare(folder, mesh="tensor=1", cache_tokens=10**6)
