@@ -1,6 +1,7 @@
 """The description of a model, and the names and shapes of its tensors."""
 
 import dataclasses
+import itertools
 import math
 from typing import Literal
 
@@ -65,8 +66,33 @@ class RopeScaling:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Rope:
+    theta: float
+    scaling: RopeScaling | None = None
+
+    def __post_init__(self) -> None:
+        _check_positive(self, "theta")
+        if self.theta <= 1:
+            raise CheckpointError(f"rope_theta must be greater than 1, got {self.theta}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layer:
+    """What may differ from one layer to the next."""
+
+    window: int | None = None  # the tokens that a query sees, itself included
+    rope: Rope | Literal["model", "none"] = "model"  # the model's is rope_theta and rope_scaling
+
+    def __post_init__(self) -> None:
+        if self.window is not None:
+            _check_size("window", self.window, _LARGEST["context_length"])
+        if not isinstance(self.rope, Rope):
+            _check_choice("A layer's rope", self.rope, "model", "none")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """Everything that tells one Llama or OLMo from another."""
+    """Everything that tells one model from another."""
 
     dim: int
     n_layers: int
@@ -90,6 +116,14 @@ class ModelConfig:
     rope_theta: float = 10000.0
     rope_scaling: RopeScaling | None = None
     eos_ids: tuple[int, ...] = ()  # end tokens that the checkpoint names, beside the tokenizer's
+    family: str = "llama"  # transformers' model_type, which names the tensors and changes no logit
+    norm_after: bool = False  # a block's norms act on its branches' outputs, not on their inputs
+    qk_norm: Literal["head", "all_heads"] | None = None  # RMS, before RoPE
+    qkv_bias: bool = False  # like attention_bias, but not on the output matrix
+    embed_scale: float = 1.0
+    branch_scale: float = 1.0  # multiplies what attention and the MLP add to the stream
+    attention_scale: float | None = None  # multiplies the scores, in place of 1 / sqrt(head_dim)
+    layer_pattern: tuple[Layer, ...] = (Layer(),)  # repeats over the layers
 
     def __post_init__(self) -> None:
         for name, largest in _LARGEST.items():
@@ -102,10 +136,14 @@ class ModelConfig:
             if field.type is bool:
                 _check_choice(field.name, getattr(self, field.name), True, False)
         _check_positive(self, "norm_eps", "logit_scale", "rope_theta")
-        if self.clip_qkv is not None:
-            _check_positive(self, "clip_qkv")
-        if self.rope_theta <= 1:
-            raise CheckpointError(f"rope_theta must be greater than 1, got {self.rope_theta}.")
+        _check_positive(self, "embed_scale", "branch_scale")
+        for name in ("clip_qkv", "attention_scale"):
+            if getattr(self, name) is not None:
+                _check_positive(self, name)
+        _check_choice("qk_norm", self.qk_norm, None, "head", "all_heads")
+        self.rope_of(Layer())  # which checks rope_theta
+        if not self.layer_pattern:
+            raise CheckpointError("layer_pattern must hold at least one layer.")
         if any(type(token) is not int or token < 0 for token in self.eos_ids):
             raise CheckpointError(f"eos_ids must be token ids, got {self.eos_ids!r}.")
         if self.n_heads % self.n_kv_heads:
@@ -114,6 +152,21 @@ class ModelConfig:
             )
         if self.head_dim % 2:
             raise CheckpointError(f"RoPE needs an even head_dim, got {self.head_dim}.")
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return tuple(itertools.islice(itertools.cycle(self.layer_pattern), self.n_layers))
+
+    @property
+    def widest_window(self) -> int | None:
+        """None unless every layer has a window."""
+        windows = [layer.window for layer in self.layer_pattern[: self.n_layers]]
+        return None if None in windows else max(filter(None, windows))
+
+    def rope_of(self, layer: Layer) -> Rope | None:
+        if layer.rope == "model":
+            return Rope(theta=self.rope_theta, scaling=self.rope_scaling)
+        return None if layer.rope == "none" else layer.rope
 
     def tensor_axes(self) -> dict[str, tuple[str, ...]]:
         """Every tensor's name, which is its path in the model, and its logical axes.
@@ -133,11 +186,16 @@ class ModelConfig:
             if self.norm_bias:
                 axes[f"{name}.bias"] = ("embed",)
 
+        qkv_bias = self.attention_bias or self.qkv_bias
         for block in (f"blocks.{i}" for i in range(self.n_layers)):
             norm(f"{block}.attention_norm")
-            linear(f"{block}.attention.q", "heads", "embed", self.attention_bias)
-            linear(f"{block}.attention.k", "kv_heads", "embed", self.attention_bias)
-            linear(f"{block}.attention.v", "kv_heads", "embed", self.attention_bias)
+            linear(f"{block}.attention.q", "heads", "embed", qkv_bias)
+            linear(f"{block}.attention.k", "kv_heads", "embed", qkv_bias)
+            linear(f"{block}.attention.v", "kv_heads", "embed", qkv_bias)
+            if self.qk_norm:
+                each = self.qk_norm == "head"
+                axes[f"{block}.attention.q_norm.weight"] = ("head_dim" if each else "heads",)
+                axes[f"{block}.attention.k_norm.weight"] = ("head_dim" if each else "kv_heads",)
             linear(f"{block}.attention.out", "embed", "heads", self.attention_bias)
             norm(f"{block}.mlp_norm")
             linear(f"{block}.mlp.gate", "ffn", "embed", self.mlp_bias)
@@ -154,6 +212,7 @@ class ModelConfig:
             "vocab": self.vocab_size,
             "heads": self.n_heads * self.head_dim,
             "kv_heads": self.n_kv_heads * self.head_dim,
+            "head_dim": self.head_dim,
             "ffn": self.ffn_dim,
         }
 

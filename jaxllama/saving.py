@@ -155,6 +155,9 @@ def _checked_values(
                 f"{path or 'The model'} is a {type(node).__name__} that the config does not "
                 f"describe. {_STRUCTURE_ADVICE}"
             )
+        layers = getattr(node, "layers", None), getattr(expected[path], "layers", None)
+        if layers[0] != layers[1]:
+            raise SettingError(f"{path} has another layer's window or RoPE. {_STRUCTURE_ADVICE}")
         if getattr(node, "config", model.config) != model.config:
             raise SettingError(f"{path} has another config than the model. {_STRUCTURE_ADVICE}")
     for name, parameter in parameters.items():

@@ -54,3 +54,25 @@ def their_model(folder):
     )
     assert not any(report.values())
     return model
+
+
+def train_with_peft(model, folder, **options):
+    """As if trained: everything that peft would train is moved at random."""
+    import peft
+    import torch
+
+    config = peft.LoraConfig(r=4, lora_alpha=8, task_type="CAUSAL_LM", **options)
+    adapted = peft.get_peft_model(model, config).eval()
+    torch.manual_seed(1)
+    with torch.no_grad():
+        for parameter in adapted.parameters():
+            if parameter.requires_grad:
+                parameter += 0.05 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder)
+    return adapted
+
+
+def open_with_peft(base, folder):
+    import peft
+
+    return peft.PeftModel.from_pretrained(their_model(base), folder).eval()

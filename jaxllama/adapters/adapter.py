@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllama.checkpoint.formats.huggingface import MODULES
-from jaxllama.checkpoint.formats.matching import stored_name
+from jaxllama.checkpoint.formats.families import FAMILIES
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.tokenizer import Tokenizer
@@ -87,8 +86,8 @@ def matrices(config: ModelConfig) -> dict[str, tuple[str, str]]:
     return found | {"embed": ("embed", "vocab")}
 
 
-def peft_path(module: str) -> str:
-    return stored_name(f"{module}.weight", MODULES).removesuffix(".weight")
+def peft_path(config: ModelConfig, module: str) -> str:
+    return FAMILIES[config.family].stored_name(f"{module}.weight").removesuffix(".weight")
 
 
 def targeted(config: ModelConfig, targets: Any) -> list[str]:
@@ -96,7 +95,7 @@ def targeted(config: ModelConfig, targets: Any) -> list[str]:
     names = targets.split(",") if isinstance(targets, str) else targets
     names = list(names) if isinstance(names, Iterable) else []
     spellings = {
-        module: (*module.split(".")[-2:], peft_path(module).rpartition(".")[2])
+        module: (*module.split(".")[-2:], peft_path(config, module).rpartition(".")[2])
         for module in matrices(config)
     }
     known = [name for each in spellings.values() for name in each]

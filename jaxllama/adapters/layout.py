@@ -11,7 +11,7 @@ from jaxllama.checkpoint.unsharding import unshard
 from jaxllama.config import ModelConfig
 from jaxllama.parallel import placement, sharding
 
-RANK = "head_dim"  # a logical axis that is never split
+RANK = "rank"
 
 
 @dataclasses.dataclass(frozen=True)

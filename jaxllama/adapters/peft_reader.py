@@ -31,16 +31,16 @@ _UNDERSTOOD = """peft_type task_type r lora_alpha lora_dropout use_rslora rank_p
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-def factor_keys(module: str) -> tuple[str, str]:
-    path = PREFIX + peft_path(module)
+def factor_keys(config: ModelConfig, module: str) -> tuple[str, str]:
+    path = PREFIX + peft_path(config, module)
     if module == "embed":
         return f"{path}.lora_embedding_A", f"{path}.lora_embedding_B"
     return f"{path}.lora_A.weight", f"{path}.lora_B.weight"
 
 
-def saved_key(name: str, has_lora: bool) -> str:
+def saved_key(config: ModelConfig, name: str, has_lora: bool) -> str:
     module, _, leaf = name.rpartition(".")
-    return f"{PREFIX}{peft_path(module)}.{'base_layer.' * has_lora}{leaf}"
+    return f"{PREFIX}{peft_path(config, module)}.{'base_layer.' * has_lora}{leaf}"
 
 
 def as_folder(path: Any) -> Path:
@@ -60,14 +60,16 @@ def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
         )
     with read_config_file(folder / CONFIG) as config_file:
         _check_supported(config_file)
-        sizes = {module: _rank_and_scale(config_file, module) for module in matrices(config)}
+        paths = {module: peft_path(config, module) for module in matrices(config)}
+        sizes = {module: _rank_and_scale(config_file, path) for module, path in paths.items()}
         dropout = config_file.values.get("lora_dropout", 0.0)
         if type(dropout) not in (int, float) or not 0 <= dropout < 1:
             raise CheckpointError(f"lora_dropout must be from 0 to below 1, got {dropout!r}.")
-        expected = [module for module in sizes if _is_target(config_file, module)]
+        in_blocks = [module for module in paths if module.startswith("blocks.")]
+        expected = [module for module in in_blocks if _is_target(config_file, paths[module])]
         own_copies = _names(config_file, "modules_to_save")
     tensors, sketch = _read_tensors(folder)
-    _unwrap(tensors)
+    _unwrap(config, tensors)
     base = config_file.values.get("base_model_name_or_path")
 
     def misfit(problem: str) -> CheckpointError:
@@ -85,15 +87,15 @@ def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
             raise CheckpointError(f"{folder}: {key} must hold finite floats. Train it again.")
         return tensor
 
-    rows = _vocab_size(tensors) or config.vocab_size
+    rows = _vocab_size(config, tensors) or config.vocab_size
     widths, loras, saved = config.axis_sizes() | {"vocab": rows}, {}, {}
     for module, (outputs, inputs) in matrices(config).items():
-        (a, b), (rank, scale) = factor_keys(module), sizes[module]
+        (a, b), (rank, scale) = factor_keys(config, module), sizes[module]
         if a in tensors or b in tensors or module in expected:
             first, second = take(a, (rank, widths[inputs])), take(b, (widths[outputs], rank))
             loras[module] = LowRank(first.astype(np.float32), second.astype(np.float32), scale)
     for name, axes in tensor_axes(config).items():
-        if (key := saved_key(name, name.rpartition(".")[0] in loras)) in tensors:
+        if (key := saved_key(config, name, name.rpartition(".")[0] in loras)) in tensors:
             saved[name] = take(key, tuple(widths[axis] for axis in axes))
     if tensors:
         raise misfit(f"this model has no place for {next(iter(tensors))}")
@@ -102,34 +104,35 @@ def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
     if config.tied:
         # Only `modules_to_save` makes a copy. peft loads anything else into the shared matrix.
         for one, other in (("unembed", "embed"), ("embed", "unembed")):
-            copied = any(peft_path(one).endswith(name) for name in own_copies)
+            copied = any(paths[one].endswith(name) for name in own_copies)
             if f"{one}.weight" in saved and (not copied or config_file.flag("ensure_weight_tying")):
                 saved.setdefault(f"{other}.weight", saved[f"{one}.weight"])
     over_vocab = [name for name, axes in tensor_axes(config).items() if "vocab" in axes]
     if rows != config.vocab_size and (lost := [name for name in over_vocab if name not in saved]):
+        key = saved_key(config, lost[0], has_lora=False)
         # peft fills the gap with random rows, and so never gives the trained model back.
         raise CheckpointError(
             f"{folder} has a vocabulary of {rows} where the model has {config.vocab_size}, but "
-            f"lacks {saved_key(lost[0], has_lora=False)} of that size. Load the model that it was "
+            f"lacks {key} of that size. Load the model that it was "
             "trained on, or save it again with both embed_tokens and lm_head in modules_to_save."
         )
     return Adapter(loras, saved, dropout, sketch, str(folder), folder)
 
 
-def _unwrap(tensors: dict[str, np.ndarray]) -> None:
+def _unwrap(config: ModelConfig, tensors: dict[str, np.ndarray]) -> None:
     """peft stores a resized matrix of `modules_to_save` again under its wrapper's name, and the
     untrained one beside it."""
-    for path in (PREFIX + peft_path(module) for module in ("embed", "unembed")):
+    for path in (PREFIX + peft_path(config, module) for module in ("embed", "unembed")):
         if (trained := tensors.pop(f"{path}.modules_to_save.weight", None)) is not None:
             tensors.setdefault(f"{path}.weight", trained)
             tensors.pop(f"{path}.original_module.weight", None)
 
 
-def _vocab_size(tensors: dict[str, np.ndarray]) -> int | None:
+def _vocab_size(config: ModelConfig, tensors: dict[str, np.ndarray]) -> int | None:
     """By the first tensor that has a row or a column for each token."""
     names = ("embed.weight", "unembed.weight")
-    axes = {saved_key(name, has_lora): 0 for name in names for has_lora in (False, True)}
-    axes |= {factor_keys("embed")[0]: 1, factor_keys("unembed")[1]: 0}
+    axes = {saved_key(config, name, has_lora): 0 for name in names for has_lora in (False, True)}
+    axes |= {factor_keys(config, "embed")[0]: 1, factor_keys(config, "unembed")[1]: 0}
     found = (key for key in axes if key in tensors and tensors[key].ndim == 2)
     return next((tensors[key].shape[axes[key]] for key in found), None)
 
@@ -150,10 +153,10 @@ def _check_supported(config_file: ConfigFile) -> None:
             )
 
 
-def _rank_and_scale(config_file: ConfigFile, module: str) -> tuple[int, float]:
+def _rank_and_scale(config_file: ConfigFile, path: str) -> tuple[int, float]:
     def holder_of(key: str, patterns: str) -> ConfigFile:
         for pattern, value in config_file.section(patterns).values.items():
-            if _matches(rf"(.*\.)?({pattern})", module, patterns):
+            if _matches(rf"(.*\.)?({pattern})", path, patterns):
                 return ConfigFile({key: value})
         return config_file
 
@@ -162,29 +165,26 @@ def _rank_and_scale(config_file: ConfigFile, module: str) -> tuple[int, float]:
     return rank, alpha / (math.sqrt(rank) if config_file.flag("use_rslora") else rank)
 
 
-def _is_target(config_file: ConfigFile, module: str) -> bool:
+def _is_target(config_file: ConfigFile, path: str) -> bool:
     """Whether the config promises a block's module a LoRA. A shallower base's adapter lacks it."""
 
     def named(key: str) -> bool:
         if isinstance(pattern := config_file.values.get(key), str):
-            return _matches(pattern, module, key)
+            return _matches(pattern, path, key)
         names = _names(config_file, key)
-        return any(f".{peft_path(module)}".endswith(f".{name}") for name in names)
+        return any(f".{path}".endswith(f".{name}") for name in names)
 
     return (
-        module.startswith("blocks.")
-        and "layers_to_transform" not in config_file
+        "layers_to_transform" not in config_file
         and named("target_modules")
         and not named("exclude_modules")
-        and not any(
-            f".{n}." in f".{peft_path(module)}." for n in _names(config_file, "modules_to_save")
-        )
+        and not any(f".{n}." in f".{path}." for n in _names(config_file, "modules_to_save"))
     )
 
 
-def _matches(pattern: str, module: str, key: str) -> bool:
+def _matches(pattern: str, path: str, key: str) -> bool:
     try:
-        return bool(re.fullmatch(pattern, peft_path(module)))
+        return bool(re.fullmatch(pattern, path))
     except re.error as e:
         raise CheckpointError(f"{key} holds a broken regular expression ({e}). Mend it.") from None
 

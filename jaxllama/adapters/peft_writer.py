@@ -30,11 +30,11 @@ def write_adapter(
     """`base` is the name by which peft can find the model. Other files in the folder stay."""
     folder = peft_reader.as_folder(path)
     tensors = {
-        peft_reader.saved_key(name, name.rpartition(".")[0] in adapter.loras): tensor
+        peft_reader.saved_key(config, name, name.rpartition(".")[0] in adapter.loras): tensor
         for name, tensor in adapter.saved.items()
     }
     for module, lora in adapter.loras.items():
-        tensors |= zip(peft_reader.factor_keys(module), (lora.a, lora.b), strict=True)
+        tensors |= zip(peft_reader.factor_keys(config, module), (lora.a, lora.b), strict=True)
     for key, tensor in tensors.items():
         if not np.isfinite(tensor).all():
             raise SettingError(f"{key} holds NaN or infinity. Train with a lower learning rate.")
@@ -64,12 +64,16 @@ def write_adapter(
 
 
 def _describe(adapter: Adapter, config: ModelConfig, base: str | None) -> dict[str, Any]:
-    ranks = {peft_path(module): lora.rank for module, lora in adapter.loras.items()}
+    ranks = {peft_path(config, module): lora.rank for module, lora in adapter.loras.items()}
     # Scales are held in float32, whose noise would turn an alpha of 10 into 9.9999998.
-    alphas = {peft_path(m): float(f"{x.scale * x.rank:.7g}") for m, x in adapter.loras.items()}
+    alphas = {
+        peft_path(config, m): float(f"{x.scale * x.rank:.7g}") for m, x in adapter.loras.items()
+    }
     alphas = {path: int(alpha) if alpha.is_integer() else alpha for path, alpha in alphas.items()}
     rank, alpha = (_commonest(values) for values in (ranks, alphas))
-    left_out = {peft_path(m).rpartition(".")[2] for m in matrices(config) if m not in adapter.loras}
+    left_out = {
+        peft_path(config, m).rpartition(".")[2] for m in matrices(config) if m not in adapter.loras
+    }
     targets = [path if (end := path.rpartition(".")[2]) in left_out else end for path in ranks]
     replaced = [name.removesuffix(".weight") for name in adapter.saved if name.endswith(".weight")]
     return {
@@ -82,7 +86,8 @@ def _describe(adapter: Adapter, config: ModelConfig, base: str | None) -> dict[s
         "rank_pattern": {path: own for path, own in ranks.items() if own != rank},
         "alpha_pattern": {path: own for path, own in alphas.items() if own != alpha},
         "target_modules": list(dict.fromkeys(targets)),
-        "modules_to_save": [peft_path(m) for m in replaced if m not in adapter.loras] or None,
+        "modules_to_save": [peft_path(config, m) for m in replaced if m not in adapter.loras]
+        or None,
         "bias": "all" if any(name.endswith(".bias") for name in adapter.saved) else "none",
         "inference_mode": True,
     }

@@ -15,7 +15,7 @@ from jaxllama.config import ModelConfig
 _WHOLE_UP_TO = 2**16  # values
 _CORNER = 16, 256
 # These change no logit, and the formats disagree on them.
-_IGNORED = ("context_length", "eos_ids", "n_tokens")
+_IGNORED = ("context_length", "eos_ids", "n_tokens", "family")
 
 
 def fingerprint(config: ModelConfig, tensors: Mapping[str, Tensor]) -> str:

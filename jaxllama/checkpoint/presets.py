@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from jaxllama.config import ModelConfig, RopeScaling
+from jaxllama.config import Layer, ModelConfig, Rope, RopeScaling
 
 _LLAMA1 = {"vocab_size": 32000, "context_length": 2048, "norm_eps": 1e-6}
 _LLAMA2 = {"vocab_size": 32000, "context_length": 4096}
@@ -14,12 +14,78 @@ _SCALING = RopeScaling(kind="llama3", factor=8.0)
 _LLAMA31 = _LLAMA3 | {"context_length": 131072, "rope_scaling": _SCALING}
 _LLAMA32 = _LLAMA31 | {"tied": True, "rope_scaling": replace(_SCALING, factor=32.0)}
 _OLMO = {
+    "family": "olmo",
     "vocab_size": 50304,
     "n_tokens": 50280,
     "context_length": 2048,
     "norm": "layer",
     "norm_weight": False,
     "eos_ids": (50279,),
+}
+_OLMO2 = {
+    "family": "olmo2",
+    "vocab_size": 100352,
+    "context_length": 4096,
+    "norm_eps": 1e-6,
+    "norm_after": True,
+    "qk_norm": "all_heads",
+    "rope_theta": 5e5,
+}
+_OLMO3 = _OLMO2 | {
+    "family": "olmo3",
+    "vocab_size": 100278,
+    "context_length": 65536,
+    "rope_scaling": RopeScaling(kind="yarn", factor=8.0, attention_factor=1.2079441541679836),
+    "layer_pattern": (*[Layer(window=4096, rope=Rope(theta=5e5))] * 3, Layer()),
+}
+_MISTRAL = {
+    "family": "mistral",
+    "vocab_size": 32000,
+    "context_length": 32768,
+    "layer_pattern": (Layer(window=4096),),
+}
+_MINISTRAL = {
+    "family": "ministral",
+    "vocab_size": 131072,
+    "context_length": 32768,
+    "rope_theta": 1e8,
+    "layer_pattern": (Layer(), *[Layer(window=32768)] * 3),
+}
+_QWEN2 = {
+    "family": "qwen2",
+    "vocab_size": 152064,
+    "context_length": 32768,
+    "norm_eps": 1e-6,
+    "qkv_bias": True,
+    "rope_theta": 1e6,
+}
+_QWEN3 = {
+    "family": "qwen3",
+    "vocab_size": 151936,
+    "context_length": 40960,
+    "norm_eps": 1e-6,
+    "qk_norm": "head",
+    "rope_theta": 1e6,
+}
+_SMOLLM3 = {
+    "family": "smollm3",
+    "vocab_size": 128256,
+    "context_length": 65536,
+    "norm_eps": 1e-6,
+    "tied": True,
+    "rope_theta": 5e6,
+    "layer_pattern": (*[Layer()] * 3, Layer(rope="none")),
+}
+_GRANITE = {
+    "family": "granite",
+    "vocab_size": 49159,
+    "context_length": 131072,
+    "tied": True,
+    "rope_theta": 1e7,
+    "embed_scale": 12.0,
+    "branch_scale": 0.22,
+    "attention_scale": 1 / 64,
+    "logit_scale": 1 / 8,
 }
 
 
@@ -60,4 +126,12 @@ PRESETS: dict[str, ModelConfig] = {
     "llama3.2-3b": _model(_LLAMA32, 3072, 28, 24, 8, 8192),
     "olmo-1b": _model(_OLMO | {"tied": True}, 2048, 16, 16, 16, 8192),
     "olmo-7b": _model(_OLMO, 4096, 32, 32, 32, 11008),
+    "olmo2-1b": _model(_OLMO2, 2048, 16, 16, 16, 8192),
+    "olmo3-7b": _model(_OLMO3, 4096, 32, 32, 32, 11008),
+    "mistral-7b": _model(_MISTRAL, 4096, 32, 32, 8, 14336),
+    "ministral-8b": _model(_MINISTRAL, 4096, 36, 32, 8, 12288),
+    "qwen2.5-7b": _model(_QWEN2, 3584, 28, 28, 4, 18944),
+    "qwen3-8b": _model(_QWEN3, 4096, 36, 32, 8, 12288),
+    "smollm3-3b": _model(_SMOLLM3, 2048, 36, 16, 4, 11008),
+    "granite3.3-2b": _model(_GRANITE, 2048, 40, 32, 8, 8192),
 }

@@ -4,21 +4,28 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxllama.config import Layer
 from jaxllama.model.linear import Linear, column_parallel, row_parallel
 from jaxllama.model.module import Module, Scope
+from jaxllama.model.norm import QKNorm
 from jaxllama.model.sites import HEADS, PATTERN, Tap
 from jaxllama.ops import LayerCache, Ragged, Rotation
 from jaxllama.ops.product import product
+from jaxllama.ops.window import UNLIMITED, Window, is_visible
 from jaxllama.parallel import sharding
 
 
 class Attention(Module):
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, layers: tuple[Layer, ...]) -> None:
         super().__init__(scope)
+        self.layers = layers  # for each stage
         self.q = Linear(scope / "q")
         self.k = Linear(scope / "k")
         self.v = Linear(scope / "v")
         self.out = Linear(scope / "out")
+        if self.config.qk_norm:
+            self.q_norm = QKNorm(scope / "q_norm")
+            self.k_norm = QKNorm(scope / "k_norm")
 
     def run(
         self,
@@ -28,27 +35,48 @@ class Attention(Module):
         rows: Ragged | None,
         tap: Tap,
     ) -> tuple[Float[Array, "batch seq dim"], LayerCache | None]:
-        projected = column_parallel(x, self.q, self.k, self.v)
-        if (limit := self.config.clip_qkv) is not None:
-            projected = [jnp.clip(y, -limit, limit) for y in projected]
-        q, k, v = (y.reshape(*x.shape[:2], -1, self.config.head_dim) for y in projected)
+        q, k, v = (y.reshape(*x.shape[:2], -1, self.config.head_dim) for y in self._project(x))
         if cache is None or rows is None:
+            window = self._window(longest_row=x.shape[1])
             q, k = self.backend.rotate((q, k), *angles)
             k, v = self.backend.as_cached(k, v)
-            mixed = self.backend.attend(q, k, v)
+            mixed = self.backend.attend(q, k, v, window)
             if tap.uses(PATTERN):
-                tap.whole(PATTERN, self._pattern(q, k))
+                tap.whole(PATTERN, self._pattern(q, k, window))
         else:
-            mixed, cache = self.backend.attend_paged((q[0], k[0], v[0]), cache, rows, angles=angles)
+            qkv = q[0], k[0], v[0]
+            mixed, cache = self.backend.attend_paged(qkv, cache, rows, self._window(), angles)
         mixed = tap.split(HEADS, mixed.reshape(*x.shape[:2], -1), self.config, "heads")
         return row_parallel(mixed, self.out), cache
 
-    def _pattern(self, q: Array, k: Array) -> Float[Array, "batch seq heads seq"]:
+    def _project(self, x: Array) -> list[Array]:
+        config = self.config
+        q, k, v = column_parallel(x, self.q, self.k, self.v)
+        if config.qk_norm:
+            q, k = self.q_norm.run(q), self.k_norm.run(k)
+        if (limit := config.clip_qkv) is not None:
+            q, k, v = (jnp.clip(y, -limit, limit) for y in (q, k, v))
+        if config.attention_scale is not None:  # every kernel divides by the root
+            q = self.backend.scaled(q, config.attention_scale * config.head_dim**0.5)
+        return [q, k, v]
+
+    def _window(self, longest_row: int = UNLIMITED) -> Window | None:
+        """None where no stage's window hides anything, which some kernels need."""
+        sizes = [layer.window or UNLIMITED for layer in self.layers]
+        if min(sizes) >= longest_row:
+            return None
+        if len(set(sizes)) == 1:
+            return Window(sizes[0])
+        return Window(max(sizes), jnp.array(sizes, jnp.int32)[sharding.shard_index("layers")])
+
+    def _pattern(
+        self, q: Array, k: Array, window: Window | None
+    ) -> Float[Array, "batch seq heads seq"]:
         """Computed apart, since no kernel ever holds the weights of a whole row."""
         (batch, width, kv_heads, dim), dtype = k.shape, self.backend.dtype
         grouped = q.reshape(batch, width, kv_heads, -1, dim)
         scores = product("bqhgd,bkhd->bqkhg", grouped.astype(dtype), k.astype(dtype)) * dim**-0.5
-        visible = jnp.tri(width, dtype=bool)[..., None]
+        visible = is_visible(jnp.arange(width), jnp.arange(width), window)[..., None]
         weights = jax.nn.softmax(scores.reshape(batch, width, width, -1), axis=2, where=visible)
         split = sharding.local_split(self.config, "heads").in_units(dim)
         return sharding.join_unpadded(weights, "heads", split).swapaxes(2, 3)

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from jaxllama.config import Layer
 from jaxllama.model.attention import Attention
 from jaxllama.model.mlp import MLP
 from jaxllama.model.module import InStage, Scope, on_mesh
@@ -32,14 +33,17 @@ class Residual(NamedTuple):
 
 
 class Block(InStage):
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, layers: tuple[Layer, ...]) -> None:
         super().__init__(scope)
         self.attention_norm = Norm(scope / "attention_norm")
-        self.attention = Attention(scope / "attention")
+        self.attention = Attention(scope / "attention", layers)
         self.mlp_norm = Norm(scope / "mlp_norm")
         self.mlp = MLP(scope / "mlp")
 
-    @jax.jit  # so that all the layers are traced and lowered once; XLA inlines them
+    def rotation(self, positions: Int[Array, "batch seq"]) -> Rotation:
+        return rotation(self.backend, self.config, self.attention.layers, positions)
+
+    @jax.jit  # so that layers of one kind are traced and lowered once; XLA inlines them
     def run(
         self, residual: Residual, angles: Rotation, cache: LayerCache | None, rows: Ragged | None
     ) -> tuple[Residual, LayerCache | None]:
@@ -53,15 +57,28 @@ class Block(InStage):
         rows: Ragged | None,
         tap: Tap,
     ) -> tuple[Residual, LayerCache | None]:
-        x, normed = self.attention_norm.after_adding(*residual)
-        attended, cache = self.attention.run(normed, angles, cache, rows, tap)
-        x, normed = self.mlp_norm.after_adding(x, tap.whole(ATTENTION, attended))
+        x, given = self._enter(self.attention_norm, residual)
+        attended, cache = self.attention.run(given, angles, cache, rows, tap)
+        attended = tap.whole(ATTENTION, self._leave(self.attention_norm, attended))
+        x, given = self._enter(self.mlp_norm, Residual(x, attended))
         # A user's own module may stand in for the MLP, and has only `__call__`.
-        mixed = self.mlp.run(normed, tap) if tap.uses(HIDDEN) else self.mlp(normed)
-        return Residual(x, tap.whole(MLP_OUTPUT, mixed)), cache
+        mixed = self.mlp.run(given, tap) if tap.uses(HIDDEN) else self.mlp(given)
+        return Residual(x, tap.whole(MLP_OUTPUT, self._leave(self.mlp_norm, mixed))), cache
+
+    def _enter(self, norm: Norm, residual: Residual) -> tuple[Stream, Stream]:
+        """The stream, and a branch's input."""
+        if self.config.norm_after:
+            total = residual.total()
+            return total, total
+        return norm.after_adding(*residual)
+
+    def _leave(self, norm: Norm, output: Stream) -> Stream:
+        """What a branch adds to the stream."""
+        output = norm(output) if self.config.norm_after else output
+        return self.backend.scaled(output, self.config.branch_scale)
 
     @on_mesh
     def __call__(self, x: Stream) -> Stream:
         """The block alone, on rows that start at position 0."""
-        angles = rotation(self.backend, self.config, jnp.arange(x.shape[1])[None])
+        angles = self.rotation(jnp.arange(x.shape[1])[None])
         return self.run(Residual.of(x.astype(jnp.float32)), angles, None, None)[0].total()

@@ -43,7 +43,8 @@ class Embed(Adaptable):
             rows = self.backend.add_low_rank_rows(rows, local, self.lora.factors())
         x = jnp.where(here[..., None], rows, 0)
         known = tokens[..., None] < self.config.vocab_size
-        return jnp.where(known, self.backend.sum_shards(x, "vocab"), jnp.nan)
+        x = self.backend.scaled(self.backend.sum_shards(x, "vocab"), self.config.embed_scale)
+        return jnp.where(known, x, jnp.nan)
 
 
 class Unembed(Linear):

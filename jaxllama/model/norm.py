@@ -1,9 +1,10 @@
-"""Llama's RMSNorm and OLMo's LayerNorm."""
+"""RMSNorm and LayerNorm over the stream, and the RMS norm of queries and keys."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxllama.model.lora import Adaptable
+from jaxllama.parallel import sharding
 
 
 class Norm(Adaptable):
@@ -25,3 +26,16 @@ class Norm(Adaptable):
     def _gain(self) -> Array:
         weight = self.tensor("weight")
         return jnp.ones(self.config.dim) if weight is None else weight
+
+
+class QKNorm(Adaptable):
+    """Over each head, or over all heads at once, as its weight's axis says."""
+
+    def run(self, x: Float[Array, "*batch features"]) -> Float[Array, "*batch features"]:
+        """On this device's heads."""
+        gain, (axis,), eps = self.tensor("weight"), self.weight.axes, self.config.norm_eps
+        if sharding.RULES[axis] and self.backend.mesh.shape["tensor"] > 1:
+            split = sharding.local_split(self.config, axis)
+            return self.backend.normalize_shards(x, axis, split, eps) * gain
+        groups = x.reshape(*x.shape[:-1], -1, len(gain))
+        return self.backend.rms_norm(groups, gain, eps).reshape(x.shape)

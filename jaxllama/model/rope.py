@@ -1,25 +1,44 @@
 """Rotary position embeddings, in the pairing that Hugging Face uses."""
 
 import math
+from collections.abc import Sequence
 
+import jax
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxllama.config import ModelConfig
+from jaxllama.config import Layer, ModelConfig, Rope
 from jaxllama.ops import Backend, Rotation
+from jaxllama.parallel import sharding
 
 
-def rotation(backend: Backend, config: ModelConfig, positions: Int[Array, "batch seq"]) -> Rotation:
-    angles = positions[..., None, None] * frequencies(config).astype(np.float32)
-    gain = config.rope_scaling.attention_factor if config.rope_scaling else 1.0
-    return backend.rotation(angles, gain)
+def rotation(
+    backend: Backend,
+    config: ModelConfig,
+    layers: Sequence[Layer],
+    positions: Int[Array, "batch seq"],
+) -> Rotation:
+    """For this device, given each stage's layer."""
+
+    def of(rope: Rope | None) -> Rotation:
+        angles = positions[..., None, None] * frequencies(rope, config.head_dim).astype(np.float32)
+        gain = rope.scaling.attention_factor if rope and rope.scaling else 1.0
+        return backend.rotation(angles, gain)
+
+    ropes = [config.rope_of(layer) for layer in layers]
+    if len(set(ropes)) == 1:
+        return of(ropes[0])
+    stage = sharding.shard_index("layers")
+    return jax.tree.map(lambda *each: jax.lax.select_n(stage, *each), *map(of, ropes))
 
 
-def frequencies(config: ModelConfig) -> np.ndarray:
+def frequencies(rope: Rope | None, head_dim: int) -> np.ndarray:
     """Radians per position for each pair. Scaling slows the slow pairs and spares the fast."""
-    pairs = np.arange(config.head_dim // 2)
-    plain = config.rope_theta ** (-2 * pairs / config.head_dim)
-    if (scaling := config.rope_scaling) is None:
+    pairs = np.arange(head_dim // 2)
+    if rope is None:  # turning by 0 changes nothing, and keeps the kernels that fuse RoPE
+        return np.zeros(len(pairs))
+    plain = rope.theta ** (-2 * pairs / head_dim)
+    if (scaling := rope.scaling) is None:
         return plain
     turns = scaling.original_context * plain / (2 * math.pi)
     if scaling.kind == "llama3":
@@ -27,12 +46,12 @@ def frequencies(config: ModelConfig) -> np.ndarray:
         spared = np.clip((turns - low) / (high - low), 0, 1)
     elif scaling.kind == "yarn":
         first, last = (
-            config.head_dim / 2 * math.log(turns[0] / beta, config.rope_theta)
+            head_dim / 2 * math.log(turns[0] / beta, rope.theta)
             for beta in (scaling.beta_fast, scaling.beta_slow)
         )
         if scaling.truncate:
             first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, config.head_dim - 1)
+        first, last = max(first, 0), min(last, head_dim - 1)
         spared = 1 - np.clip((pairs - first) / (last - first or 1e-3), 0, 1)
     else:
         spared = np.zeros_like(plain)

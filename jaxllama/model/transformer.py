@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxllama.config import ModelConfig
+from jaxllama.config import Layer, ModelConfig
 from jaxllama.model.block import Block, Residual, Stream
 from jaxllama.model.cache import Pool
 from jaxllama.model.linear import Embed, Unembed
@@ -18,9 +18,8 @@ from jaxllama.model.lora import Adaptable, LoadedTokens, Patch
 from jaxllama.model.module import Module, Scope, on_mesh
 from jaxllama.model.norm import Norm
 from jaxllama.model.pipeline import Outputs, microbatches, run_pipeline
-from jaxllama.model.rope import rotation
 from jaxllama.model.sites import EMBED, INSIDE_BLOCK, NORM, OUTPUT, Change, Probe, Tap, places_of
-from jaxllama.ops import Backend, Ragged
+from jaxllama.ops import Backend, Ragged, Rotation
 from jaxllama.ops.quantized import Quantized
 from jaxllama.ops.ragged import Places
 from jaxllama.parallel import sharding
@@ -48,8 +47,9 @@ class Transformer(Module):
         scope = Scope(config, backend, params)
         super().__init__(scope)
         self.embed = Embed(scope / "embed")
-        depth = len(self._stages[0])
-        self.blocks = nnx.List(Block(scope / f"blocks.{j}") for j in range(depth))
+        self.blocks = nnx.List(
+            Block(scope / f"blocks.{j}", layers) for j, layers in enumerate(self._layers_by_block())
+        )
         self.norm = Norm(scope / "norm")
         if not config.tied:
             self.unembed = Unembed(scope / "unembed")
@@ -158,12 +158,14 @@ class Transformer(Module):
         """This device's blocks, and the outputs of each."""
         width = x.shape[1]
         positions = rows.locate(width).position if rows else jnp.arange(width)
-        angles = rotation(self.backend, self.config, positions[None])
+        angles: dict[tuple[Layer, ...], Rotation] = {}  # made once for each kind of block
         residual, outputs = Residual.of(x), []
         caches: list[Any] = []
         for j, block in enumerate(self.blocks):
             tap = Tap(probe, [layers[j] for layers in self._stages if j < len(layers)], places)
-            inputs = residual, angles, pool[j] if pool else None, rows
+            if (kind := block.attention.layers) not in angles:
+                angles[kind] = block.rotation(positions[None])
+            inputs = residual, angles[kind], pool[j] if pool else None, rows
             if tap.uses(*INSIDE_BLOCK):
                 residual, cache = block.run_tapped(*inputs, tap)
             else:
@@ -178,6 +180,11 @@ class Transformer(Module):
     @property
     def _stages(self) -> list[range]:
         return sharding.stage_layers(self.config.n_layers, self.backend.mesh.shape["stage"])
+
+    def _layers_by_block(self) -> list[tuple[Layer, ...]]:
+        """Each stage's layer. A short stage ends with zeros, which follow the first stage."""
+        layers, stages = self.config.layers, self._stages
+        return [tuple(layers[own[j] if j < len(own) else j] for own in stages) for j in stages[0]]
 
     def to_logits(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch vocab"]:
         return self.unembed(self.norm(x))

@@ -10,6 +10,8 @@ from jaxtyping import Array, Float, Int
 from jaxllama.ops.memory import Arena
 from jaxllama.ops.quantized import Quantized
 from jaxllama.ops.ragged import LayerCache, Ragged
+from jaxllama.ops.window import Window
+from jaxllama.parallel.sharding import Split
 
 Weight = Float[Array, "out in"] | Quantized
 Factors = tuple[Float[Array, "rank in"], Float[Array, "out rank"], Float[Array, "1"]]
@@ -80,17 +82,19 @@ class Backend(Protocol):
         qkv: Sequence[Float[Array, "tokens _heads dim"]],
         cache: LayerCache,
         rows: Ragged,
-        window: int | None = None,
+        window: Window | None = None,
         angles: Rotation | None = None,
     ) -> tuple[Float[Array, "tokens heads dim"], LayerCache]:
         """Stores every row's keys and values, and then attends causally over each row's pages.
 
         Queries and keys are first turned by `angles`, which have a batch of 1.
-        A query sees its last `window` tokens, itself included. Padding stores nothing and gets
-        zeros. A NaN reaches only the queries that see its token, so the pages before it stay good.
+        Pages behind the `window` are not read. Padding stores nothing and gets zeros.
+        A NaN reaches only the queries that see its token, so the pages before it stay good.
         """
 
-    def attend(self, q: Array, k: Array, v: Array) -> Float[Array, "batch seq heads dim"]:
+    def attend(
+        self, q: Array, k: Array, v: Array, window: Window | None = None
+    ) -> Float[Array, "batch seq heads dim"]:
         """Causal attention within whole rows. Unlike `attend_paged`, it can be differentiated."""
 
     def as_cached(self, k: Array, v: Array) -> Sequence[Array]:
@@ -128,6 +132,12 @@ class Backend(Protocol):
         """Each row less its mean."""
 
     def rms_norm(self, x: Array, gain: Float[Array, " dim"], eps: float) -> Array: ...
+
+    def normalize_shards(self, x: Array, axis: str, split: Split, eps: float) -> Array:
+        """Inside `shard_map`: `rms_norm` with no gain, over a logical axis that is split."""
+
+    def scaled(self, x: Array, factor: float) -> Array:
+        """`x * factor`."""
 
     def add_and_norm(self, x: Array, branch: Array, gain: Array, eps: float) -> tuple[Array, Array]:
         """`x + branch`, and its `rms_norm`, which may already be rounded to `dtype`."""

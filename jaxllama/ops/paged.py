@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 from jaxllama.arithmetic import ceil_div
 from jaxllama.ops.product import product
 from jaxllama.ops.ragged import LayerCache, Ragged
+from jaxllama.ops.window import Window
 
 BLOCK_TOKENS = 512  # keys that are read at a time
 HIDDEN = -1e30  # not -inf: a padding row sees no key, and would softmax to NaN
@@ -63,7 +64,7 @@ def attend(
     cache: LayerCache,
     rows: Ragged,
     dtype: np.dtype,
-    window: int | None = None,
+    window: Window | None = None,
 ) -> Float[Array, "tokens heads dim"]:
     """Cuts the rows into tiles of equal width, of which at most half is padding."""
     width = max(1, len(q) // len(rows.size))
@@ -95,11 +96,12 @@ def attend_tiles(
     cache: LayerCache,
     tiles: Ragged,
     dtype: np.dtype,
-    window: int | None = None,
+    window: Window | None = None,
 ) -> Float[Array, "tiles width heads dim"]:
-    """An online softmax over blocks of pages, up to the longest row. Padding gets no real result.
+    """An online softmax over blocks of pages. Padding gets no real result.
 
-    Its work follows the tokens in use, and its memory follows neither the pool nor the context.
+    Each tile starts at its own window, so the work follows the tile that sees most tokens. Memory
+    follows neither the pool nor the context.
     """
     n_tiles, width, _, dim = q.shape
     _, page_size, kv_heads, _ = cache.keys.shape
@@ -109,19 +111,21 @@ def attend_tiles(
     n_blocks = ceil_div(tiles.table.shape[1], block_pages)
     padding = [(0, 0), (0, n_blocks * block_pages - tiles.table.shape[1]), (0, 0)]
     table = jnp.pad(tiles.table, padding[: tiles.table.ndim])
+    table = table.reshape(n_tiles, n_blocks, block_pages, *table.shape[2:])
 
     last = tiles.start[:, None] + jnp.arange(width)  # the keys that each query sees
-    first = jnp.zeros_like(last) if window is None else jnp.maximum(last + 1 - window, 0)
+    first = jnp.zeros_like(last) if window is None else jnp.maximum(last + 1 - window.size, 0)
     ends = jnp.where(tiles.size > 0, tiles.start + tiles.size, 0)
+    first_block = first[:, 0] // block_size
     grouped = q.reshape(n_tiles, width, kv_heads, -1, dim).astype(dtype)
 
     def add_block(i: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, mixed = sums
-        pages = jax.lax.dynamic_slice_in_dim(table, i * block_pages, block_pages, axis=1)
-        position = i * block_size + jnp.arange(block_size)
+        pages = table.at[jnp.arange(n_tiles), first_block + i].get(mode="clip")
+        position = (first_block + i)[:, None] * block_size + jnp.arange(block_size)
         wanted = (position >= first[:, :1]) & (position < ends[:, None])
         keys, values = read(cache, pages, wanted, dtype)
-        visible = (position >= first[..., None]) & (position <= last[..., None])
+        visible = (position[:, None] >= first[..., None]) & (position[:, None] <= last[..., None])
         scores = product("bqhgd,bkhd->bqhgk", grouped, keys) * dim**-0.5
         scores = jnp.where(visible[:, :, None, None], scores, HIDDEN)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
@@ -131,7 +135,6 @@ def attend_tiles(
 
     zeros = jnp.zeros(grouped.shape, jnp.float32)
     empty = (zeros[..., :1] + HIDDEN, zeros[..., :1], zeros)
-    first_block = jnp.where(tiles.size > 0, first[:, 0] // block_size, n_blocks).min()
-    last_block = (ends.max() - 1) // block_size
-    _, total, mixed = jax.lax.fori_loop(first_block, last_block + 1, add_block, empty)
+    most_blocks = ((ends - 1) // block_size + 1 - first_block).max()
+    _, total, mixed = jax.lax.fori_loop(0, most_blocks, add_block, empty)
     return (mixed / total).reshape(q.shape)

@@ -21,6 +21,7 @@ from jaxllama.ops.product import product
 from jaxllama.ops.quantized import Quantized
 from jaxllama.ops.ragged import LayerCache, Ragged
 from jaxllama.ops.twin import with_twin
+from jaxllama.ops.window import Window, is_visible
 from jaxllama.parallel import sharding
 
 _GRADIENT_BLOCK = 512  # queries
@@ -65,7 +66,7 @@ class ReferenceBackend:
         qkv: Sequence[Array],
         cache: LayerCache,
         rows: Ragged,
-        window: int | None = None,
+        window: Window | None = None,
         angles: Rotation | None = None,
     ) -> tuple[Array, LayerCache]:
         q, cache = self.rotate_and_write(qkv, angles, cache, rows)
@@ -78,7 +79,7 @@ class ReferenceBackend:
         return q, paged.write(cache, k, v, rows, self.dtype)
 
     def attend_written(
-        self, q: Array, cache: LayerCache, rows: Ragged, window: int | None
+        self, q: Array, cache: LayerCache, rows: Ragged, window: Window | None
     ) -> Array:
         return paged.attend(q, cache, rows, self.dtype, window)
 
@@ -88,11 +89,13 @@ class ReferenceBackend:
         q, k = self.rotate([x[None] for x in qkv[:2]], *angles)
         return q[0], k[0], qkv[2]
 
-    def attend(self, q: Array, k: Array, v: Array) -> Array:
-        return with_twin(self._attend_forward, self._attend_in_blocks)(q, k, v)
+    def attend(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
+        return with_twin(self._attend_forward, self._attend_in_blocks)(q, k, v, window)
 
-    def _attend_forward(self, q: Array, k: Array, v: Array) -> Array:
+    def _attend_forward(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
         """Serves where no gradient is taken, and never holds the square of scores."""
+        if window:  # a whole row as one tile would read every key
+            return self._attend_in_blocks(q, k, v, window)
         cache, rows = self._passing_cache(k)
         k, v = (jax.lax.collapse(x, 0, 2) for x in (k, v))
         cache = paged.write(cache, k, v, rows, self.dtype)
@@ -108,18 +111,22 @@ class ReferenceBackend:
         rows = Ragged.rectangle(table, jnp.zeros(batch, jnp.int32), jnp.full(batch, width), width)
         return LayerCache(pool, pool), rows
 
-    def _attend_in_blocks(self, q: Array, k: Array, v: Array) -> Array:
+    def _attend_in_blocks(self, q: Array, k: Array, v: Array, window: Window | None) -> Array:
         """For gradients. The backward pass computes a block's scores again, and so holds one's."""
         (batch, width, kv_heads, dim), dtype = k.shape, self.dtype
         k, v = k.astype(dtype), v.astype(dtype)
 
         def attend_block(block: tuple[Array, Array]) -> Array:
             queries, position = block
+            reach = min(width, window.widest + len(position) - 1) if window else width
+            first = jnp.clip(position[-1] + 1 - reach, 0, width - reach)
+            keys, values = (jax.lax.dynamic_slice_in_dim(x, first, reach, axis=1) for x in (k, v))
             grouped = queries.reshape(batch, len(position), kv_heads, -1, dim).astype(dtype)
-            scores = product("bqhgd,bkhd->bhgqk", grouped, k) * dim**-0.5
-            visible = jnp.arange(width) <= position[:, None]
+            scores = product("bqhgd,bkhd->bhgqk", grouped, keys) * dim**-0.5
+            visible = is_visible(position, first + jnp.arange(reach), window)
             weights = jax.nn.softmax(jnp.where(visible, scores, paged.HIDDEN))
-            return product("bhgqk,bkhd->bqhgd", weights.astype(dtype), v).reshape(queries.shape)
+            mixed = product("bhgqk,bkhd->bqhgd", weights.astype(dtype), values)
+            return mixed.reshape(queries.shape)
 
         if (count := ceil_div(width, _GRADIENT_BLOCK)) == 1:
             return attend_block((q, jnp.arange(width)))
@@ -178,6 +185,14 @@ class ReferenceBackend:
     def rms_norm(self, x: Array, gain: Array, eps: float) -> Array:
         scale = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
         return x * scale * gain.astype(jnp.float32)
+
+    def normalize_shards(self, x: Array, axis: str, split: sharding.Split, eps: float) -> Array:
+        count = jnp.array(split.counts)[sharding.shard_index(axis)]
+        own = jnp.where(jnp.arange(split.width) < count, jnp.square(x), 0).sum(-1, keepdims=True)
+        return x * jax.lax.rsqrt(sharding.sum_shards(own, axis) / sum(split.counts) + eps)
+
+    def scaled(self, x: Array, factor: float) -> Array:
+        return x if factor == 1 else x * factor
 
     def add_and_norm(self, x: Array, branch: Array, gain: Array, eps: float) -> tuple[Array, Array]:
         total = x + branch

@@ -29,6 +29,7 @@ RULES: dict[str, Any] = {
     "slots": None,
     "embed": None,
     "head_dim": None,
+    "rank": None,  # of an adapter
 }
 
 
@@ -106,6 +107,14 @@ class Split:
         parts = (slice(part.start // unit, part.stop // unit) for part in self.stretches)
         return Split(self.width // unit, tuple(parts))
 
+    @property
+    def counts(self) -> list[int]:
+        """The entries that each shard adds to the axis: no padding, and none if it is a copy."""
+        return [
+            0 if part in self.stretches[:i] else part.stop - part.start
+            for i, part in enumerate(self.stretches)
+        ]
+
 
 def splits(config: ModelConfig, shards: int) -> dict[str, Split]:
     """Each shard gets whole KV heads with their query heads. With fewer KV heads than shards they
@@ -129,6 +138,7 @@ def splits(config: ModelConfig, shards: int) -> dict[str, Split]:
         heads = split(each, bounds, dim)
     return {
         "embed": split(config.dim, [(0, config.dim)] * shards),
+        "head_dim": split(dim, [(0, dim)] * shards),
         "vocab": evenly(config.vocab_size, ceil_div(config.vocab_size, shards)),
         "ffn": evenly(config.ffn_dim, ceil_div(config.ffn_dim, shards)),
         "heads": heads,
@@ -142,10 +152,10 @@ def local_split(config: ModelConfig, axis: str) -> Split:
 
 
 def join_unpadded(x: jax.Array, axis: str, split: Split) -> jax.Array:
-    """`join_shards` without the padding, for an axis of which no part is copied."""
+    """`join_shards` without the padding and the copies."""
     shards = jnp.split(join_shards(x, axis), len(split.stretches), axis=-1)
-    pairs = zip(shards, split.stretches, strict=True)
-    return jnp.concat([shard[..., : part.stop - part.start] for shard, part in pairs], axis=-1)
+    pairs = zip(shards, split.counts, strict=True)
+    return jnp.concat([shard[..., :count] for shard, count in pairs], axis=-1)
 
 
 def own_share(x: jax.Array, axis: str, split: Split) -> jax.Array:

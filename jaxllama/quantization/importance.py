@@ -43,7 +43,7 @@ def not_finite(name: str) -> CheckpointError:
 
 
 def _squared_gains(checkpoint: Checkpoint, prefix: str) -> np.ndarray:
-    if not checkpoint.config.norm_weight:
+    if checkpoint.config.norm_after or not checkpoint.config.norm_weight:
         return np.ones(checkpoint.config.dim)
     return whole(checkpoint.floats(f"{prefix}_norm.weight")).astype(np.float64) ** 2
 

@@ -33,6 +33,14 @@ PUBLISHED = {
     "llama3.2-3b": 3_212_749_824,
     "olmo-1b": 1_176_764_416,
     "olmo-7b": 6_888_095_744,
+    "olmo2-1b": 1_484_916_736,
+    "olmo3-7b": 7_298_011_136,
+    "mistral-7b": 7_241_732_096,
+    "ministral-8b": 8_019_808_256,
+    "qwen2.5-7b": 7_615_616_512,
+    "qwen3-8b": 8_190_735_360,
+    "smollm3-3b": 3_075_098_624,
+    "granite3.3-2b": 2_533_539_840,
 }
 OLD = {"vocab_size": 32000}
 NEW = {"vocab_size": 128256, "n_kv_heads": 8, "rope_theta": 5e5}
@@ -105,6 +113,10 @@ def test_a_preset_without_files_says_how_to_get_on(monkeypatch):
         ("tied", "no"),
         ("norm", "batch"),
         ("eos_ids", ("2",)),
+        ("qk_norm", "rms"),
+        ("branch_scale", 0),
+        ("attention_scale", -1.0),
+        ("layer_pattern", ()),
     ],
 )
 def test_a_config_checks_itself(field, value):

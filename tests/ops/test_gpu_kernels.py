@@ -15,6 +15,7 @@ from jaxllama.ops import LayerCache, Ragged, Rotation, quantized
 from jaxllama.ops.gpu import GpuBackend, pallas
 from jaxllama.ops.gpu.kernels import Kernel, candidates
 from jaxllama.ops.gpu.pallas import Grid, Tiles
+from jaxllama.ops.window import Window
 from jaxllama.parallel.mesh import make_mesh
 
 
@@ -45,6 +46,11 @@ def rounded(x, dtype):
 
 def roundoff(dtype):
     return float(jnp.finfo(dtype).eps) / 2
+
+
+def as_data(window):
+    """As a stage has it, whose neighbour's window is wider."""
+    return window and Window(window + 100, np.int32(window))
 
 
 def attention_in_numpy(q, k, v, window):
@@ -90,7 +96,7 @@ def test_attention(
     device, check_accesses, n_tokens, heads, kv_heads, dim, window, dtype, candidate
 ):
     backend, n_rows, pages = backend_for(device, dtype, candidate), min(n_tokens, 3), 13
-    attend = jax.jit(functools.partial(backend.attend_paged, window=window))
+    attend = jax.jit(functools.partial(backend.attend_paged, window=as_data(window)))
     for seed in range(5):
         rng = np.random.default_rng([seed, n_tokens, heads])
         rows = random_rows(rng, n_tokens, n_rows, pages)

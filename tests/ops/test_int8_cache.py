@@ -13,6 +13,7 @@ from jaxllama.ops import LayerCache, Ragged, cpu
 from jaxllama.ops.gpu import GpuBackend
 from jaxllama.ops.gpu.kernels import Kernel, untried
 from jaxllama.ops.reference import ReferenceBackend
+from jaxllama.ops.window import Window
 from jaxllama.parallel.mesh import make_mesh
 
 KINDS = [*cpu.variants(), "twin", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -48,7 +49,9 @@ def backend_in(request):
 )
 def test_attention(backend_in, n_tokens, heads, kv_heads, dim, window, dtype):
     n_rows, pages = min(n_tokens, 3), 13
-    attend = jax.jit(functools.partial(backend_in(dtype).attend_paged, window=window))
+    attend = jax.jit(
+        functools.partial(backend_in(dtype).attend_paged, window=window and Window(window))
+    )
     for seed in range(3):
         rng = np.random.default_rng([seed, n_tokens])
         rows = random_rows(rng, n_tokens, n_rows, pages)

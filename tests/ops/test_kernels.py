@@ -15,6 +15,7 @@ from jaxllama.ops import LayerCache, Ragged, cpu, quantized
 from jaxllama.ops.cpu import library
 from jaxllama.ops.gpu import GpuBackend
 from jaxllama.ops.reference import ReferenceBackend
+from jaxllama.ops.window import Window
 from jaxllama.parallel.mesh import make_mesh
 
 DTYPES = ["float32", "bfloat16", "float16"]
@@ -249,8 +250,8 @@ def test_attention_over_scattered_pages(variant, dtype, sizes, heads, kv_heads, 
     for row, (at, first, n) in enumerate(zip(offset, start, size, strict=True)):
         new[:, at : at + n] = k[row, first : first + n], v[row, first : first + n]
     rows = Ragged(offset, size, start, table, decoding=size <= 3)
-    out, cache = jax.jit(backend.attend_paged, static_argnums=3)(
-        (q, *new), LayerCache(*filled(start)), rows, window
+    out, cache = jax.jit(backend.attend_paged)(
+        (q, *new), LayerCache(*filled(start)), rows, window and Window(window)
     )
 
     np.testing.assert_array_equal(np.stack(cache[:2]), filled(start + size))
@@ -293,12 +294,14 @@ def test_a_nan_reaches_only_the_queries_that_see_it(variant, decoding, spoilt, v
     assert np.isnan(out).any((1, 2)).tolist() == [False] * 3 + [True] * 3 + [False] * 2
 
 
+@pytest.mark.parametrize("window", [None, Window(9), Window(400, np.int32(70))])
 @pytest.mark.parametrize("variant", [cpu.choose_variant(), None])
-def test_attention_without_a_cache(variant):
+def test_attention_without_a_cache(variant, window):
     rng, backend = np.random.default_rng(0), backend_for(variant, "float32")
     q, k, v = (rng.standard_normal((2, 515, heads, 4), np.float32) for heads in (4, 2, 2))
-    attend = jax.jit(lambda q: backend.attend(q, k, v))
-    expected = np.stack([attention_in_numpy(*row) for row in zip(q, k, v, strict=True)])
+    attend = jax.jit(lambda q: backend.attend(q, k, v, window))
+    rows = zip(q, k, v, strict=True)
+    expected = np.stack([attention_in_numpy(*row, window and window.size) for row in rows])
     np.testing.assert_allclose(attend(q), expected, atol=1e-5)
     np.testing.assert_allclose(jax.jvp(attend, (q,), (q,))[0], expected, atol=1e-5)
 

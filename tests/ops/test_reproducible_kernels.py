@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 from support import assert_close, log_softmax
 
 from jaxllama.ops import Ragged, cpu, quantized
+from jaxllama.ops.window import Window
 from jaxllama.parallel.mesh import make_mesh
 
 pytestmark = pytest.mark.parametrize("variant", cpu.variants())
@@ -128,7 +129,7 @@ def test_log_softmax(variant, vocab):
 
 @pytest.mark.parametrize(
     ("dtype", "int8_cache", "window"),
-    [("float32", False, 70), ("bfloat16", False, None), ("float16", True, None)],
+    [("float32", False, Window(70)), ("bfloat16", False, None), ("float16", True, None)],
 )
 def test_attention(variant, dtype, int8_cache, window):
     backend, length = backend_for(variant, dtype, int8_cache=int8_cache), 330
@@ -136,7 +137,7 @@ def test_attention(variant, dtype, int8_cache, window):
     table = np.random.default_rng(0).permutation(21)[None]
 
     def in_pieces(backend, ends, decoding):
-        attend = jax.jit(backend.attend_paged, static_argnums=3)
+        attend = jax.jit(backend.attend_paged)
         (cache,), results = backend.new_cache((21, 16, 2, 70), 1), []
         for first, end in itertools.pairwise([0, *ends, length]):
             own = map(np.array, ([first], [end - first], [first], table, [decoding]))
@@ -149,6 +150,5 @@ def test_attention(variant, dtype, int8_cache, window):
     assert_array_equal(in_pieces(backend, [3, 63, 65, 200], decoding=False), whole)
     usual = cpu.CpuBackend(**vars(backend))
     assert_close(whole, in_pieces(usual, [], decoding=False), 1e-5)
-    if window is None:
-        q, k, v = (x[None] for x in qkv)
-        assert_array_equal(jax.jit(backend.attend)(q, *backend.as_cached(k, v))[0], whole)
+    q, k, v = (x[None] for x in qkv)
+    assert_array_equal(jax.jit(backend.attend)(q, *backend.as_cached(k, v), window)[0], whole)

@@ -14,8 +14,7 @@ from quantization.quantized_files import (
     write_folder,
 )
 from support import TINY, assert_close, load
-from test_against_peft import train_with_peft
-from torch_models import random_model, their_logits, their_model
+from torch_models import random_model, their_logits, their_model, train_with_peft
 
 import jaxllama
 from convert import convert

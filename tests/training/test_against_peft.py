@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 from adapter_files import EVERYTHING, PATHS, examples
 from support import TINY, assert_close, load
-from torch_models import IDS, random_model, their_logits, their_model
+from torch_models import (
+    IDS,
+    open_with_peft,
+    random_model,
+    their_logits,
+    their_model,
+    train_with_peft,
+)
 
 from convert import convert
 from jaxllama.adapters import attaching
@@ -40,28 +47,6 @@ CASES = {  # the base's options, and the adapter's
     "tied, saved output": (TIED, {"modules_to_save": ["lm_head"]}),
     "olmo": ({"model_type": "olmo", "clip_qkv": 0.5}, {"target_modules": LINEAR}),
 }
-
-
-def train_with_peft(model, folder, **options):
-    """As if trained: everything that peft would train is moved at random."""
-    import peft
-    import torch
-
-    config = peft.LoraConfig(r=4, lora_alpha=8, task_type="CAUSAL_LM", **options)
-    adapted = peft.get_peft_model(model, config).eval()
-    torch.manual_seed(1)
-    with torch.no_grad():
-        for parameter in adapted.parameters():
-            if parameter.requires_grad:
-                parameter += 0.05 * torch.randn_like(parameter)
-    adapted.save_pretrained(folder)
-    return adapted
-
-
-def open_with_peft(base, folder):
-    import peft
-
-    return peft.PeftModel.from_pretrained(their_model(base), folder).eval()
 
 
 @pytest.mark.parametrize("name", CASES)

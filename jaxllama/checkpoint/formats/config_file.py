@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,18 @@ class ConfigFile:
 
     def __init__(self, values: dict[str, Any]) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
+        self._given = values
 
     def __contains__(self, key: str) -> bool:
         return key in self.values
 
-    def size(self, key: str, default: int | None = None) -> int:
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "ConfigFile":
+        """These fill only the keys that are left out, so a null can still turn one off."""
+        return ConfigFile({**defaults, **self._given})
+
+    def size(self, key: str, default: int | None = None, smallest: int = 1) -> int:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not 1 <= value < 2**31 or value % 1:
+        if type(value) not in (int, float) or not smallest <= value < 2**31 or value % 1:
             raise _wrong(key, value, "a positive integer below 2**31")
         return int(value)
 
@@ -43,6 +48,15 @@ class ConfigFile:
             raise _wrong(key, value, "an object")
         return ConfigFile(value)
 
+    def per_layer(self, key: str, default: Sequence[Any], *supported: object) -> Sequence[Any]:
+        """A list as long as `default`, of `supported` values."""
+        value = self._get(key, list(default))
+        if not isinstance(value, list) or len(value) != len(default):
+            raise _wrong(key, value, f"a list with an entry for each of the {len(default)} layers")
+        for item in value:
+            ConfigFile({key: "null" if item is None else item}).require(key, *supported)
+        return value
+
     def token_ids(self, key: str) -> tuple[int, ...]:
         value = self._get(key, [])
         ids = value if isinstance(value, list) else [value]
@@ -54,8 +68,8 @@ class ConfigFile:
         """Refuses a key that is present with any other value."""
         if key in self and self.values[key] not in supported:
             raise CheckpointError(
-                f"{key} is {_show(self.values[key])}, which is not supported. "
-                f"Use a model with {' or '.join(map(_show, supported))}."
+                f"{key} is {show(self.values[key])}, which is not supported. "
+                f"Use a model with {' or '.join(map(show, supported))}."
             )
 
     def _get(self, key: str, default: object) -> Any:
@@ -75,9 +89,9 @@ def read_config_file(path: Path) -> Iterator[ConfigFile]:
         raise CheckpointError(f"{path}: {e}") from None
 
 
-def _show(value: object) -> str:
+def show(value: object) -> str:
     return json.dumps(value)[:80]
 
 
 def _wrong(key: str, value: object, wanted: str) -> CheckpointError:
-    return CheckpointError(f"{key} must be {wanted}, got {_show(value)}.")
+    return CheckpointError(f"{key} must be {wanted}, got {show(value)}.")

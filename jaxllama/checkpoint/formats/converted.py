@@ -4,11 +4,9 @@ Its weights are Orbax checkpoints in which each tensor is a Zarr array of one un
 Mapping those files reads any block alone, and spares the seconds that importing Orbax takes.
 """
 
-import dataclasses
 import math
 import warnings
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -16,10 +14,9 @@ import numpy as np
 from jaxllama.checkpoint.base import Checkpoint
 from jaxllama.checkpoint.formats import manifest, matching, packed
 from jaxllama.checkpoint.formats.config_file import read_config_file
-from jaxllama.config import ModelConfig, RopeScaling
+from jaxllama.checkpoint.formats.converted_config import read_config
 from jaxllama.errors import CheckpointError
 
-FORMAT_VERSION = 1
 WEIGHTS = "weights"
 MANIFEST = manifest.NAME
 _DTYPES: dict[str, np.dtype] = {n: np.dtype(n) for n in ("<f2", "<f4", "<f8", "|i1", "|u1", "<i4")}
@@ -49,29 +46,6 @@ class _StoredTensor:
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         _check_size(self._path, self._size)
         return np.asarray(np.memmap(self._path, self.dtype, "r", shape=self.shape))[index]
-
-
-def describe(config: ModelConfig) -> dict[str, Any]:
-    """The contents of config.json."""
-    return {"format_version": FORMAT_VERSION, "model": dataclasses.asdict(config)}
-
-
-def read_config(folder: Path) -> ModelConfig:
-    with read_config_file(folder / "config.json") as config_file:
-        version = config_file.size("format_version")
-        if version > FORMAT_VERSION:
-            raise CheckpointError(
-                f"format_version is {version}, and this jaxllama reads up to {FORMAT_VERSION}. "
-                "Upgrade jaxllama, or convert the model again."
-            )
-        model = config_file.section("model")
-        fields: dict[str, Any] = model.values | {"eos_ids": model.token_ids("eos_ids")}
-        try:
-            if "rope_scaling" in model:
-                fields["rope_scaling"] = RopeScaling(**model.section("rope_scaling").values)
-            return ModelConfig(**fields)
-        except TypeError as e:  # an unknown or missing field
-            raise CheckpointError(f"{e}. {manifest.ADVICE}") from None
 
 
 def open_folder(folder: Path) -> Checkpoint:

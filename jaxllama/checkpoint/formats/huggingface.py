@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxllama.checkpoint.base import Checkpoint, Tensor
 from jaxllama.checkpoint.formats import (
+    families,
     gptq_awq,
     manifest,
     matching,
     olmo,
     side_config,
-    transformers_config,
     weight_files,
 )
 from jaxllama.checkpoint.formats.config_file import ConfigFile, read_config_file
@@ -24,29 +24,16 @@ from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, blaming
 
-MODULES = {
-    "embed": "model.embed_tokens",
-    "blocks.{}.attention_norm": "model.layers.{}.input_layernorm",
-    "blocks.{}.attention.q": "model.layers.{}.self_attn.q_proj",
-    "blocks.{}.attention.k": "model.layers.{}.self_attn.k_proj",
-    "blocks.{}.attention.v": "model.layers.{}.self_attn.v_proj",
-    "blocks.{}.attention.out": "model.layers.{}.self_attn.o_proj",
-    "blocks.{}.mlp_norm": "model.layers.{}.post_attention_layernorm",
-    "blocks.{}.mlp.gate": "model.layers.{}.mlp.gate_proj",
-    "blocks.{}.mlp.up": "model.layers.{}.mlp.up_proj",
-    "blocks.{}.mlp.down": "model.layers.{}.mlp.down_proj",
-    "norm": "model.norm",
-    "unembed": "lm_head",
-}
-_ARCHITECTURES = ("llamaforcausallm", "olmoforcausallm", "olmomodelforcausallm")
-
 
 def read_config(folder: Path) -> ModelConfig:
     with read_config_file(folder / "config.json") as config_file:
-        _check_architecture(config_file)
+        family = families.recognize(config_file)
         _parse_scheme(config_file)
-        layout = olmo if _is_original_olmo(config_file) else transformers_config
-        config = layout.parse_config(config_file)
+        if _is_original_olmo(config_file):
+            config = olmo.parse_config(config_file)
+        else:
+            families.check_honoured(config_file, family)
+            config = family.read(config_file)
         eos_ids = config_file.token_ids("eos_token_id")
     if (folder / GENERATION_CONFIG).exists():
         with read_config_file(folder / GENERATION_CONFIG) as generation:
@@ -76,7 +63,7 @@ def open_folder(folder: Path) -> Checkpoint:
             found["model.embed_tokens.weight"] = found.pop("lm_head.weight")
         config = matching.as_stored(config, "lm_head.weight" in found or "lm_head.qweight" in found)
         shapes = config.tensor_shapes()
-        names = {name: matching.stored_name(name, MODULES) for name in shapes}
+        names = {name: families.FAMILIES[config.family].stored_name(name) for name in shapes}
         wanted = {names[name]: shapes[name] for name in shapes}
         tensors = found
         if scheme:
@@ -105,22 +92,7 @@ def _parse_scheme(config_file: ConfigFile) -> gptq_awq.Scheme | None:
 
 
 def _is_original_olmo(config_file: ConfigFile) -> bool:
-    return config_file.values["model_type"] != "llama" and "d_model" in config_file
-
-
-def _check_architecture(config_file: ConfigFile) -> None:
-    if "model_type" not in config_file:
-        raise CheckpointError(
-            "model_type is missing. Use the config.json of a Llama or OLMo model."
-        )
-    config_file.require("model_type", "llama", "olmo", "hf_olmo")
-    architectures = config_file.values.get("architectures", [])
-    for name in architectures if isinstance(architectures, list) else [architectures]:
-        if str(name).lower() not in _ARCHITECTURES:
-            raise CheckpointError(
-                f"The architecture {name} is not supported. "
-                "Use a LlamaForCausalLM or OlmoForCausalLM model."
-            )
+    return config_file.values["model_type"] in ("olmo", "hf_olmo") and "d_model" in config_file
 
 
 def _read_weights(folder: Path) -> dict[str, np.ndarray]:

@@ -53,6 +53,7 @@ def parse_config(config_file: ConfigFile) -> ModelConfig:
     )
     tied = config_file.flag("weight_tying", True)
     return ModelConfig(
+        family="olmo",
         dim=dim,
         n_layers=config_file.size("n_layers"),
         n_heads=n_heads,

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxllama.checkpoint import Checkpoint
-from jaxllama.checkpoint.formats import converted, packed
+from jaxllama.checkpoint.formats import converted_config, packed
 from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
 from jaxllama.checkpoint.writing import destination, hf_writer, orbax_writer
 from jaxllama.checkpoint.writing.sizes import n_bytes, progress_bar
@@ -29,7 +29,7 @@ class Contents:
         if self._is_hf:
             self._configs = hf_writer.describe(checkpoint, tokenizer)
         else:
-            self._configs = {"config.json": converted.describe(checkpoint.config)}
+            self._configs = {"config.json": converted_config.describe(checkpoint.config)}
         if sampling:
             generation = {**sampling, **self._configs.pop(GENERATION_CONFIG, {})}
             self._configs = {GENERATION_CONFIG: generation, **self._configs}

@@ -19,6 +19,7 @@ from jaxllama.ops.quantized import PANEL, Quantized
 from jaxllama.ops.ragged import LayerCache, Ragged
 from jaxllama.ops.reference import ReferenceBackend
 from jaxllama.ops.twin import with_transpose, with_twin
+from jaxllama.ops.window import Window
 from jaxllama.parallel import sharding
 
 
@@ -47,23 +48,21 @@ class CpuBackend(ReferenceBackend):
         qkv: Sequence[Array],
         cache: LayerCache,
         rows: Ragged,
-        window: int | None = None,
+        window: Window | None = None,
         angles: Rotation | None = None,
     ) -> tuple[Array, LayerCache]:
         qkv = self._turned(qkv, angles)
         pools = jax.tree.leaves(cache)
         results = [like(x) for x in (qkv[0], *pools)]
         integers = (x.astype(jnp.int32) for x in (rows.table, rows.offset, rows.size, rows.start))
-        inputs = [*qkv, *integers, rows.decoding]
+        inputs = [*qkv, *integers, rows.decoding, jnp.int32(window.size if window else 0)]
         in_place = {len(inputs) + i: 1 + i for i in range(len(pools))}
-        out, *pools = kernel("attention", results, in_place)(
-            *inputs, *pools, window=np.int64(window or 0), **self._choice
-        )
+        out, *pools = kernel("attention", results, in_place)(*inputs, *pools, **self._choice)
         return out, LayerCache(*pools)
 
-    def attend(self, q: Array, k: Array, v: Array) -> Array:
-        if not self.frozen_base:
-            return super().attend(q, k, v)
+    def attend(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
+        if window or not self.frozen_base:  # the faster backward pass reads every key
+            return super().attend(q, k, v, window)
         forward = self._attend_forward
         function = jax.custom_vjp(forward)
         function.defvjp(
@@ -71,9 +70,9 @@ class CpuBackend(ReferenceBackend):
         )
         return function(q, k, v)
 
-    def _attend_forward(self, q: Array, k: Array, v: Array) -> Array:
+    def _attend_forward(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
         flat = [jax.lax.collapse(x, 0, 2) for x in (q, k, v)]
-        return self.attend_paged(flat, *self._passing_cache(k))[0].reshape(q.shape)
+        return self.attend_paged(flat, *self._passing_cache(k), window)[0].reshape(q.shape)
 
     def new_cache(self, shape: tuple[int, ...], layers: int) -> list[LayerCache]:
         """Its memory is taken from the system only as it is written."""

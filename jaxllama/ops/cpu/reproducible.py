@@ -19,6 +19,7 @@ from jaxllama.ops.cpu.backend import CpuBackend
 from jaxllama.ops.cpu.library import kernel, like
 from jaxllama.ops.ragged import LayerCache, Ragged
 from jaxllama.ops.twin import with_twin
+from jaxllama.ops.window import Window
 from jaxllama.parallel import sharding
 
 
@@ -31,20 +32,20 @@ class ReproducibleBackend(CpuBackend):
         qkv: Sequence[Array],
         cache: LayerCache,
         rows: Ragged,
-        window: int | None = None,
+        window: Window | None = None,
         angles: Rotation | None = None,
     ) -> tuple[Array, LayerCache]:
         # Decoding's kernel takes each query by itself.
         rows = rows._replace(decoding=jnp.ones_like(rows.decoding))
         return super().attend_paged(qkv, cache, rows, window, angles)
 
-    def attend(self, q: Array, k: Array, v: Array) -> Array:
+    def attend(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
         rounded = super().as_cached
 
-        def plain(q: Array, k: Array, v: Array) -> Array:
-            return self._attend_in_blocks(q, *rounded(k, v))
+        def plain(q: Array, k: Array, v: Array, window: Window | None) -> Array:
+            return self._attend_in_blocks(q, *rounded(k, v), window)
 
-        return with_twin(self._attend_forward, plain)(q, k, v)
+        return with_twin(self._attend_forward, plain)(q, k, v, window)
 
     def as_cached(self, k: Array, v: Array) -> Sequence[Array]:
         """Leaves them to `attend`, whose passing cache rounds them exactly as the real one does."""
@@ -68,6 +69,18 @@ class ReproducibleBackend(CpuBackend):
         fast = with_twin(lambda x: kernel("center", like(x))(x), plain)
         # Outside `shard_map`, x may lie on any devices.
         return (fast if sharding.in_shard_map() else plain)(x)
+
+    def normalize_shards(self, x: Array, axis: str, split: sharding.Split, eps: float) -> Array:
+        whole = sharding.join_unpadded(x, axis, split)
+        return sharding.own_share(self.rms_norm(whole, jnp.ones(whole.shape[-1]), eps), axis, split)
+
+    def scaled(self, x: Array, factor: float) -> Array:
+        # XLA may or may not fuse a product with the sum that follows, and so round once or twice.
+        def fast(x: Array) -> Array:
+            return kernel("scale", like(x))(x, factor=np.float32(factor))
+
+        plain = functools.partial(super().scaled, factor=factor)
+        return x if factor == 1 else with_twin(fast, plain)(x)
 
     def rotation(self, angles: Array, gain: float) -> Rotation:
         call = kernel("cos_and_sin", [like(angles)] * 2)

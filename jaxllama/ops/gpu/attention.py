@@ -17,6 +17,7 @@ from jaxllama.ops.gpu import pallas
 from jaxllama.ops.gpu.pallas import SMALLEST_TILE, Grid, Ref, Tiles, divide
 from jaxllama.ops.paged import HIDDEN
 from jaxllama.ops.ragged import LayerCache, Ragged
+from jaxllama.ops.window import Window
 
 _MOST_SPLITS = 32
 
@@ -29,13 +30,14 @@ class _Tile(NamedTuple):
     end_pair: Array  # one past the tile's last
     first_key: Array  # that any of its queries sees
     end_key: Array
+    window: Array
 
 
 def attend(
     q: Float[Array, "tokens heads dim"],
     cache: LayerCache,
     rows: Ragged,
-    window: int | None,
+    window: Window | None,
     tiles: Tiles,
 ) -> Float[Array, "tokens heads dim"]:
     """`paged.attend`, with a result that is rounded to the queries' dtype."""
@@ -43,12 +45,13 @@ def attend(
     _, page_size, kv_heads, _ = cache.keys.shape
     context, group = rows.table.shape[1] * page_size, heads // kv_heads
     plan = _cut(rows, n_tokens, group, tiles.rows, window)
-    splits = tiles.splits(min(len(plan), len(rows.size)) * kv_heads, context, _MOST_SPLITS)
+    most_keys = min(context, window.widest) if window else context
+    splits = tiles.splits(min(len(plan), len(rows.size)) * kv_heads, most_keys, _MOST_SPLITS)
 
     # A table of slots is a table of pages of one slot each.
     table = rows.table.reshape(len(rows.table), -1).astype(jnp.int32)
     kernel = functools.partial(
-        _paged_attention, page_size=context // table.shape[1], window=window, tiles=tiles
+        _paged_attention, page_size=context // table.shape[1], windowed=bool(window), tiles=tiles
     )
     results = [
         jax.ShapeDtypeStruct((n_tokens, heads, splits, dim), jnp.float32 if splits > 1 else dtype),
@@ -67,9 +70,9 @@ def attend(
 
 
 def _cut(
-    rows: Ragged, n_tokens: int, group: int, height: int, window: int | None
+    rows: Ragged, n_tokens: int, group: int, height: int, window: Window | None
 ) -> Int[Array, "tiles fields"]:
-    """Every row's tiles, and then empty ones. All layers have the same, so XLA makes it once."""
+    """Every row's tiles, and then empty ones. XLA makes it once for layers of one window."""
     busy_rows = min(len(rows.size), n_tokens)
     tile = jnp.arange((n_tokens * group + busy_rows * (height - 1)) // height)[:, None]
     counts = (rows.size * group + height - 1) // height
@@ -79,7 +82,8 @@ def _cut(
     first_pair = (tile - (ends - counts)) * height
     end_pair = jnp.minimum(first_pair + height, rows.size * group)
     end_key = rows.start + (end_pair - 1) // group + 1
-    first_key = jnp.maximum(rows.start + first_pair // group + 1 - window, 0) if window else 0
+    size = window.size if window else 0
+    first_key = jnp.maximum(rows.start + first_pair // group + 1 - size, 0) if window else 0
     fields = _Tile(
         row=jnp.arange(len(counts)),
         offset=rows.offset,
@@ -88,12 +92,13 @@ def _cut(
         end_pair=end_pair,
         first_key=jnp.asarray(first_key),
         end_key=end_key,
+        window=jnp.asarray(size),
     )
     by_row = jnp.stack([jnp.where(owns, field, 0) for field in fields], axis=1)
     return by_row.sum(-1, dtype=jnp.int32)
 
 
-def _paged_attention(*refs: Ref, page_size: int, window: int | None, tiles: Tiles) -> None:
+def _paged_attention(*refs: Ref, page_size: int, windowed: bool, tiles: Tiles) -> None:
     queries, keys, values, *scales, table, plan, parts, log_totals = refs
     (_, heads, splits, dim), (n_slots, kv_heads, _) = parts.shape, keys.shape
     number, kv_head, split = (pl.program_id(axis) for axis in range(3))
@@ -122,8 +127,8 @@ def _paged_attention(*refs: Ref, page_size: int, window: int | None, tiles: Tile
             return x * pallas.load(scales[0], (slot, kv_head, which), is_key)[None] if scales else x
 
         visible = key[None] <= position
-        if window:
-            visible &= key[None] > position - window
+        if windowed:
+            visible &= key[None] > position - tile.window
         scores = jnp.where(
             visible, scaled(pallas.dot(q, k.astype(q.dtype), 1), 0) * dim**-0.5, HIDDEN
         )

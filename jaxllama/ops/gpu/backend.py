@@ -21,6 +21,7 @@ from jaxllama.ops.quantized import GROUP, ZERO_STEPS, Quantized
 from jaxllama.ops.ragged import LayerCache, Ragged
 from jaxllama.ops.reference import ReferenceBackend
 from jaxllama.ops.twin import with_twin
+from jaxllama.ops.window import Window
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,7 @@ class GpuBackend(ReferenceBackend):
         return super().rotate_and_write(qkv, angles, cache, rows)
 
     def attend_written(
-        self, q: Array, cache: LayerCache, rows: Ragged, window: int | None
+        self, q: Array, cache: LayerCache, rows: Ragged, window: Window | None
     ) -> Array:
         if len(q) == 1:
             kernel = Kernel.ROW_ATTENTION
@@ -73,15 +74,15 @@ class GpuBackend(ReferenceBackend):
             return attention.attend(q.astype(self.dtype), cache, rows, window, tiles)
         return super().attend_written(q, cache, rows, window)
 
-    def attend(self, q: Array, k: Array, v: Array) -> Array:
-        if self.frozen_base and self._tiles(Kernel.CUDNN):
+    def attend(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
+        if self.frozen_base and self._tiles(Kernel.CUDNN) and not window:
             return cudnn.attend(q, k, v, self.dtype)
-        return super().attend(q, k, v)
+        return super().attend(q, k, v, window)
 
-    def _attend_forward(self, q: Array, k: Array, v: Array) -> Array:
-        if self._tiles(Kernel.CUDNN):
+    def _attend_forward(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
+        if self._tiles(Kernel.CUDNN) and not window:
             return cudnn.attend(q, k, v, self.dtype)
-        return super()._attend_forward(q, k, v)
+        return super()._attend_forward(q, k, v, window)
 
     def matmul(self, x: Array, weights: Sequence[Weight]) -> list[Array]:
         n_tokens = math.prod(x.shape[:-1])

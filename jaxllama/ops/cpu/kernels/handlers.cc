@@ -80,9 +80,9 @@ bool RowFits(const Attention& op, int64_t row, int64_t pool_pages) {
 
 // The remaining results alias the remaining arguments: the keys, the values and any scales.
 ffi::Error AttentionHandler(Floats q, Floats k, Floats v, Ints table, Ints offset, Ints size,
-                            Ints start, Bools decoding, ffi::RemainingArgs, ffi::Result<Floats> out,
-                            ffi::RemainingRets cache, int64_t window, std::string_view variant,
-                            std::string_view dtype) {
+                            Ints start, Bools decoding, Ints window, ffi::RemainingArgs,
+                            ffi::Result<Floats> out, ffi::RemainingRets cache,
+                            std::string_view variant, std::string_view dtype) {
   ffi::Result<ffi::AnyBuffer> keys = *cache.get<ffi::AnyBuffer>(0);
   ffi::Result<ffi::AnyBuffer> values = *cache.get<ffi::AnyBuffer>(1);
   float* scales = cache.size() > 2 ? (*cache.get<Floats>(2))->typed_data() : nullptr;
@@ -94,7 +94,7 @@ ffi::Error AttentionHandler(Floats q, Floats k, Floats v, Ints table, Ints offse
                      offset.typed_data(), size.typed_data(), start.typed_data(),
                      decoding.typed_data(), out->typed_data(),
                      shape[0], pages[0], shape[1], pool[2], shape[2],
-                     pool[1] / parts, pages[1] * parts, window, ParseType(dtype)};
+                     pool[1] / parts, pages[1] * parts, *window.typed_data(), ParseType(dtype)};
   for (int64_t row = 0; row < op.rows; ++row) {
     if (!RowFits(op, row, pool[0] * parts)) {
       return ffi::Error::InvalidArgument("a row reaches outside the cache");
@@ -147,6 +147,12 @@ ffi::Error LogSoftmaxHandler(Floats x, ffi::Result<Floats> out, std::string_view
   ForEach(x.element_count() / size, [&](int64_t row) {
     log_softmax(x.typed_data() + row * size, size, out->typed_data() + row * size);
   });
+  return ffi::Error::Success();
+}
+
+ffi::Error ScaleHandler(Floats x, ffi::Result<Floats> out, float factor) {
+  std::transform(x.typed_data(), x.typed_data() + x.element_count(), out->typed_data(),
+                 [=](float value) { return value * factor; });
   return ffi::Error::Success();
 }
 
@@ -242,8 +248,7 @@ XLA_FFI_DEFINE_HANDLER(kQuantized, QuantizedHandler,
 XLA_FFI_DEFINE_HANDLER(kAttention, AttentionHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>()
                            .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Bools>()
-                           .RemainingArgs().Ret<Floats>().RemainingRets()
-                           .Attr<int64_t>("window")
+                           .Arg<Ints>().RemainingArgs().Ret<Floats>().RemainingRets()
                            .Attr<std::string_view>("variant").Attr<std::string_view>("dtype"));
 XLA_FFI_DEFINE_HANDLER(kKeepBest, KeepBestHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Floats>()
@@ -259,6 +264,8 @@ XLA_FFI_DEFINE_HANDLER(kGating, GatingHandler,
 XLA_FFI_DEFINE_HANDLER(kLogSoftmax, LogSoftmaxHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>()
                            .Attr<std::string_view>("variant"));
+XLA_FFI_DEFINE_HANDLER(kScale, ScaleHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>().Attr<float>("factor"));
 XLA_FFI_DEFINE_HANDLER(kCenter, CenterHandler, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER(kCosAndSin, CosAndSinHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>().Ret<Floats>()
@@ -287,6 +294,7 @@ std::vector<std::pair<const char*, void*>> NamedHandlers() {
       named("add_and_norm", kAddAndNorm),
       named("gating", kGating),
       named("log_softmax", kLogSoftmax),
+      named("scale", kScale),
       named("center", kCenter),
       named("cos_and_sin", kCosAndSin),
       named("rotate", kRotate),

@@ -1,0 +1,83 @@
+"""Finds a config.json's family, and refuses what that family would not honour."""
+
+import warnings
+
+from jaxllama.checkpoint.formats.config_file import ConfigFile, show
+from jaxllama.checkpoint.formats.families.family import Family
+from jaxllama.checkpoint.formats.families.layers import FULL
+from jaxllama.checkpoint.formats.families.records import FAMILIES
+from jaxllama.errors import CheckpointError
+
+SUPPORTED = f"Use a dense text model whose model_type is one of: {', '.join(FAMILIES)}."
+_OTHER_KINDS = {
+    "a mixture of experts": ("num_local_experts", "num_experts", "n_routed_experts"),
+    "a vision or audio model": ("vision_config", "audio_config", "mm_vision_tower"),
+}
+# Keys that change some model's results, each with the value that changes nothing. One that adds
+# tensors need not be here, since the tensors are checked.
+_NEUTRAL = {
+    "sliding_window": None,
+    "layer_types": FULL,
+    "no_rope_layers": 1,
+    "clip_qkv": None,
+    "embedding_multiplier": 1,
+    "residual_multiplier": 1,
+    "attention_multiplier": None,
+    "logits_scaling": 1,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "attention_chunk_size": None,
+    "dual_chunk_attention_config": None,
+    "use_bidirectional_attention": False,
+    "use_mrope": False,
+}
+# Their folders with such keys ran in release 0.1.0, as they do in transformers, and must go on.
+_ONLY_WARNED = ("llama", "olmo")
+
+
+def recognize(file: ConfigFile) -> Family:
+    if "model_type" not in file:
+        raise CheckpointError(f"model_type is missing. {SUPPORTED}")
+    name = file.values["model_type"]
+    for kind, keys in _OTHER_KINDS.items():
+        if key := next((key for key in keys if file.values.get(key)), None):
+            raise CheckpointError(
+                f"{key} makes this {show(name)} model {kind}, which is not supported. {SUPPORTED}"
+            )
+    if name == "mistral" and "layer_types" in file:  # as in transformers
+        name = "ministral"
+    if (family := FAMILIES.get("olmo" if name == "hf_olmo" else str(name))) is None:
+        raise CheckpointError(f"model_type is {show(name)}, which is not supported. {SUPPORTED}")
+    architectures = file.values.get("architectures", [])
+    for given in architectures if isinstance(architectures, list) else [architectures]:
+        if str(given).lower() not in map(str.lower, family.architectures):
+            raise CheckpointError(
+                f"The architecture {show(given)} is not supported with model_type {family.name}, "
+                f"which needs {family.architectures[0]}. {SUPPORTED}"
+            )
+    return family
+
+
+def check_honoured(file: ConfigFile, family: Family) -> None:
+    file.require("hidden_act", "silu", "swish")
+    file.require("partial_rotary_factor", 1)
+    file.require("is_causal", True)
+    file.require("per_layer_config", {})
+    for key, neutral in _NEUTRAL.items():
+        value = file.values.get(key, neutral)
+        each = value if isinstance(value, list) else [value]
+        if key in family.keys or all(item == neutral for item in each):
+            continue
+        problem = f"{key} is {show(value)}, which is not supported in {family.name} models."
+        if family.name not in _ONLY_WARNED:
+            raise CheckpointError(
+                f"{problem} Their settings are {', '.join(sorted(family.keys))}. "
+                f"Remove {key} to run without it, as transformers does."
+            )
+        warnings.warn(f"{problem} It has no effect, as in transformers.", stacklevel=1)
+    if "AutoModelForCausalLM" in file.section("auto_map"):
+        warnings.warn(
+            "This checkpoint names its own code under auto_map. That code is never run: "
+            "the model is read as its model_type says.",
+            stacklevel=1,
+        )

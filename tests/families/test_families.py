@@ -1,0 +1,66 @@
+"""Every family against transformers and peft."""
+
+import numpy as np
+import pytest
+from family_models import ROWS
+from support import assert_close, load, log_softmax, random_ids
+from torch_models import IDS, open_with_peft, their_logits, their_model, train_with_peft
+
+from convert import convert
+from jaxllama.checkpoint import read_config
+from jaxllama.checkpoint.formats.families import FAMILIES
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
+
+PREFIX = random_ids(19)
+PROMPTS = [[*PREFIX, *random_ids(9)], random_ids(3), [*PREFIX, *random_ids(2)]]
+NEW_TOKENS = 14
+
+
+def test_every_new_family_has_a_row():
+    assert FAMILIES.keys() - ROWS.keys() == {"llama", "olmo"}
+
+
+@pytest.mark.parametrize("mesh", ["tensor=1", "stage=2,tensor=3"])
+@pytest.mark.parametrize("name", ROWS)
+def test_logits_and_cached_greedy_tokens(saved, name, mesh):
+    folder, model = saved(name)
+    with load(folder, mesh=mesh, max_seq_len=64) as llm:
+        assert_close(llm.logits(IDS), their_logits(model))
+        results = llm.generate(PROMPTS, temperature=0, max_gen_len=NEW_TOKENS, ignore_eos=True)
+    assert results[2].stats.cached_tokens == 16
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        logits = their_logits(model, prompt + result.tokens)[len(prompt) - 1 : -1]
+        assert result.tokens == logits.argmax(-1).tolist()
+        assert len(result.tokens) == NEW_TOKENS
+        assert_close(result.logprobs, log_softmax(logits).max(-1))
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_transformers_gives_the_same_logits_from_an_export(saved, name, tmp_path):
+    folder, model = saved(name)
+    converted = convert(folder, tmp_path / "orbax", verify=True)
+    exported = their_model(convert(converted, tmp_path / "hf", to="hf", verify=True))
+    assert type(exported) is type(model)
+    np.testing.assert_array_equal(their_logits(exported), their_logits(model))
+    # As transformers itself saves it, in the new spellings.
+    exported.config.save_pretrained(tmp_path / "again")
+    assert read_config(tmp_path / "again").layers == read_config(folder).layers
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_pefts_adapter_gives_pefts_logits_and_goes_back(saved, name, tmp_path):
+    (base, model), theirs, ours = saved(name), tmp_path / "theirs", tmp_path / "ours"
+    norms = ["q_norm", "k_norm", "post_attention_layernorm", "post_feedforward_layernorm"]
+    targets = r".*(_proj|embed_tokens)"
+    adapted = train_with_peft(
+        their_model(base), theirs, target_modules=targets, modules_to_save=norms
+    )
+    expected = their_logits(adapted)
+    assert np.abs(expected - their_logits(model)).max() > 0.05
+    with load(base, adapter=theirs, mesh="stage=2,tensor=3", max_seq_len=64) as llm:
+        assert_close(llm.logits(IDS), expected)
+        llm.save_adapter(ours)
+        llm.save(tmp_path / "merged", to="hf")
+    assert_close(their_logits(open_with_peft(base, ours)), expected)
+    assert_close(their_logits(their_model(tmp_path / "merged")), expected)
