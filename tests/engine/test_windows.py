@@ -17,6 +17,7 @@ from jaxllama.parallel.footprint import Guesser, Workload
 from jaxllama.server.bodies import ChatBody
 from jaxllama.server.jobs import JobMaker
 
+N_TOKENS = 500  # of the tokenizer; later ids are never sampled
 GREEDY = {"temperature": 0, "ignore_eos": True}
 MISTRAL = {"model_type": "mistral", "sliding_window": 20, "max_position_embeddings": 8192}
 
@@ -42,8 +43,9 @@ def llm(folder):
 def check(theirs, prompt, completion):
     """That transformers, given the whole row, would have chosen each token."""
     logits = their_logits(theirs[1], prompt + completion.tokens)[len(prompt) - 1 : -1]
-    assert completion.tokens == logits.argmax(-1).tolist()
-    assert_close(completion.logprobs, log_softmax(logits).max(-1))
+    tokens = logits[:, :N_TOKENS].argmax(-1).tolist()
+    assert completion.tokens == tokens
+    assert_close(completion.logprobs, log_softmax(logits)[range(len(tokens)), tokens])
 
 
 def test_rows_longer_than_the_cache_run_together(theirs, llm, plans):
