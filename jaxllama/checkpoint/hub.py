@@ -20,6 +20,7 @@ from jaxllama.checkpoint.formats import (
 )
 from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
 from jaxllama.errors import CheckpointError, Error
+from jaxllama.tokenizer.qwen_pipeline import MERGES_FILE, VOCAB_FILE
 from jaxllama.tokenizer.settings import SETTINGS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 
 _SMALL_FILES = (
@@ -86,7 +87,7 @@ def _list_files(repo: str, revision: str | None, timeout: float) -> tuple[str | 
 
 
 def _download_model(names: Collection[str], download: Callable[[str], Path], weights: bool) -> Path:
-    folder, *_ = [download(name).parent for name in _SMALL_FILES if name in names]
+    folder, *_ = [download(name).parent for name in _small_files(names)]
     if not weights:
         return folder
     # Each config is read first, so that an unsupported model is refused before a long download.
@@ -105,6 +106,17 @@ def _download_model(names: Collection[str], download: Callable[[str], Path], wei
     for name in needed:
         download(name)
     return folder
+
+
+def _small_files(names: Collection[str]) -> list[str]:
+    wanted = list(_SMALL_FILES)
+    if "config.json" in names and any(name in names for name in weight_files.STANDARD):
+        # Mistral's repositories hold each model twice. Until the weights are there too, the other
+        # copy's config would make the folder look like Meta's.
+        wanted.remove("params.json")
+    if "tokenizer.json" not in names and "tokenizer.model" not in names:
+        wanted += [VOCAB_FILE, MERGES_FILE]
+    return [name for name in wanted if name in names]
 
 
 def _has_weights(folder: Path) -> bool:

@@ -14,6 +14,7 @@ class CallStyle:
     arguments_key: str = "arguments"
     is_listed: bool = False  # one opening, and then a JSON list of the calls
     is_bare: bool = False  # a reply that starts with a call needs no opening
+    is_python: bool = False  # calls may also be written as `add(a=1)`, one on each line
     # The model's own: those of the opening and closing that are special tokens, and so have no text
     special_ids: Mapping[str, int] = dataclasses.field(default_factory=dict)
     # and the tokens that end a turn after a call, which its config may not name.
@@ -33,6 +34,7 @@ LLAMA3 = CallStyle(opening="<|python_tag|>", arguments_key="parameters", is_bare
 HERMES = CallStyle(opening="<tool_call>", closing="</tool_call>", padding="\n")
 MISTRAL = CallStyle(opening="[TOOL_CALLS]", is_listed=True)
 GRANITE = CallStyle(opening="<|tool_call|>", is_listed=True)
+OLMO3 = CallStyle(opening="<function_calls>", closing="</function_calls>", is_python=True)
 
 
 def style_of_template(source: str) -> CallStyle:
@@ -40,4 +42,6 @@ def style_of_template(source: str) -> CallStyle:
     for style in (HERMES, MISTRAL, GRANITE):
         if style.opening in source:
             return style
-    return LLAMA3 if "<|start_header_id|>" in source else PLAIN
+    if "<|start_header_id|>" in source:
+        return LLAMA3
+    return OLMO3 if OLMO3.opening in source and "<functions>" in source else PLAIN

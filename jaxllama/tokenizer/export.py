@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from jaxllama.files import PathLike, as_path, write_json
 from jaxllama.tokenizer import meta_formats
 from jaxllama.tokenizer.base import Tokenizer
 from jaxllama.tokenizer.llama_pipeline import metaspace, sentencepiece_decoder
+from jaxllama.tokenizer.qwen_pipeline import has_qwens_steps
 from jaxllama.tokenizer.sentencepiece_model import SentencePieceModel
 from jaxllama.tokenizer.settings import (
     AddedToken,
@@ -24,10 +26,13 @@ if TYPE_CHECKING:
     import tokenizers
 
 
-def export_for_transformers(tokenizer: Tokenizer, folder: PathLike) -> None:
+def export_for_transformers(
+    tokenizer: Tokenizer, folder: PathLike, model_type: str | None = None
+) -> None:
     """Writes tokenizer.json, tokenizer_config.json and the chat template.
 
     These name one end token. The caller lists all of `eos_ids` in generation_config.json.
+    `model_type` is that of the config.json which will lie beside them.
     """
     import tokenizers
 
@@ -56,6 +61,13 @@ def export_for_transformers(tokenizer: Tokenizer, folder: PathLike) -> None:
         if token in specials:
             named.setdefault(name, specials[token].content)
     backend.post_processor = _post_processor(backend, settings)
+    if model_type == "qwen2" and not has_qwens_steps(backend):
+        warnings.warn(
+            f"{vocabulary.path} does not split text as Qwen's tokenizer does, but AutoTokenizer "
+            "does so for any qwen2 model, and will give other ids. Open the exported tokenizer "
+            "with PreTrainedTokenizerFast.",
+            stacklevel=2,
+        )
 
     folder = as_path(folder)
     prepare_folder(folder)
@@ -66,6 +78,8 @@ def export_for_transformers(tokenizer: Tokenizer, folder: PathLike) -> None:
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
         **({"bos_token": None} if settings.bos_id is None else {}),
+        # For qwen2 even this class is ignored, and Qwen's would add a token for each missing name.
+        **dict.fromkeys(("eos_token", "unk_token", "pad_token")),
         **named,
     }
     template = meta_formats.as_template(settings)

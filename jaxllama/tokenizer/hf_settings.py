@@ -32,18 +32,36 @@ _NAMES = (
     "cls_token",
     "mask_token",
 )
+# For these types of model, transformers ignores the class that a config names.
+_TYPES_WITHOUT_CLASS = ("mistral", "ministral", "olmo2", "olmo3", "granite")
 
 
 def names_llamas_class(folder: Path) -> bool:
     """Whether transformers would open the folder's tokenizer with its class for Llama."""
+    is_named = _named_class(folder) in ("llamatokenizer", "codellamatokenizer")
+    return is_named and _model_type(folder) not in _TYPES_WITHOUT_CLASS
+
+
+def names_qwens_class(folder: Path) -> bool:
+    """For a model of Qwen's, or for a tokenizer alone, such as an adapter's."""
+    is_named = _named_class(folder) == "qwen2tokenizer"
+    return is_named and _model_type(folder) in ("qwen2", "qwen3", None)
+
+
+def _named_class(folder: Path) -> str:
     names = (_read(folder / file).get("tokenizer_class") for file in (_CONFIG, "config.json"))
-    name = str(next(filter(None, names), "")).lower().removesuffix("fast")
-    return name in ("llamatokenizer", "codellamatokenizer")
+    return str(next(filter(None, names), "")).lower().removesuffix("fast")
+
+
+def _model_type(folder: Path) -> object:
+    return _read(folder / "config.json").get("model_type")
 
 
 def declared_space_prefix(folder: Path, adds_space: bool) -> SpacePrefix:
     """`adds_space` is what the vocabulary's file does, which holds where the config is silent."""
     config = _read(folder / _CONFIG)
+    if _model_type(folder) in _TYPES_WITHOUT_CLASS:
+        return "always" if _flag(folder, config, "legacy", True) else "first"
     if not _flag(folder, config, "add_prefix_space", adds_space):
         return "never"
     # The class for Code Llama has no legacy mode.
@@ -54,6 +72,9 @@ def declared_space_prefix(folder: Path, adds_space: bool) -> SpacePrefix:
 def gather_settings(folder: Path, vocabulary: Vocabulary) -> TokenizerSettings:
     """The vocabulary's own settings, overridden by those of the files beside it."""
     settings = vocabulary.defaults
+    if settings.chat_format == "llama2" and vocabulary.token_id("[INST]") is not None:
+        # Mistral's, whose turns are marked by tokens that Llama 2's format would spell as text.
+        settings = dataclasses.replace(settings, chat_format=None)
     config = _read(folder / _CONFIG)
     if any((folder / name).exists() for name in (_CONFIG, _ADDED_TOKENS, TEMPLATE_FILE)):
         if "added_tokens_decoder" not in config:

@@ -8,8 +8,9 @@ from pathlib import Path
 from jaxllama.errors import TokenizerError
 from jaxllama.files import PathLike, as_path, decode_start
 from jaxllama.tokenizer.base import Tokenizer
-from jaxllama.tokenizer.hf_settings import gather_settings
+from jaxllama.tokenizer.hf_settings import gather_settings, names_qwens_class
 from jaxllama.tokenizer.llama_pipeline import mend_published
+from jaxllama.tokenizer.qwen_pipeline import VOCAB_FILE, from_vocab_and_merges, with_qwens_steps
 from jaxllama.tokenizer.sentencepiece_model import SentencePieceModel
 from jaxllama.tokenizer.settings import (
     SETTINGS_FILE,
@@ -22,6 +23,7 @@ from jaxllama.tokenizer.tokenizer_json import TokenizerJson
 from jaxllama.tokenizer.vocabulary import Vocabulary
 
 _FIX = "Give the path of a tokenizer.model or tokenizer.json as tokenizer= or --tokenizer_path."
+_NOT_READ = "Mistral's tekken.json is not read, nor is any vocab.json but Qwen's."
 
 
 def find_tokenizer(folder: PathLike) -> Path | None:
@@ -39,7 +41,14 @@ def find_tokenizer(folder: PathLike) -> Path | None:
             # A dangling link counts, so that it is reported and not replaced by the parent's file.
             if os.path.lexists(place / name):
                 return place / name
+        if _is_qwens_vocab(place / VOCAB_FILE):
+            return place / VOCAB_FILE
     return None
+
+
+def _is_qwens_vocab(path: Path) -> bool:
+    """Such a file does not say how text is split, so only one whose class is known will do."""
+    return path.name == VOCAB_FILE and os.path.lexists(path) and names_qwens_class(path.parent)
 
 
 def load_tokenizer(path: PathLike) -> Tokenizer:
@@ -50,7 +59,9 @@ def load_tokenizer(path: PathLike) -> Tokenizer:
         given = as_path(path)
         file = find_tokenizer(given) if given.is_dir() else given
         if file is None:
-            raise TokenizerError(f"There is no tokenizer in {given} or in its parent. {_FIX}")
+            raise TokenizerError(
+                f"There is no tokenizer in {given} or in its parent. {_NOT_READ} {_FIX}"
+            )
         with file.open("rb") as opened:
             # The kind comes first, lest gigabytes of weights be read only to be refused.
             start = opened.read(256)
@@ -59,10 +70,11 @@ def load_tokenizer(path: PathLike) -> Tokenizer:
     except (OSError, RuntimeError) as e:
         name, cause = getattr(e, "filename", path), getattr(e, "strerror", e)
         raise TokenizerError(f"Cannot read the tokenizer {name}: {cause}. {_FIX}") from None
-    vocabulary, folder = kind(data, file), file.parent
+    vocabulary = from_vocab_and_merges(file) if _is_qwens_vocab(file) else kind(data, file)
+    folder = file.parent
     if (folder / SETTINGS_FILE).exists():
         return _open_saved(folder, vocabulary)
-    vocabulary = mend_published(vocabulary, folder)
+    vocabulary = with_qwens_steps(mend_published(vocabulary, folder), folder)
     return Tokenizer(vocabulary, gather_settings(folder, vocabulary))
 
 
@@ -98,7 +110,9 @@ def _kind(start: bytes, path: Path) -> type[Vocabulary]:
     if text.startswith("version https://git-lfs"):
         raise TokenizerError(f"{path} is a Git LFS pointer. Run `git lfs pull` to fetch the file.")
     if text.startswith("{"):
-        if path.name.endswith(("config.json", "params.json", "_map.json", "vocab.json")):
+        if path.name.endswith(("tekken.json", VOCAB_FILE)) and not _is_qwens_vocab(path):
+            raise TokenizerError(f"{path} is not a tokenizer that can be used. {_NOT_READ} {_FIX}")
+        if path.name.endswith(("config.json", "params.json", "_map.json")):
             raise TokenizerError(f"{path} is not a tokenizer. {_FIX}")
         return TokenizerJson
     if re.match(r"[A-Za-z0-9+/]+=*[ \t]+0\s", text):

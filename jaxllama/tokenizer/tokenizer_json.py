@@ -58,7 +58,7 @@ class TokenizerJson(Vocabulary):
         if len(prefix) > 1:
             raise TokenizerError(
                 f"{path}: the post_processor puts {len(prefix)} tokens before a text, and only "
-                "one BOS is supported. Use the tokenizer of a Llama or OLMo model."
+                "one BOS is supported. Use the tokenizer of a supported model."
             )
         spelling = self._spelling(prefix[0]) if prefix else None
         named = {"bos_token": spelling} if spelling else {}
@@ -84,7 +84,7 @@ class TokenizerJson(Vocabulary):
             if step["type"] in ("BPEDecoder", "CTC") or step.get("stop"):
                 raise TokenizerError(
                     f"{self.path}: its {step['type']} decoder is not supported. "
-                    "Use the tokenizer of a Llama or OLMo model."
+                    "Use the tokenizer of a supported model."
                 )
         return {step["type"] for step in steps}
 

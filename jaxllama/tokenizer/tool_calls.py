@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import Any, NoReturn
 
 from jaxllama.tokenizer.call_styles import CallStyle
+from jaxllama.tokenizer.python_calls import rewritten_call
 
 # While a special token is held, a lone surrogate stands for it, which no decoded text has.
 _SIGNS = ("\ud800", "\ud801")
@@ -88,6 +89,11 @@ class CallReader:
         text = self._held
         body = start + len(self._opening) if text.startswith(self._opening, start) else start
         calls, end = self._decoded(_skip(_SPACE, text, body))
+        while calls and (self._style.is_bare or self._style.is_python):
+            more, further = self._decoded(_skip(_BETWEEN_BARE_CALLS, text, end))
+            if not more:
+                break
+            calls, end = calls + more, further
         if calls and self._closing:
             end = _skip(_SPACE, text, end)
             # Some models end their turn in place of the last closing.
@@ -95,16 +101,14 @@ class CallReader:
                 end += len(self._closing)
             elif end < len(text):
                 calls = []
-        while calls and self._style.is_bare:
-            more, further = self._decoded(_skip(_BETWEEN_BARE_CALLS, text, end))
-            if not more:
-                break
-            calls, end = calls + more, further
         return (calls, end) if calls else ([], start + 1)
 
     def _decoded(self, at: int) -> tuple[list[ToolCall], int]:
         try:
-            value, end = _DECODER.raw_decode(self._held, at)
+            if self._style.is_python and (rewritten := rewritten_call(self._held, at)):
+                value, end = _DECODER.decode(rewritten[0]), rewritten[1]
+            else:
+                value, end = _DECODER.raw_decode(self._held, at)
             calls = [self._call(item) for item in (value if isinstance(value, list) else [value])]
         except (ValueError, RecursionError):
             return [], at

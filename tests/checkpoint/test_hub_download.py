@@ -71,6 +71,23 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub):
     assert hub.requests[3:] == ["info", "model.safetensors", "info"]
 
 
+def test_mistrals_own_copy_of_a_model_is_left_alone(hub):
+    own = {"params.json", "consolidated.safetensors", "tekken.json", "tokenizer.model.v3"}
+    for name in own:
+        (hub.revisions["main"] / name).write_text('{"hidden_dim": 64}')
+    assert read_config(REPO) == open_checkpoint(REPO).config
+    assert not own & set(hub.requests)
+
+
+def test_vocab_and_merges_are_downloaded_only_for_want_of_a_tokenizer(hub):
+    for name in ("vocab.json", "merges.txt"):
+        (hub.revisions["main"] / name).touch()
+    assert not (locate(REPO) / "vocab.json").exists()
+    (hub.revisions["main"] / "tokenizer.json").unlink()
+    locate(REPO)
+    assert hub.requests[-2:] == ["vocab.json", "merges.txt"]
+
+
 def test_every_format_can_come_from_the_hub(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(hf_writer, "SHARD_BYTES", 200_000)
     sharded = convert(TINY, tmp_path / "sharded", to="hf")

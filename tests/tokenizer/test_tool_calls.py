@@ -96,3 +96,27 @@ def test_content_is_passed_on_as_soon_as_it_is_certain():
     pieces = ["Let", " me <", "b> see. ", "<tool", "_call>", CALL, "</tool_call>"]
     assert [reader.push(0, piece) for piece in pieces] == ["Let", " me", " <b> see.", *[""] * 4]
     assert (reader.finish(), reader.calls) == ("", ONE)
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments"),
+    [
+        ("add(a=1)", [{"a": 1}]),
+        ("\nadd()\nadd(a = -1.5e3, from=null,)\n", [{}, {"a": -1500.0, "from": None}]),
+        (r'add(a="x) b=\"True\" é")', [{"a": 'x) b="True" é'}]),
+        (
+            r"""add(a={'k': [True, None]}, b='it\'s "')""",
+            [{"a": {"k": [True, None]}, "b": "it's \""}],
+        ),
+        ("add(1)", []),
+        ("add(a=b)", []),
+        ("add(a=1+1)", []),
+        ("add(a=NaN)", []),
+        ("add(a='x)", []),
+        ("add(a=1)\nunknown()", []),
+    ],
+)
+def test_olmo_3s_calls_are_read_in_pythons_notation(text, arguments):
+    reply = f"Well. <function_calls>{text}</function_calls>"
+    found = [ToolCall("add", each) for each in arguments]
+    assert parsed("olmo3", reply) == ("Well." if found else reply, found)

@@ -41,6 +41,7 @@ STYLES = {
     "hermes_text": ("byte_level", ["<tool_call>", "</tool_call>"], None),
     "mistral": ("byte_fallback", ["[TOOL_CALLS]"], True),
     "granite": ("byte_level", ["<|tool_call|>"], True),
+    "olmo3": ("byte_level", ["<function_calls>", "</function_calls>", "<functions>"], False),
     "llama3": ("tiktoken", [], None),
     "plain": ("sentencepiece", [], None),
 }
@@ -86,6 +87,8 @@ def written(style, calls):
     each = [json.dumps({"name": c.name, key: c.arguments}, ensure_ascii=False) for c in calls]
     if style.startswith("hermes"):
         return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in each)
+    if style == "olmo3":  # as under a constraint
+        return "".join(f"<function_calls>{call}</function_calls>" for call in each)
     if style in ("mistral", "granite"):
         return f"{STYLES[style][1][0]}[{', '.join(each)}]"
     return f"<|python_tag|>{'; '.join(each)}<|eom_id|>" if style == "llama3" else "\n".join(each)
