@@ -22,7 +22,6 @@ from flax import nnx
 from support import TINY, run_command
 
 from jaxllama.adapters.adapter import matrices
-from jaxllama.adapters.layout import RANK
 from jaxllama.checkpoint.presets import PRESETS
 from jaxllama.model import PAGE_SIZE, Transformer
 from jaxllama.model.lora import Patch
@@ -232,6 +231,21 @@ def test_llama3_8b(mesh, width):
     check_step(Case(mesh=mesh, width=width))
 
 
+@pytest.mark.parametrize("model", ["qwen3-8b", "olmo3-7b"])
+def test_other_families(model):
+    assert check_step(Case(model)).counts.graphs == 1
+    check_step(Case(model, layers=4, width=CHUNK))
+
+
+def test_windows_that_differ_by_stage_and_norms_over_split_heads():
+    case = Case("olmo3-7b", "stage=2,tensor=4", layers=4)
+    step = compiled(case)
+    check_only_activations_move(step, case)
+    check_cache_in_place(step, case)
+    # One more in each block carries the sums of squares of both queries and keys.
+    assert len(step.collectives["all-reduce"]) == 3 * case.blocks + 2
+
+
 @pytest.mark.parametrize("change", [{"cached_rows": 132}, {"max_seq_len": 32768, "cached_rows": 9}])
 def test_a_batchs_temporaries_follow_neither_the_pool_nor_the_context(change):
     check_no_growth(check_step(BATCH), check_step(dataclasses.replace(BATCH, **change)))
@@ -377,7 +391,7 @@ def training_step(config, checkpointing):
     def part(kind, *axes):
         shape = [sizes[axis] for axis in axes] if axes else [1]
         spec = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=placed)
-        return kind(spec, axes=tuple(RANK if a == "rank" else a for a in axes or ["rank"]))
+        return kind(spec, axes=axes or ("rank",))
 
     for path, (rows, columns) in matrices(config).items():
         if path.startswith("blocks."):

@@ -170,8 +170,8 @@ def test_a_cached_config_does_not_pass_for_the_weights(hub):
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
-    edit_json(hub.revisions["main"] / "config.json", model_type="qwen2")
-    with pytest.raises(jaxllama.Error, match="qwen2"):
+    edit_json(hub.revisions["main"] / "config.json", model_type="gemma")
+    with pytest.raises(jaxllama.Error, match="gemma"):
         open_checkpoint(REPO)
     assert "model.safetensors" not in hub.requests
 

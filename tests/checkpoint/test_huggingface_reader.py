@@ -107,7 +107,7 @@ def test_safetensors_win_and_rope_tables_are_ignored(llama):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mistral"}, "mistral"),
+        ({"model_type": "gemma"}, "gemma"),
         ({"model_type": None}, "model_type is missing"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),

@@ -12,7 +12,7 @@ from support import ROOT
 
 from jaxllama.engine.request import Lease, Queue, Request, Row
 from jaxllama.engine.scheduler import Capacity, Scheduler
-from jaxllama.engine.window import Window
+from jaxllama.engine.window import CachedWindow
 from jaxllama.sampling.options import Options
 
 PAGE = 2
@@ -39,7 +39,7 @@ class Simulation:
     def __init__(
         self, replicas=1, rows=3, pages=LONGEST // PAGE, guesses=0, steps_ahead=1, window=None
     ):
-        self.window = window and Window(window, PAGE)
+        self.window = window and CachedWindow(window, PAGE)
         self.capacity = Capacity(
             replicas=replicas, rows=rows, pages=pages, page_size=PAGE, steps_ahead=steps_ahead
         )
@@ -177,7 +177,8 @@ def windowed_simulations(draw):
     return Simulation(
         replicas=draw(st.integers(1, 2)),
         rows=draw(st.integers(1, 6)),
-        pages=Window(window, PAGE).pages() + draw(st.sampled_from([0, 1, 5, 12, 20, 30, 200])),
+        pages=CachedWindow(window, PAGE).pages()
+        + draw(st.sampled_from([0, 1, 5, 12, 20, 30, 200])),
         guesses=draw(st.sampled_from([0, 0, 3])),
         steps_ahead=draw(st.sampled_from([1, 4])),
         window=window,

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from family_models import ROWS
-from support import assert_close, load, log_softmax, random_ids
+from support import TINY, assert_close, load, log_softmax, random_ids
 from torch_models import IDS, open_with_peft, their_logits, their_model, train_with_peft
 
 from convert import convert
@@ -25,10 +25,11 @@ def test_every_new_family_has_a_row():
 @pytest.mark.parametrize("name", ROWS)
 def test_logits_and_cached_greedy_tokens(saved, name, mesh):
     folder, model = saved(name)
-    with load(folder, mesh=mesh, max_seq_len=64) as llm:
+    # This tokenizer has a token for every row, so none is kept from being sampled.
+    with load(folder, tokenizer=TINY, mesh=mesh, max_seq_len=64) as llm:
         assert_close(llm.logits(IDS), their_logits(model))
         results = llm.generate(PROMPTS, temperature=0, max_gen_len=NEW_TOKENS, ignore_eos=True)
-    assert results[2].stats.cached_tokens == 16
+    assert results[2].timing.cached_tokens == 16
     for prompt, result in zip(PROMPTS, results, strict=True):
         logits = their_logits(model, prompt + result.tokens)[len(prompt) - 1 : -1]
         assert result.tokens == logits.argmax(-1).tolist()

@@ -1,0 +1,176 @@
+"""Each family's config.json means to us what it means to transformers, or is refused by name."""
+
+import dataclasses
+import json
+
+import pytest
+from family_models import FULL, ROWS, SLIDING, YARN
+from support import ROOT, assert_close, load
+
+import jaxllama
+from convert import convert
+from jaxllama.checkpoint import read_config
+from jaxllama.checkpoint.formats import converted_config
+from jaxllama.checkpoint.formats.config_file import ConfigFile
+from jaxllama.checkpoint.formats.families import FAMILIES
+from jaxllama.checkpoint.presets import PRESETS
+from jaxllama.config import Layer, Rope
+
+VERSION_2 = ROOT / "tests" / "data" / "converted-v2"
+SIZES = {
+    "hidden_size": 256,
+    "intermediate_size": 8,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 32,
+}
+ON = {"use_sliding_window": True}
+BY_TYPE = {FULL: YARN | {"rope_theta": 70.0}, SLIDING: {"rope_type": "linear", "factor": 2.0}}
+
+
+def written(folder, name, **changes):
+    (folder / "config.json").write_text(json.dumps({"model_type": name} | SIZES | changes))
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        *((name, {}) for name in FAMILIES),
+        ("mistral", {"sliding_window": None, "head_dim": None}),
+        ("mistral", {"layer_types": [FULL, SLIDING] * 15}),
+        ("qwen2", {"sliding_window": 7, "max_window_layers": 2, "num_key_value_heads": None}),
+        ("qwen2", ON),
+        ("qwen2", ON | {"sliding_window": None, "max_window_layers": 2}),
+        ("qwen3", ON | {"max_window_layers": 0}),
+        ("qwen3", ON | {"layer_types": [SLIDING, FULL, FULL] * 10}),
+        ("olmo3", {"rope_theta": 70.0, "rope_scaling": YARN}),
+        ("olmo3", {"rope_parameters": BY_TYPE}),
+        ("olmo3", {"rope_parameters": BY_TYPE, "rope_scaling": {"factor": 9.0}}),
+        ("smollm3", ON | {"sliding_window": 7, "no_rope_layer_interval": 7}),
+        ("smollm3", {"sliding_window": 7}),
+    ],
+)
+def test_defaults_and_patterns_are_transformers(name, changes, tmp_path):
+    import transformers
+
+    ours = read_config(written(tmp_path, name, **changes))
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path)
+
+    def their(key, default=None):
+        return getattr(theirs, key, None) or default
+
+    assert ours.family == theirs.model_type
+    assert (ours.n_kv_heads, ours.head_dim) == (theirs.num_key_value_heads, their("head_dim", 8))
+    assert (ours.vocab_size, ours.tied) == (theirs.vocab_size, theirs.tie_word_embeddings)
+    assert ours.context_length == theirs.max_position_embeddings
+    assert ours.norm_eps == their("rms_norm_eps", 1e-5)
+    assert ours.attention_scale == their("attention_multiplier")
+    types, has_rope = their("layer_types", [SLIDING] * 30), their("no_rope_layers", [1] * 30)
+    for layer, kind, turns in zip(ours.layers, types, has_rope, strict=True):
+        assert layer.window == (their("sliding_window") if kind == SLIDING else None)
+        rope, stated = ours.rope_of(layer), theirs.rope_parameters.get(kind, theirs.rope_parameters)
+        found = rope and (rope.theta, rope.scaling and rope.scaling.factor)
+        assert found == ((stated["rope_theta"], stated.get("factor")) if turns else None)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("mixtral", {"num_local_experts": 8}, '"mixtral" model a mixture of experts.*qwen3, smol'),
+        ("qwen3", {"num_experts": 128}, "num_experts.*mixture of experts"),
+        ("mistral3", {"vision_config": {"patch_size": 14}}, '"mistral3" model a vision.*olmo3'),
+        ("granitemoehybrid", {}, '"granitemoehybrid", which is not supported.*llama, olmo,'),
+        (["qwen2"], {}, "model_type is"),
+        ("qwen2", {"architectures": ["Qwen2ForRewardModel"]}, "RewardModel.*Qwen2ForCausalLM"),
+        ("qwen2", {"rope_scaling": {"mrope_section": [1, 3]}}, "mrope_section"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention"),
+        ("qwen2", {"layer_types": [SLIDING] * 30}, "use_sliding_window is false"),
+        ("qwen3", ON | {"max_window_layers": -1}, "max_window_layers"),
+        ("qwen3", {"layer_types": ["linear_attention"] * 30}, "linear_attention.*full_attention"),
+        ("qwen3", {"rope_parameters": BY_TYPE}, "per layer type"),
+        ("ministral", {"layer_types": [FULL]}, "layer_types.*each of the 30 layers"),
+        ("ministral", {"layer_types": [None] * 30}, "layer_types"),
+        ("mistral", {"sliding_window": 0}, "sliding_window must be a positive"),
+        ("mistral", {"hidden_act": "gelu"}, "hidden_act"),
+        ("olmo2", {"clip_qkv": 8}, "clip_qkv.*olmo2.*rms_norm_eps"),
+        ("olmo3", {"sliding_window": None}, "sliding_window is null"),
+        ("olmo3", {"rope_parameters": YARN}, "which layers"),
+        ("smollm3", {"no_rope_layers": [3, 7]}, "no_rope_layers"),
+        ("granite", {"sliding_window": 16}, "sliding_window is 16.*granite"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling"),
+    ],
+)
+def test_what_is_not_honoured_is_refused_by_name(name, changes, message, tmp_path):
+    with pytest.raises(jaxllama.Error, match=message):
+        read_config(written(tmp_path, name, **changes))
+
+
+def test_a_llama_with_another_familys_key_still_opens_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="sliding_window is 16.*no effect"):
+        assert read_config(written(tmp_path, "llama", sliding_window=16)).widest_window is None
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_survives_both_formats_and_only_new_families_need_version_2(name, tmp_path):
+    config = PRESETS[name]
+    described = converted_config.describe(config)
+    assert described["format_version"] == (2 if config.family in ROWS else 1)
+    (tmp_path / "config.json").write_text(json.dumps(described))
+    assert read_config(tmp_path) == config
+    family = FAMILIES[config.family]
+    exported = family.read(ConfigFile(family.write(config)))
+    assert exported == dataclasses.replace(config, eos_ids=(), n_tokens=None)
+
+
+def test_version_1_is_written_with_its_own_fields_alone():
+    released = json.loads((VERSION_2.with_name("converted-v1") / "config.json").read_text())
+    assert converted_config.describe(PRESETS["olmo-1b"])["model"].keys() == released["model"].keys()
+    windowed = dataclasses.replace(PRESETS["7B"], layer_pattern=(Layer(window=8),))
+    assert converted_config.describe(windowed)["format_version"] == 2
+
+
+def test_a_folder_of_version_2_still_opens():
+    expected = json.loads(VERSION_2.with_suffix(".json").read_text())  # from transformers
+    with load(VERSION_2, max_seq_len=64) as llm:
+        assert llm.config.layers[0] == Layer(window=11, rope=Rope(theta=5e5))
+        assert_close(llm.score(expected["tokens"]).logprobs, expected["logprobs"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"family": "gemma"}, "family is 'gemma'.*Upgrade"),
+        ({"layer_pattern": [{"window": 0}]}, "window must be"),
+        ({"layer_pattern": [{"rope": "half"}]}, "rope must be"),
+        ({"layer_pattern": [{"sinks": 4}]}, "sinks"),
+        ({"layer_pattern": 3}, "convert the model again"),
+    ],
+)
+def test_a_damaged_config_of_version_2_is_refused(changes, message, tmp_path):
+    values = json.loads((VERSION_2 / "config.json").read_text())
+    values["model"] |= changes
+    (tmp_path / "config.json").write_text(json.dumps(values))
+    with pytest.raises(jaxllama.Error, match=message):
+        read_config(tmp_path)
+
+
+@pytest.mark.slow
+def test_an_export_that_would_lose_a_layers_window_is_refused(saved, tmp_path):
+    folder = convert(saved("mistral")[0], tmp_path / "orbax")
+    values = json.loads((folder / "config.json").read_text())
+    values["model"]["layer_pattern"].append({"window": 5})
+    (folder / "config.json").write_text(json.dumps(values))
+    manifest = json.loads((folder / "jaxllama_manifest.json").read_text())
+    del manifest["checksums"]["config.json"]
+    (folder / "jaxllama_manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(jaxllama.Error, match=r"MistralForCausalLM cannot express.*layers"):
+        convert(folder, tmp_path / "hf", to="hf")
+
+
+def test_a_mistral_folder_is_not_taken_for_metas(tmp_path):
+    (written(tmp_path, "mistral") / "params.json").write_text('{"dim": 256, "hidden_dim": 8}')
+    assert read_config(tmp_path).family == "mistral"
+    (tmp_path / "consolidated.safetensors").touch()
+    with pytest.raises(jaxllama.Error, match=r"consolidated\.safetensors.*model\*\.safetensors"):
+        load(tmp_path)
