@@ -22,6 +22,7 @@ from benchmarks import (
     reproducible,
     sharing,
     speculation,
+    windows,
 )
 from benchmarks.llama_bench_peer import LlamaBench
 from benchmarks.measuring import Bench
@@ -35,6 +36,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "q4_k_m": functools.partial(one_row.against_peers, kind="int4", peer_kind="Q4_K_M"),
     "context": one_row.long_context,
     "cache": one_row.int8_cache,
+    "window": windows.decoding,
     "1b": one_row.larger_shape,
     "settings": one_row.settings,
     "start": processes.start_up,

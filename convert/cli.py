@@ -8,7 +8,7 @@ from jaxllama.cli.running import report_interruption, run
 from jaxllama.errors import SettingError
 from jaxllama.interrupts import uninterrupted
 
-USAGE = """Converts a Llama or OLMo checkpoint to an Orbax folder, or exports it for transformers.
+USAGE = """Converts a checkpoint to an Orbax folder, or exports it for transformers.
 
     python -m convert --input=SOURCE --output=FOLDER [--to=hf] [--quantize=int4] [--verify]"""
 

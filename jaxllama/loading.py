@@ -20,7 +20,7 @@ from jaxllama.engine.guessers import Lookup
 from jaxllama.engine.limits import checked_sizes
 from jaxllama.engine.prompts import PromptReader
 from jaxllama.engine.shapes import Limits
-from jaxllama.engine.window import Window
+from jaxllama.engine.window import CachedWindow
 from jaxllama.errors import blaming
 from jaxllama.files import PathLike
 from jaxllama.llm import LLM
@@ -173,7 +173,7 @@ def prepare(source: PathLike, **arguments: Any) -> Prepared:
     planning.check_fits(workload, mesh.shape, cache_tokens, hardware)
 
     backend = _backend(weights, mesh, workload, given.reproducible)
-    window = None if workload.window is None else Window(workload.window, PAGE_SIZE)
+    window = None if workload.window is None else CachedWindow(workload.window, PAGE_SIZE)
     reader = PromptReader(
         config, weights.tokenizer, max_seq_len, cache_tokens, backend.replicas, window
     )

@@ -118,7 +118,13 @@ def _with_vocabulary(
 
 def _vocabulary_difference(guesser: Weights, target: Weights) -> str | None:
     own = guesser.config.vocab_size
-    if own not in (target.config.vocab_size, target.loaded_tokens.base_rows):
+    # Sizes of one family may pad their embeddings differently, as Qwen2.5's do.
+    sizes = [each.tokenizer and each.tokenizer.vocab_size for each in (guesser, target)]
+    differ_in_padding = sizes[0] is not None and sizes[0] == sizes[1]
+    if (
+        own not in (target.config.vocab_size, target.loaded_tokens.base_rows)
+        and not differ_in_padding
+    ):
         return f"{own} tokens, where the model has {target.config.vocab_size}"
     if guesser.tokenizer is None or target.tokenizer is None:
         return None

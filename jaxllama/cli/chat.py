@@ -57,7 +57,7 @@ def main(flags: FlagValues) -> None:
 
 def _fit(system: Turns, turns: Turns, reader: PromptReader, options: Options) -> Turns:
     """Drops the oldest exchanges until a reply has room, and says which."""
-    limit = min(reader.max_seq_len, options.max_length or reader.max_seq_len)
+    limit = min(reader.longest_cached(options), options.max_length or reader.max_seq_len)
     room = limit - min(options.max_gen_len or limit, limit // 4)
     reader.request({"messages": system + turns[-1:]}, options, 0, 0)  # too long even alone?
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from jaxllama.arithmetic import ceil_div
 from jaxllama.engine.pages import Pages, Prefix, page_key
 from jaxllama.engine.request import Row
-from jaxllama.engine.window import Window
+from jaxllama.engine.window import CachedWindow
 
 _HEADROOM_PAGES = 4  # that a new row gets beyond its prompt, so that a full pool admits no more
 
@@ -45,7 +45,7 @@ class Holdings:
         pages, missing = self.pages[row.replica], self._pages_for(length - self.reach(row))
         row.pages += pages.take(min(missing, pages.available))
 
-    def slide(self, row: Row, window: Window) -> None:
+    def slide(self, row: Row, window: CachedWindow) -> None:
         """Gives back the pages that its next query cannot see, and takes others for what follows.
 
         A step in flight may still read them, but it ends before the next one writes.

@@ -13,7 +13,7 @@ from jaxllama.checks import brief, check_flag, no_such_option
 from jaxllama.config import ModelConfig
 from jaxllama.engine.constraining import check_can_begin, constraint_of, new_matcher
 from jaxllama.engine.request import Request
-from jaxllama.engine.window import Window, reading_history
+from jaxllama.engine.window import CachedWindow, reading_history
 from jaxllama.errors import PromptError, SettingError, blaming
 from jaxllama.parallel import hosts
 from jaxllama.record_shapes import is_empty
@@ -76,7 +76,9 @@ class PromptReader:
     max_seq_len: int
     cache_tokens: int | None = None  # where the user has set it
     replicas: int = 1  # which divide the cache
-    window: Window | None = None  # behind which rows give their pages back, unless they read them
+    window: CachedWindow | None = (
+        None  # behind which rows give their pages back, unless they read them
+    )
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
@@ -103,7 +105,7 @@ class PromptReader:
         is_enough = window is not None and window.least_cache_tokens <= share
         return self.max_seq_len if is_enough else min(share, self.max_seq_len)
 
-    def _window_with(self, options: Options | Mapping[str, Any]) -> Window | None:
+    def _window_with(self, options: Options | Mapping[str, Any]) -> CachedWindow | None:
         return None if self.window is None or reading_history(options) else self.window
 
     def requests(self, prompts: list[Any], options: Options) -> list[Request]:

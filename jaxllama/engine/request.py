@@ -6,7 +6,7 @@ import functools
 from collections.abc import Hashable
 from typing import Any
 
-from jaxllama.engine.window import Window
+from jaxllama.engine.window import CachedWindow
 from jaxllama.sampling.constraints import Constraint
 from jaxllama.sampling.options import Options
 from jaxllama.sampling.speculation import Guessing
@@ -22,7 +22,7 @@ class Request:
     cut_by_context: bool  # whether `end` is short of what was asked for
     end_ids: tuple[int, ...] = ()  # the tokens that end it
     constraint: Constraint | None = None
-    window: Window | None = None  # behind which it gives its pages back
+    window: CachedWindow | None = None  # behind which it gives its pages back
 
 
 @dataclasses.dataclass(eq=False)

@@ -10,7 +10,7 @@ _DEFAULTS = Options()
 _READ_HISTORY = ("repetition_penalty", "presence_penalty", "frequency_penalty", "logits_processor")
 
 
-class Window(NamedTuple):
+class CachedWindow(NamedTuple):
     tokens: int  # that a query sees, itself included
     page_size: int
 

@@ -92,7 +92,7 @@ class ReferenceBackend:
     def attend(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
         return with_twin(self._attend_forward, self._attend_in_blocks)(q, k, v, window)
 
-    def _attend_forward(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
+    def _attend_forward(self, q: Array, k: Array, v: Array, window: Window | None) -> Array:
         """Serves where no gradient is taken, and never holds the square of scores."""
         if window:  # a whole row as one tile would read every key
             return self._attend_in_blocks(q, k, v, window)

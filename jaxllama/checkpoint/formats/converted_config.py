@@ -57,12 +57,14 @@ def _parse(model: ConfigFile, version: int) -> ModelConfig:
         )
     if "layer_pattern" in model:
         fields["layer_pattern"] = tuple(_layer(**layer) for layer in fields["layer_pattern"])
-    return ModelConfig(**fields | {"rope_scaling": _scaling(model, "rope_scaling")})
+    fields["rope_scaling"] = _scaling(model, "rope_scaling")
+    return ModelConfig(**fields)
 
 
 def _layer(rope: Any = "model", **others: Any) -> Layer:
     if isinstance(rope, dict):
-        rope = Rope(**rope | {"scaling": _scaling(ConfigFile(rope), "scaling")})
+        fields: dict[str, Any] = rope | {"scaling": _scaling(ConfigFile(rope), "scaling")}
+        rope = Rope(**fields)
     return Layer(rope=rope, **others)
 
 

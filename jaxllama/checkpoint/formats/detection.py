@@ -1,5 +1,6 @@
 """Tells which format a folder is in."""
 
+import contextlib
 from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
@@ -17,12 +18,27 @@ def reader_for(folder: Path, names: Collection[str] | None = None) -> ModuleType
     if names is None:
         names = [path.name for path in folder.iterdir()]
     has_hf_weights = "config.json" in names and any(name in names for name in weight_files.STANDARD)
-    if "params.json" in names and not has_hf_weights:
+    if "consolidated.safetensors" in names and not has_hf_weights:
+        raise CheckpointError(
+            f"{folder} has only Mistral's own consolidated.safetensors, which is not supported. "
+            "Download the same model's config.json and model*.safetensors files."
+        )
+    if "params.json" in names and not has_hf_weights and not _is_mistrals(folder, names):
         return meta
     if "config.json" in names:
         config = read_json(folder / "config.json", CheckpointError)
         return converted if "format_version" in config else huggingface
     raise not_a_model(str(folder), names)
+
+
+def _is_mistrals(folder: Path, names: Collection[str]) -> bool:
+    """Its releases have a params.json of their own beside config.json."""
+    if "config.json" not in names:
+        return False
+    with contextlib.suppress(CheckpointError):  # Meta's reader has no use for this file
+        config = read_json(folder / "config.json", CheckpointError)
+        return config.get("model_type") in ("mistral", "ministral")
+    return False
 
 
 def not_a_model(where: str, names: Collection[str]) -> CheckpointError:

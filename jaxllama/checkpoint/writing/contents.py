@@ -38,7 +38,7 @@ class Contents:
     def write(self, folder: Path, action: str) -> None:
         """Fills an empty folder. `action` labels the progress bar."""
         if self._tokenizer and self._is_hf:
-            export_for_transformers(self._tokenizer, folder)
+            export_for_transformers(self._tokenizer, folder, self._checkpoint.config.family)
         elif self._tokenizer:
             self._tokenizer.save(folder)
         writer = hf_writer if self._is_hf else orbax_writer

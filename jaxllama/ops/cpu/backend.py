@@ -63,14 +63,17 @@ class CpuBackend(ReferenceBackend):
     def attend(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
         if window or not self.frozen_base:  # the faster backward pass reads every key
             return super().attend(q, k, v, window)
-        forward = self._attend_forward
+
+        def forward(q: Array, k: Array, v: Array) -> Array:
+            return self._attend_forward(q, k, v, None)
+
         function = jax.custom_vjp(forward)
         function.defvjp(
             lambda *qkv: (out := forward(*qkv), (*qkv, out)), attention_gradient.backward
         )
         return function(q, k, v)
 
-    def _attend_forward(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
+    def _attend_forward(self, q: Array, k: Array, v: Array, window: Window | None) -> Array:
         flat = [jax.lax.collapse(x, 0, 2) for x in (q, k, v)]
         return self.attend_paged(flat, *self._passing_cache(k), window)[0].reshape(q.shape)
 

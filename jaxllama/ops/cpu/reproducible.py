@@ -43,7 +43,8 @@ class ReproducibleBackend(CpuBackend):
         rounded = super().as_cached
 
         def plain(q: Array, k: Array, v: Array, window: Window | None) -> Array:
-            return self._attend_in_blocks(q, *rounded(k, v), window)
+            k, v = rounded(k, v)
+            return self._attend_in_blocks(q, k, v, window)
 
         return with_twin(self._attend_forward, plain)(q, k, v, window)
 

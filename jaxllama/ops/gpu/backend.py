@@ -79,7 +79,7 @@ class GpuBackend(ReferenceBackend):
             return cudnn.attend(q, k, v, self.dtype)
         return super().attend(q, k, v, window)
 
-    def _attend_forward(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
+    def _attend_forward(self, q: Array, k: Array, v: Array, window: Window | None) -> Array:
         if self._tiles(Kernel.CUDNN) and not window:
             return cudnn.attend(q, k, v, self.dtype)
         return super()._attend_forward(q, k, v, window)

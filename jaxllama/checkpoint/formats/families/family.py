@@ -78,6 +78,7 @@ class Family:
             "max_position_embeddings": config.context_length,
             "hidden_act": "silu",
             "tie_word_embeddings": config.tied,
+            "pad_token_id": None,  # a family's default may lie outside this vocabulary
         }
         for setting in self.settings:
             values |= setting.write(config)
