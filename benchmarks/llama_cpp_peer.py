@@ -34,6 +34,8 @@ lib.llama_log_set(_SILENCE, ctypes.c_void_p())
 def write_gguf(llm: LLM, path: Path) -> None:
     """A Llama's bfloat16 weights, from one device, without its tokenizer or any RoPE scaling."""
     config = llm.config
+    if config.family != "llama":
+        raise SystemExit(f"Only a Llama can be written for llama.cpp, and not {config.family}.")
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.context_length)
     writer.add_embedding_length(config.dim)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jaxllama
 from benchmarks.measuring import Bench, report
-from jaxllama.checkpoint import locate
+from jaxllama.checkpoint import locate, read_config
 from jaxllama.cli.bench import decode_rate_after, random_prompts
 
 WINDOW = 512
@@ -36,6 +36,8 @@ def decoding(bench: Bench) -> None:
 
 def _as_mistral(source: Path, folder: Path) -> Path:
     """A Llama's weights with a window, which is all that Mistral adds."""
+    if (family := read_config(source).family) != "llama":
+        raise SystemExit(f"The part `window` needs a Llama as --model, and not {family}.")
     shutil.copytree(source, folder)
     config = json.loads((folder / "config.json").read_text()) | {
         "model_type": "mistral",

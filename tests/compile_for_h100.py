@@ -138,7 +138,8 @@ def check_two_all_reduces_per_block(step, case):
 def check_only_activations_move(step, case):
     stream = max(case.rows, case.width) * case.config.dim
     # Logits and tokens, which are fewer than the elements of any shard of a matrix or the cache.
-    results = case.rows * max(case.config.vocab_size, case.max_seq_len)
+    padded_vocab = case.config.vocab_size + -case.config.vocab_size % case.sizes["tensor"]
+    results = case.rows * max(padded_vocab, case.max_seq_len)
     for kind, sizes in step.collectives.items():
         limit = stream if kind in ("all-reduce", "collective-permute") else results
         assert max(sizes) <= limit, f"{kind} moves {max(sizes)} elements"

@@ -11,6 +11,7 @@ import transformers
 
 from benchmarks.gpu.job import Decode, Job, Row
 from jaxllama.checkpoint import read_config
+from jaxllama.checkpoint.formats.families import FAMILIES
 from jaxllama.cli.bench import random_prompts
 
 _CHUNK = 512  # tokens of each prompt at a time, so that a long batch fits the card
@@ -36,16 +37,7 @@ def run(job: Job) -> None:
 
 def _random_model(job: Job) -> Any:
     config = read_config(job.model)
-    shape = transformers.LlamaConfig(
-        vocab_size=config.vocab_size,
-        hidden_size=config.dim,
-        intermediate_size=config.ffn_dim,
-        num_hidden_layers=config.n_layers,
-        num_attention_heads=config.n_heads,
-        num_key_value_heads=config.n_kv_heads,
-        head_dim=config.head_dim,
-        tie_word_embeddings=config.tied,
-    )
+    shape = transformers.AutoConfig.for_model(**FAMILIES[config.family].write(config))
     with torch.device("cpu" if job.on_cpu else "cuda"):
         return transformers.AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16).eval()
 

@@ -76,9 +76,7 @@ class PromptReader:
     max_seq_len: int
     cache_tokens: int | None = None  # where the user has set it
     replicas: int = 1  # which divide the cache
-    window: CachedWindow | None = (
-        None  # behind which rows give their pages back, unless they read them
-    )
+    window: CachedWindow | None = None  # behind which most rows give their pages back
 
     @property
     def eos_ids(self) -> tuple[int, ...]:

@@ -112,7 +112,8 @@ def _remedies(workload: Workload, footprint: Footprint, hardware: Hardware) -> I
     sizes, n_devices = footprint.sizes, math.prod(footprint.sizes.values())
     device_bytes = hardware.device_bytes
     if tokens := footprint.most_tokens(device_bytes) * sizes["data"]:
-        yield f"a cache of at most {tokens} tokens (cache_tokens, or max_batch_size x max_seq_len)"
+        row = workload.row_tokens if workload.row_tokens < workload.max_seq_len else "max_seq_len"
+        yield f"a cache of at most {tokens} tokens (cache_tokens, or max_batch_size x {row})"
 
     lighter = {f"quantize={name}": _quantized(workload, name) for name in ("int8", "int4")}
     if workload.guesser:

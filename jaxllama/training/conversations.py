@@ -39,10 +39,11 @@ def encode_conversation(
 ) -> Encoded:
     replies = _checked_replies(messages)
     finder = _Finder(reader, special_in_messages)
-    ids, last_span = finder.reply(messages[: replies[-1]], messages[replies[-1]])
+    ids, last_span = finder.last_reply(messages[: replies[-1]], messages[replies[-1]])
     spans = finder.spans_in_linear_time(messages, replies, ids)
     if spans is None or spans[-1] != last_span:
-        spans = [finder.span_among(ids, messages[:i], messages[i]) for i in replies]
+        spans = [finder.span_among(ids, messages[:i], messages[i]) for i in replies[:-1]]
+        spans.append(last_span)
     if ids[-1] not in reader.eos_ids:
         ids = [*ids, *reader.eos_ids[:1]]
     spans[-1] = range(last_span.start, len(ids))
@@ -126,6 +127,18 @@ class _Finder:
             end += closing.index(True) + 1
         return ids[:end], range(first, end)
 
+    def last_reply(self, before: Sequence[Message], reply: Message) -> tuple[list[int], range]:
+        """`reply`, for one that nothing follows. Qwen3's template keeps only its reasoning."""
+        ids, span = self.reply(before, reply)
+        try:
+            final = self._encode([*before, reply], continue_final_message=True)
+        except PromptError:  # it has calls, or the template cannot leave it open
+            return ids, span
+        if not span.start <= continuation_start(final, ids) < len(final) - 1:
+            return ids, span
+        closing = ids[-1:] if ids[-1] in self._reader.eos_ids else []
+        return final + closing, range(span.start, len(final + closing))
+
     def span_among(self, ids: list[int], before: Sequence[Message], reply: Message) -> range:
         own, span = self.reply(before, reply)
         if ids[: len(own)] != own:
@@ -170,10 +183,10 @@ class _Finder:
             letters(tokenizer.encode(text)) not in learnt for text in texts if isinstance(text, str)
         )
 
-    def _encode(self, messages: Sequence[Message]) -> list[int]:
+    def _encode(self, messages: Sequence[Message], **options: bool) -> list[int]:
         if self._reader.need_tokenizer().settings.chat_format == "codellama70b":
             # Its prompt asks for a reply to the user, so that is the one to learn.
             messages = [_TO_USER | dict(m) if m["role"] == "assistant" else m for m in messages]
         return self._reader.encode(
-            {"messages": messages, "special_in_messages": self._special_in_messages}
+            {"messages": messages, "special_in_messages": self._special_in_messages, **options}
         )

@@ -2,10 +2,11 @@
 
 import dataclasses
 import json
+import shutil
 
 import pytest
 from family_models import FULL, ROWS, SLIDING, YARN
-from support import ROOT, assert_close, load
+from support import ROOT, TINY, assert_close, load
 
 import jaxllama
 from convert import convert
@@ -77,9 +78,9 @@ def test_defaults_and_patterns_are_transformers(name, changes, tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("mixtral", {"num_local_experts": 8}, '"mixtral" model a mixture of experts.*qwen3, smol'),
-        ("qwen3", {"num_experts": 128}, "num_experts.*mixture of experts"),
-        ("mistral3", {"vision_config": {"patch_size": 14}}, '"mistral3" model a vision.*olmo3'),
+        ("mixtral", {"num_local_experts": 8}, '"mixtral" is a mixture of experts.*qwen3, smol'),
+        ("qwen3", {"num_experts": 128}, "mixture of experts .num_experts"),
+        ("mistral3", {"vision_config": {"patch_size": 14}}, '"mistral3" is a vision.*olmo3'),
         ("granitemoehybrid", {}, '"granitemoehybrid", which is not supported.*llama, olmo,'),
         (["qwen2"], {}, "model_type is"),
         ("qwen2", {"architectures": ["Qwen2ForRewardModel"]}, "RewardModel.*Qwen2ForCausalLM"),
@@ -107,8 +108,16 @@ def test_what_is_not_honoured_is_refused_by_name(name, changes, message, tmp_pat
 
 
 def test_a_llama_with_another_familys_key_still_opens_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="sliding_window is 16.*no effect"):
+    with pytest.warns(UserWarning, match="sliding_window is 16.*runs without it"):
         assert read_config(written(tmp_path, "llama", sliding_window=16)).widest_window is None
+    left_over = {"num_experts": 1, "vision_config": {"patch_size": 14}}
+    assert read_config(written(tmp_path, "llama", **left_over)).family == "llama"
+
+
+def test_metas_shards_open_beside_a_consolidated_safetensors(tmp_path):
+    folder = shutil.copytree(TINY, tmp_path / "meta")
+    (folder / "consolidated.safetensors").touch()
+    assert read_config(folder) == read_config(TINY)
 
 
 @pytest.mark.parametrize("name", PRESETS)

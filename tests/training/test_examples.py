@@ -3,10 +3,13 @@
 import itertools
 
 import pytest
-from support import SMOL, TINY
+from support import REFERENCE, SMOL, TINY
 
 import jaxllama
+from jaxllama.checkpoint.presets import PRESETS
+from jaxllama.engine.prompts import PromptReader
 from jaxllama.loading import prepare
+from jaxllama.training.conversations import encode_conversation
 from jaxllama.training.examples import encode_all, numbered
 
 TURNS = [
@@ -76,3 +79,24 @@ def test_a_tool_call_that_the_template_would_drop_is_refused():
     call = {"role": "assistant", "content": "", "tool_calls": [{"name": "look"}]}
     with pytest.raises(jaxllama.Error, match="tool_calls, which the chat template leaves out"):
         taught_runs(reader_of(SMOL), {"messages": [TURNS[1], call]})
+
+
+@pytest.mark.parametrize("reply", ["Hello", "<think>\nhmm\n</think>\n\nHello"])
+def test_qwen3s_last_reply_is_learnt_as_transformers_lays_it_out(licensed_data, reply, tmp_path):
+    import transformers
+
+    theirs = transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(REFERENCE / "olmo-tied" / "tokenizer.json"),
+        eos_token="<|im_end|>",
+        extra_special_tokens=["<|im_start|>"],
+        chat_template=(licensed_data / "templates" / "Qwen-Qwen3-0.6B.jinja").read_text(),
+    )
+    theirs.save_pretrained(tmp_path)
+    texts = zip(["user", "assistant"] * 2, ["Hi", "Yes", "And?", reply], strict=True)
+    messages = [{"role": role, "content": text} for role, text in texts]
+    reader = PromptReader(PRESETS["qwen3-8b"], jaxllama.load_tokenizer(tmp_path), 256)
+    ids, spans, shortened = encode_conversation(reader, messages)
+    assert ids == theirs.apply_chat_template(messages, return_dict=False)[:-1]  # the line's end
+    last = reply if "think" in reply else f"<think>\n\n</think>\n\n{reply}"
+    learnt = [theirs.decode(ids[span.start : span.stop]) for span in spans]
+    assert (learnt, shortened) == (["Yes<|im_end|>", f"{last}<|im_end|>"], [])

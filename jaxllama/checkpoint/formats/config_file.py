@@ -27,7 +27,8 @@ class ConfigFile:
     def size(self, key: str, default: int | None = None, smallest: int = 1) -> int:
         value = self._get(key, default)
         if type(value) not in (int, float) or not smallest <= value < 2**31 or value % 1:
-            raise _wrong(key, value, "a positive integer below 2**31")
+            kind = "a positive integer" if smallest else "0 or a positive integer"
+            raise _wrong(key, value, f"{kind} below 2**31")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:

@@ -18,7 +18,8 @@ def reader_for(folder: Path, names: Collection[str] | None = None) -> ModuleType
     if names is None:
         names = [path.name for path in folder.iterdir()]
     has_hf_weights = "config.json" in names and any(name in names for name in weight_files.STANDARD)
-    if "consolidated.safetensors" in names and not has_hf_weights:
+    has_shards = any(name.endswith(".pth") for name in names)
+    if "consolidated.safetensors" in names and not (has_hf_weights or has_shards):
         raise CheckpointError(
             f"{folder} has only Mistral's own consolidated.safetensors, which is not supported. "
             "Download the same model's config.json and model*.safetensors files."

@@ -9,10 +9,8 @@ from jaxllama.checkpoint.formats.families.records import FAMILIES
 from jaxllama.errors import CheckpointError
 
 SUPPORTED = f"Use a dense text model whose model_type is one of: {', '.join(FAMILIES)}."
-_OTHER_KINDS = {
-    "a mixture of experts": ("num_local_experts", "num_experts", "n_routed_experts"),
-    "a vision or audio model": ("vision_config", "audio_config", "mm_vision_tower"),
-}
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_OTHER_INPUTS = ("vision_config", "audio_config")
 # Keys that change some model's results, each with the value that changes nothing. One that adds
 # tensors need not be here, since the tensors are checked.
 _NEUTRAL = {
@@ -31,7 +29,7 @@ _NEUTRAL = {
     "use_bidirectional_attention": False,
     "use_mrope": False,
 }
-# Their folders with such keys ran in release 0.1.0, as they do in transformers, and must go on.
+# Their folders with such keys opened in release 0.1.0, and must go on doing so.
 _ONLY_WARNED = ("llama", "olmo")
 
 
@@ -39,11 +37,8 @@ def recognize(file: ConfigFile) -> Family:
     if "model_type" not in file:
         raise CheckpointError(f"model_type is missing. {SUPPORTED}")
     name = file.values["model_type"]
-    for kind, keys in _OTHER_KINDS.items():
-        if key := next((key for key in keys if file.values.get(key)), None):
-            raise CheckpointError(
-                f"{key} makes this {show(name)} model {kind}, which is not supported. {SUPPORTED}"
-            )
+    if kind := _other_kind(file):
+        raise CheckpointError(f"This {show(name)} is {kind}, which is not supported. {SUPPORTED}")
     if name == "mistral" and "layer_types" in file:  # as in transformers
         name = "ministral"
     if (family := FAMILIES.get("olmo" if name == "hf_olmo" else str(name))) is None:
@@ -56,6 +51,16 @@ def recognize(file: ConfigFile) -> Family:
                 f"which needs {family.architectures[0]}. {SUPPORTED}"
             )
     return family
+
+
+def _other_kind(file: ConfigFile) -> str | None:
+    for key in _EXPERT_COUNTS:
+        if file.values.get(key, 1) not in (0, 1):
+            return f"a mixture of experts ({key})"
+    for key in _OTHER_INPUTS:
+        if file.values.get(key) and file.values["model_type"] not in _ONLY_WARNED:
+            return f"a vision or audio model ({key})"
+    return None
 
 
 def check_honoured(file: ConfigFile, family: Family) -> None:
@@ -72,9 +77,9 @@ def check_honoured(file: ConfigFile, family: Family) -> None:
         if family.name not in _ONLY_WARNED:
             raise CheckpointError(
                 f"{problem} Their settings are {', '.join(sorted(family.keys))}. "
-                f"Remove {key} to run without it, as transformers does."
+                f"Remove {key} to run without it."
             )
-        warnings.warn(f"{problem} It has no effect, as in transformers.", stacklevel=1)
+        warnings.warn(f"{problem} The model runs without it.", stacklevel=1)
     if "AutoModelForCausalLM" in file.section("auto_map"):
         warnings.warn(
             "This checkpoint names its own code under auto_map. That code is never run: "
