@@ -4,6 +4,7 @@ import functools
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 import jaxllama
 from benchmarks.measuring import Bench, report
@@ -19,7 +20,7 @@ def decoding(bench: Bench) -> None:
     folder = _as_mistral(locate(bench.model), bench.scratch / "windowed")
     for quantize in (None, "int4"):
         # The cache keeps both prompts, so that only the first turn waits for them.
-        sizes = {"max_seq_len": LONG + TOKENS, "cache_tokens": 2 * LONG}
+        sizes: dict[str, Any] = {"max_seq_len": LONG + TOKENS, "cache_tokens": 2 * LONG}
         with jaxllama.load(
             folder, mesh="tensor=1", dtype="bfloat16", quantize=quantize, **sizes
         ) as llm:
