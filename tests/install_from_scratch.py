@@ -39,9 +39,10 @@ def build(folder, *flags):
     return next((folder / "dist").glob("*.tar.gz" if flags else "*.whl"))
 
 
-@pytest.mark.parametrize("way", ["wheel", "git", "sdist without a compiler"])
+# Compiling takes minutes. The wheel's build covers it, since that goes from git through the sdist.
+@pytest.mark.parametrize("way", ["wheel", "git without a compiler", "sdist without a compiler"])
 def test_it_converts_and_generates(way, tmp_path):
-    if way == "git":
+    if way.startswith("git"):
         source = f"git+file://{commit(tmp_path)}"
     else:
         source = build(tmp_path) if way == "wheel" else build(tmp_path, "--sdist")
