@@ -40,7 +40,7 @@ test-newest: .venv-newest/installed
 
 # A newer processor's kernels round otherwise, and would hide a tolerance that is too tight here.
 test-avx2: .venv/installed-test
-	JAXLLAMA_CPU_KERNELS=avx2 $(BIN)/python $(PYTEST) $(NUMERICS)
+	JAXLLAMA_CPU_KERNELS=avx2 $(BIN)/python $(PYTEST) $(NUMERICS) $(ARGS)
 
 # Compiles for H100s and A100s without one. CUDA takes 6 GB, so it has environments of its own.
 # The newer JAX checks only the kernels and the step's counts.

@@ -33,11 +33,11 @@ def test_every_piece_finds_its_rows_tokens_in_its_slots(stems, spare):
     for step in branching._steps(rows, list(range(1000, 1000 + 5 * 37 + spare)), shape):
         assert len(step) <= shape.rows
         assert 0 < sum(len(piece.tokens) for _, piece in step) <= shape.tokens
-        for row, (tokens, start, slots, _) in step:
+        for row, (tokens, start, slots, *_) in step:
             assert tokens == row.tokens[start : len(slots)]
             held |= {slots[at]: prefix(row, at) for at in range(start, len(slots))}
             fed += len(tokens)
-        for row, (_, _, slots, _) in step:
+        for row, (_, _, slots, *_) in step:
             assert [held[slot] for slot in slots] == [prefix(row, at) for at in range(len(slots))]
             ended += [row] * (len(slots) == len(row.tokens))
     assert ended == rows

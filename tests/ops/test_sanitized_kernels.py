@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import ROOT
@@ -16,8 +17,15 @@ def test_no_kernel_touches_memory_outside_its_arrays(tmp_path):
     sources = [path for path in KERNELS.glob("*.cc") if path.stem not in ("handlers", "module")]
     flags = ["-std=c++17", "-O1", "-fsanitize=address", "-fno-strict-aliasing", "-Wno-psabi"]
     driver, program = ROOT / "tests" / "ops" / "sanitized_kernels.cc", tmp_path / "kernels"
-    command = ["c++", *flags, "-pthread", f"-I{KERNELS}", driver, *sources, "-o", program]
-    subprocess.run(command, check=True)
+
+    def build(*arguments):
+        command = ["c++", *flags, "-pthread", f"-I{KERNELS}", *arguments]
+        subprocess.run(command, check=True, cwd=tmp_path)
+
+    # It takes minutes, and runs last, when the other cores are idle.
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        list(threads.map(lambda source: build("-c", source), [driver, *sources]))
+    build(*tmp_path.glob("*.o"), "-o", program)
 
     def run(*arguments):
         env = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}  # the thread pool is never freed
