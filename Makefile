@@ -9,6 +9,7 @@ NO_KERNELS := CC=false CXX=false
 DEVELOPMENT := test,lint,reference,eval,notebooks
 # Workers would each reserve most of a GPU's memory.
 PYTEST := -m pytest $(if $(GPU),,-n 2 --dist loadfile)
+NEWER_GPU_CHECKS ?= spill or one_graph or twins_waits
 NUMERICS := tests/model tests/checkpoint/test_against_transformers.py \
 	tests/quantization/test_quantized_models.py tests/training/test_against_peft.py \
 	tests/superposed/test_superposed_reference.py tests/release/test_evaluation.py \
@@ -47,7 +48,7 @@ test-avx2: .venv/installed-test
 gpu-check: .venv-cuda/installed .venv-cuda-newer/installed
 	JAX_PLATFORMS=cpu .venv-cuda/bin/python -m pytest -v -s tests/compile_for_h100.py
 	JAX_PLATFORMS=cpu .venv-cuda-newer/bin/python -m pytest -v -s tests/compile_for_h100.py \
-		-k 'spill or one_graph or twins_waits'
+		-k '$(NEWER_GPU_CHECKS)'
 
 package-check: .venv/installed-test
 	$(BIN)/python -m pytest -n 2 tests/install_from_scratch.py
