@@ -9,6 +9,7 @@ from jaxllama.checks import brief
 from jaxllama.engine.prompts import PromptReader, continuation_start, shared_length
 from jaxllama.errors import Error, PromptError
 from jaxllama.tokenizer import Message
+from jaxllama.tokenizer.call_styles import MISTRAL
 from jaxllama.tokenizer.chat import (
     REASONING_KEYS,
     ROLES,
@@ -20,6 +21,7 @@ from jaxllama.tokenizer.chat import (
 from jaxllama.tokenizer.template import calls_left_out
 
 _QUESTION = {"role": "user", "content": "?"}
+_RESULT = {"role": "tool", "content": "?", "tool_call_id": "call_last"}
 _FEW_REPLIES = 8  # for which it is quickest to lay out all that comes before each
 _TO_USER = {"destination": "user"}
 _CLOSING_TOKENS = 4  # a chat format may put a space or a line end before its end token
@@ -108,9 +110,10 @@ class _Finder:
         """The ids up to the end of a reply, and its own place among them."""
         text = content_text(reply)
         other = {"role": "assistant", "content": "y" if "x" in text[-9:] else "x"}
-        ids, changed = (self._encode([*before, turn, _QUESTION]) for turn in (reply, other))
+        after = self._turn_after(reply)
+        ids, changed = (self._encode([*before, turn, after]) for turn in (reply, other))
         bare = {"role": "assistant", "content": text}
-        if reply.get("tool_calls") and ids == self._encode([*before, bare, _QUESTION]):
+        if reply.get("tool_calls") and ids == self._encode([*before, bare, after]):
             raise PromptError(calls_left_out(len(before)))
 
         prompt = self._encode(before)
@@ -182,6 +185,12 @@ class _Finder:
         return any(
             letters(tokenizer.encode(text)) not in learnt for text in texts if isinstance(text, str)
         )
+
+    def _turn_after(self, reply: Message) -> Message:
+        """One that may follow the reply. After a call, Mistral's templates take only a result."""
+        layout = self._reader.need_tokenizer().layout
+        needs_result = reply.get("tool_calls") and layout.call_style.opening == MISTRAL.opening
+        return _RESULT if needs_result else _QUESTION
 
     def _encode(self, messages: Sequence[Message], **options: bool) -> list[int]:
         if self._reader.need_tokenizer().settings.chat_format == "codellama70b":

@@ -100,3 +100,31 @@ def test_qwen3s_last_reply_is_learnt_as_transformers_lays_it_out(licensed_data, 
     last = reply if "think" in reply else f"<think>\n\n</think>\n\n{reply}"
     learnt = [theirs.decode(ids[span.start : span.stop]) for span in spans]
     assert (learnt, shortened) == (["Yes<|im_end|>", f"{last}<|im_end|>"], [])
+
+
+@pytest.mark.parametrize("turns", [2, 4])
+def test_mistrals_calls_are_learnt_as_transformers_lays_them_out(licensed_data, turns, tmp_path):
+    import transformers
+
+    (template,) = (licensed_data / "templates").glob("*Nemo*")
+    theirs = transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(REFERENCE / "olmo-tied" / "tokenizer.json"),
+        bos_token="<s>",
+        eos_token="</s>",
+        extra_special_tokens=["[INST]", "[/INST]", "[TOOL_CALLS]"],
+        chat_template=template.read_text(),
+    )
+    theirs.save_pretrained(tmp_path)
+    call = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": {}}}
+    messages = [
+        {"role": "user", "content": "What is there?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "7", "tool_call_id": "abcdefghi"},
+        {"role": "assistant", "content": "Seven"},
+    ][:turns]
+    reader = PromptReader(PRESETS["ministral-8b"], jaxllama.load_tokenizer(tmp_path), 256)
+    ids, spans, shortened = encode_conversation(reader, messages)
+    assert ids == theirs.apply_chat_template(messages, return_dict=False)
+    replies = ['[TOOL_CALLS][{"name": "look", "arguments": {}, "id": "abcdefghi"}]', "Seven"]
+    learnt = [theirs.decode(ids[span.start : span.stop]) for span in spans]
+    assert (learnt, shortened) == ([f"{reply}</s>" for reply in replies[: turns // 2]], [])
