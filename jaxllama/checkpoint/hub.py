@@ -101,7 +101,7 @@ def _download_model(names: Collection[str], download: Callable[[str], Path], wei
     else:
         huggingface.read_config(folder)
         needed = weight_files.find(names, download)
-        if not any(name in names for name in weight_files.STANDARD):
+        if not weight_files.has_standard(names):
             huggingface.read_scheme(folder)
     for name in needed:
         download(name)
@@ -110,7 +110,7 @@ def _download_model(names: Collection[str], download: Callable[[str], Path], wei
 
 def _small_files(names: Collection[str]) -> list[str]:
     wanted = list(_SMALL_FILES)
-    if "config.json" in names and any(name in names for name in weight_files.STANDARD):
+    if weight_files.has_standard(names):
         # Mistral's repositories hold each model twice. Until the weights are there too, the other
         # copy's config would make the folder look like Meta's.
         wanted.remove("params.json")

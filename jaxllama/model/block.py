@@ -35,14 +35,13 @@ class Residual(NamedTuple):
 class Block(InStage):
     def __init__(self, scope: Scope, layers: tuple[Layer, ...]) -> None:
         super().__init__(scope)
-        self.layers = layers  # for each stage
         self.attention_norm = Norm(scope / "attention_norm")
         self.attention = Attention(scope / "attention", layers)
         self.mlp_norm = Norm(scope / "mlp_norm")
         self.mlp = MLP(scope / "mlp")
 
     def rotation(self, positions: Int[Array, "batch seq"]) -> Rotation:
-        return rotation(self.backend, self.config, self.layers, positions)
+        return rotation(self.backend, self.config, self.attention.layers, positions)
 
     @jax.jit  # so that layers of one kind are traced and lowered once; XLA inlines them
     def run(

@@ -163,7 +163,7 @@ class Transformer(Module):
         caches: list[Any] = []
         for j, block in enumerate(self.blocks):
             tap = Tap(probe, [layers[j] for layers in self._stages if j < len(layers)], places)
-            if (kind := block.layers) not in angles:
+            if (kind := block.attention.layers) not in angles:
                 angles[kind] = block.rotation(positions[None])
             inputs = residual, angles[kind], pool[j] if pool else None, rows
             if tap.uses(*INSIDE_BLOCK):

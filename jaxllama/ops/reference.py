@@ -112,7 +112,7 @@ class ReferenceBackend:
         return LayerCache(pool, pool), rows
 
     def _attend_in_blocks(self, q: Array, k: Array, v: Array, window: Window | None) -> Array:
-        """For gradients. The backward pass computes a block's scores again, and so holds one's."""
+        """For gradients and windows. A backward pass computes each block's scores again."""
         (batch, width, kv_heads, dim), dtype = k.shape, self.dtype
         k, v = k.astype(dtype), v.astype(dtype)
 

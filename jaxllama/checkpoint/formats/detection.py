@@ -17,7 +17,7 @@ def reader_for(folder: Path, names: Collection[str] | None = None) -> ModuleType
     """The module that reads a folder, given its files' names if some are yet to be downloaded."""
     if names is None:
         names = [path.name for path in folder.iterdir()]
-    has_hf_weights = "config.json" in names and any(name in names for name in weight_files.STANDARD)
+    has_hf_weights = weight_files.has_standard(names)
     has_shards = any(name.endswith(".pth") for name in names)
     if "consolidated.safetensors" in names and not (has_hf_weights or has_shards):
         raise CheckpointError(

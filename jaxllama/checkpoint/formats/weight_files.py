@@ -18,6 +18,11 @@ _SHARDS = ("model-0", "pytorch_model-0")
 _LEFT_BY_TRAINING = ("adapter_model.", "optimizer.", "scheduler.", "training_args.")
 
 
+def has_standard(names: Collection[str]) -> bool:
+    """Whether a folder's `names` are of a model as transformers saves one."""
+    return "config.json" in names and any(name in names for name in STANDARD)
+
+
 def find(names: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
     """The weights among a folder's `names`, if any. `fetch` gives the path of a small file."""
     standard = next((name for name in STANDARD if name in names), None)
