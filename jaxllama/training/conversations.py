@@ -21,6 +21,7 @@ from jaxllama.tokenizer.chat import (
 from jaxllama.tokenizer.template import calls_left_out
 
 _QUESTION = {"role": "user", "content": "?"}
+# An id of nine characters is kept as it is. Any other would be numbered after the calls before it.
 _RESULT = {"role": "tool", "content": "?", "tool_call_id": "call_last"}
 _FEW_REPLIES = 8  # for which it is quickest to lay out all that comes before each
 _TO_USER = {"destination": "user"}

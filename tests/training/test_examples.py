@@ -25,6 +25,18 @@ def reader_of(source):
     return prepare(source, mesh="tensor=1").reader
 
 
+def saved_by_transformers(folder, template, **special_tokens):
+    import transformers
+
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(REFERENCE / "olmo-tied" / "tokenizer.json"),
+        chat_template=template.read_text(),
+        **special_tokens,
+    )
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
 def taught_runs(reader, example):
     (encoded,) = encode_all(reader, numbered([example], "Example"), 256)
     runs = itertools.groupby(zip(encoded.taught, encoded.ids.tolist(), strict=True), lambda x: x[0])
@@ -83,15 +95,12 @@ def test_a_tool_call_that_the_template_would_drop_is_refused():
 
 @pytest.mark.parametrize("reply", ["Hello", "<think>\nhmm\n</think>\n\nHello"])
 def test_qwen3s_last_reply_is_learnt_as_transformers_lays_it_out(licensed_data, reply, tmp_path):
-    import transformers
-
-    theirs = transformers.PreTrainedTokenizerFast(
-        tokenizer_file=str(REFERENCE / "olmo-tied" / "tokenizer.json"),
+    theirs = saved_by_transformers(
+        tmp_path,
+        licensed_data / "templates" / "Qwen-Qwen3-0.6B.jinja",
         eos_token="<|im_end|>",
         extra_special_tokens=["<|im_start|>"],
-        chat_template=(licensed_data / "templates" / "Qwen-Qwen3-0.6B.jinja").read_text(),
     )
-    theirs.save_pretrained(tmp_path)
     texts = zip(["user", "assistant"] * 2, ["Hi", "Yes", "And?", reply], strict=True)
     messages = [{"role": role, "content": text} for role, text in texts]
     reader = PromptReader(PRESETS["qwen3-8b"], jaxllama.load_tokenizer(tmp_path), 256)
@@ -104,17 +113,13 @@ def test_qwen3s_last_reply_is_learnt_as_transformers_lays_it_out(licensed_data, 
 
 @pytest.mark.parametrize("turns", [2, 4])
 def test_mistrals_calls_are_learnt_as_transformers_lays_them_out(licensed_data, turns, tmp_path):
-    import transformers
-
-    (template,) = (licensed_data / "templates").glob("*Nemo*")
-    theirs = transformers.PreTrainedTokenizerFast(
-        tokenizer_file=str(REFERENCE / "olmo-tied" / "tokenizer.json"),
+    theirs = saved_by_transformers(
+        tmp_path,
+        licensed_data / "templates" / "mistralai-Mistral-Nemo-Instruct-2407.jinja",
         bos_token="<s>",
         eos_token="</s>",
         extra_special_tokens=["[INST]", "[/INST]", "[TOOL_CALLS]"],
-        chat_template=template.read_text(),
     )
-    theirs.save_pretrained(tmp_path)
     call = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": {}}}
     messages = [
         {"role": "user", "content": "What is there?"},
