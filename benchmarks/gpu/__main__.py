@@ -1,45 +1,78 @@
-"""Tests and times a GPU with the Python at hand. Installs and downloads nothing.
+"""Checks and times a GPU within ten minutes. Installs and downloads nothing.
 
-    python -m benchmarks.gpu --stories=FOLDER        # every part
-    python -m benchmarks.gpu ours peer --budget_s=300
+    python3 -m benchmarks.gpu                          # as many parts as there is time for
+    python3 -m benchmarks.gpu ours peer --budget_s=300
 
-tests   the tests marked gpu
-story   the published text of stories260K, if --stories is given
-ours    prefill and decode with random weights in bfloat16, int8 and int4
-peer    the same in bfloat16 with transformers, compiled
+kernels    the kernels that are chosen on this card, and why
+reference  the logits of the reference checkpoints, with those kernels
+decode     bfloat16 decode with random weights, greedy and top-p, and the profile of one step
+ours       prefill and the other decodes, in bfloat16, int8 and int4, and on several GPUs
+peer       the same in bfloat16 with transformers, compiled
+story      the published text of stories260K, if --stories is given
+tests      the tests marked gpu
 """
 
 import argparse
+import dataclasses
+import os
 import signal
 import sys
-import tempfile
 import time
 from pathlib import Path
 
+import jaxllama
 from benchmarks.gpu import comparison
 from benchmarks.gpu.job import PARTS, Job
-from benchmarks.gpu.supervisor import PASSED, run_part
+from benchmarks.gpu.supervisor import Outcome, Status, run_part
+from benchmarks.measuring import ROOT
+from jaxllama.files import as_path
 
-_PEERS_SHARE = 1 / 3  # of the time that is left when our own timings begin
+_ESSENTIAL = PARTS[:3]  # the others run as time allows
+# A part takes at most this share of the time that is left, if the other one is still to come.
+_SHARES = {"kernels": (1 / 3, "decode"), "reference": (1 / 4, "decode"), "ours": (2 / 3, "peer")}
+
+_ON_GPU = {
+    "model": "llama3-8b",
+    "batch_sizes": [1, 32],
+    "contexts": [1024, 8192],
+    "prefill": 2048,
+    "tokens": 128,
+    "repeats": 3,
+}
+_ON_CPU = _ON_GPU | {
+    "model": str(ROOT / "tests" / "data" / "reference" / "meta-llama2"),
+    "contexts": [129],
+    "prefill": 128,
+    "tokens": 16,
+}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.gpu",
+        prog="python3 -m benchmarks.gpu",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("parts", nargs="*", help="by default, all")
     parser.add_argument("--budget_s", type=int, default=540, help="for all parts (default: 540)")
-    parser.add_argument("--stories", type=Path, help="stories260K's folder, with expected.txt")
-    parser.add_argument("--model", default="llama3-8b", help="only its config is read")
-    parser.add_argument("--batch_sizes", type=int, nargs="+", default=[1, 32])
-    parser.add_argument("--contexts", type=int, nargs="+", default=[1024, 8192])
-    parser.add_argument("--prefill", type=int, default=2048, help="the prompt that is timed")
-    parser.add_argument("--tokens", type=int, default=128, help="decoded in each row")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--output",
+        type=as_path,
+        default=time.strftime("gpu-results-%Y%m%d-%H%M%S.json"),
+        help="a new JSON file, beside which the trace goes (default: gpu-results-TIME.json)",
+    )
+    parser.add_argument("--stories", type=as_path, help="stories260K's folder, with expected.txt")
+    parser.add_argument("--model", help="only its config is read (default: llama3-8b)")
+    parser.add_argument("--batch_sizes", type=int, nargs="+")
+    parser.add_argument("--contexts", type=int, nargs="+")
+    parser.add_argument("--prefill", type=int, help="the prompt that is timed")
+    parser.add_argument("--tokens", type=int, help="decoded in each row")
+    parser.add_argument("--repeats", type=int)
     parser.add_argument("--peer_python", default=sys.executable, help="has torch and transformers")
-    parser.add_argument("--on_cpu", action="store_true", help="tries this script without a GPU")
+    parser.add_argument(
+        "--on_cpu", action="store_true", help="tries this script without a GPU, on a tiny model"
+    )
+    parser.set_defaults(**_ON_CPU if parser.parse_args().on_cpu else _ON_GPU)
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"There is no part {min(unknown)}. Use {', '.join(PARTS)}.")
@@ -49,47 +82,70 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--contexts and --tokens must be at least 8.")
     if "story" in args.parts and not args.stories:
         parser.error("The part story needs --stories: the folder of stories260K.")
-    if args.stories and not (args.stories.expanduser() / "expected.txt").is_file():
+    if args.stories and not (args.stories / "expected.txt").is_file():
         parser.error(f"--stories={args.stories} has no expected.txt. Give stories260K's folder.")
+    if args.output.exists():
+        parser.error(f"--output={args.output} exists. Name a new file.")
     return args
+
+
+def start_job(args: argparse.Namespace) -> Job:
+    job = Job(
+        **{name: getattr(args, name) for name in _ON_GPU},
+        stories=args.stories and str(args.stories),
+        on_cpu=args.on_cpu,
+        output=str(args.output),
+    )
+    settings = dataclasses.asdict(job) | {"budget_s": args.budget_s}
+    try:
+        Path(job.output).parent.mkdir(parents=True, exist_ok=True)
+        job.results.write({"jaxllama": jaxllama.__version__, "settings": settings})
+    except OSError as e:
+        sys.exit(f"Cannot write {job.output}: {e.strerror}. Choose another --output.")
+    return job
+
+
+def run_parts(parts: list[str], job: Job, args: argparse.Namespace) -> dict[str, Outcome]:
+    began, outcomes = time.monotonic(), {}
+    for part in parts:
+        now = time.monotonic()
+        print(f"\n== {part}, at {now - began:.0f} s", flush=True)
+        share, rival = _SHARES.get(part, (1, None))
+        left = (began + args.budget_s - now) * (share if rival in parts else 1)
+        python = args.peer_python if part == "peer" else sys.executable
+        outcomes[part] = outcome = run_part(part, job, python, deadline=now + left)
+        entry = {"part": part, **outcome._asdict(), "seconds": time.monotonic() - now}
+        job.results.add("parts", entry, f"{part}: {outcome}")
+        if part == "kernels" and outcome.status == Status.CRASHED:
+            # Every later load would try the same kernel, and crash too.
+            os.environ["JAXLLAMA_GPU_KERNELS"] = "none"
+            job.results.write(job.results.read() | {"xla_alone": True})
+            print("The other parts run on XLA alone, with JAXLLAMA_GPU_KERNELS=none.")
+    return outcomes
 
 
 def main() -> int:
     args, began = parse_arguments(), time.monotonic()
-    chosen = [part for part in PARTS if part in (args.parts or PARTS)]
-    if "story" in chosen and not args.stories:
+    parts = [part for part in PARTS if part in (args.parts or PARTS)]
+    if "story" in parts and not args.stories:
         print("Leaving out the part story, which needs --stories.")
-        chosen.remove("story")
-
-    outcomes = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        job = Job(
-            model=args.model,
-            batch_sizes=args.batch_sizes,
-            contexts=args.contexts,
-            prefill=args.prefill,
-            tokens=args.tokens,
-            repeats=args.repeats,
-            stories=args.stories and str(args.stories.expanduser()),
-            on_cpu=args.on_cpu,
-            rows_file=f"{scratch}/rows.jsonl",
-        )
-        for part in chosen:
-            print(f"\n== {part}, at {time.monotonic() - began:.0f} s", flush=True)
-            python = args.peer_python if part == "peer" else sys.executable
-            deadline = began + args.budget_s
-            if part == "ours" and "peer" in chosen:  # a comparison needs both
-                deadline -= max(0, deadline - time.monotonic()) * _PEERS_SHARE
-            outcomes[part] = run_part(part, job, python, deadline=deadline)
-            print(f"{part}: {outcomes[part]}", flush=True)
-        rows = job.recorded()
+        parts.remove("story")
+    job = start_job(args)
+    print(f"Results go to {job.output}.")
+    outcomes = run_parts(parts, job, args)
 
     print(f"\n== Summary, after {time.monotonic() - began:.0f} s")
-    for line in comparison.report(rows):
+    for line in comparison.report(job.recorded()):
         print(line)
     for part, outcome in outcomes.items():
         print(f"{part}: {outcome}")
-    return 0 if set(outcomes.values()) == {PASSED} else 1
+    statuses = {
+        outcome.status
+        for part, outcome in outcomes.items()
+        if part in (args.parts or _ESSENTIAL)
+        or outcome.status not in (Status.STOPPED, Status.NOT_RUN)
+    }
+    return 0 if statuses == {Status.PASSED} else 1
 
 
 if __name__ == "__main__":

@@ -8,7 +8,9 @@ from benchmarks.gpu.job import Job
 
 
 def announce(job: Job) -> None:
-    device = jax.local_devices()[0]
+    device, count = jax.local_devices()[0], jax.local_device_count()
     if device.platform != "gpu" and not job.on_cpu:
         sys.exit("JAX sees no GPU. Check nvidia-smi, and that JAX's CUDA plugin is installed.")
-    print(f"jax {jax.__version__} on {jax.local_device_count()} × {device.device_kind}")
+    if "devices" not in job.results.read():
+        entry = {"kind": device.device_kind, "count": count, "jax": jax.__version__}
+        job.results.add("devices", entry, f"jax {jax.__version__} on {count} × {entry['kind']}")

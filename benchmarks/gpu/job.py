@@ -1,13 +1,14 @@
 """What the supervisor asks of a part's process, and the timings that come back."""
 
 import dataclasses
-import json
 import statistics
 from collections.abc import Callable
 from pathlib import Path
 
-# In the order that they run. Each is a module of this package with a function `run(job)`.
-PARTS = ("tests", "story", "ours", "peer")
+from benchmarks.gpu.results import Results
+
+# From the most telling to the least. Each is a module of this package with a function `run(job)`.
+PARTS = ("kernels", "reference", "decode", "ours", "peer", "story", "tests")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,11 +16,17 @@ class Decode:
     """A batch that decodes after prompts of these lengths."""
 
     lengths: tuple[int, ...]
+    top_p: float | None = None  # greedy without it
+
+    @property
+    def sampling(self) -> dict[str, float]:
+        return {"temperature": 0} if self.top_p is None else {"temperature": 1, "top_p": self.top_p}
 
     def __str__(self) -> str:
         shortest, longest = min(self.lengths), max(self.lengths)
         context = f"{longest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
-        return f"decode at batch {len(self.lengths)} after {context}"
+        kind = "greedy" if self.top_p is None else "top-p"
+        return f"{kind} decode at batch {len(self.lengths)} after {context}"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,7 +58,11 @@ class Job:
     repeats: int
     stories: str | None
     on_cpu: bool
-    rows_file: str
+    output: str
+
+    @property
+    def results(self) -> Results:
+        return Results(Path(self.output))
 
     @property
     def prefill_work(self) -> str:
@@ -72,12 +83,7 @@ class Job:
         return statistics.median([run() for _ in range(self.repeats + 2)][2:])
 
     def record(self, row: Row) -> None:
-        """Keeps and prints it at once, since the process may be ended at any moment."""
-        with Path(self.rows_file).open("a") as file:
-            file.write(json.dumps(dataclasses.asdict(row)) + "\n")
-        print(row)
+        self.results.add("timings", dataclasses.asdict(row), str(row))
 
     def recorded(self) -> list[Row]:
-        path = Path(self.rows_file)
-        lines = path.read_text().splitlines() if path.exists() else []
-        return [Row(**json.loads(line)) for line in lines]
+        return [Row(**fields) for fields in self.results.read().get("timings", [])]

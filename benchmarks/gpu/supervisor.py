@@ -6,23 +6,41 @@ process imports neither library.
 
 import contextlib
 import dataclasses
+import enum
 import json
 import os
 import signal
 import subprocess
 import time
+from typing import NamedTuple
 
 from benchmarks.gpu.job import Job
 from benchmarks.measuring import ROOT
 from jaxllama.interrupts import uninterrupted
 
-PASSED = "passed"
+_OUT_OF_TIME = "Its time was up. Raise --budget_s, or name fewer parts."
 
 
-def run_part(part: str, job: Job, python: str, deadline: float) -> str:
-    """`PASSED`, or what went wrong. The part prints to this process's own output."""
+class Status(enum.StrEnum):
+    PASSED = "passed"
+    FAILED = "FAILED"
+    CRASHED = "CRASHED"
+    STOPPED = "STOPPED"
+    NOT_RUN = "NOT RUN"
+
+
+class Outcome(NamedTuple):
+    status: Status
+    cause: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.status}. {self.cause}".rstrip()
+
+
+def run_part(part: str, job: Job, python: str, deadline: float) -> Outcome:
+    """The part prints to this process's own output."""
     if time.monotonic() >= deadline:
-        return "NOT RUN, because the time was up. Raise --budget_s, or choose fewer parts."
+        return Outcome(Status.NOT_RUN, _OUT_OF_TIME)
     command = [python, "-m", "benchmarks.gpu.worker", part, json.dumps(dataclasses.asdict(job))]
     with contextlib.ExitStack() as stack:
         try:
@@ -33,14 +51,14 @@ def run_part(part: str, job: Job, python: str, deadline: float) -> str:
                 )
                 stack.callback(_end, process)
         except OSError as e:
-            return f"FAILED to start {python}: {e.strerror}. Check the path."
+            return Outcome(Status.FAILED, f"Cannot start {python}: {e.strerror}. Check the path.")
         try:
             status = process.wait(deadline - time.monotonic())
         except subprocess.TimeoutExpired:
-            return "STOPPED, because the time was up. Raise --budget_s, or choose fewer parts."
+            return Outcome(Status.STOPPED, _OUT_OF_TIME)
     if status < 0:
-        return f"FAILED: ended by signal {-status} ({signal.strsignal(-status)})."
-    return f"FAILED with status {status}." if status else PASSED
+        return Outcome(Status.CRASHED, f"Signal {-status} ended it ({signal.strsignal(-status)}).")
+    return Outcome(Status.FAILED, f"Its status was {status}.") if status else Outcome(Status.PASSED)
 
 
 def _end(process: subprocess.Popen) -> None:

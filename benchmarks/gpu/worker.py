@@ -12,12 +12,13 @@ from benchmarks.measuring import ROOT
 from jaxllama.errors import Error
 
 _BESIDE_THE_LIBRARY = {"tests": ["pytest", "hypothesis"], "peer": ["torch", "transformers"]}
+_NOT_NEEDED = {"llguidance"}  # no part has a constraint
 
 
 def missing_packages(part: str) -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     library = [re.split(r"[^\w.-]", requirement)[0] for requirement in project["dependencies"]]
-    wanted = [*_BESIDE_THE_LIBRARY.get(part, []), *library]
+    wanted = [*_BESIDE_THE_LIBRARY.get(part, []), *sorted(set(library) - _NOT_NEEDED)]
     return [name for name in wanted if not any(metadata.distributions(name=name))]
 
 

@@ -9,6 +9,7 @@ from jaxllama.ops.choose import (
     default_dtype,
     is_int8_cache,
     parse_dtype,
+    runs_gpu_kernels,
 )
 from jaxllama.ops.cpu import int4_search
 from jaxllama.ops.memory import free_bytes
@@ -29,4 +30,5 @@ __all__ = [
     "int4_search",
     "is_int8_cache",
     "parse_dtype",
+    "runs_gpu_kernels",
 ]

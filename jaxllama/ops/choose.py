@@ -48,7 +48,11 @@ def choose_backend(
     from jaxllama.ops import gpu  # Pallas is slow to import
 
     twin = gpu.GpuBackend(**settings)
-    return twin if (_generation(mesh) or 0) < _AMPERE else gpu.tuned_backend(config, twin, int4)
+    return gpu.tuned_backend(config, twin, int4) if runs_gpu_kernels(mesh) else twin
+
+
+def runs_gpu_kernels(mesh: Mesh) -> bool:
+    return (_generation(mesh) or 0) >= _AMPERE
 
 
 def check_reproducible(reproducible: object, mesh: Mesh) -> None:

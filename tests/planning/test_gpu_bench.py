@@ -1,5 +1,6 @@
-"""The GPU benchmark, on two CPU devices with a tiny model."""
+"""The GPU benchmark as a command, on two CPU devices with a tiny model."""
 
+import json
 import os
 import re
 import select
@@ -10,28 +11,37 @@ import time
 import venv
 
 import pytest
-from support import ROOT, TINY
+from support import ROOT, with_devices
 
 from benchmarks.gpu import __main__ as command
-from benchmarks.gpu import ours
-from benchmarks.gpu.comparison import report
-from benchmarks.gpu.job import Job, Row
+from benchmarks.gpu.supervisor import Outcome, Status
 
-SMALL = [f"--model={TINY}", "--tokens=8", "--repeats=1", "--batch_sizes", "1", "2"]
+PARTS = ["kernels", "reference", "decode", "ours", "peer", "tests"]
+SMALL = ["--tokens=8", "--repeats=1", "--batch_sizes", "1", "2"]
 SMALL += ["--contexts=128", "--prefill=40"]
 ENVIRONMENT = os.environ | {
-    "XLA_FLAGS": f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=2",
+    "XLA_FLAGS": with_devices(2),
     "CUDA_VISIBLE_DEVICES": "",
     "JAX_PLATFORMS": "cpu",
     "HF_HUB_OFFLINE": "1",
+    "PYTHONPATH": str(ROOT),
     "PYTEST_ADDOPTS": "-k 'test_quantized_products and 8-float32'",
 }
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def written(folder):
+    (path,) = folder.glob("gpu-results-*.json")
+    return json.loads(path.read_text())
 
 
 def start(*arguments, python=sys.executable):
     return subprocess.Popen(
         [python, "-m", "benchmarks.gpu", *arguments],
-        cwd=ROOT,
         env=ENVIRONMENT,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -48,25 +58,40 @@ def bench(*arguments, status, **options):
 
 def outcomes(output):
     summary = output.partition("== Summary")[2]
-    return dict(re.findall(r"^(tests|story|ours|peer): (\w+(?: RUN)?)", summary, re.M))
+    return dict(re.findall(r"^([a-z]+): (\w+(?: RUN)?)", summary, re.M))
 
 
 @pytest.mark.slow
-def test_it_times_each_kind_of_weight_batch_and_mesh_beside_the_peer():
-    pytest.importorskip("transformers")
-    output = bench("--on_cpu", *SMALL, status=0)
+def test_a_whole_run_with_neither_llguidance_nor_starlette(tmp_path):
+    for name in ("llguidance", "starlette"):
+        (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+    output = bench("--on_cpu", *SMALL, status=0)  # which imports from the folder that it runs in
 
-    assert list(outcomes(output).items()) == [(p, "passed") for p in ("tests", "ours", "peer")]
+    assert list(outcomes(output).items()) == [(part, "passed") for part in PARTS]
     assert "1 passed" in output
     peer = dict(re.findall(r"transformers in .*, (.*): ([\d.]+) tokens/s", output))
     rows = re.findall(r"\| (\d) \| (\w+) \| (.*?) \| ([\d.]+) \| \d+% \| ([\d.]*) \|", output)
+    first = [
+        f"{kind} decode at batch {n} after 128" for n in (1, 2) for kind in ("greedy", "top-p")
+    ]
     decodes = ["1 after 128", "2 after 2 to 128", "2 after 128"]
-    works = ["prefill of 40", *(f"decode at batch {decode}" for decode in decodes)]
-    on_one = [("1", kind, work) for kind in ("bfloat16", "int8", "int4") for work in works]
-    assert [row[:3] for row in rows] == on_one + [("2", "bfloat16", work) for work in works[:2]]
-    for _, _, work, rate, ratio in rows[:-2]:
-        assert float(ratio) == pytest.approx(float(rate) / float(peer[work]), rel=0.02, abs=0.01)
+    works = ["prefill of 40", *(f"greedy decode at batch {decode}" for decode in decodes)]
+    assert [row[:3] for row in rows] == [
+        *(("1", "bfloat16", work) for work in (*first, works[0], works[2])),
+        *(("1", kind, work) for kind in ("int8", "int4") for work in works),
+        *(("2", "bfloat16", work) for work in works[:2]),
+    ]
+    for devices, _, work, rate, ratio in rows:
+        if devices == "1" and "top-p" not in work:
+            expected = float(rate) / float(peer[work])
+            assert float(ratio) == pytest.approx(expected, rel=0.02, abs=0.01)
     assert output.partition("== peer")[0].count("tokens/s") == len(rows)
+
+    results = written(tmp_path)
+    assert [part["part"] for part in results["parts"]] == PARTS
+    timed = [row for row in results["timings"] if row["engine"] == "jaxllama"]
+    assert [f"{row['tokens_per_s']:.1f}" for row in timed] == [row[3] for row in rows]
+    assert (tmp_path / results["profiles"][0]["trace"]).stat().st_size
 
 
 @pytest.mark.slow
@@ -84,19 +109,21 @@ def test_the_story_is_compared_with_the_published_text(licensed_data, tmp_path):
 
 @pytest.mark.slow
 def test_without_a_gpu_nothing_passes_or_is_timed():
-    output = bench("tests", "ours", *SMALL, status=1)
-    assert outcomes(output) == {"tests": "FAILED", "ours": "FAILED"}
+    parts = [part for part in PARTS if part != "peer"]
+    output = bench(*parts, status=1)
+    assert outcomes(output) == dict.fromkeys(parts, "FAILED")
     assert "Every test was skipped" in output
-    assert "JAX sees no GPU. Check" in output
+    assert output.count("JAX sees no GPU. Check") == 4
     assert "tokens/s" not in output
 
 
 def test_each_part_names_the_packages_that_a_bare_python_lacks(tmp_path):
     venv.create(tmp_path, symlinks=True)
     output = bench(python=tmp_path / "bin" / "python", status=1)
-    assert outcomes(output) == dict.fromkeys(["tests", "ours", "peer"], "FAILED")
-    tests, own, peer = (set(m.split(", ")) for m in re.findall(r"missing \((.*)\)", output))
+    assert outcomes(output) == dict.fromkeys(PARTS, "FAILED")
+    own, *_, peer, tests = (set(m.split(", ")) for m in re.findall(r"missing \((.*)\)", output))
     assert {"jax", "flax", "sentencepiece"} < own
+    assert not {"llguidance", "starlette"} & own
     assert (tests - own, peer - own) == ({"pytest", "hypothesis"}, {"torch", "transformers"})
     assert "Traceback" not in output
 
@@ -118,29 +145,80 @@ def test_the_budget_ends_a_stuck_part_and_all_that_it_started(stuck_peer):
     assert outcomes(output) == {"peer": "STOPPED"}
 
 
-def test_no_part_starts_once_the_time_is_up():
-    output = bench("tests", "peer", "--on_cpu", "--budget_s=1", *SMALL, status=1)
-    assert outcomes(output) == {"tests": "STOPPED", "peer": "NOT RUN"}
+def test_with_no_time_the_parts_end_in_their_order_and_the_file_says_so(tmp_path):
+    output = bench("--on_cpu", "--budget_s=1", status=1)
+    stopped = dict.fromkeys(PARTS[:3], "STOPPED") | dict.fromkeys(PARTS[3:], "NOT RUN")
+    assert list(outcomes(output).items()) == list(stopped.items())
+    assert {part["part"]: part["status"] for part in written(tmp_path)["parts"]} == stopped
 
 
-def test_our_timings_leave_time_for_the_peers(monkeypatch):
-    deadlines = {}
-    monkeypatch.setattr(sys, "argv", ["gpu", "ours", "peer", "--budget_s=300"])
-    monkeypatch.setattr(time, "monotonic", lambda: 0)
-    monkeypatch.setattr(
-        command, "run_part", lambda part, *_, deadline: deadlines.update({part: deadline})
-    )
-    command.main()
-    assert deadlines == pytest.approx({"ours": 200, "peer": 300})
+@pytest.fixture
+def simulate(monkeypatch):
+    """Runs the command on a made-up clock. A part takes a second and passes, unless it is named."""
+
+    def run(*arguments, **statuses):
+        now, ran = 0, {}
+
+        def run_part(part, job, python, deadline):
+            nonlocal now
+            status = statuses.get(part, Status.PASSED)
+            ran[part] = deadline, os.environ.get("JAXLLAMA_GPU_KERNELS")
+            now = deadline if status == Status.STOPPED else now + 1
+            return Outcome(status)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "environ", {})
+            patch.setattr(sys, "argv", ["gpu", *arguments])
+            patch.setattr(time, "monotonic", lambda: now)
+            patch.setattr(command, "run_part", run_part)
+            return command.main(), ran
+
+    return run
 
 
-def test_a_batch_that_would_not_fit_is_left_out(monkeypatch, tmp_path, capsys):
-    sizes = {"batch_sizes": [1, 4], "contexts": [128], "prefill": 40, "tokens": 8, "repeats": 1}
-    job = Job(model=str(TINY), **sizes, stories=None, on_cpu=True, rows_file=f"{tmp_path}/rows")
-    monkeypatch.setattr(ours, "_room_for_tokens", lambda *_: 250)
-    ours._time(job, 1, "bfloat16", ours.Limits(1e9, 1e9))
-    assert [row.work for row in job.recorded()] == ["prefill of 40", "decode at batch 1 after 128"]
-    assert capsys.readouterr().out.count("Leaving out decode at batch 4") == 2
+def test_by_default_it_times_llama_3_8b_within_ten_minutes(simulate, tmp_path):
+    status, ran = simulate()
+    assert (status, list(ran)) == (0, PARTS)
+    assert max(deadline for deadline, _ in ran.values()) == 540
+    settings = written(tmp_path)["settings"]
+    assert (settings["model"], settings["batch_sizes"]) == ("llama3-8b", [1, 32])
+
+
+def test_stuck_checks_leave_half_of_the_time_for_decode(simulate):
+    status, ran = simulate(kernels=Status.STOPPED, reference=Status.STOPPED)
+    assert status == 1
+    assert [ran[part][0] for part in PARTS[:3]] == pytest.approx([180, 270, 540])
+
+
+def test_our_timings_leave_time_for_the_peers(simulate):
+    _, ran = simulate("ours", "peer", "--budget_s=300", ours=Status.STOPPED)
+    assert [deadline for deadline, _ in ran.values()] == pytest.approx([200, 300])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "statuses", "expected"),
+    [
+        ([], {"ours": Status.STOPPED, "peer": Status.NOT_RUN}, 0),
+        ([], {"decode": Status.STOPPED}, 1),
+        ([], {"peer": Status.FAILED}, 1),
+        (["decode", "ours"], {"ours": Status.STOPPED}, 1),
+    ],
+)
+def test_only_later_parts_that_nobody_named_may_lack_time(simulate, arguments, statuses, expected):
+    assert simulate(*arguments, **statuses)[0] == expected
+
+
+@pytest.mark.parametrize(("status", "setting"), [(Status.CRASHED, "none"), (Status.FAILED, None)])
+def test_after_a_kernel_crashes_the_rest_runs_on_xla(simulate, tmp_path, status, setting):
+    _, ran = simulate(kernels=status)
+    assert [ran[part][1] for part in PARTS[:3]] == [None, setting, setting]
+    assert written(tmp_path).get("xla_alone", False) == bool(setting)
+
+
+def test_a_part_that_a_signal_ends_has_crashed(tmp_path):
+    (path := tmp_path / "python").write_text("#!/bin/sh\nkill -KILL $$\n")
+    path.chmod(0o755)
+    assert outcomes(bench("peer", f"--peer_python={path}", status=1)) == {"peer": "CRASHED"}
 
 
 def test_output_comes_at_once_and_a_signal_ends_the_part_too(stuck_peer):
@@ -159,15 +237,10 @@ def test_output_comes_at_once_and_a_signal_ends_the_part_too(stuck_peer):
         ("story", "needs --stories"),
         ("--stories=absent", "has no expected.txt"),
         ("--budget_s=0", "at least 1"),
+        ("--output=.", "exists. Name a new file"),
     ],
 )
 def test_a_mistake_is_refused_before_any_part_runs(argument, message):
     output = bench(argument, status=2)
     assert message in output
     assert "==" not in output
-
-
-def test_our_rows_are_reported_without_the_peer():
-    where = {"engine": "jaxllama", "devices": 1, "weights": "bfloat16", "work": "prefill of 9"}
-    lines = list(report([Row(**where, tokens_per_s=100, share_of_limit=0.79)]))
-    assert "| 1 | bfloat16 | prefill of 9 | 100.0 | 79% |  |" in lines

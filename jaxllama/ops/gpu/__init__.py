@@ -11,14 +11,14 @@ from jaxllama.ops.gpu.kernels import Kernel, untried
 from jaxllama.ops.gpu.trials import Widths
 from jaxllama.parallel import hosts
 
-__all__ = ["GpuBackend", "tuned_backend", "untried_backend"]
+__all__ = ["GpuBackend", "tuned_backend", "untried_backend", "usable_kernels"]
 
 _VARIABLE = "JAXLLAMA_GPU_KERNELS"
 
 
 def tuned_backend(config: ModelConfig, twin: GpuBackend, int4: bool) -> GpuBackend:
     """`twin`, which has no kernels, with those that prove right and faster."""
-    kernels = _usable(config, twin, int4)
+    kernels = usable_kernels(config, twin, int4)
     hosts.agree(**{_VARIABLE: bool(kernels)})
     chosen = tuning.choose(twin, kernels, Widths.of(config, twin))
     return dataclasses.replace(twin, kernels=chosen)
@@ -26,10 +26,11 @@ def tuned_backend(config: ModelConfig, twin: GpuBackend, int4: bool) -> GpuBacke
 
 def untried_backend(config: ModelConfig, twin: GpuBackend) -> GpuBackend:
     """For recent GPUs that can be compiled for but not run on."""
-    return dataclasses.replace(twin, kernels=untried(_usable(config, twin, True), twin.dtype))
+    kernels = usable_kernels(config, twin, int4=True)
+    return dataclasses.replace(twin, kernels=untried(kernels, twin.dtype))
 
 
-def _usable(config: ModelConfig, twin: GpuBackend, int4: bool) -> list[Kernel]:
+def usable_kernels(config: ModelConfig, twin: GpuBackend, int4: bool) -> list[Kernel]:
     setting = os.environ.get(_VARIABLE, "").strip().lower()
     if setting == "none":
         return []

@@ -33,24 +33,36 @@ class Outcome(NamedTuple):
     difference: float = 0.0  # from the twin's result, as a share of that
 
 
+class Decision(NamedTuple):
+    kernel: Kernel
+    tiles: Tiles | None  # None leaves the job to the twin
+    seconds: list[float]  # the twin's and then each candidate's, in the slowest process
+    fault: str | None  # that rules out every candidate
+
+
 def choose(twin: GpuBackend, kernels: list[Kernel], widths: Widths) -> Choices:
     """Every process must call this, and all get the same answer."""
-    own = [_recall_or_try(twin, kernel, widths) for kernel in kernels]
-    chosen, faults = [], []
-    for kernel, *by_process in zip(kernels, *hosts.gather(own), strict=True):
-        outcomes = [[Outcome(*fields) for fields in each] for each in zip(*by_process, strict=True)]
-        slowest = [max(outcome.seconds for outcome in each) for each in outcomes]
-        if fault := _fault(outcomes[1:]):
-            faults.append(f"{kernel} {fault}")
-        elif best := int(np.argmin(slowest)):
-            chosen.append((kernel, candidates(kernel, widths.dtype)[best - 1]))
-    if faults:
+    decisions = decide(twin, kernels, widths)
+    if faults := [f"{each.kernel} {each.fault}" for each in decisions if each.fault]:
         warnings.warn(
             f"Some GPU kernels are not used, which is slower: {'; '.join(faults)}. "
             "`jaxllama info` shows those that are.",
             stacklevel=1,
         )
-    return tuple(chosen)
+    return tuple((each.kernel, each.tiles) for each in decisions if each.tiles)
+
+
+def decide(twin: GpuBackend, kernels: list[Kernel], widths: Widths) -> list[Decision]:
+    """What `choose` chooses, with its reasons."""
+    own = [_recall_or_try(twin, kernel, widths) for kernel in kernels]
+    decisions = []
+    for kernel, *by_process in zip(kernels, *hosts.gather(own), strict=True):
+        outcomes = [[Outcome(*fields) for fields in each] for each in zip(*by_process, strict=True)]
+        slowest = [max(outcome.seconds for outcome in each) for each in outcomes]
+        fault = _fault(outcomes[1:])
+        fastest = (None, *candidates(kernel, widths.dtype))[int(np.argmin(slowest))]
+        decisions.append(Decision(kernel, None if fault else fastest, slowest, fault))
+    return decisions
 
 
 def _fault(outcomes: list[list[Outcome]]) -> str | None:

@@ -1,0 +1,58 @@
+"""Which kernels this card runs for the model, and why. Later parts find the trials on disk."""
+
+import sys
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+
+from benchmarks.gpu import jax_device
+from benchmarks.gpu.job import Job
+from jaxllama import ops
+from jaxllama.checkpoint import read_config
+from jaxllama.ops.gpu import GpuBackend, tuning, usable_kernels
+from jaxllama.ops.gpu.kernels import Kernel
+from jaxllama.ops.gpu.trials import Widths
+from jaxllama.parallel.mesh import make_mesh
+
+DTYPE = jnp.dtype("bfloat16")
+
+
+def run(job: Job) -> None:
+    jax_device.announce(job)
+    faults = []
+    for decision, reason in decisions(job):
+        tiles = decision.tiles and decision.tiles.sizes()
+        entry = {"kernel": decision.kernel, "tiles": tiles, "reason": reason}
+        line = f"{decision.kernel}: {'the kernel' if tiles else 'XLA'}, because {reason}"
+        job.results.add("kernels", entry | {"trial_s": decision.seconds}, line)
+        if decision.fault:
+            faults.append(decision.kernel)
+    if faults:
+        sys.exit(f"These kernels are wrong or do not run: {', '.join(faults)}.")
+
+
+def decisions(job: Job) -> Iterator[tuple[tuning.Decision, str]]:
+    """Each with its reason, as soon as its trial ends."""
+    config, twin = read_config(job.model), GpuBackend(mesh=make_mesh("tensor=1"), dtype=DTYPE)
+    if ops.runs_gpu_kernels(twin.mesh):
+        usable = usable_kernels(config, twin, int4=True)
+        untried = "it does not fit this model" if usable else "JAXLLAMA_GPU_KERNELS is none"
+    else:
+        usable, untried = [], "the kernel needs an NVIDIA GPU from Ampere on"
+    for kernel in Kernel:
+        if kernel in usable:
+            (decision,) = tuning.decide(twin, [kernel], Widths.of(config, twin))
+            yield decision, _reason(decision)
+        else:
+            yield tuning.Decision(kernel, tiles=None, seconds=[], fault=None), untried
+
+
+def _reason(decision: tuning.Decision) -> str:
+    if decision.fault:
+        return f"the kernel {decision.fault}"
+    twin, *candidates = decision.seconds
+    speed = f"{twin / min(candidates):.2f} times as fast as XLA"
+    if not decision.tiles:
+        return f"the kernel is at best {speed}"
+    sizes = ", ".join(f"{name}={size}" for name, size in decision.tiles.sizes().items())
+    return f"it gives XLA's result and is {speed}, with {sizes}"

@@ -1,0 +1,27 @@
+"""The run's JSON file, which the supervisor and the parts add to in turn."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxllama import files, strict_json
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    path: Path
+
+    def read(self) -> dict[str, Any]:
+        return json.loads(self.path.read_bytes())
+
+    def write(self, results: dict[str, Any]) -> None:
+        with files.written_whole(self.path) as (partial,):
+            partial.write_text(strict_json.dumps(results) + "\n")
+
+    def add(self, section: str, entry: dict[str, Any], line: str) -> None:
+        """Keeps the entry and prints the line at once, since the run may end at any moment."""
+        results = self.read()
+        results.setdefault(section, []).append(entry)
+        self.write(results)
+        print(line, flush=True)

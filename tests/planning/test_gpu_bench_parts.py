@@ -1,0 +1,138 @@
+"""What each part of the GPU benchmark finds, with the CPU and its interpreter in a GPU's place."""
+
+import dataclasses
+import math
+import shutil
+
+import numpy as np
+import pytest
+from support import REFERENCE, TINY
+
+from benchmarks.gpu import decode, kernels, reference, step_profile, timing
+from benchmarks.gpu.comparison import report
+from benchmarks.gpu.job import Decode, Job, Row
+from jaxllama import ops
+from jaxllama.ops.gpu import norm, tuning
+from jaxllama.ops.gpu.kernels import Kernel, candidates
+from jaxllama.ops.gpu.tuning import Outcome
+
+
+@pytest.fixture
+def job(tmp_path):
+    sizes = {"batch_sizes": [1, 2], "contexts": [17], "prefill": 9, "tokens": 8, "repeats": 1}
+    job = Job(model=str(TINY), **sizes, stories=None, on_cpu=True, output=f"{tmp_path}/out.json")
+    job.results.write({"limits": [{"read_bytes": 1e9, "operations": 1e9}]})
+    return job
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    """The outcomes on a made-up card, the twin's first. Elsewhere the twin is twice as fast."""
+    outcomes = {}
+    monkeypatch.setattr(ops, "runs_gpu_kernels", lambda _: True)
+    monkeypatch.setattr(
+        tuning, "_recall_or_try", lambda _, k, __: outcomes.get(k, [Outcome(1), Outcome(2)])
+    )
+    return outcomes
+
+
+def reasons(job):
+    return {entry["kernel"]: entry["reason"] for entry in job.results.read()["kernels"]}
+
+
+def test_each_kernel_has_its_reason_and_a_fault_fails_the_part(job, trials, capsys):
+    trials[Kernel.ROW_ATTENTION] = [Outcome(6), Outcome(3), Outcome(2), Outcome(error="too large")]
+    trials[Kernel.NORM] = [Outcome(1), Outcome(math.inf, difference=0.5)]
+    trials[Kernel.CACHE_WRITE] = [Outcome(1), Outcome(error="no ptxas")]
+    with pytest.raises(SystemExit, match=f"{Kernel.CACHE_WRITE}, {Kernel.NORM}"):
+        kernels.run(job)
+    out, entries = capsys.readouterr().out, job.results.read()["kernels"]
+    assert [entry["kernel"] for entry in entries] == list(Kernel)
+    assert entries[0]["tiles"] == candidates(Kernel.ROW_ATTENTION, kernels.DTYPE)[1].sizes()
+    assert entries[0]["trial_s"] == [6, 3, 2, None]
+    assert [entry["tiles"] for entry in entries[1:]] == [None] * (len(Kernel) - 1)
+    for line in [
+        f"{Kernel.ROW_ATTENTION}: the kernel, because it gives XLA's result and is 3.00 times",
+        f"{Kernel.BATCH_ATTENTION}: XLA, because the kernel is at best 0.50 times as fast",
+        f"{Kernel.CACHE_WRITE}: XLA, because the kernel failed (no ptxas)",
+        f"{Kernel.NORM}: XLA, because the kernel differs from its twin by 0.5",
+    ]:
+        assert line in out
+
+
+def test_a_kernel_that_is_not_tried_says_why(job, monkeypatch):
+    kernels.run(job)
+    assert set(reasons(job).values()) == {"the kernel needs an NVIDIA GPU from Ampere on"}
+    monkeypatch.setattr(ops, "runs_gpu_kernels", lambda _: True)
+    monkeypatch.setenv("JAXLLAMA_GPU_KERNELS", "none")
+    kernels.run(job)
+    assert set(reasons(job).values()) == {"JAXLLAMA_GPU_KERNELS is none"}
+
+
+@pytest.mark.slow
+@pytest.mark.compiles_at_once
+def test_the_reference_check_runs_the_chosen_kernels_and_can_fail(job, trials, monkeypatch):
+    def too_large(*arguments, right=norm.add_and_norm, **options):
+        total, normed = right(*arguments, **options)
+        return total, 1.01 * normed
+
+    trials[Kernel.NORM] = [Outcome(2), Outcome(1)]
+    monkeypatch.setattr(norm, "add_and_norm", too_large)
+    monkeypatch.setattr(reference, "NAMES", [reference.DECODED])
+    with pytest.raises(SystemExit, match="meta-llama31's logits, meta-llama31's prefill"):
+        reference.run(job)
+
+
+def test_a_checkpoint_that_misses_its_logits_fails_the_part(job, tmp_path, monkeypatch):
+    expected = dict(np.load(TINY / "expected.npz"))
+    expected["logits"][3, 7] += 0.001
+    np.savez(shutil.copytree(TINY, tmp_path / "moved") / "expected.npz", **expected)
+    monkeypatch.setattr(reference, "FOLDER", tmp_path)
+    shutil.copytree(REFERENCE / "olmo-tied", tmp_path / "tied")
+    monkeypatch.setattr(reference, "NAMES", ["tied", "moved"])
+    with pytest.raises(SystemExit, match=r": moved's logits\.$"):
+        reference.run(job)
+    assert [entry["passed"] for entry in job.results.read()["reference"]] == [True, False]
+
+
+def test_decode_times_each_batch_greedy_and_top_p_and_profiles_one_step(job, capsys):
+    decode.run(job)
+    works = [f"{kind} decode at batch {n} after 17" for n in (1, 2) for kind in ("greedy", "top-p")]
+    assert [row.work for row in job.recorded()] == works
+    assert capsys.readouterr().out.count("tokens/s") == 4
+    (profile,) = job.results.read()["profiles"]
+    assert profile["work"] == works[-1]
+    # Each call of a C++ kernel has a name of its own, which a second step would launch again.
+    calls = [k["launches"] for k in profile["kernels"] if k["name"].startswith("ffi_call")]
+    assert (len(calls) > 10, set(calls)) == (True, {1})
+
+
+def test_a_profile_adds_up_each_kernels_launches():
+    step = [(10, 1, "norm"), (12, 5, "product"), (20, 2, "norm")]
+    assert step_profile.summarize([step_profile.Launch(*launch) for launch in step]) == {
+        "step_us": 12,
+        "launches": 3,
+        "kernels": [
+            {"name": "product", "launches": 1, "total_us": 5},
+            {"name": "norm", "launches": 2, "total_us": 3},
+        ],
+    }
+
+
+def test_a_batch_that_would_not_fit_or_has_been_timed_is_left_out(job, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "_room_for_tokens", lambda *_: 100)
+    model = timing.TimedModel(job, timing.measure_limits(job), "bfloat16")
+    where = {"engine": "jaxllama", "devices": 1, "weights": "bfloat16"}
+    job.record(row := Row(**where, work=str(Decode((17,))), tokens_per_s=1))
+    for each in model.decodes:
+        model.time_decode(each)
+    assert job.recorded() == [row]
+    assert capsys.readouterr().out.count("Leaving out greedy decode at batch 2") == 2
+
+
+def test_our_rows_are_reported_with_the_peer_or_without():
+    where = {"engine": "jaxllama", "devices": 1, "weights": "bfloat16", "work": "prefill of 9"}
+    ours = Row(**where, tokens_per_s=100, share_of_limit=0.79)
+    theirs = dataclasses.replace(ours, engine="transformers", tokens_per_s=40)
+    assert "| 1 | bfloat16 | prefill of 9 | 100.0 | 79% |  |" in report([ours])
+    assert "| 1 | bfloat16 | prefill of 9 | 100.0 | 79% | 2.50 |" in report([ours, theirs])
