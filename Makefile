@@ -5,8 +5,11 @@ DEMO_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo [cuda12])
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard jaxllama/ops/cpu/kernels/*)
 BIN := .venv/bin
+COMMA := ,
+# An install with this leaves the kernels that an earlier one compiled, which takes minutes.
 NO_KERNELS := CC=false CXX=false
-DEVELOPMENT := test,lint,reference,eval,notebooks
+QUICK_EXTRAS := test,eval$(if $(GPU),$(COMMA)cuda12)
+ALL_EXTRAS := test,eval,lint,reference,notebooks
 # Workers would each reserve most of a GPU's memory.
 PYTEST := -m pytest $(if $(GPU),,-n 2 --dist loadfile)
 NEWER_GPU_CHECKS ?= spill or one_graph or twins_waits
@@ -15,23 +18,33 @@ NUMERICS := tests/model tests/checkpoint/test_against_transformers.py \
 	tests/superposed/test_superposed_reference.py tests/release/test_evaluation.py \
 	tests/release/test_released.py
 
-.PHONY: demo test lint format test-newest test-avx2 gpu-check package-check
+.PHONY: demo test test-slow test-all record lint format test-newest test-avx2 gpu-check package-check
 .PHONY: gpu-bench gpu-bench-offline bench lock clean
 
 demo: .venv/installed
 	$(BIN)/python run_generate.py --model=$(DEMO_MODEL) --chat --seed=1 --max_gen_len=128 \
 		--prompt="In a few sentences, why is the sky blue?"
 
+# The quick tests need neither the network nor torch, which is not even installed for them.
 test: .venv/installed-test
-	$(BIN)/python $(PYTEST)
+	HF_HUB_OFFLINE=1 $(BIN)/python $(PYTEST) -m 'not slow' $(ARGS)
 
-lint: .venv/installed-test
+test-slow: .venv/installed-all
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+
+test-all: test test-slow
+
+# Asks transformers and peft again for the answers in tests/data/recorded.
+record: .venv/installed-all
+	$(BIN)/python tests/record.py
+
+lint: .venv/installed-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-format: .venv/installed-test
+format: .venv/installed-all
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
@@ -40,7 +53,7 @@ test-newest: .venv-newest/installed
 	.venv-newest/bin/python $(PYTEST) -m 'not slow' $(ARGS)
 
 # A newer processor's kernels round otherwise, and would hide a tolerance that is too tight here.
-test-avx2: .venv/installed-test
+test-avx2: .venv/installed-all
 	JAXLLAMA_CPU_KERNELS=avx2 $(BIN)/python $(PYTEST) $(NUMERICS) $(ARGS)
 
 # Compiles for H100s and A100s without one. CUDA takes 6 GB, so it has environments of its own.
@@ -63,14 +76,14 @@ gpu-bench-offline:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 # llama.cpp must be built for this processor, or it is no fair peer.
-bench: .venv/installed-test
+bench: .venv/installed-all
 	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' \
 		$(BIN)/pip install -q --no-binary llama-cpp-python -e '.[bench]'
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 lock:
 	$(PYTHON) -m venv --clear .venv
-	$(BIN)/pip install -q -e '.[$(DEVELOPMENT)]'
+	$(BIN)/pip install -q -e '.[$(ALL_EXTRAS)]'
 	$(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|cuda|triton)' | sed 's/+cpu$$//' \
 		> requirements.lock
 
@@ -85,12 +98,17 @@ clean:
 
 .venv/installed-test: $(BUILD_INPUTS) requirements.lock
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c requirements.lock -e '.[$(DEVELOPMENT)$(if $(GPU),$(COMMA)cuda12)]'
+	$(BIN)/pip install -q -c requirements.lock -e '.[$(QUICK_EXTRAS)]'
 	touch .venv/installed $@
 
-.venv-newest/installed: $(BUILD_INPUTS)
+.venv/installed-all: .venv/installed-test
+	$(NO_KERNELS) $(BIN)/pip install -q -c requirements.lock -e '.[$(ALL_EXTRAS)]'
+	touch $@
+
+# One build of the kernels serves every Python from 3.11 on, as it does in a wheel.
+.venv-newest/installed: .venv/installed
 	$(NEWEST_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/pip install -q --upgrade jax flax -e '.[test]'
+	$(NO_KERNELS) .venv-newest/bin/pip install -q --upgrade jax flax -e '.[test,eval]'
 	touch $@
 
 .venv-cuda/installed: pyproject.toml
@@ -109,5 +127,3 @@ clean:
 	$(PYTHON) -m venv .venv-peer
 	$(NO_KERNELS) .venv-peer/bin/pip install -q -e '.[reference]'
 	touch $@
-
-COMMA := ,

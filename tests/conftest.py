@@ -1,4 +1,6 @@
+import gc
 import os
+import threading
 from importlib import metadata
 from pathlib import Path
 
@@ -8,9 +10,11 @@ from hypothesis import settings
 
 # Must be set before JAX starts; processes that the tests launch inherit it.
 _flags = [os.environ.get("XLA_FLAGS", ""), "--xla_force_host_platform_device_count=8"]
-# Compiling is most of the tests' time, and these cut it to a third. The notebooks and the manual's
-# examples run without them.
+# Compiling is most of the tests' time, and these cut it to a quarter. The notebooks and the
+# manual's examples run without them.
 _flags.append("--xla_backend_optimization_level=0")
+_flags.append("--xla_llvm_disable_expensive_passes=true")
+_flags.append("--xla_cpu_parallel_codegen_split_count=1")
 if metadata.version("jaxlib").startswith("0.10."):
     _flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(_flags)
@@ -20,8 +24,21 @@ os.environ["JAX_COMPILATION_CACHE_DIR"] = str(
 )
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
+# Two workers share the cores, on which the idle threads of torch and NumPy would spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# JAX's caches hold millions of objects, which Python would otherwise search for cycles too often.
+gc.set_threshold(5000, 20, 100)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    import shared_programs
+
+    shared_programs.switch(on=not item.get_closest_marker("compiles_at_once"))
 
 
 @pytest.fixture(scope="session")
@@ -51,15 +68,17 @@ def family(tmp_path_factory):
 
 @pytest.fixture
 def compiles():
-    """Gains an item whenever JAX compiles anything, or fetches it from disk."""
+    """Gains an item whenever the engine asks for a program, or JAX compiles or fetches one."""
     import jax
+    import shared_programs
 
     from jaxllama.engine.stored_programs import LOADED_EVENT
 
-    events = []
+    events, compiled = [], "/jax/core/compile/backend_compile_duration"
 
     def note(event, *_, **__):
-        if event in ("/jax/core/compile/backend_compile_duration", LOADED_EVENT):
+        is_counted = shared_programs.late_thread is threading.current_thread()
+        if event in (compiled, LOADED_EVENT, shared_programs.REQUESTED_EVENT) and not is_counted:
             events.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(note)

@@ -33,8 +33,13 @@ def log_softmax(logits):
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def assert_close(got, expected, atol=1e-4):
-    np.testing.assert_allclose(got, expected, atol=atol, rtol=0, equal_nan=False)
+def assert_close(got, expected, atol=1e-4, err_msg=""):
+    np.testing.assert_allclose(got, expected, atol=atol, rtol=0, equal_nan=False, err_msg=err_msg)
+
+
+def slow(*values, **options):
+    """A case of a parametrized test that is left to the slow tier."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 def run_command(capsys, *arguments):
@@ -42,6 +47,11 @@ def run_command(capsys, *arguments):
     with pytest.raises(SystemExit) as stop:
         cli.main(list(arguments))
     return stop.value.code, *capsys.readouterr()
+
+
+def with_devices(count):
+    """The tests' `XLA_FLAGS`, for a process with another number of CPU devices."""
+    return os.environ["XLA_FLAGS"].replace("device_count=8", f"device_count={count}")
 
 
 def users_environment():

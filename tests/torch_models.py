@@ -1,41 +1,22 @@
 """Small random transformers models, as independent answers."""
 
-import json
-import shutil
-
 import numpy as np
-from support import REFERENCE
-
-IDS = np.random.default_rng(0).integers(512, size=60).tolist()
+from small_models import IDS, noise, random_tensor, write_config
+from support import log_softmax
 
 
 def random_model(folder, options, **saving):
+    """The model of `small_models.write_model`, as transformers itself builds and saves it."""
     import torch
     import transformers
 
-    values = {
-        "model_type": "llama",
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "vocab_size": 512,
-        "max_position_embeddings": 128,
-        "eos_token_id": 2,
-    }
-    text = json.dumps(values | options)
-    folder.mkdir()
-    (folder / "config.json").write_text(text)
+    write_config(folder, options)
     config = transformers.AutoConfig.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    torch.manual_seed(0)
     for name, parameter in model.named_parameters():
-        # Its own initialisation has zero biases and nearly flat attention, which hide mistakes.
-        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)
+        parameter.data.copy_(torch.from_numpy(random_tensor(name, parameter.shape)))
     model.save_pretrained(folder, **saving)
-    (folder / "config.json").write_text(text)
-    shutil.copy(REFERENCE / "olmo-tied" / "tokenizer.json", folder)
+    write_config(folder, options)  # in its own spelling
     return model
 
 
@@ -44,6 +25,16 @@ def their_logits(model, ids=IDS):
 
     with torch.no_grad():
         return model(torch.tensor([ids])).logits[0].numpy()
+
+
+def their_greedy(model, prompt, count, bias=0):
+    """Tokens chosen with `bias` added to the logits, and their log-probabilities without it."""
+    tokens, logprobs = [], []
+    for _ in range(count):
+        logits = their_logits(model, prompt + tokens)[-1]
+        tokens.append(int((logits + bias).argmax()))
+        logprobs.append(log_softmax(logits)[tokens[-1]])
+    return {"tokens": tokens, "logprobs": np.array(logprobs)}
 
 
 def their_model(folder):
@@ -63,11 +54,11 @@ def train_with_peft(model, folder, **options):
 
     config = peft.LoraConfig(r=4, lora_alpha=8, task_type="CAUSAL_LM", **options)
     adapted = peft.get_peft_model(model, config).eval()
-    torch.manual_seed(1)
-    with torch.no_grad():
-        for parameter in adapted.parameters():
-            if parameter.requires_grad:
-                parameter += 0.05 * torch.randn_like(parameter)
+    for name, parameter in adapted.named_parameters():
+        if parameter.requires_grad:
+            change = torch.from_numpy(noise(name, parameter.shape))
+            # peft's own first factors would follow torch's seed, and so could not be recorded.
+            parameter.data.copy_(0.08 * change if "lora_" in name else parameter + 0.05 * change)
     adapted.save_pretrained(folder)
     return adapted
 

@@ -5,14 +5,14 @@ import json
 import numpy as np
 import pytest
 from checkpoint_files import edit_json
-from support import REFERENCE
-from torch_models import IDS, random_model, their_logits, their_model
+from recording import recorded
+from small_models import COLUMNS, IDS, write_model
+from support import REFERENCE, assert_close
+from torch_models import random_model, their_logits, their_model
 
 import jaxllama
 from convert import convert
 from jaxllama.checkpoint.writing import hf_writer
-
-pytestmark = pytest.mark.slow
 
 LLAMA3 = {"low_freq_factor": 2.0, "high_freq_factor": 8.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
@@ -35,20 +35,33 @@ OPTIONS = {  # written into config.json as they stand, so that old spellings sta
 }
 
 
-def assert_our_logits(folder, expected, mesh="tensor=1"):
+@recorded("llama_options", OPTIONS)
+def theirs(name, scratch):
+    return {"logits": their_logits(random_model(scratch, OPTIONS[name]))[COLUMNS]}
+
+
+def our_logits(folder, mesh="tensor=1"):
     with jaxllama.load(folder, dtype="float32", mesh=mesh) as llm:
-        np.testing.assert_allclose(llm.logits(IDS), expected, atol=1e-4, rtol=0)
+        return llm.logits(IDS)
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_each_option_gives_the_same_logits_and_survives_export(name, tmp_path):
-    expected = their_logits(random_model(tmp_path / "in", OPTIONS[name]))
+def test_each_option_gives_the_same_logits(name, tmp_path):
     # A bias added before the sum over devices would be counted twice.
-    assert_our_logits(tmp_path / "in", expected, "tensor=2" if "bias" in name else "tensor=1")
+    mesh = "tensor=2" if "bias" in name else "tensor=1"
+    logits = our_logits(write_model(tmp_path, OPTIONS[name]), mesh)
+    assert_close(logits[COLUMNS], theirs(name)["logits"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPTIONS)
+def test_each_option_survives_export(name, tmp_path):
+    expected = their_logits(random_model(tmp_path / "in", OPTIONS[name]))
     exported = convert(tmp_path / "in", tmp_path / "out", to="hf", verify=True)
     np.testing.assert_array_equal(their_logits(their_model(exported)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("container", ["safetensors", "bin", "sharded legacy bin"])
 def test_each_container_gives_the_same_logits(container, tmp_path):
     import torch
@@ -67,17 +80,19 @@ def test_each_container_gives_the_same_logits(container, tmp_path):
         for file in set(files.values()):
             part = {name: state[name] for name in state if files[name] == file}
             torch.save(part, folder / file, _use_new_zipfile_serialization=False)
-    assert_our_logits(folder, their_logits(model))
+    assert_close(our_logits(folder), their_logits(model))
 
 
+@pytest.mark.slow
 def test_a_false_claim_of_tying_is_treated_as_transformers_treats_it(tmp_path):
     random_model(tmp_path / "in", {})
     edit_json(tmp_path / "in" / "config.json", tie_word_embeddings=True)
     expected = their_logits(their_model(tmp_path / "in"))
     with pytest.warns(UserWarning, match="marked as tied"):
-        assert_our_logits(tmp_path / "in", expected)
+        assert_close(our_logits(tmp_path / "in"), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["meta-llama1", "meta-llama2", "meta-llama31", "olmo-tied", "olmo-clipped"]
 )

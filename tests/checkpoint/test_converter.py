@@ -196,6 +196,7 @@ def test_ctrl_c_keeps_the_earlier_output(tmp_path, monkeypatch):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_nothing_that_loads_and_the_next_clears_it(tmp_path):
     code = """
 import os, signal, sys

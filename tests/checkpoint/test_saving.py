@@ -19,7 +19,7 @@ from quantization.quantized_files import (
     write_folder,
 )
 from scaling.test_several_processes import environment, finish, free_address
-from support import REFERENCE, TINY, assert_close, load
+from support import REFERENCE, TINY, assert_close, load, slow
 from torch_models import their_logits, their_model
 from training.adapter_files import write_peft
 
@@ -71,7 +71,7 @@ def test_edits_and_an_adapter_give_their_logits_here_and_in_transformers(odd, tm
 
 
 @pytest.mark.parametrize(
-    ("quantize", "mesh"), [("int8", UNEVEN), ("int4", UNEVEN), ("int4", "tensor=1")]
+    ("quantize", "mesh"), [slow("int8", UNEVEN), ("int4", UNEVEN), slow("int4", "tensor=1")]
 )
 def test_a_quantised_model_stays_packed_as_the_converter_packs_it(odd, tmp_path, quantize, mesh):
     load(odd, mesh=mesh, quantize=quantize).save(tmp_path / "out")
@@ -149,6 +149,7 @@ def test_a_model_may_replace_the_folder_that_it_came_from(tmp_path):
         assert_same_values(stored(tmp_path / "out"), weights)
 
 
+@pytest.mark.slow
 def test_the_host_holds_a_few_tensors_and_keeps_none(tmp_path):
     config, weights = random_llama(384, ffn=512, layers=12)
     llm = load(write_folder(tmp_path / "model", config, weights), mesh="tensor=2")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import TINY, load, random_ids
+from support import TINY, load, random_ids, slow
 
 import jaxllama
 from jaxllama.engine.programs import Computation
@@ -14,6 +14,7 @@ from jaxllama.engine.programs import Computation
 LONG = {"max_gen_len": 100, "ignore_eos": True}
 
 
+@pytest.mark.slow
 def test_a_thousand_mixed_requests_compile_seven_programs():
     llm, rng = load(cache_tokens=1024), np.random.default_rng(0)
 
@@ -55,7 +56,8 @@ def test_nothing_compiles_after_a_streams_first_token(compiles, settings, option
 
 
 @pytest.mark.parametrize(
-    ("kernels", "mesh"), [(None, "tensor=1"), (None, "stage=2,tensor=2"), ("none", "tensor=1")]
+    ("kernels", "mesh"),
+    [(None, "tensor=1"), slow(None, "stage=2,tensor=2"), slow("none", "tensor=1")],
 )
 def test_no_program_copies_the_cache(monkeypatch, kernels, mesh):
     if kernels:
@@ -71,6 +73,7 @@ def test_no_program_copies_the_cache(monkeypatch, kernels, mesh):
         assert program.memory_analysis().temp_size_in_bytes < keys_bytes, function.__name__
 
 
+@pytest.mark.compiles_at_once
 def test_a_stream_goes_on_while_another_call_compiles(monkeypatch):
     llm, lower = load(), Computation.lower
     compiling, streamed = threading.Event(), threading.Event()

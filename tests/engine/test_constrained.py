@@ -8,7 +8,7 @@ import re
 import jsonschema
 import numpy as np
 import pytest
-from support import assert_close, load, log_softmax, random_ids
+from support import assert_close, load, log_softmax, random_ids, slow
 
 import jaxllama
 from jaxllama.engine.call import Call
@@ -53,16 +53,17 @@ def alone(llm):
     return [done.tokens for done in llm.generate(MIXED, use_cache=False, **HOT)]
 
 
-def test_every_sample_that_stops_is_valid(llm):
+@pytest.mark.parametrize("repeats", [10, slow(125)])
+def test_every_sample_that_stops_is_valid(llm, repeats):
     """The model's weights are random."""
-    prompts = [{"prompt": PROMPT, "json_schema": schema} for schema in SCHEMAS] * 125
+    prompts = [{"prompt": PROMPT, "json_schema": schema} for schema in SCHEMAS] * repeats
     stopped = collections.Counter()
     for i, done in enumerate(llm.generate(prompts, **HOT)):
         if done.finish_reason == "stop":
             jsonschema.validate(json.loads(done.text), prompts[i]["json_schema"])
             stopped[i % len(SCHEMAS)] += 1
     assert len(stopped) == len(SCHEMAS)
-    assert stopped.total() > 750
+    assert stopped.total() > 0.75 * len(prompts)
 
 
 def test_frequencies_follow_the_masked_distribution(llm):
@@ -116,6 +117,7 @@ def test_guesses_replicas_and_a_small_cache_change_no_token(alone):
     assert (done.text, done.finish_reason) == ("12345" * 8, "stop")
 
 
+@pytest.mark.slow
 def test_a_smaller_models_guesses_change_no_token(family):
     deep, small = family
     expected = load(deep).generate(MIXED, **HOT)

@@ -5,7 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
-from support import TINY, load, log_softmax, random_ids, run_command
+from support import TINY, load, log_softmax, random_ids, run_command, slow
 
 import jaxllama
 
@@ -26,7 +26,7 @@ def test_logits_move_by_about_a_step_of_the_codes(llm):
 
 @pytest.mark.parametrize(
     ("settings", "kernels"),
-    [({"mesh": "stage=2,tensor=3"}, ""), ({"draft": TINY}, ""), ({}, "none")],
+    [({"mesh": "stage=2,tensor=3"}, ""), slow({"draft": TINY}, ""), slow({}, "none")],
     ids=["mesh", "draft", "twin"],
 )
 def test_other_ways_to_run_give_the_same_tokens(llm, settings, kernels, monkeypatch):

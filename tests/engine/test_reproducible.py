@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from checkpoint.checkpoint_files import edit_json, edit_safetensors
 from numpy.testing import assert_array_equal
-from support import REFERENCE, ROOT, TINY, assert_close, load, random_ids, users_environment
+from support import REFERENCE, ROOT, TINY, assert_close, load, random_ids, slow, users_environment
 from training.adapter_files import write_peft
 
 import jaxllama
@@ -57,6 +57,7 @@ def crowd(seed):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("quantize", "draft"), [(None, "lookup"), ("int4", TINY)], ids=["", "int4"]
 )
@@ -94,6 +95,7 @@ def test_a_token_has_the_same_bits_however_it_is_reached(plans, monkeypatch, qua
     assert trained_on[-len(alone[0].tokens) :].tolist() == alone[0].logprobs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantize", [None, "int4"])
 def test_the_bits_differ_without_it(quantize):
     llm = load(dtype="bfloat16", quantize=quantize)
@@ -120,7 +122,7 @@ def biased(tmp_path_factory):
     ("is_olmo", "settings"),
     [
         (True, {"dtype": "float32", "mesh": "tensor=3"}),
-        (
+        slow(
             False,
             {
                 "dtype": "float16",
@@ -145,6 +147,7 @@ def test_other_models_with_an_adapter(biased, tmp_path, is_olmo, settings):
         assert_close(llm.logits(prompts[0]), usual.logits(prompts[0]))
 
 
+@pytest.mark.slow
 def test_gradients_are_those_without_it(biased):
     def gradient(reproducible):
         model = load(biased, mesh="tensor=2", cache_dtype="int8", reproducible=reproducible).model

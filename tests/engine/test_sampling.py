@@ -13,7 +13,7 @@ DRAWS = 20_000
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 43).astype(np.float32)
 
 
-@pytest.fixture(scope="module", params=["kernels", "twins"])
+@pytest.fixture(scope="module")
 def sample(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "twins":
@@ -33,18 +33,24 @@ def exact(options):
     return (p / p.sum())[np.argsort(order)]
 
 
-@pytest.mark.parametrize("varied", ["seed", "position"])
+SETTINGS = [
+    {"temperature": 1.0, "top_p": 1.0},
+    {"temperature": 0.7, "top_p": 0.8},
+    {"temperature": 1.5, "top_p": 1.0, "top_k": 5},
+    {"temperature": 1.0, "top_p": 1.0, "min_p": 0.1},
+    {"temperature": 2.0, "top_p": 0.8, "top_k": 20, "min_p": 0.3},
+    {"temperature": 2.0, "top_p": 0.6, "top_k": 10},
+]
+# The noise is drawn by the same code on both back ends, so each takes every setting once.
+CASES = [
+    (backend, settings, ["seed", "position"][(i + j) % 2])
+    for i, backend in enumerate(["kernels", "twins"])
+    for j, settings in enumerate(SETTINGS)
+]
+
+
 @pytest.mark.parametrize(
-    "settings",
-    [
-        {"temperature": 1.0, "top_p": 1.0},
-        {"temperature": 0.7, "top_p": 0.8},
-        {"temperature": 1.5, "top_p": 1.0, "top_k": 5},
-        {"temperature": 1.0, "top_p": 1.0, "min_p": 0.1},
-        {"temperature": 2.0, "top_p": 0.8, "top_k": 20, "min_p": 0.3},
-        {"temperature": 2.0, "top_p": 0.6, "top_k": 10},
-    ],
-    ids=str,
+    ("sample", "settings", "varied"), CASES, indirect=["sample"], scope="module", ids=str
 )
 def test_frequencies_match_the_exact_distribution(sample, settings, varied):
     options, counter, fixed = Options(**settings), np.arange(DRAWS), np.full(DRAWS, 7)

@@ -8,7 +8,7 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT
+from support import ROOT, slow
 
 from jaxllama.engine.request import Lease, Queue, Request, Row
 from jaxllama.engine.scheduler import Capacity, Scheduler
@@ -185,16 +185,19 @@ def windowed_simulations(draw):
     )
 
 
-@settings(max_examples=300)
-@given(SIMULATIONS, st.lists(EVENTS, min_size=3, max_size=20))
-def test_no_page_leaks_no_row_starves_and_nothing_is_computed_more_than_twice(simulation, events):
-    check_through(simulation, events)
+@pytest.mark.parametrize("examples", [80, slow(300)])
+def test_no_page_leaks_no_row_starves_and_nothing_is_computed_more_than_twice(examples):
+    check_many(SIMULATIONS, examples)
 
 
-@settings(max_examples=120)
-@given(windowed_simulations(), st.lists(EVENTS, min_size=3, max_size=20))
-def test_the_same_holds_with_a_window_and_the_pages_behind_it_are_given_back(simulation, events):
-    check_through(simulation, events)
+@pytest.mark.parametrize("examples", [40, slow(120)])
+def test_the_same_holds_with_a_window_and_the_pages_behind_it_are_given_back(examples):
+    check_many(windowed_simulations(), examples)
+
+
+def check_many(simulations, examples):
+    events = st.lists(EVENTS, min_size=3, max_size=20)
+    settings(max_examples=examples)(given(simulations, events)(check_through))()
 
 
 def check_through(simulation, events):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_close, load, log_softmax, random_ids
+from support import assert_close, load, log_softmax, random_ids, slow
 
 from jaxllama import ops
 from jaxllama.engine import generation, loop, runner
@@ -74,7 +74,7 @@ REQUESTS = st.builds(
 
 @pytest.mark.parametrize(
     ("devices", "cache_tokens", "like_a_gpu"),
-    [(1, 112, False), (1, 1024, False), (4, 160, False), (1, 112, True)],
+    [(1, 112, False), slow(1, 1024, False), slow(4, 160, False), slow(1, 112, True)],
 )
 def test_rows_of_a_ragged_batch_equal_their_runs_alone(
     alone, devices, cache_tokens, like_a_gpu, monkeypatch
@@ -102,7 +102,7 @@ def test_rows_of_a_ragged_batch_equal_their_runs_alone(
     assert max(len(chunk.tokens) for chunk in chunks) == (steps_alone if cache_tokens < 1024 else 1)
 
 
-@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("devices", [1, slow(4)])
 def test_without_the_cache(alone, devices):
     llm = load(mesh=f"tensor={devices}", max_batch_size=3)
     prompts = [request(3 + 4 * seed, 12 - seed, seed) for seed in range(6)]
@@ -177,6 +177,7 @@ def interrupt_at(line, call):
     return next(counter) > line
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_line_spoils_neither_an_open_stream_nor_later_calls(alone, small):
     bystander, victim = request(60, 4, 0), request(62, 3, 1)
     expected = [alone.generate(prompt).tokens for prompt in (bystander, victim)]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, load, log_softmax, random_ids
+from support import assert_close, load, log_softmax, random_ids, slow
 
 import jaxllama
 from jaxllama.engine import runner
@@ -58,7 +58,7 @@ def together(monkeypatch):
     return hold
 
 
-@pytest.mark.parametrize(("cache_tokens", "rows"), [(None, 8), (3 * 192, 3)])
+@pytest.mark.parametrize(("cache_tokens", "rows"), [(None, 8), slow(3 * 192, 3)])
 def test_rows_from_eight_threads_equal_their_runs_alone(alone, plans, together, cache_tokens, rows):
     expected = [alone.generate(prompt, **LONG) for prompt in PROMPTS]
     llm = load(cache_tokens=cache_tokens)
@@ -139,7 +139,7 @@ def test_leaving_an_async_stream_frees_its_rows(llm):
     assert held_pages(llm) == 0
 
 
-@pytest.mark.parametrize("kernels", ["", "none"])
+@pytest.mark.parametrize("kernels", ["", slow("none")])
 def test_a_nan_row_ends_only_its_own_call_and_prefixes_survive(alone, kernels, monkeypatch):
     stem, expected = random_ids(32), alone.generate(PROMPTS[0], **SHORT).tokens
     monkeypatch.setenv("JAXLLAMA_CPU_KERNELS", kernels)
@@ -225,7 +225,7 @@ def test_a_stream_that_nobody_reads_gives_up_its_place(alone, plans):
     assert last(idle).tokens == alone.generate(PROMPTS[0], **LONG).tokens
 
 
-@pytest.mark.parametrize("kind", ["score", "superpose"])
+@pytest.mark.parametrize("kind", ["score", slow("superpose")])
 def test_other_work_takes_turns_with_a_stream_inside_the_cache(alone, kind, monkeypatch):
     llm, rows = load(cache_tokens=256), [random_ids(100, seed) for seed in range(24)]
     work = {

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import REFERENCE, SMOL, assert_close, load, log_softmax, random_ids
+from support import REFERENCE, SMOL, assert_close, load, log_softmax, random_ids, slow
 
 import jaxllama
 from jaxllama.sampling.speculation import MOST_GUESSES, Guessing
@@ -36,7 +36,7 @@ def same(got, expected):
     assert_close(got.logprobs, expected.logprobs)
 
 
-@pytest.mark.parametrize("length", [3, 270])
+@pytest.mark.parametrize("length", [3, slow(270)])
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.05, "top_k": 5}])
 def test_tokens_and_logprobs_are_those_of_plain_decoding(plain, guessing, sampling, length):
     options = {"max_gen_len": 60, "seed": 1, "ignore_eos": True, **sampling}
@@ -59,6 +59,7 @@ def test_stops_and_limits_inside_a_run_of_guesses(plain, guessing):
         same(guessing.generate(prompt, **greedy, **end), plain.generate(prompt, **greedy, **end))
 
 
+@pytest.mark.slow
 def test_a_crowded_batch_with_a_penalty_and_a_processor(plain, guessing, monkeypatch):
     # At a GPU's cost, guesses pay in a batch.
     monkeypatch.setattr(guessing._engine.loop.batcher, "_extra_token_cost", 0.03)
@@ -79,6 +80,7 @@ def test_a_crowded_batch_with_a_penalty_and_a_processor(plain, guessing, monkeyp
     assert sum(done.timing.guessed_tokens for done in results) > 10
 
 
+@pytest.mark.slow
 def test_on_a_mesh_of_all_three_axes(plain, family):
     llm = load(family[0], draft="lookup", mesh="data=2,stage=2,tensor=2", max_batch_size=2)
     prompts = [looping(plain, 3 + seed, seed) for seed in range(3)]
@@ -89,6 +91,7 @@ def test_on_a_mesh_of_all_three_axes(plain, family):
     assert any(done.timing.acceptance_rate for done in results)
 
 
+@pytest.mark.slow
 def test_sampled_frequencies_pass_a_chi_square_test(plain, guessing):
     prompt, steps, draws = looping(plain, 3), 4, 500
     exact = {(): 1.0}

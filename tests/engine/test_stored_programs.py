@@ -13,10 +13,13 @@ from jaxllama.model.mlp import MLP
 from jaxllama.ops import cpu
 from jaxllama.ops.cpu.library import processor_features
 
-pytestmark = pytest.mark.skipif(
-    jax.default_backend() != "cpu" or not (cpu.choose_variant() and processor_features()),
-    reason="only the C++ back end stores programs, on Linux",
-)
+pytestmark = [
+    pytest.mark.compiles_at_once,
+    pytest.mark.skipif(
+        jax.default_backend() != "cpu" or not (cpu.choose_variant() and processor_features()),
+        reason="only the C++ back end stores programs, on Linux",
+    ),
+]
 
 
 @pytest.fixture
@@ -60,6 +63,7 @@ def test_a_second_model_traces_nothing_and_a_damaged_file_is_made_again(folder, 
     assert len(lowered) == 2
 
 
+@pytest.mark.slow
 def test_replaced_code_is_run_and_is_never_stored(folder, monkeypatch):
     with monkeypatch.context() as patch:
         jax.clear_caches()

@@ -4,9 +4,12 @@ import dataclasses
 import json
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from recording import recorded
+from small_models import write_model
 from support import TINY, assert_close, load, log_softmax, random_ids, run_command
-from torch_models import random_model, their_logits
+from torch_models import random_model, their_greedy, their_logits
 
 import jaxllama
 from jaxllama import ops
@@ -20,19 +23,31 @@ from jaxllama.server.jobs import JobMaker
 N_TOKENS = 500  # of the tokenizer; later ids are never sampled
 GREEDY = {"temperature": 0, "ignore_eos": True}
 MISTRAL = {"model_type": "mistral", "sliding_window": 20, "max_position_embeddings": 8192}
+TOGETHER = {f"branch {seed}": random_ids(40) + random_ids(3, seed) for seed in range(3)}
+TOGETHER |= {"long": random_ids(170), "short": [5]}
+ROWS = {  # a prompt, how many tokens follow it, and the logit_bias
+    **{name: (prompt, 130, {}) for name, prompt in TOGETHER.items()},
+    "prefix": ([*random_ids(200), 8], 5, {}),
+    "guessed": ([5, 6, 7] * 10, 90, {5: 100, 6: 100}),
+    "beside": (random_ids(11), 170, {}),
+}
+
+
+@recorded("windows", ROWS)
+def theirs(name, scratch):
+    """transformers is given the whole row for each token."""
+    (prompt, count, logit_bias), model = ROWS[name], random_model(scratch, MISTRAL)
+    bias = np.where(np.arange(512) < N_TOKENS, 0, -np.inf)
+    bias[list(logit_bias)] += list(logit_bias.values())
+    scores = log_softmax(their_logits(model, prompt))[range(len(prompt) - 1), prompt[1:]]
+    return their_greedy(model, prompt, count, bias) | {"scores": scores}
 
 
 @pytest.fixture(scope="module")
-def theirs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("windows") / "mistral"
-    model = random_model(folder, MISTRAL)
+def folder(tmp_path_factory):
+    folder = write_model(tmp_path_factory.mktemp("mistral"), MISTRAL)
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    return folder, model
-
-
-@pytest.fixture(scope="module")
-def folder(theirs):
-    return theirs[0]
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -40,53 +55,47 @@ def llm(folder):
     return load(folder, cache_tokens=160, max_seq_len=320, max_batch_size=3)
 
 
-def check(theirs, prompt, completion):
-    """That transformers, given the whole row, would have chosen each token."""
-    logits = their_logits(theirs[1], prompt + completion.tokens)[len(prompt) - 1 : -1]
-    tokens = logits[:, :N_TOKENS].argmax(-1).tolist()
-    assert completion.tokens == tokens
-    assert_close(completion.logprobs, log_softmax(logits)[range(len(tokens)), tokens])
+def check(name, completion):
+    assert completion.prompt_tokens == ROWS[name][0]
+    assert completion.tokens == theirs(name)["tokens"]
+    assert_close(completion.logprobs, theirs(name)["logprobs"])
 
 
-def test_rows_longer_than_the_cache_run_together(theirs, llm, plans):
-    stem = random_ids(40)
-    prompts = [stem + random_ids(3, seed) for seed in range(3)] + [random_ids(170), [5]]
-    for prompt, got in zip(prompts, llm.generate(prompts, max_gen_len=130, **GREEDY), strict=True):
-        check(theirs, prompt, got)
+def test_rows_longer_than_the_cache_run_together(llm, plans):
+    results = llm.generate(list(TOGETHER.values()), max_gen_len=130, **GREEDY)
+    for name, got in zip(TOGETHER, results, strict=True):
+        check(name, got)
     assert any(sum(s.start + 1 for s in plan.all_segments()) > 2 * 160 for plan in plans)
 
 
-def test_a_prefix_longer_than_the_cache_is_reused(theirs, llm):
+def test_a_prefix_longer_than_the_cache_is_reused(llm):
     stem = random_ids(200)
     llm.generate([*stem, 7], max_gen_len=1)
     got = llm.generate([*stem, 8], max_gen_len=5, **GREEDY)
     assert got.timing.cached_tokens == 192
-    check(theirs, [*stem, 8], got)
+    check("prefix", got)
 
 
-def test_guesses_from_the_row_itself(theirs, folder):
+def test_guesses_from_the_row_itself(folder):
     llm = load(folder, draft="lookup", cache_tokens=48, max_seq_len=320, max_batch_size=1)
-    prompt = [5, 6, 7] * 10
-    options = {"max_gen_len": 90, "logit_bias": {5: 100, 6: 100}, **GREEDY}
-    got = llm.generate(prompt, **options)
+    prompt, count, logit_bias = ROWS["guessed"]
+    got = llm.generate(prompt, max_gen_len=count, logit_bias=logit_bias, **GREEDY)
     assert got.timing.acceptance_rate > 0
-    logprobs = log_softmax(their_logits(theirs[1], prompt + got.tokens))[len(prompt) - 1 : -1]
-    assert_close(got.logprobs, logprobs[range(90), got.tokens])
+    check("guessed", got)
 
 
 @pytest.mark.parametrize("name", ["repetition_penalty", "presence_penalty", "frequency_penalty"])
-def test_a_penalty_counts_what_has_left_the_window(theirs, llm, name):
+def test_a_penalty_counts_what_has_left_the_window(llm, name):
     prompt = random_ids(10)
     batch = [{"prompt": prompt, name: 1000, "max_gen_len": 80}, {"prompt": random_ids(11)}]
     penalized, beside = llm.generate(batch, max_gen_len=170, **GREEDY)
     assert len(set(penalized.tokens)) == 80 > len(set(beside.tokens[:80]))
-    check(theirs, batch[1]["prompt"], beside)
+    check("beside", beside)
 
 
-def test_work_that_needs_whole_rows_is_right_or_refused(theirs, folder, llm):
-    row = random_ids(200)
-    expected = log_softmax(their_logits(theirs[1], row))[range(199), row[1:]]
-    assert_close(llm.score(row).logprobs, expected)
+def test_work_that_needs_whole_rows_is_right_or_refused(folder, llm):
+    row = ROWS["prefix"][0]
+    assert_close(llm.score(row).logprobs, theirs("prefix")["scores"])
     with pytest.raises(jaxllama.Error, match=r"cache_tokens=160.*superpose, a row keeps"):
         llm.superpose(row)
     with pytest.raises(jaxllama.Error, match="With repetition_penalty, a row keeps"):

@@ -3,9 +3,12 @@
 import dataclasses
 import json
 import shutil
+import types
 
 import pytest
-from family_models import FULL, ROWS, SLIDING, YARN
+from family_models import FULL, ROWS, SLIDING, YARN, options
+from recording import recorded
+from small_models import write_model
 from support import ROOT, TINY, assert_close, load
 
 import jaxllama
@@ -26,6 +29,11 @@ SIZES = {
 }
 ON = {"use_sliding_window": True}
 BY_TYPE = {FULL: YARN | {"rope_theta": 70.0}, SLIDING: {"rope_type": "linear", "factor": 2.0}}
+KEYS = [
+    *("model_type", "vocab_size", "tie_word_embeddings", "max_position_embeddings", "rms_norm_eps"),
+    *("num_key_value_heads", "head_dim", "attention_multiplier"),
+    *("layer_types", "sliding_window", "no_rope_layers", "rope_parameters"),
+]
 
 
 def written(folder, name, **changes):
@@ -33,33 +41,41 @@ def written(folder, name, **changes):
     return folder
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "changes"),
-    [
-        *((name, {}) for name in FAMILIES),
-        ("mistral", {"sliding_window": None, "head_dim": None}),
-        ("mistral", {"layer_types": [FULL, SLIDING] * 15}),
-        ("qwen2", {"sliding_window": 7, "max_window_layers": 2, "num_key_value_heads": None}),
-        ("qwen2", ON),
-        ("qwen2", ON | {"sliding_window": None, "max_window_layers": 2}),
-        ("qwen3", ON | {"max_window_layers": 0}),
-        ("qwen3", ON | {"layer_types": [SLIDING, FULL, FULL] * 10}),
-        ("olmo3", {"rope_theta": 70.0, "rope_scaling": YARN}),
-        ("olmo3", {"rope_parameters": BY_TYPE}),
-        ("olmo3", {"rope_parameters": BY_TYPE, "rope_scaling": {"factor": 9.0}}),
-        ("smollm3", ON | {"sliding_window": 7, "no_rope_layer_interval": 7}),
-        ("smollm3", {"sliding_window": 7}),
-    ],
-)
-def test_defaults_and_patterns_are_transformers(name, changes, tmp_path):
+CONFIGS = [
+    *((name, {}) for name in FAMILIES),
+    ("mistral", {"sliding_window": None, "head_dim": None}),
+    ("mistral", {"layer_types": [FULL, SLIDING] * 15}),
+    ("qwen2", {"sliding_window": 7, "max_window_layers": 2, "num_key_value_heads": None}),
+    ("qwen2", ON),
+    ("qwen2", ON | {"sliding_window": None, "max_window_layers": 2}),
+    ("qwen3", ON | {"max_window_layers": 0}),
+    ("qwen3", ON | {"layer_types": [SLIDING, FULL, FULL] * 10}),
+    ("olmo3", {"rope_theta": 70.0, "rope_scaling": YARN}),
+    ("olmo3", {"rope_parameters": BY_TYPE}),
+    ("olmo3", {"rope_parameters": BY_TYPE, "rope_scaling": {"factor": 9.0}}),
+    ("smollm3", ON | {"sliding_window": 7, "no_rope_layer_interval": 7}),
+    ("smollm3", {"sliding_window": 7}),
+]
+CASES = {f"{i} {name}": (name, changes) for i, (name, changes) in enumerate(CONFIGS)}
+
+
+@recorded("family_configs", CASES)
+def their_config(case, scratch):
     import transformers
 
+    name, changes = CASES[case]
+    config = transformers.AutoConfig.from_pretrained(written(scratch, name, **changes))
+    return {key: getattr(config, key, None) for key in KEYS}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_defaults_and_patterns_are_transformers(case, tmp_path):
+    name, changes = CASES[case]
     ours = read_config(written(tmp_path, name, **changes))
-    theirs = transformers.AutoConfig.from_pretrained(tmp_path)
+    theirs = types.SimpleNamespace(**their_config(case))
 
     def their(key, default=None):
-        return getattr(theirs, key, None) or default
+        return getattr(theirs, key) or default
 
     assert ours.family == theirs.model_type
     assert (ours.n_kv_heads, ours.head_dim) == (theirs.num_key_value_heads, their("head_dim", 8))
@@ -67,8 +83,8 @@ def test_defaults_and_patterns_are_transformers(name, changes, tmp_path):
     assert ours.context_length == theirs.max_position_embeddings
     assert ours.norm_eps == their("rms_norm_eps", 1e-5)
     assert ours.attention_scale == their("attention_multiplier")
-    types, has_rope = their("layer_types", [SLIDING] * 30), their("no_rope_layers", [1] * 30)
-    for layer, kind, turns in zip(ours.layers, types, has_rope, strict=True):
+    kinds, has_rope = their("layer_types", [SLIDING] * 30), their("no_rope_layers", [1] * 30)
+    for layer, kind, turns in zip(ours.layers, kinds, has_rope, strict=True):
         assert layer.window == (their("sliding_window") if kind == SLIDING else None)
         rope, stated = ours.rope_of(layer), theirs.rope_parameters.get(kind, theirs.rope_parameters)
         found = rope and (rope.theta, rope.scaling and rope.scaling.factor)
@@ -164,9 +180,8 @@ def test_a_damaged_config_of_version_2_is_refused(changes, message, tmp_path):
         read_config(tmp_path)
 
 
-@pytest.mark.slow
-def test_an_export_that_would_lose_a_layers_window_is_refused(saved, tmp_path):
-    folder = convert(saved("mistral")[0], tmp_path / "orbax")
+def test_an_export_that_would_lose_a_layers_window_is_refused(tmp_path):
+    folder = convert(write_model(tmp_path / "in", options("mistral")), tmp_path / "orbax")
     values = json.loads((folder / "config.json").read_text())
     values["model"]["layer_pattern"].append({"window": 5})
     (folder / "config.json").write_text(json.dumps(values))

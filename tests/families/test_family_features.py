@@ -10,8 +10,9 @@ import safetensors.numpy
 from family_models import options
 from flax import nnx
 from quantization.quantized_files import dequantized, pack_rows
+from small_models import IDS, write_model
 from support import TINY, assert_close, load, log_softmax, random_ids
-from torch_models import IDS, random_model, their_logits, their_model
+from torch_models import their_logits, their_model
 
 import jaxllama
 from convert import convert
@@ -158,7 +159,7 @@ def test_reproducible_logits_are_the_same_bits_in_decoding(saved, name, mesh):
 def test_a_draft_of_another_family_and_padding_changes_no_token(saved, tmp_path):
     (folder, model), prompt = saved("olmo3"), random_ids(20)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 530}
-    random_model(tmp_path / "draft", options("qwen2") | sizes)
+    write_model(tmp_path / "draft", options("qwen2") | sizes)
     with load(folder, draft=tmp_path / "draft", max_seq_len=64) as llm:
         done = llm.generate(prompt, temperature=0, max_gen_len=12, ignore_eos=True)
         known = llm.tokenizer.vocab_size

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_close, load, log_softmax, random_ids
+from support import assert_close, load, log_softmax, random_ids, slow
 
 from jaxllama.engine.batch import BatchShape
 from jaxllama.inspection import branching
@@ -45,7 +45,8 @@ def test_every_piece_finds_its_rows_tokens_in_its_slots(stems, spare):
 
 
 @pytest.mark.parametrize(
-    ("mesh", "kernels"), [("tensor=1", ""), ("tensor=1", "none"), ("data=2,stage=2,tensor=2", "")]
+    ("mesh", "kernels"),
+    [("tensor=1", ""), slow("tensor=1", "none"), slow("data=2,stage=2,tensor=2", "")],
 )
 def test_choices_score_as_they_do_alone(plain, mesh, kernels, monkeypatch):
     examples = random_ids(530)  # longer than a pass

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import REFERENCE, ROOT, assert_close, load, random_ids
+from support import REFERENCE, ROOT, assert_close, load, random_ids, slow
 
 from jaxllama import Hook
 
@@ -69,7 +69,7 @@ def test_params_and_closures_can_be_random_keys(llm):
         assert_close(found["embed"], [noise(0, key), noise(1, key)])
 
 
-@pytest.mark.parametrize("kind", ["plain", "uncached", "guessed"])
+@pytest.mark.parametrize("kind", ["plain", "uncached", slow("guessed")])
 def test_capture_has_the_positions_that_produced_a_token(llm, kind):
     sites, hooks = ["blocks.1.mlp.hidden", "norm"], steering(np.array([0.0, 0.1]), True)
     prompts = [{"prompt": PROMPT[:9], "max_gen_len": 20}, {"prompt": PROMPT[:5], "max_gen_len": 1}]

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, load, log_softmax, random_ids
+from support import assert_close, load, log_softmax, random_ids, slow
 
 import jaxllama
 
@@ -59,7 +59,8 @@ def llm():
     return load()
 
 
-@pytest.mark.parametrize("name", ALIKE)
+# These two are run on random values, one operation at a time.
+@pytest.mark.parametrize("name", [slow(n) if n in ("mapped", "put back") else n for n in ALIKE])
 def test_one_that_treats_tokens_alike_runs_in_the_step(llm, name):
     hooks = {"embed": ALIKE[name]}
     llm.stream(PROMPT, hooks=hooks)

@@ -5,14 +5,16 @@ import contextlib
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from recording import recorded
+from small_models import noise, write_model
 from support import assert_close, load, log_softmax, random_ids
 from torch_models import random_model
 
 from jaxllama import Hook
 
-pytestmark = pytest.mark.slow
-
 HEADS, HEAD_DIM, LAYERS = 6, 8, 3
+SIZES = {"num_attention_heads": HEADS, "hidden_size": 48, "intermediate_size": 90}
+SIZES |= {"num_hidden_layers": LAYERS}
 PARTS = ["", ".attention", ".attention.heads", ".mlp", ".mlp.hidden"]
 SITES = ["embed", *(f"blocks.{i}{part}" for i in range(LAYERS) for part in PARTS), "norm"]
 PATTERNS = [f"blocks.{i}.attention.pattern" for i in range(LAYERS)]
@@ -23,11 +25,8 @@ PROMPTS = [random_ids(11), random_ids(29), random_ids(11)[:7] + random_ids(9)]
 
 @pytest.fixture(scope="module")
 def theirs(tmp_path_factory):
-    sizes = {"num_attention_heads": HEADS, "hidden_size": 48, "intermediate_size": 90}
-    folder = tmp_path_factory.mktemp("sites") / "model"
-    model = random_model(folder, sizes | {"num_hidden_layers": LAYERS})
-    model.set_attn_implementation("eager")
-    return folder, model
+    folder = tmp_path_factory.mktemp("sites")
+    return folder, random_model(folder, SIZES)
 
 
 @pytest.fixture(scope="module", params=MESHES)
@@ -40,6 +39,7 @@ def their_pass(model, ids, change=lambda site, x: x):
     import torch
 
     found, body = {}, model.model
+    model.set_attn_implementation("eager")
 
     def visit(site, x):
         found[site] = np.asarray(change(site, x[0].numpy()), np.float32)
@@ -71,7 +71,28 @@ def their_pass(model, ids, change=lambda site, x: x):
     return out.logits[0].numpy(), found
 
 
+def gain(site, features):
+    return 1 + 0.2 * noise(site, features)
+
+
+@recorded("sites", ["scaled"])
+def their_sites(_, scratch):
+    model = random_model(scratch, SIZES)
+    return their_pass(model, PROMPTS[0], lambda site, x: x * gain(site, x.shape[1:]))[1]
+
+
+def test_every_site_under_hooks_at_all_equals_transformers_recording(tmp_path):
+    expected = their_sites("scaled")
+    gains = {site: gain(site, expected[site].shape[1:]) for site in SITES}
+    hooks = {site: Hook(lambda x, _, own: x * own, gains[site]) for site in SITES}
+    llm = load(write_model(tmp_path, SIZES), mesh="tensor=4", max_seq_len=128)
+    found = llm.activations(PROMPTS[0], SITES + PATTERNS, hooks)
+    for site in SITES + PATTERNS:
+        assert_close(found[site], expected[site], err_msg=site)
+
+
 # Patterns take whole rows, and the others share a flat pass.
+@pytest.mark.slow
 @pytest.mark.parametrize("sites", [SITES + PATTERNS, SITES[:-6]], ids=["whole", "flat"])
 def test_every_site_equals_transformers(theirs, llm, sites):
     for ids, found in zip(PROMPTS, llm.activations(PROMPTS, sites), strict=True):
@@ -82,6 +103,7 @@ def test_every_site_equals_transformers(theirs, llm, sites):
             assert_close(found[site], expected[site])
 
 
+@pytest.mark.slow
 def test_hooks_at_every_site_act_as_in_transformers_in_every_call(theirs, llm):
     """Each prompt is changed from another position on, and each feature by its own factor."""
     firsts, rng = np.array([3, 30, 0]), np.random.default_rng(0)
@@ -110,6 +132,7 @@ def test_hooks_at_every_site_act_as_in_transformers_in_every_call(theirs, llm):
             assert_close(done[i].activations[site], values[site][-4:-1])
 
 
+@pytest.mark.slow
 def test_a_plain_function_ablates_a_head(theirs, llm):
     site = "blocks.1.attention.heads"
     kept = np.arange(HEADS * HEAD_DIM) // HEAD_DIM != 4

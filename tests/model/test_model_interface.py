@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import REFERENCE, TINY, assert_close, load, log_softmax, random_ids
+from support import REFERENCE, TINY, assert_close, load, log_softmax, random_ids, slow
 
 import jaxllama
 
@@ -25,7 +25,7 @@ def test_the_parts_of_the_model_make_a_logit_lens(llm):
     assert_close(model(np.array([IDS]))[0], llm.logits(IDS))
 
 
-@pytest.mark.parametrize(("name", "devices"), [("meta-llama2", 1), ("olmo-tied", 4)])
+@pytest.mark.parametrize(("name", "devices"), [("meta-llama2", 1), slow("olmo-tied", 4)])
 def test_gradients_match_finite_differences(name, devices):
     model = load(REFERENCE / name, mesh=f"tensor={devices}").model
     tokens = np.array([IDS[:8]])

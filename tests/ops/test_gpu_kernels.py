@@ -10,6 +10,7 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.sharding import Mesh
 from ops.watched_memory import watching
+from support import slow
 
 from jaxllama.ops import LayerCache, Ragged, Rotation, quantized
 from jaxllama.ops.gpu import GpuBackend, pallas
@@ -82,14 +83,14 @@ def random_rows(rng, n_tokens, n_rows, pages):
     ("n_tokens", "heads", "kv_heads", "dim", "window", "dtype", "candidate"),
     [
         (1, 4, 1, 128, None, "bfloat16", 0),
-        (1, 7, 1, 64, 50, "float32", 1),
-        (1, 20, 1, 24, None, "float16", 2),
-        (8, 6, 2, 64, None, "float32", 0),
+        slow(1, 7, 1, 64, 50, "float32", 1),
+        slow(1, 20, 1, 24, None, "float16", 2),
+        slow(8, 6, 2, 64, None, "float32", 0),
         (8, 2, 2, 128, 1, "bfloat16", 2),
-        (32, 5, 1, 128, 33, "float16", 1),
-        (128, 3, 1, 64, None, "bfloat16", 0),
+        slow(32, 5, 1, 128, 33, "float16", 1),
+        slow(128, 3, 1, 64, None, "bfloat16", 0),
         (128, 4, 2, 128, 40, "float32", 1),
-        (128, 2, 2, 8, 100, "float16", 2),
+        slow(128, 2, 2, 8, 100, "float16", 2),
     ],
 )
 def test_attention(
@@ -210,9 +211,9 @@ def int4_matrix(rng, rows, groups, columns=None):
     [
         (1, [70, 16, 33], 576, "bfloat16", 0),
         (5, [64], 1100, "float16", 1),
-        (16, [5, 5], 32, "float32", 2),
+        slow(16, [5, 5], 32, "float32", 2),
         (17, [100, 64], 544, "bfloat16", 0),
-        (33, [130], 320, "float16", 1),
+        slow(33, [130], 320, "float16", 1),
         (64, [40], 200, "float32", 2),
     ],
 )

@@ -52,6 +52,7 @@ def test_reference_logits(devices, name, count):
     assert_close(logits[expected["positions"]], expected["logits"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "count"), [("meta-llama31", 1), ("meta-llama2", 2), ("olmo-clipped", 2)]
 )
@@ -82,6 +83,7 @@ def test_an_int4_model_gives_what_its_release_gave(devices):
     assert_close(done.logprobs, expected["logprobs"])
 
 
+@pytest.mark.slow
 def test_generation_with_the_kernels_is_as_exact_as_with_their_twins(devices, monkeypatch):
     if float(getattr(devices[0], "compute_capability", None) or 8) < 8:
         pytest.skip("The kernels need Ampere or later")
@@ -136,6 +138,7 @@ def test_quantized_products(devices, bits, dtype):
         assert_close(got, x @ dense.T, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_each_row_of_a_ragged_batch_equals_that_prompt_alone(devices):
     prompts = [
         {"prompt": random_ids(length), "max_gen_len": limit, "temperature": heat, "seed": length}

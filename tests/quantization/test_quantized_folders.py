@@ -49,6 +49,7 @@ def test_dtype_casts_only_what_is_not_quantised(tmp_path):
     np.testing.assert_array_equal(dequantized(stored)[DOWN], expected[DOWN])
 
 
+@pytest.mark.slow
 def test_int4_is_stored_packed_and_never_held_whole(tmp_path, monkeypatch):
     config, weights = random_llama(dim=384, head_dim=64, ffn=1024, vocab=512, layers=8)
     source = write_folder(tmp_path / "in", config, weights)

@@ -66,6 +66,7 @@ def test_weights_stay_packed(quantize, bytes_each, random_weights, tmp_path):
         assert expected < size < 1.02 * expected  # norms and int8's scales are the rest
 
 
+@pytest.mark.slow
 def test_random_weights_are_the_float_ones_rounded(odd):
     def logits(**settings):
         with load(odd, random_weights=True, **settings) as llm:

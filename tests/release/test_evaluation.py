@@ -97,7 +97,6 @@ def test_the_harness_gives_the_same_answers_as_with_transformers(tmp_path):
         assert_close(ours["passages"][i], theirs["passages"][i], bound(passage))
 
 
-@pytest.mark.slow
 def test_tasks_run_from_the_command_line(tmp_path, capsys):
     from jaxllama.evaluation.harness import HarnessModel
 
@@ -121,7 +120,6 @@ def test_tasks_run_from_the_command_line(tmp_path, capsys):
         model._prompt("a", {"num_beams": 4})
 
 
-@pytest.mark.slow
 def test_the_harness_scores_an_answer_that_finishes_a_word():
     from lm_eval.api.instance import Instance
 

@@ -76,6 +76,7 @@ def test_memory_comes_back_without_the_garbage_collector(how):
         gc.enable()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draft", [None, TINY])
 def test_a_model_that_its_own_hooks_refer_to_is_freed(draft):
     def experiment():

@@ -4,9 +4,10 @@ import json
 
 import pytest
 from release import released
-from support import ROOT, assert_close
+from support import ROOT, assert_close, slow
 
 RELEASES = sorted((ROOT / "tests" / "data" / "released").glob("*.json"))
+QUICK = ("generation", "inspection", "superposed", "finetuning", "stored_int4", "lookup")
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.stem)
@@ -72,6 +73,6 @@ def test_flags_and_their_defaults(release):
     assert {name: now.get(name) for name in release["flags"]} == release["flags"]
 
 
-@pytest.mark.parametrize("name", released.RESULTS)
+@pytest.mark.parametrize("name", [n if n in QUICK else slow(n) for n in released.RESULTS])
 def test_seeded_float32_results(release, name):
     assert_same(released.RESULTS[name](), release["results"][name], name)

@@ -6,10 +6,11 @@ import functools
 import jax
 import numpy as np
 import pytest
-from support import REFERENCE, SMOL, TINY, assert_close, load, random_ids
+from support import REFERENCE, SMOL, TINY, assert_close, load, random_ids, slow
 
 import jaxllama
 
+QUICK = ("data=2,stage=2,tensor=2", "data=1,stage=4,tensor=2")
 STEM = random_ids(40)
 RAGGED = [
     {"prompt": prompt, "max_gen_len": limit, "temperature": seed % 2, "seed": seed}
@@ -20,12 +21,13 @@ RAGGED = [
 
 
 def factorisations(stages):
-    return [
+    meshes = [
         f"data={data},stage={stage},tensor={8 // stage // data}"
         for stage in stages
         for data in (1, 2, 4, 8)
         if data * stage <= 8
     ]
+    return [mesh if mesh in QUICK else slow(mesh) for mesh in meshes]
 
 
 def results(llm):
@@ -57,10 +59,12 @@ def test_nine_layers_which_divide_by_no_number_of_stages(family, mesh):
     check(family[0], mesh)
 
 
+@pytest.mark.slow
 def test_olmo():
     check(REFERENCE / "olmo-tied", "data=2,stage=2,tensor=2")
 
 
+@pytest.mark.slow
 def test_int4():
     check(TINY, "data=2,stage=2,tensor=2", quantize="int4")
 
@@ -74,6 +78,7 @@ def test_replicas_with_too_little_cache_lose_no_row():
         load(mesh="data=2", cache_tokens=192, max_seq_len=192).generate(STEM, max_gen_len=60)
 
 
+@pytest.mark.slow
 def test_prompts_of_unequal_numbers_of_chunks_are_prefilled_together():
     prompts, options = [random_ids(300), random_ids(5)], {"temperature": 0, "max_gen_len": 4}
     got, expected = (
@@ -83,6 +88,7 @@ def test_prompts_of_unequal_numbers_of_chunks_are_prefilled_together():
     assert [done.tokens for done in got] == [done.tokens for done in expected]
 
 
+@pytest.mark.slow
 def test_hooks_states_scores_and_steps(family):
     rows, hooks = np.array([random_ids(6, seed) for seed in range(3)]), {"blocks.6": lambda x: -x}
 
@@ -100,7 +106,7 @@ def test_hooks_states_scores_and_steps(family):
         assert_close(got, expected)
 
 
-@pytest.mark.parametrize("mesh", ["stage=2,tensor=2", "data=2,stage=2,tensor=2"])
+@pytest.mark.parametrize("mesh", [slow("stage=2,tensor=2"), "data=2,stage=2,tensor=2"])
 def test_each_device_holds_only_its_share_of_the_blocks_and_the_cache(mesh):
     llm, whole = load(mesh=mesh, cache_tokens=512), load(cache_tokens=512)
 

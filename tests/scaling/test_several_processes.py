@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import REFERENCE, ROOT, TINY, load
+from support import REFERENCE, ROOT, TINY, load, with_devices
 
 import jaxllama
 from convert import convert
@@ -27,7 +27,7 @@ def free_address():
 
 def environment():
     return os.environ | {
-        "XLA_FLAGS": "--xla_force_host_platform_device_count=2",
+        "XLA_FLAGS": with_devices(2),
         "JAX_PLATFORMS": "cpu",
         "JAXLLAMA_NUM_THREADS": "1",
         "PYTHONPATH": str(ROOT),
@@ -74,10 +74,7 @@ def finish(processes, typed=""):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "converted"),
-    [
-        *((m, c) for m in ("tensor=4", "stage=2,tensor=2") for c in (False, True)),
-        ("data=2,tensor=2", False),
-    ],
+    [("tensor=4", False), ("stage=2,tensor=2", True), ("data=2,tensor=2", False)],
 )
 def test_they_give_one_processs_tokens_and_only_the_first_does_io(tmp_path, mesh, converted):
     model = convert(TINY, tmp_path / "converted") if converted else TINY

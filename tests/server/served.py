@@ -6,7 +6,7 @@ import os
 import socket
 
 import openai
-from support import ROOT
+from support import ROOT, with_devices
 
 from benchmarks.server_process import PATIENCE_S, serving
 
@@ -21,9 +21,12 @@ ENDLESS = {"prompt": "Once", "max_tokens": CONTEXT, "ignore_eos": True, "n": 128
 
 
 def start(model, log, *flags, key=KEY, variables=(), **options):
-    xla = os.environ["XLA_FLAGS"].replace("device_count=8", "device_count=1")
     environment = {k: v for k, v in os.environ.items() if k != "JAXLLAMA_API_KEY"} | dict(variables)
-    environment |= {"XLA_FLAGS": xla, "JAX_PLATFORMS": "cpu", "JAXLLAMA_NUM_THREADS": "1"}
+    environment |= {
+        "XLA_FLAGS": with_devices(1),
+        "JAX_PLATFORMS": "cpu",
+        "JAXLLAMA_NUM_THREADS": "1",
+    }
     environment["PYTHONPATH"] = str(ROOT)
     common = [
         f"--model={model}",

@@ -72,6 +72,7 @@ def test_a_client_that_stops_reading_is_dropped(server, client):
     stalled.close()
 
 
+@pytest.mark.slow
 def test_sigterm_finishes_open_requests_and_ends_those_that_outlast_it(served_folder, tmp_path):
     flags, variables = ["--shutdown_timeout_s=4", "--max_seq_len=65536"], {"JAXLLAMA_API_KEY": KEY}
     with (

@@ -5,7 +5,7 @@ import json
 import pytest
 from published import publish
 from support import TINY
-from tokenizer_samples import HI
+from tokenizer_samples import HI, published_template
 from tool_samples import ADD, NOW, TOOLS, styled, with_template
 
 from jaxllama.errors import PromptError, SettingError
@@ -35,7 +35,7 @@ def spelled(tokenizer, ids):
 @pytest.fixture
 def published(model, licensed_data, tmp_path):
     publish(tmp_path, TINY / "tokenizer.model", ("json", "config"))
-    source = next((licensed_data / "templates").glob(f"*{model}*")).read_text("utf-8")
+    source = published_template(licensed_data, model).read_text("utf-8")
     (tmp_path / "chat_template.jinja").write_text(source, "utf-8")
     if model == "Hermes":
         (tmp_path / "additional_chat_templates").mkdir()
@@ -47,7 +47,7 @@ def published(model, licensed_data, tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*has tool_calls")
 @pytest.mark.parametrize(
-    "model", ["Hermes", "Qwen2.5", "Qwen3", "granite", "3.1-8B-I", "3.2-3B", "Mistral"]
+    "model", ["Hermes", "Qwen2.5", "Qwen3-0.6B", "granite", "3.1-8B-I", "3.2-3B", "Mistral"]
 )
 def test_published_templates_give_transformers_ids(published, tmp_path):
     from transformers import AutoTokenizer
@@ -71,7 +71,7 @@ def test_published_templates_give_transformers_ids(published, tmp_path):
     ("model", "opening"),
     [
         ("Hermes", "<tool_call>"),
-        ("Qwen3", "<tool_call>"),
+        ("Qwen3-0.6B", "<tool_call>"),
         ("3.2-3B", "<|python_tag|>"),
         ("Mistral", "[TOOL_CALLS]"),
     ],

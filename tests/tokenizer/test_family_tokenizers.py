@@ -7,8 +7,9 @@ from functools import partial
 
 import pytest
 from family_samples import distilled_qwen, mistral, nemo, olmo3, qwen, with_controls
+from recording import recorded
 from support import TINY
-from tokenizer_samples import HI, write_json
+from tokenizer_samples import HI, published_template, write_json
 
 from jaxllama.checkpoint import locate
 from jaxllama.errors import TokenizerError
@@ -83,6 +84,26 @@ def assert_transformers_agrees(folder, scratch, ends, tools):
     return theirs
 
 
+@recorded("family_tokenizers", BUILT)
+def their_ids(shape, scratch):
+    from transformers import AutoTokenizer
+
+    BUILT[shape][0](scratch)
+    theirs = AutoTokenizer.from_pretrained(scratch)
+    chat = theirs.apply_chat_template(TURNS, tools=TOOLS, add_generation_prompt=True)
+    return {"texts": theirs(TEXTS)["input_ids"], "chat": chat["input_ids"]}
+
+
+@pytest.mark.parametrize("shape", BUILT)
+def test_each_shape_of_upload_gives_transformers_recorded_ids(shape, tmp_path):
+    BUILT[shape][0](tmp_path)
+    ours = load_tokenizer(tmp_path)
+    ours.save(tmp_path / "saved")
+    for tokenizer in (ours, load_tokenizer(tmp_path / "saved")):
+        assert [tokenizer.encode(text) for text in TEXTS] == their_ids(shape)["texts"]
+        assert tokenizer.encode_chat(TURNS, tools=TOOLS) == their_ids(shape)["chat"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", BUILT)
 def test_each_shape_of_upload_gives_transformers_ids(shape, tmp_path):
@@ -94,12 +115,12 @@ def test_each_shape_of_upload_gives_transformers_ids(shape, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("shape", "template"), [("qwen2", "Qwen2.5"), ("qwen3", "Qwen3"), ("nemo", "Nemo")]
+    ("shape", "template"), [("qwen2", "Qwen2.5"), ("qwen3", "Qwen3-0.6B"), ("nemo", "Nemo")]
 )
 def test_published_templates_on_their_own_shape(shape, template, licensed_data, tmp_path):
     write, ends = BUILT[shape]
     write(tmp_path)
-    source = next((licensed_data / "templates").glob(f"*{template}*"))
+    source = published_template(licensed_data, template)
     shutil.copyfile(source, tmp_path / "chat_template.jinja")
     assert_transformers_agrees(tmp_path, tmp_path, ends, TOOLS)
 

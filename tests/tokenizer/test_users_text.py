@@ -5,7 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from published import publish
 from support import TINY
-from tokenizer_samples import HI, SMALL, sample, smol_folder, write_json, write_small
+from tokenizer_samples import (
+    HI,
+    SMALL,
+    published_template,
+    sample,
+    smol_folder,
+    write_json,
+    write_small,
+)
 
 from jaxllama.errors import PromptError
 from jaxllama.tokenizer import export_for_transformers, load_tokenizer
@@ -120,12 +128,14 @@ def test_a_template_that_reads_parts_gets_them(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["Qwen2.5", "Qwen3", "DeepSeek", "Llama-3.1-8B-I", "Mistral"])
+@pytest.mark.parametrize(
+    "model", ["Qwen2.5", "Qwen3-0.6B", "DeepSeek", "Llama-3.1-8B-I", "Mistral"]
+)
 def test_published_templates_take_calls_without_content(model, licensed_data, tmp_path):
     from transformers import AutoTokenizer
 
     publish(tmp_path, TINY / "tokenizer.model", ("json", "config"))
-    source = next((licensed_data / "templates").glob(f"*{model}*")).read_text("utf-8")
+    source = published_template(licensed_data, model).read_text("utf-8")
     (tmp_path / "chat_template.jinja").write_text(source, "utf-8")
     arguments = '{"a": 1}' if model == "DeepSeek" else {"a": 1}
     calls = [CALL | {"function": {"name": "f", "arguments": arguments}}]
@@ -134,7 +144,7 @@ def test_published_templates_take_calls_without_content(model, licensed_data, tm
     ids = load_tokenizer(tmp_path).encode_chat(turns)
 
     # transformers drops a null, and then fails on these two templates.
-    if model == "Qwen3":
+    if model == "Qwen3-0.6B":
         call["content"] = ""
     if model == "DeepSeek":
         source = source.replace("message['content'] is none", "'content' not in message")

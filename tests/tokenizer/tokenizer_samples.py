@@ -12,7 +12,7 @@ import sentencepiece
 import tiktoken
 import tokenizers
 from hypothesis import strategies as st
-from support import REFERENCE, SMOL, TINY
+from support import REFERENCE, SMOL, TINY, slow
 
 from jaxllama.tokenizer import load_tokenizer
 from jaxllama.tokenizer.tiktoken_ranks import SPLIT_PATTERN
@@ -26,12 +26,18 @@ CONVERSATION = [
     {"role": "user", "content": "And  then?"},
 ]
 SMALL = ["sentencepiece", "tiktoken", "byte_level", "byte_fallback"]
-KINDS = [*SMALL, "llama2", "llama3", pytest.param("smol", marks=pytest.mark.slow)]
+KINDS = [*SMALL, "llama2", "llama3", slow("smol")]
 
 _FRAGMENTS = [" ", "   ", "\n", "\t", "the", " in", "'s", "123", "é", "🦙", "鸵", "\ufffd", "▁"]
 texts = st.lists(st.sampled_from(_FRAGMENTS) | st.text(max_size=4), max_size=12).map("".join)
 
 Sample = namedtuple("Sample", "folder tokenizer encode decode")
+
+
+def published_template(licensed_data, model):
+    """The path of the one template whose name holds `model`."""
+    (path,) = (licensed_data / "templates").glob(f"*{model}*")
+    return path
 
 
 def write_json(folder, **files):

@@ -17,7 +17,7 @@ from adapter_files import (
     read_tensors,
     write_peft,
 )
-from support import REFERENCE, TINY, assert_close, load, log_softmax
+from support import REFERENCE, TINY, assert_close, load, log_softmax, slow
 
 import jaxllama
 
@@ -110,7 +110,7 @@ def test_swapping_compiles_nothing_and_reuses_no_prefix(llm, tmp_path):
     )
 
 
-@pytest.mark.parametrize("quantize", [pytest.param("int8", marks=pytest.mark.slow), "int4"])
+@pytest.mark.parametrize("quantize", [slow("int8"), "int4"])
 def test_a_quantised_base_takes_an_adapter(tmp_path, quantize):
     products = write_peft(tmp_path)
     llm = load(quantize=quantize, adapter=tmp_path)

@@ -1,11 +1,15 @@
 """peft as the independent answer: adapters in both directions, merging, and the gradient."""
 
+import json
+
 import numpy as np
 import pytest
-from adapter_files import EVERYTHING, PATHS, examples
-from support import TINY, assert_close, load
+import safetensors.numpy
+from adapter_files import EVERYTHING, PATHS, examples, read_tensors
+from recording import recorded
+from small_models import COLUMNS, IDS, write_model
+from support import TINY, assert_close, load, slow
 from torch_models import (
-    IDS,
     open_with_peft,
     random_model,
     their_logits,
@@ -18,7 +22,7 @@ from jaxllama.adapters import attaching
 from jaxllama.training import loss
 from jaxllama.training.batches import Batch
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 TIED = {"tie_word_embeddings": True}
 LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -49,6 +53,43 @@ CASES = {  # the base's options, and the adapter's
 }
 
 
+def to_record(folder):
+    """peft's folder, without the copies of the base's tables and what differs between runs."""
+    config = json.loads((folder / "adapter_config.json").read_text())
+    config |= {"base_model_name_or_path": None, "target_modules": sorted(config["target_modules"])}
+    tensors = read_tensors(folder).items()
+    return {"config": config} | {k: x for k, x in tensors if not k.endswith("base_layer.weight")}
+
+
+def write_recorded(folder, answers):
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps(answers["config"]))
+    tensors = {key: x for key, x in answers.items() if key.startswith("base_model.")}
+    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
+
+
+RECORDED = ["rslora and patterns", "one layer, and biases", "tied, output alone"]
+
+
+@recorded("peft_logits", RECORDED)
+def pefts(name, scratch):
+    model = random_model(scratch / "base", CASES[name][0])
+    adapted = train_with_peft(model, scratch / "adapter", **CASES[name][1])
+    return to_record(scratch / "adapter") | {"logits": their_logits(adapted)[COLUMNS]}
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_an_adapter_gives_pefts_recorded_logits_merged_or_not(name, tmp_path):
+    base = write_model(tmp_path / "base", CASES[name][0])
+    adapter = write_recorded(tmp_path / "adapter", pefts(name))
+    merged = convert(base, tmp_path / "merged", adapter=adapter, verify=True)
+    for source, settings in ((base, {"adapter": adapter}), (merged, {})):
+        llm = load(source, max_seq_len=128, **settings)
+        assert_close(llm.logits(IDS)[COLUMNS], pefts(name)["logits"])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_an_adapter_gives_pefts_logits_merged_or_not_and_goes_back(name, tmp_path):
     base, theirs, ours = (tmp_path / part for part in ("base", "theirs", "ours"))
@@ -70,42 +111,56 @@ def test_an_adapter_gives_pefts_logits_merged_or_not_and_goes_back(name, tmp_pat
     assert_close(their_logits(their_model(exported)), expected)
 
 
-@pytest.fixture(scope="module")
-def twin(tmp_path_factory):
-    return convert(TINY, tmp_path_factory.mktemp("twin") / "hf", to="hf")
-
-
-def test_peft_gives_our_logits_from_an_adapter_trained_on_a_meta_base(twin, tmp_path):
-    llm = load(TINY)
+@pytest.mark.slow
+def test_peft_gives_our_logits_from_an_adapter_trained_on_a_meta_base(tmp_path):
+    llm, twin = load(TINY), convert(TINY, tmp_path / "twin", to="hf")
+    run = tmp_path / "run"
     bare = llm.logits(IDS)
-    llm.finetune(examples(8), targets=EVERYTHING, learning_rate=0.01, output=tmp_path)
+    llm.finetune(examples(8), targets=EVERYTHING, learning_rate=0.01, output=run)
     trained = llm.logits(IDS)
     assert np.abs(trained - bare).max() > 0.05
-    assert_close(their_logits(open_with_peft(twin, tmp_path)), trained)
-    assert_close(load(twin, adapter=tmp_path).logits(IDS), trained)
+    assert_close(their_logits(open_with_peft(twin, run)), trained)
+    assert_close(load(twin, adapter=run).logits(IDS), trained)
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("mesh", ["tensor=1", "data=2,tensor=2"])
-def test_the_loss_and_gradient_are_those_of_torch(twin, tmp_path, mesh, checkpointing):
+ROWS = np.reshape(IDS, (2, -1)).astype(np.int32)
+LABELS = np.where(np.arange(ROWS.shape[1]) < [[5], [11]], -100, ROWS)
+
+
+@recorded("peft_gradient", ["everything"])
+def torchs(_, scratch):
     import torch
 
-    adapted = train_with_peft(their_model(twin), tmp_path, target_modules=ALL)
-    ids = np.reshape(IDS, (2, -1)).astype(np.int32)
-    labels = np.where(np.arange(ids.shape[1]) < [[5], [11]], -100, ids)
-    mean = adapted(torch.tensor(ids).long(), labels=torch.tensor(labels).long()).loss
+    twin = their_model(convert(TINY, scratch / "twin", to="hf"))
+    adapted = train_with_peft(twin, scratch / "adapter", target_modules=ALL)
+    mean = adapted(torch.tensor(ROWS).long(), labels=torch.tensor(LABELS).long()).loss
     mean.backward()
-    expected = {name: p.grad.numpy() for name, p in adapted.named_parameters() if p.requires_grad}
+    trained = [(name, p) for name, p in adapted.named_parameters() if p.requires_grad]
+    gradient = {f"gradient of {name}": p.grad.numpy() for name, p in trained}
+    return to_record(scratch / "adapter") | gradient | {"loss": mean.detach().numpy()}
 
-    model = load(TINY, adapter=tmp_path, mesh=mesh).model
-    batch, taught = Batch(ids[:, :-1], np.maximum(labels[:, 1:], -1)), (labels >= 0).sum()
+
+@pytest.mark.parametrize(
+    ("mesh", "checkpointing"),
+    [
+        ("data=2,tensor=2", True),
+        slow("data=2,tensor=2", False),
+        slow("tensor=1", True),
+        slow("tensor=1", False),
+    ],
+)
+def test_the_loss_and_gradient_are_those_of_torch(tmp_path, mesh, checkpointing):
+    answers = torchs("everything")
+    expected = {key: x for key, x in answers.items() if key.startswith("gradient of ")}
+    model = load(TINY, adapter=write_recorded(tmp_path, answers), mesh=mesh).model
+    batch, taught = Batch(ROWS[:, :-1], np.maximum(LABELS[:, 1:], -1)), (LABELS >= 0).sum()
     total, gradient = loss.loss_and_gradient(
         model, loss.factors_of(model), batch, None, checkpointing
     )
-    assert total / taught == pytest.approx(mean.item(), abs=1e-4)
+    assert total / taught == pytest.approx(answers["loss"].item(), abs=1e-4)
     for module, own in attaching.carried(loss.with_factors(model, gradient)).loras.items():
         leaf = "lora_embedding_{}.default" if module == "embed" else "lora_{}.default.weight"
         for letter, factor in (("A", own.a), ("B", own.b)):
-            key = f"base_model.model.{PATHS[module]}.{leaf.format(letter)}"
+            key = f"gradient of base_model.model.{PATHS[module]}.{leaf.format(letter)}"
             assert_close(factor / taught, expected.pop(key))
     assert not expected

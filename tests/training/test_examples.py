@@ -93,6 +93,7 @@ def test_a_tool_call_that_the_template_would_drop_is_refused():
         taught_runs(reader_of(SMOL), {"messages": [TURNS[1], call]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reply", ["Hello", "<think>\nhmm\n</think>\n\nHello"])
 def test_qwen3s_last_reply_is_learnt_as_transformers_lays_it_out(licensed_data, reply, tmp_path):
     theirs = saved_by_transformers(
@@ -111,6 +112,7 @@ def test_qwen3s_last_reply_is_learnt_as_transformers_lays_it_out(licensed_data, 
     assert (learnt, shortened) == (["Yes<|im_end|>", f"{last}<|im_end|>"], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turns", [2, 4])
 def test_mistrals_calls_are_learnt_as_transformers_lays_them_out(licensed_data, turns, tmp_path):
     theirs = saved_by_transformers(

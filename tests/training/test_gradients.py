@@ -8,7 +8,7 @@ import optax
 import pytest
 from adapter_files import EVERYTHING, IDS, write_peft
 from flax import nnx
-from support import assert_close, load, log_softmax, random_ids
+from support import assert_close, load, log_softmax, random_ids, slow
 
 from jaxllama.adapters import attaching
 from jaxllama.training import loss, step
@@ -45,7 +45,7 @@ def run(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("quantize", [None, pytest.param("int8", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("quantize", [None, slow("int8")])
 def test_the_gradient_is_the_slope_of_the_loss_from_the_logits(run, quantize):
     model, total, gradient = run("tensor=1", False, quantize)
     tokens, targets = make_batch()
@@ -71,8 +71,8 @@ def test_the_gradient_is_the_slope_of_the_loss_from_the_logits(run, quantize):
     [
         ("tensor=4", True),  # each KV head has two copies
         ("data=2,stage=2", False),
-        pytest.param("tensor=1", True, marks=pytest.mark.slow),
-        pytest.param("stage=2,tensor=3", True, marks=pytest.mark.slow),  # one shard is padding
+        slow("tensor=1", True),
+        slow("stage=2,tensor=3", True),  # one shard is padding
     ],
 )
 def test_every_mesh_gives_the_gradient_of_one_device(run, mesh, checkpointing):
@@ -86,7 +86,7 @@ def test_every_mesh_gives_the_gradient_of_one_device(run, mesh, checkpointing):
     )
 
 
-@pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 0.05), ("float16", 0.01)])
+@pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 0.05), slow("float16", 0.01)])
 def test_16_bit_gradients_are_near_float32s(run, tmp_path, dtype, error):
     one, _, expected = run("tensor=1", False, None)
     write_peft(tmp_path)
