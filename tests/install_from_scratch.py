@@ -34,12 +34,16 @@ def commit(folder):
 def build(folder, *flags):
     """The wheel is built from the sdist."""
     run("git", "clone", commit(folder), folder / "clone")
-    run(sys.executable, "-m", "build", *flags, "--outdir", folder / "dist", folder / "clone")
+    # Optimising the kernels takes minutes, and has no bearing on what is packaged.
+    (compiler := folder / "compiler").write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+    compiler.chmod(0o755)
+    command = sys.executable, "-m", "build", *flags, "--outdir", folder / "dist", folder / "clone"
+    run(*command, env=os.environ | {"CXX": str(compiler)})
     shutil.rmtree(folder / "clone")
     return next((folder / "dist").glob("*.tar.gz" if flags else "*.whl"))
 
 
-# Compiling takes minutes. The wheel's build covers it, since that goes from git through the sdist.
+# The wheel's build covers compiling, since that goes from git through the sdist.
 @pytest.mark.parametrize("way", ["wheel", "git without a compiler", "sdist without a compiler"])
 def test_it_converts_and_generates(way, tmp_path):
     if way.startswith("git"):

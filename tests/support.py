@@ -1,5 +1,6 @@
 """Names and helpers that several test files share."""
 
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -40,6 +41,23 @@ def assert_close(got, expected, atol=1e-4, err_msg=""):
 def slow(*values, **options):
     """A case of a parametrized test that is left to the slow tier."""
     return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+def quick_only(cases, *quick):
+    """All the cases, of which the others are slow."""
+    return [case if case in quick else slow(case) for case in cases]
+
+
+def pairs_first(first, second, third):
+    """Every combination. The quick ones cover each pair of values, and the rest are slow.
+
+    `third` must be the shortest. A value that is a tuple gives several arguments.
+    """
+    cases = []
+    for (i, a), (j, b), (k, c) in itertools.product(*map(enumerate, (first, second, third))):
+        values = [x for part in (a, b, c) for x in (part if isinstance(part, tuple) else [part])]
+        cases.append(values if (i + j) % len(third) == k else slow(*values))
+    return cases
 
 
 def run_command(capsys, *arguments):

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-newest, test-avx2, gpu-check, package-check]
+        target: [lint, test, test-slow, test-newest, test-avx2, gpu-check, package-check]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -129,7 +129,7 @@ def _warn_of_cancelled_flags(entries: list[Entry], options: Method, flags: FlagV
 
 
 def _report_constraints(entries: list[Entry]) -> None:
-    """A data set may have a column of such a name, which 0.1.0 only passed on."""
+    """A data set may have a column of such a name, which the first release only passed on."""
     for name in CONSTRAINT_OPTIONS:
         if count := sum(name in entry.prompt for entry in entries):
             report(

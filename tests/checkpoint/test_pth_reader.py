@@ -9,7 +9,7 @@ import zipfile
 import numpy as np
 import pytest
 from checkpoint_files import literal, pickled_tensor, write_archive
-from support import REFERENCE, TINY
+from support import REFERENCE, TINY, slow
 
 import jaxllama
 from jaxllama.checkpoint.formats.pth import read_pth
@@ -126,7 +126,7 @@ def mutate(data, regions, rng):
     return data[: rng.randrange(len(data))] if rng.random() < 0.05 else data
 
 
-@pytest.mark.parametrize("kind", ["zip", "legacy"])
+@pytest.mark.parametrize("kind", [slow("zip"), "legacy"])
 def test_fuzzed_files_give_tensors_or_a_clear_error(kind, tmp_path, rounds=500):
     if kind == "zip":
         original = (TINY / "consolidated.00.pth").read_bytes()

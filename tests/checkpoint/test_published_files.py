@@ -78,6 +78,7 @@ def test_llama_2_7b_chat_is_told_from_llama_7b_by_its_dtype(dtype, shards, conte
     assert open_checkpoint(folder).config.context_length == context
 
 
+@pytest.mark.slow
 def test_a_guessed_context_can_be_raised_and_is_called_a_guess(tmp_path, recwarn):
     folder, ids = copy_of("meta-llama1", tmp_path), [5] * 2049
     with pytest.raises(jaxllama.Error, match="max_seq_len"):

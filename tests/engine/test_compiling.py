@@ -39,8 +39,8 @@ def test_a_thousand_mixed_requests_compile_seven_programs():
     [
         ({"cache_tokens": 400}, {}),
         ({"draft": "lookup"}, {"temperature": 0}),
-        ({"draft": TINY}, {"temperature": 0}),
-        ({}, {"use_cache": False, "max_gen_len": 40}),
+        slow({"draft": TINY}, {"temperature": 0}),
+        slow({}, {"use_cache": False, "max_gen_len": 40}),
     ],
     ids=["evictions", "lookup", "model", "uncached"],
 )
@@ -73,6 +73,7 @@ def test_no_program_copies_the_cache(monkeypatch, kernels, mesh):
         assert program.memory_analysis().temp_size_in_bytes < keys_bytes, function.__name__
 
 
+@pytest.mark.slow
 @pytest.mark.compiles_at_once
 def test_a_stream_goes_on_while_another_call_compiles(monkeypatch):
     llm, lower = load(), Computation.lower

@@ -113,6 +113,7 @@ def test_sampled_frequencies_pass_a_chi_square_test(plain, guessing):
     assert statistic < 37.7  # the 99.9th percentile with 15 degrees of freedom
 
 
+@pytest.mark.slow
 def test_it_backs_off_from_a_draft_that_is_always_wrong(family):
     llm = load(family[0], draft=family[1])
     draft = llm._engine.guesser.programs.model

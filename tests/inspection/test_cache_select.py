@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import ROOT, assert_close, load, random_ids
+from support import ROOT, assert_close, load, random_ids, slow
 from torch_models import random_model
 
 import jaxllama
@@ -13,7 +13,7 @@ ROWS = np.array([random_ids(70, seed) for seed in range(3)])
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"mesh": "data=2,stage=2,tensor=2", "cache_dtype": "int8"}], ids=str
+    "settings", [{}, slow({"mesh": "data=2,stage=2,tensor=2", "cache_dtype": "int8"})], ids=str
 )
 def test_selected_rows_go_on_as_their_sources_would(settings):
     llm, chosen = load(**settings), [2, 0, 2, 2, 1]

@@ -67,6 +67,7 @@ def test_a_processor_that_changes_under_an_open_stream_is_refused(llm):
         next(stream)
 
 
+@pytest.mark.slow
 def test_a_hook_can_close_over_arrays_on_any_devices(llm, split):
     parts = [
         jnp.asarray(VECTOR),

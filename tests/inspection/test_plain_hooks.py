@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, load, log_softmax, random_ids, slow
+from support import assert_close, load, log_softmax, quick_only, random_ids
 
 import jaxllama
 
@@ -59,8 +59,9 @@ def llm():
     return load()
 
 
-# These two are run on random values, one operation at a time.
-@pytest.mark.parametrize("name", [slow(n) if n in ("mapped", "put back") else n for n in ALIKE])
+@pytest.mark.parametrize(
+    "name", quick_only(ALIKE, "a feature", "a projection", "top k", "tiled", "watched")
+)
 def test_one_that_treats_tokens_alike_runs_in_the_step(llm, name):
     hooks = {"embed": ALIKE[name]}
     llm.stream(PROMPT, hooks=hooks)
@@ -69,7 +70,10 @@ def test_one_that_treats_tokens_alike_runs_in_the_step(llm, name):
     assert_close(llm.activations(PROMPT, "embed", hooks)["embed"], expected)
 
 
-@pytest.mark.parametrize("name", APART)
+@pytest.mark.parametrize(
+    "name",
+    quick_only(APART, "a position", "this prompt", "a mask", "the mean", "a shift", "the length"),
+)
 def test_one_that_does_not_sees_its_whole_row_or_is_refused(llm, name):
     hooks = {"embed": APART[name]}
     with pytest.raises(jaxllama.Error, match=r"jaxllama\.Hook"):

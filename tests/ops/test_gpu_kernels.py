@@ -148,7 +148,7 @@ def test_a_damaged_table_reaches_nothing_outside_the_cache(device, check_accesse
     check_accesses()
 
 
-@pytest.mark.parametrize(("spoilt", "value"), [(1, np.nan), (2, np.nan), (2, 1e6)])
+@pytest.mark.parametrize(("spoilt", "value"), [slow(1, np.nan), slow(2, np.nan), (2, 1e6)])
 def test_a_nan_reaches_only_the_queries_that_see_it(device, spoilt, value):
     qkv, pool = np.ones((3, 8, 2, 6), np.float32), jnp.zeros((8, 16, 2, 6), jnp.float16)
     qkv[spoilt, 3, :, 5] = value  # which float16 cannot hold

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 from ops.test_gpu_kernels import attention_in_numpy, random_rows, rounded, roundoff
+from support import slow
 
 from jaxllama.ops import LayerCache, Ragged, cpu
 from jaxllama.ops.gpu import GpuBackend
@@ -43,7 +44,7 @@ def backend_in(request):
     ("n_tokens", "heads", "kv_heads", "dim", "window", "dtype"),
     [
         (3, 10, 2, 70, None, "float32"),
-        (1, 3, 1, 64, None, "bfloat16"),
+        slow(1, 3, 1, 64, None, "bfloat16"),
         (128, 2, 2, 6, 40, "float32"),
     ],
 )
@@ -86,7 +87,7 @@ def test_attention(backend_in, n_tokens, heads, kv_heads, dim, window, dtype):
         assert (np.abs(out - expected) <= (2 * roundoff(dtype) + 2e-5) * sizes).all(), seed
 
 
-@pytest.mark.parametrize("decoding", [False, True])
+@pytest.mark.parametrize("decoding", [slow(False), True])
 def test_a_nan_reaches_only_the_queries_that_see_it(backend_in, decoding):
     backend = backend_in("float32")
     table = np.arange(16).reshape(2, 8) % 4 + [[0], [4]]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close
+from support import assert_close, pairs_first, slow
 
 from jaxllama.ops import LayerCache, Ragged, cpu, quantized
 from jaxllama.ops.cpu import library
@@ -216,19 +216,20 @@ def attention_in_numpy(q, k, v, window=None):
     return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
 
 
-@variants
-@dtypes
+SHAPES = [
+    ((1, 1, 1, 0), 10, 2, 70, None),
+    ((3, 3, 2, 0), 3, 3, 6, None),
+    ((50, 50, 1, 0), 6, 2, 22, None),
+    ((9, 1, 5, 0), 1, 1, 64, None),
+    ((50, 50, 3, 1), 6, 2, 22, 20),
+    ((1, 9, 1, 3), 4, 2, 8, 1),
+    ((40, 2, 9, 0), 4, 2, 8, 100),
+]
+
+
 @pytest.mark.parametrize(
-    ("sizes", "heads", "kv_heads", "dim", "window"),
-    [
-        ((1, 1, 1, 0), 10, 2, 70, None),
-        ((3, 3, 2, 0), 3, 3, 6, None),
-        ((50, 50, 1, 0), 6, 2, 22, None),
-        ((9, 1, 5, 0), 1, 1, 64, None),
-        ((50, 50, 3, 1), 6, 2, 22, 20),
-        ((1, 9, 1, 3), 4, 2, 8, 1),
-        ((40, 2, 9, 0), 4, 2, 8, 100),
-    ],
+    ("variant", "sizes", "heads", "kv_heads", "dim", "window", "dtype"),
+    pairs_first([*cpu.variants(), None], SHAPES, DTYPES),
 )
 def test_attention_over_scattered_pages(variant, dtype, sizes, heads, kv_heads, dim, window):
     rng, backend = np.random.default_rng(0), backend_for(variant, dtype)
@@ -310,7 +311,7 @@ def attention_gradient(backend):
     return jax.jit(lambda change, *qkv: jax.vjp(backend.attend, *qkv)[1](change))
 
 
-@pytest.mark.parametrize("width", [37, 1025])
+@pytest.mark.parametrize("width", [37, slow(1025)])
 def test_attentions_gradient_gives_the_slope_of_numpys_attention(width):
     rng = np.random.default_rng(0)
     change, *qkv = (rng.standard_normal((1, width, heads, 4), np.float32) for heads in (4, 4, 2, 2))

@@ -15,14 +15,14 @@ KERNELS = ROOT / "jaxllama" / "ops" / "cpu" / "kernels"
 @pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler")
 def test_no_kernel_touches_memory_outside_its_arrays(tmp_path):
     sources = [path for path in KERNELS.glob("*.cc") if path.stem not in ("handlers", "module")]
-    flags = ["-std=c++17", "-O1", "-fsanitize=address", "-fno-strict-aliasing", "-Wno-psabi"]
+    # Optimising would take five times as long, and could only remove accesses.
+    flags = ["-std=c++17", "-O0", "-fsanitize=address", "-fno-strict-aliasing", "-Wno-psabi"]
     driver, program = ROOT / "tests" / "ops" / "sanitized_kernels.cc", tmp_path / "kernels"
 
     def build(*arguments):
         command = ["c++", *flags, "-pthread", f"-I{KERNELS}", *arguments]
         subprocess.run(command, check=True, cwd=tmp_path)
 
-    # It takes minutes, and runs last, when the other cores are idle.
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         list(threads.map(lambda source: build("-c", source), [driver, *sources]))
     build(*tmp_path.glob("*.o"), "-o", program)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from quantized_files import TOKENS, dequantized, float64_logits, random_llama, write_folder
-from support import REFERENCE, SMOL, assert_close, load
+from support import REFERENCE, SMOL, assert_close, load, slow
 
 import jaxllama
 from jaxllama.checkpoint import open_checkpoint
@@ -26,7 +26,7 @@ def test_the_float64_model_is_right():
     assert_close(logits[expected["positions"]], expected["logits"])
 
 
-@pytest.mark.parametrize("mesh", ["tensor=1", "tensor=3", "tensor=4", "stage=2"])
+@pytest.mark.parametrize("mesh", ["tensor=1", "tensor=3", slow("tensor=4"), slow("stage=2")])
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 def test_odd_widths_on_any_mesh_match_the_dequantised_weights(quantize, mesh, odd):
     with load(odd, quantize=quantize, mesh=mesh) as llm:

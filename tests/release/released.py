@@ -1,6 +1,6 @@
 """Describes the public interface, and gives seeded float32 results of each public call.
 
-tests/data/released holds what release 0.1.0 gave. To record a later release beside it:
+tests/data/released holds what each release gave. To record a new one:
 
     PYTHONPATH=.:tests python tests/release/released.py > tests/data/released/VERSION.json
 """

@@ -13,6 +13,7 @@ import jaxllama
 from jaxllama.cli import COMMANDS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CHANGELOG = ROOT / "CHANGELOG.md"
 
 
 def blocks(page, language):
@@ -65,7 +66,11 @@ def test_the_readme_teaches_a_format_that_a_new_process_shows(folder):
     assert re.search(r"<sum>\d+</sum>", answer)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_changelog_begins_with_this_release():
+    assert re.findall(r"^## (.*)", CHANGELOG.read_text(), re.M)[0] == jaxllama.__version__
+
+
+@pytest.mark.parametrize("page", [*PAGES, CHANGELOG], ids=lambda page: page.stem)
 def test_links_and_make_targets_exist(page):
     text = page.read_text()
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):

@@ -1,10 +1,11 @@
 """What a release offered still exists, takes the same arguments and gives the same results."""
 
+import functools
 import json
 
 import pytest
 from release import released
-from support import ROOT, assert_close, slow
+from support import ROOT, assert_close, quick_only
 
 RELEASES = sorted((ROOT / "tests" / "data" / "released").glob("*.json"))
 QUICK = ("generation", "inspection", "superposed", "finetuning", "stored_int4", "lookup")
@@ -13,6 +14,11 @@ QUICK = ("generation", "inspection", "superposed", "finetuning", "stored_int4", 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.stem)
 def release(request):
     return json.loads(request.param.read_text())
+
+
+@functools.cache
+def result(name):
+    return released.RESULTS[name]()
 
 
 def accepts_every_call(new, old):
@@ -73,6 +79,6 @@ def test_flags_and_their_defaults(release):
     assert {name: now.get(name) for name in release["flags"]} == release["flags"]
 
 
-@pytest.mark.parametrize("name", [n if n in QUICK else slow(n) for n in released.RESULTS])
+@pytest.mark.parametrize("name", quick_only(released.RESULTS, *QUICK))
 def test_seeded_float32_results(release, name):
-    assert_same(released.RESULTS[name](), release["results"][name], name)
+    assert_same(result(name), release["results"][name], name)

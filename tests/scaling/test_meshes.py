@@ -6,7 +6,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from support import REFERENCE, SMOL, TINY, assert_close, load, random_ids, slow
+from support import REFERENCE, SMOL, TINY, assert_close, load, quick_only, random_ids, slow
 
 import jaxllama
 
@@ -27,7 +27,7 @@ def factorisations(stages):
         for data in (1, 2, 4, 8)
         if data * stage <= 8
     ]
-    return [mesh if mesh in QUICK else slow(mesh) for mesh in meshes]
+    return quick_only(meshes, *QUICK)
 
 
 def results(llm):

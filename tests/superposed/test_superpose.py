@@ -102,6 +102,7 @@ def test_one_prompt_gives_one_result_with_texts_and_perplexities(llm, ngrams, ta
     assert llm.superpose([]) == []
 
 
+@pytest.mark.slow
 def test_one_draft_without_ngrams_is_greedy():
     llm = load()
     for temperature in (1e-20, 0.06, 5.0):
@@ -177,6 +178,7 @@ def test_every_axis_of_the_mesh(llm, folder, ngrams, table):
         assert_close(got.states.hidden_states, [streams for _, _, streams, _ in states])
 
 
+@pytest.mark.slow
 def test_a_quantised_model(folder, table):
     llm = load(folder, quantize="int8", max_seq_len=320)
     got = llm.superpose(PROMPTS[0], temperature=1.0)

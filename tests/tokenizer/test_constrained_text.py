@@ -314,6 +314,7 @@ def accepted(schema, texts):
     return {t for t, s in states.items() if s.consume_tokens(list(t.encode())) and s.is_accepting()}
 
 
+@pytest.mark.slow
 def test_a_range_allows_just_its_numbers():
     edges = [-2, -1.5, -1, -0.01, 0, 0.01, 0.5, 1, 1.5, 100]
     texts = {repr(round(edge + step, 3)) for edge in edges for step in (0, 0.001, -0.001)}

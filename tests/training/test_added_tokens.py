@@ -84,6 +84,7 @@ def write_grown(folder, rows=513, token="<new>", keys=(EMBED, OUTPUT), dim=64):
     return matrices
 
 
+@pytest.mark.slow
 def test_a_quantised_base_on_a_mesh_takes_an_added_token_and_a_draft(tmp_path):
     base = write_folder(tmp_path / "base", *random_llama(vocab=512, layers=1))
     matrices = write_grown(tmp_path / "grown", dim=45)

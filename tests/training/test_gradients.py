@@ -96,6 +96,7 @@ def test_16_bit_gradients_are_near_float32s(run, tmp_path, dtype, error):
     assert np.linalg.norm(got - exact) < error * np.linalg.norm(exact)
 
 
+@pytest.mark.slow
 def test_a_loop_of_ones_own_trains_what_is_saved(tmp_path):
     llm, tokens = load(mesh="tensor=5"), np.array([IDS])  # with copied heads and padding
     before = llm.logits(IDS)

@@ -29,7 +29,7 @@ _NEUTRAL = {
     "use_bidirectional_attention": False,
     "use_mrope": False,
 }
-# Their folders with such keys opened in release 0.1.0, and must go on doing so.
+# Their folders with such keys opened in the first release, and must go on doing so.
 _ONLY_WARNED = ("llama", "olmo")
 
 
