@@ -208,6 +208,13 @@ def test_metas_checklists_are_checked(tmp_path, verify):
         assert fault in said
 
 
+def test_a_checklist_may_have_its_sums_in_capitals(tmp_path, verify):
+    checklist = copy_of("meta-llama2", tmp_path) / "checklist.chk"
+    lines = checklist.read_text().splitlines(keepends=True)
+    checklist.write_text("".join(line[:32].upper() + line[32:] for line in lines))
+    assert verify(checklist.parent)[0] == 0
+
+
 def test_without_a_checklist_the_crcs_of_torch_are_checked(tmp_path, verify):
     folder = copy_of("meta-llama2", tmp_path)
     (folder / "checklist.chk").unlink()

@@ -100,6 +100,13 @@ def test_a_cast_that_overflows_is_refused(to, tmp_path):
     assert list(tmp_path.iterdir()) == [source]
 
 
+def test_a_cast_keeps_an_infinity_that_was_stored(tmp_path):
+    weights = random_meta_weights()
+    weights["output.weight"][300, 5] = -np.inf
+    output = convert(write_meta(tmp_path / "in", weights, 2), tmp_path / "out", dtype="float16")
+    assert arrays(open_checkpoint(output))["unembed.weight"][300, 5] == -np.inf
+
+
 def test_memory_holds_one_group_and_not_the_model(tmp_path, monkeypatch):
     weights = random_meta_weights(dim=768, kv_rows=256, ffn=2048, vocab=2048)
     source = write_meta(tmp_path / "in", weights, 2, dim=768)

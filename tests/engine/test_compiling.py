@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from shared_programs import REQUESTED_EVENT
 from support import TINY, load, random_ids, slow
 
 import jaxllama
+from jaxllama.engine import programs
 from jaxllama.engine.programs import Computation
 
 LONG = {"max_gen_len": 100, "ignore_eos": True}
@@ -94,6 +96,14 @@ def test_a_stream_goes_on_while_another_call_compiles(monkeypatch):
         streamed.set()
         assert len(done.tokens) == 100
         assert other.result().timing.compile_s > 0
+
+
+def test_two_calls_that_both_lack_a_program_compile_it_once(monkeypatch, compiles):
+    llm, both_have_looked = load(), threading.Barrier(2, timeout=60)
+    monkeypatch.setattr(programs, "announce_compiling", lambda _: both_have_looked.wait())
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda token: llm.generate([1, token], max_gen_len=1), (5, 6)))
+    assert compiles.count(REQUESTED_EVENT) == len(llm._engine.programs.compiled)
 
 
 @pytest.mark.parametrize("on_terminal", [True, False])

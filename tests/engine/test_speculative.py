@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import REFERENCE, SMOL, assert_close, load, log_softmax, random_ids, slow
+from support import REFERENCE, SMOL, TINY, assert_close, load, log_softmax, random_ids, slow
 
 import jaxllama
 from jaxllama.sampling.speculation import MOST_GUESSES, Guessing
@@ -47,6 +47,13 @@ def test_tokens_and_logprobs_are_those_of_plain_decoding(plain, guessing, sampli
     assert "".join(chunk.text for chunk in chunks) == got.text
     accepted = round(got.timing.acceptance_rate * got.timing.guessed_tokens)
     assert len(chunks) == 60 - accepted < 60
+
+
+def test_a_draft_that_is_its_target_is_always_right(monkeypatch):
+    """A wrong position or cache in the draft would change no token, and only cost speed."""
+    monkeypatch.setattr(Guessing, "worthwhile", lambda *_: 3)
+    done = load(draft=TINY).generate(random_ids(9), seed=0, max_gen_len=30, ignore_eos=True)
+    assert (done.timing.guessed_tokens > 15, done.timing.acceptance_rate) == (True, 1)
 
 
 def test_stops_and_limits_inside_a_run_of_guesses(plain, guessing):

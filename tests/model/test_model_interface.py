@@ -95,6 +95,8 @@ def test_continuations_are_tokenized_with_their_prompt(llm):
     assert llm.score("The cat", " is here").tokens == whole[len(prompt) :]
     best = int(llm.logits(IDS)[-1].argmax())
     assert [s.is_greedy for s in llm.score(IDS, [[best], [best + 1]])] == [True, False]
+    best_after_another = int(llm.logits([*IDS, best + 1])[-1].argmax())
+    assert not llm.score(IDS, [best + 1, best_after_another]).is_greedy
     with pytest.raises(jaxllama.Error, match="2 prompts and 3 continuations"):
         llm.score(["a", "b"], ["c", "d", "e"])
 

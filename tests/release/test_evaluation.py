@@ -120,6 +120,21 @@ def test_tasks_run_from_the_command_line(tmp_path, capsys):
         model._prompt("a", {"num_beams": 4})
 
 
+def test_the_harness_keeps_the_end_of_a_context_that_is_too_long():
+    from lm_eval.api.instance import Instance
+
+    from jaxllama.evaluation.harness import HarnessModel
+
+    llm, context = load(), TEXT * 3 + "The"
+    with pytest.warns(UserWarning, match="lose their beginning"):
+        request = Instance("loglikelihood", {}, (context, " end"), 0)
+        [(total, _)] = HarnessModel(llm).loglikelihood([request])
+    ids = llm.tokenizer.encode(context + " end")
+    count = len(ids) - len(llm.tokenizer.encode(context))
+    logprobs = log_softmax(llm.logits(ids[-257:-1]))[range(256), ids[-256:]]
+    assert_close(total, logprobs[-count:].sum())
+
+
 def test_the_harness_scores_an_answer_that_finishes_a_word():
     from lm_eval.api.instance import Instance
 

@@ -201,3 +201,8 @@ def test_only_the_library_in_use_is_imported():
     output = subprocess.check_output([sys.executable, "-c", code, TINY], cwd=ROOT, text=True)
     libraries = {"sentencepiece", "tiktoken", "tokenizers", "jinja2", "torch", "transformers"}
     assert libraries & set(output.split()) == {"sentencepiece"}
+
+
+def test_a_tokenizer_shows_its_file_and_its_size(tmp_path):
+    tokenizer = load_tokenizer(write_small("sentencepiece", tmp_path))
+    assert repr(tokenizer) == f"Tokenizer({str(tmp_path / 'tokenizer.model')!r}, vocab_size=512)"

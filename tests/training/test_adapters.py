@@ -20,6 +20,10 @@ from adapter_files import (
 from support import REFERENCE, TINY, assert_close, load, log_softmax, slow
 
 import jaxllama
+from jaxllama.adapters.merging import merge
+from jaxllama.adapters.peft_reader import read_adapter
+from jaxllama.checkpoint import open_checkpoint
+from jaxllama.checkpoint.lazy import whole
 
 GREEDY = {"temperature": 0, "max_gen_len": 6, "ignore_eos": True}
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -56,6 +60,14 @@ def test_patterns_gaps_and_saved_modules_hold_on_any_mesh_and_survive_saving(tmp
     np.testing.assert_equal(read_tensors(tmp_path / "out"), read_tensors(tmp_path / "in"))
     llm.set_adapter(tmp_path / "out")
     assert_close(llm.logits(IDS), expected)
+
+
+def test_any_block_of_a_merged_matrix_can_be_read(tmp_path):
+    products, base = write_peft(tmp_path, ranks={"unembed": 4}), open_checkpoint(TINY)
+    merged = merge(base, read_adapter(tmp_path, base.config), np.dtype("float32"))
+    expected = whole(base.tensors["unembed.weight"]).astype("f8") + 2 * products["unembed"]
+    block = np.s_[70:201, 5:40]
+    assert_close(merged.tensors["unembed.weight"][block], expected[block], 1e-6)
 
 
 def test_factors_are_split_like_their_matrices(tmp_path):
