@@ -10,8 +10,7 @@ COMMA := ,
 NO_KERNELS := CC=false CXX=false
 QUICK_EXTRAS := test,eval$(if $(GPU),$(COMMA)cuda12)
 ALL_EXTRAS := test,eval,lint,reference,notebooks
-# Workers would each reserve most of a GPU's memory.
-PYTEST := -m pytest $(if $(GPU),,-n 2 --dist loadfile)
+PYTEST := -m pytest -n 2 --dist loadfile
 NEWER_GPU_CHECKS ?= spill or one_graph or twins_waits
 NUMERICS := tests/model tests/checkpoint/test_against_transformers.py \
 	tests/quantization/test_quantized_models.py tests/training/test_against_peft.py \
@@ -20,6 +19,9 @@ NUMERICS := tests/model tests/checkpoint/test_against_transformers.py \
 
 .PHONY: demo test test-slow test-all record lint format test-newest test-avx2 gpu-check package-check
 .PHONY: gpu-bench gpu-bench-offline bench lock clean
+
+# Most tests need the eight devices that only the CPU can stand in for.
+test test-slow test-newest test-avx2 package-check: export JAX_PLATFORMS = cpu
 
 demo: .venv/installed
 	$(BIN)/python run_generate.py --model=$(DEMO_MODEL) --chat --seed=1 --max_gen_len=128 \
@@ -33,6 +35,7 @@ test-slow: .venv/installed-all
 	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
 test-all: test test-slow
+	$(if $(GPU),$(BIN)/python -m pytest -m gpu)
 
 # Asks transformers and peft again for the answers in tests/data/recorded.
 record: .venv/installed-all
@@ -48,9 +51,10 @@ format: .venv/installed-all
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-# The quick tests on the newest JAX, which needs a newer Python.
+# The quick tests on the newest JAX, which needs a newer Python. The harness is left out, since it
+# takes long to install and uses only our public calls.
 test-newest: .venv-newest/installed
-	.venv-newest/bin/python $(PYTEST) -m 'not slow' $(ARGS)
+	.venv-newest/bin/python $(PYTEST) -m 'not slow and not harness' $(ARGS)
 
 # A newer processor's kernels round otherwise, and would hide a tolerance that is too tight here.
 test-avx2: .venv/installed-all
@@ -108,7 +112,7 @@ clean:
 # One build of the kernels serves every Python from 3.11 on, as it does in a wheel.
 .venv-newest/installed: .venv/installed
 	$(NEWEST_PYTHON) -m venv .venv-newest
-	$(NO_KERNELS) .venv-newest/bin/pip install -q --upgrade jax flax -e '.[test,eval]'
+	$(NO_KERNELS) .venv-newest/bin/pip install -q --upgrade jax flax -e '.[test]'
 	touch $@
 
 .venv-cuda/installed: pyproject.toml

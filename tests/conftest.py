@@ -11,7 +11,7 @@ from hypothesis import settings
 # Must be set before JAX starts; processes that the tests launch inherit it.
 _flags = [os.environ.get("XLA_FLAGS", ""), "--xla_force_host_platform_device_count=8"]
 # Compiling is most of the tests' time, and these cut it to a quarter. The notebooks and the
-# manual's examples run without them.
+# README's examples run without them.
 _flags.append("--xla_backend_optimization_level=0")
 _flags.append("--xla_cpu_parallel_codegen_split_count=1")
 if not any(each.name.startswith("jax-cuda") for each in metadata.distributions()):

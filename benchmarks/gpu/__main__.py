@@ -116,11 +116,8 @@ def run_parts(parts: list[str], job: Job, args: argparse.Namespace) -> dict[str,
         outcomes[part] = outcome = run_part(part, job, python, deadline=now + left)
         entry = {"part": part, **outcome._asdict(), "seconds": time.monotonic() - now}
         job.results.add("parts", entry, f"{part}: {outcome}")
-        if part == "kernels" and outcome.status == Status.CRASHED:
-            # Every later load would try the same kernel, and crash too.
+        if job.results.read().get("xla_alone"):
             os.environ["JAXLLAMA_GPU_KERNELS"] = "none"
-            job.results.write(job.results.read() | {"xla_alone": True})
-            print("The other parts run on XLA alone, with JAXLLAMA_GPU_KERNELS=none.")
     return outcomes
 
 
@@ -135,6 +132,8 @@ def main() -> int:
     outcomes = run_parts(parts, job, args)
 
     print(f"\n== Summary, after {time.monotonic() - began:.0f} s")
+    if job.results.read().get("xla_alone"):
+        print("The kernels' trials did not finish, so the other parts ran on XLA alone.")
     for line in comparison.report(job.recorded()):
         print(line)
     for part, outcome in outcomes.items():

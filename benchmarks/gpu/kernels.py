@@ -1,7 +1,7 @@
 """Which kernels this card runs for the model, and why. Later parts find the trials on disk."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 
@@ -15,23 +15,35 @@ from jaxllama.ops.gpu.trials import Widths
 from jaxllama.parallel.mesh import make_mesh
 
 DTYPE = jnp.dtype("bfloat16")
+INT4_KERNELS = (Kernel.FEW_INT4, Kernel.MORE_INT4)
+BFLOAT16_KERNELS = tuple(kernel for kernel in Kernel if kernel not in INT4_KERNELS)
 
 
 def run(job: Job) -> None:
     jax_device.announce(job)
+    # If a trial crashes, hangs or breaks the device, it would do so in every later load too.
+    job.results.update(xla_alone=True)
+    faults = _report(job, BFLOAT16_KERNELS)
+    job.results.update(xla_alone=False)
+    if faults := faults + _report(job, INT4_KERNELS):
+        sys.exit(f"These kernels are wrong or do not run: {', '.join(faults)}.")
+
+
+def _report(job: Job, kernels: Sequence[Kernel]) -> list[Kernel]:
+    """Gives those that have a fault."""
     faults = []
-    for decision, reason in decisions(job):
+    for decision, reason in decisions(job, kernels):
         tiles = decision.tiles and decision.tiles.sizes()
         entry = {"kernel": decision.kernel, "tiles": tiles, "reason": reason}
         line = f"{decision.kernel}: {'the kernel' if tiles else 'XLA'}, because {reason}"
         job.results.add("kernels", entry | {"trial_s": decision.seconds}, line)
         if decision.fault:
             faults.append(decision.kernel)
-    if faults:
-        sys.exit(f"These kernels are wrong or do not run: {', '.join(faults)}.")
+            jnp.arange(2).block_until_ready()  # raises if the fault has left the device unusable
+    return faults
 
 
-def decisions(job: Job) -> Iterator[tuple[tuning.Decision, str]]:
+def decisions(job: Job, kernels: Sequence[Kernel]) -> Iterator[tuple[tuning.Decision, str]]:
     """Each with its reason, as soon as its trial ends."""
     config, twin = read_config(job.model), GpuBackend(mesh=make_mesh("tensor=1"), dtype=DTYPE)
     if ops.runs_gpu_kernels(twin.mesh):
@@ -39,7 +51,7 @@ def decisions(job: Job) -> Iterator[tuple[tuning.Decision, str]]:
         untried = "it does not fit this model" if usable else "JAXLLAMA_GPU_KERNELS is none"
     else:
         usable, untried = [], "the kernel needs an NVIDIA GPU from Ampere on"
-    for kernel in Kernel:
+    for kernel in kernels:
         if kernel in usable:
             (decision,) = tuning.decide(twin, [kernel], Widths.of(config, twin))
             yield decision, _reason(decision)

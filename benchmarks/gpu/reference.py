@@ -46,7 +46,7 @@ def run(job: Job) -> None:
 def _chosen_for_float32(job: Job) -> Choices:
     """The kernels that are timed. Trials at these tiny shapes take long, and may choose none."""
     chosen = []
-    for (kernel, tiles, *_), _ in kernels.decisions(job):
+    for (kernel, tiles, *_), _ in kernels.decisions(job, kernels.BFLOAT16_KERNELS):
         if tiles and kernel != Kernel.CUDNN:  # which has no float32
             index = candidates(kernel, kernels.DTYPE).index(tiles)
             chosen.append((kernel, candidates(kernel, _FLOAT32)[index]))

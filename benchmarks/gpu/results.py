@@ -19,9 +19,10 @@ class Results:
         with files.written_whole(self.path) as (partial,):
             partial.write_text(strict_json.dumps(results) + "\n")
 
+    def update(self, **values: Any) -> None:
+        self.write(self.read() | values)
+
     def add(self, section: str, entry: dict[str, Any], line: str) -> None:
         """Keeps the entry and prints the line at once, since the run may end at any moment."""
-        results = self.read()
-        results.setdefault(section, []).append(entry)
-        self.write(results)
+        self.update(**{section: [*self.read().get(section, []), entry]})
         print(line, flush=True)

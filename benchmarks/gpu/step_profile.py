@@ -49,12 +49,13 @@ def summarize(step: list[Launch]) -> dict[str, Any]:
         {"name": name, "launches": len(durations), "total_us": sum(durations)}
         for name, durations in sorted(by_name.items(), key=lambda item: -sum(item[1]))
     ]
-    end = max(launch.start_us + launch.duration_us for launch in step)
-    return {"step_us": end - step[0].start_us, "launches": len(step), "kernels": kernels}
+    # Not the time from first to last: under the profiler, XLA may launch without its CUDA graphs.
+    total_us = sum(launch.duration_us for launch in step)
+    return {"total_us": total_us, "launches": len(step), "kernels": kernels}
 
 
 def describe(profile: dict[str, Any]) -> str:
-    lines = [f"takes {profile['step_us']:,.0f} µs in {profile['launches']} launches:"]
+    lines = [f"spends {profile['total_us']:,.0f} µs in {profile['launches']} launches:"]
     lines += [
         f"{kernel['total_us']:10,.0f} µs in {kernel['launches']:3} of {kernel['name']:.70}"
         for kernel in profile["kernels"][:_SHOWN]
@@ -68,7 +69,8 @@ def _read(trace: Path) -> list[Launch]:
     if gpus := [plane for plane in planes if plane.name.startswith("/device:GPU")]:
         # A GPU's other lines repeat what ran on its streams.
         streams = [line for gpu in gpus for line in gpu.lines if line.name.startswith("Stream")]
-        events = [event for line in streams for event in line.events]
+        # A step's inputs are copied while the one before it runs, so copies belong to neither.
+        events = [e for line in streams for e in line.events if not e.name.startswith("Memcpy")]
     else:
         every = (event for plane in planes for line in plane.lines for event in line.events)
         events = [event for event in every if "hlo_op" in dict(event.stats)]

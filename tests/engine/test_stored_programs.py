@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import pytest
-from support import load
+from support import ROOT, load
 
 from jaxllama.engine import program_names
 from jaxllama.model import linear
@@ -61,6 +61,17 @@ def test_a_second_model_traces_nothing_and_a_damaged_file_is_made_again(folder, 
     path.write_bytes(data)
     assert [first_logprob(load()) for _ in range(2)] == [expected] * 2
     assert len(lowered) == 2
+
+
+@pytest.mark.slow
+def test_programs_for_a_mesh_with_int4_and_an_adapter_are_stored_too(folder, lowered):
+    adapter = ROOT / "tests" / "data" / "adapter-v1"
+    settings = {"mesh": "data=2,stage=2,tensor=2", "quantize": "int4", "adapter": adapter}
+    first, second = (
+        load(**settings).generate([[1, 5, 9], [1, 7]], max_gen_len=12, seed=0) for _ in range(2)
+    )
+    assert [done.logprobs for done in second] == [done.logprobs for done in first]
+    assert 0 < len(lowered) == len(list(folder.glob("forward-*.program")))
 
 
 @pytest.mark.slow

@@ -147,9 +147,10 @@ def test_the_budget_ends_a_stuck_part_and_all_that_it_started(stuck_peer):
 
 def test_with_no_time_the_parts_end_in_their_order_and_the_file_says_so(tmp_path):
     output = bench("--on_cpu", "--budget_s=1", status=1)
-    stopped = dict.fromkeys(PARTS[:3], "STOPPED") | dict.fromkeys(PARTS[3:], "NOT RUN")
-    assert list(outcomes(output).items()) == list(stopped.items())
-    assert {part["part"]: part["status"] for part in written(tmp_path)["parts"]} == stopped
+    found = outcomes(output)
+    assert list(found) == PARTS
+    assert [found[part] for part in ("kernels", *PARTS[3:])] == ["STOPPED", *["NOT RUN"] * 3]
+    assert {part["part"]: part["status"] for part in written(tmp_path)["parts"]} == found
 
 
 @pytest.fixture
@@ -163,6 +164,8 @@ def simulate(monkeypatch):
             nonlocal now
             status = statuses.get(part, Status.PASSED)
             ran[part] = deadline, os.environ.get("JAXLLAMA_GPU_KERNELS")
+            if part == "kernels":
+                job.results.update(xla_alone=status == Status.STOPPED)
             now = deadline if status == Status.STOPPED else now + 1
             return Outcome(status)
 
@@ -208,11 +211,11 @@ def test_only_later_parts_that_nobody_named_may_lack_time(simulate, arguments, s
     assert simulate(*arguments, **statuses)[0] == expected
 
 
-@pytest.mark.parametrize(("status", "setting"), [(Status.CRASHED, "none"), (Status.FAILED, None)])
-def test_after_a_kernel_crashes_the_rest_runs_on_xla(simulate, tmp_path, status, setting):
+@pytest.mark.parametrize(("status", "setting"), [(Status.STOPPED, "none"), (Status.FAILED, None)])
+def test_after_unfinished_trials_the_rest_runs_on_xla(simulate, capsys, status, setting):
     _, ran = simulate(kernels=status)
     assert [ran[part][1] for part in PARTS[:3]] == [None, setting, setting]
-    assert written(tmp_path).get("xla_alone", False) == bool(setting)
+    assert ("XLA alone" in capsys.readouterr().out.partition("== Summary")[2]) == bool(setting)
 
 
 def test_a_part_that_a_signal_ends_has_crashed(tmp_path):

@@ -60,6 +60,14 @@ def test_each_kernel_has_its_reason_and_a_fault_fails_the_part(job, trials, caps
         assert line in out
 
 
+@pytest.mark.parametrize(("last", "xla_alone"), [(Kernel.NORM, True), (Kernel.FEW_INT4, False)])
+def test_only_an_unfinished_bfloat16_trial_turns_the_kernels_off(job, trials, last, xla_alone):
+    trials[last] = None  # which raises, as a broken device would
+    with pytest.raises(TypeError):
+        kernels.run(job)
+    assert job.results.read()["xla_alone"] == xla_alone
+
+
 def test_a_kernel_that_is_not_tried_says_why(job, monkeypatch):
     kernels.run(job)
     assert set(reasons(job).values()) == {"the kernel needs an NVIDIA GPU from Ampere on"}
@@ -110,7 +118,7 @@ def test_decode_times_each_batch_greedy_and_top_p_and_profiles_one_step(job, cap
 def test_a_profile_adds_up_each_kernels_launches():
     step = [(10, 1, "norm"), (12, 5, "product"), (20, 2, "norm")]
     assert step_profile.summarize([step_profile.Launch(*launch) for launch in step]) == {
-        "step_us": 12,
+        "total_us": 8,
         "launches": 3,
         "kernels": [
             {"name": "product", "launches": 1, "total_us": 5},

@@ -97,6 +97,7 @@ def test_the_harness_gives_the_same_answers_as_with_transformers(tmp_path):
         assert_close(ours["passages"][i], theirs["passages"][i], bound(passage))
 
 
+@pytest.mark.harness
 def test_tasks_run_from_the_command_line(tmp_path, capsys):
     from jaxllama.evaluation.harness import HarnessModel
 
@@ -120,6 +121,7 @@ def test_tasks_run_from_the_command_line(tmp_path, capsys):
         model._prompt("a", {"num_beams": 4})
 
 
+@pytest.mark.harness
 def test_the_harness_keeps_the_end_of_a_context_that_is_too_long():
     from lm_eval.api.instance import Instance
 
@@ -135,6 +137,7 @@ def test_the_harness_keeps_the_end_of_a_context_that_is_too_long():
     assert_close(total, logprobs[-count:].sum())
 
 
+@pytest.mark.harness
 def test_the_harness_scores_an_answer_that_finishes_a_word():
     from lm_eval.api.instance import Instance
 

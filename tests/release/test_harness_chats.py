@@ -15,6 +15,7 @@ TURNS = [
 ]
 
 
+@pytest.mark.harness
 def test_a_chat_is_scored_and_continued_from_its_own_tokens():
     from lm_eval.api.instance import Instance
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, TINY, run_command, users_environment
+from support import ROOT, TINY, run_command, users_environment, with_devices
 
 import jaxllama
 from jaxllama.cli import COMMANDS
@@ -20,11 +20,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-def run(command, folder):
+def run(command, folder, **variables):
     done = subprocess.run(
         command,
         cwd=folder,
-        env=users_environment(),
+        env=users_environment() | variables,
         input="Hello\n",
         capture_output=True,
         text=True,
@@ -51,8 +51,11 @@ def folder(tmp_path):
 def test_a_pages_examples_run(page, folder):
     # The tiny model stands in for the real one on the command line, where each start compiles.
     script = re.sub(r"HuggingFaceTB/\S+", "llama-2-7b", "".join(blocks(page, "sh")))
-    run([sys.executable, "-c", "".join(blocks(page, "python"))], folder)
-    run(["bash", "-ec", script], folder)
+    for command in (
+        [sys.executable, "-c", "".join(blocks(page, "python"))],
+        ["bash", "-ec", script],
+    ):
+        run(command, folder, XLA_FLAGS=with_devices(1))
 
 
 @pytest.mark.slow

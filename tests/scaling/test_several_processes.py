@@ -74,7 +74,10 @@ def finish(processes, typed=""):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "converted"),
-    [("tensor=4", False), ("stage=2,tensor=2", True), ("data=2,tensor=2", False)],
+    [
+        *((m, c) for m in ("tensor=4", "stage=2,tensor=2") for c in (False, True)),
+        ("data=2,tensor=2", False),
+    ],
 )
 def test_they_give_one_processs_tokens_and_only_the_first_does_io(tmp_path, mesh, converted):
     model = convert(TINY, tmp_path / "converted") if converted else TINY
