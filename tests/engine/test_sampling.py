@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from support import load
+from support import load, pairs_first
 
 from jaxllama.ops.reference import ReferenceBackend
 from jaxllama.sampling.options import Options
@@ -41,12 +41,7 @@ SETTINGS = [
     {"temperature": 2.0, "top_p": 0.8, "top_k": 20, "min_p": 0.3},
     {"temperature": 2.0, "top_p": 0.6, "top_k": 10},
 ]
-# The noise is drawn by the same code on both back ends, so each takes every setting once.
-CASES = [
-    (backend, settings, ["seed", "position"][(i + j) % 2])
-    for i, backend in enumerate(["kernels", "twins"])
-    for j, settings in enumerate(SETTINGS)
-]
+CASES = pairs_first(["kernels", "twins"], SETTINGS, ["seed", "position"])
 
 
 @pytest.mark.parametrize(

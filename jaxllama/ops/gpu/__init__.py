@@ -7,7 +7,7 @@ from jaxllama.config import ModelConfig
 from jaxllama.errors import SettingError
 from jaxllama.ops.gpu import cudnn, tuning
 from jaxllama.ops.gpu.backend import GpuBackend
-from jaxllama.ops.gpu.kernels import Kernel, untried
+from jaxllama.ops.gpu.kernels import INT4_KERNELS, Kernel, untried
 from jaxllama.ops.gpu.trials import Widths
 from jaxllama.parallel import hosts
 
@@ -36,7 +36,7 @@ def usable_kernels(config: ModelConfig, twin: GpuBackend, int4: bool) -> list[Ke
         return []
     if setting:
         raise SettingError(f"{_VARIABLE}={setting} is not understood. Use none, or leave it unset.")
-    unused = set() if int4 else {Kernel.FEW_INT4, Kernel.MORE_INT4}
+    unused = set() if int4 else set(INT4_KERNELS)
     if not cudnn.supports(twin.dtype, config.head_dim):
         unused.add(Kernel.CUDNN)
     if twin.int8_cache:

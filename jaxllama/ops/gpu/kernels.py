@@ -18,6 +18,8 @@ class Kernel(enum.StrEnum):
     MORE_INT4 = "int4 product of up to 64 tokens"
 
 
+INT4_KERNELS = (Kernel.FEW_INT4, Kernel.MORE_INT4)
+
 Choices = tuple[tuple[Kernel, Tiles], ...]  # a job that is not among them is left to its twin
 
 _DECODE = (
