@@ -10,7 +10,7 @@ from benchmarks.transformers_peer import Transformers
 from jaxllama.cli.bench import SHORT_PROMPT, decode_rate, random_prompts
 
 ROWS = 8
-GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
+GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "ignore_generation_config": True}
 
 
 def steady(bench: Bench) -> None:

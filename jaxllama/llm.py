@@ -67,8 +67,9 @@ class LLM:
     options of its own. One prompt gives one result, and a list gives a list in the same order.
     """
 
-    def __init__(self, engine: Engine, source: str) -> None:
+    def __init__(self, engine: Engine, source: str, fallback: Options | None = None) -> None:
         self._engine, self._source = engine, source
+        self._fallback = fallback or Options()  # for what neither a call nor the model states
         self._reader = engine.reader
 
     @property
@@ -111,6 +112,8 @@ class LLM:
     ) -> Completion | list[Completion]:
         """A `Completion` for each prompt. A new setting, seed, stop or limit compiles nothing.
 
+        What the model's generation_config.json states takes the place of the defaults below.
+
         Args:
             max_gen_len: new tokens at most (256). None runs to the end of the context.
             max_length: tokens at most, prompt included.
@@ -126,6 +129,7 @@ class LLM:
             stop: a string or several, of which no part reaches the text.
             stop_token_ids: more end tokens.
             ignore_eos: goes on past the model's own end tokens.
+            ignore_generation_config: takes only the end tokens from that file.
             choices, regex, json_schema, grammar: one at most. Text that stops matches it.
             tools, tool_choice: in OpenAI's shapes. Calls go into `Completion.tool_calls`.
             template_args: more variables for the chat template.
@@ -508,7 +512,7 @@ class LLM:
                 "change until its last step. Call llm.superpose."
             )
         check_flag("progress", progress)
-        options = Options().updated(given)
+        options = self._fallback.updated(given)
         requests = self._reader.requests(batch, options)
         capture = () if options.capture is None else checked_sites(options.capture, self.config)
         with self._engine.programs.guard.tracing():

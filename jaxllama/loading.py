@@ -13,7 +13,6 @@ from jax.typing import DTypeLike
 from jaxllama import checkpoint, ops
 from jaxllama import tokenizer as tokenizers
 from jaxllama.adapters.adapter import Adapter
-from jaxllama.checkpoint.generation_config import stated_sampling
 from jaxllama.config import ModelConfig
 from jaxllama.engine.engine import Engine
 from jaxllama.engine.guessers import Lookup
@@ -30,6 +29,7 @@ from jaxllama.parallel.compilation_cache import use_compilation_cache
 from jaxllama.parallel.footprint import Guesser, Workload
 from jaxllama.parallel.mesh import make_mesh
 from jaxllama.parallel.sharding import stage_layers
+from jaxllama.sampling.defaults import Defaults
 from jaxllama.weights import Source, Weights, open_guesser, open_weights
 
 DEFAULT_CONTEXT = 8192
@@ -53,8 +53,6 @@ class Prepared:
 
     def start(self) -> Engine:
         """Reads the weights."""
-        stored = self.weights.stored
-        sampling = stated_sampling(stored.folder) if stored else {}
         reader, model = self.reader, self.weights.place(self.backend)
         guesser = self._place_guesser()
         cache_tokens = reader.cache_tokens or self._default_cache_tokens()
@@ -66,7 +64,7 @@ class Prepared:
                     f"max_seq_len={reader.max_seq_len}. Longer rows need a larger cache_tokens.",
                     stacklevel=3,
                 )
-        return Engine(model, reader, Limits(self.max_batch_size, cache_tokens), guesser, sampling)
+        return Engine(model, reader, Limits(self.max_batch_size, cache_tokens), guesser)
 
     def _place_guesser(self) -> Transformer | Lookup | None:
         if not isinstance(self.guesser, Weights):
@@ -177,6 +175,8 @@ def prepare(source: PathLike, **arguments: Any) -> Prepared:
     reader = PromptReader(
         config, weights.tokenizer, max_seq_len, cache_tokens, backend.replicas, window
     )
+    defaults = Defaults.of(weights.stated_sampling, config.vocab_size, reader.eos_ids)
+    reader = dataclasses.replace(reader, defaults=defaults)
     if given.max_seq_len is None:
         reader = dataclasses.replace(reader, max_seq_len=max(1, reader.longest_cached()))
     rows = max_batch_size or backend.buckets.decode[-1] * backend.replicas

@@ -13,6 +13,7 @@ from jaxllama.adapters.peft_reader import read_adapter
 from jaxllama.adapters.vocabulary import open_vocabulary
 from jaxllama.checkpoint import Checkpoint
 from jaxllama.checkpoint.fingerprint import fingerprint
+from jaxllama.checkpoint.generation_config import stated_sampling
 from jaxllama.checkpoint.resizing import resize_vocabulary
 from jaxllama.checkpoint.sources import preset_name
 from jaxllama.config import ModelConfig
@@ -36,6 +37,7 @@ class Weights:
     tokenizer: Tokenizer | None
     loaded_tokens: LoadedTokens
     adapter: Adapter | None
+    stated_sampling: dict[str, Any]  # by generation_config.json
 
     def place(self, backend: Backend) -> Transformer:
         if self.stored is None:
@@ -67,13 +69,14 @@ def open_weights(source: Source, quantize: str | None, random: bool) -> Weights:
     if not random:
         stored = checkpoint.open_checkpoint(source.path, **source.on_hub)
         return _from_checkpoint(stored, source, quantize)
+    folder = None
     if not preset_name(source.path):  # located once, so that a hub's files are of one commit
         folder = checkpoint.locate(source.path, **source.on_hub, weights=False)
         source = source._replace(path=folder, revision=None)
     config = checkpoint.read_config(source.path)
     hosts.agree(**vars(config))
     own = None if source.tokenizer else _own_tokenizer(source)
-    return _with_vocabulary(config, None, planned_bits(config, quantize), own, source)
+    return _with_vocabulary(config, None, planned_bits(config, quantize), own, source, folder)
 
 
 def open_guesser(source: Source, target: Weights, quantize: str | None) -> Weights:
@@ -100,7 +103,7 @@ def _from_checkpoint(stored: Checkpoint, source: Source, quantize: str | None) -
         hosts.agree(**vars(stored.config), weights=fingerprint(stored.config, stored.tensors))
     stored = quantize_checkpoint(stored, quantize)
     bits = checkpoint.stored_bits(stored)
-    return _with_vocabulary(stored.config, stored, bits, stored.folder, source)
+    return _with_vocabulary(stored.config, stored, bits, stored.folder, source, stored.folder)
 
 
 def _with_vocabulary(
@@ -109,11 +112,13 @@ def _with_vocabulary(
     bits: dict[str, int],
     own_tokenizer: Path | None,
     source: Source,
+    folder: Path | None,
 ) -> Weights:
     adapter = None if source.adapter is None else read_adapter(source.adapter, base)
     config, tokenizer, loaded = open_vocabulary(base, own_tokenizer, source.tokenizer, adapter)
     adapter = adapter and dataclasses.replace(adapter, folder=None)
-    return Weights(config, stored, bits, tokenizer, loaded, adapter)
+    stated = stated_sampling(folder) if folder else {}
+    return Weights(config, stored, bits, tokenizer, loaded, adapter, stated)
 
 
 def _vocabulary_difference(guesser: Weights, target: Weights) -> str | None:

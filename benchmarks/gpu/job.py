@@ -20,7 +20,8 @@ class Decode:
 
     @property
     def sampling(self) -> dict[str, float]:
-        return {"temperature": 0} if self.top_p is None else {"temperature": 1, "top_p": self.top_p}
+        own = {"temperature": 0} if self.top_p is None else {"temperature": 1, "top_p": self.top_p}
+        return own | {"ignore_generation_config": True}
 
     def __str__(self) -> str:
         shortest, longest = min(self.lengths), max(self.lengths)

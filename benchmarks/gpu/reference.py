@@ -73,7 +73,9 @@ def _errors(llm: LLM, folder: Path, decodes: bool) -> Iterator[tuple[str, float]
         {"prompt": tokens[: positions[end] + 1].tolist(), "max_gen_len": limit}
         for end, limit in zip(ends, (12, 4), strict=True)
     ]
-    rows = llm.generate(prompts, temperature=0, ignore_eos=True, full_logprobs=True)
+    rows = llm.generate(
+        prompts, temperature=0, ignore_eos=True, ignore_generation_config=True, full_logprobs=True
+    )
     cached = [np.asarray(row.full_logprobs) for row in rows]
     first = np.stack([logprobs[0] for logprobs in cached])
     yield "prefill", _largest_difference(first, jax.nn.log_softmax(logits[ends]))

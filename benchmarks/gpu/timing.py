@@ -70,7 +70,7 @@ class TimedModel:
     def cached_prompts(self, decode: Decode) -> list[list[int]]:
         """With these in the cache, all the rows of a later call begin together."""
         prompts = [random_prompts(self.llm.config.vocab_size, 1, n)[0] for n in decode.lengths]
-        self.llm.generate(prompts, max_gen_len=1, temperature=0)
+        self.llm.generate(prompts, max_gen_len=1, temperature=0, ignore_generation_config=True)
         return prompts
 
     def time_prefill(self) -> None:

@@ -1,27 +1,21 @@
-"""The sampling that a model's makers advise, which the server takes as its defaults."""
+"""How a model's makers say that it should generate."""
 
 from pathlib import Path
 from typing import Any
 
+from jaxllama.errors import CheckpointError
 from jaxllama.files import read_json
 
 GENERATION_CONFIG = "generation_config.json"
-# transformers' name for each, and ours. `do_sample` is no option here: it decides the temperature.
-SAMPLING_OPTIONS = {
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "max_new_tokens": "max_gen_len",
-}
-
-
-def read_generation_config(folder: Path) -> dict[str, Any]:
-    path = folder / GENERATION_CONFIG
-    return read_json(path) if path.exists() else {}
+# The config and the tokenizer hold the tokens, and the rest tells only who wrote the file.
+_NO_SETTINGS = (
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("transformers_version", "_from_model_config", "_commit_hash"),
+)
 
 
 def stated_sampling(folder: Path) -> dict[str, Any]:
-    stated = read_generation_config(folder)
-    return {key: stated[key] for key in ("do_sample", *SAMPLING_OPTIONS) if key in stated}
+    """All the file's settings, so that a saved model keeps even those that we cannot honour."""
+    path = folder / GENERATION_CONFIG
+    values = read_json(path, CheckpointError) if path.exists() else {}
+    return {key: x for key, x in values.items() if x is not None and key not in _NO_SETTINGS}

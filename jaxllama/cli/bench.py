@@ -138,7 +138,7 @@ def random_prompts(vocab_size: int, count: int, length: int) -> list[list[int]]:
 def prefill_rate(llm: "LLM", length: int) -> float:
     (prompt,) = random_prompts(llm.config.vocab_size, 1, length)
     began = time.perf_counter()
-    llm.generate(prompt, max_gen_len=1, temperature=0)
+    llm.generate(prompt, max_gen_len=1, temperature=0, ignore_generation_config=True)
     return length / (time.perf_counter() - began)
 
 
@@ -151,7 +151,8 @@ def decode_rate_after(llm: "LLM", prompts: list[list[int]], tokens: int, **sampl
     """Tokens per second over all rows, from the moment that the last row has its first."""
     started: set[int] = set()
     began, count = 0.0, 0
-    for chunk in llm.stream(prompts, max_gen_len=tokens, ignore_eos=True, **sampling):
+    sampling |= {"ignore_eos": True, "ignore_generation_config": True}
+    for chunk in llm.stream(prompts, max_gen_len=tokens, **sampling):
         count += len(chunk.tokens)
         if chunk.index not in started:
             started.add(chunk.index)

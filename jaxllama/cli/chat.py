@@ -1,7 +1,7 @@
 """`jaxllama chat`: a conversation, a line for each turn."""
 
 import bisect
-import dataclasses
+import re
 import textwrap
 
 from absl.flags import FlagValues
@@ -13,6 +13,13 @@ from jaxllama.errors import PromptError
 from jaxllama.sampling.options import Options
 
 Turns = list[dict[str, str]]
+
+_HELP = """\
+/help   lists these commands
+/reset  forgets the conversation
+/exit   leaves, as do /quit and Ctrl-D
+Ctrl-C stops a reply. To send a line that looks like a command, double its slash: //help"""
+_COMMAND = re.compile(r"/+([A-Za-z]+|\?)")  # alone on its line, unlike a path or "/no_think"
 
 
 def define(flags: FlagValues) -> None:
@@ -32,18 +39,30 @@ def main(flags: FlagValues) -> None:
     )
     llm = shared_flags.load_model(prepared)
     if interactive := terminal.is_interactive():
-        report("Ctrl-C stops a reply, /reset forgets the conversation, and Ctrl-D leaves.")
+        report("Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands.")
 
+    given = {name: getattr(options, name) for name in options.given}
     turns: Turns = []
     for line in terminal.lines("> "):
-        if line.strip() == "/reset":
-            turns = []
-            continue
+        match line.strip().lower() if _COMMAND.fullmatch(line.strip()) else None:
+            case "/exit" | "/quit":
+                return
+            case "/reset":
+                turns = []
+                continue
+            case "/help" | "/?":
+                report(_HELP)
+                continue
+            case str(escaped) if escaped.startswith("//"):
+                line = line.replace("/", "", 1)
+            case str(unknown):
+                report(f"There is no command {unknown}, and nothing was sent.\n{_HELP}")
+                continue
         try:
             kept = _fit(
                 system, [*turns, {"role": "user", "content": line}], prepared.reader, options
             )
-            stream = llm.stream({"messages": system + kept}, **dataclasses.asdict(options))
+            stream = llm.stream({"messages": system + kept}, **given)
             reply = terminal.show_stream(terminal.until_ctrl_c(stream))
             reply = prepared.reader.need_tokenizer().layout.as_text(reply)
             turns = [*kept, {"role": "assistant", "content": reply}]
@@ -57,8 +76,9 @@ def main(flags: FlagValues) -> None:
 
 def _fit(system: Turns, turns: Turns, reader: PromptReader, options: Options) -> Turns:
     """Drops the oldest exchanges until a reply has room, and says which."""
-    limit = min(reader.longest_cached(options), options.max_length or reader.max_seq_len)
-    room = limit - min(options.max_gen_len or limit, limit // 4)
+    used = reader.defaults.unless_given(options)
+    limit = min(reader.longest_cached(used), used.max_length or reader.max_seq_len)
+    room = limit - min(used.max_gen_len or limit, limit // 4)
     reader.request({"messages": system + turns[-1:]}, options, 0, 0)  # too long even alone?
 
     def fits(dropped: int) -> bool:

@@ -82,7 +82,8 @@ def main(flags: FlagValues) -> None:
         output = None
         if results:
             output = Output(results, origin_of(prepared, options, bool(flags.quantize)))
-            requests = _unfinished(requests, output, isinstance(options, SuperposedOptions), flags)
+            superposed = isinstance(options, SuperposedOptions)
+            requests = _unfinished(requests, output, prepared.reader, superposed, flags)
         if requests:
             job = Job(requests, entries, flags.num_samples, _wants_json(flags), output)
             _generate(shared_flags.start_engine(prepared), job, options, flags)
@@ -199,19 +200,31 @@ def _as_asked(entry: Entry, reader: PromptReader, flags: FlagValues) -> dict[str
 
 
 def _unfinished(
-    requests: list[Request], output: Output, superposed: bool, flags: FlagValues
+    requests: list[Request],
+    output: Output,
+    reader: PromptReader,
+    superposed: bool,
+    flags: FlagValues,
 ) -> list[Request]:
     left = {divmod(request.index, flags.num_samples): request for request in requests}
     for place, record in output.file.earlier():
         request = left.pop((record["index"], record["sample"]), None)
-        if problem := _mismatch(record, request, output.origin, superposed):
-            raise Error(
-                f"{place} {problem}. Resume with the first run's model, prompts and flags, or "
-                "choose another --output_file."
-            )
+        problem = _mismatch(record, request, output.origin, superposed)
+        fix = "Resume with the first run's model, prompts and flags"
+        if request and not superposed and _takes_from_the_file(request.options, reader):
+            fix += ", with --ignore_generation_config if that run ignored the file"
+            if not (problem or record["made_by"]):
+                problem = "is from a release that ignored generation_config.json"
+        if problem:
+            raise Error(f"{place} {problem}. {fix}, or choose another --output_file.")
     if flags.resume:
         report(f"{len(requests) - len(left)} of {len(requests)} results are already written.")
     return list(left.values())
+
+
+def _takes_from_the_file(options: Options, reader: PromptReader) -> bool:
+    stated = reader.defaults.options.keys()
+    return bool(stated - options.given) and "ignore_generation_config" not in options.given
 
 
 def _mismatch(

@@ -7,12 +7,13 @@ import warnings
 
 from absl.flags import FlagValues
 
+from jaxllama.checks import brief
 from jaxllama.cli import shared_flags
 from jaxllama.cli.running import report
 from jaxllama.errors import Error, SettingError
 from jaxllama.parallel import hosts
+from jaxllama.sampling.defaults import Defaults
 from jaxllama.server import listening
-from jaxllama.server.defaults import sampling_defaults
 from jaxllama.server.limits import ServerLimits
 
 KEY_VARIABLE = "JAXLLAMA_API_KEY"
@@ -29,6 +30,7 @@ def define(flags: FlagValues) -> None:
     add.integer("max_body_bytes", default.max_body_bytes, "A larger request gets a 413.")
     add.float("stall_timeout_s", default.stall_timeout_s, "Drops a client that stalls this long.")
     add.float("shutdown_timeout_s", default.shutdown_timeout_s, "For open requests after SIGTERM.")
+    shared_flags.define_ignore_generation_config(flags)
     shared_flags.define_model_flags(flags)
 
 
@@ -45,18 +47,22 @@ def main(flags: FlagValues) -> None:
         raise SettingError(
             "serve needs a tokenizer, and this model has none. Give --tokenizer_path."
         )
-    stored = prepared.weights.stored
-    defaults = sampling_defaults(stored.folder if stored else None)
 
     from jaxllama.server import lifetime
+    from jaxllama.server.jobs import OPENAI_SAMPLING
     from jaxllama.server.service import Service
 
     name = flags.model_name or flags.model
-    service = Service(shared_flags.start_engine(prepared), name, defaults, limits)
+    fallback = OPENAI_SAMPLING | {"ignore_generation_config": flags.ignore_generation_config}
+    service = Service(shared_flags.start_engine(prepared), name, fallback, limits)
     if listener is None:
         lifetime.follow(service)
         return
-    report(f"Sampling by default with {', '.join(f'{k}={v}' for k, v in defaults.items())}.")
+    defaults = Defaults() if flags.ignore_generation_config else prepared.reader.defaults
+    used = {**OPENAI_SAMPLING, **defaults.options}
+    report(f"Sampling by default with {', '.join(f'{k}={brief(v)}' for k, v in used.items())}.")
+    for fault in defaults.faults:
+        report(f"Some requests will be refused. {defaults.refusal(fault)}")
     where = f"Serving {name} at {listening.url(listener)}/v1"
     lifetime.lead(service, listener, api_key, ready=lambda: report(where))
 

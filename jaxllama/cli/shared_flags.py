@@ -125,6 +125,7 @@ def define_sampling_flags(flags: FlagValues) -> None:
     add.multi_string("stop", [], r"Stops at this text, where \n is a line end. May be repeated.")
     add.list("stop_token_ids", [], "Stops at any of these comma-separated ids.")
     add.bool("ignore_eos", False, "Goes on past the model's end tokens.")
+    define_ignore_generation_config(flags)
     add.list("choices", None, "The text is one of these, which commas part as in CSV.")
     add.string("regex", None, "The text matches this.")
     add.string("json_schema", None, "The text is JSON that this schema, itself in JSON, allows.")
@@ -133,7 +134,17 @@ def define_sampling_flags(flags: FlagValues) -> None:
     add.bool("special_in_messages", False, "Lets a user's turn spell special tokens.")
 
 
+def define_ignore_generation_config(flags: FlagValues) -> None:
+    Definer(flags).bool(
+        "ignore_generation_config",
+        False,
+        "Takes only the end tokens from the model's generation_config.json. Without this, what "
+        "that file states replaces the defaults for sampling, lengths and stops.",
+    )
+
+
 def sampling_options(flags: FlagValues) -> Options:
+    """Only a flag that is on the command line wins over the model's generation_config.json."""
     given = {name: flags[name].value for name in (*PROMPT_OPTIONS, "use_cache") if name in flags}
     escapes = {"n": "\n", "t": "\t", "\\": "\\"}
     given["stop"] = [re.sub(r"\\([nt\\])", lambda m: escapes[m[1]], stop) for stop in flags.stop]
@@ -143,7 +154,7 @@ def sampling_options(flags: FlagValues) -> Options:
     for name in ("logit_bias", "json_schema", "tools", "tool_choice", "template_args"):
         if (text := given.get(name)) is not None:
             given[name] = _structured(name, text)
-    return Options().updated(given)
+    return Options().updated({name: x for name, x in given.items() if flags[name].present})
 
 
 def _structured(name: str, text: str) -> Any:

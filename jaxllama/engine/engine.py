@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Hashable
-from typing import Any
 
 from jaxllama.engine.batcher import Batcher
 from jaxllama.engine.guessers import Guesser, Lookup, SmallerModel
@@ -22,10 +21,9 @@ class Engine:
         reader: PromptReader,
         limits: Limits,
         guesser: Transformer | Lookup | None,
-        stated_sampling: dict[str, Any],
     ) -> None:
         self.reader = reader
-        self.stated_sampling = stated_sampling  # only to be saved with the model
+        self.stated_sampling = reader.defaults.stated
         self.programs = Programs(model)
         self.shapes = Shapes.of(model, limits, reader.max_seq_len, guessing=guesser is not None)
         self.runner = Runner(model, self.shapes)

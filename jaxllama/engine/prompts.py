@@ -17,6 +17,7 @@ from jaxllama.engine.window import CachedWindow, reading_history
 from jaxllama.errors import PromptError, SettingError, blaming
 from jaxllama.parallel import hosts
 from jaxllama.record_shapes import is_empty
+from jaxllama.sampling.defaults import Defaults
 from jaxllama.sampling.options import CHAT_OPTIONS, PROMPT_OPTIONS, Options, derived_seed
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.chat import count_characters
@@ -77,6 +78,7 @@ class PromptReader:
     cache_tokens: int | None = None  # where the user has set it
     replicas: int = 1  # which divide the cache
     window: CachedWindow | None = None  # behind which most rows give their pages back
+    defaults: Defaults = dataclasses.field(default_factory=Defaults, compare=False)
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
@@ -136,6 +138,9 @@ class PromptReader:
         with blaming("logit_bias"):
             self.checked_ids(list(options.logit_bias or ()))
         self.check_length(ids, spare=1)
+        constraint = constraint_of(options, self.tokenizer)
+        can_stop = constraint is None and self.tokenizer is not None
+        before, options = options, self.defaults.apply(options, len(ids), can_stop)
 
         asked = [] if options.max_gen_len is None else [len(ids) + options.max_gen_len]
         if options.max_length is not None:
@@ -146,6 +151,9 @@ class PromptReader:
                 )
             asked.append(options.max_length)
         end = min([*asked, self.max_seq_len])
+        if (options.max_gen_len, options.max_length) != (before.max_gen_len, before.max_length):
+            # The file knows nothing of this cache, so its length is no reason to refuse the call.
+            end = min(end, max(self.longest_cached(options), len(ids) + 1))
         if options.use_cache and end > self.longest_cached(options):
             share = f"a replica's share (1/{self.replicas}) of " if self.replicas > 1 else ""
             raise PromptError(
@@ -161,7 +169,7 @@ class PromptReader:
             end=end,
             cut_by_context=end not in asked,
             end_ids=self._end_ids(options),
-            constraint=constraint_of(options, self.tokenizer),
+            constraint=constraint,
             window=self._window_with(options),
         )
         if matcher := new_matcher(request, self.tokenizer, self.n_tokens):

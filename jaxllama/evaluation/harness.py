@@ -170,6 +170,7 @@ class HarnessModel(TemplateLM):
             "max_gen_len": limit,
             "stop": [stop for stop in stops if stop],
             "seed": next(self._seeds),
+            "ignore_generation_config": True,  # a task sets the same terms for every model
         }
 
     def _fitted(self, ids: list[int], room: int) -> list[int]:

@@ -13,6 +13,7 @@ from jaxllama.hook import Hook
 
 MAX_STOP_CHARACTERS = 100_000  # each step searches for all of them
 MOST_BIASES = 1024  # the sampler has room for this many in each row
+MOST_STOP_IDS = 1024
 
 
 class Keywords(TypedDict, total=False):
@@ -33,6 +34,7 @@ class Keywords(TypedDict, total=False):
     stop: str | Iterable[str] | None
     stop_token_ids: int | Iterable[int] | None
     ignore_eos: bool
+    ignore_generation_config: bool
     choices: Sequence[str] | None
     regex: str | None
     json_schema: Mapping[str, Any] | type | None
@@ -52,7 +54,7 @@ class Keywords(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
 class Options:
-    """docs/generating.md describes each. The last four hold for a whole call."""
+    """docs/generating.md describes each. Those from `use_cache` to `capture` hold for a call."""
 
     max_gen_len: int | None = 256
     max_length: int | None = None
@@ -69,6 +71,7 @@ class Options:
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
+    ignore_generation_config: bool = False
     choices: Sequence[str] | None = None
     regex: str | None = None
     json_schema: Mapping[str, Any] | type | None = None
@@ -84,6 +87,8 @@ class Options:
     logits_processor: Callable[..., Any] | None = None
     hooks: Mapping[str, Callable[..., Any] | Hook] | None = None
     capture: str | Iterable[str] | None = None
+    # The names that `updated` has set. The rest give way to the model's generation_config.json.
+    given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, least in (("max_gen_len", 1), ("max_length", 2), ("seed", 0)):
@@ -111,6 +116,10 @@ class Options:
                 "or shorter strings."
             )
         ids = _as_tuple(self.stop_token_ids)
+        if len(ids) > MOST_STOP_IDS:
+            raise SettingError(
+                f"stop_token_ids is over its limit of {MOST_STOP_IDS:,} ids. Use fewer."
+            )
         self._set("stop_token_ids", tuple(checked_integer("stop_token_ids", i, 0) for i in ids))
 
     @property
@@ -129,10 +138,12 @@ class Options:
                 raise SettingError(f"{name} holds for a whole call. Pass it beside the prompts.")
             if name not in allowed:
                 raise no_such_option(name, allowed)
-        return dataclasses.replace(self, **changes) if changes else self
+        if not changes:
+            return self
+        return dataclasses.replace(self, **changes, given=self.given.union(changes))
 
 
-OPTIONS = tuple(field.name for field in dataclasses.fields(Options))
+OPTIONS = tuple(field.name for field in dataclasses.fields(Options) if field.name != "given")
 _CALL_OPTIONS = ("use_cache", "logits_processor", "hooks", "capture")
 PROMPT_OPTIONS = tuple(name for name in OPTIONS if name not in _CALL_OPTIONS)
 CONSTRAINT_OPTIONS = ("choices", "regex", "json_schema", "grammar")

@@ -84,8 +84,8 @@ class Body(Fields):
     stop: Annotated[str | Texts, _either("a string or a list of strings")] | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Share | None = None
-    presence_penalty: Penalty = 0
-    frequency_penalty: Penalty = 0
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
     response_format: ResponseFormat | None = None
 
@@ -93,9 +93,10 @@ class Body(Fields):
     top_k: Annotated[int, Field(ge=-1)] | None = None
     min_p: Share | None = None
     repetition_penalty: float | None = None
-    min_tokens: Annotated[int, Field(ge=0)] = 0
+    min_tokens: Annotated[int, Field(ge=0)] | None = None
     stop_token_ids: Ids = []
     ignore_eos: bool = False
+    ignore_generation_config: bool | None = None
     choices: Annotated[Texts, Small] | None = None
     regex: Annotated[str, Small] | None = None
 

@@ -10,6 +10,7 @@ from jaxllama.engine.engine import Engine
 from jaxllama.engine.results import Chunk, Score
 from jaxllama.llm import LLM
 from jaxllama.parallel import hosts
+from jaxllama.sampling.options import Options
 from jaxllama.server.jobs import Job
 
 Result = TypeVar("Result")
@@ -52,7 +53,8 @@ class Calls:
     """Process 0 uses `stream`, `score` and at last `close`. The others only `follow`."""
 
     def __init__(self, engine: Engine, name: str) -> None:
-        self._engine, self._llm = engine, LLM(engine, name)
+        self._engine, self._name = engine, name
+        self._llm = LLM(engine, name, Options(ignore_generation_config=True))
         self._in_order = asyncio.Lock() if hosts.count() > 1 else contextlib.nullcontext()
         # Scoring holds a thread for long, and must not take those that begin other calls.
         self._scorer = ThreadPoolExecutor(1, "jaxllama-scoring")
@@ -111,8 +113,11 @@ class Calls:
 
     async def _begin(self, job: Job) -> Stream:
         prompts = [p for p in job.prompts for _ in range(job.n)]
+        given = {name: job.options[name] for name in job.given}
+        fallback = Options(**{name: x for name, x in job.options.items() if name not in given})
+        llm = LLM(self._engine, self._name, fallback)
         # `astream` tokenizes, renders the template and checks the schema before it returns.
-        stream = Stream(await asyncio.to_thread(self._llm.astream, prompts, **job.options))
+        stream = Stream(await asyncio.to_thread(llm.astream, prompts, **given))
         self._track(stream.task)
         if hosts.count() > 1:  # where a stream joins the batch before it first suspends
             await asyncio.sleep(0)

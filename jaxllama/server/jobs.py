@@ -12,7 +12,9 @@ from jaxllama.server.bodies import Body, ChatBody, CompletionBody, Turn
 from jaxllama.server.limits import MOST_CHOICES
 from jaxllama.server.refusals import Refusal, bad_field
 
+OPENAI_SAMPLING = {"temperature": 1.0, "top_p": 1.0}
 _COMPLETION_TOKENS = 16  # OpenAI's default
+_RANDOM_SEED = -1  # as in vLLM and llama.cpp
 # The fields that give an option of another name.
 _FIELDS = {
     "max_gen_len": "max_tokens",
@@ -26,11 +28,14 @@ class Job(NamedTuple):
     prompts: list[Any]  # each is run `n` times
     n: int
     options: dict[str, Any]
+    given: list[str]  # those that the request states. The rest give way to generation_config.json.
 
     def blame(self, error: Error) -> Refusal:
         """The model's refusal of this job, in the request's terms."""
         # Several prompts are checked as they are encoded, so a number here only counts choices.
         message = re.sub(r"^Prompt \d+: ", "", str(error))
+        if "generation_config.json" in message:
+            return Refusal(message, "ignore_generation_config")
         named = [word for word in re.findall(r"\w+", message) if word in self.options]
         prompt = "messages" if isinstance(self.prompts[0], Mapping) else "prompt"
         is_the_prompts = not named or message.startswith(("messages", "The prompt", "max_length"))
@@ -43,7 +48,7 @@ class Job(NamedTuple):
 class JobMaker:
     name: str  # of the model
     reader: PromptReader
-    defaults: Mapping[str, Any]
+    fallback: Mapping[str, Any]
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -52,7 +57,7 @@ class JobMaker:
 
     def completion(self, body: CompletionBody) -> Job:
         """Its prompts are ids."""
-        options = {"max_gen_len": _COMPLETION_TOKENS} | self._options(body)
+        options = self._options(body)
         if body.suffix:
             raise bad_field("suffix", "Filling in a middle is not supported. Leave it out.")
         if body.best_of not in (1, body.n):
@@ -60,11 +65,13 @@ class JobMaker:
         if body.max_tokens == 0 and not body.echo:
             raise bad_field("max_tokens", "0 would give nothing. Raise it, or set echo.")
         options |= _stated(max_gen_len=body.max_tokens, top_logprobs=body.logprobs)
-        return Job(self._encoded(body, spare=int(body.max_tokens != 0)), body.n, options)
+        prompts = self._encoded(body, spare=int(body.max_tokens != 0))
+        fallback = {**self.fallback, "max_gen_len": _COMPLETION_TOKENS}
+        return Job(prompts, body.n, fallback | options, list(options))
 
     def chat(self, body: ChatBody) -> Job:
         options = self._options(body)
-        options = self._room(options) | options
+        fallback = {**self.fallback, **self._room(options)}
         if not self.reader.can_chat:
             raise bad_field("messages", "This model has no chat format. Use /v1/completions.")
         if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
@@ -77,7 +84,8 @@ class JobMaker:
             continue_final_message=body.continue_final_message,
             template_args=body.chat_template_kwargs,
         )
-        return Job([{"messages": list(map(_message, body.messages))}], body.n, options)
+        prompts = [{"messages": list(map(_message, body.messages))}]
+        return Job(prompts, body.n, fallback | options, list(options))
 
     def _options(self, body: Body) -> dict[str, Any]:
         self.check_name(body.model)
@@ -89,22 +97,26 @@ class JobMaker:
             top_k=body.top_k and max(body.top_k, 0),  # other servers turn it off with -1
             min_p=body.min_p,
             repetition_penalty=body.repetition_penalty,
-            seed=body.seed and body.seed % 2**64,  # OpenAI's may be negative
-        )
-        extras = _in_use(
-            stop=body.stop,
-            stop_token_ids=body.stop_token_ids,
-            ignore_eos=body.ignore_eos,
             presence_penalty=body.presence_penalty,
             frequency_penalty=body.frequency_penalty,
-            logit_bias=_checked_bias(body.logit_bias),
             min_gen_len=body.min_tokens,
+            stop=[] if body.stop == "" else body.stop,
+            # OpenAI's seeds may be negative.
+            seed=None if body.seed == _RANDOM_SEED else body.seed and body.seed % 2**64,
+            ignore_generation_config=body.ignore_generation_config,
         )
-        return {**self.defaults, **sampling, **extras, **_constraint(body)}
+        extras = _in_use(
+            stop_token_ids=body.stop_token_ids,
+            ignore_eos=body.ignore_eos,
+            logit_bias=_checked_bias(body.logit_bias),
+        )
+        return {**sampling, **extras, **_constraint(body)}
 
     def _room(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """A reply may run to the end of the context, or of a cache that is shorter."""
-        cached = self.reader.longest_cached(options)
+        ignores = {**self.fallback, **options}.get("ignore_generation_config")
+        stated = {} if ignores else self.reader.defaults.options
+        cached = self.reader.longest_cached({**self.fallback, **stated, **options})
         is_shorter = 0 < cached < self.reader.max_seq_len
         return {"max_gen_len": None} | ({"max_length": cached} if is_shorter else {})
 

@@ -88,7 +88,12 @@ class SuperposedOptions:
             own = {key: value for key, value in prompt.items() if key not in ("prompt", "messages")}
             _check_names(own, _PER_PROMPT)
             self.of(vars(self) | own)
-        options = Options(max_gen_len=self.max_gen_len, temperature=self.temperature)
+        # It searches, so the model's advice on sampling is not for it.
+        options = Options(
+            max_gen_len=self.max_gen_len,
+            temperature=self.temperature,
+            ignore_generation_config=True,
+        )
         # Its rows borrow pages for their whole length, whatever the model's window.
         return dataclasses.replace(reader, window=None).request(prompt, options, index, 0)
 

@@ -57,10 +57,10 @@ def test_a_chat_has_its_choices_logprobs_and_usage(client, twin):
 
 @pytest.mark.parametrize("prompt", ["The cat", [1, 7, 9], ["A", "B c"], [[1, 7], [1, 8, 9]]])
 def test_each_form_of_prompt_gets_n_choices(client, twin, prompt):
-    reply = client.completions.create(model="tiny", prompt=prompt, n=2, seed=-1)
+    reply = client.completions.create(model="tiny", prompt=prompt, n=2, seed=-2)
     prompts = [prompt] if prompt in ("The cat", [1, 7, 9]) else prompt
     twice = [one for one in prompts for _ in range(2)]
-    expected = twin.generate(twice, seed=2**64 - 1, max_gen_len=16, **DEFAULTS)
+    expected = twin.generate(twice, seed=2**64 - 2, max_gen_len=16, **DEFAULTS)
     assert [choice.text for choice in reply.choices] == [done.text for done in expected]
     assert reply.usage.prompt_tokens == sum(len(done.prompt_tokens) for done in expected[::2])
 

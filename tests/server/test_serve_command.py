@@ -1,17 +1,13 @@
 """What `jaxllama serve` checks before it loads a model."""
 
 import importlib.util
-import json
 import socket
 import types
 
 import pytest
-from support import TINY, load, run_command
+from support import TINY, run_command
 
-import jaxllama
-from convert import convert
 from jaxllama.server import listening
-from jaxllama.server.defaults import sampling_defaults
 
 
 @pytest.fixture(autouse=True)
@@ -66,34 +62,3 @@ def test_a_missing_extra_is_named(capsys, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == "uvicorn" else find(n))
     status, _, err = run_command(capsys, "serve", f"--model={TINY}", "--port=0")
     assert (status, "needs uvicorn" in err, "[serve]" in err) == (1, True, True)
-
-
-def test_defaults_come_from_the_generation_config(tmp_path):
-    def defaults(**values):
-        (tmp_path / "generation_config.json").write_text(json.dumps(values))
-        return sampling_defaults(tmp_path)
-
-    plain = {"temperature": 1, "top_p": 1}
-    assert sampling_defaults(tmp_path) == sampling_defaults(None) == plain
-    assert defaults(max_new_tokens=9, top_k=None, num_beams=1) == plain | {"max_gen_len": 9}
-    assert defaults(do_sample=False, temperature=0.6)["temperature"] == 0
-    with pytest.warns(UserWarning, match="num_beams"):
-        defaults(num_beams=4)
-    with pytest.raises(jaxllama.Error, match=r"generation_config\.json: top_p must"):
-        defaults(top_p=7)
-
-
-@pytest.mark.parametrize("to", ["orbax", "hf"])
-def test_a_saved_model_keeps_its_defaults(served_folder, tmp_path, to):
-    load(served_folder).save(tmp_path / "out", to=to)
-    saved = sampling_defaults(tmp_path / "out")
-    assert saved == sampling_defaults(served_folder) != sampling_defaults(None)
-
-
-@pytest.mark.parametrize("to", ["orbax", "hf"])
-def test_a_converted_model_keeps_its_defaults(served_folder, tmp_path, to):
-    converted = convert(served_folder, tmp_path / "out", to=to)
-    assert (
-        sampling_defaults(converted) == sampling_defaults(served_folder) != sampling_defaults(None)
-    )
-    assert load(converted).tokenizer.eos_ids == load(served_folder).tokenizer.eos_ids
