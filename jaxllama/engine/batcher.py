@@ -123,7 +123,8 @@ class Batcher:
     def _failing_alone(self, call: Call) -> Iterator[None]:
         """For work on the host, whose failure leaves the cache and the other calls as they were."""
         try:
-            yield
+            with call.charged():
+                yield
         except Exception as e:
             self.remove(call, e)
 
@@ -169,7 +170,8 @@ class Batcher:
         end = first + 1 + right + segment.extra_steps
         self.scheduler.accept(segment, samples.tokens[first:end])
         try:
-            call.accept(row, samples, range(first, end))
+            with call.charged():
+                call.accept(row, samples, range(first, end))
         except Exception as e:
             self.remove(call, e)
             return

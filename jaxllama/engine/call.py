@@ -1,7 +1,8 @@
 """One call's rows and results, as the engine's loop keeps them."""
 
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,10 @@ from jaxllama.engine.transcript import Samples, Transcript
 
 # A stream whose reader has fallen this far behind gives up its place in the batch.
 _MOST_UNREAD_STEPS = 16
+# Every row of a step waits for each call's work on the host, such as a grammar's masks. A call that
+# takes longer than this in one step then leaves the steps to others, for a multiple of the excess.
+_FREE_HOST_S = 0.02
+_REST_FACTOR = 9
 
 
 class CallPrograms(NamedTuple):
@@ -36,10 +41,22 @@ class Call:
         self._unread: list[Chunk] = []
         self._unread_steps = 0
         self._began = time.perf_counter()
+        self._host_s = self._rests_until = 0.0
 
     @property
     def is_neglected(self) -> bool:
         return self._unread_steps >= _MOST_UNREAD_STEPS
+
+    @property
+    def is_resting(self) -> bool:
+        return time.perf_counter() < self._rests_until
+
+    @contextlib.contextmanager
+    def charged(self) -> Iterator[None]:
+        """Counts processor time, so that a call is not blamed for a busy machine."""
+        before = time.thread_time()
+        yield
+        self._host_s += time.thread_time() - before
 
     def begin(self, row: Row) -> None:
         """Reads the prompt's text, which is best done while the device works on its tokens."""
@@ -51,6 +68,9 @@ class Call:
 
     def count_step(self) -> None:
         self._unread_steps += bool(self._unread)
+        if (excess := self._host_s - _FREE_HOST_S) > 0:
+            self._rests_until = time.perf_counter() + _REST_FACTOR * excess
+        self._host_s = 0.0
 
     def is_open(self, row: Row) -> bool:
         return row in self._transcripts

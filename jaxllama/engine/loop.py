@@ -186,9 +186,12 @@ class Loop:
         return stepped or turn.commands > 0 or not leads
 
     def _decide(self, calls: list[Call]) -> _Turn:
+        resting = {call for call in calls if call.is_resting}
+        if all(call in resting or call.is_neglected or call.cancelled for call in calls):
+            resting.clear()  # nobody would gain by it
         return _Turn(
             cancelled=[number for number, call in enumerate(calls) if call.cancelled],
-            paused=[number for number, call in enumerate(calls) if call.is_neglected],
+            paused=[n for n, call in enumerate(calls) if call.is_neglected or call in resting],
             commands=len(self._commands),
             takes_step=bool(self._waits),
         )

@@ -4,13 +4,15 @@ A step spends a budget of tokens in each replica: one on each decoding row, then
 then guesses. The scheduler knows a row's position without seeing its last token, so a step can be
 planned while the one before it runs.
 
+Calls share a step's places evenly. A row that loses its place to another call keeps its pages.
+
 A row is evicted at most once, because it comes back with pages for all that it may generate, or
 for its window and a step. So no token is computed more than twice.
 """
 
 import collections
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from jaxllama.arithmetic import ceil_div
 from jaxllama.engine.holdings import Holdings
@@ -158,8 +160,9 @@ class Scheduler:
             queues = [queue for queue in in_turn if queue.key == key]
             budget = max(queue.budget for queue in queues)
             plan = Plan(key, budget, [[] for _ in self.pages])
-            self._continue_rows(plan)
-            self._admit_rows(plan)
+            rows, openings = self._share_places(key)
+            self._continue_rows(plan, rows, openings)
+            self._admit_rows(plan, openings)
             if guesses:
                 self._add_guesses(plan, guesses)
             elif plan.is_lone:
@@ -172,20 +175,52 @@ class Scheduler:
         # Paused rows may now have to run, to free their pages.
         return self.plan(guesses) if self.is_contested and not was_contested else None
 
-    def _continue_rows(self, plan: Plan) -> None:
-        rows: list[Row] = []
-        taken = [0] * len(self.pages)
+    def _share_places(self, key: Hashable) -> tuple[list[Row], collections.Counter[Queue]]:
+        """The running rows that go on, oldest first, and how many rows each call may add.
+
+        Every call gets a first place before any gets a second, and so on.
+        """
+        running: dict[Queue, list[Row]] = collections.defaultdict(list)
         for row in self.running:
-            if self._may_run(row, plan.key) and self._has_place(taken, row.replica):
-                rows.append(row)
-                taken[row.replica] += 1
+            if self._may_run(row, key):
+                running[row.queue].append(row)
+        waiting = [
+            queue for queue in self._queues if queue.key == key and _still_wants_pages(queue)
+        ]
+        if self.is_contested:  # no place is kept for a row that may get no pages
+            openings, waiting = collections.Counter(dict.fromkeys(waiting, self.capacity.rows)), []
+        else:
+            openings = collections.Counter()
+        going_on, taken, free, rank = set(), [0] * len(self.pages), self.capacity.rows, 0
+        while free and (running or waiting):
+            for own in running.values():
+                if free and self._has_place(taken, own[rank].replica):
+                    going_on.add(own[rank])
+                    taken[own[rank].replica] += 1
+                    free -= 1
+            for queue in [queue for queue in waiting if queue not in running][:free]:
+                openings[queue] += 1
+                free -= 1
+            rank += 1
+            running = {queue: own for queue, own in running.items() if len(own) > rank}
+            waiting = [queue for queue in waiting if len(queue.waiting) > openings[queue]]
+        return [row for row in self.running if row in going_on], openings
+
+    def _continue_rows(self, plan: Plan, rows: list[Row], joining: Iterable[Queue]) -> None:
         for row in rows:
             self._grow(row)
         if self.capacity.mixed_budget and any(row.is_decoding for row in rows):
-            plan.budget = min(plan.budget, max(self.capacity.mixed_budget, 2 * max(taken)))
-        for row in sorted(rows, key=lambda row: not row.is_decoding):
-            if row.pages and plan.room(row.replica):
-                self._schedule(plan, row)
+            most = max(collections.Counter(row.replica for row in rows).values())
+            plan.budget = min(plan.budget, max(self.capacity.mixed_budget, 2 * most))
+        prompts = [row for row in rows if row.pages and not row.is_decoding]
+        for row in rows:
+            if row.pages and row.is_decoding and plan.room(row.replica):
+                self._schedule(plan, row, plan.room(row.replica))
+        for i, row in enumerate(prompts):
+            if room := plan.room(row.replica):
+                later = [*prompts[i + 1 :], *(queue.waiting[0] for queue in joining)]
+                shares = any(_may_overtake(other, row) for other in later)
+                self._schedule(plan, row, ceil_div(room, 2) if shares else room)
 
     def _may_run(self, row: Row, key: Hashable) -> bool:
         resting = row.queue.paused and not self.is_contested
@@ -210,9 +245,9 @@ class Scheduler:
             victim.was_evicted = True
             victim.queue.waiting.appendleft(victim)
 
-    def _schedule(self, plan: Plan, row: Row) -> None:
+    def _schedule(self, plan: Plan, row: Row, most_tokens: int) -> None:
         end = min(row.length, self._holdings.reach(row))
-        size = min(end - row.computed, plan.room(row.replica))
+        size = min(end - row.computed, most_tokens)
         ends_row = row.computed + size == row.length
         segment = Segment(row, row.computed, size, row.is_decoding, ends_row)
         plan.segments[row.replica].append(segment)
@@ -223,13 +258,15 @@ class Scheduler:
         # even a row later in this step can share these pages.
         self._holdings.publish(row)
 
-    def _admit_rows(self, plan: Plan) -> None:
+    def _admit_rows(self, plan: Plan, openings: collections.Counter[Queue]) -> None:
         """Calls take turns, a row at a time, so that a long list delays no other call."""
-        while any(self._admit(plan, queue) for queue in list(self._queues)):
-            pass
+        while queue := next(
+            (q for q in self._queues if openings[q] and self._admit(plan, q)), None
+        ):
+            openings[queue] -= 1
 
     def _admit(self, plan: Plan, queue: Queue) -> bool:
-        if queue.key != plan.key or not _still_wants_pages(queue) or queue.waiting[0].pending:
+        if not queue.waiting or queue.waiting[0].pending:
             return False
         taken = [len(own) for own in plan.segments]
         replicas = [r for r in range(len(taken)) if self._has_place(taken, r) and plan.room(r)]
@@ -244,7 +281,7 @@ class Scheduler:
         self._queues.remove(queue)
         self._queues.append(queue)
         self.running.append(queue.waiting.popleft())
-        self._schedule(plan, row)
+        self._schedule(plan, row, plan.room(row.replica))
         return True
 
     def _add_guesses(self, plan: Plan, guesses: Callable[[Row], int]) -> None:
@@ -290,6 +327,12 @@ class Scheduler:
     def _release(self, row: Row) -> None:
         self._holdings.release(row)
         self.running.remove(row)
+
+
+def _may_overtake(short: Row, long: Row) -> bool:
+    """Prompts of like length keep their order, so that the later can share the earlier's pages."""
+    left = len(short.request.prompt) - short.computed
+    return short.queue is not long.queue and 2 * left < long.length - long.computed
 
 
 def _still_wants_pages(waiter: Queue | Lease) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxllama.cancellation import check_cancelled
 from jaxllama.engine.batcher import CacheLost
 from jaxllama.engine.hooks import Bound
 from jaxllama.engine.loop import Loop
@@ -42,6 +43,7 @@ class Turns:
 
     def compute(self, computation: Computation) -> tuple[Any, Any]:
         """Runs it on its own state and inputs."""
+        check_cancelled()
         (program,) = self.programs.compile(self.snapshot, [computation])
         state, inputs = computation.state, computation.inputs
         return self.loop.run(lambda: jax.block_until_ready(program(state, *inputs)))
@@ -75,6 +77,7 @@ class Borrowed:
         self, function: Function, *inputs: Any, hooks: Bound | None = None, **static: Hashable
     ) -> Any:
         """The outputs of a function whose state is the pool."""
+        check_cancelled()
         turns, batcher = self._turns, self._turns.loop.batcher
         computation = Computation(function, batcher.runner.pool_shape, inputs, static, hooks=hooks)
         (program,) = turns.programs.compile(turns.snapshot, [computation])

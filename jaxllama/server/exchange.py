@@ -4,24 +4,26 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, NoReturn, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from jaxllama import strict_json
+from jaxllama.cancellation import cancel_scope
 from jaxllama.engine.results import Chunk
 from jaxllama.errors import ClosedError, Error, NumericalError
+from jaxllama.parallel import hosts
+from jaxllama.server import encoding
 from jaxllama.server.refusals import Refusal
-from jaxllama.server.replies import Json, Reply
+from jaxllama.server.replies import Reply
 from jaxllama.server.service import Service
 
 Result = TypeVar("Result")
 Begin = Callable[[bytes], Awaitable[Reply]]
 
 _CLIENT_LEFT = 499  # nginx's status for it, which only the metrics show
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -46,12 +48,14 @@ class _Exchange:
         self._service, self._request, self._send = service, request, send
         self._limits, self._metrics = service.limits, service.metrics
         self._began = time.perf_counter()
-        self._has_tokens = self._is_streaming = False
+        self._has_tokens = self._has_status = self._is_streaming = False
 
     async def run(self, begin: Begin) -> int:
         """Gives the status that it ended with."""
+        # A call that other processes have been told of must be made in this one too.
+        scope = cancel_scope() if hosts.count() == 1 else contextlib.nullcontext()
         try:
-            with self._service.admission():
+            with self._service.admission(), scope:
                 data = await _first_of(self._read_body(), self._shutdown())
                 await _first_of(self._answer(begin, data), self._shutdown(), self._departure())
         except ClientDisconnect:
@@ -93,10 +97,10 @@ class _Exchange:
         self._metrics.cached_tokens.inc(usage["prompt_tokens_details"]["cached_tokens"])
         if reply.streams:
             await self._open_stream(reply)
-            await self._write(_encoded(reply.last_events()) + b"data: [DONE]\n\n", more=False)
+            await self._write(encoding.events(reply.last_events()) + encoding.DONE, more=False)
         else:
-            text = await asyncio.to_thread(lambda: strict_json.dumps(reply.whole()))
-            await self._respond(Response(text, media_type="application/json"))
+            await self._start(_JSON_HEADERS, encoding.whole_in_pieces(reply))
+            await self._write(b"", more=False)
 
     async def _generate(self, reply: Reply) -> None:
         try:
@@ -106,7 +110,7 @@ class _Exchange:
                     reply.done |= {c.index: c.completion for c in chunks if c.completion}
                     if reply.streams:
                         await self._open_stream(reply)
-                        await self._write(_encoded(reply.events(chunks)))
+                        await self._write(encoding.events(reply.events(chunks)))
         except (ClosedError, NumericalError):
             raise
         except Error as e:
@@ -121,14 +125,20 @@ class _Exchange:
     async def _open_stream(self, reply: Reply) -> None:
         """Not before the first token, so that an error until then still has its status."""
         if not self._is_streaming:
-            opening = await asyncio.to_thread(lambda: _encoded(reply.first_events()))
-            start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-            await self._send(start)
             self._is_streaming = True
-            await self._write(opening)
+            await self._start(_STREAM_HEADERS, encoding.opening_in_pieces(reply))
+
+    async def _start(self, headers: list[tuple[bytes, bytes]], pieces: Iterator[bytes]) -> None:
+        """Each piece is made off the event loop, and only once the client has taken the last."""
+        piece = await asyncio.to_thread(next, pieces, b"")
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._has_status = True
+        await self._write(piece)
+        while len(piece) >= encoding.PIECE_BYTES:
+            await self._write(piece := await asyncio.to_thread(next, pieces, b""))
 
     async def _write(self, data: bytes, more: bool = True) -> None:
-        if not data:
+        if more and not data:
             return
         try:
             async with asyncio.timeout(self._limits.stall_timeout_s):
@@ -136,15 +146,13 @@ class _Exchange:
         except TimeoutError:
             raise ClientDisconnect from None
 
-    async def _respond(self, response: Response) -> None:
-        await response(self._request.scope, self._request.receive, self._send)
-
     async def _refuse(self, refusal: Refusal) -> None:
-        if not self._is_streaming:
-            await self._respond(refusal.response())
-            return
-        with contextlib.suppress(ClientDisconnect):
-            await self._write(_encoded([refusal.as_json()]), more=False)
+        """A whole reply that has begun is left unfinished, which its client sees as an error."""
+        if not self._has_status:
+            await refusal.response()(self._request.scope, self._request.receive, self._send)
+        elif self._is_streaming:
+            with contextlib.suppress(ClientDisconnect):
+                await self._write(encoding.events([refusal.as_json()]), more=False)
 
     async def _departure(self) -> NoReturn:
         await self._request.receive()  # after the body, the only message is that it has left
@@ -164,10 +172,6 @@ async def _first_of(*works: Coroutine[Any, Any, Result]) -> Result:
     finally:
         for task in tasks:
             task.cancel()
-
-
-def _encoded(events: Iterable[Json]) -> bytes:
-    return "".join(f"data: {strict_json.dumps(event)}\n\n" for event in events).encode()
 
 
 def _failure(error: Exception) -> Refusal:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from jaxllama.cancellation import check_cancelled
 from jaxllama.checks import brief
 from jaxllama.engine.prompts import PromptReader
 from jaxllama.errors import Error, blaming
@@ -130,6 +131,7 @@ class JobMaker:
             )
         try:
             for index, prompt in enumerate(prompts):
+                check_cancelled()
                 with blaming(f"Prompt {index}" if len(prompts) > 1 else None):
                     self.reader.check_size(prompt)
                     rows.append(self.reader.encode(prompt))

@@ -5,11 +5,14 @@ import contextlib
 import gc
 import logging
 import os
+import resource
 import signal
 import socket
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
@@ -19,6 +22,12 @@ from jaxllama.server.service import Service
 
 _LAST_WORDS_S = 2  # for the errors of unfinished requests to be sent
 _EXIT_S = 10  # after the shutdown's timeout, when the process ends whatever it is doing
+# Longer than clients and proxies keep an idle connection. Were the server to close it first, a
+# request that was already on its way would be lost.
+_KEEP_ALIVE_S = 620
+# The engine's thread lets go of Python's lock many times in a step. Beside a thread that reads a
+# large request, it waits this long each time to get it back.
+_SWITCH_INTERVAL_S = 0.0002
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +44,11 @@ def lead(
 ) -> None:
     """Serves requests. SIGTERM lets the open ones finish, and Ctrl-C does not."""
     _prepare(service)
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    # Each idle connection is an open file, and the usual soft limit is 1,024.
+    with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     patience = service.limits.shutdown_timeout_s
     config = uvicorn.Config(
         make_app(service, api_key),
@@ -43,6 +57,7 @@ def lead(
         log_level="warning",
         access_log=False,
         server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=int(patience) + 1 + _LAST_WORDS_S,
     )
     server = _Server(config)
@@ -54,6 +69,8 @@ def lead(
 
     async def serve() -> None:
         loop = asyncio.get_running_loop()
+        # No request waits for another's thread, nor for one whose client has just left.
+        loop.set_default_executor(ThreadPoolExecutor(2 * service.limits.max_requests + 8))
         loop.add_signal_handler(signal.SIGTERM, stop, patience)
         if hosts.count() == 1:  # otherwise Ctrl-C ends every process at once
             loop.add_signal_handler(signal.SIGINT, stop, 0)
