@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxllama.cancellation import check_cancelled
 from jaxllama.checks import brief, check_flag, no_such_option
 from jaxllama.config import ModelConfig
 from jaxllama.engine.constraining import check_can_begin, constraint_of, new_matcher
@@ -110,8 +111,16 @@ class PromptReader:
 
     def requests(self, prompts: list[Any], options: Options) -> list[Request]:
         seed = hosts.fresh_seed() if options.seed is None else options.seed
-        requests = []
+        requests: list[Request] = []
         for index, prompt in enumerate(prompts):
+            check_cancelled()
+            has_seed = isinstance(prompt, Mapping) and prompt.get("seed") is not None
+            if index and prompt is prompts[index - 1] and not has_seed:
+                # The samples of one prompt render, tokenize and check it once.
+                last, own_seed = requests[-1], derived_seed(seed, index)
+                ids = list(last.prompt)
+                requests.append(dataclasses.replace(last, index=index, prompt=ids, seed=own_seed))
+                continue
             with blaming(f"Prompt {index}" if len(prompts) > 1 else None):
                 requests.append(self.request(prompt, options, index, derived_seed(seed, index)))
         return requests

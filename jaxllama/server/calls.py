@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from jaxllama.engine.engine import Engine
@@ -16,7 +15,7 @@ from jaxllama.server.jobs import Job
 Result = TypeVar("Result")
 
 _READ_AHEAD = 64  # chunks, after which a client that does not read makes its rows rest
-_SCORED_TOGETHER = 16  # prompts. A client's leaving takes effect between two such groups.
+_SCORED_TOGETHER = 16  # prompts. With several processes, other calls begin between such groups.
 
 
 class Stream:
@@ -56,8 +55,6 @@ class Calls:
         self._engine, self._name = engine, name
         self._llm = LLM(engine, name, Options(ignore_generation_config=True))
         self._in_order = asyncio.Lock() if hosts.count() > 1 else contextlib.nullcontext()
-        # Scoring holds a thread for long, and must not take those that begin other calls.
-        self._scorer = ThreadPoolExecutor(1, "jaxllama-scoring")
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def warm(self) -> None:
@@ -124,9 +121,7 @@ class Calls:
         return stream
 
     async def _score(self, rows: list[list[int]], top_logprobs: int) -> list[Score]:
-        return await asyncio.wrap_future(
-            self._scorer.submit(lambda: self._llm.score(rows, top_logprobs=top_logprobs))
-        )
+        return await asyncio.to_thread(lambda: self._llm.score(rows, top_logprobs=top_logprobs))
 
     async def _meet(self) -> None:
         """One more turn of the engine, in which the others learn of the last cancellations."""

@@ -10,6 +10,7 @@ from support import load, random_ids
 from test_scheduler import LONGEST, Simulation, alone
 
 from jaxllama.cancellation import Cancelled, cancel_scope
+from jaxllama.engine.prompts import PromptReader
 from jaxllama.engine.turns import Borrowed
 from jaxllama.sampling import stops
 from jaxllama.sampling.matching import Matcher
@@ -141,3 +142,16 @@ def test_scoring_ends_at_its_next_pass_when_its_caller_has_left(monkeypatch):
         asyncio.run(leave())
     assert len(passes) == 1
     assert len(llm.score(rows)) == 12
+
+
+def test_the_samples_of_a_prompt_encode_it_once(monkeypatch):
+    llm, encode, encoded = load(), PromptReader.encode, []
+    apart = llm.generate([{"prompt": "Hi"} for _ in range(3)], seed=1, max_gen_len=4)
+    monkeypatch.setattr(PromptReader, "encode", lambda *a: encoded.append(a) or encode(*a))
+    together = llm.generate([{"prompt": "Hi"}] * 3, seed=1, max_gen_len=4)
+    assert [(d.tokens, d.seed) for d in together] == [(d.tokens, d.seed) for d in apart]
+    assert len(encoded) == 1
+    assert [d.seed for d in llm.generate([{"prompt": "Hi", "seed": 5}] * 2, max_gen_len=1)] == [
+        5,
+        5,
+    ]
