@@ -1,21 +1,25 @@
 """Reads the records in a file of prompts or examples, however an editor saved it."""
 
+import contextlib
+import functools
 import io
 import itertools
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from jaxllama import strict_json
-from jaxllama.cli.tables import Columns, read_table
+from jaxllama.cli.tables import Columns, Count, read_table
 from jaxllama.errors import PromptError, blaming
-from jaxllama.files import decode_text, parse_json_line, read_lines
+from jaxllama.files import decode_start, decode_text, parse_json_line, read_lines
 from jaxllama.parallel import hosts
 from jaxllama.record_shapes import MOST_RECORDS
 
 MOST_BYTES = 2**32
 _SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_NOT_BLANK = re.compile(r"[^\s\ufeff\x1a]")
 
 Placed = Iterator[tuple[str, Any]]
 
@@ -27,7 +31,7 @@ def read_records(path: Path, noun: str, key: str, columns: Columns) -> list[tupl
             f"{path} must be .txt, with one {noun} on each line, or .jsonl, .json, .csv or .tsv. "
             "Save it as one of those."
         )
-    return hosts.from_first(lambda: _checked(_records(path, key, columns), path, noun))
+    return hosts.from_first(lambda: _checked(path, noun, key, columns))
 
 
 def read_at_most(stream: BinaryIO, most: int) -> bytes | None:
@@ -40,32 +44,27 @@ def read_at_most(stream: BinaryIO, most: int) -> bytes | None:
     return data.getvalue()
 
 
-def _checked(found: Placed, path: Path, noun: str) -> list[tuple[str, Any]]:
-    records = list(itertools.islice(found, MOST_RECORDS + 1))
-    if not records:
+def _checked(path: Path, noun: str, key: str, columns: Columns) -> list[tuple[str, Any]]:
+    count = functools.partial(_check_count, name=str(path), noun=noun)
+    if not (records := list(_records(path, key, columns, count))):
         raise PromptError(f"{path} holds no {noun}. Put one on each line.")
-    if len(records) > MOST_RECORDS:
-        raise PromptError(f"{path} is over the limit of {MOST_RECORDS:,} {noun}s. Split it.")
     for place, record in records:
         with blaming(place):
             strict_json.check(record)
     return records
 
 
-def _records(path: Path, key: str, columns: Columns) -> Placed:
+def _records(path: Path, key: str, columns: Columns, count: Count) -> Placed:
     data, name = _read(path), str(path)
     match path.suffix.lower():
         case ".txt":
-            lines = read_lines(io.BytesIO(data), name, PromptError)
-            return ((place, {key: line}) for place, line in lines)
+            return ((place, {key: line}) for place, line in _lines(data, name, count))
         case ".csv":
-            return read_table(decode_text(data, name, PromptError), name, ",", columns)
+            return read_table(decode_text(data, name, PromptError), name, ",", columns, count)
         case ".tsv":
-            return read_table(decode_text(data, name, PromptError), name, "\t", columns)
-        case ".json":
-            return _json_array(data, name, key)
+            return read_table(decode_text(data, name, PromptError), name, "\t", columns, count)
         case _:
-            return _json_lines(data, name)
+            return _json(data, name, key, count)
 
 
 def _read(path: Path) -> bytes:
@@ -80,30 +79,77 @@ def _read(path: Path) -> bytes:
     return data
 
 
-def _json_lines(data: bytes, name: str) -> Placed:
+def _check_count(filled: Iterable[Any], name: str, noun: str) -> None:
+    """Counting costs a small part of the time that parsing does, and no memory."""
+    if any(True for _ in itertools.islice(filled, MOST_RECORDS, None)):
+        raise PromptError(f"{name} is over the limit of {MOST_RECORDS:,} {noun}s. Split it.")
+
+
+def _lines(data: bytes, name: str, count: Count) -> Iterator[tuple[str, str]]:
+    if data.count(b"\n") + data.count(b"\r") >= MOST_RECORDS:
+        lines = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace")
+        count(filter(None, map(str.strip, lines)))
+    return read_lines(io.BytesIO(data), name, PromptError)
+
+
+def _json(data: bytes, name: str, key: str, count: Count) -> Placed:
+    """Programs save each of these forms under each of JSON's suffixes, so the content decides."""
+    start = decode_start(data[: 2**16]).lstrip()
+    if start.startswith("["):
+        return _json_array(decode_text(data, name, PromptError), name, key, count)
+    if start.startswith("{") and _goes_on(start):
+        return _indented_objects(decode_text(data, name, PromptError), name, count)
     hook = strict_json.marking_repeats
-    for place, line in read_lines(io.BytesIO(data), name, PromptError):
-        yield place, parse_json_line(line, place, PromptError, object_pairs_hook=hook)
+    return (
+        (place, parse_json_line(line, place, PromptError, object_pairs_hook=hook))
+        for place, line in _lines(data, name, count)
+    )
 
 
-def _json_array(data: bytes, name: str, key: str) -> Placed:
-    text = decode_text(data, name, PromptError).rstrip("\n\x1a")
+def _goes_on(start: str) -> bool:
+    """Whether the first object runs past the end of its line."""
+    first, *rest = re.split(r"[\r\n]", start, maxsplit=1)
+    return bool(rest) and first.rstrip().endswith(("{", "[", ","))
+
+
+def _json_array(text: str, name: str, key: str, count: Count) -> Placed:
+    text = text.rstrip("\n\x1a")
+    with _parsing(name):
+        if text.count(",") >= MOST_RECORDS:
+            count(json.loads(text, object_pairs_hook=len))  # which keeps no object
+        items = json.loads(text, object_pairs_hook=strict_json.marking_repeats)
+    for number, item in enumerate(items, 1):
+        yield f"{name}, item {number}", {key: item} if isinstance(item, str) else item
+
+
+def _indented_objects(text: str, name: str, count: Count) -> Placed:
+    """One after another, as jq prints them."""
+
+    def objects(hook: Callable[[Any], Any]) -> Placed:
+        decoder, line, begin, end = json.JSONDecoder(object_pairs_hook=hook), 1, 0, 0
+        while found := _NOT_BLANK.search(text, end):
+            line, begin = line + text.count("\n", begin, found.start()), found.start()
+            value, end = decoder.raw_decode(text, begin)
+            yield f"{name}, line {line}", value
+
+    with _parsing(name):
+        if text.count("{") > MOST_RECORDS:
+            count(objects(len))
+        yield from objects(strict_json.marking_repeats)
+
+
+@contextlib.contextmanager
+def _parsing(name: str) -> Iterator[None]:
     try:
-        value = json.loads(text or "[]", object_pairs_hook=strict_json.marking_repeats)
+        yield
+    except PromptError:
+        raise
     except json.JSONDecodeError as e:
-        if e.msg == "Extra data" and text.lstrip().startswith("{"):
-            return _json_lines(data, name)  # which many programs save as .json
         raise PromptError(
             f"{name}, line {e.lineno}: not JSON ({e.msg} at column {e.colno}). Write one array "
-            "of objects."
+            "of objects, or one object on each line."
         ) from None
     except RecursionError:
         raise PromptError(f"{name}: {strict_json.TOO_DEEP}") from None
     except ValueError:
         raise PromptError(f"{name} has a number of too many digits. Put it in quotes.") from None
-    if not isinstance(value, list):
-        return iter([(name, value)])
-    return (
-        (f"{name}, item {number}", {key: item} if isinstance(item, str) else item)
-        for number, item in enumerate(value, 1)
-    )

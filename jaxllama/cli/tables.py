@@ -1,22 +1,33 @@
 """Reads CSV and TSV as spreadsheets save them."""
 
+import contextlib
 import csv
 import io
+import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from jaxllama.errors import PromptError
 
 # How each known column's cells are read. A reader's ValueError says what the cell must be.
 Columns = Mapping[str, Callable[[str], Any]]
+Count = Callable[[Iterable[Any]], None]  # refuses too many records
 
 _SEPARATORS = ",;\t|"
 _QUOTE = 'Put such a cell in quotes, with each quote in it doubled: "a ""b"", c".'
 
 
-def read_table(text: str, name: str, usual: str, columns: Columns) -> Iterator[tuple[str, Any]]:
+class _Row(NamedTuple):
+    place: str
+    cells: list[str]
+    lines: list[str]  # as the file has them
+
+
+def read_table(
+    text: str, name: str, usual: str, columns: Columns, count: Count
+) -> Iterator[tuple[str, Any]]:
     """A record for each row that is not empty, after its place. Empty cells are left out."""
     text = text.removesuffix("\n").removesuffix("\x1a")
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
@@ -26,41 +37,50 @@ def read_table(text: str, name: str, usual: str, columns: Columns) -> Iterator[t
         separators = usual + _SEPARATORS.replace(usual, "")
     lines = io.StringIO(text)
     separator, spaced = _dialect(lines, name, separators, columns)
+    with contextlib.suppress(csv.Error):  # which `_rows` reports with its line
+        lines.seek(0)
+        every = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+        count(itertools.islice(filter(str.strip, map("".join, every)), 1, None))
     rows = _rows(lines, name, separator, spaced)
     first = next(rows, None)
     if first is None:
         return
-    header = _checked_header(*first, columns)
+    header = _checked_header(first.place, first.cells, columns)
     named, repeats = sorted(filter(None, header)), []
-    warned = False
-    for place, cells in rows:
+    cut, has_short_row, has_whole_row = None, False, False
+    for row in rows:
+        place, cells, _ = row
         names = _names(cells, columns)
         if sorted(filter(None, names)) == named:  # as in files that were joined
             header = names
             repeats.append(place)
         else:
             record = _record(place, header, cells, columns)
-            if not warned and (doubt := _doubt(record, separator, columns)):
-                warnings.warn(f"{place}: {doubt}. {_QUOTE}", stacklevel=1)
-                warned = True
+            _refuse_if_joined(row, separator)
+            doubt = _may_be_cut(row, record, separator, columns)
+            cut = cut or doubt
+            has_short_row |= len(cells) < len(header)
+            has_whole_row |= not doubt
             yield place, record
+    # Where rows give all their cells, one that was cut would have had a cell too many.
+    if cut and (has_short_row or not has_whole_row):
+        raise PromptError(cut)
     if repeats:
         more = f", as were {len(repeats) - 1} more" if len(repeats) > 1 else ""
         warnings.warn(f"{repeats[0]} repeats the header, and was skipped{more}.", stacklevel=1)
 
 
-def _rows(
-    lines: io.StringIO, name: str, separator: str, spaced: bool = False
-) -> Iterator[tuple[str, list[str]]]:
+def _rows(lines: io.StringIO, name: str, separator: str, spaced: bool = False) -> Iterator[_Row]:
     lines.seek(0)
     # Joined files have byte-order marks in the middle.
-    unmarked = (line.removeprefix("\ufeff") for line in lines)
+    unmarked, again = itertools.tee(line.removeprefix("\ufeff") for line in lines)
     reader = csv.reader(unmarked, delimiter=separator, skipinitialspace=spaced, strict=True)
     start = 1
     try:
         for cells in reader:
+            own = list(itertools.islice(again, reader.line_num + 1 - start))
             if any(map(str.strip, cells)):
-                yield f"{name}, line {start}", cells
+                yield _Row(f"{name}, line {start}", cells, own)
             start = reader.line_num + 1
     except csv.Error:
         raise PromptError(
@@ -73,7 +93,7 @@ def _dialect(lines: io.StringIO, name: str, separators: str, columns: Columns) -
 
     def header(separator: str, spaced: bool) -> list[str]:
         try:
-            return next(_rows(lines, name, separator, spaced), ("", []))[1]
+            return next(_rows(lines, name, separator, spaced), _Row("", [], [])).cells
         except PromptError:
             return []
 
@@ -122,16 +142,27 @@ def _record(place: str, header: list[str], cells: list[str], columns: Columns) -
     return record
 
 
-def _doubt(record: dict[str, Any], separator: str, columns: Columns) -> str | None:
-    """What suggests that a well-formed row was cut or joined by accident."""
+def _may_be_cut(row: _Row, record: dict[str, Any], separator: str, columns: Columns) -> str | None:
+    """Prose has a space after a comma, and so has a cell that was cut from the one before it."""
     for column, cell in record.items():
-        if not isinstance(cell, str):
+        if separator == "\t" or column in columns or cell is row.cells[0] or cell[0] != " ":
             continue
-        if separator != "\t" and column not in columns and cell.startswith(" "):
-            return f"{column} begins with a space, as if a text before it held a {separator!r}"
-        if separator == "\t" and re.search(r"\t.*\n", cell):
-            return f"{column} has tabs and line ends, as if a stray quote had joined rows"
+        if '"' + cell.replace('"', '""') + '"' not in "".join(row.lines):
+            return (
+                f"{row.place}: {column} begins with a space, as if a text before it held a "
+                f"{separator!r}. Put that text in quotes, or this cell if its space is meant."
+            )
     return None
+
+
+def _refuse_if_joined(row: _Row, separator: str) -> None:
+    """Many programs write TSV with no quoting, where a text may begin with a quote."""
+    widths = {line.count("\t") + 1 for line in row.lines}
+    if separator == "\t" and len(row.lines) > 1 and widths == {len(row.cells)} != {1}:
+        raise PromptError(
+            f"{row.place}: a cell has tabs and line ends, as if a stray quote had joined "
+            f"{len(row.lines)} rows. {_QUOTE} If it is one row, save the table as CSV."
+        )
 
 
 def _value(place: str, column: str, cell: str, columns: Columns) -> Any:

@@ -12,6 +12,7 @@ import jaxllama
 from jaxllama.cli import data_files
 from jaxllama.cli.cells import EXAMPLE_COLUMNS, PROMPT_COLUMNS
 from jaxllama.cli.prompts_file import read_prompts
+from jaxllama.superposed.ngrams import corpus
 
 TURNS = [{"role": "user", "content": "Hi"}]
 TWO = [{"id": "007", "prompt": "a, b"}, {"id": "8", "prompt": "c"}]
@@ -34,6 +35,9 @@ def read(tmp_path):
     [
         ("in.json", json.dumps(TWO, indent=2)),
         ("in.json", "\n".join(map(json.dumps, TWO))),
+        ("in.jsonl", json.dumps(TWO)),
+        ("in.jsonl", "\n" + json.dumps(TWO, indent=2).replace("\n", "\r\n")),
+        ("in.jsonl", "\n".join(json.dumps(record, indent=2) for record in TWO)),
         ("in.ndjson", "\n".join(map(json.dumps, TWO))),
         ("in.csv", 'id,prompt\r\n007,"a, b"\r\n8,c\r\n'),
         ("in.CSV", "id;prompt\r007;a, b\r8;c\x1a"),
@@ -145,11 +149,30 @@ def test_a_file_that_never_ends_is_refused(tmp_path, monkeypatch):
         data_files.read_records(tmp_path / "in.txt", "prompt", "prompt", PROMPT_COLUMNS)
 
 
-def test_too_many_records_are_refused(read, monkeypatch):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "start", "record", "between", "end"),
+    [
+        ("in.txt", "\n", "a", "\r \r", ""),
+        ("in.jsonl", "", '{"prompt": "a"}', "\n", ""),
+        ("in.jsonl", "", '{\n"prompt": {}\n}', "\n", ""),
+        ("in.json", "[", '{"prompt": "a,b"}', ",", "]"),
+        ("in.csv", "id;prompt\n;\n", '1;"a\nb"', "\n", "\n"),
+    ],
+)
+def test_too_many_records_are_refused_before_any_is_built(
+    read, monkeypatch, encoding, name, start, record, between, end
+):
     monkeypatch.setattr(data_files, "MOST_RECORDS", 2)
-    assert len(read("in.txt", "a\nb")) == 2
+    assert len(read(name, start + between.join([record] * 2) + end, encoding)) == 2
+    for builder in (
+        "cli.data_files.read_lines",
+        "cli.tables._record",
+        "strict_json.marking_repeats",
+    ):
+        monkeypatch.setattr(f"jaxllama.{builder}", lambda *_: pytest.fail("A record was built."))
     with pytest.raises(jaxllama.Error, match="limit of 2 prompts"):
-        read("in.txt", "a\nb\nc")
+        read(name, start + between.join([record] * 3) + end, encoding)
 
 
 @quick
@@ -161,12 +184,14 @@ def test_too_many_records_are_refused(read, monkeypatch):
     end=st.sampled_from(["\n", "\r\n"]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
-@pytest.mark.filterwarnings("ignore:.*, as if a")
 def test_any_table_that_is_written_reads_back(read, rows, separator, end, quoting):
     text = io.StringIO()
     writer = csv.writer(text, delimiter=separator, lineterminator=end, quoting=quoting)
     writer.writerows([("note", "prompt"), *rows])
-    assert read("in.csv", text.getvalue()) == [{"note": a, "prompt": b} for a, b in rows]
+    try:
+        assert read("in.csv", text.getvalue()) == [{"note": a, "prompt": b} for a, b in rows]
+    except jaxllama.Error as e:
+        assert (separator, "as if a stray quote" in str(e)) == ("\t", True)
 
 
 PIECES = ["prompt", "seed", "stop", "messages", "sep=", *',;\t"\n\r[]{}: 1\\\0\ufeff']
@@ -191,12 +216,25 @@ def test_any_text_is_read_or_gets_one_line(read, name, start, pieces):
     ("name", "text", "doubt"),
     [
         ("in.csv", "prompt,category\nHello, world\n", "line 2: category begins with a space"),
-        ("in.tsv", 'prompt\tid\n"Hello\t1\nfoo"\t2\n', "line 2: prompt .* a stray quote"),
+        ("in.tsv", 'prompt\tid\n"Hello\t1\nfoo"\t2\n', "line 2: .* a stray quote"),
+        ("in.csv", "prompt,tag\nHi,a\nHello, you\nBye\n", "line 3: tag begins with a space"),
     ],
 )
-def test_a_row_that_looks_cut_or_joined_gets_a_warning(read, name, text, doubt):
-    with pytest.warns(UserWarning, match=doubt):
-        assert len(read(name, text)) == 1
+def test_a_row_that_looks_cut_or_joined_is_refused(read, name, text, doubt):
+    with pytest.raises(jaxllama.Error, match=doubt):
+        read(name, text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "last"),
+    [
+        ("in.csv", 'prompt,tag\nHello," you"\n', {"prompt": "Hello", "tag": " you"}),
+        ("in.csv", "prompt,tag\nHi,\nHello, you\n", {"prompt": "Hello", "tag": " you"}),
+        ("in.tsv", 'prompt\tid\n"if a:\n\tb\n"\t1\n', {"prompt": "if a:\n\tb\n", "id": "1"}),
+    ],
+)
+def test_such_a_row_is_read_where_the_table_leaves_no_doubt(read, name, text, last):
+    assert read(name, text)[-1] == last
 
 
 def test_a_stop_that_may_mean_none_is_refused(read):
@@ -208,3 +246,12 @@ def test_a_gap_in_an_options_column_is_no_option(tmp_path):
     (tmp_path / "in.jsonl").write_text('{"prompt": "a", "temperature": NaN, "stop": "", "seed": 0}')
     (entry,) = read_prompts(tmp_path / "in.jsonl")
     assert entry.prompt == {"prompt": "a", "seed": 0}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_corpus_may_be_an_array_too(tmp_path, monkeypatch, indent):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps([{"text": "a"}] * 2, indent=indent))
+    assert list(corpus.read_documents(path)) == ["a", "a"]
+    monkeypatch.setattr(corpus, "MOST_LINE_BYTES", 20)
+    with pytest.raises(jaxllama.Error, match="one JSON array, and over the limit"):
+        list(corpus.read_documents(path))

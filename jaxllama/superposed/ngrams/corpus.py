@@ -1,15 +1,18 @@
 """Reads documents from .txt and .jsonl files and folders of them, gzipped or not."""
 
 import gzip
+import io
+import itertools
 import os
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxllama.checks import brief
 from jaxllama.errors import Error
 from jaxllama.files import SURROGATE, ZERO_BYTES, parse_json_line
-from jaxllama.superposed.ngrams.lines import bounded_lines
+from jaxllama.superposed.ngrams.lines import MOST_LINE_BYTES, bounded_lines
 
 _KINDS = ".txt, .jsonl, .txt.gz or .jsonl.gz"
 
@@ -36,23 +39,43 @@ def read_documents(path: Path) -> Iterator[str]:
         with path.open("rb") as raw:
             # By content: a browser unzips a download and keeps its name.
             stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            for place, line in bounded_lines(stream, str(path)):
-                if "\0" in line:
-                    raise Error(f"{place}: {ZERO_BYTES}")
-                text = _text_field(line.strip(), place) if is_json else line.strip()
-                if text.strip():
-                    yield text
+            lines = map(_stripped, bounded_lines(stream, str(path)))
+            texts = _text_fields(lines, path) if is_json else (line for _, line in lines)
+            yield from filter(str.strip, texts)
     except (EOFError, zlib.error, gzip.BadGzipFile) as e:
         raise Error(f"{path} is truncated or damaged ({e}). Download it again.") from None
     except OSError as e:
         raise Error(f"Cannot read {path}: {e.strerror}. Check the path.") from None
 
 
-def _text_field(line: str, place: str) -> str:
-    record = parse_json_line(line, place)
+def _stripped(placed: tuple[str, str]) -> tuple[str, str]:
+    place, line = placed
+    if "\0" in line:
+        raise Error(f"{place}: {ZERO_BYTES}")
+    return place, line.strip()
+
+
+def _text_fields(lines: Iterator[tuple[str, str]], path: Path) -> Iterator[str]:
+    for number, (place, line) in enumerate(lines):
+        if number or not line.startswith("["):
+            yield _text_field(parse_json_line(line, place), place)
+            continue
+        array = io.StringIO()  # which, unlike lines, must be held whole
+        for part in itertools.chain([line], (later for _, later in lines)):
+            array.write(part + "\n")
+            if array.tell() > MOST_LINE_BYTES:
+                raise Error(
+                    f"{path} is one JSON array, and over the limit of {MOST_LINE_BYTES:,} "
+                    "characters for that. Put one object on each line, as `jq -c '.[]'` does."
+                )
+        for index, item in enumerate(parse_json_line(array.getvalue(), str(path)), 1):
+            yield _text_field(item, f"{path}, item {index}")
+
+
+def _text_field(record: Any, place: str) -> str:
     text = record.get("text") if isinstance(record, dict) else None
     if not isinstance(text, str):
-        raise Error(f'{place}: expected {{"text": "…"}}, got {line[:60]!r}')
+        raise Error(f'{place}: expected {{"text": "…"}}, got {brief(record)}')
     if SURROGATE.search(text):
         raise Error(f"{place}: the text holds half of a surrogate pair. Mend or remove the line.")
     return text
