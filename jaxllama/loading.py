@@ -16,7 +16,7 @@ from jaxllama.adapters.adapter import Adapter
 from jaxllama.config import ModelConfig
 from jaxllama.engine.engine import Engine
 from jaxllama.engine.guessers import Lookup
-from jaxllama.engine.limits import checked_sizes
+from jaxllama.engine.limits import DEFAULT_CONTEXT, checked_sizes
 from jaxllama.engine.prompts import PromptReader
 from jaxllama.engine.shapes import Limits
 from jaxllama.engine.window import CachedWindow
@@ -31,8 +31,6 @@ from jaxllama.parallel.mesh import make_mesh
 from jaxllama.parallel.sharding import stage_layers
 from jaxllama.sampling.defaults import Defaults
 from jaxllama.weights import Source, Weights, open_guesser, open_weights
-
-DEFAULT_CONTEXT = 8192
 
 
 @dataclasses.dataclass(frozen=True)

@@ -98,7 +98,7 @@ def _run_tasks(flags: FlagValues) -> tuple[Any, str]:
     with contextlib.redirect_stdout(sys.stderr):  # where some tasks print
         manager, tasks = _open_tasks(flags)
         found = lm_eval.simple_evaluate(
-            HarnessModel(shared_flags.load_model(prepared)),
+            HarnessModel(shared_flags.load_model(prepared), truncate=bool(flags.max_seq_len)),
             tasks=tasks,
             task_manager=manager,
             num_fewshot=flags.num_fewshot,

@@ -47,7 +47,7 @@ def define(flags: FlagValues) -> None:
     add.integer("warmup_steps", None, "Before the cosine decay. By default a tenth of the steps.")
     add.float("weight_decay", default.weight_decay, "AdamW's.")
     add.float("max_grad_norm", default.max_grad_norm, "Clips the gradient; 0 is off.")
-    add.integer("max_length", None, "Longer examples are truncated. By default --max_seq_len.")
+    add.integer("max_length", None, "Truncates longer examples. By default none is cut.")
     add.bool("checkpointing", None, "Recomputes activations. By default, if memory is short.")
     add.integer("eval_every", default.eval_every, "Steps between held-out losses.")
     add.integer("save_every", default.save_every, "Steps between checkpoints.")

@@ -12,7 +12,7 @@ from jaxllama.arithmetic import bucket, ceil_div
 from jaxllama.checks import checked_integer
 from jaxllama.cli import shared_flags
 from jaxllama.cli.terminal import shown
-from jaxllama.engine.limits import LARGEST
+from jaxllama.engine.limits import DEFAULT_CONTEXT, LARGEST
 from jaxllama.errors import CheckpointError, SettingError
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ def _reserved_fraction() -> float:
 
 def _workload(flags: FlagValues) -> "Workload":
     from jaxllama import checkpoint, ops
-    from jaxllama.loading import DEFAULT_CONTEXT, warn_past_context
+    from jaxllama.loading import warn_past_context
     from jaxllama.parallel.footprint import Workload
     from jaxllama.quantization.quantizer import planned_bits
 

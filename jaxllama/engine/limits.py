@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from jaxllama.checks import checked_integer
 from jaxllama.errors import SettingError
 
+DEFAULT_CONTEXT = 8192  # max_seq_len, unless it is given or the model's context is shorter
 LARGEST = {"max_seq_len": 2**24, "max_batch_size": 2**16, "cache_tokens": 2**30}
 # Each row has a table of pages for its whole length, however small the cache is.
 MOST_ROW_TOKENS = 2**32

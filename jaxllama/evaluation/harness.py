@@ -11,6 +11,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
+from jaxllama.engine.limits import DEFAULT_CONTEXT
 from jaxllama.engine.prompts import PromptReader, continuation_start
 from jaxllama.errors import PromptError, SettingError
 from jaxllama.llm import LLM
@@ -34,10 +35,15 @@ class _Chat(str):
 
 class HarnessModel(TemplateLM):
     """Pass it as `model` to `lm_eval.simple_evaluate`. Text is tokenized, and cut on the left
-    where it is too long, as the harness does it for transformers."""
+    where it is too long, as the harness does it for transformers.
 
-    def __init__(self, llm: LLM, seed: int = 0) -> None:
+    What only the default `max_seq_len` is too short for is refused, unless `truncate`.
+    """
+
+    def __init__(self, llm: LLM, seed: int = 0, truncate: bool = False) -> None:
         super().__init__()
+        is_short_by_default = llm.max_seq_len == DEFAULT_CONTEXT < llm.config.context_length
+        self._may_cut = truncate or not is_short_by_default
         self._llm, self._seeds = llm, itertools.count(seed)
         self._reader = PromptReader(llm.config, llm.tokenizer, llm.max_seq_len)
         self._tokenizer = self._reader.need_tokenizer()
@@ -174,6 +180,13 @@ class HarnessModel(TemplateLM):
         }
 
     def _fitted(self, ids: list[int], room: int) -> list[int]:
+        if len(ids) > room and not self._may_cut:
+            raise PromptError(
+                f"A request needs {len(ids) - room + self.max_length} tokens. The model's context "
+                f"has {self._llm.config.context_length}, but max_seq_len is {self.max_length} by "
+                "default, which would change the score. Raise max_seq_len, or cut such requests "
+                f"with --max_seq_len={self.max_length} or HarnessModel(llm, truncate=True)."
+            )
         if len(ids) > room:
             warnings.warn(
                 f"Some requests lose their beginning to fit max_seq_len={self.max_length}. "

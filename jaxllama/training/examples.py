@@ -36,8 +36,11 @@ def numbered(examples: Any, noun: str) -> list[tuple[str, Any]]:
     return [(f"{noun} {i}", example) for i, example in enumerate(examples)]
 
 
-def encode_all(reader: PromptReader, given: list[tuple[str, Any]], longest: int) -> list[Example]:
-    """From each example with its place, for errors. Those that are too long lose their end."""
+def encode_all(
+    reader: PromptReader, given: list[tuple[str, Any]], max_length: int | None
+) -> list[Example]:
+    """From each example with its place, for errors. Only a `max_length` makes one lose its end."""
+    longest = max_length or reader.max_seq_len
     examples, cut, shortened = [], [], []
     for place, value in given:
         with blaming(place):
@@ -50,8 +53,13 @@ def encode_all(reader: PromptReader, given: list[tuple[str, Any]], longest: int)
                 taught[max(span.start, 1) : span.stop] = True
             if not taught.any():
                 raise PromptError("There is nothing to learn: no token follows the first.")
+            if max_length is None and taught[longest:].any():
+                raise PromptError(
+                    f"It has {len(ids)} tokens, over max_seq_len={longest}. Raise that, or set "
+                    f"max_length={longest} to cut such examples short."
+                )
         shortened += [f"{place}, messages[{i}]" for i in replies]
-        if len(ids) > longest:
+        if taught[longest:].any():
             cut.append(place)
         if taught[:longest].any():
             end = np.flatnonzero(taught[:longest])[-1] + 1

@@ -79,9 +79,9 @@ def make_plan(
     adapter = (
         _continued(carried, reader.config, options) if carried else fresh(reader.config, options)
     )
-    encoded = encode_all(reader, examples, longest)
+    encoded = encode_all(reader, examples, options.max_length)
     if isinstance(held_out, list):
-        held = encode_all(reader, held_out, longest) if held_out else []
+        held = encode_all(reader, held_out, options.max_length) if held_out else []
     else:
         encoded, held = batches.hold_out(encoded, _count(held_out, len(encoded)), options.seed)
     steps = options.steps or ceil_div(len(encoded), options.batch_size)

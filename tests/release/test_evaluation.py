@@ -122,6 +122,20 @@ def test_tasks_run_from_the_command_line(tmp_path, capsys):
 
 
 @pytest.mark.harness
+def test_the_default_context_cuts_no_request_that_the_model_could_take(monkeypatch):
+    from lm_eval.api.instance import Instance
+
+    from jaxllama.evaluation import harness
+
+    monkeypatch.setattr(harness, "DEFAULT_CONTEXT", 256)
+    llm, request = load(), Instance("loglikelihood", {}, (TEXT * 3 + "The", " end"), 0)
+    with pytest.raises(jaxllama.Error, match="256 by default, which would change the score"):
+        harness.HarnessModel(llm).loglikelihood([request])
+    with pytest.warns(UserWarning, match="lose their beginning"):
+        harness.HarnessModel(llm, truncate=True).loglikelihood([request])
+
+
+@pytest.mark.harness
 def test_the_harness_keeps_the_end_of_a_context_that_is_too_long():
     from lm_eval.api.instance import Instance
 

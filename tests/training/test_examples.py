@@ -1,5 +1,6 @@
 """Which tokens of an example the loss covers."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -60,6 +61,14 @@ def test_a_text_teaches_all_and_a_pair_its_completion():
         ids,
         [ids[len(reader.tokenizer.encode("the cat")) :]],
     )
+
+
+def test_no_example_is_cut_unless_max_length_asks_for_it():
+    given = numbered([{"prompt": [5], "completion": [6] * n} for n in (254, 255)], "Example")
+    reader = dataclasses.replace(reader_of(TINY), max_seq_len=256)
+    assert len(encode_all(reader, given[:1], None)[0].ids) == 256
+    with pytest.raises(jaxllama.Error, match=r"Example 1: It has 257 tokens.*max_length=256"):
+        encode_all(reader, given, None)
 
 
 def test_truncated_examples_are_counted_aloud():
