@@ -143,7 +143,12 @@ class Generation:
             budget=max(own.forward),
         )
         queue.waiting.extend(
-            Row(request, queue, hooks.params(request.index), hooks.salt(request.index))
+            Row(
+                request,
+                queue,
+                hooks.params(request.index),
+                hooks.salt(request.index) + request.options.cache_salt.encode(),
+            )
             for request in self._requests
         )
         programs = CallPrograms(own, guesser)

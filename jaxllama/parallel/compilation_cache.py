@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import secrets
+import stat
 import warnings
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ def use_compilation_cache() -> None:
     _discard_damaged_entries()
     given = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
     folder = given or str(cache_folder() / "xla")
+    is_private = given is None and _make_private(Path(folder))
+    is_private = all(hosts.gather(is_private))  # all must use it, or none
     if hosts.count() > 1 and not _is_shared(folder):
         if any(hosts.gather(bool(given))):
             warnings.warn(
@@ -34,7 +37,7 @@ def use_compilation_cache() -> None:
             )
         jax.config.update("jax_compilation_cache_dir", None)
         compilation_cache.reset_cache()
-    elif "://" not in folder and _is_writable(Path(folder)) and given is None:
+    elif "://" not in folder and _is_writable(Path(folder)) and is_private:
         jax.config.update("jax_compilation_cache_dir", folder)
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
@@ -73,6 +76,19 @@ def _discard(key: str) -> bool:
     folder = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
     try:
         Path(folder, f"{key}-cache").unlink()
+    except OSError:
+        return False
+    return True
+
+
+def _make_private(folder: Path) -> bool:
+    """Its files are run as code, so a folder that others could have filled is not used."""
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+        if status.st_uid != os.geteuid() or status.st_mode & stat.S_IWOTH:
+            return False
+        folder.chmod(status.st_mode & 0o700)
     except OSError:
         return False
     return True

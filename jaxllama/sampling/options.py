@@ -87,6 +87,8 @@ class Options:
     logits_processor: Callable[..., Any] | None = None
     hooks: Mapping[str, Callable[..., Any] | Hook] | None = None
     capture: str | Iterable[str] | None = None
+    # No call takes these two. The server gives each client a salt, under which its pages are kept.
+    cache_salt: str = ""
     # The names that `updated` has set. The rest give way to the model's generation_config.json.
     given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
 
@@ -143,7 +145,8 @@ class Options:
         return dataclasses.replace(self, **changes, given=self.given.union(changes))
 
 
-OPTIONS = tuple(field.name for field in dataclasses.fields(Options) if field.name != "given")
+_INTERNAL = ("cache_salt", "given")
+OPTIONS = tuple(f.name for f in dataclasses.fields(Options) if f.name not in _INTERNAL)
 _CALL_OPTIONS = ("use_cache", "logits_processor", "hooks", "capture")
 PROMPT_OPTIONS = tuple(name for name in OPTIONS if name not in _CALL_OPTIONS)
 CONSTRAINT_OPTIONS = ("choices", "regex", "json_schema", "grammar")

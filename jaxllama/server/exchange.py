@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
@@ -90,6 +91,7 @@ class _Exchange:
 
     async def _answer(self, begin: Begin, data: bytes) -> None:
         reply = await begin(data)
+        reply.job.options["cache_salt"] = self._client()
         if reply.job.options["max_gen_len"] != 0:
             await self._generate(reply)
         usage = reply.usage()
@@ -101,6 +103,12 @@ class _Exchange:
         else:
             await self._start(_JSON_HEADERS, encoding.whole_in_pieces(reply))
             await self._write(b"", more=False)
+
+    def _client(self) -> str:
+        """If clients shared cached prefixes, each could test what the others had sent."""
+        address = self._request.client and self._request.client.host
+        key = self._request.headers.get("authorization")
+        return hashlib.sha256(repr((address, key)).encode()).hexdigest()
 
     async def _generate(self, reply: Reply) -> None:
         try:

@@ -72,7 +72,7 @@ def test_mypy_knows_each_result_and_finds_each_mistake(tmp_path):
     ],
 )
 def test_every_option_is_typed_and_in_its_docstring(method, keywords, options):
-    names = {field.name for field in dataclasses.fields(options)} - {"given"}
+    names = {field.name for field in dataclasses.fields(options)} - {"cache_salt", "given"}
     assert keywords.__annotations__.keys() == names - inspect.signature(method).parameters.keys()
     described = re.findall(r"\w+", " ".join(re.findall(r"^ +([\w, ]+): ", method.__doc__, re.M)))
     assert names <= set(described)

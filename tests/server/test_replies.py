@@ -5,7 +5,7 @@ import re
 
 import openai
 import pytest
-from served import CONTEXT, DEFAULTS, HELLO, KEY, client_of
+from served import CONTEXT, DEFAULTS, HELLO, KEY, answer, client_of, post
 from support import ROOT, assert_close, random_ids
 
 
@@ -113,6 +113,16 @@ def test_the_context_ends_a_reply_and_a_repeated_prompt_is_cached(server, client
     assert (first.usage.completion_tokens, first.choices[0].finish_reason) == (3, "length")
     assert second.usage.prompt_tokens_details.cached_tokens == CONTEXT - 16
     assert "cut short" not in server.log.read_text()
+
+
+def test_a_client_finds_only_its_own_prompts_in_the_cache(server):
+    def cached(**headers):
+        body = {"prompt": random_ids(40), "max_tokens": 1}
+        _, reply = answer(post(server, body, headers=headers))
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    other = {"X-Forwarded-For": "192.0.2.1"}  # only a label, as a proxy would add it
+    assert [cached(), cached(**other), cached(), cached(**other)] == [0, 0, 32, 32]
 
 
 def test_models_and_metrics(server, client):
