@@ -29,7 +29,7 @@ def our_training(dtype: str, ids: np.ndarray) -> Contender:
         nonlocal state
         began = time.perf_counter()
         _, gradient = step.accumulate(model, state.factors, [batch], None, checkpointing=False)
-        gain = 1 / max(ROWS * WIDTH, step.norm(model, gradient))
+        gain = 1 / max(ROWS * WIDTH, step.norm(gradient))
         state = step.update(state, gradient, gain, settings.learning_rate, settings)
         for part in state.factors.values():
             next(iter(part.values())).block_until_ready()

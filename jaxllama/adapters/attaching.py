@@ -68,7 +68,7 @@ def carried(model: Transformer) -> Adapter | None:
 
 
 def check_even(model: Transformer) -> None:
-    """Refuses an adapter whose copies an edit has parted, or whose padding it has filled."""
+    """Refuses an adapter whose padding an edit has filled."""
     for path, patch in model.patches().items():
         for leaf in ("a", "b", "weight", "bias"):
             if (variable := getattr(patch, leaf)) is not None:

@@ -43,7 +43,7 @@ class Layout:
     def _parameter(self, shape: tuple[int, ...]) -> sharding.Parameter:
         """Only the rank is taken from `shape`, so it may be padded or not."""
         shards, sizes = self.mesh.shape["tensor"], self.config.axis_sizes()
-        splits = sharding.splits(self.config, shards)
+        splits = sharding.parameter_splits(self.config, shards)
         if RANK in self.axes:
             sizes[RANK] = rank = shape[self.axes.index(RANK)]
             splits[RANK] = sharding.Split(rank, (slice(0, rank),) * shards)

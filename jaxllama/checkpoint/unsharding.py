@@ -19,7 +19,9 @@ _UNEVEN_ADVICE = (
 
 
 def unshard(name: str, parameter: Parameter, placed: np.ndarray | Quantized) -> list[Tensor]:
-    """Each stage's tensor. It refuses an edit that has parted copies or put padding to use."""
+    """Each stage's tensor. It refuses an edit that no stored tensor could hold."""
+    if isinstance(placed, Quantized):
+        parameter = parameter.repeated
     tensors: list[Tensor] = []
     for stage in range(len(parameter.stored)):
         shards = [_shard(parameter, placed, stage, i) for i in range(parameter.shards)]

@@ -18,7 +18,7 @@ from jaxllama.engine.reentry import ReentryGuard
 from jaxllama.engine.stored_programs import stored_or_compiled
 from jaxllama.engine.traced import Traced
 from jaxllama.errors import ClosedError
-from jaxllama.model import Transformer, pool_specs, specs
+from jaxllama.model import Transformer, pool_specs, repeat_kv, specs
 from jaxllama.model.block import Block
 from jaxllama.ops import LayerCache
 from jaxllama.parallel import hosts, sharding
@@ -64,7 +64,10 @@ class Computation(NamedTuple):
         return stored_or_compiled(name, model.backend.mesh, lower)
 
     def lower(self, model: Transformer, ending: str = "") -> jax.stages.Lowered:
-        """As one `shard_map` over the whole mesh, which takes the weights and hook values first."""
+        """As one `shard_map` over the whole mesh, which takes the weights and hook values first.
+
+        The model has been through `repeat_kv`.
+        """
         model = model.head() if self.head_only else model
         leaves, tree = jax.tree.flatten((model, self.hooks))
         mesh, by_replica = model.backend.mesh, sharding.spec("batch")
@@ -118,7 +121,8 @@ class Snapshot:
     version: int
     structure: int
     model: Transformer
-    leaves: list[jax.Array]
+    repeated: Transformer  # as programs take it, so that no step gathers a KV head's weights
+    leaves: list[jax.Array]  # of that
 
     def leaves_for(self, computation: Computation) -> list[jax.Array]:
         weights = self._head_leaves if computation.head_only else self.leaves
@@ -172,7 +176,8 @@ class Programs:
                 mesh = self.model.backend.mesh
                 targets = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs(self.model))
                 model = jax.device_put(jax.tree.unflatten(tree, leaves), targets)
-                latest = Snapshot(next(self._versions), structure, model, jax.tree.leaves(model))
+                repeated, version = repeat_kv(model), next(self._versions)
+                latest = Snapshot(version, structure, model, repeated, jax.tree.leaves(repeated))
                 self._latest, self._seen = latest, leaves
             return latest
 
@@ -207,7 +212,7 @@ class Programs:
             with self.guard.tracing():
                 for processor in processors:
                     processor.check_unchanged()
-                compiled = computation.compile(snapshot.model)
+                compiled = computation.compile(snapshot.repeated)
             self.compile_s += time.perf_counter() - began
             with self._lock:
                 self.compiled[_key(snapshot, computation)] = compiled

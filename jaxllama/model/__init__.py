@@ -1,7 +1,7 @@
 """One set of Flax NNX modules for every family."""
 
 from jaxllama.model.cache import PAGE_SIZE, Pool, pages_for, pool_allocator, pool_specs, token_bytes
-from jaxllama.model.module import specs
+from jaxllama.model.module import repeat_kv, specs
 from jaxllama.model.transformer import Transformer
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "pages_for",
     "pool_allocator",
     "pool_specs",
+    "repeat_kv",
     "specs",
     "token_bytes",
 ]

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from jaxllama.config import Layer
 from jaxllama.model.linear import Linear, column_parallel, row_parallel
-from jaxllama.model.module import Module, Scope
+from jaxllama.model.module import Module, Scope, refuse_own_call
 from jaxllama.model.norm import QKNorm
 from jaxllama.model.sites import HEADS, PATTERN, Tap
 from jaxllama.ops import LayerCache, Ragged, Rotation
@@ -35,12 +35,16 @@ class Attention(Module):
         rows: Ragged | None,
         tap: Tap,
     ) -> tuple[Float[Array, "batch seq dim"], LayerCache | None]:
+        for name in ("q", "k", "v", "out", "q_norm", "k_norm"):
+            refuse_own_call(getattr(self, name, None), f"attention.{name}")
         q, k, v = (y.reshape(*x.shape[:2], -1, self.config.head_dim) for y in self._project(x))
         if cache is None or rows is None:
             window = self._window(longest_row=x.shape[1])
             q, k = self.backend.rotate((q, k), *angles)
             k, v = self.backend.as_cached(k, v)
-            mixed = self.backend.attend(q, k, v, window)
+            mixed = self.backend.attend(q, k, v, window).reshape(*x.shape[:2], -1)
+            # A padded head attends too. Only a gradient would show that, so decoding spares this.
+            mixed = sharding.zero_padding(mixed, self.config, "heads")
             if tap.uses(PATTERN):
                 tap.whole(PATTERN, self._pattern(q, k, window))
         else:

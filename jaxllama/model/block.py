@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from jaxllama.config import Layer
 from jaxllama.model.attention import Attention
 from jaxllama.model.mlp import MLP
-from jaxllama.model.module import InStage, Scope, on_mesh
+from jaxllama.model.module import InStage, Scope, has_own_call, on_mesh, refuse_own_call
 from jaxllama.model.norm import Norm
 from jaxllama.model.rope import rotation
 from jaxllama.model.sites import ATTENTION, HIDDEN, MLP_OUTPUT, Tap
@@ -61,15 +61,18 @@ class Block(InStage):
         attended, cache = self.attention.run(given, angles, cache, rows, tap)
         attended = tap.whole(ATTENTION, self._leave(self.attention_norm, attended))
         x, given = self._enter(self.mlp_norm, Residual(x, attended))
-        # A user's own module may stand in for the MLP, and has only `__call__`.
-        mixed = self.mlp.run(given, tap) if tap.uses(HIDDEN) else self.mlp(given)
+        if tap.uses(HIDDEN):
+            refuse_own_call(self.mlp, "mlp", "Use the site mlp in place of mlp.hidden.")
+            mixed = self.mlp.run(given, tap)
+        else:  # a user's own module may stand in for the MLP
+            mixed = self.mlp(given)
         return Residual(x, tap.whole(MLP_OUTPUT, self._leave(self.mlp_norm, mixed))), cache
 
     def _enter(self, norm: Norm, residual: Residual) -> tuple[Stream, Stream]:
         """The stream, and a branch's input."""
-        if self.config.norm_after:
+        if self.config.norm_after or has_own_call(norm):
             total = residual.total()
-            return total, total
+            return total, total if self.config.norm_after else norm(total)
         return norm.after_adding(*residual)
 
     def _leave(self, norm: Norm, output: Stream) -> Stream:
@@ -80,5 +83,6 @@ class Block(InStage):
     @on_mesh
     def __call__(self, x: Stream) -> Stream:
         """The block alone, on rows that start at position 0."""
+        refuse_own_call(self.attention, "attention")
         angles = self.rotation(jnp.arange(x.shape[1])[None])
         return self.run(Residual.of(x.astype(jnp.float32)), angles, None, None)[0].total()

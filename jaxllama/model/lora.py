@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -49,15 +48,7 @@ class Patch(Module):
         return jnp.where(jax.random.uniform(key, x.shape) < rate, 0, x / (1 - rate))
 
     def factors(self) -> tuple[Array, Array, Array]:
-        return self._factor(self.a), self._factor(self.b), self.scale[...]
-
-    def _factor(self, variable: nnx.Variable) -> Array:
-        value = variable[...]
-        splits = sharding.splits(self.config, self.backend.mesh.shape["tensor"])
-        for dim, axis in enumerate(variable.axes):
-            if sharding.RULES[axis]:
-                value = as_if_whole(value, dim, axis, splits[axis])
-        return value
+        return self.a[...], self.b[...], self.scale[...]
 
 
 class Adaptable(Module):
@@ -91,25 +82,3 @@ def add_low_rank(x: Array, layers: Sequence[Adaptable], products: Sequence[Array
         sums = layers[0].backend.add_low_rank(own, [outputs[i] for i in group], factors)
         outputs |= zip(group, sums, strict=True)
     return list(outputs.values())
-
-
-def as_if_whole(shard: Array, dim: int, axis: str, split: sharding.Split) -> Array:
-    """`shard` itself, with the gradient of the tensor before it was padded or copied. Otherwise
-    training would fill the padding, and part the copies of a KV head."""
-    starts, stops = np.array([(part.start, part.stop) for part in split.stretches]).T
-    copies = (starts[:, None] == starts) & (stops[:, None] == stops)
-    copied, padded = copies.sum() > len(copies), (stops - starts < split.width).any()
-    if not (copied or padded):
-        return shard
-
-    def backward(_: None, gradient: Array) -> tuple[Array]:
-        me = sharding.shard_index(axis)
-        if copied:
-            everyone = jax.lax.all_gather(gradient, sharding.RULES[axis])
-            gradient = jnp.where(jnp.asarray(copies)[me][:, None, None], everyone, 0).sum(0)
-        real = jnp.arange(split.width) < jnp.asarray(stops - starts)[me]
-        return (jnp.where(jnp.expand_dims(real, 1 - dim), gradient, 0),)
-
-    identity = jax.custom_vjp(lambda x: x)
-    identity.defvjp(lambda x: (x, None), backward)
-    return identity(shard)

@@ -3,8 +3,9 @@
 from jaxtyping import Array, Float
 
 from jaxllama.model.linear import Linear, column_parallel, row_parallel
-from jaxllama.model.module import InStage, Scope, on_mesh
+from jaxllama.model.module import InStage, Scope, on_mesh, refuse_own_call
 from jaxllama.model.sites import HIDDEN, Tap
+from jaxllama.parallel import sharding
 
 
 class MLP(InStage):
@@ -19,6 +20,8 @@ class MLP(InStage):
         return self.run(x, Tap.idle())
 
     def run(self, x: Float[Array, "*batch dim"], tap: Tap) -> Float[Array, "*batch dim"]:
+        for name in ("gate", "up", "down"):
+            refuse_own_call(getattr(self, name), f"mlp.{name}")
         gate, up = column_parallel(x, self.gate, self.up)
-        hidden = tap.split(HIDDEN, self.backend.gated(gate, up), self.config, "ffn")
-        return row_parallel(hidden, self.down)
+        hidden = sharding.zero_padding(self.backend.gated(gate, up), self.config, "ffn")
+        return row_parallel(tap.split(HIDDEN, hidden, self.config, "ffn"), self.down)

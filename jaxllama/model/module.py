@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
@@ -12,9 +13,12 @@ from flax import nnx
 from jaxllama.config import ModelConfig
 from jaxllama.errors import SettingError
 from jaxllama.ops import Backend
+from jaxllama.ops.quantized import Quantized
 from jaxllama.parallel import hosts, sharding
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+AnyModule = TypeVar("AnyModule", bound="Module")
+_OUR_CALLS: set[Any] = set()  # as our classes define them; None where one has no `__call__`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +45,29 @@ class Module(nnx.Module):
         self.config = scope.config
         self.backend = scope.backend
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith(f"{__package__}."):
+            _OUR_CALLS.add(vars(cls).get("__call__"))
+
 
 class InStage(Module):
     """A part of a block."""
+
+
+def has_own_call(module: Any) -> bool:
+    """Whether its `__call__` is a user's: a subclass's, a wrapper's, or one that replaced ours."""
+    return inspect.getattr_static(module, "__call__", None) not in _OUR_CALLS
+
+
+def refuse_own_call(module: Any, name: str, advice: str = "") -> None:
+    """For a module whose parts a pass is about to use, without calling it."""
+    if has_own_call(module):
+        advice = advice or "Use a hook or an adapter, or override the __call__ of a norm or an MLP."
+        raise SettingError(
+            f"{name} is a {type(module).__name__} with its own __call__, which this pass would "
+            f"not run. {advice}"
+        )
 
 
 def specs(tree: Any) -> Any:
@@ -53,8 +77,29 @@ def specs(tree: Any) -> Any:
             *getattr(leaf, "axes", ()), staged=getattr(leaf, "staged", False)
         ),
         tree,
-        is_leaf=lambda leaf: isinstance(leaf, nnx.Variable),
+        is_leaf=_is_variable,
     )
+
+
+def repeat_kv(module: AnyModule) -> AnyModule:
+    """The module as a pass takes it: each device has the weights of its whole KV head.
+
+    It is differentiable, so the shares of the devices that repeat a head add up to its gradient.
+    """
+    config, mesh = module.config, module.backend.mesh
+    if not sharding.repeats_kv(config, mesh.shape["tensor"]):
+        return module
+
+    def repeated(leaf: Any) -> Any:
+        if "kv_heads" not in getattr(leaf, "axes", ()) or isinstance(leaf.get_value(), Quantized):
+            return leaf
+        return jax.tree.map(lambda x: sharding.gather_kv_head(x, config, mesh, specs(leaf)), leaf)
+
+    return jax.tree.map(repeated, module, is_leaf=_is_variable)
+
+
+def _is_variable(leaf: Any) -> bool:
+    return isinstance(leaf, nnx.Variable)
 
 
 def on_mesh(method: Method) -> Method:
@@ -72,7 +117,7 @@ def on_mesh(method: Method) -> Method:
         rows = sharding.spec("batch") if divides else sharding.spec()
         return jax.shard_map(
             method, mesh=mesh, in_specs=(specs(module), rows), out_specs=rows, check_vma=False
-        )(module, x)
+        )(repeat_kv(module), x)
 
     @functools.wraps(method)
     def call(module: Module, x: Any) -> Any:

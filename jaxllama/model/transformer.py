@@ -10,14 +10,16 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxllama.config import Layer, ModelConfig
+from jaxllama.errors import blaming
 from jaxllama.model.block import Block, Residual, Stream
 from jaxllama.model.cache import Pool
 from jaxllama.model.linear import Embed, Unembed
 from jaxllama.model.logprobs import next_token_logprobs
 from jaxllama.model.lora import Adaptable, LoadedTokens, Patch
-from jaxllama.model.module import Module, Scope, on_mesh
+from jaxllama.model.module import Module, Scope, on_mesh, refuse_own_call
 from jaxllama.model.norm import Norm
 from jaxllama.model.pipeline import Outputs, microbatches, run_pipeline
+from jaxllama.model.rows import checked_rows, padding_last
 from jaxllama.model.sites import EMBED, INSIDE_BLOCK, NORM, OUTPUT, Change, Probe, Tap, places_of
 from jaxllama.ops import Backend, Ragged, Rotation
 from jaxllama.ops.quantized import Quantized
@@ -118,8 +120,13 @@ class Transformer(Module):
         it is whole rows that start at position 0.
         A gradient computes each `checkpointed` block again, and keeps only its input meanwhile.
         """
-        probe = probe or Probe()
+        refuse_own_call(self, "The model", "Use a hook or a logits_processor.")
         run_block = _run_checkpointed if checkpointed else Block.run
+        return self._run(run_block, x, pool, rows, probe or Probe())
+
+    def _run(
+        self, run_block: Callable, x: Stream, pool: Pool | None, rows: Ragged | None, probe: Probe
+    ) -> tuple[list[Stream], Pool | None]:
         stage = functools.partial(self._run_stage, run_block, probe)
         x = probe.at(EMBED, x)
         if (count := len(self._stages)) == 1:
@@ -162,14 +169,21 @@ class Transformer(Module):
         residual, outputs = Residual.of(x), []
         caches: list[Any] = []
         for j, block in enumerate(self.blocks):
-            tap = Tap(probe, [layers[j] for layers in self._stages if j < len(layers)], places)
-            if (kind := block.attention.layers) not in angles:
-                angles[kind] = block.rotation(positions[None])
-            inputs = residual, angles[kind], pool[j] if pool else None, rows
-            if tap.uses(*INSIDE_BLOCK):
-                residual, cache = block.run_tapped(*inputs, tap)
-            else:
-                residual, cache = run_block(block, *inputs)
+            layers = [own[j] for own in self._stages if j < len(own)]
+            tap = Tap(probe, layers, places)
+            with blaming(f"blocks.{j}"):
+                refuse_own_call(block, "the block")
+                refuse_own_call(block.attention, "attention")
+                if (kind := block.attention.layers) not in angles:
+                    angles[kind] = block.rotation(positions[None])
+                inputs = residual, angles[kind], pool[j] if pool else None, rows
+                if tap.uses(*INSIDE_BLOCK):
+                    residual, cache = block.run_tapped(*inputs, tap)
+                else:
+                    residual, cache = run_block(block, *inputs)
+            if len(layers) < len(self._stages):  # so a short stage's padding gets no gradient
+                is_layer = sharding.shard_index("layers") < len(layers)
+                residual = jax.tree.map(functools.partial(jnp.where, is_layer), residual, inputs[0])
             x = tap.whole(OUTPUT, residual.total())  # which XLA leaves out unless it is used
             if tap.changes(OUTPUT):
                 residual = Residual.of(x)
@@ -189,12 +203,16 @@ class Transformer(Module):
     def to_logits(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch vocab"]:
         return self.unembed(self.norm(x))
 
-    @on_mesh
     def __call__(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq vocab"]:
-        if tokens.ndim != 2:
-            raise ValueError(f"tokens must have the shape (batch, n), got {tokens.shape}.")
-        streams, _ = self.run(self.embed(tokens))
-        return self.to_logits(streams[-1])
+        """A negative id is padding, wherever it stands. No token sees it, and its logits are 0."""
+        return self._logits(checked_rows(tokens, shortest=1))
+
+    @on_mesh
+    def _logits(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq vocab"]:
+        moved, places = padding_last(tokens)
+        streams, _ = self._run(Block.run, self.embed(moved), None, None, Probe())
+        x = jnp.take_along_axis(streams[-1], places[..., None], axis=1)
+        return jnp.where(tokens[..., None] < 0, 0, self.to_logits(x))
 
     def token_logprobs(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq-1"]:
         """Of each token after the first. It has a gradient, and never holds all the logits."""

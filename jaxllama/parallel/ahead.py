@@ -23,7 +23,7 @@ from jaxllama.arithmetic import ceil_div
 from jaxllama.engine.runner import Recipe, Runner
 from jaxllama.engine.shapes import Limits, Shapes
 from jaxllama.errors import SettingError
-from jaxllama.model import Transformer
+from jaxllama.model import Transformer, repeat_kv
 from jaxllama.ops import Backend, absent_gpu_backend
 from jaxllama.parallel.footprint import Workload
 from jaxllama.parallel.mesh import make_mesh
@@ -84,6 +84,8 @@ def compile_step(
     """The programs of a step together, over a cache that holds the workload."""
     began, config, replicas = time.perf_counter(), workload.config, backend.replicas
     model = Transformer(config, backend, describe(config, backend, workload.bits))
+    shardings = jax.tree.map(lambda x: x.sharding, model)
+    model = jax.jit(repeat_kv, out_shardings=shardings).eval_shape(model)
     limits = Limits(shape.rows * replicas, workload.on(backend.mesh.shape).cache_tokens * replicas)
     shapes = Shapes.of(model, limits, workload.max_seq_len, guessing=False)
     top_logprobs = min(TOP_LOGPROBS, config.vocab_size)

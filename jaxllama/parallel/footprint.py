@@ -27,12 +27,17 @@ class Footprint:
     weight_bytes: int
     token_bytes: int  # of one cached token
     cache_tokens: int  # in this device's replica
-    working_bytes: int  # an estimate of a step's temporaries
+    temporary_bytes: int  # an estimate of a step's
+    repeated_bytes: int  # the engine's copy of this device's KV head, where devices share one
     read_bytes: int  # the weights that one row's next token waits for, stage after stage
 
     @property
     def cache_bytes(self) -> int:
         return self.cache_tokens * self.token_bytes
+
+    @property
+    def working_bytes(self) -> int:
+        return self.temporary_bytes + self.repeated_bytes
 
     @property
     def total_bytes(self) -> int:
@@ -97,13 +102,17 @@ class Workload:
             own,
             weight_bytes=own.weight_bytes + other.weight_bytes,
             token_bytes=own.token_bytes + other.token_bytes,
-            working_bytes=max(own.working_bytes, other.working_bytes),
+            temporary_bytes=max(own.temporary_bytes, other.temporary_bytes),
+            repeated_bytes=own.repeated_bytes + other.repeated_bytes,
         )
 
     def _alone_on(self, sizes: Mapping[str, int]) -> Footprint:
         config = self.config
         weights, widths = self._weight_bytes(sizes), sharding.splits(config, sizes["tensor"])
-        blocks = sum(size for name, size in weights.items() if name.startswith("blocks."))
+        read = weights
+        if sharding.repeats_kv(config, sizes["tensor"]):
+            read = self._weight_bytes(sizes, repeated=True)
+        blocks = sum(size for name, size in read.items() if name.startswith("blocks."))
         # An embedding is looked up, not read through, unless it is also the output.
         looked_up = 0 if config.tied else weights["embed.weight"]
         rows = ceil_div(self.rows, sizes["data"])
@@ -112,11 +121,12 @@ class Workload:
             weight_bytes=sum(weights.values()),
             token_bytes=token_bytes(config, sizes, self.dtype, self.int8_cache),
             cache_tokens=rows * self.row_tokens,
-            working_bytes=self._working_bytes(widths, rows),
-            read_bytes=sum(weights.values()) - looked_up + (sizes["stage"] - 1) * blocks,
+            temporary_bytes=self._temporary_bytes(widths, rows),
+            repeated_bytes=sum(size for name, size in read.items() if size != weights[name]),
+            read_bytes=sum(read.values()) - looked_up + (sizes["stage"] - 1) * blocks,
         )
 
-    def _weight_bytes(self, sizes: Mapping[str, int]) -> dict[str, int]:
+    def _weight_bytes(self, sizes: Mapping[str, int], repeated: bool = False) -> dict[str, int]:
         """By name, where the first block stands for all that a device holds."""
         depth = len(sharding.stage_layers(self.config.n_layers, sizes["stage"])[0])
         # Planning tries hundreds of meshes, so it lays out one block and counts the others.
@@ -128,11 +138,15 @@ class Workload:
                 self.bits.get(name.replace(".0.", f".{j}.")) for j in layers
             )
             found[name] = sum(
-                count * _shard_bytes(parameter, bits, self.dtype) for bits, count in kinds.items()
+                n
+                * _shard_bytes(
+                    parameter.repeated if bits or repeated else parameter, bits, self.dtype
+                )
+                for bits, n in kinds.items()
             )
         return found
 
-    def _working_bytes(self, widths: Mapping[str, sharding.Split], rows: int) -> int:
+    def _temporary_bytes(self, widths: Mapping[str, sharding.Split], rows: int) -> int:
         """A bound on XLA's temporaries in the programs that `make gpu-check` compiles."""
         dim, ffn, kv = (widths[axis].width for axis in ("embed", "ffn", "kv_heads"))
         chunk, itemsize = min(_CHUNK, self._padded_length), self.dtype.itemsize

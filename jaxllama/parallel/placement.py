@@ -35,8 +35,10 @@ def place(checkpoint: Checkpoint, backend: Backend) -> dict[str, Any]:
     with ThreadPoolExecutor(_THREADS) as threads:
         for name, parameter in sharding.parameters(checkpoint.config, backend.mesh).items():
             tensors: list[Any] = [checkpoint.tensors[n] if n else None for n in parameter.stored]
+            if is_quantized := _is_quantized(parameter, tensors):
+                parameter = parameter.repeated
             shards = _Shards(parameter, tensors, backend, arena, threads)
-            read = shards.codes if _is_quantized(parameter, tensors) else shards.checked_floats
+            read = shards.codes if is_quantized else shards.checked_floats
             placed[name] = _assemble(parameter, backend.mesh, read)
     return placed
 
@@ -70,8 +72,7 @@ def collect_arrays(parameter: Parameter, placed: jax.Array) -> list[np.ndarray]:
     arrays = []
     for padded in np.split(to_host(placed), len(parameter.stored)):
         array = np.zeros(parameter.sizes, padded.dtype)
-        # Where shards hold copies, the first has the last word.
-        for shard in reversed(range(parameter.shards)):
+        for shard in range(parameter.shards):
             source = []
             for axis, split in zip(parameter.axes, parameter.splits, strict=True):
                 begin = shard * split.width if sharding.RULES[axis] else 0

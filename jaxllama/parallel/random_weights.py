@@ -41,7 +41,8 @@ def _makers(config: ModelConfig, backend: Backend, bits: Mapping[str, int]) -> d
             float(name.endswith("norm.weight")),
         )
         if kind not in compiled:
-            local = functools.partial(_make_shard, parameter, backend, config.dim**-0.5, *kind[2:])
+            layout = parameter.repeated if name in bits else parameter
+            local = functools.partial(_make_shard, layout, backend, config.dim**-0.5, *kind[2:])
             sharded = jax.shard_map(
                 local,
                 mesh=backend.mesh,

@@ -1,6 +1,7 @@
 """The one table of partition rules, and the padding that makes any model divide."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -117,8 +118,8 @@ class Split:
 
 
 def splits(config: ModelConfig, shards: int) -> dict[str, Split]:
-    """Each shard gets whole KV heads with their query heads. With fewer KV heads than shards they
-    are copied, and the copies divide the query heads between them."""
+    """What each shard computes: whole KV heads with their query heads. With fewer KV heads than
+    shards they are repeated, and the copies divide the query heads between them."""
 
     def split(width: int, bounds: list[tuple[int, int]], unit: int = 1) -> Split:
         stretches = (slice(min(a, end) * unit, min(a + width, end) * unit) for a, end in bounds)
@@ -146,9 +147,37 @@ def splits(config: ModelConfig, shards: int) -> dict[str, Split]:
     }
 
 
+def parameter_splits(config: ModelConfig, shards: int) -> dict[str, Split]:
+    """What each shard holds of a parameter. It is `splits`, but that no KV head is repeated: their
+    rows are divided evenly. So a gradient, and a norm over it, has each value once."""
+    found, size = splits(config, shards), config.n_kv_heads * config.head_dim
+    if repeats_kv(config, shards):
+        width = ceil_div(size, shards)
+        starts = range(0, shards * width, width)
+        stretches = (slice(min(start, size), min(start + width, size)) for start in starts)
+        found["kv_heads"] = Split(width, tuple(stretches))
+    return found
+
+
+def repeats_kv(config: ModelConfig, shards: int) -> bool:
+    return shards // config.n_kv_heads > 1
+
+
 def local_split(config: ModelConfig, axis: str) -> Split:
     """Inside `shard_map`: how the mesh splits a logical axis."""
     return splits(config, jax.lax.axis_size(RULES[axis]))[axis]
+
+
+def zero_padding(x: jax.Array, config: ModelConfig, axis: str) -> jax.Array:
+    """Inside `shard_map`: zeroes the padding of the last dimension, which is a logical axis.
+
+    The weights that read or made it then have no gradient there.
+    """
+    split = local_split(config, axis)
+    sizes = [part.stop - part.start for part in split.stretches]
+    if min(sizes) == split.width:
+        return x
+    return jnp.where(jnp.arange(split.width) < jnp.array(sizes)[shard_index(axis)], x, 0)
 
 
 def join_unpadded(x: jax.Array, axis: str, split: Split) -> jax.Array:
@@ -158,14 +187,34 @@ def join_unpadded(x: jax.Array, axis: str, split: Split) -> jax.Array:
     return jnp.concat([shard[..., :count] for shard, count in pairs], axis=-1)
 
 
-def own_share(x: jax.Array, axis: str, split: Split) -> jax.Array:
+def own_share(x: jax.Array, axis: str, split: Split, dim: int = -1) -> jax.Array:
     """Undoes `join_unpadded`."""
     if len(split.stretches) == 1:
         return x
     bounds = np.array([(part.start, part.stop) for part in split.stretches])
     start, stop = jnp.asarray(bounds)[shard_index(axis)]
     index = start + jnp.arange(split.width)
-    return jnp.where(index < stop, jnp.take(x, index, axis=-1, mode="clip"), 0)
+    return jnp.take(x, jnp.where(index < stop, index, x.shape[dim]), dim, fill_value=0)
+
+
+@functools.partial(jax.jit, static_argnames=("config", "mesh", "layout"))
+def gather_kv_head(
+    rows: jax.Array, config: ModelConfig, mesh: Mesh, layout: PartitionSpec
+) -> jax.Array:
+    """From a parameter whose rows lie as in `parameter_splits`, to rows that lie as in `splits`."""
+    width = parameter_splits(config, mesh.shape["tensor"])["kv_heads"].width
+    (height,) = global_shape((width,), PartitionSpec(layout[0]), mesh)
+    if len(rows) != height:
+        raise SettingError(
+            f"A weight of the keys or values has {len(rows)} rows, where the model has {height}. "
+            "Give it the shape that it was loaded with."
+        )
+
+    def local(own: jax.Array) -> jax.Array:
+        whole = jax.lax.all_gather(own, RULES["kv_heads"], tiled=True)
+        return own_share(whole, "kv_heads", local_split(config, "kv_heads"), dim=0)
+
+    return jax.shard_map(local, mesh=mesh, in_specs=layout, out_specs=layout)(rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,6 +225,13 @@ class Parameter:
     sizes: tuple[int, ...]  # as stored
     splits: tuple[Split, ...]
     stored: tuple[str | None, ...]  # for each stage; a short stage ends with a block of zeros
+    computed: tuple[Split, ...] = ()  # what each shard computes with, for `repeated`
+
+    @property
+    def repeated(self) -> "Parameter":
+        """With whole KV heads, as a pass reads it. A quantised matrix is placed so, since it has no
+        gradient and its packed rows cannot be cut."""
+        return dataclasses.replace(self, splits=self.computed)
 
     @property
     def staged(self) -> bool:
@@ -205,8 +261,9 @@ class Parameter:
 def parameters(config: ModelConfig, mesh: Mesh | Mapping[str, int]) -> dict[str, Parameter]:
     """Every parameter by its path in the model, where `blocks.j` is each stage's j-th layer."""
     shape = mesh.shape if isinstance(mesh, Mesh) else mesh
-    stages, by_axis = stage_layers(config.n_layers, shape["stage"]), splits(config, shape["tensor"])
-    shapes, found = config.tensor_shapes(), {}
+    stages, shapes = stage_layers(config.n_layers, shape["stage"]), config.tensor_shapes()
+    tables = parameter_splits(config, shape["tensor"]), splits(config, shape["tensor"])
+    found = {}
     for name, axes in config.tensor_axes().items():
         stored: tuple[str | None, ...] = (name,)
         if name.startswith("blocks."):
@@ -214,5 +271,6 @@ def parameters(config: ModelConfig, mesh: Mesh | Mapping[str, int]) -> dict[str,
             if (j := int(number)) >= len(stages[0]):
                 continue
             stored = tuple(f"blocks.{s[j]}.{rest}" if j < len(s) else None for s in stages)
-        found[name] = Parameter(axes, shapes[name], tuple(by_axis[axis] for axis in axes), stored)
+        held, computed = (tuple(table[axis] for axis in axes) for table in tables)
+        found[name] = Parameter(axes, shapes[name], held, stored, computed)
     return found

@@ -101,7 +101,7 @@ class _Run:
             self.model, self.state.factors, padded, key, self.checkpointing
         )
         taught = batches.count_taught(examples)
-        mean, norm = total / taught, step.norm(self.model, gradient) / taught
+        mean, norm = total / taught, step.norm(gradient) / taught
         self._check("loss", mean)
         self._check("gradient", norm)
         seconds = time.perf_counter() - began

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from jaxllama.arithmetic import round_up
-from jaxllama.model import Transformer, specs
+from jaxllama.model import Transformer, repeat_kv, specs
 from jaxllama.model.logprobs import LOGIT_ROWS, logprobs_of
 from jaxllama.model.module import Module
 from jaxllama.parallel import sharding
@@ -47,8 +47,7 @@ def with_factors(model: Transformer, factors: Factors) -> Transformer:
 
 @jax.jit
 def total_loss(model: Transformer, factors: Factors, batch: Batch) -> Float[Array, ""]:
-    def local(model: Transformer, factors: Factors, batch: Batch) -> Array:
-        model = with_factors(model, factors)
+    def local(model: Transformer, batch: Batch) -> Array:
         x, targets, _ = _taught_first(_last_stream(model, batch.tokens, False), batch.targets)
         total = jax.lax.fori_loop(
             0,
@@ -58,7 +57,7 @@ def total_loss(model: Transformer, factors: Factors, batch: Batch) -> Float[Arra
         )
         return sharding.sum_shards(total, "batch")
 
-    return _on_mesh(local, sharding.spec(), model, factors, batch)
+    return _on_mesh(local, sharding.spec(), repeat_kv(with_factors(model, factors)), batch)
 
 
 @functools.partial(jax.jit, static_argnames="checkpointing")
@@ -69,8 +68,8 @@ def loss_and_gradient(
     model = _with_frozen_base(model)
     split, mesh = specs(variables(model)), model.backend.mesh
 
-    def local(model: Transformer, factors: Factors, batch: Batch, key: Array | None) -> Any:
-        rows, width = batch.tokens.shape
+    def local(model: Transformer, batch: Batch, key: Array | None) -> Any:
+        factors, (rows, width) = factors_of(model), batch.tokens.shape
         fitting = (n for n in range(1, rows) if rows % n == 0)
         turns = next(
             (n for n in fitting if rows // n * width <= model.backend.training_tokens), rows
@@ -117,7 +116,13 @@ def loss_and_gradient(
         total = jax.lax.psum(gradient, tuple(axis for axis in copies if mesh.shape[axis] > 1))
         return total / (mesh.size // model.backend.replicas)
 
-    return _on_mesh(local, (sharding.spec(), split), model, factors, batch, key)
+    def repeated(factors: Factors) -> tuple[Factors, Transformer]:
+        changed = repeat_kv(with_factors(model, factors))
+        return factors_of(changed), changed
+
+    _, add_replicas, given = jax.vjp(repeated, factors, has_aux=True)
+    total, gradient = _on_mesh(local, (sharding.spec(), split), given, batch, key)
+    return total, *add_replicas(gradient)
 
 
 def _with_frozen_base(model: Transformer) -> Transformer:
@@ -129,8 +134,8 @@ def _with_frozen_base(model: Transformer) -> Transformer:
 
 
 def _on_mesh(local: Callable[..., Any], out_specs: Any, model: Transformer, *arguments: Any) -> Any:
-    """The arguments are the factors, the batch, and perhaps one that is replicated."""
-    given = (specs(variables(model)), sharding.spec("batch"), sharding.spec())[: len(arguments)]
+    """The arguments are the batch, and perhaps one that is replicated."""
+    given = (sharding.spec("batch"), sharding.spec())[: len(arguments)]
     return jax.shard_map(
         local,
         mesh=model.backend.mesh,

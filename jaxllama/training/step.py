@@ -63,17 +63,9 @@ def accumulate(
     return total, sums
 
 
-def norm(model: Transformer, gradient: Factors) -> float:
-    """Of the gradient as one device would have it, where each KV head counts once."""
-    copies = max(1, model.backend.mesh.shape["tensor"] // model.config.n_kv_heads)
-    squares = jax.device_get({part: _squares(own) for part, own in gradient.items()})
-    return math.sqrt(
-        sum(
-            float(square) / (copies if name in ("attention.k.b", "attention.v.b") else 1)
-            for own in squares.values()
-            for name, square in own.items()
-        )
-    )
+def norm(gradient: Factors) -> float:
+    squares = jax.device_get([_squares(own) for own in gradient.values()])
+    return math.sqrt(sum(map(float, jax.tree.leaves(squares))))
 
 
 def update(

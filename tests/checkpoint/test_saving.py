@@ -167,10 +167,6 @@ class Doubled(nnx.Module):
         self.inner = inner
 
 
-def part_copies(variable):
-    variable[...] = variable[...].at[0].add(1)
-
-
 def fill_padding(variable):
     variable[...] += 1
 
@@ -182,8 +178,7 @@ def change_config(module):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda b: part_copies(b[0].attention.k.weight), r"copies .*blocks.0.attention.k.weight"),
-        (lambda b: part_copies(b[0].attention.v.patch.b), r"copies .*attention.v.patch.b"),
+        (lambda b: fill_padding(b[0].attention.out.patch.a), "attention.out.patch.a is padded"),
         (lambda b: fill_padding(b[0].attention.out.weight), "attention.out.weight is padded"),
         (lambda b: fill_padding(b[1].attention.out.bias), "blocks.1.attention.out.bias is padded"),
         (lambda b: b.pop(), "lost blocks.1"),
@@ -194,7 +189,7 @@ def change_config(module):
 )
 def test_a_model_that_no_folder_can_hold_is_refused_by_name(odd, tmp_path, edit, message):
     llm = load(odd, mesh=UNEVEN)
-    llm.add_adapter(2, targets="v")
+    llm.add_adapter(2, targets="out")
     edit(llm.model.blocks)
     with pytest.raises(jaxllama.Error, match=message):
         llm.save(tmp_path / "out", "hf")

@@ -81,9 +81,7 @@ def test_every_mesh_gives_the_gradient_of_one_device(run, mesh, checkpointing):
     assert total == pytest.approx(expected_total, rel=1e-5)
     assert_close(as_stored(model, gradient) / tokens, as_stored(one, expected) / tokens, 1e-5)
     # Padding has no gradient, and copies count once.
-    assert step.norm(model, gradient) == pytest.approx(
-        np.linalg.norm(as_stored(one, expected)), 1e-5
-    )
+    assert step.norm(gradient) == pytest.approx(np.linalg.norm(as_stored(one, expected)), 1e-5)
 
 
 @pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 0.05), slow("float16", 0.01)])

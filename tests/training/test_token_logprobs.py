@@ -58,7 +58,7 @@ def test_the_values_and_every_weights_gradient_are_torchs(by_torch, mesh):
     assert_close(logprobs, expected)
     by_name = {".".join(map(str, path)): v[...] for path, v in nnx.to_flat_state(gradient)}
     for name, parameter in sharding.parameters(model.config, model.backend.mesh).items():
-        # This also refuses copies that differ, and padding that is not zero.
+        # This also refuses padding that is not zero.
         tensors = unshard(name, parameter, np.asarray(by_name[name]))
         for stored, tensor in zip(parameter.stored, tensors, strict=True):
             if stored:
