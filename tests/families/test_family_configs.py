@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
+import math
 import shutil
 import types
 
 import pytest
 from family_models import FULL, ROWS, SLIDING, YARN, options
 from recording import recorded
-from small_models import write_model
+from small_models import IDS, write_model
 from support import ROOT, TINY, assert_close, load
 
 import jaxllama
@@ -116,6 +117,15 @@ def test_defaults_and_patterns_are_transformers(case, tmp_path):
         ("smollm3", {"no_rope_layers": [3, 7]}, "no_rope_layers"),
         ("granite", {"sliding_window": 16}, "sliding_window is 16.*granite"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),
+        ("llama", {"embedding_multiplier": 12}, "embedding_multiplier is 12.*llama"),
+        ("olmo", {"final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ("llama", {"rope_scaling": YARN | {"ramp": 2}}, "ramp is 2.*'yarn'"),
+        ("llama", {"rope_scaling": YARN | {"extrapolation_factor": 0.5}}, "extrapolation_factor"),
+        ("llama", {"rope_scaling": YARN | {"mscale": 0.7}}, "mscale is 0.7"),
+        ("llama", {"rope_scaling": YARN | {"attention_factor": 1, "attn_factor": 2}}, "attn_fac"),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2, "alpha": 9}}, "alpha is 9"),
+        ("qwen2", {"rope_scaling": {"factor": 4.0}}, "factor is 4.0.*'default'"),
+        ("olmo3", {"rope_parameters": {SLIDING: {"alpha": 9}}}, "alpha is 9"),
     ],
 )
 def test_what_is_not_honoured_is_refused_by_name(name, changes, message, tmp_path):
@@ -123,11 +133,41 @@ def test_what_is_not_honoured_is_refused_by_name(name, changes, message, tmp_pat
         read_config(written(tmp_path, name, **changes))
 
 
-def test_a_llama_with_another_familys_key_still_opens_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="sliding_window is 16.*runs without it"):
-        assert read_config(written(tmp_path, "llama", sliding_window=16)).widest_window is None
-    left_over = {"num_experts": 1, "vision_config": {"patch_size": 14}}
-    assert read_config(written(tmp_path, "llama", **left_over)).family == "llama"
+def test_a_llamas_window_is_mistrals_and_survives_an_export(tmp_path):
+    mistral, llama = (
+        write_model(tmp_path / name, options("mistral") | {"model_type": name})
+        for name in ("mistral", "llama")
+    )
+    assert len(IDS) > read_config(llama).widest_window == 11
+    assert_close(load(llama).logits(IDS), load(mistral).logits(IDS))
+    assert read_config(convert(llama, tmp_path / "hf", to="hf")).widest_window == 11
+
+
+@pytest.mark.parametrize(
+    "left_over",
+    [
+        {"num_experts": 1, "vision_config": {"patch_size": 14}},
+        {"sliding_window": 16, "use_sliding_window": False, "max_window_layers": 2},
+        {"sliding_window": -1},
+        {"rope_scaling": {"rope_type": "default", "factor": 1.0}},
+    ],
+)
+def test_keys_that_change_nothing_are_accepted(left_over, tmp_path):
+    plain = read_config(written(tmp_path, "llama"))
+    assert read_config(written(tmp_path, "llama", **left_over)) == plain
+
+
+def test_yarns_attn_factor_multiplies_its_gain(tmp_path):
+    """DeepSeek-R1-0528-Qwen3-8B states the factor that undoes the usual gain."""
+    yarn = YARN | {"attn_factor": 1 / (1 + 0.1 * math.log(4)), "finetuned": True}
+    scaling = read_config(written(tmp_path, "qwen3", rope_scaling=yarn)).rope_scaling
+    assert scaling.attention_factor == pytest.approx(1)
+
+
+def test_scaling_added_in_the_old_spelling_keeps_the_theta_of_the_new(tmp_path):
+    both = {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}, "rope_scaling": YARN}
+    config = read_config(written(tmp_path, "qwen3", **both))
+    assert (config.rope_theta, config.rope_scaling.kind) == (5e5, "yarn")
 
 
 def test_metas_shards_open_beside_a_consolidated_safetensors(tmp_path):

@@ -27,6 +27,13 @@ def _read_qwen(file: ConfigFile, config: ModelConfig) -> Values:
     return _pattern([Layer(window=window) for window in windows])
 
 
+def _read_llama(file: ConfigFile, config: ModelConfig) -> Values:
+    """Llama has no window. One that was made from a Mistral or a Qwen keeps that family's keys."""
+    if file.values.get("sliding_window") in (0, -1):  # which some write for none
+        file = ConfigFile(file.values | {"sliding_window": None})
+    return (_read_qwen if "use_sliding_window" in file else _read_mistral)(file, config)
+
+
 def _read_smollm3(file: ConfigFile, config: ModelConfig) -> Values:
     interval, is_on = file.size("no_rope_layer_interval", 4), file.flag("use_sliding_window")
     usual = [(i + 1) % interval > 0 for i in range(config.n_layers)]
@@ -117,6 +124,7 @@ _SWITCHED_KEYS = (*_TYPE_KEYS, "use_sliding_window")
 MISTRAL = Setting(("sliding_window",), _read_mistral, lambda c: {"sliding_window": _window(c)})
 MINISTRAL = Setting(_TYPE_KEYS, _read_mistral, _write_types)
 QWEN = Setting((*_SWITCHED_KEYS, "max_window_layers"), _read_qwen, _write_qwen)
+LLAMA = Setting(QWEN.keys, _read_llama, lambda c: _write_types(c) if _window(c) else {})
 SMOLLM3 = Setting(
     (*_SWITCHED_KEYS, "no_rope_layers", "no_rope_layer_interval"), _read_smollm3, _write_smollm3
 )

@@ -29,8 +29,8 @@ _NEUTRAL = {
     "use_bidirectional_attention": False,
     "use_mrope": False,
 }
-# Their folders with such keys opened in the first release, and must go on doing so.
-_ONLY_WARNED = ("llama", "olmo")
+# Text models that were cut out of larger ones keep such keys, which change no text's result.
+_WITH_LEFT_OVERS = ("llama", "olmo")
 
 
 def recognize(file: ConfigFile) -> Family:
@@ -58,7 +58,7 @@ def _other_kind(file: ConfigFile) -> str | None:
         if file.values.get(key, 1) not in (0, 1):
             return f"a mixture of experts ({key})"
     for key in _OTHER_INPUTS:
-        if file.values.get(key) and file.values["model_type"] not in _ONLY_WARNED:
+        if file.values.get(key) and file.values["model_type"] not in _WITH_LEFT_OVERS:
             return f"a vision or audio model ({key})"
     return None
 
@@ -71,15 +71,11 @@ def check_honoured(file: ConfigFile, family: Family) -> None:
     for key, neutral in _NEUTRAL.items():
         value = file.values.get(key, neutral)
         each = value if isinstance(value, list) else [value]
-        if key in family.keys or all(item == neutral for item in each):
-            continue
-        problem = f"{key} is {show(value)}, which is not supported in {family.name} models."
-        if family.name not in _ONLY_WARNED:
+        if key not in family.keys and any(item != neutral for item in each):
             raise CheckpointError(
-                f"{problem} Their settings are {', '.join(sorted(family.keys))}. "
-                f"Remove {key} to run without it."
+                f"{key} is {show(value)}, which is not supported in {family.name} models. Their "
+                f"settings are {', '.join(sorted(family.keys))}. Remove {key} to run without it."
             )
-        warnings.warn(f"{problem} The model runs without it.", stacklevel=1)
     if "AutoModelForCausalLM" in file.section("auto_map"):
         warnings.warn(
             "This checkpoint names its own code under auto_map. That code is never run: "

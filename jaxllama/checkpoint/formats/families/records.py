@@ -30,12 +30,12 @@ _RECORDS = (
     Family(
         name="llama",
         architectures=("LlamaForCausalLM",),
-        settings=(one_rope(), _EPS, _ATTENTION_BIAS, _MLP_BIAS),
+        settings=(one_rope(), _EPS, _ATTENTION_BIAS, _MLP_BIAS, layers.LLAMA),
     ),
     Family(
         name="olmo",
         architectures=("OlmoForCausalLM", "OLMoModelForCausalLM"),
-        settings=(one_rope(), _ATTENTION_BIAS, number("clip_qkv", "clip_qkv")),
+        settings=(one_rope(), _ATTENTION_BIAS, number("clip_qkv", "clip_qkv"), layers.LLAMA),
         fields={"norm": "layer", "norm_weight": False},
         defaults={"vocab_size": 50304},
     ),
