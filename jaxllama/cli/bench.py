@@ -126,7 +126,9 @@ def bytes_per_token(llm: "LLM") -> int:
     """The weights that one device reads in a decode step. An untied embedding is looked up."""
     import jax
 
-    model = llm.model
+    from jaxllama.model import repeat_kv
+
+    model = repeat_kv(llm.model)
     leaves = jax.tree.leaves((model.blocks, model.norm, model.unembed))
     return sum(leaf.addressable_shards[0].data.nbytes for leaf in leaves)
 
