@@ -89,10 +89,6 @@ def report_searches(store: Path) -> None:
     storage.read(store)
     seconds, read = time.perf_counter() - began, bytes_read() - before
     print(f"opening from disk: {seconds * 1e3:.1f} ms, {read / 1e6:.1f} MB read")
-    print(f"look-ups from disk, 3 drafts: {time_look_ups(store, 3, 32):.2f} ms a step")
-    with store.open("rb") as file:
-        while file.read(2**24):
-            pass
     for drafts in (3, 8):
         print(f"look-ups in memory, {drafts} drafts: {time_look_ups(store, drafts, 256):.2f} ms")
     print(f"whole vocabulary, 3 drafts: {time_look_ups(store, 3, 32, whole=True):.1f} ms")

@@ -11,7 +11,6 @@ from jaxllama.checkpoint.generation_config import stated_sampling
 from jaxllama.checkpoint.resizing import resize_vocabulary
 from jaxllama.checkpoint.writing import destination
 from jaxllama.checkpoint.writing.contents import FORMATS, Contents
-from jaxllama.checkpoint.writing.source import check_source
 from jaxllama.errors import SettingError
 from jaxllama.files import PathLike, as_path
 from jaxllama.quantization.quantizer import check_quantize, quantize_checkpoint
@@ -66,7 +65,6 @@ def convert(
     with destination.staged(output, contents.size, overwrite) as folder:
         if verify:
             verification.check_checklist(checkpoint.folder)
-        check_source(checkpoint.folder)
         contents.write(folder, "Converting")
         if verify:
             verification.compare(checkpoint, folder)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from jaxllama.checkpoint import Checkpoint, LazyTensor, checksums, open_tokenizer
-from jaxllama.checkpoint.formats import detection, meta, packed
+from jaxllama.checkpoint.formats import detection, manifest, meta, packed
 from jaxllama.checkpoint.lazy import identical
 from jaxllama.checkpoint.opening import written_without_tokenizer
 from jaxllama.checkpoint.writing.hf_writer import differences
@@ -28,6 +28,7 @@ def check_checklist(folder: Path) -> None:
 
 def compare(source: Checkpoint, folder: Path) -> None:
     """Reads `folder` back, as `load` would, and requires the same config and bits."""
+    manifest.check_settings(folder)
     written = detection.reader_for(folder).open_folder(folder)
     if not written_without_tokenizer(folder):
         open_tokenizer(folder, written.config)

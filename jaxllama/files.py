@@ -1,6 +1,7 @@
 """Users' files: their text however it was saved, writing them whole, and locks."""
 
 import contextlib
+import ctypes
 import io
 import json
 import os
@@ -16,6 +17,7 @@ from jaxllama.interrupts import uninterrupted
 PathLike = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".partial"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
 _SAMPLE_BYTES = 2**16  # by which an encoding is told
 _NOT_TEXT = "not UTF-8 or UTF-16 text. Save it as UTF-8."
 ZERO_BYTES = (
@@ -183,30 +185,72 @@ def written_whole(*targets: Path, suffix: str = PARTIAL_SUFFIX) -> Iterator[list
 
 def put_in_place(targets: Mapping[Path, Path]) -> None:
     """Renames each finished file or folder to its target, in order, once all are on the disk."""
-    # Otherwise a power cut could keep a rename and lose the contents.
     for finished in targets:
-        for path in filter(Path.is_file, (finished, *finished.rglob("*"))):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+        flush(finished)
     with uninterrupted():  # or some targets could be new and others old
         for finished, target in targets.items():
             if finished.is_dir() and target.is_dir():
                 _replace_folder(finished, target)
             else:
                 finished.replace(target)
+                flush_names(target.parent)
+
+
+def flush(path: Path) -> None:
+    """Puts a file or a folder on the disk, or a power cut could keep its rename and lose it."""
+    for each in (path, *path.rglob("*")):
+        if each.is_dir():
+            flush_names(each)
+        else:
+            with each.open("rb") as file:
+                os.fsync(file.fileno())
+
+
+def flush_names(folder: Path) -> None:
+    """Puts the renames in a folder on the disk, before anything that they made needless goes."""
+    with contextlib.suppress(OSError):  # not every file system can
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def exchange(one: Path, other: Path) -> bool:
+    """Swaps two names in one step, if the system and the file system can. NFS cannot."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)  # which Python does not offer
+    names = _AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other)
+    return renameat2 is not None and renameat2(*names, _RENAME_EXCHANGE) == 0
+
+
+def set_aside(finished: Path) -> Path:
+    """Where the folder that `finished` replaces lies, whole, while its own name is empty."""
+    return finished.with_name(f"old.{finished.name}")
+
+
+def put_back(finished: Path, target: Path) -> None:
+    """Undoes a replacement that stopped after the old folder had stepped aside."""
+    if set_aside(finished).is_dir() and is_vacant(target):
+        set_aside(finished).rename(target)
+
+
+def is_vacant(folder: Path) -> bool:
+    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
 
 
 def _replace_folder(finished: Path, target: Path) -> None:
-    """A rename cannot replace a folder that holds files, so the old one steps aside first."""
-    old = finished.with_name(f"old.{finished.name}")
-    _remove(old)
-    try:
-        target.rename(old)
-        finished.rename(target)
-    finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-    _remove(old)
+    """A plain rename cannot replace a folder that holds files."""
+    if not exchange(finished, target):
+        old = set_aside(finished)
+        _remove(old)
+        try:
+            target.rename(old)
+            finished.rename(target)
+        finally:
+            put_back(finished, target)
+        old.rename(finished)  # so that what is set aside is never half deleted
+    flush_names(target.parent)
+    _remove(finished)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """A model's weights, tokenizer and adapter, opened and checked but not yet read."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +13,7 @@ from jaxllama.adapters.adapter import Adapter
 from jaxllama.adapters.attaching import attach
 from jaxllama.adapters.peft_reader import read_adapter
 from jaxllama.adapters.vocabulary import open_vocabulary
-from jaxllama.checkpoint import Checkpoint
-from jaxllama.checkpoint.fingerprint import fingerprint
+from jaxllama.checkpoint import Checkpoint, fingerprint
 from jaxllama.checkpoint.generation_config import stated_sampling
 from jaxllama.checkpoint.resizing import resize_vocabulary
 from jaxllama.checkpoint.sources import preset_name
@@ -43,7 +44,8 @@ class Weights:
         if self.stored is None:
             tensors = jax.block_until_ready(place_random(self.config, backend, self.bits))
         else:
-            tensors = placement.place(resize_vocabulary(self.stored, self.config), backend)
+            with _failing_together():
+                tensors = placement.place(resize_vocabulary(self.stored, self.config), backend)
         model = Transformer(self.config, backend, tensors)
         model.loaded_tokens = self.loaded_tokens
         if self.adapter:
@@ -67,7 +69,8 @@ class Source(NamedTuple):
 
 def open_weights(source: Source, quantize: str | None, random: bool) -> Weights:
     if not random:
-        stored = checkpoint.open_checkpoint(source.path, **source.on_hub)
+        with _failing_together():
+            stored = checkpoint.open_checkpoint(source.path, **source.on_hub)
         return _from_checkpoint(stored, source, quantize)
     folder = None
     if not preset_name(source.path):  # located once, so that a hub's files are of one commit
@@ -98,9 +101,24 @@ def open_guesser(source: Source, target: Weights, quantize: str | None) -> Weigh
     return guesser if is_same else dataclasses.replace(guesser, config=config)
 
 
+@contextlib.contextmanager
+def _failing_together() -> Iterator[None]:
+    """A process checks only what it reads, so it tells the others of damage, lest they wait."""
+    try:
+        yield
+    except CheckpointError as e:
+        hosts.gather(str(e))
+        raise
+    for number, fault in enumerate(hosts.gather(None)):
+        if fault:
+            raise CheckpointError(f"Process {number} cannot load the model: {fault}")
+
+
 def _from_checkpoint(stored: Checkpoint, source: Source, quantize: str | None) -> Weights:
     if hosts.count() > 1:
-        hosts.agree(**vars(stored.config), weights=fingerprint(stored.config, stored.tensors))
+        with _failing_together():
+            sample = fingerprint.sample(stored.config, stored.tensors)
+        hosts.agree(**vars(stored.config), weights=sample)
     stored = quantize_checkpoint(stored, quantize)
     bits = checkpoint.stored_bits(stored)
     return _with_vocabulary(stored.config, stored, bits, stored.folder, source, stored.folder)

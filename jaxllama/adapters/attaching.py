@@ -1,7 +1,5 @@
 """Puts an adapter on a model's mesh, and reads back the one that a model carries."""
 
-import hashlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,21 +78,6 @@ def sketch(model: Transformer) -> np.ndarray:
     embed = jax.tree.map(lambda leaf: leaf, model.embed)
     embed.patch = None
     return to_host(embed(rows))[:, columns]
-
-
-def fingerprint(model: Transformer) -> dict[str, str | None]:
-    """What tells the base from its fine-tuned or merged twin, on any mesh."""
-    module = model.blocks[0].attention.v
-    weight, hashed = module.weight.get_value(), hashlib.blake2b(digest_size=6)
-    hashed.update(sketch(model).tobytes())
-    if not isinstance(weight, Quantized):
-        hashed.update(_collect(module, module.weight)[0].tobytes())
-    return {
-        "dtype": model.backend.dtype.name,
-        "quantize": f"int{weight.bits}" if isinstance(weight, Quantized) else "none",
-        "cache_dtype": "int8" if model.backend.int8_cache else None,
-        "model": f"#{hashed.hexdigest()}",
-    }
 
 
 def _stored_modules(model: Transformer, path: str) -> list[str]:

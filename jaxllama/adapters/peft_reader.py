@@ -11,6 +11,8 @@ import numpy as np
 import safetensors
 
 from jaxllama.adapters.adapter import Adapter, LowRank, matrices, peft_path, tensor_axes
+from jaxllama.adapters.folder import CONFIG, PICKLED, WEIGHTS, holding_adapter
+from jaxllama.checkpoint.formats import manifest
 from jaxllama.checkpoint.formats.config_file import ConfigFile, read_config_file
 from jaxllama.checkpoint.formats.pth import read_pth
 from jaxllama.checkpoint.formats.safetensors_file import read_safetensors
@@ -18,7 +20,7 @@ from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.files import PathLike, as_path
 
-CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+PREFIX = "base_model.model."
 # peft ignores what we add to the safetensors header under this key.
 METADATA_KEY, FORMAT_VERSION = "jaxllama", 1
 
@@ -50,7 +52,7 @@ def as_folder(path: Any) -> Path:
 
 
 def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
-    folder = as_folder(path)
+    folder = holding_adapter(as_folder(path))
     if not os.path.isfile(folder / CONFIG):  # noqa: PTH113 (Path's raises on a name too long)
         if os.path.isfile(folder / "checkpoints" / "run.json"):  # noqa: PTH113
             raise CheckpointError(f"{folder} holds an unfinished run. Finish it with --resume.")
@@ -58,6 +60,8 @@ def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
             f"{folder} is not an adapter's folder: it has no {CONFIG}. Pass the folder that "
             "finetune or peft wrote; download one from the hub with `hf download`."
         )
+    listing = manifest.find(folder)
+    listing.check(listing.files)
     with read_config_file(folder / CONFIG) as config_file:
         _check_supported(config_file)
         paths = {module: peft_path(config, module) for module in matrices(config)}
@@ -69,6 +73,8 @@ def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
         expected = [module for module in in_blocks if _is_target(config_file, paths[module])]
         own_copies = _names(config_file, "modules_to_save")
     tensors, sketch = _read_tensors(folder)
+    if manifest.find(folder) != listing:  # the config could be the old one, and the tensors new
+        raise CheckpointError(f"{folder} was replaced while it was being read. Load it again.")
     _unwrap(config, tensors)
     base = config_file.values.get("base_model_name_or_path")
 
@@ -197,7 +203,7 @@ def _names(config_file: ConfigFile, key: str) -> list[str]:
 
 
 def _read_tensors(folder: Path) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
-    path, pickled = folder / WEIGHTS, folder / "adapter_model.bin"
+    path, pickled = folder / WEIGHTS, folder / PICKLED
     if not path.exists():
         if pickled.exists():
             return dict(read_pth(pickled)), None

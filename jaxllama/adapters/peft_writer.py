@@ -6,28 +6,22 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from jaxllama.adapters import peft_reader
 from jaxllama.adapters.adapter import Adapter, matrices, peft_path
-from jaxllama.adapters.peft_reader import CONFIG, WEIGHTS
+from jaxllama.adapters.folder import CONFIG, WEIGHTS, holding_adapter, staged
+from jaxllama.checkpoint.sources import hub_id
+from jaxllama.checkpoint.writing.hf_writer import write_safetensors
 from jaxllama.config import ModelConfig
 from jaxllama.errors import SettingError
-from jaxllama.files import (
-    PARTIAL_SUFFIX,
-    PathLike,
-    made_folder,
-    put_in_place,
-    scratch_folder,
-    write_json,
-)
+from jaxllama.files import PathLike, write_json
 from jaxllama.tokenizer import export_for_transformers
 
 
 def write_adapter(
     adapter: Adapter, config: ModelConfig, path: PathLike, base: str | None, overwrite: bool
 ) -> None:
-    """`base` is the name by which peft can find the model. Other files in the folder stay."""
+    """`base` is the model's source. Other files in the folder stay."""
     folder = peft_reader.as_folder(path)
     tensors = {
         peft_reader.saved_key(config, name, name.rpartition(".")[0] in adapter.loras): tensor
@@ -40,23 +34,18 @@ def write_adapter(
             raise SettingError(f"{key} holds NaN or infinity. Train with a lower learning rate.")
     sketch = None if adapter.sketch is None else adapter.sketch.ravel().tolist()
     notes = {"format_version": peft_reader.FORMAT_VERSION, "base": sketch}
-    weights = safetensors.numpy.save(
-        {key: np.ascontiguousarray(tensor) for key, tensor in tensors.items()},
-        {"format": "pt", peft_reader.METADATA_KEY: json.dumps(notes)},
-    )
+    metadata: dict[str, Any] = {peft_reader.METADATA_KEY: json.dumps(notes)}
     try:
         if (folder / "config.json").exists() or (folder / "params.json").exists():
             raise SettingError(f"{folder} holds a model. Give the adapter a folder of its own.")
-        if not overwrite and any((folder / name).exists() for name in (WEIGHTS, CONFIG)):
+        if not overwrite and any((holding_adapter(folder) / n).exists() for n in (WEIGHTS, CONFIG)):
             raise SettingError(f"{folder} holds an adapter. Pass overwrite=True to replace it.")
-        with made_folder(folder), scratch_folder(folder / f"adapter{PARTIAL_SUFFIX}") as scratch:
-            (scratch / WEIGHTS).write_bytes(weights)
-            write_json(scratch / CONFIG, _describe(adapter, config, base))
+        with staged(folder) as new:
+            write_safetensors(new / WEIGHTS, tensors, **metadata)
+            # Not even a folder's own name, which peft would look up on the hub.
+            write_json(new / CONFIG, _describe(adapter, config, hub_id(base) if base else None))
             if adapter.tokenizer:
-                export_for_transformers(adapter.tokenizer, scratch)
-            # The config goes last, because it is what marks a folder as an adapter.
-            files = sorted(scratch.iterdir(), key=lambda file: file.name == CONFIG)
-            put_in_place({file: folder / file.name for file in files})
+                export_for_transformers(adapter.tokenizer, new)
     except OSError as e:
         raise SettingError(
             f"Cannot write {folder}: {e.strerror}. Free some space, or choose another folder."

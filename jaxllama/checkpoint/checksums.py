@@ -43,27 +43,18 @@ class Check:
 def stored_checks(folder: Path) -> list[Check]:
     """One for each file that has a record. Of several, the one that is quickest to compare."""
     checks: dict[Path, Check] = {}
-    for find in (from_manifest, _from_meta, _from_hub, _from_archives):
+    for find in (_from_manifest, _from_meta, _from_hub, _from_archives):
         for check in find(folder):
             if check.path not in checks or not checks[check.path].matches:
                 checks[check.path] = check
     return list(checks.values())
 
 
-def from_manifest(folder: Path) -> Iterator[Check]:
-    if not (folder / manifest.NAME).exists():
-        return
-    stored = manifest.read(folder)
-
-    def matches(name: str, advance: Advance) -> bool:
-        # The sample too, since `load` would refuse the file if that record were damaged.
-        if name in stored.samples and manifest.sample(folder / name) != stored.samples[name]:
-            return False
-        return manifest.checksum(folder / name, advance) == stored.checksums[name]
-
-    for name in stored.files:
-        test = functools.partial(matches, name) if name in stored.checksums else None
-        yield Check(folder / name, test, manifest.mismatch(folder / name), manifest.ADVICE)
+def _from_manifest(folder: Path) -> Iterator[Check]:
+    listing = manifest.find(folder)
+    for name in listing.files:
+        test = functools.partial(listing.matches, name) if name in listing.checksums else None
+        yield Check(folder / name, test, manifest.damaged(folder / name), manifest.ADVICE)
 
 
 def _from_meta(folder: Path) -> Iterator[Check]:
@@ -111,7 +102,8 @@ def _has_hub_hash(path: Path, expected: str, advance: Advance) -> bool:
 
 def _has_digest(path: Path, algorithm: str, prefix: bytes, expected: str, advance: Advance) -> bool:
     digest = hashlib.new(algorithm, prefix, usedforsecurity=False)
-    manifest.feed(digest.update, path, advance)
+    for piece in manifest.pieces(path, advance):
+        digest.update(piece)
     return digest.hexdigest() == expected
 
 

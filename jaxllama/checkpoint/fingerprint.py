@@ -1,42 +1,86 @@
-"""Tells models apart by their contents, in any format and folder, without reading them whole."""
+"""Tells models apart by their contents, in any format and folder, and on any mesh."""
 
 import dataclasses
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
+import xxhash
 
 from jaxllama.checkpoint.base import LazyTensor, QuantizedTensor, Tensor
-from jaxllama.checkpoint.lazy import whole
+from jaxllama.checkpoint.lazy import bits, row_blocks, whole
 from jaxllama.config import ModelConfig
 
-# Results files store the digest, so other samples would need a new version of their format.
-_WHOLE_UP_TO = 2**16  # values
-_CORNER = 16, 256
 # These change no logit, and the formats disagree on them.
 _IGNORED = ("context_length", "eos_ids", "n_tokens", "family")
+_BLOCK_BYTES = 2**22
+_WHOLE_UP_TO = 2**16  # values
+_CORNER = 16, 256
 
 
-def fingerprint(config: ModelConfig, tensors: Mapping[str, Tensor]) -> str:
-    """Every tensor is sampled, because fine-tuning may have changed only a few of them."""
-    # Defaults are left out, so that a new field does not change the digest of every model.
-    settings = sorted(
+def fingerprint(config: ModelConfig, tensors: Iterable[tuple[str, Tensor]], dtype: np.dtype) -> str:
+    """Of the config and of every weight, as a model of this `dtype` holds it.
+
+    Runs and results files store it, so a change here needs a new version of their formats.
+    """
+    digests = sorted((name, _digest(tensor, dtype)) for name, tensor in tensors)
+    return f"#{xxhash.xxh3_64_hexdigest(repr((_settings(config), digests)).encode())}"
+
+
+def _digest(tensor: Tensor, dtype: np.dtype) -> str:
+    digest = xxhash.xxh3_64()
+    for block in _values(tensor, dtype):
+        digest.update(bits(np.ascontiguousarray(block)).data)
+    return digest.hexdigest()
+
+
+def _values(tensor: Tensor, dtype: np.dtype) -> Iterator[np.ndarray]:
+    if not isinstance(tensor, QuantizedTensor):
+        held = dtype if len(tensor.shape) == 2 else np.dtype(np.float32)
+        for index in row_blocks(tensor, _BLOCK_BYTES):
+            with np.errstate(over="ignore"):
+                block = tensor[index].astype(held, copy=False)
+            yield block
+        return
+    yield from (tensor.codes[index] for index in row_blocks(tensor.codes, _BLOCK_BYTES))
+    parts = [whole(x) for x in (tensor.scales, tensor.zeros, tensor.gains) if x is not None]
+    if tensor.groups is None:
+        yield from parts
+        return
+    # A mesh cuts the groups and numbers them anew, so each column stands with its group's digest.
+    each = zip(*(np.ascontiguousarray(part.T) for part in parts), strict=True)
+    digests = [
+        xxhash.xxh3_64_intdigest(scales.tobytes() + zeros.tobytes()) for scales, zeros in each
+    ]
+    yield np.array(digests, "<u8")[tensor.groups]
+
+
+def sample(config: ModelConfig, tensors: Mapping[str, Tensor]) -> str:
+    """A digest of the config and of a few values of each tensor, for when reading all is too dear.
+
+    Results files of version 1 hold it in place of the fingerprint.
+    """
+    digest = hashlib.blake2b(repr(_settings(config)).encode(), digest_size=6)
+    for _, tensor in sorted(tensors.items()):
+        parts = (tensor.codes, tensor.scales) if isinstance(tensor, QuantizedTensor) else (tensor,)
+        for part in parts:
+            for corner in _corners(part):
+                digest.update(corner.astype("<f4").tobytes())
+    return f"#{digest.hexdigest()}"
+
+
+def _settings(config: ModelConfig) -> list[tuple[str, object]]:
+    """Defaults are left out, so that a new field does not change the digest of every model."""
+    return sorted(
         (field.name, value)
         for field in dataclasses.fields(config)
         if (value := getattr(config, field.name)) != field.default and field.name not in _IGNORED
     )
-    digest = hashlib.blake2b(repr(settings).encode(), digest_size=6)
-    for _, tensor in sorted(tensors.items()):
-        parts = (tensor.codes, tensor.scales) if isinstance(tensor, QuantizedTensor) else (tensor,)
-        for part in parts:
-            for sample in _samples(part):
-                digest.update(sample.astype("<f4").tobytes())
-    return f"#{digest.hexdigest()}"
 
 
-def _samples(tensor: LazyTensor) -> Iterator[np.ndarray]:
-    """Corners, since a row of a matrix that is stored transposed would touch all of its pages."""
+def _corners(tensor: LazyTensor) -> Iterator[np.ndarray]:
+    """Not rows, since one of a matrix that is stored transposed would touch all of its pages."""
     if len(tensor.shape) == 1 or math.prod(tensor.shape) <= _WHOLE_UP_TO:
         yield whole(tensor)
         return

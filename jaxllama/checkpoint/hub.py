@@ -103,6 +103,8 @@ def _download_model(names: Collection[str], download: Callable[[str], Path], wei
         needed = weight_files.find(names, download)
         if not weight_files.has_standard(names):
             huggingface.read_scheme(folder)
+        # Last, because it marks a download that got as far as the weights.
+        needed += [name for name in names if name == converted.MANIFEST]
     for name in needed:
         download(name)
     return folder

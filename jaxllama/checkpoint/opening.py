@@ -1,5 +1,7 @@
 """Opens a model's weights, config and tokenizer, in whichever format they are."""
 
+import contextlib
+import os
 from pathlib import Path
 
 from jaxllama.arithmetic import ceil_div
@@ -19,6 +21,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Opens and checks a Meta, Hugging Face or converted folder, a hub id or a preset."""
     folder = locate(source, revision=revision, cache_dir=cache_dir)
+    manifest.check_settings(folder)
     return detection.reader_for(folder).open_folder(folder)
 
 
@@ -29,6 +32,7 @@ def read_config(
     if preset := preset_name(source):
         return PRESETS[preset]
     folder = locate(source, revision=revision, cache_dir=cache_dir, weights=False)
+    manifest.check_settings(folder)
     reader = detection.reader_for(folder)
     if reader is not meta:
         return reader.read_config(folder)
@@ -44,8 +48,20 @@ def read_tokenizer(
 ) -> Tokenizer:
     """The tokenizer of a file, a folder, a hub id or a preset. No model need be beside it."""
     if as_path(source).exists():
-        return load_tokenizer(source)
-    return load_tokenizer(locate(source, revision=revision, cache_dir=cache_dir, weights=False))
+        return load_checked_tokenizer(source)
+    return load_checked_tokenizer(
+        locate(source, revision=revision, cache_dir=cache_dir, weights=False)
+    )
+
+
+def load_checked_tokenizer(path: PathLike) -> Tokenizer:
+    """A tokenizer may be taken from a folder whose model is not opened."""
+    if isinstance(path, str | os.PathLike) and os.fspath(path):
+        with contextlib.suppress(OSError):  # `load_tokenizer` says what is wrong with the path
+            given = as_path(path)
+            if file := (given if given.is_file() else find_tokenizer(given)):
+                manifest.check_settings(file.parent)
+    return load_tokenizer(path)
 
 
 def written_without_tokenizer(folder: Path) -> bool:
@@ -62,7 +78,7 @@ def open_tokenizer(folder: Path, config: ModelConfig, path: PathLike | None = No
     Many published tokenizers end in a few unused tokens, such as a <pad>, that have no row.
     """
     where = folder if path is None else path
-    tokenizer = load_tokenizer(where)
+    tokenizer = load_checked_tokenizer(where)
     rows = config.vocab_size
     if tokenizer.vocab_size > rows + ceil_div(rows, 100):
         raise TokenizerError(

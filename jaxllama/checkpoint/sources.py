@@ -9,7 +9,7 @@ from jaxllama.checkpoint.formats import detection
 from jaxllama.checkpoint.formats.mapped import GGUF_ADVICE
 from jaxllama.checkpoint.presets import PRESETS
 from jaxllama.errors import CheckpointError, SettingError
-from jaxllama.files import PathLike, as_path
+from jaxllama.files import PathLike, as_path, set_aside
 
 # The converter works in a folder whose name ends so, and renames it when it is whole.
 UNFINISHED_SUFFIX = ".jaxllama-unfinished"
@@ -31,6 +31,8 @@ def locate(
     if preset := preset_name(source):
         path = _preset_folder(preset, os.fspath(source))
     elif not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        if old := _stepped_aside(path):
+            return old
         if isinstance(source, str) and _HUB_ID.fullmatch(source):
             from jaxllama.checkpoint import hub
 
@@ -44,10 +46,34 @@ def locate(
         raise CheckpointError(f"Cannot read {e.filename}: {e.strerror}.") from None
 
 
+def unfinished(output: Path) -> Path:
+    """Where `output` is written. The name is fixed, so that the next run finds a killed one's."""
+    return output.parent / (output.name + UNFINISHED_SUFFIX) / f"new{UNFINISHED_SUFFIX}"
+
+
+def _stepped_aside(path: Path) -> Path | None:
+    """A file system that cannot swap two folders leaves the name empty for an instant."""
+    try:
+        old = set_aside(unfinished(Path(os.path.realpath(path))))
+        return old if old.is_dir() else None
+    except (OSError, ValueError):  # a name that no folder can have
+        return None
+
+
 def preset_name(source: PathLike) -> str | None:
     """The key of `PRESETS` that a source spells, in either case, unless it is an existing path."""
     name = next((name for name in PRESETS if name.lower() == str(source).lower()), None)
     return None if name is None or Path(source).exists() else name
+
+
+def hub_id(source: str) -> str | None:
+    """The name by which other machines know a model, if it came from the hub or from its cache."""
+    path = as_path(source)
+    if _HUB_ID.fullmatch(source) and not path.exists():
+        return source
+    if path.parent.name == "snapshots" and path.parents[1].name.startswith("models--"):
+        return path.parents[1].name.removeprefix("models--").replace("--", "/")
+    return None
 
 
 def _as_path(source: PathLike) -> Path:

@@ -33,8 +33,8 @@ def main(flags: FlagValues) -> None:
     from tqdm import tqdm
 
     from jaxllama.checkpoint import read_tokenizer
+    from jaxllama.checkpoint.opening import load_checked_tokenizer
     from jaxllama.superposed.ngrams import corpus, storage, store, unfinished
-    from jaxllama.tokenizer import load_tokenizer
 
     if not (flags.model or flags.tokenizer_path):
         raise SettingError("--model is required: a store is for one model's tokenizer.")
@@ -52,7 +52,7 @@ def main(flags: FlagValues) -> None:
     if others:
         report(f"Leaving out {len(others)} files that are not .txt or .jsonl, such as {others[0]}.")
     if flags.tokenizer_path:
-        tokenizer = load_tokenizer(flags.tokenizer_path)
+        tokenizer = load_checked_tokenizer(flags.tokenizer_path)
     else:
         tokenizer = read_tokenizer(flags.model, revision=flags.revision, cache_dir=flags.cache_dir)
 

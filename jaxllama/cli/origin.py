@@ -8,7 +8,10 @@ import hashlib
 import json
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from jaxllama.engine.request import Request
+from jaxllama.parallel import hosts
 from jaxllama.sampling.options import CONSTRAINT_OPTIONS, PROMPT_OPTIONS, Options
 from jaxllama.superposed.ngrams import store
 from jaxllama.superposed.options import SuperposedOptions
@@ -23,6 +26,7 @@ _DIGESTED = (*CONSTRAINT_OPTIONS, "logit_bias", "tools", "template_args")  # sin
 class Origin:
     shared: dict[str, Any]  # by all the results of a run
     own_options: tuple[str, ...]  # those that may differ by prompt
+    in_version_1: dict[str, Any]  # the digests that such lines have, which are of samples
 
     def of(self, request: Request) -> dict[str, Any]:
         """As it reads back from JSON."""
@@ -32,6 +36,7 @@ class Origin:
     def difference(self, stored: dict[str, Any], request: Request) -> str | None:
         # A file from before an option existed was made with its default.
         stored, ours = _DEFAULTS | stored, _DEFAULTS | self.of(request)
+        stored |= {n: ours[n] for n, old in self.in_version_1.items() if stored.get(n) == old}
         for name in (*self.shared, *ours, *stored):
             if stored.get(name) != ours.get(name):
                 was, now = (json.dumps(values.get(name)) for values in (stored, ours))
@@ -42,41 +47,45 @@ class Origin:
 def origin_of(prepared: "Prepared", options: Options | SuperposedOptions, rounded: bool) -> Origin:
     """`rounded` says that the weights are quantised as they load."""
     tokenizer, bits = prepared.reader.tokenizer, prepared.weights.bits
+    model, sampled = hosts.from_first(lambda: _model(prepared, rounded))
+    older = {"model": sampled}
     shared: dict[str, Any] = {
         "quantize": f"int{min(bits.values())}" if bits else None,
-        "model": _model(prepared, rounded),
+        "dtype": prepared.backend.dtype.name,
+        "model": model,
         "tokenizer": f"#{store.fingerprint(tokenizer)[:12]}" if tokenizer else None,
         "eos_ids": sorted(prepared.reader.eos_ids),
         "adapter": prepared.adapter.digest() if prepared.adapter else None,
-        "dtype": prepared.backend.dtype.name,
     }
     if prepared.backend.int8_cache:
         shared["cache_dtype"] = "int8"
     if prepared.backend.reproducible:
         shared["reproducible"] = True
     if isinstance(options, Options):
-        return Origin(shared, PROMPT_OPTIONS)
+        return Origin(shared, PROMPT_OPTIONS, older)
     ngrams = None
     if options.ngrams:
         index = store.index_for(options.ngrams, tokenizer)
         counts = str(options.ngrams).encode() + index.starts.tobytes()  # of each token
         digest = hashlib.blake2b(counts + index.followers[-1024:].tobytes(), digest_size=6)
-        ngrams = f"#{digest.hexdigest()}"
+        ngrams, older["ngrams"] = f"#{index.checksum}", f"#{digest.hexdigest()}"
     shared |= {"ngrams": ngrams, "smoothing": options.mode}
     shared |= _values(options, ("n_drafts", "n_token_sample", "alpha", "penalty"))
-    return Origin(shared, ("max_gen_len", "temperature"))
+    return Origin(shared, ("max_gen_len", "temperature"), older)
 
 
-def _model(prepared: "Prepared", rounded: bool) -> str:
+def _model(prepared: "Prepared", rounded: bool) -> tuple[str, str]:
+    """Its fingerprint, and what version 1 has in its place."""
     from jaxllama.checkpoint import open_checkpoint
-    from jaxllama.checkpoint.fingerprint import fingerprint
+    from jaxllama.checkpoint.fingerprint import fingerprint, sample
 
-    stored = prepared.weights.stored
+    config, stored, dtype = prepared.weights.config, prepared.weights.stored, prepared.backend.dtype
     if stored is None:
-        return f"random {fingerprint(prepared.weights.config, {})}"
+        return f"random {fingerprint(config, (), dtype)}", f"random {sample(config, {})}"
     if rounded:  # rounding is slow, and its ties fall differently on other processors
-        stored = open_checkpoint(stored.folder)
-    return fingerprint(stored.config, stored.tensors)
+        stored, dtype = open_checkpoint(stored.folder), np.dtype(np.float32)
+    config, tensors = stored.config, stored.tensors
+    return fingerprint(config, tensors.items(), dtype), sample(config, tensors)
 
 
 def _values(options: Any, names: tuple[str, ...]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -16,7 +17,7 @@ from jaxllama.parallel import hosts
 if TYPE_CHECKING:
     from jaxllama.engine.results import Completion
 
-FORMAT_VERSION = 1  # lines without one have no `made_by`
+FORMAT_VERSION = 2  # 1 has weaker digests in `made_by`, and lines with none have no `made_by`
 _OPENING = b'{"index": '
 _CHECKED = ("index", "sample", "prompt_tokens", "seed", "made_by")
 _LOWEST = float(np.finfo(np.float32).min)
@@ -108,11 +109,22 @@ class ResultsFile:
     def write(self, line: str) -> None:
         if hosts.index() > 0:
             return
-        if self._keep is not None:
-            self._file.truncate(self._keep)
-            self._keep = None
-        self._file.write(line.encode() + b"\n")
-        self._file.flush()
+        # Past the buffer, which would try a failed write again when the file is closed.
+        descriptor, data = self._file.fileno(), memoryview(line.encode() + b"\n")
+        size = os.fstat(descriptor).st_size if self._keep is None else self._keep
+        try:
+            if self._keep is not None:
+                os.ftruncate(descriptor, size)
+                self._keep = None
+            while data:
+                data = data[os.write(descriptor, data) :]
+        except OSError as e:
+            with contextlib.suppress(OSError):
+                os.ftruncate(descriptor, size)
+            raise Error(
+                f"Cannot write {self._path}: {e.strerror}. The results so far are kept. Make room "
+                "for it, then repeat the command with --resume, and without --overwrite."
+            ) from None
 
     def __enter__(self) -> Self:
         return self

@@ -16,12 +16,13 @@ _WEIGHT_SUFFIXES = (".safetensors", ".pth", ".bin")
 
 def define(flags: FlagValues) -> None:
     add = Definer(flags)
-    add.string("model", None, "A Meta, Hugging Face or converted folder, a hub id, or a preset.")
+    add.string("model", None, "A model's or an adapter's folder, a hub id, or a preset.")
     add.string("revision", None, "A hub model's branch, tag or commit.")
     add.string("cache_dir", None, "Where hub files are kept.")
 
 
 def main(flags: FlagValues) -> None:
+    from jaxllama.adapters.folder import CONFIG
     from jaxllama.checkpoint import checksums, open_checkpoint
     from jaxllama.checkpoint.writing.sizes import progress_bar
 
@@ -33,7 +34,8 @@ def main(flags: FlagValues) -> None:
         print(*faults, sep="\n")
         raise CheckpointError(f"{len(faults)} of {len(checks)} files in {folder} failed the check.")
     # Some losses only the reader notices: a shard that no checksum lists, or a file cut short.
-    open_checkpoint(folder)
+    if not (folder / CONFIG).exists():
+        open_checkpoint(folder)
 
     checked = {check.path for check in checks if check.matches}
     if not checked:

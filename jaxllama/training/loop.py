@@ -16,6 +16,7 @@ from jaxllama.arithmetic import ceil_div
 from jaxllama.errors import NumericalError
 from jaxllama.model import Transformer
 from jaxllama.training import batches, loss, step
+from jaxllama.training.base_identity import base_identity, model_in_version_1
 from jaxllama.training.examples import Example
 from jaxllama.training.loss import Factors
 from jaxllama.training.options import Finetuning
@@ -29,10 +30,12 @@ def train(base: Transformer, plan: Plan, source: str | None) -> tuple[Adapter, F
     model = base.copy()
     attaching.attach(model, plan.adapter)
     run, folder = _Run(model, plan), plan.folder
-    identity = plan.identity() | attaching.fingerprint(model)
-    if plan.adapter.dropout:  # these decide which inputs are dropped
-        identity |= {"micro_batch_size": run.rows, "mesh": dict(model.backend.mesh.shape)}
-    with folder.claimed(identity) if folder else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if folder:
+            identity = plan.identity() | base_identity(model)
+            if plan.adapter.dropout:  # these decide which inputs are dropped
+                identity |= {"micro_batch_size": run.rows, "mesh": dict(model.backend.mesh.shape)}
+            stack.enter_context(folder.claimed(identity, lambda: model_in_version_1(model)))
         run.restore()
         run.finish()
         adapter = run.as_adapter(run.state.factors)

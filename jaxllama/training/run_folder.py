@@ -11,13 +11,12 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxllama.checkpoint import checksums
 from jaxllama.checkpoint.formats import manifest
 from jaxllama.checkpoint.writing.orbax_quirks import restore_arrays, save_arrays
 from jaxllama.errors import CheckpointError, SettingError
@@ -32,7 +31,7 @@ from jaxllama.files import (
 )
 from jaxllama.interrupts import uninterrupted
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has a weaker digest as its `model`
 _UNFINISHED = r"\d+\.partial.*"  # Orbax works under a longer name of its own
 
 
@@ -73,9 +72,9 @@ class RunFolder:
                 f"output={self.path} holds a run. Pass resume to continue it, or choose another."
             )
         stored = read_json(self._run, CheckpointError)
-        if (version := stored.get("format_version")) != FORMAT_VERSION:
+        if (version := stored.get("format_version")) not in (1, FORMAT_VERSION):
             raise CheckpointError(
-                f"{self._run} has format_version {version}, and this jaxllama reads "
+                f"{self._run} has format_version {version}, and this jaxllama reads up to "
                 f"{FORMAT_VERSION}. Upgrade jaxllama."
             )
         for name, value in identity.items():
@@ -88,18 +87,28 @@ class RunFolder:
                 )
 
     @contextlib.contextmanager
-    def claimed(self, identity: dict[str, Any]) -> Iterator[None]:
-        """Keeps other runs out."""
+    def claimed(
+        self, identity: dict[str, Any], model_in_version_1: Callable[[], str] | None = None
+    ) -> Iterator[None]:
+        """Keeps other runs out. A run of version 1 gets the model's fingerprint from here on."""
         busy = SettingError(f"Another run is writing {self.path}. Wait for it.")
         with contextlib.ExitStack() as stack:
             with self._writing():
                 stack.enter_context(made_folder(self._checkpoints))
             stack.enter_context(locked(self._lock, busy))
-            self.check(identity)
-            if not self._run.exists():
-                with self._writing(), written_whole(self._run) as (partial,):
-                    write_json(partial, {"format_version": FORMAT_VERSION, **identity})
+            stored = read_json(self._run, CheckpointError) if self._run.exists() else {}
+            if stored.get("format_version") == 1 and model_in_version_1:
+                self.check(identity | {"model": model_in_version_1()})
+                self._describe(stored | {"model": identity["model"]})
+            else:
+                self.check(identity)
+                if not stored:
+                    self._describe(identity)
             yield
+
+    def _describe(self, identity: dict[str, Any]) -> None:
+        with self._writing(), written_whole(self._run) as (partial,):
+            write_json(partial, identity | {"format_version": FORMAT_VERSION})
 
     def restore(self, size: int) -> Saved | None:
         """The newest checkpoint, of `size` parameters. The log is cut back to it."""
@@ -108,9 +117,10 @@ class RunFolder:
         if steps:
             path = self._checkpoints / str(max(steps))
             try:
-                for check in checksums.from_manifest(path):
-                    if check.fault(lambda _: None):
-                        raise ValueError(f"{check.path.relative_to(path)} is lost or changed")
+                listing = manifest.find(path)
+                for name in listing.checksums:
+                    if not ((path / name).is_file() and listing.matches(name)):
+                        raise ValueError(f"{name} is lost or changed")
                 saved = Saved(**restore_arrays(path))
                 if {len(x) for x in saved[:3]} != {size} or len(saved.losses) != max(steps):
                     raise ValueError("it has the wrong size")

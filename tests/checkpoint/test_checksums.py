@@ -1,4 +1,4 @@
-"""Damage to stored files is named: all of it by `verify`, and what is cheap to find by `load`."""
+"""Damage to stored files is named by `verify`, and gets no fresh checksum from the converter."""
 
 import hashlib
 import json
@@ -35,12 +35,6 @@ def verify(capsys):
     return run
 
 
-@pytest.fixture
-def large(monkeypatch):
-    """Every folder is past the size that `load` checks whole."""
-    monkeypatch.setattr(manifest, "WHOLE_CHECK_BYTES", 0)
-
-
 def flip(path, share=0.25):
     data = bytearray(path.read_bytes())
     data[int(share * len(data))] ^= 1
@@ -60,7 +54,6 @@ def read_manifest(folder):
 def test_a_stored_folder_with_checksums_opens_and_verifies(folder, verify):
     assert open_checkpoint(folder).config.dim == 32
     assert verify(folder)[0] == 0
-    assert EMBEDDING in read_manifest(folder)["samples"]
 
 
 @pytest.mark.parametrize("to", ["orbax", "hf"])
@@ -97,9 +90,8 @@ def test_no_flipped_bit_in_the_manifest_passes_for_verified(folder, verify):
     path = folder / manifest.NAME
     text = path.read_text()
     in_keys = [text.index(f'"{key}"') + 1 for key in ("files", "checksums")]
-    in_names = [text.index(NORM), text.rindex(NORM), text.rindex(EMBEDDING)]
-    in_values = [text.index(read_manifest(folder)[k][EMBEDDING]) for k in ("checksums", "samples")]
-    for at in (0, *in_keys, *in_names, *in_values):
+    in_names = [text.index(NORM), text.rindex(NORM)]
+    for at in (0, *in_keys, *in_names, text.index(read_manifest(folder)["checksums"][EMBEDDING])):
         path.write_text(text[:at] + chr(ord(text[at]) ^ 1) + text[at + 1 :])
         assert verify(folder)[0] in (1, 3)
 
@@ -134,7 +126,6 @@ def test_load_refuses_a_damaged_file(name, damage, folder):
         jaxllama.load(folder)
 
 
-@pytest.mark.usefixtures("large")
 @pytest.mark.parametrize("written", [0, 0.9])
 def test_load_refuses_a_large_file_that_was_never_filled(written, folder):
     fill_with_zeros(folder / EMBEDDING, written)
@@ -142,11 +133,9 @@ def test_load_refuses_a_large_file_that_was_never_filled(written, folder):
         jaxllama.load(folder)
 
 
-@pytest.mark.usefixtures("large")
 @pytest.mark.parametrize("to", ["orbax", "hf"])
-def test_damage_that_opening_misses_gets_no_fresh_checksum(to, folder, tmp_path):
+def test_damage_gets_no_fresh_checksum(to, folder, tmp_path):
     flip(folder / EMBEDDING)
-    open_checkpoint(folder)
     with pytest.raises(jaxllama.Error, match=f"{EMBEDDING} is damaged"):
         convert(folder, tmp_path / "out", to=to, dtype="float16")
     assert list(tmp_path.iterdir()) == [folder]
@@ -171,20 +160,18 @@ def test_a_template_may_be_added_and_edited(folder, tmp_path, verify):
     (folder / "chat_template.jinja").write_text("two")
     open_checkpoint(folder)
     status, said = verify(folder)
-    assert (status, "If you edited it" in said) == (1, True)
-    with pytest.warns(UserWarning, match=r"chat_template\.jinja has changed"):
-        exported = convert(folder, tmp_path / "hf", to="hf")
+    assert (status, "If you changed it on purpose" in said) == (1, True)
+    exported = convert(folder, tmp_path / "hf", to="hf")
     assert (exported / "chat_template.jinja").read_text() == "two"
 
 
 @pytest.mark.filterwarnings("error")
-def test_an_edited_config_is_used_with_a_warning_that_says_how_to_end_it(folder, tmp_path, verify):
+def test_an_edited_config_is_used_and_verify_says_how_to_accept_it(folder, tmp_path, verify):
     model = json.loads((folder / "config.json").read_text())["model"]
     edit_json(folder / "config.json", model=model | {"context_length": 99})
-    with pytest.warns(UserWarning, match=r"config\.json does not match.*remove its line"):
-        assert open_checkpoint(folder).config.context_length == 99
-        with pytest.raises(jaxllama.Error, match=r"config\.json does not match"):
-            convert(folder, tmp_path / "out")
+    assert open_checkpoint(convert(folder, tmp_path / "out")).config.context_length == 99
+    status, said = verify(folder)
+    assert (status, "remove its line" in said) == (1, True)
 
     lines = (folder / manifest.NAME).read_text().splitlines(keepends=True)
     (folder / manifest.NAME).write_text("".join(x for x in lines if '"config.json":' not in x))
@@ -250,10 +237,3 @@ def test_a_mistake_gets_one_line(model, message, verify):
     status, said = verify(model)
     (line,) = said.splitlines()
     assert (status, message in line) == (1, True)
-
-
-def test_loading_a_zero_filled_export_warns(tmp_path):
-    folder = convert(TINY, tmp_path / "out", to="hf")
-    fill_with_zeros(folder / "model.safetensors", share=0.5)
-    with pytest.warns(UserWarning, match=r"model\.safetensors is damaged"):
-        open_checkpoint(folder)

@@ -96,6 +96,14 @@ def test_every_format_can_come_from_the_hub(hub, tmp_path, monkeypatch):
         assert_same_bits(arrays(open_checkpoint(REPO)), arrays(open_checkpoint(folder)))
 
 
+def test_an_export_comes_with_its_checksums(hub):
+    hub.revisions["main"] = ROOT / "tests/data/export-v2"
+    path = locate(REPO) / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-2] + b"\1\2")
+    with pytest.raises(jaxllama.Error, match=r"model\.safetensors is damaged"):
+        open_checkpoint(REPO)
+
+
 def test_a_converted_folders_tokenizer_has_the_end_tokens_that_it_has_on_disk(hub, tmp_path):
     edit_json(hub.revisions["main"] / "config.json", eos_token_id=[7, 9])
     hub.revisions["main"] = folder = convert(hub.revisions["main"], tmp_path / "converted")

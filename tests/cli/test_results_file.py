@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import resource
 import shutil
 from pathlib import Path
 
@@ -54,14 +55,14 @@ def records(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-@pytest.mark.parametrize("version", [0, 1])
+@pytest.mark.parametrize("version", [0, 1, 2])
 def test_a_stored_file_resumes_and_each_line_stays_a_result(run, version):
     stored = DATA / f"results-v{version}.jsonl"
     Path("out").write_text(stored.read_text()[:-20])
     assert "1 of 2" in run(SEED, "--resume")
     assert [r["tokens"] for r in records("out")] == [r["tokens"] for r in records(stored)]
     new, released = records("out")[1], records(DATA / "results-v0.jsonl")[1]
-    assert (new.keys() >= released.keys(), new["format_version"]) == (True, 1)
+    assert (new.keys() >= released.keys(), new["format_version"]) == (True, 2)
     assert "2 of 2" in run(SEED, "--resume")
 
 
@@ -116,18 +117,55 @@ def test_other_weights_at_the_same_path_are_refused(run, no_model, tmp_path):
     assert "differs in model" in run("--model=model", "--resume", status=1)
 
 
-def test_a_large_matrix_is_sampled_and_the_config_counts():
-    config, matrix = open_checkpoint(TINY).config, np.zeros((1000, 1000), np.float16)
-    first = fingerprint(config, {"a": matrix})
-    assert fingerprint(config, {"a": matrix.astype(np.float32)}) == first
-    assert fingerprint(dataclasses.replace(config, rope_theta=5e5), {"a": matrix}) != first
-    matrix[-1] = 1
-    assert fingerprint(config, {"a": matrix}) != first
+def test_a_model_with_heads_zeroed_in_the_middle_of_a_matrix_is_refused(run, no_model, tmp_path):
+    weights, sizes = (
+        random_meta_weights(384, 384, 1024),
+        {"dim": 384, "n_heads": 8, "n_kv_heads": 8},
+    )
+    run(f"--model={write_meta(tmp_path / 'first', weights, 1, **sizes)}")
+    weights["layers.0.attention.wv.weight"][48:-48] = 0
+    write_meta(tmp_path / "second", weights, 1, **sizes)
+    assert "differs in model" in run("--model=second", "--resume", status=1)
+
+
+def test_every_weight_and_the_config_count_but_the_files_dtype_does_not():
+    config, matrix = open_checkpoint(TINY).config, np.zeros((3000, 1000), np.float16)
+
+    def of(config, matrix):
+        return fingerprint(config, [("a", matrix)], np.dtype(np.float32))
+
+    first = of(config, matrix)
+    assert of(config, matrix.astype(np.float32)) == first
+    assert of(dataclasses.replace(config, rope_theta=5e5), matrix) != first
+    matrix[2500, 500] = 1
+    assert of(config, matrix) != first
+
+
+def test_a_file_of_version_1_with_ngrams_resumes_and_still_refuses_another_model(run, no_model):
+    shutil.copy(DATA / "results-v1-ngrams.jsonl", "out")
+    flags = f"--ngrams={DATA}/ngrams-v1/corpus.ngrams", "--resume"
+    assert "2 of 2" in run(*flags)
+    assert "differs in model" in run(f"--model={REFERENCE}/meta-llama1", *flags, status=1)
+
+
+def test_a_file_that_cannot_grow_is_named_with_the_way_to_resume(run, no_model):
+    run(SEED)
+    whole, usual = Path("out").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) - 20, usual[1]))
+    try:
+        said = run(SEED, "--overwrite", status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert "Error: Cannot write out: File too large" in said
+    assert "with --resume" in said
+    assert Path("out").read_bytes() == whole.splitlines(keepends=True)[0]
+    assert "1 of 2" in run(SEED, "--resume")
+    assert Path("out").read_bytes() == whole
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 2}, "Upgrade jaxllama"), ({"made_by": 1}, "is not a result")],
+    [({"format_version": 3}, "Upgrade jaxllama"), ({"made_by": 1}, "is not a result")],
 )
 def test_a_later_or_damaged_record_is_refused(run, change, message):
     Path("out").write_text(json.dumps(records(DATA / "results-v1.jsonl")[0] | change) + "\n")

@@ -53,6 +53,7 @@ def test_the_old_folder_comes_back_if_the_new_one_cannot_take_its_name(tmp_path,
         path.replace(target)
 
     write_folder(tmp_path / "out", "first")
+    monkeypatch.setattr("jaxllama.files.exchange", lambda *_: False)
     monkeypatch.setattr(Path, "rename", rename)
     with pytest.raises(OSError, match="No space"):
         write_folder(tmp_path / "out", "second")

@@ -82,13 +82,24 @@ def test_a_vocabulary_above_65535_survives_the_file(tmp_path):
     assert_counts(NGrams.load(tmp_path / "a.ngrams"), documents)
 
 
-def test_a_file_of_version_1_still_loads_and_is_still_written(tokenizer, saved):
-    ngrams = NGrams.load(FIXTURE / "corpus.ngrams")
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_stored_version_loads_and_the_last_is_still_written(version, tokenizer, saved):
+    ngrams = NGrams.load(FIXTURE.with_name(f"ngrams-v{version}") / "corpus.ngrams")
     documents = [tokenizer.encode(text, bos=False) for text in DOCUMENTS]
     assert_counts(ngrams, documents)
     assert (ngrams.n_documents, ngrams.n_tokens) == (len(documents), sum(map(len, documents)))
     assert index_for(ngrams, tokenizer).max_order == 6
-    assert saved.read_bytes() == (FIXTURE / "corpus.ngrams").read_bytes()
+    assert saved.read_bytes() == (FIXTURE.with_name("ngrams-v2") / "corpus.ngrams").read_bytes()
+
+
+def test_a_flipped_bit_anywhere_is_refused(tmp_path):
+    ids, path = np.random.default_rng(0).integers(0, 3, (4, 1000)), tmp_path / "a.ngrams"
+    NGrams(sorting.build_index(ids, 3, 6), "0" * 64).save(path)
+    data = path.read_bytes()
+    for at in (*range(512), *range(512, len(data), 97)):
+        path.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+        with pytest.raises(Error, match=r"a\.ngrams"):
+            NGrams.load(path)
 
 
 def test_opening_and_searching_copy_nothing_large(tmp_path):
@@ -126,7 +137,7 @@ def test_the_fingerprint_follows_the_ids_and_not_the_format(tokenizer, tmp_path)
         (lambda data: data.replace(b'"max_order": 6', b'"max_order": 7'), "damaged"),
         (lambda data: data.replace(b'"rows"', b'"rown"'), "damaged"),
         (lambda data: data.replace(b"{", b"[", 1), "damaged"),
-        (lambda data: data.replace(b'version": 1', b'version": 2'), "format_version 2.*Upgrade"),
+        (lambda data: data.replace(b'version": 2', b'version": 3'), "format_version 3.*Upgrade"),
         (lambda data: b"\x80\x04\x95 a pickle", "not an n-gram store"),
     ],
 )

@@ -13,7 +13,7 @@ from jaxllama import NGrams
 from jaxllama.loading import Prepared
 
 FIXTURE = ROOT / "tests" / "data" / "ngrams-v1"
-STORE = FIXTURE / "corpus.ngrams"
+STORE = FIXTURE.with_name("ngrams-v2") / "corpus.ngrams"
 TEXT = (FIXTURE / "corpus.txt").read_text(encoding="utf-8")
 LINES = TEXT.splitlines()
 JSONL = "".join(json.dumps({"id": 1, "text": line}, ensure_ascii=False) + "\n" for line in LINES)

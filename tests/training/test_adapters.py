@@ -204,7 +204,7 @@ def test_saving_and_adding_lose_nothing(llm, tmp_path):
     config = json.loads((tmp_path / "adapter_config.json").read_text())
     assert (config["r"], config["lora_alpha"], config["lora_dropout"]) == (3, 10, 0.1)
     assert sorted(config["target_modules"]) == ["down_proj", "gate_proj", "up_proj", "v_proj"]
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 def test_a_version_1_adapter_loads_and_a_newer_one_is_refused(llm, tmp_path):

@@ -2,10 +2,12 @@
 
 import json
 import math
+import operator
 import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +19,7 @@ from jaxllama.parallel import hosts
 from jaxllama.training import batches, loss, step
 from jaxllama.training.examples import Example
 
-# tests/data/run-v1 is this run, stopped after its checkpoint of step 2.
+# tests/data/run-v1 and run-v2 are this run, stopped after its checkpoint of step 2.
 RUN = {"rank": 2, "targets": "v", "steps": 6, "learning_rate": 0.02, "held_out": 0.2}
 RUN |= {"save_every": 2, "eval_every": 3, "progress": False}
 EXAMPLES = examples(10)
@@ -93,15 +95,32 @@ def test_updates_are_clipped_adamw_with_warm_up_and_cosine_decay(llm, monkeypatc
     assert_close(flat(loss.factors_of(llm.model)), weights, 1e-6)
 
 
-def test_micro_batches_on_a_mesh_resume_a_version_1_run_to_the_same_end(unbroken, tmp_path):
-    folder = shutil.copytree(DATA / "run-v1", tmp_path / "run")
+@pytest.mark.parametrize("stored", ["run-v1", "run-v2"])
+def test_micro_batches_on_a_mesh_resume_a_stored_run_to_the_same_end(stored, unbroken, tmp_path):
+    folder = shutil.copytree(DATA / stored, tmp_path / "run")
     llm = load(mesh="data=2,tensor=4")
     record = llm.finetune(EXAMPLES, output=folder, resume=True, micro_batch_size=2, **RUN)
-    assert read_log(folder)[1]["seconds"] == read_log(DATA / "run-v1")[1]["seconds"]
+    assert read_log(folder)[1]["seconds"] == read_log(DATA / stored)[1]["seconds"]
     assert_close(record.losses, unbroken[1].losses)
     assert_close(record.held_out_losses, unbroken[1].held_out_losses)
     for name, tensor in read_tensors(unbroken[0]).items():
         assert_close(read_tensors(folder)[name], tensor)
+    # A run of version 1 has the whole fingerprint from now on.
+    now, fresh = (
+        json.loads((f / "checkpoints/run.json").read_text()) for f in (folder, unbroken[0])
+    )
+    assert (now["format_version"], now["model"]) == (2, fresh["model"])
+    for path in filter(Path.is_file, folder.rglob("*")):
+        assert not any(bytes(place) in path.read_bytes() for place in (tmp_path, ROOT)), path
+
+
+@pytest.mark.parametrize(("stored", "module"), [("run-v2", "mlp.down"), ("run-v1", "attention.v")])
+def test_a_run_is_not_resumed_on_a_model_that_was_edited_in_memory(stored, module, tmp_path):
+    folder, llm = shutil.copytree(DATA / stored, tmp_path / "run"), load()
+    for block in llm.model.blocks:
+        operator.attrgetter(module)(block).weight[...] *= -1
+    with pytest.raises(jaxllama.Error, match="differs in model"):
+        llm.finetune(EXAMPLES, output=folder, resume=True, **RUN)
 
 
 @pytest.mark.parametrize("after", [1, 5])
@@ -132,7 +151,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(llm, unbroken, tmp_path, monkeypa
         ({"examples": EXAMPLES[::-1]}, "differs in data"),
         ({"model": "meta-llama31"}, "differs in (model|data)"),
         ({"cache_dtype": "int8"}, "differs in cache_dtype"),
-        ({"version": 2}, "format_version 2.*Upgrade"),
+        ({"version": 3}, "format_version 3.*Upgrade"),
         ({"damage": "factors"}, "6 is damaged"),
     ],
 )

@@ -5,7 +5,6 @@ Mapping those files reads any block alone, and spares the seconds that importing
 """
 
 import math
-import warnings
 from pathlib import Path
 
 import ml_dtypes
@@ -26,7 +25,8 @@ _DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
 class _StoredTensor:
     """Mapped anew for each read: a map holds a file open, and a model can have over a thousand."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, listing: manifest.Manifest, name: Path) -> None:
+        folder = listing.folder / name
         with read_config_file(folder / ".zarray") as array:
             shape = array.values.get("shape")
             if not isinstance(shape, list) or any(type(n) is not int for n in shape):
@@ -42,25 +42,25 @@ class _StoredTensor:
         self._path = folder / ".".join("0" * len(shape))
         self._size = math.prod(shape) * self.dtype.itemsize
         _check_size(self._path, self._size)
+        self._blocks = listing.blocks_of((name / self._path.name).as_posix())
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         _check_size(self._path, self._size)
-        return np.asarray(np.memmap(self._path, self.dtype, "r", shape=self.shape))[index]
+        file = np.asarray(np.memmap(self._path, np.uint8, "r"))
+        view = file.view(self.dtype).reshape(self.shape)[index]
+        return self._blocks.checked(view, file) if self._blocks else view
 
 
 def open_folder(folder: Path) -> Checkpoint:
     config = read_config(folder)
     _check_present(folder / MANIFEST)
     listing = manifest.read(folder)
-    files = [folder / name for name in listing.files]
-    for path in files:
-        _check_present(path)
-    arrays = [path.parent for path in files if path.name == ".zarray"]
-    stored = {path.name: _StoredTensor(path) for path in arrays}
-    for path in manifest.quick_mismatches(folder, listing):
-        if path.name not in manifest.SETTINGS:
-            raise CheckpointError(manifest.mismatch(path))
-        warnings.warn(manifest.mismatch(path), stacklevel=1)
+    for name in listing.files:
+        _check_present(folder / name)
+    # A chunk, such as 0.0, is checked as it is read.
+    listing.check(name for name in listing.files if not name.endswith(("/0", "/0.0")))
+    arrays = [Path(name).parent for name in listing.files if name.endswith("/.zarray")]
+    stored = {name.name: _StoredTensor(listing, name) for name in arrays}
     shapes = config.tensor_shapes()
     tensors = packed.unflatten(folder, stored, shapes)
     matching.check_tensors(folder, tensors, shapes)

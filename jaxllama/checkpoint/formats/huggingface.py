@@ -1,11 +1,9 @@
 """Reads a Hugging Face folder: config.json, with safetensors or pytorch_model.bin."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from jaxllama.checkpoint.base import Checkpoint, Tensor
 from jaxllama.checkpoint.formats import (
@@ -19,7 +17,7 @@ from jaxllama.checkpoint.formats import (
 )
 from jaxllama.checkpoint.formats.config_file import ConfigFile, read_config_file
 from jaxllama.checkpoint.formats.pth import read_pth
-from jaxllama.checkpoint.formats.safetensors_file import read_safetensors
+from jaxllama.checkpoint.formats.safetensors_file import read_checked, read_safetensors
 from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, blaming
@@ -45,10 +43,6 @@ def open_folder(folder: Path) -> Checkpoint:
     config = read_config(folder)
     tied = config.tied
     found = _read_weights(folder)
-    if (folder / manifest.NAME).exists():
-        # Only a warning, because other programs write to our exports, and leave the list as it is.
-        for path in manifest.quick_mismatches(folder, manifest.read(folder)):
-            warnings.warn(manifest.mismatch(path), stacklevel=1)
     with read_config_file(folder / "config.json") as config_file:
         is_original_olmo = _is_original_olmo(config_file)
     # A side file may be left over beside float weights.
@@ -95,17 +89,23 @@ def _is_original_olmo(config_file: ConfigFile) -> bool:
     return config_file.values["model_type"] in ("olmo", "hf_olmo") and "d_model" in config_file
 
 
-def _read_weights(folder: Path) -> dict[str, np.ndarray]:
+def _read_weights(folder: Path) -> dict[str, Any]:
+    """NumPy views, but for an export of ours, whose tensors are checked as they are read."""
     files = weight_files.find([path.name for path in folder.iterdir()], folder.joinpath)
     if not files:
         raise CheckpointError(
             f"{folder} has no weights: none of {', '.join(weight_files.STANDARD)}, and no "
             "quantize_config.json for a file of another name. Download them into it."
         )
-    tensors: dict[str, np.ndarray] = {}
+    listing = manifest.find(folder)
+    tensors: dict[str, Any] = {}
     for name in files:
-        read = read_safetensors if name.endswith(".safetensors") else read_pth
-        shard = matching.without_rope_tables(read(folder / name))
+        shard: dict[str, Any]
+        if blocks := listing.blocks_of(name):
+            shard = read_checked(folder / name, blocks)
+        else:
+            read = read_safetensors if name.endswith(".safetensors") else read_pth
+            shard = matching.without_rope_tables(read(folder / name))
         if repeated := shard.keys() & tensors.keys():
             raise CheckpointError(
                 f"{folder / name} and another shard both hold {min(repeated)}, so they come from "

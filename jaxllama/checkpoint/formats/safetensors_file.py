@@ -1,12 +1,15 @@
 """Reads a safetensors file as NumPy views of its mapped bytes."""
 
 import json
+import mmap
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import safetensors
 
+from jaxllama.checkpoint.base import LazyTensor
+from jaxllama.checkpoint.formats.manifest import Blocks
 from jaxllama.checkpoint.formats.mapped import damaged, map_file
 from jaxllama.checkpoint.formats.matching import not_floats
 
@@ -21,7 +24,28 @@ DTYPES: dict[str, np.dtype] = {
 
 
 def read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    return _views(path, map_file(path))
+
+
+def read_checked(path: Path, blocks: Blocks) -> dict[str, LazyTensor]:
+    """For a file with checksums. Its header is checked now, and each tensor as it is read."""
     data = map_file(path)
+    file = np.frombuffer(data, np.uint8)
+    blocks.checked(file[:8], file)
+    blocks.checked(file[: 8 + int.from_bytes(data[:8], "little")], file)
+    return {name: _Checked(view, file, blocks) for name, view in _views(path, data).items()}
+
+
+class _Checked:
+    def __init__(self, view: np.ndarray, file: np.ndarray, blocks: Blocks) -> None:
+        self._view, self._file, self._blocks = view, file, blocks
+        self.shape, self.dtype = view.shape, view.dtype
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        return self._blocks.checked(self._view[index], self._file)
+
+
+def _views(path: Path, data: mmap.mmap) -> dict[str, np.ndarray]:
     try:
         # The library checks the header against the file, but its tensors would be copies.
         with safetensors.safe_open(path, "numpy") as file:

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jaxllama.checkpoint.formats import manifest
-from jaxllama.checkpoint.sources import UNFINISHED_SUFFIX
+from jaxllama.checkpoint.sources import UNFINISHED_SUFFIX, unfinished
 from jaxllama.checkpoint.writing.sizes import progress_bar
 from jaxllama.errors import CheckpointError, SettingError
-from jaxllama.files import locked, made_folder, put_in_place
+from jaxllama.files import locked, made_folder, put_back, put_in_place, set_aside
 from jaxllama.interrupts import uninterrupted
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -49,14 +49,14 @@ def check_output(output: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> 
 @contextlib.contextmanager
 def staged(output: Path, size: int, overwrite: bool) -> Iterator[Path]:
     """An empty folder with room for `size` bytes, which becomes `output` if the block succeeds."""
-    # The names are fixed, so that the next run clears what a killed one left.
-    workspace = output.with_name(output.name + UNFINISHED_SUFFIX)
-    new = workspace / f"new{UNFINISHED_SUFFIX}"
+    new = unfinished(output)
+    workspace = new.parent
     busy = SettingError(f"Another conversion is writing {output}. Wait for it.")
     with _naming_a_full_disk(output), made_folder(workspace), locked(workspace / "lock", busy):
+        put_back(new, output)
         try:
-            for leftover in workspace.glob(f"*{UNFINISHED_SUFFIX}"):
-                shutil.rmtree(leftover, ignore_errors=True)
+            check_output(output, overwrite)  # which may have just come back
+            shutil.rmtree(new, ignore_errors=True)
             new.mkdir()
             _check_space(output, size + _ROOM_FOR_SMALL_FILES)
             yield new
@@ -64,7 +64,9 @@ def staged(output: Path, size: int, overwrite: bool) -> Iterator[Path]:
             put_in_place({new: output})
         finally:
             with uninterrupted():
-                shutil.rmtree(workspace, ignore_errors=True)
+                # What is set aside is needless only once a model has the name.
+                is_only_copy = set_aside(new).exists() and not (output / manifest.NAME).exists()
+                shutil.rmtree(new if is_only_copy else workspace, ignore_errors=True)
 
 
 def write_manifest(folder: Path) -> None:
@@ -85,9 +87,10 @@ def _naming_a_full_disk(output: Path) -> Iterator[None]:
 
 
 def _foreign_files(output: Path) -> list[str]:
-    try:
+    ours = set()
+    with contextlib.suppress(CheckpointError):
         ours = {manifest.NAME, *manifest.read(output).files}
-    except CheckpointError:
+    if "config.json" not in ours:  # an adapter has a manifest too
         return sorted(path.name for path in output.iterdir())
     names = manifest.files_in(output)
     return [name for name in names if name not in ours and Path(name).name != ".DS_Store"]

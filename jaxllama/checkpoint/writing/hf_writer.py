@@ -60,24 +60,30 @@ def write_weights(checkpoint: Checkpoint, folder: Path, advance: Callable[[int],
     tensors = {family.stored_name(name): checkpoint.floats(name) for name in checkpoint.tensors}
     shards = in_groups(tensors, SHARD_BYTES)
     if len(shards) == 1:
-        _write_safetensors(folder / "model.safetensors", tensors, advance)
+        write_safetensors(folder / "model.safetensors", tensors, advance)
         return
     weight_map: dict[str, str] = {}
     for i, shard in enumerate(shards, 1):
         name = f"model-{i:05}-of-{len(shards):05}.safetensors"
-        _write_safetensors(folder / name, shard, advance)
+        write_safetensors(folder / name, shard, advance)
         weight_map |= dict.fromkeys(shard, name)
     index = {"metadata": {"total_size": n_bytes(*tensors.values())}, "weight_map": weight_map}
     write_json(folder / "model.safetensors.index.json", index)
 
 
-def _write_safetensors(
-    path: Path, tensors: Mapping[str, LazyTensor], advance: Callable[[int], object]
+def write_safetensors(
+    path: Path,
+    tensors: Mapping[str, LazyTensor],
+    advance: Callable[[int], object] = lambda _: None,
+    **metadata: str,
 ) -> None:
-    """Streams the file block by block, where the library would need all of it in memory."""
+    """Streams the file block by block, where the library would need all of it in memory.
+
+    The spaces in its header are what tells it from a file that the library wrote in its place.
+    """
     # With the widest dtype first, every tensor starts at a multiple of its item size.
     names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for name in names:
         start, end = end, end + n_bytes(tensors[name])

@@ -65,6 +65,8 @@ def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], compress: bool) ->
         # Also in place of Orbax's own complaint, which would be that an array is missing.
         if faults:
             raise _as_system_error(faults[0], path)
+    # Orbax puts the absolute path in this file, and looks only at whether it is there.
+    (path / "commit_success.txt").write_text("Checkpoint commit was successful")
 
 
 @_calm()

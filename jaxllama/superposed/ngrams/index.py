@@ -11,6 +11,7 @@ import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import xxhash
 
 Run = tuple[int, int]  # the first row, and the one after the last
 
@@ -27,6 +28,14 @@ class Index:
     @functools.cached_property
     def vocab_size(self) -> int:
         return len(self.starts) - 2
+
+    @functools.cached_property
+    def checksum(self) -> str:
+        """Of all that it holds."""
+        digest = xxhash.xxh3_64(b"%d " % self.max_order)
+        for array in (self.starts, self.links, self.followers):
+            digest.update(array.data)
+        return digest.hexdigest()
 
     def count(self, ngram: Sequence[int]) -> int:
         first, last = self._runs(ngram).get(len(ngram), (0, 0))

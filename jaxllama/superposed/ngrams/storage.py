@@ -7,13 +7,14 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from jaxllama.errors import Error
 from jaxllama.superposed.ngrams import unfinished
 from jaxllama.superposed.ngrams.index import Index
 from jaxllama.superposed.ngrams.sorting import token_dtype
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has a checksum of only a part
 _MAGIC = b"jaxllama n-grams\n"
 _HEADER_BYTES = 512
 _REBUILD = "Copy it again, or build it again with `jaxllama ngrams`."
@@ -40,7 +41,7 @@ def write(path: Path, index: Index, fingerprint: str) -> None:
         "vocab_size": index.vocab_size,
         "rows": len(index.links),
         "tokenizer": fingerprint,
-        "checksum": _checksum(index),
+        "checksum": _checksum(index, fingerprint),
     }
     try:
         check_target(path)
@@ -82,12 +83,12 @@ def read(path: Path) -> tuple[Index, str]:
                 f"{FORMAT_VERSION}. Upgrade jaxllama, or build the store again."
             )
         case {
-            "format_version": 1,
+            "format_version": 1 | 2 as version,
             "max_order": int(order),
             "vocab_size": int(vocab_size),
             "rows": int(rows),
             "tokenizer": str(fingerprint),
-            "checksum": int(checksum),
+            "checksum": checksum,
         } if min(vocab_size, rows) > 0:
             links_at = _HEADER_BYTES + 4 * (vocab_size + 2)
             followers_at, dtype = links_at + 4 * rows, token_dtype(vocab_size)
@@ -96,20 +97,24 @@ def read(path: Path) -> tuple[Index, str]:
     if len(data) != (size := followers_at + rows * dtype.itemsize):
         fault = "truncated" if len(data) < size else "damaged"
         raise Error(f"{path} is {fault}: it has {len(data):,} bytes, not {size:,}. {_REBUILD}")
-    # A search reads single pages far apart, and reading ahead would fetch megabytes for each.
-    data.madvise(mmap.MADV_RANDOM, 0, followers_at)
     index = Index(
         order,
         starts=np.frombuffer(data, "<u4", vocab_size + 2, _HEADER_BYTES),
         links=np.frombuffer(data, "<u4", rows, links_at),
         followers=np.frombuffer(data, dtype, rows, followers_at),
     )
-    if checksum != _checksum(index):
+    found = _checksum_in_version_1(index) if version == 1 else _checksum(index, fingerprint)
+    if found != checksum:
         raise damaged
+    # A search reads single pages far apart, and reading ahead would fetch megabytes for each.
+    data.madvise(mmap.MADV_RANDOM, 0, followers_at)
     return index, fingerprint
 
 
-def _checksum(index: Index) -> int:
-    """Of what is quick to read. The ends show a copy that was given its size but never filled."""
+def _checksum(index: Index, fingerprint: str) -> str:
+    return xxhash.xxh3_64_hexdigest(f"{index.checksum} {fingerprint}".encode())
+
+
+def _checksum_in_version_1(index: Index) -> int:
     parts = (index.starts, index.links[-1024:], index.followers[-1024:])
     return zlib.crc32(b"".join([str(index.max_order).encode(), *(p.tobytes() for p in parts)]))

@@ -49,7 +49,7 @@ class NGrams:
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        """Maps the file into memory. Its pages are read as look-ups need them."""
+        """Maps the file into memory, and reads it once to check it."""
         return cls(*storage.read(_checked_path(path)))
 
     def save(self, path: PathLike) -> None:

@@ -1,0 +1,168 @@
+"""A kill at any step of an overwrite leaves the old or the new, and the next run keeps it."""
+
+import dataclasses
+import os
+import shutil
+
+import numpy as np
+import pytest
+from support import REFERENCE, TINY
+
+import jaxllama
+from convert import convert
+from jaxllama import files
+from jaxllama.adapters import folder as adapter_folder
+from jaxllama.adapters import peft_reader, peft_writer
+from jaxllama.adapters.adapter import LowRank
+from jaxllama.adapters.peft_reader import read_adapter
+from jaxllama.adapters.peft_writer import write_adapter
+from jaxllama.checkpoint import open_checkpoint, read_config
+from jaxllama.checkpoint.fingerprint import fingerprint
+from jaxllama.checkpoint.writing import hf_writer
+from jaxllama.training.run_folder import RunFolder, Saved
+
+DATA = REFERENCE.parent
+CONFIG = read_config(TINY)
+
+
+@pytest.fixture(params=[True, False], ids=["exchange", "as on NFS"])
+def can_exchange(request, monkeypatch, tmp_path_factory):
+    if not request.param:
+        monkeypatch.setattr(files, "_RENAME_EXCHANGE", 2**30)  # a flag that no file system takes
+    elif not files.exchange(tmp_path_factory.mktemp("a"), tmp_path_factory.mktemp("b")):
+        pytest.skip("this file system cannot exchange names")
+    return request.param
+
+
+def left_by_kills(root, write):
+    """Copies of `root` as it is before and after each change of a name that `write` makes."""
+    copies = []
+
+    def keep():
+        copies.append(shutil.copytree(root, root.with_name(f"kill {len(copies)}")))
+
+    def watched(change):
+        def call(*arguments, **options):
+            keep()
+            return change(*arguments, **options)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("rename", "replace", "unlink", "rmdir", "link"):
+            patch.setattr(os, name, watched(getattr(os, name)))
+        for module in (files, adapter_folder):
+            patch.setattr(module, "exchange", watched(module.exchange))
+        write()
+    keep()
+    return copies
+
+
+def fail(*_, **__):
+    raise KeyboardInterrupt
+
+
+def assert_old_then_new(seen, old, new):
+    assert set(seen) == {old, new}
+    assert seen == sorted(seen, key=[old, new].index)
+
+
+def model_in(folder):
+    stored = open_checkpoint(folder)
+    return fingerprint(stored.config, stored.tensors.items(), np.dtype("f4"))
+
+
+def test_a_model(can_exchange, tmp_path, monkeypatch):
+    output = shutil.copytree(DATA / "export-v2", tmp_path / "root" / "out")
+    source, old = REFERENCE / "olmo-tied", model_in(output)
+    kills = left_by_kills(output.parent, lambda: convert(source, output, to="hf", overwrite=True))
+    seen = [model_in(root / "out") for root in kills]
+    assert_old_then_new(seen, old, model_in(source))
+    assert all((root / "out").exists() for root in kills) == can_exchange
+
+    monkeypatch.setattr(hf_writer, "write_weights", fail)
+    for root, model in zip(kills, seen, strict=True):
+        unasked = shutil.copytree(root, tmp_path / f"{root.name} again") / "out"
+        with pytest.raises(jaxllama.Error, match="Pass --overwrite"):
+            convert(source, unasked, to="hf")
+        with pytest.raises(KeyboardInterrupt):
+            convert(source, root / "out", to="hf", overwrite=True)
+        assert model_in(unasked) == model_in(root / "out") == model
+        assert os.listdir(root) == ["out"]  # noqa: PTH208
+
+
+def adapters():
+    """They differ in weights, alpha and whether they have a tokenizer."""
+    old = read_adapter(DATA / "adapter-v1", CONFIG)
+    loras = {name: LowRank(2 * x.a, x.b, 3 * x.scale) for name, x in old.loras.items()}
+    new = dataclasses.replace(old, loras=loras)
+    return dataclasses.replace(old, tokenizer=jaxllama.load_tokenizer(TINY)), new
+
+
+def adapter_in(folder):
+    adapter = read_adapter(folder, CONFIG)
+    return adapter.digest(), (adapter.folder / "tokenizer.json").exists()
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["alone", "beside other files"])
+def test_an_adapter(can_exchange, shared, tmp_path, monkeypatch):
+    (old, new), output = adapters(), tmp_path / "root" / "out"
+    write_adapter(old, CONFIG, output, None, overwrite=False)
+    if shared:
+        (output / "notes.txt").write_text("mine")
+    kills = left_by_kills(output.parent, lambda: write_adapter(new, CONFIG, output, None, True))
+    seen = [adapter_in(root / "out") for root in kills]
+    assert_old_then_new(seen, (old.digest(), True), (new.digest(), False))
+    # Where it is there, `read_adapter` has read what peft would.
+    for_peft = all((root / "out" / "adapter_config.json").exists() for root in kills)
+    assert for_peft == (can_exchange and not shared)
+    assert len(list(output.parent.rglob("*"))) == 4 + shared
+
+    monkeypatch.setattr(peft_writer, "write_json", fail)
+    for root, adapter in zip(kills, seen, strict=True):
+        with pytest.raises(jaxllama.Error, match="overwrite=True"):
+            write_adapter(old, CONFIG, root / "out", None, overwrite=False)
+        with pytest.raises(KeyboardInterrupt):
+            write_adapter(old, CONFIG, root / "out", None, overwrite=True)
+        assert adapter_in(root / "out") == adapter
+        assert (root / "out" / "adapter_config.json").exists()
+        assert (root / "out" / "notes.txt").exists() == shared
+
+
+def test_an_adapter_that_is_replaced_as_it_is_read_is_not_mixed(tmp_path, monkeypatch):
+    (old, new), read_tensors = adapters(), peft_reader._read_tensors
+    write_adapter(old, CONFIG, tmp_path / "out", None, overwrite=False)
+
+    def replace_and_read(folder):
+        write_adapter(new, CONFIG, folder, None, overwrite=True)
+        return read_tensors(folder)
+
+    monkeypatch.setattr(peft_reader, "_read_tensors", replace_and_read)
+    with pytest.raises(jaxllama.Error, match="replaced while"):
+        read_adapter(tmp_path / "out", CONFIG)
+
+
+def test_the_converter_does_not_overwrite_an_adapter(tmp_path):
+    folder = shutil.copytree(DATA / "adapter-v1-manifest", tmp_path / "adapter")
+    with pytest.raises(jaxllama.Error, match="the converter did not write"):
+        convert(TINY, folder, overwrite=True)
+
+
+@pytest.mark.slow
+def test_a_runs_checkpoint(tmp_path):
+    def saved(step):
+        return Saved(*np.full((3, 8), step, np.float32), np.ones(step), np.zeros((1, 2)))
+
+    run = RunFolder(tmp_path / "root", resume=True)
+    with run.claimed({}):
+        run.save(saved(1))
+    with pytest.MonkeyPatch.context() as patch:
+        # Orbax's threads would change the folder as it is copied, so its work is done beforehand.
+        from jaxllama.training import run_folder
+
+        run_folder.save_arrays(tmp_path / "arrays", saved(2)._asdict(), compress=True)
+        copy = lambda path, *_, **__: shutil.copytree(tmp_path / "arrays", path)  # noqa: E731
+        patch.setattr(run_folder, "save_arrays", copy)
+        kills = left_by_kills(run.path, lambda: run.save(saved(2)))
+    seen = [RunFolder(root, resume=True).restore(8).factors[0] for root in kills]
+    assert_old_then_new(seen, 1, 2)
