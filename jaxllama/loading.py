@@ -62,7 +62,8 @@ class Prepared:
                     f"max_seq_len={reader.max_seq_len}. Longer rows need a larger cache_tokens.",
                     stacklevel=3,
                 )
-        return Engine(model, reader, Limits(self.max_batch_size, cache_tokens), guesser)
+        limits = Limits(self.max_batch_size, cache_tokens)
+        return Engine(model, reader, limits, guesser, self.weights.base_sampling)
 
     def _place_guesser(self) -> Transformer | Lookup | None:
         if not isinstance(self.guesser, Weights):
@@ -107,7 +108,7 @@ def load(
         quantize: "int8" or "int4" rounds the matrices as they load. A folder that is already
             quantised needs no such argument.
         adapter: a PEFT LoRA folder. It stays apart from the base, which may be quantised.
-            One that was trained with added tokens brings its own tokenizer.
+            Its own tokens, chat template, end tokens and sampling win over the base's.
         draft: for speculative decoding, a smaller model with the same vocabulary, or "lookup".
         max_seq_len: the longest row. By default, the model's context up to 8,192.
         max_batch_size: how many rows decode at once. By default 8 for each replica on CPUs, and

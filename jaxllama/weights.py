@@ -12,6 +12,7 @@ from jaxllama import checkpoint
 from jaxllama.adapters.adapter import Adapter
 from jaxllama.adapters.attaching import attach
 from jaxllama.adapters.peft_reader import read_adapter
+from jaxllama.adapters.settings import sampling_with
 from jaxllama.adapters.vocabulary import open_vocabulary
 from jaxllama.checkpoint import Checkpoint, fingerprint
 from jaxllama.checkpoint.generation_config import stated_sampling
@@ -39,6 +40,7 @@ class Weights:
     loaded_tokens: LoadedTokens
     adapter: Adapter | None
     stated_sampling: dict[str, Any]  # by generation_config.json
+    base_sampling: dict[str, Any]  # the same, without the adapter's
 
     def place(self, backend: Backend) -> Transformer:
         if self.stored is None:
@@ -134,9 +136,10 @@ def _with_vocabulary(
 ) -> Weights:
     adapter = None if source.adapter is None else read_adapter(source.adapter, base)
     config, tokenizer, loaded = open_vocabulary(base, own_tokenizer, source.tokenizer, adapter)
+    bases = stated_sampling(folder) if folder else {}
+    stated = sampling_with(adapter, bases)
     adapter = adapter and dataclasses.replace(adapter, folder=None)
-    stated = stated_sampling(folder) if folder else {}
-    return Weights(config, stored, bits, tokenizer, loaded, adapter, stated)
+    return Weights(config, stored, bits, tokenizer, loaded, adapter, stated, bases)
 
 
 def _vocabulary_difference(guesser: Weights, target: Weights) -> str | None:

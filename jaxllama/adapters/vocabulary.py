@@ -1,11 +1,11 @@
-"""Adapters that were trained with added tokens, and so bring their own rows and tokenizer."""
+"""The rows, tokenizer and sampling of a base with an adapter, which may bring its own."""
 
 import dataclasses
-import os
-import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from jaxllama.adapters import settings
 from jaxllama.adapters.adapter import Adapter
 from jaxllama.checkpoint import open_tokenizer
 from jaxllama.checkpoint.opening import written_without_tokenizer
@@ -25,6 +25,14 @@ class Vocabulary(NamedTuple):
     loaded: LoadedTokens
 
 
+@dataclasses.dataclass(frozen=True)
+class _Brought(LoadedTokens):
+    """For a model that has its adapter's tokenizer."""
+
+    base: Tokenizer | None = None
+    has_new_tokens: bool = False
+
+
 def open_vocabulary(
     base: ModelConfig, folder: Path | None, given: PathLike | None, adapter: Adapter | None
 ) -> Vocabulary:
@@ -35,25 +43,27 @@ def open_vocabulary(
         return _resized(base, folder, given, adapter)
     tokenizer = _open(folder if given is None else given, base)
     count = min(tokenizer.vocab_size, base.vocab_size) if tokenizer else base.vocab_size
-    if adapter and given is None and _fills_spare_rows(adapter, count, base):
-        return _resized(base, folder, given, adapter)
-    if adapter and given is None and tokenizer:
-        _warn_of_renamed_tokens(adapter, tokenizer)
+    if adapter and given is None:
+        if _fills_spare_rows(adapter, count, base):
+            return _resized(base, folder, given, adapter)
+        own = settings.tokenizer_with(adapter, tokenizer, base)
+        if own and (not tokenizer or settings.difference(adapter, own, tokenizer)):
+            _check_extends(own, tokenizer, adapter.name)
+            return Vocabulary(base, own, _Brought(base.vocab_size, count, own, tokenizer))
     return Vocabulary(base, tokenizer, LoadedTokens(base.vocab_size, count))
 
 
 def check_swap(config: ModelConfig, loaded: LoadedTokens, adapter: Adapter | None) -> None:
-    """A loaded model's rows and tokenizer cannot change, so the next adapter must suit them."""
+    """A loaded model's rows and tokens cannot change, so the next adapter must suit them."""
     if adapter and adapter.folder is None:  # made for this very model
         return
     is_resized = loaded.base_rows != config.vocab_size
-    if is_resized or loaded.tokenizer:
+    if is_resized or (isinstance(loaded, _Brought) and loaded.has_new_tokens):
         rows = (config.vocab_size,) if is_resized else (config.vocab_size, None)
         if not (adapter and adapter.vocab_size in rows and _agrees(adapter, loaded.tokenizer)):
-            wanted = f"adapter={adapter.name!r}" if adapter else "no adapter"
             raise SettingError(
                 "This model has the vocabulary of the adapter that it was loaded with, and takes "
-                f"only adapters with the same tokens. Load it again with {wanted}."
+                f"only adapters with the same tokens. Load it again with {_argument(adapter)}."
             )
     elif adapter and (
         adapter.vocab_size not in (config.vocab_size, None)
@@ -65,27 +75,59 @@ def check_swap(config: ModelConfig, loaded: LoadedTokens, adapter: Adapter | Non
         )
 
 
+def check_settings(
+    current: Vocabulary,
+    sampling: Mapping[str, Any],
+    base_sampling: Mapping[str, Any],
+    adapter: Adapter | None,
+) -> None:
+    """Nor can its chat template, its end tokens or its defaults, which running calls share."""
+    config, tokenizer, loaded = current
+    check_swap(config, loaded, adapter)
+    wanted = loaded.base if isinstance(loaded, _Brought) else tokenizer
+    if adapter and (own := settings.tokenizer_with(adapter, wanted, config)):
+        wanted = own if not wanted or settings.difference(adapter, own, wanted) else wanted
+    found = None
+    if wanted and tokenizer:
+        found = settings.difference(adapter, wanted, tokenizer)
+        found = found or settings.difference(None, tokenizer, wanted)
+    if not found and settings.sampling_with(adapter, base_sampling) != sampling:
+        found = "generation_config.json"
+    if found:
+        raise SettingError(
+            f"{adapter.name if adapter else 'The base'} has another {found} than the model was "
+            f"loaded with, and that cannot change. Load it again with {_argument(adapter)}."
+        )
+
+
+def _argument(adapter: Adapter | None) -> str:
+    return f"adapter={adapter.name!r}" if adapter else "no adapter"
+
+
 def _resized(
     base: ModelConfig, folder: Path | None, given: PathLike | None, adapter: Adapter
 ) -> Vocabulary:
     rows = adapter.vocab_size or base.vocab_size
     config = dataclasses.replace(base, vocab_size=rows, n_tokens=None)
-    own = _open(_tokenizer_folder(adapter) if given is None else given, config)
-    if own and given is None and folder and find_tokenizer(folder):
-        _check_extends(own, load_tokenizer(folder), adapter.name)
-    if own is None and rows > base.vocab_size:
-        warnings.warn(
-            f"{adapter.name} has {rows} rows for the base's {base.vocab_size}, but no tokenizer, "
-            "so no text leads to the new tokens. Pass the tokenizer that it was trained with.",
-            stacklevel=2,
+    bases = load_tokenizer(folder) if given is None and folder and find_tokenizer(folder) else None
+    own = _open(given, config) or settings.tokenizer_with(adapter, bases, config)
+    if own and bases and settings.has_vocabulary(adapter):
+        _check_extends(own, bases, adapter.name)
+    elif own and bases and own.vocab_size <= base.vocab_size < rows:
+        # The new tokens could never be sampled, though one of them may be what ends a reply.
+        raise CheckpointError(
+            f"{adapter.name} has {rows} rows for the base's {base.vocab_size}, but no tokenizer. "
+            "Pass the tokenizer that it was trained with: the base's, if the new rows only pad."
         )
-    return Vocabulary(
-        config, own or _open(folder, config), LoadedTokens(base.vocab_size, rows, own)
-    )
+    own = own or _open(folder, config)  # which says that the base has none
+    brought = None if own is bases else own
+    return Vocabulary(config, own, _Brought(base.vocab_size, rows, brought, bases or own, True))
 
 
-def _check_extends(own: Tokenizer, base: Tokenizer, name: str) -> None:
+def _check_extends(own: Tokenizer, base: Tokenizer | None, name: str) -> None:
     """Models of other families can have layers of the same shapes. A few tokens may be renamed."""
+    if base is None:
+        return
     count = min(own.vocab_size, base.vocab_size)
     same = [
         own.vocabulary.token_bytes(token, MID_TEXT) == base.vocabulary.token_bytes(token, MID_TEXT)
@@ -98,50 +140,26 @@ def _check_extends(own: Tokenizer, base: Tokenizer, name: str) -> None:
         )
 
 
-def _warn_of_renamed_tokens(adapter: Adapter, base: Tokenizer) -> None:
-    """Fine-tunes of Llama 3 give its reserved tokens new spellings, and so add no row."""
-    folder = _tokenizer_folder(adapter)
-    if folder is None or not _trains_tokens(adapter):
-        return
-    for token in load_tokenizer(folder).vocabulary.added.by_id.values():
-        known = base.special_ids.get(token.content, base.vocabulary.token_id(token.content))
-        # Meta's file and Hugging Face's number the reserved tokens differently.
-        if known != token.id and token.id < base.vocab_size and "reserved" not in token.content:
-            warnings.warn(
-                f"The tokenizer in {adapter.name} spells token {token.id} as {token.content!r}, "
-                "and the base's does not. To use the adapter's, pass its folder as the tokenizer.",
-                stacklevel=2,
-            )
-            return
-
-
-def _trains_tokens(adapter: Adapter) -> bool:
-    return any(name.startswith(("embed", "unembed")) for name in (*adapter.loras, *adapter.saved))
-
-
 def _open(path: PathLike | None, config: ModelConfig) -> Tokenizer | None:
     return None if path is None else open_tokenizer(Path(), config, path)
 
 
-def _tokenizer_folder(adapter: Adapter) -> Path | None:
-    """The adapter's, if it holds a tokenizer. One in its parent could be anything's."""
-    folder, names = adapter.folder, ("tokenizer.json", "tokenizer.model")
-    return folder if folder and any(os.path.lexists(folder / name) for name in names) else None
+def _tokens_of(adapter: Adapter) -> Tokenizer | None:
+    folder = adapter.folder if settings.has_vocabulary(adapter) else None
+    return load_tokenizer(folder) if folder else None
 
 
 def _fills_spare_rows(adapter: Adapter, count: int, config: ModelConfig) -> bool:
     """A padded embedding takes new tokens without growing. Untrained, they are only padding."""
-    folder = _tokenizer_folder(adapter)
-    if folder is None or not _trains_tokens(adapter) or count == config.vocab_size:
+    if not settings.trains_tokens(adapter) or count == config.vocab_size:
         return False
-    return load_tokenizer(folder).vocab_size > count
+    return (own := _tokens_of(adapter)) is not None and own.vocab_size > count
 
 
 def _agrees(adapter: Adapter, tokenizer: Tokenizer | None) -> bool:
-    def traits(each: Tokenizer) -> tuple[object, ...]:
-        added = {token.id: token.content for token in each.settings.added_tokens}
-        return each.vocab_size, added, each.eos_ids[:1], each.settings.chat_template
+    def tokens(each: Tokenizer) -> tuple[object, ...]:
+        return each.vocab_size, {token.id: token.content for token in each.settings.added_tokens}
 
-    if (folder := _tokenizer_folder(adapter)) is None:
+    if (own := _tokens_of(adapter)) is None:
         return adapter.vocab_size is not None
-    return tokenizer is not None and traits(load_tokenizer(folder)) == traits(tokenizer)
+    return tokenizer is not None and tokens(own) == tokens(tokenizer)

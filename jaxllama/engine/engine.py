@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Hashable
+from typing import Any
 
 from jaxllama.engine.batcher import Batcher
 from jaxllama.engine.guessers import Guesser, Lookup, SmallerModel
@@ -21,9 +22,11 @@ class Engine:
         reader: PromptReader,
         limits: Limits,
         guesser: Transformer | Lookup | None,
+        base_sampling: dict[str, Any],
     ) -> None:
         self.reader = reader
         self.stated_sampling = reader.defaults.stated
+        self.base_sampling = base_sampling  # what is stated without any adapter
         self.programs = Programs(model)
         self.shapes = Shapes.of(model, limits, reader.max_seq_len, guessing=guesser is not None)
         self.runner = Runner(model, self.shapes)

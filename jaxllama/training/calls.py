@@ -7,6 +7,7 @@ from jaxllama.adapters import attaching
 from jaxllama.adapters.adapter import Adapter
 from jaxllama.adapters.peft_reader import read_adapter
 from jaxllama.adapters.peft_writer import write_adapter
+from jaxllama.adapters.vocabulary import Vocabulary, check_settings
 from jaxllama.engine.engine import Engine
 from jaxllama.errors import SettingError
 from jaxllama.files import PathLike
@@ -53,7 +54,11 @@ def add_adapter(engine: Engine, **options: Any) -> None:
 
 def set_adapter(engine: Engine, path: PathLike | None) -> None:
     check_not_aside(engine, "set_adapter")
-    _install(engine, None if path is None else read_adapter(path, engine.reader.config))
+    reader, loaded = engine.reader, engine.programs.model.loaded_tokens
+    adapter = None if path is None else read_adapter(path, reader.config)
+    current = Vocabulary(reader.config, reader.tokenizer, loaded)
+    check_settings(current, reader.defaults.stated, engine.base_sampling, adapter)
+    _install(engine, adapter)
 
 
 def save_adapter(engine: Engine, source: str | None, path: PathLike, overwrite: bool) -> None:

@@ -81,8 +81,9 @@ def _set_aside(model: Transformer) -> _Aside:
     loaded, aside = model.loaded_tokens, _Aside()
     if loaded.tokenizer or loaded.base_rows != model.config.vocab_size:
         raise SettingError(
-            "This model has the vocabulary of the adapter that it was loaded with, so without "
-            "the adapter it would not be the base. Load the reference as a second model."
+            "This model has the vocabulary or the chat template of the adapter that it was loaded "
+            "with, so without the adapter it would not be the base. Load the reference as a second "
+            "model. If the adapter adds no token, passing its folder as the tokenizer works too."
         )
     try:
         aside.take_from(model)

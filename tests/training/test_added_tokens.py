@@ -145,14 +145,14 @@ def test_a_token_in_a_padded_embeddings_spare_row_is_the_adapters_too(tmp_path):
     assert (reader.encode("<new>"), reader.n_tokens) == ([500], 501)
 
 
-def test_new_rows_without_a_tokenizer_warn_unless_one_is_given(tmp_path, recwarn):
+def test_new_rows_without_a_tokenizer_are_refused_unless_one_is_given(tmp_path):
     write_grown(tmp_path / "bare", token=None)
     write_grown(tmp_path / "grown")
     settings = {"mesh": "tensor=1", "adapter": tmp_path / "bare"}
     assert prepare(TINY, **settings, tokenizer=tmp_path / "grown").reader.n_tokens == 513
-    assert not recwarn
-    with pytest.warns(UserWarning, match="513 rows for the base's 512, but no tokenizer"):
-        assert prepare(TINY, **settings).reader.n_tokens == 512
+    assert prepare(TINY, **settings, tokenizer=TINY).reader.n_tokens == 512
+    with pytest.raises(jaxllama.Error, match="513 rows for the base's 512, but no tokenizer"):
+        prepare(TINY, **settings)
 
 
 def test_new_rows_that_were_not_saved_are_refused(tmp_path):
@@ -168,10 +168,8 @@ def test_an_adapter_with_another_familys_tokenizer_is_refused(tmp_path):
         prepare(TINY, mesh="tensor=1", adapter=tmp_path)
 
 
-def test_a_token_that_the_adapter_renames_is_named(tmp_path):
+def test_a_token_that_the_adapter_renames_has_its_new_spelling(tmp_path):
     write_grown(tmp_path, rows=512)
     (tmp_path / "added_tokens.json").write_text('{"<|mine|>": 511}')
     settings = {"mesh": "tensor=1", "adapter": tmp_path}
-    with pytest.warns(UserWarning, match="spells token 511 as .* pass its folder"):
-        prepare(TINY, **settings)
-    assert prepare(TINY, **settings, tokenizer=tmp_path).reader.encode("<|mine|>") == [1, 511]
+    assert prepare(TINY, **settings).reader.encode("<|mine|>") == [1, 511]
