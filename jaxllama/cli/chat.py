@@ -63,9 +63,9 @@ def main(flags: FlagValues) -> None:
                 system, [*turns, {"role": "user", "content": line}], prepared.reader, options
             )
             stream = llm.stream({"messages": system + kept}, **given)
-            reply = terminal.show_stream(terminal.until_ctrl_c(stream))
-            reply = prepared.reader.need_tokenizer().layout.as_text(reply)
-            turns = [*kept, {"role": "assistant", "content": reply}]
+            reasoning, reply = terminal.show_stream(terminal.until_ctrl_c(stream))
+            thought = {"reasoning": reasoning} if reasoning else {}
+            turns = [*kept, {"role": "assistant", "content": reply, **thought}]
         except PromptError as e:
             if not interactive:
                 raise

@@ -268,6 +268,8 @@ def _generate(engine: "Engine", job: Job, options: Method, flags: FlagValues) ->
         if job.as_json:
             job.put(by_number[number], completion_fields(completion))
         else:
+            if completion.reasoning:
+                terminal.show_aside(f"{completion.reasoning}\n")
             text = terminal.spell(completion.tokens) if as_ids else terminal.shown(completion.text)
             print(text if number == 0 else f"\n{text}", flush=True)
     tokens, compile_s = sum(n for n, _ in timings), max(seconds for _, seconds in timings)

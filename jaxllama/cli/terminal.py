@@ -64,17 +64,32 @@ def spell(tokens: list[int]) -> str:
     return " ".join(map(str, tokens))
 
 
+def show_aside(text: str) -> None:
+    """On standard error, so that a pipe gets only the answer."""
+    text = shown_on(sys.stderr, text)
+    dimmed = f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text
+    print(dimmed, end="", file=sys.stderr, flush=True)
+
+
 def show_stream(
     stream: Generator["Chunk", None, None], lead: str = "", as_ids: bool = False
-) -> str:
-    """Prints one prompt's text, after `lead` if a person is watching, and returns it."""
+) -> tuple[str, str]:
+    """Prints one reply, after `lead` if a person is watching. Gives its reasoning and its text."""
     shows_lead = lead and not as_ids and sys.stdout.isatty() and sys.stderr.isatty()
     pieces: list[str] = []
-    completion, held = None, ""
+    thoughts: list[str] = []
+    completion, held, is_thinking = None, "", False
     with contextlib.closing(stream):
         for chunk in stream:
             if shows_lead and not pieces:  # after any word of compiling
-                print(f"\x1b[2m{shown(lead)}\x1b[0m", end="", file=sys.stderr, flush=True)
+                show_aside(lead)
+            if chunk.reasoning:
+                thoughts.append(chunk.reasoning)
+                show_aside(chunk.reasoning)
+            is_thinking |= bool(chunk.reasoning)
+            if is_thinking and chunk.text:
+                show_aside("\n\n")
+                is_thinking = False
             pieces.append(" " * bool(pieces) + spell(chunk.tokens) if as_ids else chunk.text)
             text = held + pieces[-1]
             held = "\r" if text.endswith("\r") else ""  # the next chunk may make it a line end
@@ -95,7 +110,7 @@ def show_stream(
         )
     else:
         report("Stopped.")
-    return "".join(pieces)
+    return "".join(thoughts), "".join(pieces)
 
 
 def until_ctrl_c(stream: Generator["Chunk", None, None]) -> Generator["Chunk", None, None]:

@@ -8,7 +8,9 @@ from jaxllama.sampling.call_grammar import call_constraint
 from jaxllama.sampling.constraints import Constraint, checked_constraint
 from jaxllama.sampling.matching import Matcher, mask_words, start_matcher
 from jaxllama.sampling.options import CONSTRAINT_OPTIONS, Options
+from jaxllama.sampling.reasoning_grammar import after_reasoning
 from jaxllama.tokenizer import Tokenizer
+from jaxllama.tokenizer.reasoning import Phase, ReasoningStart
 
 
 def constraint_of(options: Options, tokenizer: Tokenizer | None) -> Constraint | None:
@@ -36,6 +38,21 @@ def constraint_of(options: Options, tokenizer: Tokenizer | None) -> Constraint |
                 f"where the reply ends. Leave {name} out."
             )
     return constraint
+
+
+def with_reasoning(
+    constraint: Constraint | None, start: ReasoningStart, options: Options, tokenizer: Tokenizer
+) -> tuple[Constraint | None, ReasoningStart | None]:
+    """For a chat model that reasons: the whole reply's constraint, and where its parser starts."""
+    if constraint is None:
+        return None, start
+    switch = start.marks.switch
+    is_unasked = (
+        start.phase is Phase.BEFORE and switch and not (options.template_args or {}).get(switch)
+    )
+    if is_unasked or start.phase is Phase.ANSWER:
+        return constraint, None
+    return after_reasoning(constraint, start, tokenizer.special_ids), start
 
 
 def new_matcher(request: Request, tokenizer: Tokenizer | None, n_tokens: int) -> Matcher | None:

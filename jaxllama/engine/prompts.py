@@ -12,7 +12,7 @@ import numpy as np
 from jaxllama.cancellation import check_cancelled
 from jaxllama.checks import brief, check_flag, no_such_option
 from jaxllama.config import ModelConfig
-from jaxllama.engine.constraining import check_can_begin, constraint_of, new_matcher
+from jaxllama.engine.constraining import check_can_begin, constraint_of, new_matcher, with_reasoning
 from jaxllama.engine.request import Request
 from jaxllama.engine.window import CachedWindow, reading_history
 from jaxllama.errors import PromptError, SettingError, blaming
@@ -22,6 +22,7 @@ from jaxllama.sampling.defaults import Defaults
 from jaxllama.sampling.options import CHAT_OPTIONS, PROMPT_OPTIONS, Options, derived_seed
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.chat import count_characters
+from jaxllama.tokenizer.reasoning import ReasoningStart
 from jaxllama.tokenizer.tools import plain_data
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -148,6 +149,9 @@ class PromptReader:
             self.checked_ids(list(options.logit_bias or ()))
         self.check_length(ids, spare=1)
         constraint = constraint_of(options, self.tokenizer)
+        reasoning = self._reasoning_start(prompt, ids, options)
+        if reasoning and self.tokenizer:
+            constraint, reasoning = with_reasoning(constraint, reasoning, options, self.tokenizer)
         can_stop = constraint is None and self.tokenizer is not None
         before, options = options, self.defaults.apply(options, len(ids), can_stop)
 
@@ -179,11 +183,21 @@ class PromptReader:
             cut_by_context=end not in asked,
             end_ids=self._end_ids(options),
             constraint=constraint,
+            reasoning=reasoning,
             window=self._window_with(options),
         )
         if matcher := new_matcher(request, self.tokenizer, self.n_tokens):
             check_can_begin(matcher, self.config.vocab_size)
         return request
+
+    def _reasoning_start(
+        self, prompt: Any, ids: list[int], options: Options
+    ) -> ReasoningStart | None:
+        """Only a chat has a reply. A plain prompt's continuation is all text."""
+        if not (isinstance(prompt, Mapping) and "messages" in prompt):
+            return None
+        continued = prompt["messages"][-1] if options.continue_final_message else None
+        return self.need_tokenizer().layout.reasoning_start(ids, continued)
 
     def _why_no_window(self, options: Options) -> str:
         """For a refusal, where the model's window might have been expected to prevent it."""
@@ -199,7 +213,7 @@ class PromptReader:
     def _end_ids(self, options: Options) -> tuple[int, ...]:
         if options.ignore_eos:
             return options.stop_token_ids
-        after_call = self.need_tokenizer().layout.call_style.end_ids if options.tools else ()
+        after_call = self.need_tokenizer().layout.call_end_ids if options.tools else ()
         return *options.stop_token_ids, *self.eos_ids, *after_call
 
     def encode(self, prompt: Any, options: Options = _DEFAULTS) -> list[int]:

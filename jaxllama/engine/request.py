@@ -10,6 +10,7 @@ from jaxllama.engine.window import CachedWindow
 from jaxllama.sampling.constraints import Constraint
 from jaxllama.sampling.options import Options
 from jaxllama.sampling.speculation import Guessing
+from jaxllama.tokenizer.reasoning import ReasoningStart
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
@@ -22,6 +23,7 @@ class Request:
     cut_by_context: bool  # whether `end` is short of what was asked for
     end_ids: tuple[int, ...] = ()  # the tokens that end it
     constraint: Constraint | None = None
+    reasoning: ReasoningStart | None = None  # for a chat with a model that reasons
     window: CachedWindow | None = None  # behind which it gives its pages back
 
 

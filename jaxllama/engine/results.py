@@ -23,7 +23,7 @@ class Timing:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Completion:
-    text: str  # the continuation, without an end token or stop string
+    text: str  # the continuation, without reasoning, an end token or a stop string
     tokens: list[int]  # includes the token that stopped it
     prompt_tokens: list[int]
     finish_reason: str  # "stop" or "length"
@@ -33,6 +33,8 @@ class Completion:
     seed: int  # gives this completion again when its prompt is run alone
     timing: Timing
     tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)  # left out of `text`
+    reasoning: str = ""  # what a chat model thought before it answered, without its marks
+    reasoning_tokens: int = 0  # how many of `tokens` that took, with its marks
     # For each site in `capture`, its value at each position that produced a token.
     activations: dict[str, np.ndarray] | None = dataclasses.field(default=None, repr=False)
     _shades: display.Shades = dataclasses.field(default=(), repr=False, compare=False)
@@ -56,6 +58,7 @@ class Chunk:
     top_logprobs: list[dict[int, float]] | None
     full_logprobs: np.ndarray | None
     completion: Completion | None  # set on the prompt's last chunk
+    reasoning: str = ""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

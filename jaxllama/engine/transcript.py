@@ -17,6 +17,8 @@ from jaxllama.errors import NumericalError
 from jaxllama.sampling.sampler import Sampled
 from jaxllama.sampling.speculation import Guessing
 from jaxllama.sampling.stops import StopFilter
+from jaxllama.tokenizer.reasoning import ReasoningParser
+from jaxllama.tokenizer.reply import ReplyParser
 
 
 class Samples:
@@ -58,15 +60,19 @@ class Transcript:
         options, tokenizer = request.options, reader.tokenizer
         self.matcher = new_matcher(request, tokenizer, reader.n_tokens)
         self._end_ids = set(request.end_ids)
-        self._calls = None
-        if tokenizer and options.tools:
-            self._calls = tokenizer.call_reader(options.tools, options.tool_choice)
         self._n_text = tokenizer.vocab_size if tokenizer else 0
         prompt = [token for token in request.prompt if token < self._n_text]
         self._decoder = tokenizer and tokenizer.stream(prompt)
         self._stops = StopFilter(options.stop, tokenizer.special_ids if tokenizer else {})
+        reasoning = calls = None
+        if tokenizer and request.reasoning:
+            is_constrained = request.constraint is not None and request.constraint.option != "tools"
+            reasoning = ReasoningParser(request.reasoning, tokenizer.special_ids, is_constrained)
+        if tokenizer and options.tools:
+            calls = tokenizer.call_parser(options.tools, options.tool_choice)
+        self._reply = ReplyParser(reasoning, calls, self._stops.push)
         self._pieces: list[str] = []  # as each token is spelled
-        self._texts: list[str] = []  # as the stop strings let them through
+        self._texts: list[str] = []  # without reasoning, calls and stop strings
         self._logprobs: list[float] = []
         self._top: list[dict[int, float]] = []
         self._full: list[np.ndarray] = []
@@ -119,17 +125,15 @@ class Transcript:
             text = "" if ended or token >= self._n_text else self._decoder.push(token)
             text += self._decoder.flush() if ended or full else ""
         self._pieces.append(text if self._decoder else f"{token} ")
-        text = self._stops.push(token, text, last=ended or full)
+        text = self._reply.push(token, text, last=ended or full)
         self.finish_reason = "stop" if ended or self._stops.stopped else "length" if full else None
-        if self._calls:
-            text = self._calls.push(token, text)
-            text += self._calls.finish() if self.finish_reason else ""
-        self._texts.append(text)
+        self._texts.append(text + self._reply.end_calls() if self.finish_reason else text)
 
     def _since(self, first: int) -> dict[str, Any]:
         options = self._request.options
         return {
             "text": "".join(self._texts[first:]),
+            "reasoning": "".join(self._reply.thoughts[first:]),
             "tokens": self.tokens[first:],
             "logprobs": self._logprobs[first:],
             "top_logprobs": self._top[first:] if options.top_logprobs else None,
@@ -139,13 +143,15 @@ class Transcript:
     def _completion(self, finish_reason: str) -> Completion:
         step_s = [later - earlier for earlier, later in itertools.pairwise(self._times)]
         timed = step_s or self._times
-        shown = sum(map(len, self._texts if self._decoder and not self._calls else self._pieces))
+        is_all_text = self._decoder and not (self._reply.calls or self._reply.reasoning_tokens)
+        shown = sum(map(len, self._texts if is_all_text else self._pieces))
         return Completion(
             **self._since(0),
             prompt_tokens=self._request.prompt,
             finish_reason=finish_reason,
             seed=self._request.seed,
-            tool_calls=self._calls.calls if self._calls else [],
+            tool_calls=self._reply.calls,
+            reasoning_tokens=self._reply.reasoning_tokens,
             activations={site: np.stack(own) for site, own in self._activations.items()} or None,
             _shades=display.shades(self._pieces, self._logprobs, shown),
             timing=Timing(

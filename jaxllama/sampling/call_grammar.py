@@ -1,19 +1,29 @@
 """The constraint that makes a reply call a tool, or keeps its calls to their schemas."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxllama.errors import blaming
 from jaxllama.sampling import json_schema
 from jaxllama.sampling.constraints import Constraint, from_lark, literal
 from jaxllama.sampling.grammar_limits import check_size
+from jaxllama.sampling.keyword_grammar import keyword_arguments
+from jaxllama.sampling.rules import Rules
 from jaxllama.tokenizer import Tokenizer
-from jaxllama.tokenizer.call_styles import CallStyle
-from jaxllama.tokenizer.tools import Tool, ToolChoice, checked_tools
+from jaxllama.tokenizer.notations import LLAMA3, NAME, Notation, Notations
+from jaxllama.tokenizer.tools import Tool, ToolChoice, Toolset, checked_tools
 
 # With any of these, a schema may need keys that its own `properties` does not list.
 _OPEN = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties", "enum", "const")
 _ANY_ARGUMENTS = {"type": "object"}
+_WITH_TYPE = '{"type": "function", "name": "'  # as Llama 3.1 often begins a call
+_SPACE = r"/[ \n]{1,20}/?"  # where a model indents its JSON
+
+
+class _Callee(NamedTuple):
+    name: str  # in Lark
+    schema: Mapping[str, Any] | None  # None for one that takes any arguments
+    as_json: str  # the rule for its arguments
 
 
 def call_constraint(
@@ -21,28 +31,16 @@ def call_constraint(
 ) -> Constraint | None:
     """None unless `tool_choice` is "required" or names a tool, or a callable tool is strict."""
     toolset = checked_tools(tools, tool_choice)
-    if toolset is None:
+    if toolset is None or not (toolset.is_forced or toolset.has_strict):
         return None
-    if not toolset.is_forced and not any(f.get("strict") for f in toolset.allowed.values()):
-        return None
-    style = tokenizer.layout.call_style
-    rules, calls, size = [], [], 0
-    for i, (name, function) in enumerate(toolset.allowed.items()):
-        is_held = toolset.is_forced or function.get("strict")
-        with blaming(f"tools: the parameters of {name}"):
-            schema = json_schema.as_lark(_arguments_schema(function) if is_held else _ANY_ARGUMENTS)
-            from_lark("tools", f"start: {schema}")  # alone, so that a fault has the tool's name
-        with blaming("tools"):
-            check_size(size := size + len(schema))
-        head = f'"name": "{name}", "{style.arguments_key}": '
-        calls.append(f"{literal(head)} arguments_{i}")
-        rules.append(f"arguments_{i}: {schema}")
-    # Llama 3.1 often says what type of call it makes.
-    kind = literal('"type": "function", ') + "?" if style.arguments_key == "parameters" else ""
-    call = f'call: "{{" {kind} ({" | ".join(calls)}) "}}"'
-    start = _forced(style, toolset.mode == "required") if toolset.is_forced else _optional(style)
+    rules, notations = Rules(tokenizer.special_ids), tokenizer.layout.format.reply_notations
+    grammar = _CallGrammar(rules, toolset)
+    if toolset.is_forced:
+        start = grammar.forced(notations, several=toolset.mode == "required")
+    else:
+        start = grammar.optional(notations)
     with blaming("tools"):
-        return from_lark("tools", "\n".join([start, call, *rules]))
+        return from_lark("tools", rules.lark(start))
 
 
 def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,34 +53,105 @@ def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
     return schema if is_open else {"additionalProperties": False, **schema}
 
 
-def _forced(style: CallStyle, several: bool) -> str:
-    if style.is_bare:  # these models make one call in a turn
-        return f"start: {_tag(style, style.opening)}? call" if style.special_ids else "start: call"
-    one = f"{_tag(style, style.opening)} {_after_opening(style, several)}"
-    more = f"({literal(style.padding)} {one})*" if several and not style.is_listed else ""
-    return f"start: {one} {more}"
+class _CallGrammar:
+    def __init__(self, rules: Rules, toolset: Toolset) -> None:
+        self._rules, self._is_forced = rules, toolset.is_forced
+        self._callees, size = [], 0
+        for name, function in toolset.allowed.items():
+            if not (toolset.is_forced or function.get("strict")):
+                continue
+            with blaming(f"tools: the parameters of {name}"):
+                schema = _arguments_schema(function)
+                lark = json_schema.as_lark(schema)
+                from_lark("tools", f"start: {lark}")  # alone, so that a fault has the tool's name
+            with blaming("tools"):
+                check_size(size := size + len(lark))
+            self._callees.append(_Callee(literal(name), schema, rules.add(lark)))
+        if not toolset.is_forced:  # every other name is as free as it is without a constraint
+            held = " | ".join(callee.name for callee in self._callees)
+            other = rules.add_terminal(f"/{NAME}/ & ~({held})")
+            self._callees.append(
+                _Callee(other, None, rules.add(json_schema.as_lark(_ANY_ARGUMENTS)))
+            )
 
+    def forced(self, notations: Notations, several: bool) -> str:
+        """In the model's first notation, or in another that has the same opening."""
+        first = notations[0]
+        opening = self._rules.text(first.opening)
+        # Those that need no opening are trained to make one call in a turn, unless they list them.
+        several &= first.is_listed or not first.is_bare
+        alike = [each for each in notations if each.opening == first.opening]
+        groups = [
+            f"{group} {self._rules.text(each.padding + each.closing)}"
+            for each in alike
+            if (group := self._group(each, several))
+        ]
+        if first.is_bare:
+            opening = f"({opening})?" if first.opening in self._rules.specials else ""
+        one = self._rules.add(f"{opening} ({' | '.join(groups)})")
+        is_repeated = several and not first.separator
+        return f"{one} ({self._rules.text(first.padding)} {one})*" if is_repeated else one
 
-def _optional(style: CallStyle) -> str:
-    """Any text, in which whatever `CallReader` would take for a call's beginning leads to one."""
-    if style.is_bare:
-        tagged = f"({_tag(style, style.opening)} call)?" if style.special_ids else ""
-        prose = r"/[\s\x1c-\x1f]*[^\s\x1c-\x1f{](?s:.*)/"
-        return f"start: call | PROSE? {tagged}\nPROSE: {prose}"
-    opened = f"opened[lazy]: /(?s:.*)/ {literal(style.opening)}"
-    if style.opening in style.special_ids:
-        opened = f"opened: TEXT? {_tag(style, style.opening)}"
-    return f"start: (opened {_after_opening(style, True)})* TEXT?\n{opened}\nTEXT: /(?s:.+)/"
+    def optional(self, notations: Notations) -> str:
+        """Any text, in which all that `CallParser` takes for a call's beginning leads to one."""
+        rules, ways = self._rules, []
+        text, rest = rules.add_terminal("/(?s:.+)/"), rules.reserve()
+        for each in notations:
+            if not (each.opening and (group := self._group(each, several=True))):
+                continue
+            opened = f"{text}? {rules.text(each.opening)}"
+            if each.opening not in rules.specials:
+                opened = rules.add(f"/(?s:.*)/ {literal(each.opening)}", lazy=True)
+            # Text after calls that nothing closes could be read as one more.
+            ending = rest if each.is_listed or not each.separator else ""
+            if each.closing:  # for which the end of the turn may stand
+                ending = f"({rules.text(each.padding + each.closing)} {rest})?"
+            ways.append(f"{opened} {group} {ending}")
+        rules.define(rest, " | ".join([f"{text}?", *ways]))
+        bare = [self._bare(each, rest) for each in notations if each.is_bare]
+        return " | ".join([rest, *filter(None, bare)])
 
+    def _group(self, notation: Notation, several: bool) -> str | None:
+        """What stands between an opening and the padding before its closing."""
+        if not (call := self._call(notation)):
+            return None
+        calls = f"{call} {self._more(notation)}" if several else call
+        if notation.is_listed:
+            return f'" "? "[" {calls} "]"'
+        return f"{self._rules.text(notation.padding)} {calls}"
 
-def _after_opening(style: CallStyle, several: bool) -> str:
-    if style.is_listed:
-        more = '(", " call)*' if several else ""
-        return f'" "? "[" call {more} "]"'
-    padding = literal(style.padding)
-    return f"{padding} call {padding} {_tag(style, style.closing)}"
+    def _more(self, notation: Notation) -> str:
+        separator = self._rules.text(notation.separator)
+        return f"({separator} {self._call(notation)})*" if notation.separator else ""
 
+    def _call(self, notation: Notation) -> str | None:
+        """None if no tool's schema can be held in this notation."""
+        rules, before = self._rules, self._rules.text(notation.before)
+        if notation == LLAMA3[0]:
+            before = f"({before} | {literal(_WITH_TYPE)})"
+        between = rules.text(notation.between)
+        ways = [f"{name} {between} {tail}" for name, tail in self._tails(notation)]
+        return rules.add(f"{before} ({' | '.join(ways)})") if ways else None
 
-def _tag(style: CallStyle, spelling: str) -> str:
-    token = style.special_ids.get(spelling)
-    return literal(spelling) if token is None else f"<[{token}]>"
+    def _bare(self, notation: Notation, rest: str) -> str:
+        """Text is free until it has named a function, so an answer in JSON is no call."""
+        before, after = notation.bare_start()
+        gap = '" "?' if notation.is_object else ""
+        firsts = [
+            f"{self._rules.add(f'/{before}/ {name} /{after}/', lazy=True)} {gap} {tail}"
+            for name, tail in self._tails(notation)
+        ]
+        ending = f'{_SPACE} "]" {rest}' if notation.is_listed else ""
+        return f"({' | '.join(firsts)}) {self._more(notation)} {ending}"
+
+    def _tails(self, notation: Notation) -> list[tuple[str, str]]:
+        """Each name, with the arguments and the end of its call."""
+        tails = []
+        for callee in self._callees:
+            arguments: str | None = callee.as_json
+            if notation.arguments != "json":
+                arguments = keyword_arguments(self._rules, notation.arguments, callee.schema)
+            if arguments is not None:
+                gap = _SPACE if notation.is_object and not self._is_forced else ""
+                tails.append((callee.name, f"{arguments} {gap} {self._rules.text(notation.after)}"))
+        return tails

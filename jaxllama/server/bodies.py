@@ -147,6 +147,7 @@ class Turn(Fields):
     name: str | None = None
     tool_calls: list[PastCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
+    reasoning: str | None = None
     reasoning_content: str | None = None
     # These are in a reply that a client sends back, and say nothing that its content does not.
     annotations: Any = Field(None, exclude=True)
@@ -154,7 +155,8 @@ class Turn(Fields):
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
-        if "content" not in self.model_fields_set and not self.tool_calls:
+        says_more = self.tool_calls or self.reasoning or self.reasoning_content
+        if "content" not in self.model_fields_set and not says_more:
             raise ValueError("It has neither content nor tool_calls. Give one")
         return self
 

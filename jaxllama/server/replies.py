@@ -57,11 +57,13 @@ class Reply(abc.ABC):
         # With nothing generated, the prompts were only echoed, and the job has their ids.
         prompt = sum(map(len, [done.prompt_tokens for done in firsts] or self.job.prompts))
         generated = sum(len(done.tokens) for done in self.done.values())
+        reasoned = sum(done.reasoning_tokens for done in self.done.values())
         return {
             "prompt_tokens": prompt,
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": sum(d.timing.cached_tokens for d in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": reasoned},
         }
 
     def _event(self, delta: Json) -> Json:
@@ -162,6 +164,7 @@ class ChatReply(Reply):
     def _choice(self, index: int) -> Json:
         done = self.done[index]
         message: Json = {"role": "assistant", "content": done.text, "refusal": None}
+        message |= _reasoning(done.reasoning)
         if calls := self._calls(done):
             message |= {"content": done.text or None, "tool_calls": calls}
         return {
@@ -176,8 +179,11 @@ class ChatReply(Reply):
 
     def _deltas(self, chunk: Chunk) -> list[Json]:
         deltas = []
-        if chunk.text or self._body.logprobs:
-            deltas.append(_delta(chunk.index, {"content": chunk.text}, self._logprobs(chunk)))
+        if chunk.text or chunk.reasoning or self._body.logprobs:
+            # Some clients take any content, even an empty one, for the end of the reasoning.
+            said = {"content": chunk.text} if chunk.text or not chunk.reasoning else {}
+            said |= _reasoning(chunk.reasoning)
+            deltas.append(_delta(chunk.index, said, self._logprobs(chunk)))
         if done := chunk.completion:
             if calls := [{"index": i, **call} for i, call in enumerate(self._calls(done))]:
                 deltas.append(_delta(chunk.index, {"tool_calls": calls}))
@@ -201,6 +207,11 @@ def _delta(
     index: int, delta: Json, logprobs: Json | None = None, reason: str | None = None
 ) -> Json:
     return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _reasoning(text: str) -> Json:
+    """vLLM's clients look for the first name, and llama.cpp's and SGLang's for the second."""
+    return {"reasoning": text, "reasoning_content": text} if text else {}
 
 
 def _reason(done: Completion, calls: list[Json]) -> str:

@@ -4,8 +4,8 @@ from jaxllama.tokenizer.base import Tokenizer
 from jaxllama.tokenizer.chat import Message
 from jaxllama.tokenizer.export import export_for_transformers
 from jaxllama.tokenizer.loading import find_tokenizer, load_tokenizer
+from jaxllama.tokenizer.notations import ToolCall
 from jaxllama.tokenizer.stream import TextStream
-from jaxllama.tokenizer.tool_calls import ToolCall
 
 __all__ = [
     "Message",

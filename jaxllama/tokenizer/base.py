@@ -9,6 +9,9 @@ from jaxllama.errors import SettingError
 from jaxllama.files import PathLike, as_path
 from jaxllama.tokenizer.chat import Message
 from jaxllama.tokenizer.layout import ChatLayout
+from jaxllama.tokenizer.notations import ToolCall
+from jaxllama.tokenizer.reasoning import ReasoningParser
+from jaxllama.tokenizer.reply import NO_TOKEN, ReplyParser
 from jaxllama.tokenizer.settings import (
     TokenizerSettings,
     plausible_ends,
@@ -16,9 +19,11 @@ from jaxllama.tokenizer.settings import (
     write_settings,
 )
 from jaxllama.tokenizer.stream import TextStream, checked_sequence
-from jaxllama.tokenizer.tool_calls import CallReader, ToolCall
+from jaxllama.tokenizer.tool_calls import CallParser
 from jaxllama.tokenizer.tools import Tool, ToolChoice, checked_tools
 from jaxllama.tokenizer.vocabulary import Vocabulary, check_text
+
+_QUESTION = {"role": "user", "content": "?"}
 
 
 class Tokenizer:
@@ -81,7 +86,8 @@ class Tokenizer:
     ) -> list[int]:
         """A conversation, ending where the assistant's reply begins or goes on.
 
-        A special token that a user or a tool spells stays text, unless `special_in_messages`.
+        Unless `special_in_messages`, a special token that a user or a tool spells stays text, and
+        so does one that marks turns in an assistant's.
         """
         check_flag("special_in_messages", special_in_messages)
         return self.layout.encode(
@@ -93,10 +99,24 @@ class Tokenizer:
             continue_final_message=continue_final_message,
         )
 
-    def call_reader(self, tools: Sequence[Tool], tool_choice: ToolChoice = None) -> CallReader:
-        """For one reply, as it is generated."""
+    def call_reader(
+        self, tools: Sequence[Tool], tool_choice: ToolChoice = None, prompt: Sequence[int] = ()
+    ) -> ReplyParser:
+        """For one reply, as it is generated. `prompt` shows whether it begins with reasoning."""
+        layout, reasoning = self.layout, None
+        if layout.format.reasoning:
+            start = layout.reasoning_start(list(prompt) or self.encode_chat([_QUESTION]))
+            reasoning = start and ReasoningParser(start, self.special_ids)
+        return ReplyParser(reasoning, self.call_parser(tools, tool_choice))
+
+    def call_parser(
+        self, tools: Sequence[Tool] | None, tool_choice: ToolChoice
+    ) -> CallParser | None:
+        """For what follows a reply's reasoning. None if it may call no tool."""
         toolset = checked_tools(tools, tool_choice)
-        return CallReader(self.layout.call_style, toolset.allowed if toolset else ())
+        if not toolset or not toolset.allowed:
+            return None
+        return CallParser(self.layout.format.reply_notations, toolset, self.special_ids)
 
     def parse_calls(
         self,
@@ -105,10 +125,11 @@ class Tokenizer:
         tool_choice: ToolChoice = None,
         prompt: Sequence[int] = (),
     ) -> tuple[str, list[ToolCall]]:
-        """A reply's content and its calls."""
-        reader, stream = self.call_reader(tools, tool_choice), self.stream(prompt)
+        """A reply's content and its calls. Its reasoning is in neither."""
+        prompt = list(checked_sequence(prompt))
+        reader, stream = self.call_reader(tools, tool_choice, prompt), self.stream(prompt)
         texts = [reader.push(token, stream.push(token)) for token in checked_sequence(ids)]
-        texts += [reader.push(-1, stream.flush()), reader.finish()]
+        texts += [reader.push(NO_TOKEN, stream.flush()), reader.finish()]
         return "".join(texts), reader.calls
 
     def save(self, folder: PathLike) -> None:

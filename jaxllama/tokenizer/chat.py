@@ -23,13 +23,19 @@ def check_messages(messages: object) -> None:
             raise PromptError(f"messages[{i}] must be a mapping with a role, such as {_EXAMPLE}.")
         count_characters(message)
         content = message.get("content")
+        says_more = message.get("tool_calls") or reasoning_of(message)
         if isinstance(content, list | tuple):
             _check_parts(content, i)
-        elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+        elif not isinstance(content, str) and not (content is None and says_more):
             raise PromptError(
                 f"messages[{i}] needs a string as its content, got {type(content).__name__}. "
                 f"Write it like {_EXAMPLE}."
             )
+        for key in REASONING_KEYS:
+            if not isinstance(message.get(key), str | None):
+                raise PromptError(
+                    f"messages[{i}] has {brief(message[key])} as its {key}. Give a string."
+                )
 
 
 def _check_parts(parts: Sequence[Any], index: int) -> None:
@@ -53,9 +59,27 @@ def check_roles(messages: Sequence[Message], roles: Collection[str], first: int 
 
 
 def content_text(message: Message) -> str:
-    """A checked message's content, with its parts joined."""
+    """A checked message's content, with a line end between its parts."""
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def with_suffix(message: Message, suffix: str) -> Message:
+    content = message.get("content")
+    if isinstance(content, str) or not content:
+        return {**message, "content": content_text(message) + suffix}
+    *parts, last = content
+    return {**message, "content": [*parts, {**last, "text": last["text"] + suffix}]}
+
+
+def reasoning_of(message: Message) -> str:
+    """That of a checked assistant's turn, under any of its names."""
+    given = (message.get(key) for key in REASONING_KEYS if message["role"] == "assistant")
+    return next(filter(None, given), "")
+
+
+def with_reasoning(message: Message, reasoning: str) -> Message:
+    return {key: reasoning if key in REASONING_KEYS else value for key, value in message.items()}
 
 
 def count_characters(value: Any, depth: int = 0) -> int:

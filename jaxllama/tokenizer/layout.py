@@ -3,20 +3,33 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxllama.checks import brief, check_flag
 from jaxllama.errors import PromptError, SettingError, TokenizerError
-from jaxllama.tokenizer import call_styles, meta_formats
-from jaxllama.tokenizer.chat import Message, check_messages, content_text
-from jaxllama.tokenizer.markup import Markup, Text, is_markup
+from jaxllama.tokenizer import meta_formats, rewriting
+from jaxllama.tokenizer.chat import (
+    REASONING_KEYS,
+    ROLES,
+    TOOL_ROLES,
+    Message,
+    check_messages,
+    content_text,
+)
+from jaxllama.tokenizer.chat_format import ChatFormat
+from jaxllama.tokenizer.markup import Guard, Markup, Text, is_markup
+from jaxllama.tokenizer.notations import END_OF_MESSAGE, LLAMA3
+from jaxllama.tokenizer.reasoning import ReasoningStart, start_after
 from jaxllama.tokenizer.settings import TEMPLATE_FILE, TokenizerSettings
-from jaxllama.tokenizer.template import ChatTemplate
+from jaxllama.tokenizer.stream import TextStream
 from jaxllama.tokenizer.tool_calls import parse_arguments
-from jaxllama.tokenizer.tool_turns import in_plain_turns, with_arguments, with_checked_calls
+from jaxllama.tokenizer.tool_turns import with_arguments, with_checked_calls
 from jaxllama.tokenizer.tools import Tool, ToolChoice, Toolset, checked_tools, plain_data
 from jaxllama.tokenizer.vocabulary import Vocabulary, check_text
+
+_PROGRAMS_ROLES = ("system", "developer")  # which may spell tokens
+_LAST_TOKENS = 32  # of a prompt: enough for a mark that is spelled a byte at a time
 
 Pieces = list[int | Text]  # each text is encoded alone
 
@@ -41,12 +54,27 @@ class ChatLayout:
                 f"{vocabulary.path.parent} has no chat template, so this is probably a base model. "
                 f"Give it a plain prompt, use an instruct model, or add a {TEMPLATE_FILE} there."
             )
-        self._template = None if source is None else ChatTemplate(source, settings.named_tokens)
+        added = {token.content: token.id for token in vocabulary.added.by_id.values()}
+        self.format = ChatFormat.of(settings, added)
         sources = (source or "") + (settings.tool_template or "")
         # Many uploads forget to declare their template's tokens special.
-        added = [token.content for token in vocabulary.added.by_id.values()]
-        tags = [spelling for spelling in added if is_markup(spelling, sources)]
-        self._markup = Markup({*specials, *tags})
+        ids = {text: token for text, token in added.items() if is_markup(text, sources)}
+        ids |= specials
+        self._markup = Markup(ids)
+        # A reply may spell other tokens, such as those that a fine-tune adds for it.
+        ends = {settings.bos_id, *settings.eos_ids}
+        words = {*ROLES, *TOOL_ROLES, *re.findall(r"""['"](\w+)(?=['"])""", sources)}
+        of_turns = {
+            text
+            for text, token in ids.items()
+            if token in ends
+            or text in sources
+            or text in settings.named_tokens.values()
+            or text.strip("<|｜>").lower() in words
+        } - self.format.reply_marks(ids)
+        self._turn_markup = Markup(of_turns)
+        marks = self.format.reasoning
+        self._answer_markup = Markup({*of_turns, *(marks.spellings if marks else ())})
 
     def encode(
         self,
@@ -82,40 +110,29 @@ class ChatLayout:
                 ids += self._vocabulary.encode(*piece)
         return ids
 
-    def as_text(self, reply: str) -> str:
-        """A model's reply, to be given back to it as an assistant's turn.
+    def reasoning_start(
+        self, prompt: Sequence[int], continued: Message | None = None
+    ) -> ReasoningStart | None:
+        """`continued` is the turn that the prompt leaves open. None if the model has no marks."""
+        if self.format.reasoning is None:
+            return None
+        spellings = {token: spelling for spelling, token in self._specials.items()}
+        stream = TextStream(self._vocabulary)
+        end = "".join(stream.push(t) + spellings.get(t, "") for t in prompt[-_LAST_TOKENS:])
+        begun = continued and (self.format.begun_reasoning(continued) or content_text(continued))
+        return start_after(self.format.reasoning, end, begun or "")
 
-        A reply's text has no special token, so one that it spells, as when it quotes the user,
-        must not become one.
-        """
-        return Markup(self._specials).with_marks(reply) if self._template else reply
+    @property
+    def call_end_ids(self) -> tuple[int, ...]:
+        """The tokens that end a turn after a call, which a model's config may not name."""
+        waits = self.format.reply_notations == LLAMA3 and END_OF_MESSAGE in self._specials
+        return (self._specials[END_OF_MESSAGE],) if waits else ()
 
     def text(self, messages: Sequence[Message], continue_final_message: bool = False) -> str:
         """All that is written for the messages, with special tokens spelled."""
         spellings = {token: spelling for spelling, token in self._specials.items()}
         pieces = self._pieces(_Chat(messages, goes_on=continue_final_message))
         return "".join(p.text if isinstance(p, Text) else spellings.get(p, "") for p in pieces)
-
-    @functools.cached_property
-    def call_style(self) -> call_styles.CallStyle:
-        """How this model writes a call: in plain JSON, if its format knows no tools."""
-        style = call_styles.PLAIN
-        if self._shows_tools:
-            style = self._tool_template.call_style if self._tool_template else call_styles.LLAMA3
-        return style.with_ids(self._specials)
-
-    @functools.cached_property
-    def _tool_template(self) -> ChatTemplate | None:
-        source = self._settings.tool_template
-        if source is None or self._template is None:
-            return self._template
-        return ChatTemplate(source, self._settings.named_tokens)
-
-    @property
-    def _shows_tools(self) -> bool:
-        if self._tool_template:
-            return self._tool_template.shows_tools
-        return self._settings.chat_format == "llama3"
 
     def _pieces(self, chat: _Chat) -> Pieces:
         check_messages(chat.messages)
@@ -125,38 +142,53 @@ class ChatLayout:
                 "continue_final_message needs an assistant's turn without tool_calls at the end of "
                 "messages. Add the beginning of the reply as one."
             )
-        if not chat.special_in_messages and self._template:
-            messages = with_arguments(messages, self._marked_arguments)
-        toolset = chat.toolset
-        if toolset and not self._shows_tools:
-            if toolset.mode == "auto":
-                kind = "chat template" if self._template else "chat format"
-                raise PromptError(
-                    f"This model's {kind} has no place for tools, so it would never see them. Use "
-                    'a model that was trained with tools, or force a call: tool_choice="required".'
-                )
-            messages, toolset = in_plain_turns(messages, toolset), None
-        chat = dataclasses.replace(chat, messages=messages, toolset=toolset)
-        return self._by_template(chat) if self._template else self._in_metas_format(chat)
-
-    def _marked_arguments(self, arguments: Any) -> Any:
-        """Arguments often quote a user. In their JSON, a spelling can hide behind escapes."""
-        parsed = parse_arguments(arguments)
-        marked = self._markup.with_marks(parsed)
-        return self._markup.with_marks(arguments) if marked == parsed else marked
+        chat = dataclasses.replace(chat, messages=messages)
+        if chat.toolset and chat.toolset.mode == "auto" and not self.format.shows_tools:
+            kind = "chat template" if self.format.template else "chat format"
+            raise PromptError(
+                f"This model's {kind} has no place for tools, so it would never see them. Use "
+                'a model that was trained with tools, or force a call: tool_choice="required".'
+            )
+        return self._by_template(chat) if self.format.template else self._in_metas_format(chat)
 
     def _by_template(self, chat: _Chat) -> Pieces:
-        template = self._tool_template if chat.toolset else self._template
-        assert template
-        template.check_arguments(chat.template_args)
-        messages, variables = chat.messages, dict(chat.template_args)
-        # A template that is only for tools needs a list of them, if only an empty one.
-        if chat.toolset and (chat.toolset.shown or template is not self._template):
-            variables["tools"] = chat.toolset.shown
+        messages, toolset, variables = chat.messages, chat.toolset, dict(chat.template_args)
+        guard = Guard(
+            [self._settings.chat_template, messages, toolset and toolset.tools, variables]
+        )
+
+        def hidden(value: Any) -> Any:
+            return value if chat.special_in_messages else guard.hide(value, self._markup)
+
         if not chat.special_in_messages:
-            messages = [self._markup.marked(message) for message in messages]
-            variables = self._markup.with_marks(variables)
-        return [self._markup.unmarked(template.render(messages, variables, chat.goes_on))]
+            messages = with_arguments(messages, lambda given: _with_hidden(given, hidden))
+            messages = [self._guarded(message, guard) for message in messages]
+        if toolset and not self.format.shows_tools:
+            allowed = dataclasses.replace(toolset, allowed=hidden(toolset.allowed))
+            messages, toolset = rewriting.in_plain_turns(messages, allowed), None
+        template = self.format.tool_template if toolset else self.format.template
+        assert template
+        template.check_arguments(variables)
+        # A template that is only for tools needs a list of them, if only an empty one.
+        if toolset and (toolset.shown or template is not self.format.template):
+            variables["tools"] = toolset.shown
+        text = self.format.render(template, messages, hidden(variables), chat.goes_on)
+        return [guard.restore(text, self._markup)]
+
+    def _guarded(self, message: Message, guard: Guard) -> Message:
+        if message["role"] in _PROGRAMS_ROLES:
+            return message
+        markups = {}
+        if message["role"] == "assistant":
+            # Beside its reasoning, an answer only quotes the marks, at which a template may cut it.
+            is_divided = any(message.get(key) is not None for key in REASONING_KEYS)
+            markups = dict.fromkeys(REASONING_KEYS, self._answer_markup)
+            markups["content"] = self._answer_markup if is_divided else self._turn_markup
+        hidden = {
+            guard.hide(key, self._markup): guard.hide(value, markups.get(key, self._markup))
+            for key, value in message.items()
+        }
+        return hidden | {"role": message["role"]}
 
     def _in_metas_format(self, chat: _Chat) -> Pieces:
         settings = self._settings
@@ -170,7 +202,10 @@ class ChatLayout:
             raise PromptError("Meta's chat formats need a turn before the reply. Add a user's.")
         ids = {**self._specials, "bos": settings.bos_id, "eos": settings.eos_ids[0]}
         messages = chat.messages[:-1] if chat.goes_on else chat.messages
+        messages = rewriting.with_role(messages, ["developer"], "system")
         tools = chat.toolset.shown if chat.toolset else ()
+        if not self.format.shows_tools:
+            messages, tools = rewriting.in_plain_turns(messages, chat.toolset), ()
         laid_out = meta_formats.lay_out(settings.chat_format, messages, ids, tools)
         if chat.goes_on:
             begun = self._after_gap(content_text(chat.messages[-1]).strip())
@@ -202,3 +237,9 @@ class ChatLayout:
             return ""
         gap = re.match(rf"{re.escape(prompt)}(\s*)Yes", whole)
         return gap[1] if gap else ""
+
+
+def _with_hidden(arguments: Any, hidden: Callable[[Any], Any]) -> Any:
+    """Arguments often quote a user. In their JSON, a spelling can hide behind escapes."""
+    parsed = parse_arguments(arguments)
+    return arguments if (changed := hidden(parsed)) == parsed else changed

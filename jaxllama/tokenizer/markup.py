@@ -1,22 +1,20 @@
-"""Keeps what a user or a tool says from becoming the tokens that mark a chat's turns.
+"""Keeps what is said in a chat from becoming the tokens that mark its turns.
 
-A template joins its own text and theirs into one string. So a mark goes into each token's spelling
-in their turns, and shows afterwards which spellings are theirs.
+A template joins its own text and theirs into one string. So a stand-in replaces the first character
+of each token's spelling in what they say, and shows afterwards which spellings are theirs. It is
+one character for one, since a template may slice or measure the text.
 """
 
+import json
 import re
-import secrets
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from jaxllama.tokenizer.chat import Message
+from jaxllama.errors import PromptError
 from jaxllama.tokenizer.vocabulary import Literals, any_of
 
-# The program or the model wrote these turns.
-_TRUSTED_ROLES = ("system", "developer", "assistant")
-# Digits, which no filter of a template escapes, trims or capitalises. The ends differ from the
-# rest, so that digits beside a mark cannot shift it.
-MARK = f"8{secrets.randbits(96):o}9"
+# Ideographs, which no filter of a template trims or capitalises, and `repr` does not escape.
+_STAND_INS = range(0x3400, 0xA000)
 
 
 class Text(NamedTuple):
@@ -28,42 +26,69 @@ class Text(NamedTuple):
 
 class Markup:
     def __init__(self, spellings: Collection[str]) -> None:
-        self._spellings = any_of(spellings)
+        self.pattern = any_of(spellings)
         # The next part or turn could finish a spelling that a text ends with the beginning of.
         self._beginnings = {s[:length] for s in spellings for length in range(1, len(s))}
         self._longest = max(map(len, spellings), default=0)
 
     def all_literal(self, text: str) -> Text:
-        return Text(text, {match.start(): match[0] for match in self._spellings.finditer(text)})
+        return Text(text, {match.start(): match[0] for match in self.pattern.finditer(text)})
 
-    def marked(self, message: Message) -> Message:
-        if message["role"] in _TRUSTED_ROLES:
-            return message
-        return {**self.with_marks(message), "role": message["role"]}
+    def starts(self, text: str) -> list[int]:
+        end = len(text.rstrip())
+        tail = range(max(0, end - self._longest), end)
+        begun = {start for start in tail if text[start:end] in self._beginnings}
+        return sorted(begun.union(self.all_literal(text).literals))
 
-    def unmarked(self, rendered: str) -> Text:
-        *before_marks, last = rendered.split(MARK)
-        text, literals, end = "".join([*before_marks, last]), {}, 0
-        for stretch in before_marks:
-            end += len(stretch)
-            if match := self._spellings.match(text, end - 1):
-                literals[match.start()] = match[0]
-        return Text(text, literals)
 
-    def with_marks(self, value: Any) -> Any:
+class Guard:
+    """For one conversation. Its stand-ins are characters that are nowhere in `everything`."""
+
+    def __init__(self, everything: Any) -> None:
+        dumped = json.dumps(everything, default=repr, skipkeys=True)
+        used = {int(code, 16) for code in set(re.findall(r"\\u([0-9a-fA-F]{4})", dumped))}
+        self._unused = (chr(code) for code in _STAND_INS if code not in used)
+        self._stand_ins: dict[str, str] = {}
+
+    def hide(self, value: Any, markup: Markup) -> Any:
         if isinstance(value, Mapping):
-            return {self.with_marks(key): self.with_marks(item) for key, item in value.items()}
+            return {self.hide(key, markup): self.hide(item, markup) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.with_marks(item) for item in value]
+            return [self.hide(item, markup) for item in value]
         if not isinstance(value, str):
             return value
-        starts = set(self.all_literal(value).literals)
-        end = len(value.rstrip())
-        tail = range(max(0, end - self._longest), end)
-        starts.update(start for start in tail if value[start:end] in self._beginnings)
-        # After the first character, where the template's own search for the spelling misses it.
-        cuts = [start + 1 for start in sorted(starts)]
-        return MARK.join(value[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True))
+        pieces, end = [], 0
+        for start in markup.starts(value):
+            pieces += [value[end:start], self._stand_in(value[start])]
+            end = start + 1
+        return "".join([*pieces, value[end:]])
+
+    def restore(self, rendered: str, markup: Markup) -> Text:
+        originals = {stand_in: original for original, stand_in in self._stand_ins.items()}
+        originals |= {_escaped(key): _escaped(value) for key, value in originals.items()}
+        pieces, starts, end, length = [], [], 0, 0
+        for found in any_of(originals).finditer(rendered):
+            pieces += [rendered[end : found.start()], originals[found[0]]]
+            starts.append(length + len(pieces[-2]))
+            end, length = found.end(), starts[-1] + len(pieces[-1])
+        text = "".join([*pieces, rendered[end:]])
+        spelled = filter(None, (markup.pattern.match(text, start) for start in starts))
+        return Text(text, {match.start(): match[0] for match in spelled})
+
+    def _stand_in(self, character: str) -> str:
+        if character not in self._stand_ins:
+            if (unused := next(self._unused, None)) is None:
+                raise PromptError(
+                    "The messages spell a special token, and hold every Chinese character, one of "
+                    "which is needed to keep it as text. Divide them."
+                )
+            self._stand_ins[character] = unused
+        return self._stand_ins[character]
+
+
+def _escaped(character: str) -> str:
+    """As a template's `tojson(ensure_ascii=true)` writes it."""
+    return json.dumps(character)[1:-1]
 
 
 def is_markup(spelling: str, template: str) -> bool:

@@ -3,14 +3,15 @@
 Each gives a conversation as ids and as texts, which Meta's code encodes one by one.
 """
 
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 
 from jaxllama.errors import PromptError
-from jaxllama.tokenizer.call_styles import END_OF_MESSAGE, LLAMA3
 from jaxllama.tokenizer.chat import ROLES, TOOL_ROLES, Message, check_roles, content_text
+from jaxllama.tokenizer.notations import END_OF_MESSAGE, LLAMA3
 from jaxllama.tokenizer.settings import TokenizerSettings
-from jaxllama.tokenizer.tool_turns import written_call
+from jaxllama.tokenizer.tool_turns import calls_of
 from jaxllama.tokenizer.tools import Tool
 
 STEP = "<step>"  # ends a turn in Code Llama 70B, whose tokenizer alone has it
@@ -26,6 +27,7 @@ _BEFORE_TOOLS = (
     "Here is a list of functions in JSON format:\n"
 )
 _AFTER_TOOLS = "\nReturn function calls in JSON format."
+_CALLS = dataclasses.replace(LLAMA3[0], opening="", before='{"type": "function", "name": "')
 
 
 def lay_out(
@@ -33,18 +35,12 @@ def lay_out(
 ) -> Pieces:
     """`ids` has the control tokens by spelling, and also under "bos" and "eos".
 
-    Only Llama 3's format takes `tools`.
+    Only Llama 3's format takes `tools`, calls and results.
     """
     if name == "llama3":
         check_roles(messages, (*ROLES, *TOOL_ROLES))
         return _llama3(_with_tools(messages, tools) if tools else messages, ids)
     check_roles(messages, ROLES)
-    for i, message in enumerate(messages):
-        if message.get("tool_calls"):
-            raise PromptError(
-                f"messages[{i}] has tool_calls, which this model's chat format does not lay out. "
-                "Write the call in its content."
-            )
     return {"llama2": _llama2, "codellama70b": _codellama70b}[name](messages, ids)
 
 
@@ -78,9 +74,8 @@ def _llama3(messages: Sequence[Message], ids: Mapping[str, int]) -> Pieces:
     for message in messages:
         role = "ipython" if message["role"] in TOOL_ROLES else message["role"]
         pieces += [*header(role), content_text(message).strip()]
-        if calls := message.get("tool_calls"):
-            written = [written_call(call, LLAMA3.arguments_key, type="function") for call in calls]
-            pieces += [ids[LLAMA3.opening], "; ".join(written), ids[END_OF_MESSAGE]]
+        if "tool_calls" in message:
+            pieces += [ids[LLAMA3[0].opening], _CALLS.write(calls_of(message)), ids[END_OF_MESSAGE]]
         else:
             pieces.append(ids["<|eot_id|>"])
     # The reply is a text of its own, so far empty.

@@ -13,7 +13,7 @@ TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"  # where transformers keeps it
 FORMAT_VERSION = 2
 
-ChatFormat = Literal["llama2", "llama3", "codellama70b"]
+MetaFormat = Literal["llama2", "llama3", "codellama70b"]
 SpacePrefix = Literal["always", "where_missing", "first", "never"]
 
 
@@ -49,7 +49,7 @@ class TokenizerSettings:
     bos_id: int | None = None
     add_bos: bool = False
     eos_ids: tuple[int, ...] = ()
-    chat_format: ChatFormat | None = None
+    chat_format: MetaFormat | None = None
     chat_template: str | None = None
     tool_template: str | None = None  # takes its place in a chat with tools
     # The spellings that a template sees as `bos_token`, `eos_token` and so on.
@@ -64,7 +64,7 @@ class TokenizerSettings:
             "bos_id": is_id(self.bos_id) or (self.bos_id is None and not self.add_bos),
             "add_bos": isinstance(self.add_bos, bool),
             "eos_ids": all(map(is_id, self.eos_ids)) and (self.eos_ids or not self.chat_format),
-            "chat_format": self.chat_format in (None, *get_args(ChatFormat)),
+            "chat_format": self.chat_format in (None, *get_args(MetaFormat)),
             "named_tokens": all(isinstance(text, str) for text in self.named_tokens.values()),
             "space_prefix": self.space_prefix in get_args(SpacePrefix),
         }

@@ -3,14 +3,12 @@
 import functools
 import itertools
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxllama.checks import brief
 from jaxllama.errors import PromptError, SettingError, TokenizerError
 from jaxllama.tokenizer import renderer
-from jaxllama.tokenizer.call_styles import MISTRAL, style_of_template
 from jaxllama.tokenizer.chat import (
     REASONING_KEYS,
     ROLES,
@@ -18,11 +16,12 @@ from jaxllama.tokenizer.chat import (
     Message,
     check_roles,
     content_text,
+    reasoning_of,
 )
-from jaxllama.tokenizer.markup import MARK
+from jaxllama.tokenizer.notations import as_json
 from jaxllama.tokenizer.settings import TEMPLATE_FILE
 from jaxllama.tokenizer.tool_calls import parse_arguments
-from jaxllama.tokenizer.tool_turns import as_json, with_arguments, with_short_ids
+from jaxllama.tokenizer.tool_turns import with_arguments
 from jaxllama.tokenizer.tools import Tool
 
 MAX_TEMPLATE_CHARACTERS = 100_000
@@ -42,8 +41,6 @@ _RESERVED = (
     *("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token"),
     *("raise_exception", "strftime_now", "range", "dict", "namespace", "cycler", "joiner"),
 )
-# Follows the message that is to go on. Its space shows whether the template trims that message.
-_CUT = f"CUT{MARK[::-1]}HERE "
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 Variables = Mapping[str, Any]
@@ -58,7 +55,12 @@ class ChatTemplate:
             )
         self._source, self._named_tokens = source, named_tokens
         self._quoted_words = set(re.findall(r"""['"](\w+)(?=['"])""", source))
-        self.call_style = style_of_template(source)
+        # Those under which it looks for a turn's reasoning.
+        self.reasoning_keys = [
+            key
+            for key in REASONING_KEYS
+            if re.search(key if "_" in key else rf"message\W{{1,2}}{key}\b", source)
+        ]
 
     @functools.cached_property
     def shows_tools(self) -> bool:
@@ -79,17 +81,16 @@ class ChatTemplate:
                     "use. Check its spelling, or leave it out."
                 )
 
-    def render(self, messages: Sequence[Message], variables: Variables, goes_on: bool) -> str:
-        """`variables` has the tools and the user's own. With `goes_on`, the last turn is open."""
-        # Many templates skip or copy a role they do not know, which would hide a misspelling.
+    def names_role(self, role: str) -> bool:
+        return role in self._quoted_words
+
+    def check_roles(self, messages: Sequence[Message]) -> None:
+        """Many templates skip or copy a role they do not know, which would hide a misspelling."""
         own_roles = sorted({message["role"] for message in messages} & self._quoted_words)
         check_roles(messages, dict.fromkeys([*ROLES, *TOOL_ROLES, *own_roles]))
-        if goes_on:
-            messages = [*messages[:-1], _with_cut(messages[-1])]
-        if self.call_style == MISTRAL:
-            messages = with_short_ids(messages)
+
+    def render(self, messages: Sequence[Message], variables: Variables) -> str:
         messages = [self._as_template_takes(message) for message in messages]
-        variables = {**variables, "add_generation_prompt": not goes_on}
         for form in self._forms(messages, variables):
             outcome, text = self._render(*form)
             if outcome != "failed":
@@ -99,18 +100,15 @@ class ChatTemplate:
             raise PromptError(f"The model's chat template refuses these messages: {text}")
         if outcome != "done" or not text.strip():
             raise TokenizerError(f"The chat template {_FAULTS[outcome].format(text)}. {_FIX}")
-        calls = [i for i, message in enumerate(messages) if message.get("tool_calls")]
-        if calls and self._render(list(map(_without_calls, messages)), form[1]) == (outcome, text):
-            if any(a.keys() != b.keys() for a, b in zip(form[0], messages, strict=True)):
-                raise PromptError(calls_left_out(calls[0]))  # nothing would be left of that turn
-            warnings.warn(calls_left_out(calls[0]), stacklevel=1)
+        return text
+
+    def check_tools_are_in(self, text: str, variables: Variables) -> None:
         for name in (tool["function"]["name"] for tool in variables.get("tools") or ()):
             if name not in text:
                 raise PromptError(
                     f"The chat template leaves {name} of tools out of this conversation. Add a "
                     "user's turn, or leave the tool out."
                 )
-        return _up_to_cut(text) if goes_on else text
 
     def _forms(
         self, messages: Sequence[Message], variables: Variables
@@ -134,20 +132,31 @@ class ChatTemplate:
     def _mentions(self, name: str) -> bool:
         return name.isidentifier() and bool(re.search(rf"\b{name}\b", self._source))
 
+    def _written(self, content: Any) -> str:
+        outcome, text = self._render([{"role": "user", "content": content}], {})
+        return text if outcome == "done" else ""
+
     @functools.cached_property
-    def _reads_parts(self) -> bool:
-        """Most templates take only strings, and fail on a list, drop it or print its brackets."""
-        parts = [{"type": "text", "text": "first part"}]
-        outcome, text = self._render([{"role": "user", "content": parts}], {})
-        return outcome == "done" and "first part" in text and not re.search("first part.}]", text)
+    def _between_parts(self) -> str | None:
+        """None for most templates, which fail on a list, drop it or print its brackets."""
+        text = self._written([_part("first part"), _part("second part")])
+        shown = re.search("first part(.*)second part(?!.}])", text, re.DOTALL)
+        return shown[1] if shown else None
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        return self._between_parts is not None and self._written("one") == self._written("two")
 
     def _as_template_takes(self, message: Message) -> Message:
         # A table's empty columns come as nulls, and templates ask whether a key is there.
         present = {key: value for key, value in message.items() if value is not None}
-        if isinstance(message.get("content"), list | tuple) and not self._reads_parts:
-            present["content"] = content_text(message)
-        if spelled := [key for key in REASONING_KEYS if key in present]:
-            present.setdefault("reasoning_content", present[spelled[0]])
+        has_parts = isinstance(message.get("content"), list | tuple)
+        keeps_parts = has_parts and message["role"] == "user" and self._between_parts
+        if not keeps_parts and ("content" in present or "tool_calls" not in present):
+            text = content_text(message)
+            present["content"] = [_part(text)] if self._needs_parts else text
+        if present.keys() & set(REASONING_KEYS):
+            present |= dict.fromkeys(self.reasoning_keys, reasoning_of(message))
         return present
 
     def _render(self, messages: Sequence[Message], given: Variables) -> tuple[str, str]:
@@ -173,30 +182,5 @@ def _in_full(tool: Tool) -> Tool:
     return {**tool, "function": function}
 
 
-def _with_cut(message: Message) -> Message:
-    content = message["content"]
-    if isinstance(content, str) or not content:
-        return {**message, "content": content_text(message) + _CUT}
-    *parts, last = content
-    return {**message, "content": [*parts, {**last, "text": last["text"] + _CUT}]}
-
-
-def _up_to_cut(text: str) -> str:
-    before, cut, after = text.rpartition(_CUT.strip())
-    if not cut:
-        raise PromptError(
-            "The chat template drops or rewrites the end of the last message, so it cannot go on. "
-            "Leave continue_final_message out."
-        )
-    return before if after.startswith(" ") else before.rstrip()
-
-
-def _without_calls(message: Message) -> Message:
-    return {"content": ""} | {key: value for key, value in message.items() if key != "tool_calls"}
-
-
-def calls_left_out(index: int) -> str:
-    return (
-        f"messages[{index}] has tool_calls, which the chat template leaves out. "
-        "Write the call in its content."
-    )
+def _part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}

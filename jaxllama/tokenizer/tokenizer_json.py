@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import json
 import re
+import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxllama.errors import TokenizerError
 from jaxllama.files import decode_text
-from jaxllama.tokenizer.markup import MARK
 from jaxllama.tokenizer.settings import TOKEN_FLAGS, AddedToken, TokenizerSettings
 from jaxllama.tokenizer.vocabulary import MID_TEXT, AddedTokens, Literals, Vocabulary
 
@@ -22,7 +22,7 @@ BYTE_LETTERS = {b: chr(b) for b in _PRINTABLE} | {
 }
 _LETTER_BYTES = {letter: byte for byte, letter in BYTE_LETTERS.items()}
 _NON_ASCII_BYTE = re.compile("<0x([89A-F][0-9A-F])>")
-_ANY_ADDED_TOKEN = MARK
+_ANY_ADDED_TOKEN = secrets.token_hex(16)  # which no text spells
 PREPEND_SPACE = {"type": "Prepend", "prepend": "▁"}
 
 
@@ -160,6 +160,8 @@ class TokenizerJson(Vocabulary):
         spelling = self.backend.id_to_token(token)
         if spelling is None or token in self._special_ids:
             return None
+        if "ByteLevel" in self._decoders and self._is_typed_text(token):
+            return self.added.by_id[token].content.encode()
         # The library decodes to whole characters only, so parts of one are read from the spelling.
         if "ByteLevel" in self._decoders and all(c in _LETTER_BYTES for c in spelling):
             data = bytes(_LETTER_BYTES[c] for c in spelling)
@@ -170,6 +172,19 @@ class TokenizerJson(Vocabulary):
         context = [] if before is None else self._stand_in if before == MID_TEXT else [before]
         decode = self.backend.decode
         return decode([*context, token]).removeprefix(decode(context)).encode()
+
+    def _is_typed_text(self, token: int) -> bool:
+        """An added token is spelled as it is typed, so its "ë" is no letter for a byte.
+
+        The exception is one that the vocabulary proper has too, for a byte or for another text.
+        """
+        if (added := self.added.by_id.get(token)) is None:
+            return False
+        letters = added.content
+        if self.backend.model.token_to_id(letters) != token or set(letters) - _LETTER_BYTES.keys():
+            return True
+        data = bytes(_LETTER_BYTES[letter] for letter in letters)
+        return len(data) > 1 and "\ufffd" in data.decode(errors="replace")
 
     def token_id(self, spelling: str) -> int | None:
         return self.backend.token_to_id(spelling)

@@ -1,61 +1,64 @@
 """Finds the calls of tools in a reply, whole or as it is generated."""
 
-import dataclasses
 import json
-import math
 import re
-from collections.abc import Collection
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from typing import Any
 
-from jaxllama.tokenizer.call_styles import CallStyle
-from jaxllama.tokenizer.python_calls import rewritten_call
+from jaxllama.tokenizer.keyword_arguments import DECODER, python_arguments, xml_arguments
+from jaxllama.tokenizer.notations import NAME, Notation, Notations, ToolCall, marks_in
+from jaxllama.tokenizer.tools import Toolset
+from jaxllama.tokenizer.vocabulary import any_of, begun_length
 
-# While a special token is held, a lone surrogate stands for it, which no decoded text has.
-_SIGNS = ("\ud800", "\ud801")
-_WITHOUT_SIGNS = dict.fromkeys(map(ord, _SIGNS))
+# A special token has no text. So a lone surrogate stands for it, which no decoded text has.
+_FIRST_SIGN = 0xDB00
 _SPACE = re.compile(r"\s*")
-_BETWEEN_BARE_CALLS = re.compile(r"\s*[;,]?\s*")
+_SEPARATOR = re.compile(r"\s*[;,]?\s*")
+_LIST_END = re.compile(r"\s*,?\s*\]")
+_NAME = re.compile(NAME)
+_ID = re.compile(r"\w*")
 
 
-@dataclasses.dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: dict[str, Any]
-
-
-class CallReader:
+class CallParser:
     """Passes a reply's text on, except what is, or may yet become, a call.
 
-    From where a call may begin, all is held until `finish`. A call that is malformed, or whose
-    name is not among `names`, stays text. With no call, the pieces join to the whole text.
+    From where a call may begin, all is held until `finish`. A malformed call stays text. One of a
+    tool that was not offered is a call, which the caller can answer with an error. With no call,
+    the pieces join to the whole text.
     """
 
-    def __init__(self, style: CallStyle, names: Collection[str]) -> None:
+    def __init__(self, notations: Notations, toolset: Toolset, specials: Mapping[str, int]) -> None:
         self.calls: list[ToolCall] = []
-        self._style, self._names = style, names
-        tags = list(zip((style.opening, style.closing), _SIGNS, strict=True))
-        ids = style.special_ids
-        self._signs = {ids[tag]: sign for tag, sign in tags if tag in ids}
-        self._opening, self._closing = (sign if tag in ids else tag for tag, sign in tags)
+        self._notations, self._toolset = notations, toolset
+        marks = marks_in(notations, specials)
+        self._signs = {mark: chr(_FIRST_SIGN + i) for i, mark in enumerate(marks)}
+        self._signs_by_id = {specials[mark]: sign for mark, sign in self._signs.items()}
+        self._without_signs = dict.fromkeys(map(ord, self._signs.values()))
+        self._marks = any_of(marks)
+        self._openings = {self._signed(each.opening) for each in notations if each.opening}
+        self._any_opening = any_of(self._openings)
+        self._bare_starts = tuple("[" if n.is_listed else "{" for n in notations if n.is_bare)
         self._held = ""
         self._at_start, self._in_calls = True, False
 
-    def push(self, token: int, text: str) -> str:
-        """Takes a token and the text that it added. Gives the content that is now certain."""
-        if not self._names:
-            return text
-        self._held += text + self._signs.get(token, "")
+    def sign(self, token: int) -> str:
+        """What must be pushed after the token's own text."""
+        return self._signs_by_id.get(token, "")
+
+    def push(self, text: str) -> str:
+        """Gives the content that is now certain."""
+        self._held += text
         if self._in_calls:
             return ""
         start = self._next_start(0)
         self._in_calls = start >= 0
         if not self._in_calls:
-            start = len(self._held) - self._begun_opening()
+            start = len(self._held) - begun_length(self._held, self._openings)
         # White space before a call is not content.
         certain = self._held[:start].rstrip()
         self._held = self._held[len(certain) :]
         self._at_start &= not certain
-        return certain.translate(_WITHOUT_SIGNS)
+        return certain.translate(self._without_signs)
 
     def finish(self) -> str:
         """The rest of the content. After it, `calls` is complete."""
@@ -67,93 +70,117 @@ class CallReader:
                 texts.append(self._held[taken:start].rstrip())
                 taken = at
         rest, self._held = self._held[taken:], ""
-        text = "".join([*texts, rest]).translate(_WITHOUT_SIGNS)
+        text = "".join([*texts, rest]).translate(self._without_signs)
         if not texts:
             return text
         return text.strip() if self._at_start else text.rstrip()
 
-    def _next_start(self, at: int) -> int:
-        if self._style.is_bare and self._at_start and at == 0:
-            first = _skip(_SPACE, self._held, 0)
-            if self._held.startswith("{", first):
-                return first
-        return self._held.find(self._opening, at) if self._opening else -1
+    def _signed(self, text: str) -> str:
+        return self._marks.sub(lambda mark: self._signs[mark[0]], text)
 
-    def _begun_opening(self) -> int:
-        """How much of the opening the held text ends with."""
-        lengths = range(len(self._opening) - 1, 0, -1)
-        return next((n for n in lengths if self._held.endswith(self._opening[:n])), 0)
+    def _next_start(self, at: int) -> int:
+        if (
+            self._at_start
+            and at == 0
+            and self._held.lstrip(" \t\r\n").startswith(self._bare_starts)
+        ):
+            return self._past(_SPACE, 0)
+        found = self._any_opening.search(self._held, at)
+        return found.start() if found else -1
 
     def _calls_at(self, start: int) -> tuple[list[ToolCall], int]:
         """The calls and their end, or none and where to go on looking."""
-        text = self._held
-        body = start + len(self._opening) if text.startswith(self._opening, start) else start
-        calls, end = self._decoded(_skip(_SPACE, text, body))
-        while calls and (self._style.is_bare or self._style.is_python):
-            more, further = self._decoded(_skip(_BETWEEN_BARE_CALLS, text, end))
-            if not more:
-                break
-            calls, end = calls + more, further
-        if calls and self._closing:
-            end = _skip(_SPACE, text, end)
-            # Some models end their turn in place of the last closing.
-            if text.startswith(self._closing, end):
-                end += len(self._closing)
-            elif end < len(text):
-                calls = []
-        return (calls, end) if calls else ([], start + 1)
+        for notation in self._notations:
+            opening = self._signed(notation.opening)
+            try:
+                if opening and self._held.startswith(opening, start):
+                    return self._group(notation, start + len(opening))
+                if not self._any_opening.match(self._held, start) and self._is_bare(notation):
+                    return self._group(notation, start)
+            except (ValueError, RecursionError):
+                continue
+        return [], start + 1
 
-    def _decoded(self, at: int) -> tuple[list[ToolCall], int]:
-        try:
-            if self._style.is_python and (rewritten := rewritten_call(self._held, at)):
-                value, end = _DECODER.decode(rewritten[0]), rewritten[1]
-            else:
-                value, end = _DECODER.raw_decode(self._held, at)
-            calls = [self._call(item) for item in (value if isinstance(value, list) else [value])]
-        except (ValueError, RecursionError):
-            return [], at
+    def _is_bare(self, notation: Notation) -> bool:
+        if self._toolset.has_strict:  # whose grammar knows a call only by this beginning
+            return notation.is_bare and bool(re.match(NAME.join(notation.bare_start()), self._held))
+        return notation.is_bare and self._held.lstrip().startswith("[") == notation.is_listed
+
+    def _group(self, notation: Notation, at: int) -> tuple[list[ToolCall], int]:
+        """What follows one opening. Like the methods below, it raises ValueError for no call."""
+        at = self._past(_SPACE, at)
+        is_listed = self._held.startswith("[", at)
+        call, end = self._call(notation, self._past(_SPACE, at + is_listed))
+        calls = [call]
+        while is_listed or notation.separator or notation.closing:
+            try:
+                call, end = self._call(notation, self._past(_SEPARATOR, end))
+            except ValueError:
+                break
+            calls.append(call)
+        if is_listed:
+            end = self._past(_LIST_END, end)
+        # Some models end their turn in place of the last closing.
+        if notation.closing and self._past(_SPACE, end) < len(self._held):
+            end = self._past_text(notation.closing, end)
         return calls, end
 
-    def _call(self, value: Any) -> ToolCall:
-        match value:
-            case {"name": str(name), "arguments": arguments, **rest}:
-                pass
-            case {"name": str(name), "parameters": arguments, **rest}:
-                pass
-            case _:
-                raise ValueError("not a call")
-        if name not in self._names or rest.keys() - {"type", "id"}:
-            raise ValueError("not a call of these tools")
-        call = ToolCall(name, parse_arguments(arguments))
+    def _call(self, notation: Notation, at: int) -> tuple[ToolCall, int]:
+        if notation.is_object:
+            value, end = DECODER.raw_decode(self._held, at)
+            call = _from_object(value)
+        else:
+            call, end = self._named_call(notation, at)
+        if self._toolset.mode == "named" and call.name not in self._toolset.allowed:
+            raise ValueError("not the chosen tool")
         json.dumps(call.arguments, ensure_ascii=False).encode()  # fails on a sign inside a string
-        return call
+        return call, end
+
+    def _named_call(self, notation: Notation, at: int) -> tuple[ToolCall, int]:
+        at = self._past(_SPACE, self._past_text(notation.before, at))
+        name = self._held[at : (at := self._past(_NAME, at))]
+        if notation.before_id and self._held.startswith(self._signed(notation.before_id), at):
+            at = self._past(_ID, self._past_text(notation.before_id, at))
+        at = self._past_text(notation.between, at)
+        if notation.arguments == "python":
+            arguments, at = python_arguments(self._held, at)
+        elif notation.arguments == "xml":
+            schema = self._toolset.allowed.get(name, {}).get("parameters", {})
+            arguments, at = xml_arguments(self._held, at, schema)
+        else:
+            arguments, at = DECODER.raw_decode(self._held, self._past(_SPACE, at))
+        return ToolCall(name, parse_arguments(arguments)), self._past_text(notation.after, at)
+
+    def _past_text(self, text: str, at: int) -> int:
+        """Any white space may stand before it, or in place of its own."""
+        words = self._signed(text).split()
+        return self._past(re.compile("".join(rf"\s*{re.escape(word)}" for word in words)), at)
+
+    def _past(self, pattern: re.Pattern[str], at: int) -> int:
+        if not (found := pattern.match(self._held, at)):
+            raise ValueError(f"expected {pattern.pattern}")
+        return found.end()
+
+
+def _from_object(value: Any) -> ToolCall:
+    match value:
+        case {"name": str(name), "arguments": arguments, **rest}:
+            pass
+        case {"name": str(name), "parameters": arguments, **rest}:
+            pass
+        case _:
+            raise ValueError("not a call")
+    if not _NAME.fullmatch(name) or rest.keys() - {"type", "id"}:
+        raise ValueError("not a call")
+    return ToolCall(name, parse_arguments(arguments))
 
 
 def parse_arguments(arguments: Any) -> dict[str, Any]:
     """From a dict or its JSON. Raises ValueError for anything else."""
     try:
-        value = _DECODER.decode(arguments or "{}") if isinstance(arguments, str) else arguments
+        value = DECODER.decode(arguments or "{}") if isinstance(arguments, str) else arguments
     except RecursionError:
         value = None
     if not isinstance(value, dict):
         raise ValueError("not an object")
     return value
-
-
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
-
-
-def _finite(text: str) -> float:
-    """JSON can spell a number that no float holds, which could not be written again."""
-    if math.isinf(number := float(text)):
-        raise ValueError(f"{text} is too large")
-    return number
-
-
-_DECODER = json.JSONDecoder(parse_constant=_not_json, parse_float=_finite)
-
-
-def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:
-    match = pattern.match(text, at)
-    return match.end() if match else at

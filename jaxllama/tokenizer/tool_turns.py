@@ -1,15 +1,15 @@
 """Brings a conversation's calls and results into the form that a chat format can lay out."""
 
 import collections
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxllama.checks import brief
 from jaxllama.errors import PromptError
-from jaxllama.tokenizer.chat import TOOL_ROLES, Message, content_text
-from jaxllama.tokenizer.tool_calls import ToolCall, parse_arguments
-from jaxllama.tokenizer.tools import Toolset, plain_data
+from jaxllama.tokenizer.chat import TOOL_ROLES, Message
+from jaxllama.tokenizer.notations import ToolCall
+from jaxllama.tokenizer.tool_calls import parse_arguments
+from jaxllama.tokenizer.tools import plain_data
 
 _EXAMPLE = '{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}'
 _ID_LENGTH = 9
@@ -60,13 +60,9 @@ def with_arguments(messages: Sequence[Message], change: Callable[[Any], Any]) ->
     ]
 
 
-def as_json(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def written_call(call: Mapping[str, Any], arguments_key: str, **first: str) -> str:
-    name, arguments = call["function"]["name"], parse_arguments(call["function"]["arguments"])
-    return as_json({**first, "name": name, arguments_key: arguments})
+def calls_of(message: Message) -> list[ToolCall]:
+    functions = [call["function"] for call in message["tool_calls"]]
+    return [ToolCall(each["name"], parse_arguments(each["arguments"])) for each in functions]
 
 
 def with_short_ids(messages: Sequence[Message]) -> list[Message]:
@@ -95,39 +91,3 @@ def with_short_ids(messages: Sequence[Message]) -> list[Message]:
             message = {**message, "tool_call_id": answered}
         result.append(message)
     return result
-
-
-def in_plain_turns(messages: Sequence[Message], toolset: Toolset) -> list[Message]:
-    """For a format that knows no tools: calls as the assistant's JSON, the rest as the user's."""
-    turns: list[Message] = []
-    follows_result = False
-    for message in messages:
-        is_result = message["role"] in TOOL_ROLES
-        if "tool_calls" in message:
-            calls = [written_call(call, "arguments") for call in message["tool_calls"]]
-            text = "\n".join(filter(None, [content_text(message), *calls]))
-            message = {"role": "assistant", "content": text}
-        elif is_result:
-            message = {"role": "user", "content": f"The function returned: {content_text(message)}"}
-        if (is_result or follows_result) and turns and turns[-1]["role"] == message["role"]:
-            # Many formats demand that the roles alternate.
-            message = _after(content_text(turns.pop()), message)
-        turns.append(message)
-        follows_result = is_result
-    if not toolset.shown:
-        return turns
-
-    listed = "\n".join(map(as_json, toolset.allowed.values()))
-    request = (
-        f"You can call these functions:\n{listed}\n"
-        'Reply with one call, as JSON: {"name": its name, "arguments": an object}.'
-    )
-    asked = [i for i, turn in enumerate(turns) if turn["role"] == "user"]
-    if not asked:
-        raise PromptError("This model is told of its tools in a user's turn. Add one to messages.")
-    turns[asked[-1]] = _after(request, turns[asked[-1]])
-    return turns
-
-
-def _after(text: str, message: Message) -> Message:
-    return {**message, "content": f"{text}\n\n{content_text(message)}"}

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from jaxllama.checks import brief
 from jaxllama.errors import Error, SettingError, blaming
 from jaxllama.tokenizer.chat import count_characters
+from jaxllama.tokenizer.notations import NAME
 from jaxllama.tokenizer.vocabulary import check_text
 
 MOST_TOOLS = 128
@@ -17,7 +18,6 @@ Tool = Mapping[str, Any]
 ToolChoice = str | Mapping[str, Any] | None
 
 _EXAMPLE = '{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}'
-_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 # transformers adds "return" when it describes a Python function.
 _FIELDS = {"name": str, "description": str, "parameters": dict, "strict": bool, "return": dict}
 
@@ -31,6 +31,10 @@ class Toolset:
     @property
     def is_forced(self) -> bool:
         return self.mode in ("required", "named")
+
+    @property
+    def has_strict(self) -> bool:
+        return any(function.get("strict") for function in self.allowed.values())
 
     @property
     def shown(self) -> list[dict[str, Any]]:
@@ -80,7 +84,7 @@ def _checked_tool(given: Any, place: str) -> dict[str, Any]:
             pass
         case _:
             raise SettingError(f"{place} must look like {_EXAMPLE}, got {brief(given)}.")
-    if not _NAME.fullmatch(name):
+    if not re.fullmatch(NAME, name):
         raise SettingError(
             f"{place} has the name {brief(name)}. Use 1 to 128 letters, digits, _, - and dots."
         )

@@ -94,6 +94,11 @@ def any_of(spellings: Collection[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
+def begun_length(text: str, marks: Collection[str]) -> int:
+    """How much of the beginning of any of the marks the text ends with."""
+    return max((n for m in marks for n in range(len(m)) if text.endswith(m[:n])), default=0)
+
+
 def check_text(text: object) -> None:
     if not isinstance(text, str):
         raise PromptError(f"The text to encode must be a string, got {type(text).__name__}.")

@@ -9,7 +9,6 @@ from jaxllama.checks import brief
 from jaxllama.engine.prompts import PromptReader, continuation_start, shared_length
 from jaxllama.errors import Error, PromptError
 from jaxllama.tokenizer import Message
-from jaxllama.tokenizer.call_styles import MISTRAL
 from jaxllama.tokenizer.chat import (
     REASONING_KEYS,
     ROLES,
@@ -18,7 +17,6 @@ from jaxllama.tokenizer.chat import (
     check_roles,
     content_text,
 )
-from jaxllama.tokenizer.template import calls_left_out
 
 _QUESTION = {"role": "user", "content": "?"}
 # An id of nine characters is kept as it is. Any other would be numbered after the calls before it.
@@ -113,9 +111,6 @@ class _Finder:
         other = {"role": "assistant", "content": "y" if "x" in text[-9:] else "x"}
         after = self._turn_after(reply)
         ids, changed = (self._encode([*before, turn, after]) for turn in (reply, other))
-        bare = {"role": "assistant", "content": text}
-        if reply.get("tool_calls") and ids == self._encode([*before, bare, after]):
-            raise PromptError(calls_left_out(len(before)))
 
         prompt = self._encode(before)
         first = continuation_start(prompt, ids)
@@ -190,7 +185,7 @@ class _Finder:
     def _turn_after(self, reply: Message) -> Message:
         """One that may follow the reply. After a call, Mistral's templates take only a result."""
         layout = self._reader.need_tokenizer().layout
-        needs_result = reply.get("tool_calls") and layout.call_style.opening == MISTRAL.opening
+        needs_result = reply.get("tool_calls") and layout.format.is_mistrals
         return _RESULT if needs_result else _QUESTION
 
     def _encode(self, messages: Sequence[Message], **options: bool) -> list[int]:

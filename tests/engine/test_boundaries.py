@@ -1,6 +1,7 @@
 """Where text meets tokens: stop strings, continuations and training replies."""
 
 import itertools
+import re
 import shutil
 
 import pytest
@@ -137,10 +138,12 @@ def test_a_weight_that_cannot_be_honoured_is_refused(last, message):
 )
 def test_a_template_that_drops_part_of_a_reply_is_named(reply, tmp_path, recwarn):
     reader = with_template(tmp_path, "m.content.split('</think>')[-1] | trim")
-    whole = taught(reader, exchanges(" the end\n"))
+    [answer] = taught(reader, exchanges(" the end\n"))
     assert not recwarn
-    with pytest.warns(UserWarning, match=r"leaves out .*Example 0, messages\[1\]"):
-        assert taught(reader, exchanges("the end", **reply)) == whole
+    with pytest.warns(UserWarning, match=r"leaves out a part of 1 .*Example 0, messages\[1\]"):
+        earlier, last = taught(reader, exchanges("the end", **reply) * 2)
+    assert earlier == answer
+    assert re.fullmatch(r"<think>\s*why\s*</think>\s*the end", reader.tokenizer.decode(last))
 
 
 @pytest.mark.parametrize("has_template", [False, True])

@@ -15,12 +15,16 @@ RAW = "a\x1b[2J\x00\x07\x08\x7f\x9b\x85\rb\r\nc\td\né\u200d\r"
 SHOWN = r"a\x1b[2J\x00\x07\x08\x7f\x9b\x85\rb" + "\r\nc\td\né\u200d" + r"\r"
 
 
+def chunks(text, reasoning=""):
+    return (SimpleNamespace(text=letter, reasoning=reasoning, completion=None) for letter in text)
+
+
 @pytest.mark.parametrize(("is_terminal", "expected"), [(True, SHOWN), (False, RAW)])
 def test_control_characters_are_text_on_a_terminal_only(capsys, monkeypatch, is_terminal, expected):
     monkeypatch.setattr("sys.stdout.isatty", lambda: is_terminal)
     assert terminal.shown(RAW) == expected
     # What is returned is what a chat keeps in its history.
-    assert terminal.show_stream(SimpleNamespace(text=c, completion=None) for c in RAW) == RAW
+    assert terminal.show_stream(chunks(RAW)) == ("", RAW)
     assert capsys.readouterr().out == expected + "\n"
 
 
@@ -33,8 +37,8 @@ def test_an_error_that_quotes_a_file_is_shown_in_the_same_way(capsys, monkeypatc
 def test_a_prompt_that_leads_its_text_is_shown_in_the_same_way(capsys, monkeypatch):
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    terminal.show_stream((SimpleNamespace(text=c, completion=None) for c in "a"), lead=RAW)
-    assert SHOWN in capsys.readouterr().err
+    terminal.show_stream(chunks("a", reasoning=RAW), lead=RAW)
+    assert capsys.readouterr().err.count(SHOWN) == 2
 
 
 def test_a_path_in_a_plan_is_shown_in_the_same_way(tmp_path, capsys, monkeypatch):

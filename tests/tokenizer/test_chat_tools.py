@@ -3,9 +3,10 @@
 import json
 
 import pytest
+from chat_formats import spelled
 from published import publish
 from support import TINY
-from tokenizer_samples import HI, published_template
+from tokenizer_samples import HI, NOTHING, published_template
 from tool_samples import ADD, NOW, TOOLS, styled, with_template
 
 from jaxllama.errors import PromptError, SettingError
@@ -26,12 +27,6 @@ def exchange(arguments=None, call_id="123456789", content=""):
     ]
 
 
-def spelled(tokenizer, ids):
-    spellings = {token: spelling for spelling, token in tokenizer.special_ids.items()}
-    stream = tokenizer.stream([])
-    return "".join(spellings.get(token) or stream.push(token) for token in ids)
-
-
 @pytest.fixture
 def published(model, licensed_data, tmp_path):
     publish(tmp_path, TINY / "tokenizer.model", ("json", "config"))
@@ -45,11 +40,10 @@ def published(model, licensed_data, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*has tool_calls")
 @pytest.mark.parametrize(
-    "model", ["Hermes", "Qwen2.5", "Qwen3-0.6B", "granite", "3.1-8B-I", "3.2-3B", "Mistral"]
+    "model", ["Hermes", "Qwen2.5", "Qwen3-0.6B", "granite", "3.1-8B-I", "3.2-3B", "Mistral-Nemo"]
 )
-def test_published_templates_give_transformers_ids(published, tmp_path):
+def test_published_templates_give_transformers_ids(published, model, tmp_path):
     from transformers import AutoTokenizer
 
     def theirs(turns, **options):
@@ -58,8 +52,14 @@ def test_published_templates_give_transformers_ids(published, tmp_path):
 
     reference = AutoTokenizer.from_pretrained(tmp_path)
     assert published.encode_chat(HI, tools=[ADD]) == theirs(HI)
-    assert published.encode_chat(exchange(), tools=[ADD]) == theirs(exchange())
-    assert published.encode_chat(exchange('{"a": 1, "b": "é"}'), tools=[ADD]) == theirs(exchange())
+    # What these two templates would leave out, transformers is given where it can see it.
+    turns = exchange()
+    if model == "granite":
+        turns[2]["content"] = '<|tool_call|>[{"name": "add", "arguments": {"a": 1, "b": "é"}}]'
+    if model == "Mistral-Nemo":
+        turns[:2] = [{"role": "user", "content": "Be brief.\n\nHi"}]
+    assert published.encode_chat(exchange(), tools=[ADD]) == theirs(turns)
+    assert published.encode_chat(exchange('{"a": 1, "b": "é"}'), tools=[ADD]) == theirs(turns)
     begun = {"continue_final_message": True}
     assert published.encode_chat([*HI, BEGUN], tools=[ADD], **begun) == theirs(
         [*HI, BEGUN], **begun
@@ -77,7 +77,7 @@ def test_published_templates_give_transformers_ids(published, tmp_path):
     ],
 )
 def test_every_form_of_a_call_is_laid_out(published, opening):
-    assert published.layout.call_style.opening == opening
+    assert published.layout.format.notations[0].opening == opening
     ours = {"role": "assistant", "content": None, "tool_calls": [ToolCall("add", {"a": 7})]}
     for turns in (
         [*HI, ours, {"role": "tool", "content": "4"}],
@@ -138,7 +138,7 @@ def test_metas_format_for_llama_3_1_and_its_export(tmp_path):
     export_for_transformers(tokenizer, tmp_path)
     exported = load_tokenizer(tmp_path)
     assert exported.encode_chat(exchange(content=None), tools=[NOW]) == ids
-    assert exported.layout.call_style == tokenizer.layout.call_style
+    assert exported.layout.format.notations == tokenizer.layout.format.notations
 
 
 def test_the_template_for_tools_is_chosen_and_kept(tmp_path):
@@ -150,10 +150,10 @@ def test_the_template_for_tools_is_chosen_and_kept(tmp_path):
     tokenizer.save(tmp_path / "saved")
     export_for_transformers(tokenizer, tmp_path / "exported")
     for each in map(load_tokenizer, tmp_path.iterdir()):
-        assert each.decode(each.encode_chat(HI)) == "plain"
-        assert each.decode(each.encode_chat(HI, tools=[ADD])) == "add"
+        assert each.decode(each.encode_chat(NOTHING)) == "plain"
+        assert each.decode(each.encode_chat(NOTHING, tools=[ADD])) == "add"
     with pytest.raises(PromptError, match="leaves now of tools out"):
-        tokenizer.encode_chat(HI, tools=TOOLS)
+        tokenizer.encode_chat(NOTHING, tools=TOOLS)
 
 
 @pytest.mark.parametrize(("style", "typed"), [("hermes", "<|end|>"), ("llama3", "<|eot_id|>")])
@@ -173,7 +173,7 @@ def test_descriptions_arguments_and_results_stay_text(style, typed):
 def test_template_args_reach_the_template(tmp_path):
     tokenizer = with_template(tmp_path, "{{ bos_token }}{{ mood }}{{ documents[0].text }}")
     given = {"mood": "glad ", "documents": [{"text": "<|end|>"}]}
-    assert tokenizer.decode(tokenizer.encode_chat(HI, template_args=given)) == "glad <|end|>"
+    assert tokenizer.decode(tokenizer.encode_chat(NOTHING, template_args=given)) == "glad <|end|>"
 
 
 @pytest.mark.parametrize("style", ["plain", "llama3", "hermes"])

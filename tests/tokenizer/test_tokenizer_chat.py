@@ -1,7 +1,7 @@
 import datetime
 
 import pytest
-from tokenizer_samples import CONVERSATION, HI, sample, write_json, write_small
+from tokenizer_samples import CONVERSATION, HI, NOTHING, sample, write_json, write_small
 
 from jaxllama.errors import PromptError, TokenizerError
 from jaxllama.tokenizer import load_tokenizer
@@ -57,13 +57,17 @@ def test_a_template_that_writes_bos_gives_one(kind, tmp_path):
 )
 def test_what_templates_assume(template, text, tmp_path):
     tokenizer = with_template(tmp_path, template)
-    assert tokenizer.decode(tokenizer.encode_chat(HI)) == text
+    assert tokenizer.decode(tokenizer.encode_chat(NOTHING)) == text
 
 
 def test_a_template_can_tell_the_date(tmp_path):
     tokenizer = with_template(tmp_path, "{{ strftime_now('%Y') }}")
     before = datetime.date.today().year
-    assert before <= int(tokenizer.decode(tokenizer.encode_chat(HI))) <= datetime.date.today().year
+    assert (
+        before
+        <= int(tokenizer.decode(tokenizer.encode_chat(NOTHING)))
+        <= datetime.date.today().year
+    )
 
 
 def test_the_template_file_wins_over_the_default_in_the_config(tmp_path):
@@ -71,8 +75,8 @@ def test_the_template_file_wins_over_the_default_in_the_config(tmp_path):
     listed = [{"name": "tool_use", "template": "a"}, {"name": "default", "template": "b"}]
     write_json(tmp_path, tokenizer_config={"chat_template": listed})
     tokenizer = load_tokenizer(tmp_path)
-    assert tokenizer.encode_chat(HI) == tokenizer.encode("b")
-    assert with_template(tmp_path, "c", "byte_level").encode_chat(HI) == tokenizer.encode("c")
+    assert tokenizer.encode_chat(NOTHING) == tokenizer.encode("b")
+    assert with_template(tmp_path, "c", "byte_level").encode_chat(NOTHING) == tokenizer.encode("c")
 
 
 @pytest.mark.parametrize(
@@ -109,8 +113,10 @@ def test_a_templates_own_refusal_is_passed_on(tmp_path):
 
 
 def test_a_template_may_have_roles_of_its_own(tmp_path):
-    tokenizer = with_template(tmp_path, "{{ messages[0].role == 'observation' }}")
-    assert tokenizer.decode(tokenizer.encode_chat(turns("observation"))) == "True"
+    tokenizer = with_template(
+        tmp_path, "{{ messages[0].role == 'observation' }} {{ messages[0].content }}"
+    )
+    assert tokenizer.decode(tokenizer.encode_chat(turns("observation"))) == "True x"
     with pytest.raises(PromptError, match="role 'User'"):
         tokenizer.encode_chat(turns("User"))
 

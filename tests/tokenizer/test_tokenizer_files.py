@@ -7,7 +7,7 @@ import sys
 import pytest
 import tokenizers
 from support import ROOT, TINY
-from tokenizer_samples import HI, SMALL, each, write_json, write_small  # noqa: F401
+from tokenizer_samples import NOTHING, SMALL, each, write_json, write_small  # noqa: F401
 
 from jaxllama.errors import TokenizerError
 from jaxllama.tokenizer import find_tokenizer, load_tokenizer
@@ -53,10 +53,10 @@ def test_the_kind_is_told_by_content(kind, tmp_path):
 @pytest.mark.parametrize("kind", ["tiktoken", "byte_fallback"])
 def test_files_saved_on_windows_open(kind, encoding, tmp_path):
     (write_small(kind, tmp_path) / "chat_template.jinja").write_text("{{ bos_token }}a\nb\n")
-    expected = load_tokenizer(tmp_path).encode_chat(HI)
+    expected = load_tokenizer(tmp_path).encode_chat(NOTHING)
     for file in tmp_path.iterdir():
         file.write_text(file.read_text("utf-8"), encoding, newline="\r\n")
-    assert load_tokenizer(tmp_path).encode_chat(HI) == expected
+    assert load_tokenizer(tmp_path).encode_chat(NOTHING) == expected
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_added_tokens_are_read_and_saved(kind, first, tmp_path):
     write_json(write_small(kind, tmp_path / "hf"), tokenizer_config=config)
     load_tokenizer(tmp_path / "hf").save(tmp_path / "saved")
     for tokenizer in map(load_tokenizer, (tmp_path / "hf", tmp_path / "saved")):
-        ids = tokenizer.encode_chat(HI)
+        ids = tokenizer.encode_chat(NOTHING)
         assert (ids[1:], tokenizer.decode(ids)) == ([first, first + 1], "a<b>")
         assert (tokenizer.eos_ids[0], tokenizer.vocab_size) == (first, first + 2)
 
@@ -179,13 +179,13 @@ def test_version_1_of_the_stored_format_opens(tmp_path):
     write_json(write_small("sentencepiece", tmp_path), jaxllama_tokenizer=json.loads(stored))
     (tmp_path / "chat_template.jinja").write_text("he {{ eos_token }}")
     tokenizer = load_tokenizer(tmp_path)
-    assert (tokenizer.encode_chat(HI), tokenizer.eos_ids) == ([260, 512], (512, 2))
+    assert (tokenizer.encode_chat(NOTHING), tokenizer.eos_ids) == ([260, 512], (512, 2))
 
 
 def test_a_template_added_to_a_saved_folder_is_used(tmp_path):
     load_tokenizer(TINY).save(tmp_path)
     (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}the{{ eos_token }}")
-    assert load_tokenizer(tmp_path).encode_chat(HI) == [1, 263, 2]
+    assert load_tokenizer(tmp_path).encode_chat(NOTHING) == [1, 263, 2]
 
 
 def test_saving_over_another_tokenizer_is_refused(tmp_path):

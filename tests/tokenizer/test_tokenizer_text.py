@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizer_samples import KINDS, each, sample, texts  # noqa: F401
+from tokenizer_samples import KINDS, each, sample, texts, write_json, write_small  # noqa: F401
 
 from jaxllama.errors import PromptError, SettingError
 from jaxllama.tokenizer import load_tokenizer
@@ -179,3 +179,13 @@ def test_bad_ids_are_refused(each):
 def test_numpy_ids_decode(each):
     ids = np.array(each.tokenizer.encode("the end"), np.int32)
     assert each.tokenizer.decode(ids) == each.tokenizer.decode(list(ids)) == "the end"
+
+
+def test_an_added_token_decodes_as_it_was_typed(tmp_path):
+    added = {500 + i: {"content": word} for i, word in enumerate(["Zoë", "café", "Ġx"])}
+    write_json(
+        write_small("byte_level", tmp_path), tokenizer_config={"added_tokens_decoder": added}
+    )
+    tokenizer, text = load_tokenizer(tmp_path), "Zoë at the café: Ġx é"
+    assert set(added) <= set(tokenizer.encode(text))
+    assert tokenizer.decode(tokenizer.encode(text)) == text

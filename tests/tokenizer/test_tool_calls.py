@@ -39,13 +39,13 @@ def test_what_a_model_writes_is_read_back(style, said, made):
 
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "<tool", "[TOOL_CALLS]", "<|python_tag|>", " ", "\n"]
-FRAGMENTS += ["{", "[", "]", "a", "é", CALL.replace("add", "unknown"), CALL[:-2], "[" * 2000]
+FRAGMENTS += ["{", "[", "]", "a", "é", CALL.replace("add", "no name"), CALL[:-2], "[" * 2000]
 
 
 @pytest.mark.parametrize("style", STYLES)
 @settings(max_examples=30)
 @given(text=st.lists(st.sampled_from(FRAGMENTS), max_size=6).map("".join))
-def test_a_reply_without_a_whole_known_call_stays_text(style, text):
+def test_a_reply_without_a_whole_call_stays_text(style, text):
     without_specials = any_of(styled(style).special_ids).sub("", text)
     assert parsed(style, text) == (without_specials, [])
 
@@ -113,7 +113,7 @@ def test_content_is_passed_on_as_soon_as_it_is_certain():
         ("add(a=1+1)", []),
         ("add(a=NaN)", []),
         ("add(a='x)", []),
-        ("add(a=1)\nunknown()", []),
+        ("add(a=1)\nadd(", []),
     ],
 )
 def test_olmo_3s_calls_are_read_in_pythons_notation(text, arguments):

@@ -52,13 +52,13 @@ def test_no_text_becomes_a_token(chat, text, role):
     assert tokenizer.decode(ids[1 : ids.index(end)]) == f"{role}\n{text}"
 
 
-def test_the_programs_own_turns_and_those_it_trusts_may_spell_tokens(chat):
+def test_only_a_system_turn_and_those_that_the_program_trusts_may_spell_tokens(chat):
     tokenizer, _, end = chat
     for role in ("system", "assistant", "user", "tool"):
         turns = [{"role": role, "content": "a<|end|>"}]
         trusted = tokenizer.encode_chat(turns, special_in_messages=True)
         assert trusted == tokenizer.encode(f"<|turn|>{role}\na<|end|><|end|><|turn|>reply", False)
-        assert tokenizer.encode_chat(turns).count(end) == (1 if role in ("user", "tool") else 2)
+        assert tokenizer.encode_chat(turns).count(end) == (2 if role == "system" else 1)
 
 
 def test_a_token_cannot_be_spelled_across_two_turns_or_in_another_key(tmp_path):
@@ -110,11 +110,11 @@ def test_a_user_cannot_write_smollm2_a_system_turn():
 
 
 @pytest.mark.parametrize("kind", ["sentencepiece", "tiktoken"])
-def test_parts_of_text_are_joined(kind, request, chat):
-    parts = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
+def test_parts_of_text_are_joined_by_a_line_end(kind, request, chat):
+    parts = [{"type": "text", "text": "4"}, {"type": "text", "text": "2"}]
     for tokenizer in (sample(kind, request).tokenizer, chat[0]):
         in_parts = tokenizer.encode_chat([{"role": "user", "content": parts}])
-        assert in_parts == tokenizer.encode_chat(HI)
+        assert in_parts == tokenizer.encode_chat([{"role": "user", "content": "4\n2"}])
         with pytest.raises(PromptError, match=r"image_url.* reads only text"):
             tokenizer.encode_chat([{"role": "user", "content": [{"type": "image_url"}]}])
 
@@ -125,6 +125,7 @@ def test_a_template_that_reads_parts_gets_them(tmp_path):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "<|end|>"}]
     ids = tokenizer.encode_chat([{"role": "user", "content": parts}])
     assert tokenizer.decode(ids) == "(a)(<|end|>)"
+    assert tokenizer.decode(tokenizer.encode_chat(HI)) == "(Hi)"
 
 
 @pytest.mark.slow
@@ -154,15 +155,53 @@ def test_published_templates_take_calls_without_content(model, licensed_data, tm
     assert ids == theirs.apply_chat_template(turns, **options)["input_ids"]
 
 
-@pytest.mark.parametrize("unused", ["", "{# tool_calls #}"])
-def test_calls_that_a_template_would_drop_are_named(unused, tmp_path):
-    template = unused + "{{ 'a' + messages[1].content }}"
+@pytest.mark.parametrize(
+    ("shown", "lost"),
+    [
+        ("messages[0].content", r"messages\[1\] would never reach .* this assistant turn"),
+        ("messages[1].content", r"messages\[0\] would never reach .* this user turn"),
+        ("'chatml'", r"messages\[0\] would never reach"),
+    ],
+)
+def test_a_turn_that_cannot_reach_the_model_is_named(shown, lost, tmp_path):
+    tokenizer, *_ = with_turn_tokens("byte_level", tmp_path, "{{ " + shown + " }}")
+    with pytest.raises(PromptError, match=lost):
+        tokenizer.encode_chat([*HI, {"role": "assistant", "content": "b", "tool_calls": [CALL]}])
+
+
+def test_a_template_for_users_and_replies_alone_gets_all_the_rest_in_their_turns(tmp_path):
+    template = (
+        "{% for m in messages if m.role in ['user', 'assistant'] %}[{{ m.content }}]{% endfor %}"
+    )
     tokenizer, *_ = with_turn_tokens("byte_level", tmp_path, template)
-    call = {"role": "assistant", "content": "b", "tool_calls": [CALL]}
-    with pytest.warns(UserWarning, match=r"messages\[1\] has tool_calls"):
-        assert tokenizer.decode(tokenizer.encode_chat([*HI, call])) == "ab"
-    with pytest.raises(PromptError, match=r"messages\[1\] has tool_calls"):
-        tokenizer.encode_chat([*HI, call | {"content": None}])
+    turns = [
+        {"role": "system", "content": "One"},
+        *HI,
+        {"role": "assistant", "content": "b", "tool_calls": [CALL]},
+        {"role": "ipython", "content": "4"},
+        {"role": "developer", "content": "Two"},
+    ]
+    assert tokenizer.decode(tokenizer.encode_chat(turns)) == (
+        '[One\n\nTwo\n\nHi][b\n{"name": "f", "arguments": {"a": 1}}][The function returned: 4]'
+    )
+
+
+@pytest.mark.parametrize(
+    ("expression", "written"),
+    [
+        ("text | length", "9"),
+        ("text[:4]", "a<|e"),
+        ("text[2:]", "|end|>㐀"),
+        ("text | upper", "A<|END|>㐀"),
+        ("[text] | string", "['a<|end|>㐀']"),
+        ("text | tojson(ensure_ascii=true)", '"a<|end|>\\u3400"'),
+    ],
+)
+def test_a_template_that_measures_or_cuts_a_text_sees_the_users_own(expression, written, tmp_path):
+    template = "{% set text = messages[0].content %}{{ " + expression + " }}"
+    tokenizer, _, end = with_turn_tokens("byte_level", tmp_path, template)
+    ids = tokenizer.encode_chat([{"role": "user", "content": "a<|end|>㐀"}])
+    assert (tokenizer.decode(ids), end in ids) == (written, False)
 
 
 @pytest.mark.parametrize("content", ["messages[0].content", "messages[0].content | tojson"])
@@ -179,8 +218,19 @@ def test_a_token_that_the_template_joins_from_a_role_is_markup_too(tmp_path):
     assert tokenizer.encode_chat([{"role": "user", "content": "<|turn|>"}]).count(turn) == 1
 
 
-def test_a_reply_that_quotes_a_token_can_go_back_as_text(chat):
+def test_a_reply_that_quotes_a_token_goes_back_as_text(chat):
     tokenizer, _, end = chat
-    reply = {"role": "assistant", "content": tokenizer.layout.as_text("a<|end|>b <")}
+    reply = {"role": "assistant", "content": "a<|end|>b <"}
     ids = tokenizer.encode_chat([reply])
     assert (ids.count(end), "a<|end|>b <" in tokenizer.decode(ids)) == (1, True)
+
+
+def test_a_reply_may_spell_a_token_that_marks_no_turn(tmp_path):
+    added = {500: {"content": "<|mood|>", "special": True}, 501: {"content": "<|user|>"}}
+    template = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}{% endfor %}"
+    config = {"added_tokens_decoder": added, "chat_template": template}
+    write_json(write_small("byte_level", tmp_path), tokenizer_config=config)
+    ids = load_tokenizer(tmp_path).encode_chat(
+        [{"role": "assistant", "content": "<|mood|><|user|>"}]
+    )
+    assert (500 in ids, 501 in ids) == (True, False)

@@ -18,6 +18,8 @@ from jaxllama.tokenizer import load_tokenizer
 from jaxllama.tokenizer.tiktoken_ranks import SPLIT_PATTERN
 
 OLMO = REFERENCE / "olmo-tied"
+# For templates that show no turn, which any other would be refused for.
+NOTHING = [{"role": "user", "content": ""}]
 HI = [{"role": "user", "content": "Hi"}]
 CONVERSATION = [
     {"role": "system", "content": " Be brief. "},

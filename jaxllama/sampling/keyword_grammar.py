@@ -1,0 +1,93 @@
+"""Holds arguments that are no JSON object to a schema: `a=1`, or `<parameter=a>`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from jaxllama.sampling import json_schema
+from jaxllama.sampling.constraints import literal
+from jaxllama.sampling.rules import Rules
+from jaxllama.tokenizer.keyword_arguments import json_types
+from jaxllama.tokenizer.notations import PARAMETER, PARAMETER_END, as_json
+
+_KEY = r"[A-Za-z0-9_.-]+"
+_DEFINITIONS = ("$defs", "definitions")
+_NOTES = {"title", "description", "default", "examples", "$schema"}
+_OF_OBJECTS = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *_NOTES}
+_WORDS = {"True": True, "False": False, "None": None}
+_MOST_CHARACTERS = 100_000  # each argument needs its own copy of the schema's definitions
+
+
+def keyword_arguments(rules: Rules, kind: str, schema: Mapping[str, Any] | None) -> str | None:
+    """In Lark. Without a schema, any. None if only JSON can say what the schema demands."""
+    if schema is None:
+        if kind == "xml":
+            return f'({literal(PARAMETER)} /[^>\\n]+/ ">" {_any_text(rules)} "\\n")*'
+        value = f"({' | '.join(map(literal, _WORDS))} | {rules.add(json_schema.as_lark({}))})"
+        return f'(/{_KEY}=/ {value} (", " /{_KEY}=/ {value})*)?'
+
+    properties = schema.get("properties", {})
+    shared = {key: schema[key] for key in _DEFINITIONS if key in schema}
+    if (
+        schema.get("additionalProperties") is not False
+        or schema.keys() - _OF_OBJECTS
+        or not all(re.fullmatch(_KEY, key) and isinstance(s, dict) for key, s in properties.items())
+        or re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', as_json(schema))
+        or len(properties) * len(as_json(shared)) > _MOST_CHARACTERS
+    ):
+        return None
+    write = _xml_argument if kind == "xml" else _python_argument
+    arguments = {key: write(rules, key, own | shared) for key, own in properties.items()}
+    if None in arguments.values():
+        return None
+
+    # From the last to the first: what may follow an earlier argument, and what may stand alone.
+    separator, later, alone = '", "' if kind == "python" else "", "", ""
+    for key, argument in reversed(arguments.items()):
+        is_required = key in schema.get("required", ())
+        alone = f"{argument} {later}" + ("" if is_required else f" | {alone}")
+        later = f"({separator} {argument}){'' if is_required else '?'} {later}"
+        alone, later = rules.add(alone), rules.add(later)
+    return alone
+
+
+def _python_argument(rules: Rules, key: str, schema: dict[str, Any]) -> str:
+    values = [rules.add(json_schema.as_lark(schema))]
+    if _says_only_types(schema):
+        types = json_types(schema, schema)
+        values += ['"True" | "False"'] * ("boolean" in types) + ['"None"'] * ("null" in types)
+    return rules.add(f"{literal(f'{key}=')} ({' | '.join(values)})")
+
+
+def _xml_argument(rules: Rules, key: str, schema: dict[str, Any]) -> str | None:
+    """A string has no quotes here, so of its keywords only `enum` can be held."""
+    types, end = json_types(schema, schema), literal(f"\n{PARAMETER_END}")
+    if types and "string" not in types:
+        words = ' | "True" | "False"' if "boolean" in types and _says_only_types(schema) else ""
+        value = f"({rules.add(json_schema.as_lark(schema))}{words}) {end}"
+    elif types <= {"string", "null"} and _says_only_types(schema):
+        value = _any_text(rules)
+    elif types == {"string"} and _keywords(schema) - {"type"} == {"enum"}:
+        if not all(isinstance(s, str) and PARAMETER_END not in s for s in schema["enum"]):
+            return None
+        value = f"({' | '.join(map(literal, schema['enum']))}) {end}"
+    else:
+        return None
+    opening = literal(f"{PARAMETER}{key}>\n")
+    return rules.add(f'{opening} {value} "\\n"')
+
+
+def _any_text(rules: Rules) -> str:
+    return rules.add(f"/(?s:.*)/ {literal(PARAMETER_END)}", lazy=True)
+
+
+def _keywords(schema: Mapping[str, Any]) -> set[str]:
+    return schema.keys() - _NOTES - set(_DEFINITIONS)
+
+
+def _says_only_types(schema: Any) -> bool:
+    if not isinstance(schema, Mapping):
+        return False
+    if _keywords(schema) == {"anyOf"}:
+        return all(map(_says_only_types, schema["anyOf"]))
+    return _keywords(schema) <= {"type"}

@@ -1,0 +1,208 @@
+"""A model's way of chatting, and how a whole conversation is written in it."""
+
+import dataclasses
+import re
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+
+from jaxllama.errors import PromptError
+from jaxllama.tokenizer import rewriting
+from jaxllama.tokenizer.chat import Message, content_text, reasoning_of, with_reasoning, with_suffix
+from jaxllama.tokenizer.notations import (
+    DEVSTRAL,
+    LLAMA3,
+    MISTRAL,
+    PLAIN,
+    Notations,
+    marks_in,
+    notations_of,
+)
+from jaxllama.tokenizer.omissions import Omission, omissions
+from jaxllama.tokenizer.reasoning import ReasoningMarks, marks_of
+from jaxllama.tokenizer.settings import TokenizerSettings
+from jaxllama.tokenizer.template import ChatTemplate, Variables
+from jaxllama.tokenizer.tool_turns import with_short_ids
+
+# Shows a place in what a template writes. Digits, which none of its filters changes.
+_PLACE = f"8{secrets.randbits(96):o}9"
+_MOST_REWRITES = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class ChatFormat:
+    template: ChatTemplate | None  # None for Meta's formats
+    tool_template: ChatTemplate | None  # takes its place in a chat with tools
+    reasoning: ReasoningMarks | None
+    notations: Notations
+
+    @classmethod
+    def of(cls, settings: TokenizerSettings, added_tokens: Collection[str]) -> "ChatFormat":
+        if (source := settings.chat_template) is None:
+            return cls(None, None, None, LLAMA3 if settings.chat_format == "llama3" else (PLAIN,))
+        for_tools = settings.tool_template or source
+        template = tool_template = ChatTemplate(source, settings.named_tokens)
+        if settings.tool_template is not None:
+            tool_template = ChatTemplate(for_tools, settings.named_tokens)
+        reasoning = marks_of(source) or marks_of(for_tools)
+        return cls(template, tool_template, reasoning, notations_of(for_tools, added_tokens))
+
+    @property
+    def shows_tools(self) -> bool:
+        return self.tool_template.shows_tools if self.tool_template else self.notations == LLAMA3
+
+    @property
+    def reply_notations(self) -> Notations:
+        """A model whose format has no place for tools is asked for plain JSON."""
+        return (
+            self.notations if self.shows_tools else tuple(dict.fromkeys((PLAIN, *self.notations)))
+        )
+
+    @property
+    def is_mistrals(self) -> bool:
+        """Those templates demand ids of nine characters, and a result after each call."""
+        return self.notations in (MISTRAL, DEVSTRAL)
+
+    def reply_marks(self, spellings: Collection[str]) -> set[str]:
+        """Those of the spellings with which a model marks the parts of its own turn."""
+        reasoning = self.reasoning.spellings if self.reasoning else ()
+        return {*reasoning, *marks_in(self.notations, spellings)}
+
+    def render(
+        self,
+        template: ChatTemplate,
+        messages: Sequence[Message],
+        variables: Variables,
+        goes_on: bool,
+    ) -> str:
+        """`variables` has the tools and the user's own. With `goes_on`, the last turn is open."""
+        if not template.names_role("developer"):
+            messages = rewriting.with_role(messages, ["developer"], "system")
+        template.check_roles(messages)
+        if self.is_mistrals:
+            messages = with_short_ids(messages)
+        if not goes_on:
+            return _Writer(self, template, variables, asks=True).whole(messages)
+        if self.reasoning and (begun := self.begun_reasoning(messages[-1])):
+            # The model must find what it has thought, even where a past turn would lose it.
+            prompt = _Writer(self, template, variables, asks=True).whole(messages[:-1])
+            opening, closing = map(re.escape, (self.reasoning.opening, self.reasoning.closing))
+            return re.sub(rf"{opening}\s*({closing}\s*)?\Z", "", prompt) + begun
+        # Its space shows whether the template trims the message.
+        messages = [*messages[:-1], with_suffix(messages[-1], f"{_PLACE} ")]
+        text = _Writer(self, template, variables, asks=False).whole(messages)
+        before, place, after = text.rpartition(_PLACE)
+        if not place:
+            raise PromptError(
+                "The chat template drops or rewrites the end of the last message, so it cannot go "
+                "on. Leave continue_final_message out."
+            )
+        return before if after.startswith(" ") else before.rstrip()
+
+    def begun_reasoning(self, reply: Message) -> str:
+        """A reply that is to go on, as its model wrote it, if it has reasoning."""
+        if self.reasoning is None:
+            return ""
+        text = content_text(reply)
+        if reasoning := reasoning_of(reply):
+            return self.reasoning.write(reasoning, text, goes_on=True)
+        return text.lstrip() if text.lstrip().startswith(self.reasoning.opening) else ""
+
+
+class _Writer:
+    """Writes one conversation so that all of it is in the prompt, or refuses it."""
+
+    def __init__(
+        self, chat_format: ChatFormat, template: ChatTemplate, variables: Variables, asks: bool
+    ) -> None:
+        self._format, self._template = chat_format, template
+        self._variables: Mapping[str, object] = {**variables, "add_generation_prompt": asks}
+        self._marks = None if template.reasoning_keys else chat_format.reasoning
+        self._inserts_text = False
+
+    def whole(self, given: Sequence[Message]) -> str:
+        messages, first_lost = list(given), None
+        for _ in range(_MOST_REWRITES):
+            messages, text = self._accepted(messages)
+            lost = omissions(messages, text, self._render)
+            # Whether a past turn keeps its reasoning is the template's to say.
+            unwanted = {each.turn for each in lost if each.part == "reasoning" and self._marks}
+            if unwanted:
+                messages = [
+                    with_reasoning(m, "") if i in unwanted else m for i, m in enumerate(messages)
+                ]
+            elif lost := [each for each in lost if each.part != "reasoning"]:
+                first_lost = first_lost or lost
+                messages = self._rewritten(messages, lost)
+            else:
+                self._template.check_tools_are_in(text, self._variables)
+                return text
+        assert first_lost
+        # Turns may have been joined since, so the one to name is found by its role.
+        roles = {message["role"] for message in given} & {messages[lost[0].turn]["role"]}
+        turn, part = next((o for o in first_lost if given[o.turn]["role"] in roles), first_lost[0])
+        raise PromptError(
+            f"messages[{turn}] would never reach the model: the chat template leaves out the "
+            f"{part} of this {given[turn]['role']} turn. Say it in another, or mend the template."
+        )
+
+    def _accepted(self, messages: list[Message]) -> tuple[list[Message], str]:
+        try:
+            return messages, self._render(messages)
+        except (
+            PromptError
+        ):  # Llama's templates take one call in a turn, though its models make more
+            several = [len(message.get("tool_calls", ())) > 1 for message in messages]
+            if not any(several) or self._format.notations != LLAMA3:
+                raise
+        messages = self._with_calls_in_content(messages, {i for i, x in enumerate(several) if x})
+        return messages, self._render(messages)
+
+    def _rewritten(self, messages: list[Message], lost: list[Omission]) -> list[Message]:
+        roles = [messages[each.turn]["role"] for each in lost]
+        if with_calls := {each.turn for each in lost if "tool_calls" in messages[each.turn]}:
+            if self._format.is_mistrals and not self._inserts_text:
+                self._inserts_text = True
+                return messages
+            return self._with_calls_in_content(messages, with_calls)
+        if "ipython" in roles:
+            return rewriting.with_role(messages, ["ipython"], "tool")
+        if "tool" in roles:
+            return rewriting.with_results_as_users(messages)
+        if "system" not in roles:
+            return messages
+        if any(message["role"] == "system" for message in messages[1:]):
+            return rewriting.with_one_system_turn(messages)
+        return rewriting.with_system_text_as_users(messages)
+
+    def _with_calls_in_content(self, messages: list[Message], turns: set[int]) -> list[Message]:
+        notation = self._format.notations[0]
+        return [
+            rewriting.with_calls_in_content(message, notation) if i in turns else message
+            for i, message in enumerate(messages)
+        ]
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        messages = list(map(self._with_reasoning_in_content, messages))
+        if not self._inserts_text:
+            return self._template.render(messages, self._variables)
+        # Mistral Nemo's drops the text beside a call, and refuses a call that is written as text.
+        said = [content_text(message) for message in messages if "tool_calls" in message]
+        placed = [_with_place_in_call(m) if "tool_calls" in m else m for m in messages]
+        *stretches, last = self._template.render(placed, self._variables).split(_PLACE)
+        pieces = []
+        for stretch, text in zip(stretches, said, strict=False):
+            before, opening, after = stretch.rpartition(self._format.notations[0].opening)
+            pieces += [before, text, opening, after] if opening else [stretch]
+        return "".join([*pieces, last])
+
+    def _with_reasoning_in_content(self, message: Message) -> Message:
+        """Where its model wrote it, for a template that knows it by no key."""
+        if not (self._marks and (reasoning := reasoning_of(message))):
+            return message
+        return {**message, "content": self._marks.write(reasoning, content_text(message))}
+
+
+def _with_place_in_call(message: Message) -> Message:
+    first, *others = message["tool_calls"]
+    function = first["function"] | {"name": _PLACE + first["function"]["name"]}
+    return {**message, "content": "", "tool_calls": [first | {"function": function}, *others]}

@@ -1,0 +1,56 @@
+"""A reply's three parts: its reasoning, its text and its calls."""
+
+from collections.abc import Callable
+
+from jaxllama.tokenizer.notations import ToolCall
+from jaxllama.tokenizer.reasoning import ReasoningParser
+from jaxllama.tokenizer.tool_calls import CallParser
+
+NO_TOKEN = -1
+# Takes a token, its text and whether it is the last, as `StopFilter.push` does.
+Filter = Callable[[int, str, bool], str]
+
+
+class ReplyParser:
+    """Calls are read, and stop strings sought, only in what follows the reasoning."""
+
+    def __init__(
+        self,
+        reasoning: ReasoningParser | None,
+        calls: CallParser | None,
+        stops: Filter | None = None,
+    ) -> None:
+        self.thoughts: list[str] = []  # what each push added to the reasoning
+        self._reasoning, self._calls, self._stops = reasoning, calls, stops
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(self.thoughts)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reasoning.n_tokens if self._reasoning else 0
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return self._calls.calls if self._calls else []
+
+    def push(self, token: int, text: str, last: bool = False) -> str:
+        """Takes a token and the text that it added. Gives the content that is now certain."""
+        thought = ""
+        if self._reasoning:
+            thought, text = self._reasoning.push(token, text, last)
+            token = token if self._reasoning.in_answer else NO_TOKEN
+        self.thoughts.append(thought)
+        # It goes through the filter too, lest it overtake text that is held there.
+        sign = self._calls.sign(token) if self._calls else ""
+        text = self._stops(token, text + sign, last) if self._stops else text + sign
+        return self._calls.push(text) if self._calls else text
+
+    def finish(self) -> str:
+        """The rest of the content. After it, `reasoning` and `calls` are complete."""
+        return self.push(NO_TOKEN, "", last=True) + self.end_calls()
+
+    def end_calls(self) -> str:
+        """`finish`, for a reply of which nothing more may show."""
+        return self._calls.finish() if self._calls else ""
