@@ -433,7 +433,7 @@ class LLM:
             steps: updates. By default, one pass over the data.
             batch_size, micro_batch_size: examples in each update (4), and at a time.
             learning_rate, warmup_steps, weight_decay, max_grad_norm: of AdamW and its schedule.
-            max_length: longer examples are truncated. By default `max_seq_len`.
+            max_length: truncates longer examples. Without it, one over `max_seq_len` is refused.
             checkpointing: recomputes activations. By default, if memory is short.
             eval_every, save_every: steps between held-out losses, and between checkpoints (50).
             resume: continues the run in `output`.

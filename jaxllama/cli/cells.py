@@ -23,8 +23,10 @@ def _integer(cell: str) -> int:
     return int(match[1])
 
 
-def _limit(cell: str) -> int | None:
-    return None if cell.lower() in ("none", "null") else _integer(cell)
+def _limit(cell: str) -> int | str | None:
+    if cell.lower() == "null":  # as databases export a gap
+        return ""
+    return None if cell.lower() == "none" else _integer(cell)
 
 
 def _number(cell: str) -> float:

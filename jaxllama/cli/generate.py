@@ -5,7 +5,6 @@ import dataclasses
 import re
 import sys
 import time
-import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,7 @@ from jaxllama.checks import checked_integer
 from jaxllama.cli import drafts, shared_flags, terminal
 from jaxllama.cli.job import Job, Output
 from jaxllama.cli.origin import Origin, origin_of
-from jaxllama.cli.prompts_file import CANCELLED_BY_NULL, Entry, read_piped, read_prompts
+from jaxllama.cli.prompts_file import Entry, read_piped, read_prompts
 from jaxllama.cli.results_file import ResultsFile, completion_fields
 from jaxllama.cli.running import report
 from jaxllama.engine.prompts import PromptReader
@@ -65,7 +64,6 @@ def main(flags: FlagValues) -> None:
     entries = _entries(flags)
     if entries:
         _check_total(entries, flags.num_samples)
-        _warn_of_cancelled_flags(entries, options, flags)
         _report_constraints(entries)
     with contextlib.ExitStack() as stack:
         results = None
@@ -115,20 +113,6 @@ def _check_total(entries: list[Entry], num_samples: int) -> None:
         )
 
 
-def _warn_of_cancelled_flags(entries: list[Entry], options: Method, flags: FlagValues) -> None:
-    """A table's export has null where a row has no value, which was hardly meant to do that."""
-    given = [n for n in CANCELLED_BY_NULL if flags[n].present and getattr(options, n, None)]
-    cancelled = [(e.place, n) for e in entries for n in given if e.prompt.get(n, 0) is None]
-    if cancelled:
-        names = " and ".join(dict.fromkeys(f"--{name}" for _, name in cancelled))
-        count = len({place for place, _ in cancelled})
-        warnings.warn(
-            f"A null cancels {names} for {count} of {len(entries)} prompts (first: "
-            f"{cancelled[0][0]}). To use the flag, leave the key out.",
-            stacklevel=1,
-        )
-
-
 def _report_constraints(entries: list[Entry]) -> None:
     """A data set may have a column of such a name, which the first release only passed on."""
     for name in CONSTRAINT_OPTIONS:
@@ -146,7 +130,7 @@ def _wants_json(flags: FlagValues) -> bool:
 def _entries(flags: FlagValues) -> list[Entry] | None:
     """None where prompts are to be asked for."""
     if flags.prompts_file:
-        return read_prompts(as_path(flags.prompts_file))
+        return read_prompts(as_path(flags.prompts_file), bool(flags["max_gen_len"].present))
     if flags.prompt:
         return [Entry({"prompt": text}) for text in flags.prompt]
     if not terminal.is_interactive():

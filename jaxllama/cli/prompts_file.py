@@ -18,9 +18,8 @@ from jaxllama.record_shapes import as_prompt, is_alpaca, is_empty
 from jaxllama.sampling.options import OPTIONS
 
 MOST_PIPED_BYTES = 2**26
-# For these, null means no limit or no stop. For the other options it means that none is given.
-CANCELLED_BY_NULL = ("max_gen_len", "max_length", "stop", "stop_token_ids")
 
+_LIMITS = ("max_gen_len", "max_length")
 _INTEGERS = [n for n, kind in OPTION_TYPES.items() if kind in (int, int | None, tuple[int, ...])]
 _STRUCTURED = ("choices", "json_schema", "tools", "template_args", "logit_bias")
 _MEANINGS = {
@@ -29,8 +28,8 @@ _MEANINGS = {
     "num_samples": "the flag --num_samples",
 }
 _SPELLINGS = {name.replace("_", ""): meant for name, meant in _MEANINGS.items()}
-# Data sets have keys such as `choice_a`, `templates` and `new_tokens`, so a near miss of one of
-# these options is no reason to refuse a file.
+# Data sets have keys such as `choice_a`, `templates` and `new_tokens`, so a key that only begins
+# or ends like one of these options is no reason to refuse a file.
 _LIKE_DATA = (*_STRUCTURED, "regex", "grammar", "tool_choice", "min_gen_len", "capture")
 _NOT_OFFERED = {name.replace("_", "") for name in NOT_OFFERED}
 
@@ -43,12 +42,16 @@ class Entry:
     is_alpaca: bool = False
 
 
-def read_prompts(path: Path) -> list[Entry]:
+def read_prompts(path: Path, has_limit: bool = False) -> list[Entry]:
+    """`has_limit` says that a flag gives max_gen_len."""
+    # Exports have null for a gap, so it must cancel no flag. In a table, None was spelled "none".
+    is_table = path.suffix.lower() in (".csv", ".tsv")
+    lifted_by_none = _LIMITS if is_table else () if has_limit else ("max_gen_len",)
     entries = []
     checked: set[str] = set()  # most lines have the same keys
     for place, record in read_records(path, "prompt", "prompt", PROMPT_COLUMNS):
         with blaming(place):
-            entry = _entry(record, place)
+            entry = _entry(record, place, lifted_by_none)
             for key, value in entry.meta.items():
                 if key not in checked and not is_empty(value):
                     _check_own_key(key)
@@ -70,7 +73,7 @@ def _standard_input() -> str:
     return decode_text(data, "Standard input", PromptError)
 
 
-def _entry(record: Any, place: str) -> Entry:
+def _entry(record: Any, place: str, lifted_by_none: tuple[str, ...]) -> Entry:
     prompt, meta = as_prompt(record)
     for name in filter(meta.__contains__, OPTIONS):
         if name in _STRUCTURED and (is_empty(meta[name]) or meta[name] == "[]"):
@@ -78,7 +81,9 @@ def _entry(record: Any, place: str) -> Entry:
         value = meta.pop(name)
         # Tables export a gap as NaN or "".
         is_gap = is_empty(value) and (isinstance(value, float) or value == "")
-        if not is_gap and (value is not None or name in CANCELLED_BY_NULL):
+        if name in _LIMITS and value == "none":
+            prompt[name] = None
+        elif not is_gap and (value is not None or name in lifted_by_none):
             prompt[name] = value
     for name in filter(prompt.__contains__, ("prompt", *_INTEGERS)):
         value = prompt[name]
@@ -99,7 +104,7 @@ def _check_own_key(key: str) -> None:
         fix = "Remove it"
     elif (meant := _option_like(letters)) is None:
         return
-    elif meant in _LIKE_DATA and letters not in _SPELLINGS:
+    elif meant in _LIKE_DATA and not _is_slip(letters):
         warnings.warn(
             f"{key!r} is passed on under meta. If you meant the option, write {meant}.",
             stacklevel=1,
@@ -110,6 +115,14 @@ def _check_own_key(key: str) -> None:
     raise PromptError(
         f"{key!r} is not an option. {fix}, or, if the key is your own, give it a name "
         "less like an option's."
+    )
+
+
+def _is_slip(letters: str) -> bool:
+    """Whether it is an option but for a slip inside it. A name for data has another ending."""
+    alike = [s for s in _SPELLINGS if abs(len(s) - len(letters)) < 2 and s[-1] == letters[-1]]
+    return bool(difflib.get_close_matches(letters, alike, 1, cutoff=0.85)) or any(
+        sorted(name) == sorted(letters) for name in _SPELLINGS
     )
 
 

@@ -112,12 +112,12 @@ def test_a_file_of_prompts_with_options_and_meta(run, llm, tmp_path):
 def test_a_line_as_a_table_exports_it(run, tmp_path):
     line = {"prompt": "a", "max_gen_len": None, "stop": None, "temperature": None}
     line |= {"max_length": 12.0, "x": math.nan, "y": [-math.inf, 1.5]}
-    (tmp_path / "in.jsonl").write_text(f"{json.dumps(line)}\n" * 2)
-    out, err = run("--prompts_file=in.jsonl", "--stop=e")
-    assert [len(r["prompt_tokens"] + r["tokens"]) for r in records(out)] == [12, 12]
+    unlimited = line | {"max_gen_len": "none"}
+    (tmp_path / "in.jsonl").write_text(f"{json.dumps(line)}\n{json.dumps(unlimited)}")
+    out, _ = run("--prompts_file=in.jsonl", "--max_gen_len=3")
+    first, second = records(out)
+    assert (len(first["tokens"]), len(second["prompt_tokens"] + second["tokens"])) == (3, 12)
     assert records(out)[0]["meta"] == {"x": None, "y": [None, 1.5]}
-    assert err.count("Warning") == 1
-    assert "cancels --max_gen_len and --stop for 2 of 2 prompts (first: in.jsonl, line 1)" in err
 
 
 def test_too_many_results_are_refused_before_the_model_is_opened(run, tmp_path):

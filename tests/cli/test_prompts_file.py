@@ -44,7 +44,6 @@ def test_ordinary_keys_are_kept_as_meta(tmp_path):
         ("choice_a", "choices"),
         ("new_tokens", "min_gen_len"),
         ("templates", "template_args"),
-        ("grammer", "grammar"),
         ("regexp", "regex"),
     ],
 )
@@ -85,6 +84,15 @@ def test_null_is_absent_as_table_exports_write_it(tmp_path):
     assert entry_of(tmp_path, prompt=None, messages=turns).prompt == {"messages": turns}
 
 
+def test_a_null_cancels_no_flag_and_none_does(tmp_path):
+    nulls = dict.fromkeys(["max_gen_len", "max_length", "stop", "stop_token_ids"])
+    assert entry_of(tmp_path, prompt="a", **nulls).prompt == {"prompt": "a", "max_gen_len": None}
+    assert read_prompts(tmp_path / "in.jsonl", has_limit=True)[0].prompt == {"prompt": "a"}
+    (tmp_path / "in.csv").write_text("prompt,max_gen_len\na,NULL\nb,none\n")
+    prompts = [entry.prompt for entry in read_prompts(tmp_path / "in.csv", has_limit=True)]
+    assert prompts == [{"prompt": "a"}, {"prompt": "b", "max_gen_len": None}]
+
+
 def test_a_table_gives_the_prompts_of_its_json_lines_twin(tmp_path):
     (tmp_path / "in.csv").write_text("id;Prompt;system;temperature\n1;7;;0,5\n2;b;Be brief;\n")
     turns = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "b"}]
@@ -110,6 +118,9 @@ def test_a_whole_number_is_an_integer(tmp_path):
         ("numBeams", "Remove it"),
         ("logitBias", "Use logit_bias"),
         ("sytem", "Use system"),
+        ("grammer", "Use grammar"),
+        ("json_shema", "Use json_schema"),
+        ("logit_bais", "Use logit_bias"),
     ],
 )
 def test_another_librarys_option_is_refused_by_name(tmp_path, key, fix):
