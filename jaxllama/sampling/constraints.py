@@ -6,26 +6,28 @@ No tokenizer is needed until a row runs: see `matching`.
 import dataclasses
 import functools
 import json
-import re
+import weakref
 from typing import Any
 
 from jaxllama.checks import brief
 from jaxllama.errors import SettingError, blaming
+from jaxllama.sampling import compiling, lark_grammar
 from jaxllama.sampling import json_schema as schemas
-from jaxllama.sampling import lark_grammar
 from jaxllama.sampling.grammar_limits import check_regex_size, check_size
 from jaxllama.tokenizer.vocabulary import check_text
-
-# Otherwise llguidance would allow only its own tokenization of text that the grammar fixes.
-_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 
 
 @dataclasses.dataclass(frozen=True)
 class Constraint:
-    """Equal constraints share what is compiled for them."""
+    """`from_lark` gives the same one for a grammar that it has seen lately."""
 
     option: str  # the one that it came from, for messages
     lark: str = dataclasses.field(repr=False)
+
+    @functools.cached_property
+    def compiled(self) -> weakref.WeakKeyDictionary[Any, Any]:
+        """By vocabulary. It lasts as long as any request does, so no row compiles in a step."""
+        return weakref.WeakKeyDictionary()
 
 
 def checked_constraint(
@@ -46,30 +48,9 @@ def checked_constraint(
 @functools.lru_cache(maxsize=64)
 def from_lark(option: str, lark: str) -> Constraint:
     """For a grammar that jaxllama wrote or has read. Refuses one that llguidance cannot follow."""
-    from llguidance import LLMatcher
-
-    lark += _OPTIONS
-    _, found = LLMatcher.validate_grammar_with_warnings(lark, limits=limits())
-    # Only jaxllama's own grammars have ids in them, which it took from the tokenizer.
-    faults = [fault for fault in found if not fault.startswith("no tokenizer")]
-    if faults:
-        raise SettingError(f"It cannot be enforced ({cause(faults[0])}). Mend or simplify it.")
+    lark = lark_grammar.with_schemas_written_out(lark) + compiling.OPTIONS
+    compiling.check(lark)
     return Constraint(option, lark)
-
-
-def limits() -> Any:
-    from llguidance import LLParserLimits
-
-    return LLParserLimits(verbose_errors=False)
-
-
-def cause(fault: str) -> str:
-    """llguidance's message, without the excerpt of the grammar and advice for its own users."""
-    line = re.split(r"\n\s*\d+ \||\n<state>|\n<non-verbose|\. Enable '", fault.strip())[0]
-    line = re.sub(r"^at \d+\(\d+\): failed to compile JSON schema: ", "", " ".join(line.split()))
-    if line.startswith("oneOf"):
-        return "the options of a oneOf may overlap: use anyOf"
-    return f"{line:.300}"
 
 
 def literal(text: str) -> str:
@@ -95,16 +76,13 @@ def _from_regex(regex: Any) -> str:
 
 @functools.lru_cache(maxsize=64)
 def _regex_grammar(regex: str) -> str:
-    from llguidance import LLMatcher, LLTokenizer, regex_to_lark
+    from llguidance import regex_to_lark
 
     if (len(regex) - len(regex.rstrip("\\"))) % 2:
         raise SettingError("It ends with a lone backslash. Double it, or remove it.")
     lark = f"start: /{regex_to_lark(regex, 'dws') or '(?:)'}/"
-    matcher = LLMatcher(LLTokenizer("byte"), lark, log_level=0, limits=limits())
-    if not matcher.is_error():  # `from_lark` reports that
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            raise SettingError("No text can match it, or it is too complex. Mend or simplify it.")
+    if compiling.is_dead_end(lark):
+        raise SettingError("No text can match it. Mend it.")
     return lark
 
 

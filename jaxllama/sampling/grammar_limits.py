@@ -11,10 +11,13 @@ MOST_CHARACTERS = 100_000
 # llguidance recurses on the machine's stack, where an overflow would end the process.
 MOST_LEVELS = 30
 MOST_DEFINITIONS = 500
+MOST_RULE_LEVELS = 2_000  # in the grammar that is written for a schema
+MOST_REPEATS = 2**31 - 2  # llguidance counts in 32 bits, and one more means no bound
 # Compiling takes a time that grows with the square of these, or faster.
 MOST_REGEX_CHARACTERS = 4_000
 MOST_SYMBOLS = 10_000
 MOST_PROPERTIES = 1_000
+MOST_GRAMMAR_CHARACTERS = 4_000_000  # written for a schema, whose options may multiply
 
 CanEnd = Callable[[str], bool]
 
@@ -34,11 +37,17 @@ def check_level(level: int) -> None:
 
 
 def check_ending(definitions: Mapping[str, Any], ends: Callable[[Any, CanEnd], bool]) -> None:
-    """Refuses a definition that only endless text could match, which llguidance would follow.
-
-    `ends` says whether a definition can end, given which of the names in it can.
-    """
+    """Refuses a definition that only endless text could match, which llguidance would follow."""
     check_size(len(definitions), MOST_DEFINITIONS, "definitions")
+    if endless := never_ending(definitions, ends):
+        raise SettingError(
+            f"Nothing can match {endless[-1]:.80}, because it recurses without end. Make the "
+            "recursion optional."
+        )
+
+
+def never_ending(definitions: Mapping[str, Any], ends: Callable[[Any, CanEnd], bool]) -> list[str]:
+    """`ends` says whether a definition can end, given which of the names in it can."""
     endless, todo = dict(definitions), list(definitions)
     waiting: dict[str, set[str]] = collections.defaultdict(set)
 
@@ -51,8 +60,4 @@ def check_ending(definitions: Mapping[str, Any], ends: Callable[[Any, CanEnd], b
         if name in endless and ends(endless[name], functools.partial(can_end, name)):
             del endless[name]
             todo += waiting.pop(name, ())
-    if endless:
-        raise SettingError(
-            f"Nothing can match {list(endless)[-1]:.80}, because it recurses without end. Make the "
-            "recursion optional."
-        )
+    return list(endless)

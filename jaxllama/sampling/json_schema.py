@@ -1,21 +1,22 @@
-"""Checks a JSON schema, since llguidance passes over the keywords that it does not know."""
+"""Checks a JSON schema, so that every keyword in it is one that `schema_grammar` enforces."""
 
 import json
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxllama.checks import brief
 from jaxllama.errors import SettingError
 from jaxllama.sampling.grammar_limits import (
+    MOST_DEFINITIONS,
     MOST_PROPERTIES,
-    CanEnd,
-    check_ending,
+    MOST_REPEATS,
     check_level,
     check_regex_size,
     check_size,
 )
-from jaxllama.sampling.schema_quirks import escapes_for, narrowed
+from jaxllama.sampling.json_formats import FORMATS
+from jaxllama.sampling.schema_branches import KINDS
 from jaxllama.tokenizer.tools import plain_data
 
 # These say nothing of which values are valid.
@@ -27,17 +28,12 @@ _ONE_SCHEMA = ("items", "additionalProperties")
 _LIST_OF_SCHEMAS = ("anyOf", "allOf", "oneOf", "prefixItems")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
-_VALUES = (
-    *("type", "const", "enum", "required", "minProperties", "maxProperties", "minItems"),
-    *("maxItems", "minLength", "maxLength", "pattern", "format", "multipleOf", *_LOWER, *_UPPER),
-)
-_EXACT = 2**53  # llguidance holds numbers as doubles
-# One line, with at most a space after a comma or a colon, leaves no room to wander.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_COUNTS = ("minProperties", "maxProperties", "minItems", "maxItems", "minLength", "maxLength")
+_EXACT = 2**53  # most readers of JSON hold numbers as doubles
 
 
 def as_lark(schema: Any) -> str:
-    """The body of a Lark rule, from a mapping or a pydantic class."""
+    """The body of a Lark rule for `constraints.from_lark`, from a mapping or a pydantic class."""
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
         try:
             schema = schema.model_json_schema()
@@ -56,9 +52,8 @@ def as_lark(schema: Any) -> str:
     checked = walk.checked(schema, "#", 0)
     for reference in sorted(walk.references - walk.places.keys()):
         raise SettingError(f"$ref {brief(reference)} leads to no schema. Define it under $defs.")
-    check_ending({place: walk.places[place] for place in ("#", *sorted(walk.references))}, _ends)
-    guidance = _LAYOUT | escapes_for(checked)
-    return f"%json {json.dumps(checked | {'x-guidance': guidance}, ensure_ascii=False)}"
+    check_size(len(walk.references | {"#"}), MOST_DEFINITIONS, "definitions")
+    return f"%json {json.dumps(checked, ensure_ascii=False)}"
 
 
 def _check_size(schema: Any) -> None:
@@ -86,8 +81,7 @@ class _Walk:
             schema = {key: self._value(key, schema[key], place, level + 1) for key in kept}
             _check_property_count(schema, place)
             for pattern in (schema.get("pattern", ""), *schema.get("patternProperties", ())):
-                check_regex_size(str(pattern))
-            schema = narrowed(schema)
+                check_regex_size(pattern)
         elif not isinstance(schema, bool):
             raise SettingError(f"{place:.120} is {brief(schema)}. Make it a schema: a mapping.")
         self.places[place] = schema
@@ -116,9 +110,15 @@ class _Walk:
             raise SettingError(
                 f"The keyword {brief(key)} at {owner:.120} cannot be enforced. Leave it out."
             )
-        if key == "required" and not (isinstance(value, list) and all(map(_is_text, value))):
-            raise SettingError(f"{place:.120} is {brief(value)}. Make it a list of names.")
-        if key in (*_LOWER, *_UPPER) and type(value) in (int, float):
+        is_right, wanted = _VALUES[key]
+        if not is_right(value):
+            shown = f"{value:.60}" if _is_text(value) else brief(value)
+            raise SettingError(f"{key}: {shown} at {owner:.120} will not do. Make it {wanted}.")
+        if key in _COUNTS:
+            if key.startswith("min"):
+                check_size(value, MOST_REPEATS, f"for {key}")
+            return min(int(value), MOST_REPEATS)
+        if key in (*_LOWER, *_UPPER):
             # Schemas often give the range of a 64-bit integer. What lies in less of it is valid.
             value = max(value, -_EXACT) if key in _LOWER else min(value, _EXACT)
         _check_exact(value, place)
@@ -127,6 +127,31 @@ class _Walk:
 
 def _is_text(value: Any) -> bool:
     return isinstance(value, str)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _are_kinds(value: Any) -> bool:
+    return all(kind in KINDS for kind in (value if isinstance(value, list) else [value]))
+
+
+# The other keywords: a test of each one's value, and what it must be.
+_VALUES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "type": (_are_kinds, f"one or more of {', '.join(KINDS)}"),
+    "const": (lambda value: True, "a value"),
+    "enum": (lambda value: isinstance(value, list), "a list"),
+    "required": (
+        lambda value: isinstance(value, list) and all(map(_is_text, value)),
+        "a list of names",
+    ),
+    "pattern": (_is_text, "a string"),
+    "format": (lambda value: _is_text(value) and value in FORMATS, f"one of {', '.join(FORMATS)}"),
+    "multipleOf": (lambda value: _is_number(value) and value > 0, "a number above 0"),
+    **dict.fromkeys((*_LOWER, *_UPPER), (_is_number, "a number")),
+    **dict.fromkeys(_COUNTS, (lambda n: _is_number(n) and n >= 0 and n % 1 == 0, "a count")),
+}
 
 
 def _check_type(value: Any, kind: type, place: str) -> None:
@@ -148,37 +173,8 @@ def _check_property_count(schema: dict[str, Any], place: str) -> None:
     names = {*schema.get("properties", ()), *schema.get("required", ())}
     check_size(len(names), MOST_PROPERTIES, "properties in an object")
     least = schema.get("minProperties", 0)
-    if isinstance(least, int | float) and least > len(set(schema.get("required", ()))) + 1:
+    if least > len(set(schema.get("required", ()))) + 1:
         raise SettingError(
             f"minProperties at {place:.120} cannot be enforced, because a key could be repeated. "
             "List the keys under required."
         )
-
-
-def _ends(schema: Any, can_end: CanEnd) -> bool:
-    if not isinstance(schema, dict):
-        return True
-
-    def ends(part: Any) -> bool:
-        return _ends(part, can_end)
-
-    if "$ref" in schema and not can_end(urllib.parse.unquote(schema["$ref"])):
-        return False
-    if not all(map(ends, schema.get("allOf", ()))):
-        return False
-    if not all(any(map(ends, schema.get(key) or [True])) for key in ("anyOf", "oneOf")):
-        return False
-    kinds = schema.get("type")
-    return any(
-        all(map(ends, _needed_parts(schema, kind)))
-        for kind in (kinds if isinstance(kinds, list) and kinds else [kinds])
-    )
-
-
-def _needed_parts(schema: dict[str, Any], kind: Any) -> list[Any]:
-    if kind == "object":
-        named, others = schema.get("properties", {}), schema.get("additionalProperties")
-        return [named.get(name, others) for name in schema.get("required", ())]
-    if kind == "array" and isinstance(least := schema.get("minItems"), int):
-        return [*schema.get("prefixItems", ()), schema.get("items")][:least]
-    return []

@@ -1,13 +1,15 @@
-"""Checks a user's Lark grammar for what llguidance would accept and then not honour."""
+"""Reads Lark: checks a user's for what llguidance would not honour, and writes out `%json`."""
 
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from jaxllama.checks import brief
 from jaxllama.errors import SettingError
-from jaxllama.sampling import json_schema
+from jaxllama.sampling import json_schema, schema_grammar
 from jaxllama.sampling.grammar_limits import (
+    MOST_GRAMMAR_CHARACTERS,
     MOST_SYMBOLS,
     CanEnd,
     check_ending,
@@ -31,7 +33,7 @@ _IGNORED_ATTRIBUTES = ("stop", "max_tokens", "temperature")
 
 
 def checked(grammar: str) -> str:
-    """The grammar, with each of its JSON schemas checked and laid out like any other."""
+    """The grammar, with each of its JSON schemas checked."""
     tokens = list(_tokens(grammar))
     definitions: dict[str, list[str]] = {}
     symbols = [token for token, counts in tokens if counts]
@@ -47,6 +49,29 @@ def checked(grammar: str) -> str:
     return "".join(token for token, _ in tokens)
 
 
+def with_schemas_written_out(grammar: str) -> str:
+    """Of a checked grammar. llguidance's own `%json` would forbid most of JSON's escapes."""
+    pieces, at, size = [], 0, 0
+    while match := _TOKEN.match(grammar, at):
+        token, at = match[0], match.end()
+        if token in ("%json", "%regex"):
+            _, at = _json_after(match)
+            given = grammar[match.end() : at]
+            token = schema_grammar.written(given) if token == "%json" else token + given
+        check_size(size := size + len(token), MOST_GRAMMAR_CHARACTERS, "characters as a grammar")
+        pieces.append(token)
+    return "".join(pieces)
+
+
+def _json_after(match: re.Match[str]) -> tuple[Any, int]:
+    """Its value and its end."""
+    start = len(match.string) - len(match.string[match.end() :].lstrip())
+    try:
+        return json.JSONDecoder().raw_decode(match.string, start)
+    except (ValueError, RecursionError) as e:
+        raise SettingError(f"{match[0]} must be followed by JSON ({e}). Mend it.") from None
+
+
 def _tokens(grammar: str) -> Iterator[tuple[str, bool]]:
     """Each piece of the text, and whether it is more than a space or a comment."""
     at = level = 0
@@ -55,11 +80,7 @@ def _tokens(grammar: str) -> Iterator[tuple[str, bool]]:
         level = max(0, level + (token in _CLOSINGS) - (token in _CLOSINGS.values()))
         check_level(level)
         if token in ("%json", "%regex"):
-            start = len(grammar) - len(grammar[at:].lstrip())
-            try:
-                value, at = json.JSONDecoder().raw_decode(grammar, start)
-            except (ValueError, RecursionError) as e:
-                raise SettingError(f"{token} must be followed by JSON ({e}). Mend it.") from None
+            value, at = _json_after(match)
             token = json_schema.as_lark(value) if token == "%json" else grammar[match.start() : at]
         elif token.startswith("%") and token not in ("%import", "%ignore"):
             raise SettingError(f"{brief(token)} is not supported. Remove it.")

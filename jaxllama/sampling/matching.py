@@ -3,7 +3,6 @@
 A mask is a row of int32, in which bit `t % 32` of word `t // 32` allows token `t`.
 """
 
-import functools
 import threading
 import weakref
 from collections.abc import Collection, Sequence
@@ -12,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from jaxllama.arithmetic import ceil_div
-from jaxllama.errors import SettingError
-from jaxllama.sampling.constraints import Constraint, cause, limits
+from jaxllama.errors import SettingError, blaming
+from jaxllama.sampling.compiling import cause, compiled, unenforceable
+from jaxllama.sampling.constraints import Constraint
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
 
 _NOT_TEXT = b"\xff"  # in no UTF-8, and llguidance's mark of a special token
-_KEPT_CONSTRAINTS = 32
 
 
 def mask_words(vocab_size: int) -> int:
@@ -64,15 +63,13 @@ class Matcher:
             bits[word] = bits[word] | bit if is_complete else bits[word] & ~bit
         # After a fault llguidance allows the end, which would pass off any text as a match.
         if state.is_error() or not bits.any():
-            why = cause(state.get_error()) or "no token fits, or only one that would end the reply"
-            raise SettingError(
-                f"{self._option}: The reply cannot go on ({why}). Simplify it, and check that the "
-                "tokenizer can spell it without stop_token_ids."
-            )
+            raise self._dead_end(state)
 
     def advance(self, token: int) -> None:
         """Takes a token that the last mask allowed. Tokens after an end token are passed over."""
         if not self._ended and self._take(token) is None:
+            if self._state.is_error():
+                raise self._dead_end(self._state)
             raise SettingError(
                 f"{self._option}: Token {token} does not fit. Check that no logits_processor "
                 "removes every token that does."
@@ -99,6 +96,13 @@ class Matcher:
             self._state.rollback(taken)
         self._at_start, self._first_state = start
         return count
+
+    def _dead_end(self, state: Any) -> SettingError:
+        why = cause(state.get_error()) or "no token fits, or only one that would end the reply"
+        return SettingError(
+            f"{self._option}: The reply cannot go on ({why}). Simplify it, and check that the "
+            "tokenizer can spell it without stop_token_ids."
+        )
 
     def _current(self) -> tuple["_Table", Any]:
         return (self._first, self._first_state) if self._at_start else (self._table, self._state)
@@ -162,22 +166,16 @@ class _Table:
         self.real = np.packbits(is_real, bitorder="little").view(np.uint32)
         self.speller = _Speller(self.tokens, self.size)
         self._tokenizer = LLTokenizer(TokenizerWrapper(self.speller))
-        self._compiled = functools.lru_cache(_KEPT_CONSTRAINTS)(self._compile)
 
     def started(self, constraint: Constraint) -> Any:
-        return self._compiled(constraint).deep_copy()
-
-    def _compile(self, constraint: Constraint) -> Any:
-        from llguidance import LLMatcher
-
-        state = LLMatcher(self._tokenizer, constraint.lark, log_level=0, limits=limits())
-        state.compute_bitmask()  # so that every copy has the automaton's first states
-        if state.is_error():
-            raise SettingError(
-                f"{constraint.option}: It cannot be enforced ({cause(state.get_error())}). Mend or "
-                "simplify it."
-            )
-        return state
+        if self not in constraint.compiled:
+            with blaming(constraint.option):
+                state = compiled(constraint.lark, self._tokenizer)
+                state.compute_bitmask()  # so that every copy has the automaton's first states
+                if state.is_error():
+                    raise unenforceable(state.get_error())
+            constraint.compiled[self] = state
+        return constraint.compiled[self].deep_copy()
 
 
 _tables: weakref.WeakKeyDictionary[Tokenizer, dict[tuple[int, int | None], _Table]] = (

@@ -5,7 +5,7 @@ import time
 import types
 
 import pytest
-from served import CONTEXT, ENDLESS, answer, post, wait_until_idle
+from served import CONTEXT, ENDLESS, MOST_REQUESTS, answer, post, wait_until_idle
 
 from jaxllama.server import encoding
 
@@ -54,3 +54,40 @@ def test_a_large_reply_arrives_whole_and_one_that_is_not_read_is_dropped(server)
     stalled = post(server, echo, receive_buffer=4096)
     server.wait_for(lambda: server.metric("jaxllama_requests_total", status="499") > before, 30)
     stalled.close()
+
+
+def processor_s(server):
+    return server.metric("process_cpu_seconds_total")
+
+
+def test_regexes_that_fix_very_long_texts_cost_no_more_than_others(server):
+    wait_until_idle(server)
+    before = processor_s(server)
+    regexes = [f"(({letter}{{1000}}){{1000}}){{1000}}" for letter in "abcdef"]
+    for connection in [post(server, SHORT | {"regex": regex}) for regex in regexes]:
+        assert answer(connection)[0] == 200
+    assert processor_s(server) - before < 2  # spelling out each one's text takes about a second
+
+
+@pytest.mark.slow
+def test_slow_schemas_keep_nobody_waiting_and_end_when_their_clients_leave(server):
+    def slow_request(number):
+        pattern = "".join(rf"[\pL{chr(0xE000 + 500 * number + i)}]" for i in range(500))
+        wanted = {"type": "json_schema", "json_schema": {"schema": {"pattern": pattern}}}
+        return post(server, SHORT | {"response_format": wanted})
+
+    def is_at_rest():
+        before = processor_s(server)
+        time.sleep(0.5)
+        return processor_s(server) - before < 0.1
+
+    wait_until_idle(server)
+    connections = [slow_request(number) for number in range(MOST_REQUESTS - 1)]
+    server.wait_for(lambda: server.metric("jaxllama_open_requests") == len(connections))
+    assert answer(post(server, SHORT))[0] == 200
+    assert server.metric("jaxllama_open_requests") == len(connections)
+    before = processor_s(server)
+    for connection in connections:
+        connection.close()
+    server.wait_for(is_at_rest)
+    assert processor_s(server) - before < 5  # to finish them would take a minute
