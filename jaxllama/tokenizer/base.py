@@ -23,8 +23,6 @@ from jaxllama.tokenizer.tool_calls import CallParser
 from jaxllama.tokenizer.tools import Tool, ToolChoice, checked_tools
 from jaxllama.tokenizer.vocabulary import Vocabulary, check_text
 
-_QUESTION = {"role": "user", "content": "?"}
-
 
 class Tokenizer:
     """Made by `load_tokenizer`.
@@ -105,7 +103,7 @@ class Tokenizer:
         """For one reply, as it is generated. `prompt` shows whether it begins with reasoning."""
         layout, reasoning = self.layout, None
         if layout.format.reasoning:
-            start = layout.reasoning_start(list(prompt) or self.encode_chat([_QUESTION]))
+            start = layout.reasoning_start(prompt) if len(prompt) else layout.usual_start
             reasoning = start and ReasoningParser(start, self.special_ids)
         return ReplyParser(reasoning, self.call_parser(tools, tool_choice))
 

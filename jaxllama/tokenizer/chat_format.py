@@ -25,7 +25,6 @@ from jaxllama.tokenizer.tool_turns import with_short_ids
 
 # Shows a place in what a template writes. Digits, which none of its filters changes.
 _PLACE = f"8{secrets.randbits(96):o}9"
-_MOST_REWRITES = 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,29 +120,22 @@ class _Writer:
 
     def whole(self, given: Sequence[Message]) -> str:
         messages, first_lost = list(given), None
-        for _ in range(_MOST_REWRITES):
+        while True:  # each rewrite takes away a kind of thing that can be lost
             messages, text = self._accepted(messages)
             lost = omissions(messages, text, self._render)
             # Whether a past turn keeps its reasoning is the template's to say.
-            unwanted = {each.turn for each in lost if each.part == "reasoning" and self._marks}
-            if unwanted:
+            if unwanted := {each.turn for each in lost if each.part == "reasoning" and self._marks}:
                 messages = [
                     with_reasoning(m, "") if i in unwanted else m for i, m in enumerate(messages)
                 ]
-            elif lost := [each for each in lost if each.part != "reasoning"]:
-                first_lost = first_lost or lost
-                messages = self._rewritten(messages, lost)
-            else:
+                continue
+            if not (lost := [each for each in lost if each.part != "reasoning"]):
                 self._template.check_tools_are_in(text, self._variables)
                 return text
-        assert first_lost
-        # Turns may have been joined since, so the one to name is found by its role.
-        roles = {message["role"] for message in given} & {messages[lost[0].turn]["role"]}
-        turn, part = next((o for o in first_lost if given[o.turn]["role"] in roles), first_lost[0])
-        raise PromptError(
-            f"messages[{turn}] would never reach the model: the chat template leaves out the "
-            f"{part} of this {given[turn]['role']} turn. Say it in another, or mend the template."
-        )
+            first_lost = first_lost or lost
+            if (rewritten := self._rewritten(messages, lost)) is None:
+                raise _refusal(given, first_lost, messages[lost[0].turn]["role"])
+            messages = rewritten
 
     def _accepted(self, messages: list[Message]) -> tuple[list[Message], str]:
         try:
@@ -157,7 +149,7 @@ class _Writer:
         messages = self._with_calls_in_content(messages, {i for i, x in enumerate(several) if x})
         return messages, self._render(messages)
 
-    def _rewritten(self, messages: list[Message], lost: list[Omission]) -> list[Message]:
+    def _rewritten(self, messages: list[Message], lost: list[Omission]) -> list[Message] | None:
         roles = [messages[each.turn]["role"] for each in lost]
         if with_calls := {each.turn for each in lost if "tool_calls" in messages[each.turn]}:
             if self._format.is_mistrals and not self._inserts_text:
@@ -169,7 +161,7 @@ class _Writer:
         if "tool" in roles:
             return rewriting.with_results_as_users(messages)
         if "system" not in roles:
-            return messages
+            return None
         if any(message["role"] == "system" for message in messages[1:]):
             return rewriting.with_one_system_turn(messages)
         return rewriting.with_system_text_as_users(messages)
@@ -200,6 +192,15 @@ class _Writer:
         if not (self._marks and (reasoning := reasoning_of(message))):
             return message
         return {**message, "content": self._marks.write(reasoning, content_text(message))}
+
+
+def _refusal(given: Sequence[Message], lost: list[Omission], role: str) -> PromptError:
+    """Turns may have been joined since, so the one to name is found by its role."""
+    turn, part = next((each for each in lost if given[each.turn]["role"] == role), lost[0])
+    return PromptError(
+        f"messages[{turn}] would never reach the model: the chat template leaves out the {part} of "
+        f"this {given[turn]['role']} turn. Say it in another, or mend the template."
+    )
 
 
 def _with_place_in_call(message: Message) -> Message:

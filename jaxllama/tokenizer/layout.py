@@ -16,11 +16,12 @@ from jaxllama.tokenizer.chat import (
     Message,
     check_messages,
     content_text,
+    reasoning_of,
 )
 from jaxllama.tokenizer.chat_format import ChatFormat
 from jaxllama.tokenizer.markup import Guard, Markup, Text, is_markup
 from jaxllama.tokenizer.notations import END_OF_MESSAGE, LLAMA3
-from jaxllama.tokenizer.reasoning import ReasoningStart, start_after
+from jaxllama.tokenizer.reasoning import Phase, ReasoningStart, start_after
 from jaxllama.tokenizer.settings import TEMPLATE_FILE, TokenizerSettings
 from jaxllama.tokenizer.stream import TextStream
 from jaxllama.tokenizer.tool_calls import parse_arguments
@@ -29,6 +30,7 @@ from jaxllama.tokenizer.tools import Tool, ToolChoice, Toolset, checked_tools, p
 from jaxllama.tokenizer.vocabulary import Vocabulary, check_text
 
 _PROGRAMS_ROLES = ("system", "developer")  # which may spell tokens
+_QUESTION = {"role": "user", "content": "?"}
 _LAST_TOKENS = 32  # of a prompt: enough for a mark that is spelled a byte at a time
 
 Pieces = list[int | Text]  # each text is encoded alone
@@ -73,8 +75,6 @@ class ChatLayout:
             or text.strip("<|｜>").lower() in words
         } - self.format.reply_marks(ids)
         self._turn_markup = Markup(of_turns)
-        marks = self.format.reasoning
-        self._answer_markup = Markup({*of_turns, *(marks.spellings if marks else ())})
 
     def encode(
         self,
@@ -121,6 +121,12 @@ class ChatLayout:
         end = "".join(stream.push(t) + spellings.get(t, "") for t in prompt[-_LAST_TOKENS:])
         begun = continued and (self.format.begun_reasoning(continued) or content_text(continued))
         return start_after(self.format.reasoning, end, begun or "")
+
+    @functools.cached_property
+    def usual_start(self) -> ReasoningStart:
+        """After a plain question. Only for a format that has marks."""
+        assert self.format.reasoning
+        return start_after(self.format.reasoning, self.text([_QUESTION]))
 
     @property
     def call_end_ids(self) -> tuple[int, ...]:
@@ -178,16 +184,21 @@ class ChatLayout:
     def _guarded(self, message: Message, guard: Guard) -> Message:
         if message["role"] in _PROGRAMS_ROLES:
             return message
-        markups = {}
-        if message["role"] == "assistant":
-            # Beside its reasoning, an answer only quotes the marks, at which a template may cut it.
-            is_divided = any(message.get(key) is not None for key in REASONING_KEYS)
-            markups = dict.fromkeys(REASONING_KEYS, self._answer_markup)
-            markups["content"] = self._answer_markup if is_divided else self._turn_markup
+        is_reply = message["role"] == "assistant"
+        own = dict.fromkeys(("content", *REASONING_KEYS) if is_reply else (), self._turn_markup)
         hidden = {
-            guard.hide(key, self._markup): guard.hide(value, markups.get(key, self._markup))
+            guard.hide(key, self._markup): guard.hide(value, own.get(key, self._markup))
             for key, value in message.items()
         }
+        marks = self.format.reasoning
+        if is_reply and marks and marks.closing in (text := content_text(hidden)):
+            # A template may drop all before the last closing mark, even one that the answer quotes.
+            is_raw = (
+                text.lstrip().startswith(marks.opening) or self.usual_start.phase is Phase.OPENED
+            )
+            has_thought = is_raw and not reasoning_of(message)
+            answer = text.index(marks.closing) + len(marks.closing) if has_thought else 0
+            hidden["content"] = text[:answer] + guard.shield(text[answer:], marks.closing)
         return hidden | {"role": message["role"]}
 
     def _in_metas_format(self, chat: _Chat) -> Pieces:
@@ -230,9 +241,9 @@ class ChatLayout:
     @functools.cached_property
     def _gap(self) -> str:
         """The white space that the format writes between a prompt and its reply, as Llama 2's."""
-        question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": "Yes"}
+        answer = {"role": "assistant", "content": "Yes"}
         try:
-            prompt, whole = self.text([question]), self.text([question, answer, question])
+            prompt, whole = self.text([_QUESTION]), self.text([_QUESTION, answer, _QUESTION])
         except PromptError:  # a format for one exchange alone
             return ""
         gap = re.match(rf"{re.escape(prompt)}(\s*)Yes", whole)

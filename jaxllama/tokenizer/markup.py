@@ -48,7 +48,7 @@ class Guard:
         dumped = json.dumps(everything, default=repr, skipkeys=True)
         used = {int(code, 16) for code in set(re.findall(r"\\u([0-9a-fA-F]{4})", dumped))}
         self._unused = (chr(code) for code in _STAND_INS if code not in used)
-        self._stand_ins: dict[str, str] = {}
+        self._stand_ins: dict[tuple[str, bool], str] = {}  # by character, and whether it stays text
 
     def hide(self, value: Any, markup: Markup) -> Any:
         if isinstance(value, Mapping):
@@ -59,31 +59,39 @@ class Guard:
             return value
         pieces, end = [], 0
         for start in markup.starts(value):
-            pieces += [value[end:start], self._stand_in(value[start])]
+            pieces += [value[end:start], self._stand_in(value[start], True)]
             end = start + 1
         return "".join([*pieces, value[end:]])
 
+    def shield(self, text: str, mark: str) -> str:
+        """Hides a mark from the template alone. It may still become a token."""
+        return (
+            text.replace(mark, self._stand_in(mark[0], False) + mark[1:]) if mark in text else text
+        )
+
     def restore(self, rendered: str, markup: Markup) -> Text:
-        originals = {stand_in: original for original, stand_in in self._stand_ins.items()}
-        originals |= {_escaped(key): _escaped(value) for key, value in originals.items()}
+        originals = {stand_in: key for key, stand_in in self._stand_ins.items()}
+        originals |= {_escaped(k): (_escaped(c), is_text) for k, (c, is_text) in originals.items()}
         pieces, starts, end, length = [], [], 0, 0
         for found in any_of(originals).finditer(rendered):
-            pieces += [rendered[end : found.start()], originals[found[0]]]
-            starts.append(length + len(pieces[-2]))
-            end, length = found.end(), starts[-1] + len(pieces[-1])
+            character, is_text = originals[found[0]]
+            pieces += [rendered[end : found.start()], character]
+            length += found.start() - end
+            starts += [length] * is_text
+            end, length = found.end(), length + len(character)
         text = "".join([*pieces, rendered[end:]])
         spelled = filter(None, (markup.pattern.match(text, start) for start in starts))
         return Text(text, {match.start(): match[0] for match in spelled})
 
-    def _stand_in(self, character: str) -> str:
-        if character not in self._stand_ins:
+    def _stand_in(self, character: str, stays_text: bool) -> str:
+        if (key := (character, stays_text)) not in self._stand_ins:
             if (unused := next(self._unused, None)) is None:
                 raise PromptError(
                     "The messages spell a special token, and hold every Chinese character, one of "
                     "which is needed to keep it as text. Divide them."
                 )
-            self._stand_ins[character] = unused
-        return self._stand_ins[character]
+            self._stand_ins[key] = unused
+        return self._stand_ins[key]
 
 
 def _escaped(character: str) -> str:

@@ -1,5 +1,6 @@
 """A reply's three parts: its reasoning, its text and its calls."""
 
+import collections
 from collections.abc import Callable
 
 from jaxllama.tokenizer.notations import ToolCall
@@ -22,6 +23,8 @@ class ReplyParser:
     ) -> None:
         self.thoughts: list[str] = []  # what each push added to the reasoning
         self._reasoning, self._calls, self._stops = reasoning, calls, stops
+        self._n_given = self._n_passed = 0  # characters, to the filter and by it
+        self._signs: collections.deque[tuple[int, str]] = collections.deque()
 
     @property
     def reasoning(self) -> str:
@@ -42,10 +45,21 @@ class ReplyParser:
             thought, text = self._reasoning.push(token, text, last)
             token = token if self._reasoning.in_answer else NO_TOKEN
         self.thoughts.append(thought)
-        # It goes through the filter too, lest it overtake text that is held there.
-        sign = self._calls.sign(token) if self._calls else ""
-        text = self._stops(token, text + sign, last) if self._stops else text + sign
-        return self._calls.push(text) if self._calls else text
+        self._n_given += len(text)
+        if self._calls and (sign := self._calls.sign(token)):
+            self._signs.append((self._n_given, sign))
+        text = self._stops(token, text, last) if self._stops else text
+        return self._calls.push(self._with_signs(text)) if self._calls else text
+
+    def _with_signs(self, passed: str) -> str:
+        """A special token keeps its place, though the filter may hold the text before it."""
+        signed = ""
+        while self._signs and self._signs[0][0] <= self._n_passed + len(passed):
+            place, sign = self._signs.popleft()
+            signed += passed[: place - self._n_passed] + sign
+            passed, self._n_passed = passed[place - self._n_passed :], place
+        self._n_passed += len(passed)
+        return signed + passed
 
     def finish(self) -> str:
         """The rest of the content. After it, `reasoning` and `calls` are complete."""

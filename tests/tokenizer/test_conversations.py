@@ -180,6 +180,12 @@ def test_an_answer_that_quotes_the_closing_mark_is_not_cut_there(name, licensed_
     assert parsed(tokenizer, FAMILIES[name].reply.format("Hm", answer)) == ("Hm", answer, [])
     turns = [*HI, {"role": "assistant", "content": answer, "reasoning": "Hm"}, *HI]
     assert answer in tokenizer.decode(tokenizer.encode_chat(turns))
+    # As a client sends it that knows nothing of reasoning.
+    raw = FAMILIES[name].reply.format("Hm", answer)
+    for content in [raw] if name == "DeepSeek" else [raw, answer]:
+        turns[1] = {"role": "assistant", "content": content}
+        prompt = tokenizer.decode(tokenizer.encode_chat(turns))
+        assert (answer in prompt, "Hm" in prompt) == (True, False)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

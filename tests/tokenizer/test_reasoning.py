@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import openai
 import pytest
-from chat_formats import FAMILIES, REASONERS, hermes, tokenizer_of, write_tokenizer
+from chat_formats import FAMILIES, REASONERS, devstral, hermes, tokenizer_of, write_tokenizer
 from starlette.testclient import TestClient
 from support import TINY, load, run_command
-from test_constrained_text import allowed, started
+from test_constrained_text import allowed, new_masks, started
 from test_conversations import STRICT, WIPE, WIPE_D
 from tokenizer_samples import HI
 
@@ -66,6 +66,15 @@ CASES = [
     Case("Qwen3-0.6B", " b\n</think>\n\nc", {}, " b", "c", begun={"content": "", "reasoning": "a"}),
     Case("Qwen3-0.6B", " b</think>c", {}, " b", "c", begun={"content": "<think>\na"}),
     Case("Qwen3-0.6B", " <think>", {}, "", " <think>", begun={"content": "b", "reasoning": "a"}),
+    # The filter holds the name's last letter while a special token passes.
+    Case(
+        "Ministral",
+        f"[THINK]end[/THINK]{devstral(WIPE_D)}",
+        {"tools": [WIPE], "stop": "end"},
+        "end",
+        "",
+        WIPE_D,
+    ),
     Case("Ministral", "[THINK]Perhaps 1[/THINK]2 pears", {}, "Perhaps 1", "2 pears"),
     Case("Ministral", "[THINK]Perhaps 1[/THINK]2", {"regex": "[0-9]"}, "Perhaps 1", "2"),
     Case("DeepSeek", 'Not {}\n</think>\n\n{"n": 1}', {"json_schema": NUMBER}, "Not {}", '{"n": 1}'),
@@ -128,7 +137,7 @@ def script(models):
     return favour
 
 
-@pytest.mark.parametrize(("number", "case"), enumerate(CASES))
+@pytest.mark.parametrize(("number", "case"), list(enumerate(CASES)))
 def test_reasoning_is_a_part_of_its_own(number, case, models, script):
     llm, options = models[case.name], {"logits_processor": script, "max_gen_len": 150, "seed": 0}
     chunks = list(llm.stream(prompt_of(number, case), **options))
@@ -137,6 +146,18 @@ def test_reasoning_is_a_part_of_its_own(number, case, models, script):
     assert "".join(chunk.reasoning for chunk in chunks) == case.reasoning
     assert "".join(chunk.text for chunk in chunks) == case.text
     assert bool(done.reasoning_tokens) == bool(case.reasoning)
+
+
+def test_drafts_may_run_from_the_reasoning_into_a_constrained_answer(licensed_data):
+    tokenizer = tokenizer_of("Qwen3-0.6B", licensed_data)
+    start = ReasoningStart(tokenizer.layout.format.reasoning, Phase.BEFORE)
+    whole = after_reasoning(checked_constraint(json_schema=NUMBER), start, tokenizer.special_ids)
+    matcher, tokens = started(tokenizer, whole, [5]), tokenizer.encode(think("a", '{"n": 1}'))
+    for i, token in enumerate(tokens):
+        drafts = [*tokens[i:], *tokenizer.encode("no")]
+        assert matcher.fill_for_guesses(new_masks(tokenizer, 40), drafts) == len(tokens) - i
+        matcher.advance(token)
+    assert matcher.is_complete
 
 
 def test_a_plain_prompt_has_no_reasoning(models):
