@@ -121,7 +121,8 @@ def test_a_large_file_has_a_checksum_for_each_4_mib(tmp_path):
     ("to", "file"), [("orbax", "weights/0000/embed.weight/0.0"), ("hf", "model.safetensors")]
 )
 def test_each_block_is_checked_once_and_only_if_it_is_used(to, file, tmp_path, monkeypatch):
-    monkeypatch.setattr(manifest, "BLOCK_BYTES", 4096)
+    for name in ("BLOCK_BYTES", "_READ_BYTES"):
+        monkeypatch.setattr(manifest, name, 4096)
     folder, expected = convert(TINY, tmp_path / "out", to=to), use(TINY)["embed.weight"]
     data = (folder / file).read_bytes()
     (folder / file).write_bytes(flipped(data, data.index(expected[300].tobytes()) + 9))

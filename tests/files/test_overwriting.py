@@ -19,6 +19,7 @@ from jaxllama.adapters.peft_writer import write_adapter
 from jaxllama.checkpoint import open_checkpoint, read_config
 from jaxllama.checkpoint.fingerprint import fingerprint
 from jaxllama.checkpoint.writing import hf_writer
+from jaxllama.training import run_folder
 from jaxllama.training.run_folder import RunFolder, Saved
 
 DATA = REFERENCE.parent
@@ -59,7 +60,7 @@ def left_by_kills(root, write):
 
 
 def fail(*_, **__):
-    raise KeyboardInterrupt
+    raise RuntimeError("stopped")
 
 
 def assert_old_then_new(seen, old, new):
@@ -85,7 +86,7 @@ def test_a_model(can_exchange, tmp_path, monkeypatch):
         unasked = shutil.copytree(root, tmp_path / f"{root.name} again") / "out"
         with pytest.raises(jaxllama.Error, match="Pass --overwrite"):
             convert(source, unasked, to="hf")
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(RuntimeError, match="stopped"):
             convert(source, root / "out", to="hf", overwrite=True)
         assert model_in(unasked) == model_in(root / "out") == model
         assert os.listdir(root) == ["out"]  # noqa: PTH208
@@ -122,7 +123,7 @@ def test_an_adapter(can_exchange, shared, tmp_path, monkeypatch):
     for root, adapter in zip(kills, seen, strict=True):
         with pytest.raises(jaxllama.Error, match="overwrite=True"):
             write_adapter(old, CONFIG, root / "out", None, overwrite=False)
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(RuntimeError, match="stopped"):
             write_adapter(old, CONFIG, root / "out", None, overwrite=True)
         assert adapter_in(root / "out") == adapter
         assert (root / "out" / "adapter_config.json").exists()
@@ -158,8 +159,6 @@ def test_a_runs_checkpoint(tmp_path):
         run.save(saved(1))
     with pytest.MonkeyPatch.context() as patch:
         # Orbax's threads would change the folder as it is copied, so its work is done beforehand.
-        from jaxllama.training import run_folder
-
         run_folder.save_arrays(tmp_path / "arrays", saved(2)._asdict(), compress=True)
         copy = lambda path, *_, **__: shutil.copytree(tmp_path / "arrays", path)  # noqa: E731
         patch.setattr(run_folder, "save_arrays", copy)

@@ -21,7 +21,7 @@ ADVICE = "Copy the folder again, or convert the model again."
 FORMAT_VERSION = 2  # earlier manifests state none
 
 BLOCK_BYTES = 2**22
-_READ_BYTES = 2**18  # fits a core's cache
+_READ_BYTES = 2**18  # fits a core's cache, and divides a block
 _DIGITS = 16  # of a checksum
 _SECTIONS = {"checksums": str, "sizes": int, "blocks": str}
 _OTHER_KEYS = ("format_version", "files", "samples")  # version 1 had the last
@@ -158,10 +158,10 @@ def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
-def pieces(path: Path, advance: Advance, size: int = _READ_BYTES) -> Iterator[bytes]:
+def pieces(path: Path, advance: Advance) -> Iterator[bytes]:
     """Read and not mapped, so that a bad sector raises an error where a map would crash."""
     with path.open("rb") as file:
-        while piece := file.read(size):
+        while piece := file.read(_READ_BYTES):
             yield piece
             advance(len(piece))
 
@@ -176,11 +176,13 @@ def damaged(path: Path) -> str:
 def _measure(path: Path, advance: Advance) -> tuple[str, int, str]:
     """A file's checksum, its size and its blocks' checksums."""
     whole, size, blocks = xxhash.xxh3_64(), 0, []
-    for block in pieces(path, advance, BLOCK_BYTES):
-        whole.update(block)
-        size += len(block)
-        blocks.append(xxhash.xxh3_64_hexdigest(block))
-    return whole.hexdigest(), size, "".join(blocks)
+    for piece in pieces(path, advance):
+        if size % BLOCK_BYTES == 0:
+            blocks.append(xxhash.xxh3_64())
+        whole.update(piece)
+        blocks[-1].update(piece)
+        size += len(piece)
+    return whole.hexdigest(), size, "".join(block.hexdigest() for block in blocks)
 
 
 def _is_inside(name: object) -> bool:
