@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jaxllama.adapters.merging import merge
 from jaxllama.adapters.peft_reader import read_adapter
+from jaxllama.adapters.settings import sampling_with
 from jaxllama.adapters.vocabulary import open_vocabulary
 from jaxllama.checkpoint import open_checkpoint
 from jaxllama.checkpoint.generation_config import stated_sampling
@@ -60,7 +61,8 @@ def convert(
     checkpoint = quantize_checkpoint(checkpoint, quantize)
     if dtype is not None:
         checkpoint = cast_floats(checkpoint, DTYPES[dtype])
-    contents = Contents(checkpoint, tokenizer, to, stated_sampling(checkpoint.folder))
+    sampling = sampling_with(lora, stated_sampling(checkpoint.folder))
+    contents = Contents(checkpoint, tokenizer, to, sampling)
 
     with destination.staged(output, contents.size, overwrite) as folder:
         if verify:

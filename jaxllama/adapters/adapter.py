@@ -38,6 +38,7 @@ class Adapter:
     name: str = "The adapter"  # for errors
     folder: Path | None = None  # where it was read, until it is known to suit a model's vocabulary
     tokenizer: Tokenizer | None = None  # to be saved with it, where it has tokens of its own
+    generation_config: dict[str, Any] = dataclasses.field(default_factory=dict)  # to be saved too
 
     @property
     def vocab_size(self) -> int | None:

@@ -7,7 +7,7 @@ from flax import nnx
 
 from jaxllama.adapters.adapter import Adapter, LowRank, matrices, sketch_index
 from jaxllama.adapters.layout import RANK, Layout
-from jaxllama.adapters.vocabulary import check_swap
+from jaxllama.adapters.vocabulary import check_swap, generation_config
 from jaxllama.errors import CheckpointError
 from jaxllama.model import Transformer
 from jaxllama.model.lora import Adaptable, Patch
@@ -62,7 +62,15 @@ def carried(model: Transformer) -> Adapter | None:
                 tensors = zip(names, _collect(patch, variable), variable.replaces, strict=False)
                 saved |= {f"{name}.{leaf}": tensor for name, tensor, real in tensors if real}
     dropout = float(to_host(model.dropout_rate[...]))
-    return Adapter(loras, saved, dropout, sketch(model), tokenizer=model.loaded_tokens.tokenizer)
+    loaded = model.loaded_tokens
+    return Adapter(
+        loras,
+        saved,
+        dropout,
+        sketch(model),
+        tokenizer=loaded.tokenizer,
+        generation_config=generation_config(loaded),
+    )
 
 
 def check_even(model: Transformer) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxllama.checkpoint.formats import manifest
+from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
 from jaxllama.checkpoint.sources import UNFINISHED_SUFFIX
 from jaxllama.files import (
     PARTIAL_SUFFIX,
@@ -39,6 +40,7 @@ _PARTS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    GENERATION_CONFIG,
     SETTINGS_FILE,
     TEMPLATE_FILE,
     TOOL_TEMPLATE_FILE,

@@ -10,6 +10,7 @@ import numpy as np
 from jaxllama.adapters import peft_reader
 from jaxllama.adapters.adapter import Adapter, matrices, peft_path
 from jaxllama.adapters.folder import CONFIG, WEIGHTS, holding_adapter, staged
+from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
 from jaxllama.checkpoint.sources import hub_id
 from jaxllama.checkpoint.writing.hf_writer import write_safetensors
 from jaxllama.config import ModelConfig
@@ -46,6 +47,8 @@ def write_adapter(
             write_json(new / CONFIG, _describe(adapter, config, hub_id(base) if base else None))
             if adapter.tokenizer:
                 export_for_transformers(adapter.tokenizer, new)
+            if adapter.generation_config:
+                write_json(new / GENERATION_CONFIG, adapter.generation_config)
     except OSError as e:
         raise SettingError(
             f"Cannot write {folder}: {e.strerror}. Free some space, or choose another folder."

@@ -27,10 +27,18 @@ class Vocabulary(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Brought(LoadedTokens):
-    """For a model that has its adapter's tokenizer."""
+    """For a model that has its adapter's tokenizer or sampling."""
 
     base: Tokenizer | None = None
     has_new_tokens: bool = False
+    sampling: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+
+
+def generation_config(loaded: LoadedTokens) -> dict[str, Any]:
+    """What the adapter's folder must state again. A tokenizer's own files name only one end."""
+    ends = loaded.tokenizer.eos_ids if loaded.tokenizer else ()
+    stated = dict(loaded.sampling) if isinstance(loaded, _Brought) else {}
+    return stated | ({"eos_token_id": list(ends)} if len(ends) > 1 else {})
 
 
 def open_vocabulary(
@@ -43,14 +51,19 @@ def open_vocabulary(
         return _resized(base, folder, given, adapter)
     tokenizer = _open(folder if given is None else given, base)
     count = min(tokenizer.vocab_size, base.vocab_size) if tokenizer else base.vocab_size
+    sampling = settings.sampling_with(adapter, {})
+    own, loaded = None, LoadedTokens(base.vocab_size, count)
     if adapter and given is None:
         if _fills_spare_rows(adapter, count, base):
             return _resized(base, folder, given, adapter)
         own = settings.tokenizer_with(adapter, tokenizer, base)
         if own and (not tokenizer or settings.difference(adapter, own, tokenizer)):
             _check_extends(own, tokenizer, adapter.name)
-            return Vocabulary(base, own, _Brought(base.vocab_size, count, own, tokenizer))
-    return Vocabulary(base, tokenizer, LoadedTokens(base.vocab_size, count))
+        else:
+            own = None
+    if own or sampling:
+        loaded = _Brought(base.vocab_size, count, own, tokenizer, sampling=sampling)
+    return Vocabulary(base, own or tokenizer, loaded)
 
 
 def check_swap(config: ModelConfig, loaded: LoadedTokens, adapter: Adapter | None) -> None:
@@ -121,7 +134,10 @@ def _resized(
         )
     own = own or _open(folder, config)  # which says that the base has none
     brought = None if own is bases else own
-    return Vocabulary(config, own, _Brought(base.vocab_size, rows, brought, bases or own, True))
+    sampling = settings.sampling_with(adapter, {})
+    return Vocabulary(
+        config, own, _Brought(base.vocab_size, rows, brought, bases or own, True, sampling)
+    )
 
 
 def _check_extends(own: Tokenizer, base: Tokenizer | None, name: str) -> None:

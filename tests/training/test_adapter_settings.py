@@ -57,6 +57,19 @@ def test_loading_takes_the_adapters(tmp_path, exported, is_meta, vocabulary):
     assert_is_the_adapters(request(TINY if is_meta else exported, adapter=tmp_path))
 
 
+@pytest.mark.parametrize("vocabulary", [True, False], ids=["with its tokenizer", "without"])
+def test_merging_and_saving_keep_them(tmp_path, vocabulary):
+    stated = {"temperature": 0.3, "eos_token_id": [UNK, 7]}
+    adapter = write(tmp_path / "adapter", vocabulary, TEMPLATE, "<unk>", **stated)
+    llm = load(adapter=adapter)
+    llm.save_adapter(tmp_path / "again")
+    assert_is_the_adapters(request(TINY, adapter=tmp_path / "again"))
+    llm.set_adapter(tmp_path / "again")
+    llm.save(tmp_path / "saved")
+    for merged in (tmp_path / "saved", convert(TINY, tmp_path / "hf", adapter=adapter, to="hf")):
+        assert_is_the_adapters(request(merged))
+
+
 def test_what_the_adapter_leaves_unsaid_is_the_bases(tmp_path, exported):
     base = shutil.copytree(exported, tmp_path / "base")
     (base / "jaxllama_manifest.json").unlink()
