@@ -40,7 +40,9 @@ class Matcher:
         self._first = first
         self._first_state = self._state if first is table else first.started(constraint)
         self._at_start, self._ended = True, False
-        self._ends = [(t // 32, np.uint32(1 << t % 32)) for t in sorted(self._end_ids)]
+        ends = np.fromiter(self._end_ids, np.uint32)
+        self._ends = np.zeros(ends.max(initial=0) // 32 + 1, np.uint32)  # as the start of a mask
+        np.bitwise_or.at(self._ends, ends // 32, np.uint32(1) << ends % 32)
 
     @property
     def is_complete(self) -> bool:
@@ -58,9 +60,8 @@ class Matcher:
             bits[:words] = allowed[:words] & table.real[:words]
             for token in table.blanks:
                 bits[token // 32] |= np.uint32(1 << token % 32)
-        is_complete = self.is_complete
-        for word, bit in self._ends:
-            bits[word] = bits[word] | bit if is_complete else bits[word] & ~bit
+        start = bits[: len(self._ends)]
+        start[:] = start | self._ends if self.is_complete else start & ~self._ends
         # After a fault llguidance allows the end, which would pass off any text as a match.
         if state.is_error() or not bits.any():
             raise self._dead_end(state)
