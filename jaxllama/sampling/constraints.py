@@ -13,7 +13,7 @@ from jaxllama.checks import brief
 from jaxllama.errors import SettingError, blaming
 from jaxllama.sampling import compiling, lark_grammar
 from jaxllama.sampling import json_schema as schemas
-from jaxllama.sampling.grammar_limits import check_regex_size, check_size
+from jaxllama.sampling.grammar_limits import check_regex, check_size
 from jaxllama.tokenizer.vocabulary import check_text
 
 
@@ -70,7 +70,7 @@ def _from_choices(choices: Any) -> str:
 
 
 def _from_regex(regex: Any) -> str:
-    check_regex_size(_checked_text(regex))
+    check_regex(_checked_text(regex))
     return _regex_grammar(regex)
 
 
@@ -78,8 +78,6 @@ def _from_regex(regex: Any) -> str:
 def _regex_grammar(regex: str) -> str:
     from llguidance import regex_to_lark
 
-    if (len(regex) - len(regex.rstrip("\\"))) % 2:
-        raise SettingError("It ends with a lone backslash. Double it, or remove it.")
     lark = f"start: /{regex_to_lark(regex, 'dws') or '(?:)'}/"
     if compiling.is_dead_end(lark):
         raise SettingError("No text can match it. Mend it.")

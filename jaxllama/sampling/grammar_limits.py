@@ -27,8 +27,10 @@ def check_size(count: int, most: int = MOST_CHARACTERS, unit: str = "characters"
         raise SettingError(f"It is over the limit of {most:,} {unit}. Shorten it.")
 
 
-def check_regex_size(regex: str) -> None:
+def check_regex(regex: str) -> None:
     check_size(len(regex), MOST_REGEX_CHARACTERS, "characters in a regex")
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # which llguidance would drop
+        raise SettingError("The pattern ends with a lone backslash. Double it, or remove it.")
 
 
 def check_level(level: int) -> None:

@@ -12,7 +12,7 @@ from jaxllama.sampling.grammar_limits import (
     MOST_PROPERTIES,
     MOST_REPEATS,
     check_level,
-    check_regex_size,
+    check_regex,
     check_size,
 )
 from jaxllama.sampling.json_formats import FORMATS
@@ -81,7 +81,7 @@ class _Walk:
             schema = {key: self._value(key, schema[key], place, level + 1) for key in kept}
             _check_property_count(schema, place)
             for pattern in (schema.get("pattern", ""), *schema.get("patternProperties", ())):
-                check_regex_size(pattern)
+                check_regex(pattern)
         elif not isinstance(schema, bool):
             raise SettingError(f"{place:.120} is {brief(schema)}. Make it a schema: a mapping.")
         self.places[place] = schema

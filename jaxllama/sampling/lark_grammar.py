@@ -14,7 +14,7 @@ from jaxllama.sampling.grammar_limits import (
     CanEnd,
     check_ending,
     check_level,
-    check_regex_size,
+    check_regex,
     check_size,
 )
 
@@ -89,7 +89,7 @@ def _tokens(grammar: str) -> Iterator[tuple[str, bool]]:
                 f"{brief(token)} names a token, and a grammar matches only text. Put it in quotes."
             )
         elif token.startswith("/") and not match["skipped"]:
-            check_regex_size(token)
+            check_regex(token)
         elif token == "~":
             raise SettingError("~ as negation can match broken UTF-8. Use [^…] in a regex.")
         yield token, not match["skipped"]

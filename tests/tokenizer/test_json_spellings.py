@@ -264,3 +264,29 @@ def test_a_union_of_references_that_a_property_tells_apart_is_enforced():
         json_schema={"$defs": {"cat": pet("cat"), "dog": pet("dog")}, "oneOf": options}
     )
     assert takes(start, '{"kind": "dog"}') and not takes(start, '{"kind": "cow"}')
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [r"(?x) ^a \ b # c", r"^(?i:a)b{1,}?$", r"(?s)^a.b", r"^(?P<n>a|^)[\w|]{0}b", r"\A\x61\s*\S"],
+)
+def test_a_pattern_means_what_it_does_to_python(pattern):
+    rng, start = random.Random(0), start_of(json_schema={"type": "string", "pattern": pattern})
+    for text in ("a b", "ab", "Ab", "AB", "abb", "a\nb", "b", "cab", "a"):
+        assert takes(start, spelled(text, rng)) == bool(re.search(pattern, text)), text
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        *(({"pattern": p}, "The pattern") for p in ("(a", "a)", "[a", "a^b", r"\b", "(?=a)", "*")),
+        *(({"pattern": p}, "The pattern") for p in ("a{2,1}", r"\p{Nope}", "a\\", "(?m)^a")),
+        ({"minLength": "3"}, "minLength: 3 at # will not do"),
+        ({"type": "text"}, "type: text"),
+        ({"patternProperties": {"a": {}, "b": {}}}, "overlap"),
+        ({"type": "string", "format": "uuid", "maxLength": 35}, "Unsatisfiable"),
+    ],
+)
+def test_a_faulty_schema_is_refused_with_its_cause(schema, cause):
+    with pytest.raises(SettingError, match=f"^json_schema: .*{cause}"):
+        checked_constraint(json_schema=schema)
