@@ -125,7 +125,7 @@ class TokenizerJson(Vocabulary):
         try:
             if literals:
                 return self._encode_with_literals(text, literals)
-            return self.backend.encode(text, add_special_tokens=False).ids
+            return _encoding(self.backend, text).ids
         except Exception as e:
             raise TokenizerError(f"{self.path} cannot encode this text ({e}). Mend it.") from None
 
@@ -135,7 +135,7 @@ class TokenizerJson(Vocabulary):
         found = (part for part in parts if isinstance(part, int))
         joined = "".join(part if isinstance(part, str) else _ANY_ADDED_TOKEN for part in parts)
         backend, unwanted = self._without_added_tokens, set(literals.values())
-        encoding = backend.encode(joined, add_special_tokens=False)
+        encoding = _encoding(backend, joined)
         ids: list[int] = []
         for token, spelling in zip(encoding.ids, encoding.tokens, strict=True):
             if spelling == _ANY_ADDED_TOKEN:
@@ -201,3 +201,8 @@ def _steps(stage: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for key in ("normalizers", "pretokenizers", "decoders"):
         for inner in stage.get(key, ()):
             yield from _steps(inner)
+
+
+def _encoding(backend: Any, text: str) -> Any:
+    """`encode` would hold Python's lock, so a long text would stop every other thread."""
+    return backend.encode_batch([text], add_special_tokens=False)[0]
