@@ -5,7 +5,7 @@ import numpy as np
 from jaxllama.engine.request import Request
 from jaxllama.errors import SettingError
 from jaxllama.sampling.call_grammar import call_constraint
-from jaxllama.sampling.constraints import Constraint, checked_constraint
+from jaxllama.sampling.constraints import Constraint, checked_constraint, matches
 from jaxllama.sampling.matching import Matcher, mask_words, start_matcher
 from jaxllama.sampling.options import CONSTRAINT_OPTIONS, Options
 from jaxllama.sampling.reasoning_grammar import after_reasoning
@@ -40,19 +40,37 @@ def constraint_of(options: Options, tokenizer: Tokenizer | None) -> Constraint |
     return constraint
 
 
-def with_reasoning(
-    constraint: Constraint | None, start: ReasoningStart, options: Options, tokenizer: Tokenizer
-) -> tuple[Constraint | None, ReasoningStart | None]:
-    """For a chat model that reasons: the whole reply's constraint, and where its parser starts."""
-    if constraint is None:
-        return None, start
-    switch = start.marks.switch
-    is_unasked = (
-        start.phase is Phase.BEFORE and switch and not (options.template_args or {}).get(switch)
-    )
-    if is_unasked or start.phase is Phase.ANSWER:
+def constraint_after(
+    start: ReasoningStart,
+    constraint: Constraint,
+    options: Options,
+    tokenizer: Tokenizer,
+    prompt: list[int],
+) -> tuple[Constraint, ReasoningStart | None]:
+    """The constraint for a whole reply, with any reasoning before its answer, and where it starts.
+
+    That is None for a reply in which the constraint leaves no room for reasoning.
+    """
+    if constraint.option == "tools" and options.tool_choice in (None, "auto"):
+        if start.phase is not Phase.ANSWER:
+            constraint = after_reasoning(constraint, start, tokenizer.special_ids)
+        return constraint, start
+    if start.phase is Phase.ANSWER or not _may_reason(start, options, tokenizer, prompt):
         return constraint, None
+    # Only these can take the mark that closes an answer for a part of it.
+    may_swallow = constraint.option in ("regex", "grammar")
+    start = start._replace(fits=lambda text: not may_swallow or matches(constraint, text))
     return after_reasoning(constraint, start, tokenizer.special_ids), start
+
+
+def _may_reason(
+    start: ReasoningStart, options: Options, tokenizer: Tokenizer, prompt: list[int]
+) -> bool:
+    """Unasked, a model that is kept from its prose would take the opening for a way out."""
+    switch = start.marks.switch
+    if not switch or start.phase is not Phase.BEFORE or (options.template_args or {}).get(switch):
+        return True
+    return start.marks.opening in tokenizer.decode(prompt)
 
 
 def new_matcher(request: Request, tokenizer: Tokenizer | None, n_tokens: int) -> Matcher | None:

@@ -12,7 +12,12 @@ import numpy as np
 from jaxllama.cancellation import check_cancelled
 from jaxllama.checks import brief, check_flag, no_such_option
 from jaxllama.config import ModelConfig
-from jaxllama.engine.constraining import check_can_begin, constraint_of, new_matcher, with_reasoning
+from jaxllama.engine.constraining import (
+    check_can_begin,
+    constraint_after,
+    constraint_of,
+    new_matcher,
+)
 from jaxllama.engine.request import Request
 from jaxllama.engine.window import CachedWindow, reading_history
 from jaxllama.errors import PromptError, SettingError, blaming
@@ -150,8 +155,9 @@ class PromptReader:
         self.check_length(ids, spare=1)
         constraint = constraint_of(options, self.tokenizer)
         reasoning = self._reasoning_start(prompt, ids, options)
-        if reasoning and self.tokenizer:
-            constraint, reasoning = with_reasoning(constraint, reasoning, options, self.tokenizer)
+        if reasoning and constraint:
+            tokenizer = self.need_tokenizer()
+            constraint, reasoning = constraint_after(reasoning, constraint, options, tokenizer, ids)
         can_stop = constraint is None and self.tokenizer is not None
         before, options = options, self.defaults.apply(options, len(ids), can_stop)
 

@@ -66,8 +66,7 @@ class Transcript:
         self._stops = StopFilter(options.stop, tokenizer.special_ids if tokenizer else {})
         reasoning = calls = None
         if tokenizer and request.reasoning:
-            is_constrained = request.constraint is not None and request.constraint.option != "tools"
-            reasoning = ReasoningParser(request.reasoning, tokenizer.special_ids, is_constrained)
+            reasoning = ReasoningParser(request.reasoning, tokenizer.special_ids)
         if tokenizer and options.tools:
             calls = tokenizer.call_parser(options.tools, options.tool_choice)
         self._reply = ReplyParser(reasoning, calls, self._stops.push)

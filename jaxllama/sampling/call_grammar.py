@@ -24,6 +24,7 @@ class _Callee(NamedTuple):
     name: str  # in Lark
     schema: Mapping[str, Any] | None  # None for one that takes any arguments
     as_json: str  # the rule for its arguments
+    is_offered: bool = True
 
 
 def call_constraint(
@@ -56,7 +57,9 @@ def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
 class _CallGrammar:
     def __init__(self, rules: Rules, toolset: Toolset) -> None:
         self._rules, self._is_forced = rules, toolset.is_forced
-        self._callees, size = [], 0
+        self._callees: list[_Callee] = []
+        self._tails: dict[tuple[Notation, str], str] = {}
+        size = 0
         for name, function in toolset.allowed.items():
             if not (toolset.is_forced or function.get("strict")):
                 continue
@@ -67,12 +70,15 @@ class _CallGrammar:
             with blaming("tools"):
                 check_size(size := size + len(lark))
             self._callees.append(_Callee(literal(name), schema, rules.add(lark)))
-        if not toolset.is_forced:  # every other name is as free as it is without a constraint
-            held = " | ".join(callee.name for callee in self._callees)
-            other = rules.add_terminal(f"/{NAME}/ & ~({held})")
-            self._callees.append(
-                _Callee(other, None, rules.add(json_schema.as_lark(_ANY_ARGUMENTS)))
-            )
+        if toolset.is_forced:
+            return
+        # Every other name is as free as it is without a constraint.
+        free = rules.add(json_schema.as_lark(_ANY_ARGUMENTS))
+        names = [literal(name) for name in toolset.allowed]
+        if others := [name for name in names if all(name != c.name for c in self._callees)]:
+            self._callees.append(_Callee(rules.add_terminal(" | ".join(others)), None, free))
+        unknown = rules.add_terminal(f"/{NAME}/ & ~({' | '.join(names)})")
+        self._callees.append(_Callee(unknown, None, free, is_offered=False))
 
     def forced(self, notations: Notations, several: bool) -> str:
         """In the model's first notation, or in another that has the same opening."""
@@ -82,9 +88,8 @@ class _CallGrammar:
         several &= first.is_listed or not first.is_bare
         alike = [each for each in notations if each.opening == first.opening]
         groups = [
-            f"{group} {self._rules.text(each.padding + each.closing)}"
+            f"{self._group(each, several)} {self._rules.text(each.padding + each.closing)}"
             for each in alike
-            if (group := self._group(each, several))
         ]
         if first.is_bare:
             opening = f"({opening})?" if first.opening in self._rules.specials else ""
@@ -96,9 +101,7 @@ class _CallGrammar:
         """Any text, in which all that `CallParser` takes for a call's beginning leads to one."""
         rules, ways = self._rules, []
         text, rest = rules.add_terminal("/(?s:.+)/"), rules.reserve()
-        for each in notations:
-            if not (each.opening and (group := self._group(each, several=True))):
-                continue
+        for each in (each for each in notations if each.opening):
             opened = f"{text}? {rules.text(each.opening)}"
             if each.opening not in rules.specials:
                 opened = rules.add(f"/(?s:.*)/ {literal(each.opening)}", lazy=True)
@@ -106,15 +109,14 @@ class _CallGrammar:
             ending = rest if each.is_listed or not each.separator else ""
             if each.closing:  # for which the end of the turn may stand
                 ending = f"({rules.text(each.padding + each.closing)} {rest})?"
-            ways.append(f"{opened} {group} {ending}")
+            ways.append(f"{opened} {self._group(each, several=True)} {ending}")
         rules.define(rest, " | ".join([f"{text}?", *ways]))
         bare = [self._bare(each, rest) for each in notations if each.is_bare]
-        return " | ".join([rest, *filter(None, bare)])
+        return " | ".join([rest, *bare])
 
-    def _group(self, notation: Notation, several: bool) -> str | None:
+    def _group(self, notation: Notation, several: bool) -> str:
         """What stands between an opening and the padding before its closing."""
-        if not (call := self._call(notation)):
-            return None
+        call = self._call(notation)
         calls = f"{call} {self._more(notation)}" if several else call
         if notation.is_listed:
             return f'" "? "[" {calls} "]"'
@@ -124,34 +126,35 @@ class _CallGrammar:
         separator = self._rules.text(notation.separator)
         return f"({separator} {self._call(notation)})*" if notation.separator else ""
 
-    def _call(self, notation: Notation) -> str | None:
-        """None if no tool's schema can be held in this notation."""
+    def _call(self, notation: Notation) -> str:
         rules, before = self._rules, self._rules.text(notation.before)
         if notation == LLAMA3[0]:
             before = f"({before} | {literal(_WITH_TYPE)})"
         between = rules.text(notation.between)
-        ways = [f"{name} {between} {tail}" for name, tail in self._tails(notation)]
-        return rules.add(f"{before} ({' | '.join(ways)})") if ways else None
+        ways = [f"{each.name} {between} {self._tail(notation, each)}" for each in self._callees]
+        return rules.add(f"{before} ({' | '.join(ways)})")
 
     def _bare(self, notation: Notation, rest: str) -> str:
-        """Text is free until it has named a function, so an answer in JSON is no call."""
+        """Text is free until it has named one of the tools, so an answer in JSON is no call."""
         before, after = notation.bare_start()
         gap = '" "?' if notation.is_object else ""
         firsts = [
-            f"{self._rules.add(f'/{before}/ {name} /{after}/', lazy=True)} {gap} {tail}"
-            for name, tail in self._tails(notation)
+            f"{self._rules.add(f'/{before}/ {each.name} /{after}/', lazy=True)} {gap} "
+            + self._tail(notation, each)
+            for each in self._callees
+            if each.is_offered
         ]
         ending = f'{_SPACE} "]" {rest}' if notation.is_listed else ""
         return f"({' | '.join(firsts)}) {self._more(notation)} {ending}"
 
-    def _tails(self, notation: Notation) -> list[tuple[str, str]]:
-        """Each name, with the arguments and the end of its call."""
-        tails = []
-        for callee in self._callees:
-            arguments: str | None = callee.as_json
+    def _tail(self, notation: Notation, callee: _Callee) -> str:
+        """The arguments and the end of a call."""
+        if (key := (notation, callee.name)) not in self._tails:
+            arguments = None
             if notation.arguments != "json":
                 arguments = keyword_arguments(self._rules, notation.arguments, callee.schema)
-            if arguments is not None:
-                gap = _SPACE if notation.is_object and not self._is_forced else ""
-                tails.append((callee.name, f"{arguments} {gap} {self._rules.text(notation.after)}"))
-        return tails
+            if arguments is None:  # the model has named its tool, so it must have a way to go on
+                arguments = callee.as_json
+            gap = _SPACE if notation.is_object and not self._is_forced else ""
+            self._tails[key] = f"{arguments} {gap} {self._rules.text(notation.after)}"
+        return self._tails[key]

@@ -53,6 +53,12 @@ def from_lark(option: str, lark: str) -> Constraint:
     return Constraint(option, lark)
 
 
+def matches(constraint: Constraint, text: str) -> bool:
+    """For one that names no token."""
+    state = compiling.compiled_for_bytes(constraint.lark)
+    return bool(state.consume_tokens(list(text.encode())) and state.is_accepting())
+
+
 def literal(text: str) -> str:
     """As a Lark string, which is JSON's but for having to escape DEL."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from decimal import Decimal
 
+EXACT = 2**53  # most readers of JSON hold numbers as doubles
 LARGEST = Decimal("1e308")  # Much more would be read as infinity.
 _SMALLEST_PLAIN = Decimal("1e-25")  # Each zero after the point nests the regex a level deeper.
 # With no bound to compare, an exponent may follow any number that it cannot make infinite.

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -54,11 +55,21 @@ def _string(writer: LarkWriter, branch: Branch, values: list[str] | None) -> str
 def _number(
     writer: LarkWriter, branch: Branch, values: list[float] | None, is_integer: bool
 ) -> str | None:
-    # The next float, since a text just inside an exclusive bound would be read as the bound.
-    lows = [math.nextafter(x, math.inf) for x in branch.every("exclusiveMinimum")]
-    highs = [math.nextafter(x, -math.inf) for x in branch.every("exclusiveMaximum")]
-    low = max(map(_decimal, lows + branch.every("minimum")), default=-json_numbers.LARGEST)
-    high = min(map(_decimal, highs + branch.every("maximum")), default=json_numbers.LARGEST)
+    def bounds(keyword: str, inward: int = 0) -> Iterator[Decimal]:
+        for bound in branch.every(keyword):
+            # What lies in less of a range is valid, so one that could be rounded is narrowed.
+            widest = 2**64 if is_integer else 1e308
+            if branch.every("multipleOf") or isinstance(bound, int) != is_integer:
+                widest = json_numbers.EXACT
+            bound = max(-widest, min(bound, widest))
+            if inward and is_integer and isinstance(bound, int):
+                bound += inward
+            elif inward:  # a text just inside an exclusive bound would be read as the bound
+                bound = math.nextafter(bound, inward * math.inf)
+            yield _decimal(bound)
+
+    low = max([*bounds("minimum"), *bounds("exclusiveMinimum", 1)], default=-json_numbers.LARGEST)
+    high = min([*bounds("maximum"), *bounds("exclusiveMaximum", -1)], default=json_numbers.LARGEST)
     steps = [Fraction(_decimal(step)) for step in [*branch.every("multipleOf"), *[1] * is_integer]]
     if values is not None:
         kept = [v for v in values if low <= _decimal(v) <= high]

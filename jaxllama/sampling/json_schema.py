@@ -16,11 +16,12 @@ from jaxllama.sampling.grammar_limits import (
     check_size,
 )
 from jaxllama.sampling.json_formats import FORMATS
+from jaxllama.sampling.json_numbers import EXACT
 from jaxllama.sampling.schema_branches import KINDS
 from jaxllama.tokenizer.tools import plain_data
 
 # These say nothing of which values are valid.
-_ANNOTATIONS = (
+ANNOTATIONS = (
     *("title", "description", "default", "examples", "example", "deprecated", "discriminator"),
     *("readOnly", "writeOnly", "$comment", "$schema"),
 )
@@ -29,7 +30,6 @@ _LIST_OF_SCHEMAS = ("anyOf", "allOf", "oneOf", "prefixItems")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 _COUNTS = ("minProperties", "maxProperties", "minItems", "maxItems", "minLength", "maxLength")
-_EXACT = 2**53  # most readers of JSON hold numbers as doubles
 
 
 def as_lark(schema: Any) -> str:
@@ -77,7 +77,7 @@ class _Walk:
         """Without its annotations."""
         check_level(level)
         if isinstance(schema, dict):
-            kept = (key for key in schema if key not in _ANNOTATIONS)
+            kept = (key for key in schema if key not in ANNOTATIONS)
             schema = {key: self._value(key, schema[key], place, level + 1) for key in kept}
             _check_property_count(schema, place)
             for pattern in (schema.get("pattern", ""), *schema.get("patternProperties", ())):
@@ -118,10 +118,9 @@ class _Walk:
             if key.startswith("min"):
                 check_size(value, MOST_REPEATS, f"for {key}")
             return min(int(value), MOST_REPEATS)
-        if key in (*_LOWER, *_UPPER):
-            # Schemas often give the range of a 64-bit integer. What lies in less of it is valid.
-            value = max(value, -_EXACT) if key in _LOWER else min(value, _EXACT)
-        _check_exact(value, place)
+        # Schemas often give the range of a 64-bit integer, which leaves all that is exact.
+        if not ((key in _LOWER and value < 0) or (key in _UPPER and value > 0)):
+            _check_exact(value, place)
         return value
 
 
@@ -163,7 +162,7 @@ def _check_exact(value: Any, place: str) -> None:
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             _check_exact(item, place)
-    elif isinstance(value, int | float) and abs(value) > _EXACT:
+    elif isinstance(value, int | float) and abs(value) > EXACT:
         raise SettingError(
             f"{place:.120} has {brief(value)}, and numbers past 2**53 are rounded. Use a string."
         )

@@ -6,15 +6,15 @@ from typing import Any
 
 from jaxllama.sampling import json_schema
 from jaxllama.sampling.constraints import literal
+from jaxllama.sampling.member_order import Member, in_any_order
 from jaxllama.sampling.rules import Rules
 from jaxllama.tokenizer.keyword_arguments import json_types
 from jaxllama.tokenizer.notations import PARAMETER, PARAMETER_END, as_json
 
 _KEY = r"[A-Za-z0-9_.-]+"
 _DEFINITIONS = ("$defs", "definitions")
-_NOTES = {"title", "description", "default", "examples", "$schema"}
-_OF_OBJECTS = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *_NOTES}
-_WORDS = {"True": True, "False": False, "None": None}
+_OF_OBJECTS = {"type", "properties", "required", "additionalProperties"}
+_WORDS = {"True": "boolean", "False": "boolean", "None": "null"}
 _MOST_CHARACTERS = 100_000  # each argument needs its own copy of the schema's definitions
 
 
@@ -30,7 +30,7 @@ def keyword_arguments(rules: Rules, kind: str, schema: Mapping[str, Any] | None)
     shared = {key: schema[key] for key in _DEFINITIONS if key in schema}
     if (
         schema.get("additionalProperties") is not False
-        or schema.keys() - _OF_OBJECTS
+        or _keywords(schema) - _OF_OBJECTS
         or not all(re.fullmatch(_KEY, key) and isinstance(s, dict) for key, s in properties.items())
         or re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', as_json(schema))
         or len(properties) * len(as_json(shared)) > _MOST_CHARACTERS
@@ -41,30 +41,36 @@ def keyword_arguments(rules: Rules, kind: str, schema: Mapping[str, Any] | None)
     if None in arguments.values():
         return None
 
+    separator = '", "' if kind == "python" else ""
+    members = [
+        Member(str(own), key in schema.get("required", ())) for key, own in arguments.items()
+    ]
+    if (free := in_any_order(members, separator, rules.add)) is not None:
+        return free
     # From the last to the first: what may follow an earlier argument, and what may stand alone.
-    separator, later, alone = '", "' if kind == "python" else "", "", ""
-    for key, argument in reversed(arguments.items()):
-        is_required = key in schema.get("required", ())
-        alone = f"{argument} {later}" + ("" if is_required else f" | {alone}")
-        later = f"({separator} {argument}){'' if is_required else '?'} {later}"
-        alone, later = rules.add(alone), rules.add(later)
+    later = alone = ""
+    for argument, is_required in reversed(members):
+        alone = rules.add(f"{argument} {later}" + ("" if is_required else f" | {alone}"))
+        later = rules.add(f"({separator} {argument}){'' if is_required else '?'} {later}")
     return alone
 
 
 def _python_argument(rules: Rules, key: str, schema: dict[str, Any]) -> str:
-    values = [rules.add(json_schema.as_lark(schema))]
-    if _says_only_types(schema):
-        types = json_types(schema, schema)
-        values += ['"True" | "False"'] * ("boolean" in types) + ['"None"'] * ("null" in types)
-    return rules.add(f"{literal(f'{key}=')} ({' | '.join(values)})")
+    return rules.add(f"{literal(f'{key}=')} {_value(rules, schema)}")
+
+
+def _value(rules: Rules, schema: dict[str, Any]) -> str:
+    """In JSON, or as one of Python's words."""
+    types = json_types(schema, schema) if _says_only_types(schema) else set()
+    words = [literal(word) for word, kind in _WORDS.items() if kind in types]
+    return f"({' | '.join([rules.add(json_schema.as_lark(schema)), *words])})"
 
 
 def _xml_argument(rules: Rules, key: str, schema: dict[str, Any]) -> str | None:
     """A string has no quotes here, so of its keywords only `enum` can be held."""
     types, end = json_types(schema, schema), literal(f"\n{PARAMETER_END}")
     if types and "string" not in types:
-        words = ' | "True" | "False"' if "boolean" in types and _says_only_types(schema) else ""
-        value = f"({rules.add(json_schema.as_lark(schema))}{words}) {end}"
+        value = f"{_value(rules, schema)} {end}"
     elif types <= {"string", "null"} and _says_only_types(schema):
         value = _any_text(rules)
     elif types == {"string"} and _keywords(schema) - {"type"} == {"enum"}:
@@ -82,7 +88,7 @@ def _any_text(rules: Rules) -> str:
 
 
 def _keywords(schema: Mapping[str, Any]) -> set[str]:
-    return schema.keys() - _NOTES - set(_DEFINITIONS)
+    return schema.keys() - {*json_schema.ANNOTATIONS, *_DEFINITIONS}
 
 
 def _says_only_types(schema: Any) -> bool:

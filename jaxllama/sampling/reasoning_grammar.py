@@ -4,15 +4,14 @@ from collections.abc import Mapping
 
 from jaxllama.sampling.constraints import Constraint, from_lark, literal
 from jaxllama.sampling.rules import Rules
-from jaxllama.tokenizer.reasoning import MOST_LINE_ENDS, Phase, ReasoningStart
+from jaxllama.tokenizer.reasoning import MOST_LINE_ENDS, SPACE, Phase, ReasoningStart
 
 
 def after_reasoning(
     constraint: Constraint, start: ReasoningStart, specials: Mapping[str, int]
 ) -> Constraint:
     """All that comes before the answer is lazy, so it is what `ReasoningParser` leaves out."""
-    marks, phase = start
-    rules = Rules(specials)
+    marks, rules = start.marks, Rules(specials)
 
     def mark(spelling: str) -> str:
         is_special = spelling in specials
@@ -22,13 +21,19 @@ def after_reasoning(
         thought = f"/(?s:.+)/? {mark(marks.closing)}"
     else:
         thought = rules.add(f"/(?s:.*)/ {literal(marks.closing)}", lazy=True)
-    gap = " ".join([mark("\n") + "?"] * MOST_LINE_ENDS)
+    begun = thought if start.phase in (Phase.OPENED, Phase.INSIDE) else ""
     answer = rules.add(f"%lark {{\n{constraint.lark}\n}}")
+    if start.fits is None:  # the answer is free text, so any marks may come before it
+        leads = [f"{mark(marks.opening)} {thought}", rules.add(f"/{SPACE}/", lazy=True)]
+        leads += [mark(each) for each in (marks.closing, marks.answer_opening) if each]
+        return from_lark(constraint.option, rules.lark(f"{begun} ({' | '.join(leads)})* {answer}"))
+
+    gap = " ".join([mark("\n") + "?"] * MOST_LINE_ENDS)
     after = f"{gap} {answer}"
     if marks.answer_opening:
         closing = literal(marks.answer_closing)
         after = f"{gap} ({answer} | {mark(marks.answer_opening)} {after} {closing}?)"
-    whole = f"{thought} {after}"
-    if phase is Phase.BEFORE:
-        whole = f"{answer} | {mark(marks.opening)} {whole}"
+    whole = f"{begun} {after}"
+    if start.phase is Phase.BEFORE:
+        whole = f"{answer} | {mark(marks.opening)} {thought} {after}"
     return from_lark(constraint.option, rules.lark(whole))

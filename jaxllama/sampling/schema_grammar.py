@@ -12,6 +12,7 @@ from jaxllama.errors import SettingError
 from jaxllama.sampling import json_patterns, json_scalars, json_strings
 from jaxllama.sampling.grammar_limits import MOST_PROPERTIES, CanEnd, check_size, never_ending
 from jaxllama.sampling.lark_writer import LarkWriter, repeated
+from jaxllama.sampling.member_order import Member, in_any_order
 from jaxllama.sampling.schema_branches import Branch, Branching, Schema
 
 _COMMA, _COLON = " /, ?/ ", " /: ?/ "
@@ -22,11 +23,6 @@ class _Option(NamedTuple):
 
     is_possible: Callable[[CanEnd], bool]
     write: Callable[[CanEnd], str]
-
-
-class _Member(NamedTuple):
-    lark: str
-    is_required: bool
 
 
 def written(schema_text: str) -> str:
@@ -131,7 +127,7 @@ class _Grammar:
 
         def write(fits: CanEnd) -> str:
             members = [
-                _Member(json_scalars.one_of(self._writer, [name]) + _COLON + rule, name in required)
+                Member(json_scalars.one_of(self._writer, [name]) + _COLON + rule, name in required)
                 for name, rule in named.items()
                 if fits(rule) and (name in required or room != 0)
             ]
@@ -144,9 +140,12 @@ class _Grammar:
                     "maxProperties cannot be enforced beside optional properties. Leave it out, or "
                     "list them under required."
                 )
+            one = self._writer.rule(" | ".join(extra)) if extra else ""
+            is_uncounted = optional and room is None and not needs_more
+            if is_uncounted and (free := in_any_order(members, _COMMA, self._writer.rule, one)):
+                return f'"{{" {free} "}}"'
             if extra:
-                one = self._writer.rule(" | ".join(extra))
-                members.append(_Member(one + _after_commas(one, 0, room and room - 1), False))
+                members.append(Member(one + _after_commas(one, 0, room and room - 1), False))
             bodies = [] if needs_more else [_required(members)]
             bodies += filter(None, [self._with_optional(members, only_one=room == 1)])
             return " | ".join(f'"{{" {body} "}}"' for body in bodies)
@@ -185,7 +184,7 @@ class _Grammar:
             others[rest] = rule(None, [])
         return named, others
 
-    def _with_optional(self, members: Sequence[_Member], only_one: bool) -> str | None:
+    def _with_optional(self, members: Sequence[Member], only_one: bool) -> str | None:
         """The members in order, with at least one that is optional. Halving keeps it shallow."""
         if all(member.is_required for member in members):
             return None
@@ -199,7 +198,7 @@ class _Grammar:
         return self._writer.rule(" | ".join(_COMMA.join(filter(None, own)) for own in options))
 
 
-def _required(members: Sequence[_Member]) -> str:
+def _required(members: Sequence[Member]) -> str:
     return _COMMA.join(member.lark for member in members if member.is_required)
 
 

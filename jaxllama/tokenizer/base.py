@@ -114,7 +114,8 @@ class Tokenizer:
         toolset = checked_tools(tools, tool_choice)
         if not toolset or not toolset.allowed:
             return None
-        return CallParser(self.layout.format.reply_notations, toolset, self.special_ids)
+        own = self.layout.format
+        return CallParser(own.reply_notations, toolset, self.special_ids, own.reasoning)
 
     def parse_calls(
         self,

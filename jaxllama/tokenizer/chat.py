@@ -12,6 +12,8 @@ ROLES = ("system", "user", "assistant")
 TOOL_ROLES = ("tool", "ipython")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 MAX_DEPTH = 100
+# OpenAI's, which no template reads, each with the key for the same thing.
+_UNREAD = {"function_call": "tool_calls", "refusal": "content"}
 _EXAMPLE = '{"role": "user", "content": "Hi"}'
 
 
@@ -22,6 +24,8 @@ def check_messages(messages: object) -> None:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise PromptError(f"messages[{i}] must be a mapping with a role, such as {_EXAMPLE}.")
         count_characters(message)
+        for key in (key for key in _UNREAD if message.get(key)):
+            raise PromptError(f"messages[{i}] has {key!r}. Give it under {_UNREAD[key]}.")
         content = message.get("content")
         says_more = message.get("tool_calls") or reasoning_of(message)
         if isinstance(content, list | tuple):

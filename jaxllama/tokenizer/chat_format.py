@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from jaxllama.errors import PromptError
 from jaxllama.tokenizer import rewriting
@@ -23,8 +23,8 @@ from jaxllama.tokenizer.settings import TokenizerSettings
 from jaxllama.tokenizer.template import ChatTemplate, Variables
 from jaxllama.tokenizer.tool_turns import with_short_ids
 
-# Shows a place in what a template writes. Digits, which none of its filters changes.
-_PLACE = f"8{secrets.randbits(96):o}9"
+# These show places in what a template writes. Digits, which none of its filters changes.
+_PLACE, _CALL = (f"8{secrets.randbits(96):o}9" for _ in range(2))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,11 +81,22 @@ class ChatFormat:
             messages = with_short_ids(messages)
         if not goes_on:
             return _Writer(self, template, variables, asks=True).whole(messages)
-        if self.reasoning and (begun := self.begun_reasoning(messages[-1])):
-            # The model must find what it has thought, even where a past turn would lose it.
-            prompt = _Writer(self, template, variables, asks=True).whole(messages[:-1])
-            opening, closing = map(re.escape, (self.reasoning.opening, self.reasoning.closing))
-            return re.sub(rf"{opening}\s*({closing}\s*)?\Z", "", prompt) + begun
+        marks, reply = self.reasoning, messages[-1]
+        if not (marks and (begun := self.begun_reasoning(reply))):
+            return self._left_open(template, messages, variables)
+        thought, closing, _ = begun.removeprefix(marks.opening).partition(marks.closing)
+        if closing:
+            text = self._left_open(template, messages, variables)
+            if thought.strip() in text.rpartition(marks.opening)[2]:
+                return text
+        # The model must find what it has thought, even where a past turn would lose it.
+        prompt = _Writer(self, template, variables, asks=True).whole(messages[:-1])
+        opening, closing = map(re.escape, (marks.opening, marks.closing))
+        return re.sub(rf"{opening}\s*({closing}\s*)?\Z", "", prompt) + begun
+
+    def _left_open(
+        self, template: ChatTemplate, messages: Sequence[Message], variables: Variables
+    ) -> str:
         # Its space shows whether the template trims the message.
         messages = [*messages[:-1], with_suffix(messages[-1], f"{_PLACE} ")]
         text = _Writer(self, template, variables, asks=False).whole(messages)
@@ -114,7 +125,7 @@ class _Writer:
         self, chat_format: ChatFormat, template: ChatTemplate, variables: Variables, asks: bool
     ) -> None:
         self._format, self._template = chat_format, template
-        self._variables: Mapping[str, object] = {**variables, "add_generation_prompt": asks}
+        self._variables = {**variables, "add_generation_prompt": asks}
         self._marks = None if template.reasoning_keys else chat_format.reasoning
         self._inserts_text = False
 
@@ -130,19 +141,34 @@ class _Writer:
                 ]
                 continue
             if not (lost := [each for each in lost if each.part != "reasoning"]):
-                self._template.check_tools_are_in(text, self._variables)
+                self._check_tools(messages)
                 return text
             first_lost = first_lost or lost
             if (rewritten := self._rewritten(messages, lost)) is None:
                 raise _refusal(given, first_lost, messages[lost[0].turn]["role"])
             messages = rewritten
 
+    def _check_tools(self, messages: list[Message]) -> None:
+        """A turn may mention a tool's name too, so each is marked."""
+        if not (tools := self._variables.get("tools")):
+            return
+        marked = [
+            t | {"function": t["function"] | {"name": t["function"]["name"] + _PLACE}}
+            for t in tools
+        ]
+        text = self._render(messages, {**self._variables, "tools": marked})
+        for name in (tool["function"]["name"] for tool in tools):
+            if name + _PLACE not in text:
+                raise PromptError(
+                    f"The chat template leaves {name} of tools out of this conversation. Add a "
+                    "user's turn, or leave the tool out."
+                )
+
     def _accepted(self, messages: list[Message]) -> tuple[list[Message], str]:
+        """Llama's templates take one call in a turn, though its models make more."""
         try:
             return messages, self._render(messages)
-        except (
-            PromptError
-        ):  # Llama's templates take one call in a turn, though its models make more
+        except PromptError:
             several = [len(message.get("tool_calls", ())) > 1 for message in messages]
             if not any(several) or self._format.notations != LLAMA3:
                 raise
@@ -153,7 +179,7 @@ class _Writer:
         roles = [messages[each.turn]["role"] for each in lost]
         if with_calls := {each.turn for each in lost if "tool_calls" in messages[each.turn]}:
             if self._format.is_mistrals and not self._inserts_text:
-                self._inserts_text = True
+                self._inserts_text = True  # `_render` does that, so the messages stay as they are
                 return messages
             return self._with_calls_in_content(messages, with_calls)
         if "ipython" in roles:
@@ -164,7 +190,7 @@ class _Writer:
             return None
         if any(message["role"] == "system" for message in messages[1:]):
             return rewriting.with_one_system_turn(messages)
-        return rewriting.with_system_text_as_users(messages)
+        return rewriting.with_system_text_as_users(messages, in_last=self._format.is_mistrals)
 
     def _with_calls_in_content(self, messages: list[Message], turns: set[int]) -> list[Message]:
         notation = self._format.notations[0]
@@ -173,14 +199,15 @@ class _Writer:
             for i, message in enumerate(messages)
         ]
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
+        variables = variables or self._variables
         messages = list(map(self._with_reasoning_in_content, messages))
         if not self._inserts_text:
-            return self._template.render(messages, self._variables)
+            return self._template.render(messages, variables)
         # Mistral Nemo's drops the text beside a call, and refuses a call that is written as text.
         said = [content_text(message) for message in messages if "tool_calls" in message]
         placed = [_with_place_in_call(m) if "tool_calls" in m else m for m in messages]
-        *stretches, last = self._template.render(placed, self._variables).split(_PLACE)
+        *stretches, last = self._template.render(placed, variables).split(_CALL)
         pieces = []
         for stretch, text in zip(stretches, said, strict=False):
             before, opening, after = stretch.rpartition(self._format.notations[0].opening)
@@ -205,5 +232,5 @@ def _refusal(given: Sequence[Message], lost: list[Omission], role: str) -> Promp
 
 def _with_place_in_call(message: Message) -> Message:
     first, *others = message["tool_calls"]
-    function = first["function"] | {"name": _PLACE + first["function"]["name"]}
+    function = first["function"] | {"name": _CALL + first["function"]["name"]}
     return {**message, "content": "", "tool_calls": [first | {"function": function}, *others]}

@@ -1,5 +1,7 @@
 """Reads arguments that are no JSON object: Python's `a=1`, and Qwen3-Coder's `<parameter=a>`."""
 
+import ast
+import contextlib
 import json
 import math
 import re
@@ -8,11 +10,13 @@ from typing import Any, NoReturn
 
 from jaxllama.tokenizer.notations import PARAMETER, PARAMETER_END
 
-_STRING = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
-_PIECE = re.compile(rf"{_STRING}|(?P<key>[\w.-]+)\s*=|[\w.-]+|.", re.DOTALL)
-_WORDS = {"True": "true", "False": "false", "None": "null"}
-# What a string may hold in Python but not in JSON.
-_IN_JSON = {"\\'": "'", '"': '\\"', "\n": "\\n", "\t": "\\t"}
+_STRING = "|".join(rf"{q}(?:\\.|[^\\])*?{q}" for q in ('"""', "'" * 3, '"', "'"))
+_PIECE = re.compile(rf"{_STRING}|\w+|.", re.DOTALL)
+_KEY = re.compile(r"\s*([\w.-]+)\s*=")
+_END = re.compile(r"\s*(?=\))")
+_IN_PYTHON = {"true": "True", "false": "False", "null": "None"}
+# What Python refuses in a string, or takes only with a warning.
+_ODD = re.compile(r"""(\\[\n\\'"abfnrtvxuUN0-7])|\\|\n""")
 _PARAMETER = re.compile(rf"\s*{PARAMETER}([^>\n]+)>\n?(.*?)\n?{PARAMETER_END}", re.DOTALL)
 _TYPES = {
     str: {"string"},
@@ -41,18 +45,40 @@ DECODER = json.JSONDecoder(parse_constant=_not_json, parse_float=_finite)
 
 def python_arguments(text: str, at: int) -> tuple[dict[str, Any], int]:
     """Up to the closing parenthesis. Raises ValueError unless every value is a plain one."""
-    parts: list[str] = []
+    arguments = {}
+    while not (end := _END.match(text, at)):
+        if not (key := _KEY.match(text, at)):
+            raise ValueError("no keyword")
+        at = _value_end(text, key.end())
+        arguments[key[1]] = _literal(text[key.end() : at])
+        at += text[at] == ","
+    return arguments, end.end()
+
+
+def _value_end(text: str, at: int) -> int:
+    depth = 0
     for piece in _PIECE.finditer(text, at):
-        if piece[0] == ")":
-            return DECODER.decode(f"{{{''.join(parts).rstrip().removesuffix(',')}}}"), piece.start()
-        if piece["key"]:
-            parts.append(f'"{piece["key"]}":')
-        elif piece[0][0] in "'\"" and len(piece[0]) > 1:
-            inside = re.sub(r'\\.|["\n\t]', lambda m: _IN_JSON.get(m[0], m[0]), piece[0][1:-1])
-            parts.append(f'"{inside}"')
-        else:
-            parts.append(_WORDS.get(piece[0], piece[0]))
+        if depth == 0 and piece[0] in (",", ")"):
+            return piece.start()
+        depth += (piece[0] in ("(", "[", "{")) - (piece[0] in (")", "]", "}"))
     raise ValueError("the call does not end")
+
+
+def _literal(written: str) -> Any:
+    """A value in JSON, in Python or in a mix of the two. No code is run."""
+    with contextlib.suppress(ValueError):
+        return DECODER.decode(written)
+
+    def in_python(piece: re.Match[str]) -> str:
+        if piece[0][0] not in "'\"":
+            return _IN_PYTHON.get(piece[0], piece[0])
+        return _ODD.sub(lambda odd: odd[1] or repr(odd[0])[1:-1], piece[0])
+
+    try:
+        value = ast.literal_eval(_PIECE.sub(in_python, written.strip()))
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (SyntaxError, TypeError, MemoryError) as e:
+        raise ValueError("no plain value") from e
 
 
 def xml_arguments(text: str, at: int, schema: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
@@ -61,12 +87,19 @@ def xml_arguments(text: str, at: int, schema: Mapping[str, Any]) -> tuple[dict[s
     while found := _PARAMETER.match(text, at):
         key, written, at = found[1], found[2], found.end()
         types = json_types(properties.get(key), schema) if isinstance(properties, dict) else set()
-        try:
-            value = DECODER.decode(_WORDS.get(written.strip(), written))
-        except ValueError:
-            value = written
-        fits = not isinstance(value, str) and (not types or types & _TYPES[type(value)])
-        arguments[key] = value if fits or (types and "string" not in types) else written
+        arguments[key] = written
+        is_no_string = bool(types) and "string" not in types
+        with contextlib.suppress(ValueError):
+            if is_no_string and text.startswith(("[", "{"), found.start(2)):
+                with contextlib.suppress(ValueError):  # whose strings may hold the closing tag
+                    end = DECODER.raw_decode(text, found.start(2))[1]
+                    at = text.index(PARAMETER_END, end) + len(PARAMETER_END)
+                    written = text[found.start(2) : end]
+            is_word = written.strip() in _IN_PYTHON.values()
+            value = _literal(written) if is_no_string or is_word else DECODER.decode(written)
+            fits = not isinstance(value, str) and (not types or types & _TYPES[type(value)])
+            if is_no_string or fits:
+                arguments[key] = value
     return arguments, at
 
 
@@ -84,6 +117,8 @@ def json_types(schema: Any, root: Mapping[str, Any], depth: int = 0) -> set[str]
         case {"anyOf": list(options)} | {"oneOf": list(options)} if depth < 3:
             each = [json_types(option, root, depth + 1) for option in options]
             return set().union(*each) if all(each) else set()
+        case {"allOf": [first, *_]} if depth < 3:
+            return json_types(first, root, depth + 1)
         case {"$ref": str(path)} if depth < 3:
             target: Any = root
             for key in path.split("/")[1:]:

@@ -21,7 +21,7 @@ from jaxllama.tokenizer.chat import (
 from jaxllama.tokenizer.chat_format import ChatFormat
 from jaxllama.tokenizer.markup import Guard, Markup, Text, is_markup
 from jaxllama.tokenizer.notations import END_OF_MESSAGE, LLAMA3
-from jaxllama.tokenizer.reasoning import Phase, ReasoningStart, start_after
+from jaxllama.tokenizer.reasoning import ReasoningStart, start_after
 from jaxllama.tokenizer.settings import TEMPLATE_FILE, TokenizerSettings
 from jaxllama.tokenizer.stream import TextStream
 from jaxllama.tokenizer.tool_calls import parse_arguments
@@ -193,11 +193,7 @@ class ChatLayout:
         marks = self.format.reasoning
         if is_reply and marks and marks.closing in (text := content_text(hidden)):
             # A template may drop all before the last closing mark, even one that the answer quotes.
-            is_raw = (
-                text.lstrip().startswith(marks.opening) or self.usual_start.phase is Phase.OPENED
-            )
-            has_thought = is_raw and not reasoning_of(message)
-            answer = text.index(marks.closing) + len(marks.closing) if has_thought else 0
+            answer = 0 if reasoning_of(message) else marks.answer_start(text)
             hidden["content"] = text[:answer] + guard.shield(text[answer:], marks.closing)
         return hidden | {"role": message["role"]}
 

@@ -3,13 +3,14 @@
 import dataclasses
 import enum
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from jaxllama.tokenizer.vocabulary import begun_length
 
 # Under a constraint, white space can be part of the answer. So only this many line ends are not.
 MOST_LINE_ENDS = 2
+SPACE = r"[ \t\r\n]"
 # A special token has no text. So a lone surrogate stands for it, which no decoded text has.
 _OPENING_SIGN, _CLOSING_SIGN = "\ud800", "\ud801"
 _WITHOUT_SIGNS = dict.fromkeys(map(ord, (_OPENING_SIGN, _CLOSING_SIGN)))
@@ -39,6 +40,13 @@ class ReasoningMarks:
             answer = self.answer_opening + answer + ("" if goes_on else self.answer_closing)
         return thought + self.gap + answer
 
+    def answer_start(self, reply: str) -> int:
+        """Where the reasoning ends in a reply with its marks. 0 if the closing is only quoted."""
+        before, closing, _ = reply.partition(self.closing)
+        is_opened = before.lstrip().startswith(self.opening)
+        is_quoted = self.opening in before or before.endswith((" ", "`", '"', "'", "("))
+        return len(before + closing) if closing and (is_opened or not is_quoted) else 0
+
 
 _THINK = ReasoningMarks("<think>", "</think>", padding="\n", gap="\n\n")
 _MISTRAL = ReasoningMarks("[THINK]", "[/THINK]")
@@ -52,10 +60,9 @@ _GRANITE = ReasoningMarks(
 
 
 def marks_of(template: str) -> ReasoningMarks | None:
-    for marks in (_GRANITE, _THINK, _MISTRAL):
-        is_spelled = marks.opening in template or marks.closing in template
-        if is_spelled and marks.answer_opening in template:
-            return marks
+    for marks in (_THINK, _MISTRAL):
+        if marks.opening in template or marks.closing in template:
+            return _GRANITE if marks is _THINK and _GRANITE.answer_opening in template else marks
     return None
 
 
@@ -72,6 +79,8 @@ class ReasoningStart(NamedTuple):
 
     marks: ReasoningMarks
     phase: Phase
+    # Set where a constraint holds all of the answer. It says whether a text is a whole one.
+    fits: Callable[[str], bool] | None = None
 
 
 def start_after(marks: ReasoningMarks, prompt_end: str, begun: str = "") -> ReasoningStart:
@@ -79,6 +88,8 @@ def start_after(marks: ReasoningMarks, prompt_end: str, begun: str = "") -> Reas
     begun, prompt_end = begun.lstrip(), prompt_end.rstrip()
     if begun.startswith(marks.opening) and marks.closing not in begun:
         phase = Phase.OPENED if begun.rstrip() == marks.opening else Phase.INSIDE
+    elif begun.rstrip().endswith(marks.closing):
+        phase = Phase.CLOSED
     elif begun or prompt_end.endswith(marks.closing):
         phase = Phase.ANSWER
     else:
@@ -90,27 +101,21 @@ class ReasoningParser:
     """Divides a reply into its reasoning and its answer, as it is generated.
 
     Reasoning comes first, so a mark that the answer spells is text. The marks, and the white space
-    beside them, belong to neither part. If the answer `is_constrained`, it is all that follows what
-    `sampling.reasoning_grammar` lets come before it.
+    beside them, belong to neither part. `sampling.reasoning_grammar` must agree on where the answer
+    begins.
     """
 
-    def __init__(
-        self, start: ReasoningStart, specials: Mapping[str, int], is_constrained: bool = False
-    ) -> None:
+    def __init__(self, start: ReasoningStart, specials: Mapping[str, int]) -> None:
         self.n_tokens = 0  # of the reasoning, with its marks
-        self._marks, self._phase = marks, _ = start
-        signs = {marks.opening: _OPENING_SIGN, marks.closing: _CLOSING_SIGN}
+        self._marks, self._phase, self._fits = start
+        signs = {start.marks.opening: _OPENING_SIGN, start.marks.closing: _CLOSING_SIGN}
         self._opening, self._closing = (s if m in specials else m for m, s in signs.items())
         self._signs = {specials[mark]: sign for mark, sign in signs.items() if mark in specials}
         self._special_ids = set(specials.values())
-        self._is_constrained = is_constrained
-        space = rf"\n{{0,{MOST_LINE_ENDS}}}" if is_constrained else r"\s*"
-        tag = re.escape(marks.answer_opening)
-        self._gap = re.compile(rf"{space}({tag}{space})?" if tag else f"{space}()")
-        is_in_answer = self._phase is Phase.ANSWER
-        self._answer_closing = marks.answer_closing if is_in_answer else ""
-        self._has_answered = is_in_answer
+        self._answer_closing = start.marks.answer_closing if self.in_answer else ""
         self._held, self._uncounted = "", 0
+        self._thought = self._answer = ""  # so far
+        self._joint = ""  # between two stretches of reasoning
 
     @property
     def in_answer(self) -> bool:
@@ -118,68 +123,82 @@ class ReasoningParser:
 
     def push(self, token: int, text: str, last: bool = False) -> tuple[str, str]:
         """Takes a token and the text that it added. Gives what is now certain of each part."""
-        sign = self._signs.get(token, "")
-        self._held += text + sign
+        n_thought, n_answer, sign = (
+            len(self._thought),
+            len(self._answer),
+            self._signs.get(token, ""),
+        )
+        self._held += text
         self._uncounted += 1
+        if sign == _OPENING_SIGN and self.in_answer:  # having no text, it is no quotation
+            self._read_answer(last=True)
+            self._open()
+        else:
+            self._held += sign
         # No mark that is spelled goes on past a special token.
         is_cut = last or (token in self._special_ids and not sign)
-        reasoning = answer = ""
-        if sign == _OPENING_SIGN and self._phase in (Phase.CLOSED, Phase.ANSWER):
-            # Having no text, it cannot be a quotation.
-            answer = self._answer(True) if self.in_answer else ""
-            self._phase, self._held = Phase.INSIDE, "\n" if self.n_tokens else ""
-        if self._phase is Phase.BEFORE:
-            self._open(is_cut)
-        if self._phase in (Phase.OPENED, Phase.INSIDE):
-            reasoning = self._reasoning(last)
-        if self._phase is Phase.CLOSED:
-            self._skip_gap(is_cut)
-        if self._phase is Phase.ANSWER:
-            answer += self._answer(last, is_cut)
+        goes_on = True
+        while goes_on and not self.in_answer:
+            is_thinking = self._phase in (Phase.OPENED, Phase.INSIDE)
+            goes_on = self._read_reasoning(last) if is_thinking else self._read_mark(is_cut)
+        if self.in_answer:
+            self._read_answer(last, is_cut)
         if self._phase is not Phase.BEFORE:
             self._uncounted = 0
-        return reasoning.translate(_WITHOUT_SIGNS), answer.translate(_WITHOUT_SIGNS)
+        parts = self._thought[n_thought:], self._answer[n_answer:]
+        return parts[0].translate(_WITHOUT_SIGNS), parts[1].translate(_WITHOUT_SIGNS)
 
-    def _open(self, is_cut: bool) -> None:
-        begun = self._held if self._is_constrained else self._held.lstrip()
-        tag = "" if self._is_constrained else self._marks.answer_opening
-        if begun.startswith(self._opening):
-            self._phase, self._held = Phase.OPENED, begun.removeprefix(self._opening)
-        elif tag and begun.startswith(tag):
-            self._phase = Phase.CLOSED
-        elif is_cut or not (self._opening.startswith(begun) or tag.startswith(begun)):
-            self._phase = Phase.ANSWER
+    def _open(self) -> None:
+        self._phase, self._joint = Phase.OPENED, "\n" if self._thought else ""
 
-    def _reasoning(self, last: bool) -> str:
-        self.n_tokens += self._uncounted
-        if self._phase is Phase.OPENED:
-            self._held = self._held.lstrip()
-            self._phase = Phase.INSIDE if self._held else Phase.OPENED
+    def _read_mark(self, is_cut: bool) -> bool:
+        """Before and after the reasoning. Like `_read_reasoning`, it says whether it got on."""
+        is_first, tag = self._phase is Phase.BEFORE, self._marks.answer_opening
+        # Small models repeat a mark at times.
+        gap, marks = f"{SPACE}*", [self._opening, self._closing, tag]
+        if self._fits:
+            gap = "" if is_first else f"\n{{0,{MOST_LINE_ENDS}}}"
+            marks = [self._opening] if is_first else [] if self._answer_closing else [tag]
+        rest = re.sub(f"^{gap}", "", self._held)
+        if mark := next((mark for mark in marks if mark and rest.startswith(mark)), None):
+            self._phase, self._held = Phase.CLOSED, rest.removeprefix(mark)
+            if mark == self._opening:
+                self._open()
+            elif mark == tag:
+                self._answer_closing = self._marks.answer_closing
+            return True
+        if is_cut or (rest and not any(mark.startswith(rest) for mark in marks)):
+            self._phase, self._held = Phase.ANSWER, self._held if is_first else rest
+        return False
+
+    def _read_reasoning(self, last: bool) -> bool:
+        self.n_tokens, self._uncounted = self.n_tokens + self._uncounted, 0
+        if self._phase is Phase.OPENED:  # perhaps once more, after a prompt that opened it
+            self._held = self._held.lstrip().removeprefix(self._opening).lstrip()
+            if self._opening.startswith(self._held) and not last:
+                return False
+            self._phase = Phase.INSIDE
         thought, closing, rest = self._held.partition(self._closing)
         if closing:
-            self._phase, self._held = Phase.ANSWER if self._has_answered else Phase.CLOSED, rest
-            return thought.rstrip()
-        # A reply that is cut short keeps its last white space, so that it can go on.
-        return self._take(len(thought) if last else self._before_any(self._closing))
+            self._phase, self._held = Phase.ANSWER if self._answer else Phase.CLOSED, rest
+            thought = thought.rstrip()
+        else:  # A reply that is cut short keeps its last white space, so that it can go on.
+            thought = self._take(len(thought) if last else self._before_any(self._closing))
+        if thought:
+            self._thought, self._joint = self._thought + self._joint + thought, ""
+        return bool(closing)
 
-    def _skip_gap(self, is_cut: bool) -> None:
-        gap = self._gap.match(self._held)
-        assert gap
-        rest = self._held[gap.end() :]
-        awaited = "" if gap[1] else self._marks.answer_opening
-        if is_cut or not awaited.startswith(rest):
-            self._answer_closing = self._marks.answer_closing if gap[1] else ""
-            self._phase, self._held = Phase.ANSWER, rest
-
-    def _answer(self, last: bool, is_cut: bool = True) -> str:
-        self._has_answered = True
-        closing = self._answer_closing
+    def _read_answer(self, last: bool, is_cut: bool = True) -> None:
+        closing, end = self._answer_closing, len(self._held)
         if closing and self._held.rstrip().endswith(closing):  # which counts only at the very end
-            end = self._held.rindex(closing)
-            return self._take(end if self._is_constrained else len(self._held[:end].rstrip()))
-        return self._take(
-            len(self._held) if last or is_cut or not closing else self._before_any(closing)
-        )
+            before = self._held[: self._held.rindex(closing)]
+            if not self._fits:
+                end = len(before.rstrip())
+            elif not last or self._fits(self._answer + before):
+                end = len(before)
+        elif closing and not is_cut:
+            end = self._before_any(closing)
+        self._answer += self._take(end)
 
     def _before_any(self, mark: str) -> int:
         """Where the held text ends, but for a beginning of `mark` and the white space before it."""

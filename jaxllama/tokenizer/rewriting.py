@@ -26,12 +26,12 @@ def with_one_system_turn(messages: Sequence[Message]) -> list[Message]:
     return [{"role": "system", "content": text}, *(m for m in messages if m["role"] != "system")]
 
 
-def with_system_text_as_users(messages: Sequence[Message]) -> list[Message]:
+def with_system_text_as_users(messages: Sequence[Message], in_last: bool) -> list[Message]:
     system, *turns = with_one_system_turn(messages)
-    first = next((i for i, turn in enumerate(turns) if turn["role"] == "user"), None)
-    if first is None:
+    if not (asked := [i for i, turn in enumerate(turns) if turn["role"] == "user"]):
         return [{**system, "role": "user"}, *turns]
-    turns[first] = _after(content_text(system), turns[first])
+    index = asked[-1 if in_last else 0]
+    turns[index] = _after(content_text(system), turns[index])
     return turns
 
 

@@ -102,14 +102,6 @@ class ChatTemplate:
             raise TokenizerError(f"The chat template {_FAULTS[outcome].format(text)}. {_FIX}")
         return text
 
-    def check_tools_are_in(self, text: str, variables: Variables) -> None:
-        for name in (tool["function"]["name"] for tool in variables.get("tools") or ()):
-            if name not in text:
-                raise PromptError(
-                    f"The chat template leaves {name} of tools out of this conversation. Add a "
-                    "user's turn, or leave the tool out."
-                )
-
     def _forms(
         self, messages: Sequence[Message], variables: Variables
     ) -> Iterator[tuple[Sequence[Message], Variables]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxllama.tokenizer.keyword_arguments import DECODER, python_arguments, xml_arguments
 from jaxllama.tokenizer.notations import NAME, Notation, Notations, ToolCall, marks_in
+from jaxllama.tokenizer.reasoning import ReasoningMarks
 from jaxllama.tokenizer.tools import Toolset
 from jaxllama.tokenizer.vocabulary import any_of, begun_length
 
@@ -27,9 +28,15 @@ class CallParser:
     the pieces join to the whole text.
     """
 
-    def __init__(self, notations: Notations, toolset: Toolset, specials: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        notations: Notations,
+        toolset: Toolset,
+        specials: Mapping[str, int],
+        reasoning: ReasoningMarks | None,
+    ) -> None:
         self.calls: list[ToolCall] = []
-        self._notations, self._toolset = notations, toolset
+        self._notations, self._toolset, self._reasoning = notations, toolset, reasoning
         marks = marks_in(notations, specials)
         self._signs = {mark: chr(_FIRST_SIGN + i) for i, mark in enumerate(marks)}
         self._signs_by_id = {specials[mark]: sign for mark, sign in self._signs.items()}
@@ -38,8 +45,8 @@ class CallParser:
         self._openings = {self._signed(each.opening) for each in notations if each.opening}
         self._any_opening = any_of(self._openings)
         self._bare_starts = tuple("[" if n.is_listed else "{" for n in notations if n.is_bare)
-        self._held = ""
-        self._at_start, self._in_calls = True, False
+        self._passed = self._held = ""
+        self._in_calls = False
 
     def sign(self, token: int) -> str:
         """What must be pushed after the token's own text."""
@@ -57,7 +64,7 @@ class CallParser:
         # White space before a call is not content.
         certain = self._held[:start].rstrip()
         self._held = self._held[len(certain) :]
-        self._at_start &= not certain
+        self._passed += certain
         return certain.translate(self._without_signs)
 
     def finish(self) -> str:
@@ -65,7 +72,7 @@ class CallParser:
         texts, taken, at = [], 0, 0
         while (start := self._next_start(at)) >= 0:
             calls, at = self._calls_at(start)
-            if calls:
+            if calls and not self._is_thought(start, at):
                 self.calls += calls
                 texts.append(self._held[taken:start].rstrip())
                 taken = at
@@ -73,17 +80,22 @@ class CallParser:
         text = "".join([*texts, rest]).translate(self._without_signs)
         if not texts:
             return text
-        return text.strip() if self._at_start else text.rstrip()
+        return text.rstrip() if self._passed else text.strip()
 
     def _signed(self, text: str) -> str:
         return self._marks.sub(lambda mark: self._signs[mark[0]], text)
 
+    def _is_thought(self, start: int, end: int) -> bool:
+        """A model may think again once its answer has begun, where the marks stay text."""
+        if (marks := self._reasoning) is None:
+            return False
+        before = self._passed + self._held[:start]
+        is_open = before.rfind(marks.opening) > before.rfind(marks.closing)
+        return is_open and marks.closing in self._held[end:]
+
     def _next_start(self, at: int) -> int:
-        if (
-            self._at_start
-            and at == 0
-            and self._held.lstrip(" \t\r\n").startswith(self._bare_starts)
-        ):
+        is_first = at == 0 and not self._passed
+        if is_first and self._held.lstrip(" \t\r\n").startswith(self._bare_starts):
             return self._past(_SPACE, 0)
         found = self._any_opening.search(self._held, at)
         return found.start() if found else -1
@@ -95,16 +107,24 @@ class CallParser:
             try:
                 if opening and self._held.startswith(opening, start):
                     return self._group(notation, start + len(opening))
-                if not self._any_opening.match(self._held, start) and self._is_bare(notation):
-                    return self._group(notation, start)
+                if notation.is_bare and not self._any_opening.match(self._held, start):
+                    return self._bare_group(notation, start)
             except (ValueError, RecursionError):
                 continue
         return [], start + 1
 
-    def _is_bare(self, notation: Notation) -> bool:
-        if self._toolset.has_strict:  # whose grammar knows a call only by this beginning
-            return notation.is_bare and bool(re.match(NAME.join(notation.bare_start()), self._held))
-        return notation.is_bare and self._held.lstrip().startswith("[") == notation.is_listed
+    def _bare_group(self, notation: Notation, at: int) -> tuple[list[ToolCall], int]:
+        if self._held.startswith("[", at) != notation.is_listed:
+            raise ValueError("another notation")
+        calls, end = self._group(notation, at)
+        offered = self._toolset.allowed
+        # The grammar for strict tools knows these calls only by this beginning.
+        is_held = calls[0].name in offered and re.match(
+            NAME.join(notation.bare_start()), self._held
+        )
+        if not is_held and any(offered.get(call.name, {}).get("strict") for call in calls):
+            raise ValueError("its arguments were never checked")
+        return calls, end
 
     def _group(self, notation: Notation, at: int) -> tuple[list[ToolCall], int]:
         """What follows one opening. Like the methods below, it raises ValueError for no call."""
@@ -128,7 +148,11 @@ class CallParser:
     def _call(self, notation: Notation, at: int) -> tuple[ToolCall, int]:
         if notation.is_object:
             value, end = DECODER.raw_decode(self._held, at)
-            call = _from_object(value)
+            # Only a tag tells a call without arguments from any other object that has a name.
+            is_tagged = isinstance(value, dict) and not notation.is_bare
+            call = _from_object(
+                {"arguments": {}} | value if is_tagged and len(value) == 1 else value
+            )
         else:
             call, end = self._named_call(notation, at)
         if self._toolset.mode == "named" and call.name not in self._toolset.allowed:
@@ -142,13 +166,15 @@ class CallParser:
         if notation.before_id and self._held.startswith(self._signed(notation.before_id), at):
             at = self._past(_ID, self._past_text(notation.before_id, at))
         at = self._past_text(notation.between, at)
-        if notation.arguments == "python":
+        value = self._past(_SPACE, at)
+        # A constraint gives JSON to a tool whose schema keywords cannot express.
+        if notation.arguments == "json" or self._held.startswith("{", value):
+            arguments, at = DECODER.raw_decode(self._held, value)
+        elif notation.arguments == "python":
             arguments, at = python_arguments(self._held, at)
-        elif notation.arguments == "xml":
+        else:
             schema = self._toolset.allowed.get(name, {}).get("parameters", {})
             arguments, at = xml_arguments(self._held, at, schema)
-        else:
-            arguments, at = DECODER.raw_decode(self._held, self._past(_SPACE, at))
         return ToolCall(name, parse_arguments(arguments)), self._past_text(notation.after, at)
 
     def _past_text(self, text: str, at: int) -> int:

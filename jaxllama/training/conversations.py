@@ -16,6 +16,7 @@ from jaxllama.tokenizer.chat import (
     check_messages,
     check_roles,
     content_text,
+    reasoning_of,
 )
 
 _QUESTION = {"role": "user", "content": "?"}
@@ -89,8 +90,6 @@ def _check_keys(message: Message, index: int) -> None:
                 f"messages[{index}] has {brief(key)}, which is not supported. To leave a reply out "
                 'of the loss, give it "weight": 0.'
             )
-    if message.get("function_call"):
-        raise PromptError(f"messages[{index}] has 'function_call'. Give it under tool_calls.")
     weight = message.get("weight")
     if weight not in (None, 0, 1) or (weight and message["role"] != "assistant"):
         raise PromptError(
@@ -105,11 +104,13 @@ class _Finder:
     def __init__(self, reader: PromptReader, special_in_messages: bool) -> None:
         self._reader, self._special_in_messages = reader, special_in_messages
 
-    def reply(self, before: Sequence[Message], reply: Message) -> tuple[list[int], range]:
+    def reply(
+        self, before: Sequence[Message], reply: Message, after: Message | None = None
+    ) -> tuple[list[int], range]:
         """The ids up to the end of a reply, and its own place among them."""
         text = content_text(reply)
         other = {"role": "assistant", "content": "y" if "x" in text[-9:] else "x"}
-        after = self._turn_after(reply)
+        after = after or self._turn_after(reply)
         ids, changed = (self._encode([*before, turn, after]) for turn in (reply, other))
 
         prompt = self._encode(before)
@@ -128,6 +129,8 @@ class _Finder:
 
     def last_reply(self, before: Sequence[Message], reply: Message) -> tuple[list[int], range]:
         """`reply`, for one that nothing follows. Qwen3's template keeps only its reasoning."""
+        if reply.get("tool_calls") and reasoning_of(reply):  # which it keeps before a result
+            return self.reply(before, reply, _RESULT)
         ids, span = self.reply(before, reply)
         try:
             final = self._encode([*before, reply], continue_final_message=True)

@@ -223,3 +223,15 @@ def test_a_bad_option_is_named(style, options, cause):
 def test_bad_arguments_are_named(arguments):
     with pytest.raises(PromptError, match=r"messages\[2\].tool_calls\[0\] has the arguments"):
         styled("hermes").encode_chat(exchange(arguments))
+
+
+def test_a_tool_that_is_left_out_is_named_though_a_turn_mentions_it(tmp_path):
+    tokenizer = with_template(tmp_path, "{{ tools[0] }}{{ messages[0].content }}")
+    with pytest.raises(PromptError, match="leaves now of tools out"):
+        tokenizer.encode_chat([{"role": "user", "content": "Add them now"}], tools=TOOLS)
+
+
+@pytest.mark.parametrize("key", ["function_call", "refusal"])
+def test_a_key_that_no_template_reads_is_named(key):
+    with pytest.raises(PromptError, match=rf"messages\[1\] has '{key}'"):
+        styled("hermes").encode_chat([*HI, {"role": "assistant", "content": "", key: "a"}, *HI])

@@ -5,15 +5,20 @@ import re
 
 import jsonschema
 import pytest
-from chat_formats import FAMILIES, REASONERS, spelled, tokenizer_of
+from chat_formats import FAMILIES, REASONERS, hermes, spelled, tokenizer_of
+from support import TINY
 from test_constrained_text import allowed, started, walks
 from tokenizer_samples import HI
 from tool_samples import reply_ids
 
+from jaxllama.engine.prompts import PromptReader
 from jaxllama.errors import PromptError
+from jaxllama.loading import prepare
 from jaxllama.sampling.call_grammar import call_constraint
+from jaxllama.sampling.constraints import checked_constraint
 from jaxllama.tokenizer import ToolCall
 from jaxllama.tokenizer.vocabulary import any_of
+from jaxllama.training.conversations import encode_conversation
 
 PROPERTIES = {
     "disk": {"type": "string"},
@@ -25,6 +30,7 @@ SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["disk"]}
 WIPE = {"type": "function", "function": {"name": "wipe", "parameters": SCHEMA}}
 STRICT = {"type": "function", "function": {**WIPE["function"], "strict": True}}
 WIPE_D = [ToolCall("wipe", {"disk": "D"})]
+LATE_THOUGHT = f"Well. <think>{hermes(WIPE_D)}?</think> No."
 BITS = ["a", " b", "\nc", "é", "🦙", '"', "}", "<", "</", "[", "1", "<thin", "</respons", "[ARG"]
 
 
@@ -182,7 +188,7 @@ def test_an_answer_that_quotes_the_closing_mark_is_not_cut_there(name, licensed_
     assert answer in tokenizer.decode(tokenizer.encode_chat(turns))
     # As a client sends it that knows nothing of reasoning.
     raw = FAMILIES[name].reply.format("Hm", answer)
-    for content in [raw] if name == "DeepSeek" else [raw, answer]:
+    for content in (raw, answer, f"Hm\n</think>\n\n{answer}"):
         turns[1] = {"role": "assistant", "content": content}
         prompt = tokenizer.decode(tokenizer.encode_chat(turns))
         assert (answer in prompt, "Hm" in prompt) == (True, False)
@@ -209,6 +215,26 @@ def test_a_reply_cannot_end_its_own_turn_but_keeps_its_marks(name, licensed_data
         ("Ministral", "[THINK]a[/THINK]b[THINK]c[/THINK] d", "a\nc", "b d", []),
         ("Qwen3-0.6B", "<think>\nCut short\n", "Cut short\n", "", []),
         ("Qwen3-0.6B", "<think>\n\n</think>\n\nNo.", "", "No.", []),
+        ("Qwen3-0.6B", "<think>a</think>\n</think>\n<think>b</think> No.", "a\nb", "No.", []),
+        ("DeepSeek", "<think>\na\n</think>No.", "a", "No.", []),
+        ("Qwen3-0.6B", LATE_THOUGHT, "", LATE_THOUGHT, []),
+        ("Qwen2.5", '<tool_call>{"name": "now"}</tool_call>', "", "", [ToolCall("now", {})]),
+        ("3.1-8B-I", '{"name": "now"}', "", '{"name": "now"}', []),
+        (
+            "3.2-3B",
+            r"[f(a='\d\x41', b=(1, .5), c='''x)''', d={'k': [true, None]})]",
+            "",
+            "",
+            [ToolCall("f", {"a": "\\dA", "b": [1, 0.5], "c": "x)", "d": {"k": [True, None]}})],
+        ),
+        (
+            "Qwen3-Coder",
+            "<function=wipe><parameter=keep>['a']</parameter></function><function=wipe>"
+            '<parameter=keep>["</parameter>"]</parameter></function>',
+            "",
+            "",
+            [ToolCall("wipe", {"keep": [kept]}) for kept in ("a", "</parameter>")],
+        ),
         ("Qwen3-0.6B", "Use <think> tags.", "", "Use <think> tags.", []),
         ("Qwen3-0.6B", " <thin", "", " <thin", []),
         ("Qwen2.5", "<think>a</think>b", "", "<think>a</think>b", []),
@@ -268,11 +294,13 @@ def test_a_strict_tool_is_held_to_its_schema_in_the_models_own_notation(name, li
         ('{"name": "Bob", "age": 3}', True),
         ('{"answer": {"name": "wipe"}}', True),
         ("[1, 2] or [wipe]", True),
+        ("[sqrt(2), 3]", True),
+        ('{"name": "Adam", "parameters": ["lr"]}', True),
+        ('[wipe(disk="D", quick=True, passes=2)]', True),
         ('{\n  "name": "wipe",\n  "parameters": {"disk": "D"}\n}', True),
         ('{"name":"wipe","parameters":{}}', False),
         ('[wipe(disk="D", quick=True)]', True),
         ("[wipe(quick=True)]", False),
-        ('{"name": "now", "parameters": {}}; {"name": "wipe", "parameters": {}}', False),
     ],
 )
 def test_under_a_strict_tool_llama_may_answer_in_json(text, is_allowed, licensed_data):
@@ -280,8 +308,15 @@ def test_under_a_strict_tool_llama_may_answer_in_json(text, is_allowed, licensed
     assert fits(tokenizer, call_constraint(tokenizer, [STRICT], "auto"), text) == is_allowed
 
 
-def test_what_a_strict_tools_grammar_takes_for_text_is_no_call(licensed_data):
-    tokenizer, text = tokenizer_of("3.1-8B-I", licensed_data), '{"parameters": {}, "name": "wipe"}'
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"parameters": {}, "name": "wipe"}',
+        '{"name": "now", "parameters": {}}; {"name": "wipe", "parameters": {}}',
+    ],
+)
+def test_what_a_strict_tools_grammar_takes_for_text_is_no_call(text, licensed_data):
+    tokenizer = tokenizer_of("3.1-8B-I", licensed_data)
     assert fits(tokenizer, call_constraint(tokenizer, [STRICT], "auto"), text)
     assert parsed(tokenizer, text, tools=[STRICT]) == ("", text, [])
 
@@ -296,3 +331,73 @@ def test_whatever_a_forced_call_writes_is_valid(name, licensed_data):
         assert (content, bool(calls)) == ("", True)
         for call in calls:
             jsonschema.validate(call.arguments, schema)
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("Qwen3-Coder", "<tool_call>\n<function=look>\n{}</function>\n</tool_call>"),
+        ("3.2-3B", "[look({})]"),
+    ],
+)
+def test_a_tool_that_a_notation_cannot_hold_gets_json_in_it(name, call, choice, licensed_data):
+    schema = {"properties": {"é": {"type": "string", "maxLength": 1}}}
+    look = {"type": "function", "function": {"name": "look", "strict": True, "parameters": schema}}
+    tokenizer, tools = tokenizer_of(name, licensed_data), [look, STRICT]
+    constraint, reply = call_constraint(tokenizer, tools, choice), call.format('{"é": "a"}')
+    assert fits(tokenizer, constraint, reply)
+    assert parsed(tokenizer, reply, tools=tools)[2] == [ToolCall("look", {"é": "a"})]
+    for arguments in ('{"é": "ab"}', "é=5", "<parameter=é>\nab\n</parameter>\n"):
+        assert not fits(tokenizer, constraint, call.format(arguments))
+
+
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        (SCHEMA, '{"disk": "D", "keep": [], "x": 1, "passes": 1}', '{"passes": 1, "disk": "D"}'),
+        (SCHEMA, '{"disk": "D", "quick": true}', '{"disk": "D", "keep": [], "keep": []}'),
+        ({"type": "integer", "maximum": 2**63 - 1}, str(2**63 - 1), str(2**63)),
+        ({"type": "integer", "exclusiveMinimum": -(2**63)}, str(1 - 2**63), str(-(2**63))),
+        ({"type": "number", "maximum": 1e20}, "5e19", "2e20"),
+    ],
+)
+def test_a_late_property_and_a_large_number_are_allowed(schema, right, wrong, licensed_data):
+    tokenizer, constraint = (
+        tokenizer_of("Qwen2.5", licensed_data),
+        checked_constraint(json_schema=schema),
+    )
+    assert (fits(tokenizer, constraint, right), fits(tokenizer, constraint, wrong)) == (True, False)
+
+
+@pytest.mark.parametrize("raw", ["Hm\n</think>\n\nYes", "<think>Hm</think>Yes"])
+def test_a_template_that_keeps_a_continued_replys_reasoning_lays_it_out(raw, licensed_data):
+    tokenizer, begun = (
+        tokenizer_of("Qwen3-0.6B", licensed_data),
+        {"role": "assistant", "content": raw},
+    )
+    ids = tokenizer.encode_chat([*HI, begun], continue_final_message=True)
+    assert tokenizer.decode(ids).endswith("assistant\n<think>\nHm\n</think>\n\nYes")
+
+
+def test_nemos_system_text_stays_in_the_last_question_while_its_reply_goes_on(licensed_data):
+    tokenizer = tokenizer_of("Nemo", licensed_data)
+    asked = [
+        {"role": "system", "content": "Be brief."},
+        *HI,
+        {"role": "assistant", "content": "a"},
+        *HI,
+    ]
+    prompt = tokenizer.encode_chat(asked)
+    assert tokenizer.encode_chat([*asked, *loop()[1:]])[: len(prompt)] == prompt
+
+
+def test_the_reasoning_before_a_last_call_is_learnt(licensed_data):
+    tokenizer = tokenizer_of("Qwen3-0.6B", licensed_data)
+    reader = PromptReader(prepare(TINY, mesh="tensor=1").reader.config, tokenizer, 1024)
+    ids, [span], shortened = encode_conversation(reader, loop(reasoning="Hm")[:2])
+    learnt = spelled(tokenizer, ids[span.start : span.stop])
+    assert (learnt, shortened) == (
+        f"<think>\nHm\n</think>\n\nLet me.\n{hermes(WIPE_D)}<|im_end|>",
+        [],
+    )

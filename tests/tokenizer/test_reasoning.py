@@ -14,9 +14,10 @@ from chat_formats import FAMILIES, REASONERS, devstral, hermes, tokenizer_of, wr
 from starlette.testclient import TestClient
 from support import TINY, load, run_command
 from test_constrained_text import allowed, new_masks, started
-from test_conversations import STRICT, WIPE, WIPE_D
+from test_conversations import STRICT, WIPE, WIPE_D, fits, parsed
 from tokenizer_samples import HI
 
+from jaxllama.sampling.call_grammar import call_constraint
 from jaxllama.sampling.constraints import checked_constraint
 from jaxllama.sampling.reasoning_grammar import after_reasoning
 from jaxllama.server.app import make_app
@@ -88,6 +89,28 @@ CASES = [
         "Hm",
         '{"n": 1}',
     ),
+    Case("granite", "<response>b</response>", {}, "", "b", begun={"content": "<think>a</think>"}),
+    Case(
+        "granite",
+        "<think>a</think><response>hi</response>",
+        {"regex": ".{5,}", "template_args": {"thinking": True}},
+        "a",
+        "hi</response>",
+    ),
+    Case(
+        "granite",
+        "<think>a</think><response>Hello</response>",
+        {"regex": ".{5,}", "template_args": {"thinking": True}},
+        "a",
+        "Hello",
+    ),
+    Case(
+        "granite",
+        f"\n<think>{TEMPTED}</think> <response>No.</response>",
+        {"tools": [STRICT]},
+        TEMPTED,
+        "No.",
+    ),
     Case("granite", " c</response>", {}, "", " c", begun={"content": "b", "reasoning": "a"}),
 ]
 
@@ -150,7 +173,7 @@ def test_reasoning_is_a_part_of_its_own(number, case, models, script):
 
 def test_drafts_may_run_from_the_reasoning_into_a_constrained_answer(licensed_data):
     tokenizer = tokenizer_of("Qwen3-0.6B", licensed_data)
-    start = ReasoningStart(tokenizer.layout.format.reasoning, Phase.BEFORE)
+    start = ReasoningStart(tokenizer.layout.format.reasoning, Phase.BEFORE, fits=bool)
     whole = after_reasoning(checked_constraint(json_schema=NUMBER), start, tokenizer.special_ids)
     matcher, tokens = started(tokenizer, whole, [5]), tokenizer.encode(think("a", '{"n": 1}'))
     for i, token in enumerate(tokens):
@@ -158,6 +181,18 @@ def test_drafts_may_run_from_the_reasoning_into_a_constrained_answer(licensed_da
         assert matcher.fill_for_guesses(new_masks(tokenizer, 40), drafts) == len(tokens) - i
         matcher.advance(token)
     assert matcher.is_complete
+
+
+@pytest.mark.parametrize("lead", ["<think>a</think> <response>", "<response>", "</think>\n\n\n"])
+def test_a_strict_tool_is_held_wherever_the_answer_begins(lead, licensed_data):
+    tokenizer = tokenizer_of("granite", licensed_data)
+    start = ReasoningStart(tokenizer.layout.format.reasoning, Phase.BEFORE)
+    calls = call_constraint(tokenizer, [STRICT], "auto")
+    constraint = after_reasoning(calls, start, tokenizer.special_ids)
+    reply = lead + '[{"name": "wipe", "arguments": {"disk": "D"}}]'
+    assert parsed(tokenizer, reply, tools=[STRICT])[1:] == ("", WIPE_D)
+    assert fits(tokenizer, constraint, reply)
+    assert not fits(tokenizer, constraint, reply.replace('"D"', "5"))
 
 
 def test_a_plain_prompt_has_no_reasoning(models):
@@ -177,7 +212,8 @@ def test_granite_thinks_under_a_constraint_only_when_it_is_asked_to(models):
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "Ministral", "granite"])
 def test_whatever_the_masks_allow_the_answer_matches(name, regex, licensed_data):
     tokenizer, rng = tokenizer_of(name, licensed_data), np.random.default_rng(0)
-    start = ReasoningStart(tokenizer.layout.format.reasoning, Phase.BEFORE)
+    marks = tokenizer.layout.format.reasoning
+    start = ReasoningStart(marks, Phase.BEFORE, fits=re.compile(regex).fullmatch)
     constraint = after_reasoning(checked_constraint(regex=regex), start, tokenizer.special_ids)
     prompt, end = tokenizer.encode("the"), tokenizer.eos_ids[0]
     thought = FAMILIES[name].reply.split("{}")[0] + "Hm" + start.marks.closing
@@ -186,7 +222,7 @@ def test_whatever_the_masks_allow_the_answer_matches(name, regex, licensed_data)
             started(tokenizer, constraint, prompt, end_ids=[end]),
             tokenizer.stream(prompt),
         )
-        parser, text = ReasoningParser(start, tokenizer.special_ids, is_constrained=True), ""
+        parser, text = ReasoningParser(start, tokenizer.special_ids), ""
         for i in range(60):
             token = begun[i] if i < len(begun) else int(rng.choice(allowed(tokenizer, matcher)))
             matcher.advance(token)
