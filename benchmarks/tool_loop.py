@@ -21,31 +21,30 @@ MODELS = {
     "HuggingFaceTB/SmolLM3-3B": "enable_thinking",
     "ibm-granite/granite-3.3-2b-instruct": "thinking",
 }
-QUESTION = "Find out which city Ada lives in, and then tell me the temperature there."
-TEMPERATURE = "17"
+QUESTION = "What is the status of Ada's latest order?"
+ORDER, PLACE = "A-4711", "Bergen"  # which no model can guess
 MOST_TURNS = 6
 _PATIENCE_S = 3600
 
 
 def _tool(name: str, description: str, argument: str) -> Any:
-    properties = {argument: {"type": "string", "description": f"The name of the {argument}."}}
+    properties = {argument: {"type": "string", "description": f"The {argument}."}}
     parameters = {"type": "object", "properties": properties, "required": [argument]}
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": function}
 
 
 TOOLS = [
-    _tool("get_city", "Gives the city in which a person lives.", "person"),
-    _tool("get_temperature", "Gives the temperature in a city, in degrees Celsius.", "city"),
+    _tool("get_order_id", "Gives the id of a customer's latest order.", "customer"),
+    _tool("get_order_status", "Gives the status of an order.", "order_id"),
 ]
 
 
 def _result(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    match name, arguments:
-        case "get_city", {"person": "Ada"}:
-            return {"person": "Ada", "city": "Bergen"}
-        case "get_temperature", {"city": "Bergen"}:
-            return {"city": "Bergen", "celsius": int(TEMPERATURE)}
+    if (name, arguments) == ("get_order_id", {"customer": "Ada"}):
+        return {"order_id": ORDER}
+    if (name, arguments) == ("get_order_status", {"order_id": ORDER}):
+        return {"status": f"waiting at the depot in {PLACE}"}
     return {"error": f"{name} has no result for {json.dumps(arguments)}."}
 
 
@@ -66,7 +65,8 @@ def ends_in_the_answer(client: openai.OpenAI, model: str, template_args: dict[st
         made = [f"{call.function.name}({call.function.arguments})" for call in calls]
         print(f"  {turn}: {len(reasoning)} characters of reasoning, {message.content!r}", *made)
         if not calls:
-            return TEMPERATURE in (message.content or "")
+            text = message.content or ""
+            return PLACE in text and not set("<{") & set(text)  # in words, with no markup
         messages.append(message)
         for call in calls:
             result = _result(call.function.name, json.loads(call.function.arguments))

@@ -8,6 +8,7 @@ from jaxllama.sampling import json_schema
 from jaxllama.sampling.constraints import Constraint, from_lark, literal
 from jaxllama.sampling.grammar_limits import check_size
 from jaxllama.sampling.keyword_grammar import keyword_arguments
+from jaxllama.sampling.member_order import MOST_OBJECTS
 from jaxllama.sampling.rules import Rules
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.notations import LLAMA3, NAME, Notation, Notations
@@ -152,7 +153,10 @@ class _CallGrammar:
         if (key := (notation, callee.name)) not in self._tails:
             arguments = None
             if notation.arguments != "json":
-                arguments = keyword_arguments(self._rules, notation.arguments, callee.schema)
+                is_few = len(self._callees) <= MOST_OBJECTS
+                arguments = keyword_arguments(
+                    self._rules, notation.arguments, callee.schema, is_few
+                )
             if arguments is None:  # the model has named its tool, so it must have a way to go on
                 arguments = callee.as_json
             gap = _SPACE if notation.is_object and not self._is_forced else ""

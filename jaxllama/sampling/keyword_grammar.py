@@ -18,7 +18,9 @@ _WORDS = {"True": "boolean", "False": "boolean", "None": "null"}
 _MOST_CHARACTERS = 100_000  # each argument needs its own copy of the schema's definitions
 
 
-def keyword_arguments(rules: Rules, kind: str, schema: Mapping[str, Any] | None) -> str | None:
+def keyword_arguments(
+    rules: Rules, kind: str, schema: Mapping[str, Any] | None, any_order: bool
+) -> str | None:
     """In Lark. Without a schema, any. None if only JSON can say what the schema demands."""
     if schema is None:
         if kind == "xml":
@@ -45,7 +47,7 @@ def keyword_arguments(rules: Rules, kind: str, schema: Mapping[str, Any] | None)
     members = [
         Member(str(own), key in schema.get("required", ())) for key, own in arguments.items()
     ]
-    if (free := in_any_order(members, separator, rules.add)) is not None:
+    if any_order and (free := in_any_order(members, separator, rules.add)) is not None:
         return free
     # From the last to the first: what may follow an earlier argument, and what may stand alone.
     later = alone = ""

@@ -1,5 +1,6 @@
 """Reads Lark: checks a user's for what llguidance would not honour, and writes out `%json`."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -51,13 +52,13 @@ def checked(grammar: str) -> str:
 
 def with_schemas_written_out(grammar: str) -> str:
     """Of a checked grammar. llguidance's own `%json` would forbid most of JSON's escapes."""
-    pieces, at, size = [], 0, 0
+    pieces, at, size, objects = [], 0, 0, itertools.count()
     while match := _TOKEN.match(grammar, at):
         token, at = match[0], match.end()
         if token in ("%json", "%regex"):
             _, at = _json_after(match)
             given = grammar[match.end() : at]
-            token = schema_grammar.written(given) if token == "%json" else token + given
+            token = schema_grammar.written(given, objects) if token == "%json" else token + given
         check_size(size := size + len(token), MOST_GRAMMAR_CHARACTERS, "characters as a grammar")
         pieces.append(token)
     return "".join(pieces)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 # A rule is needed for each set of optional properties, after each required one.
 MOST_OPTIONAL = 5
 _MOST_RULES = 128
+MOST_OBJECTS = 64  # in one grammar, since llguidance has room for 65,000 symbols
 
 
 class Member(NamedTuple):

@@ -5,14 +5,14 @@ A schema that no value fits gets no rule, so that a reply never walks into one.
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxllama.errors import SettingError
 from jaxllama.sampling import json_patterns, json_scalars, json_strings
 from jaxllama.sampling.grammar_limits import MOST_PROPERTIES, CanEnd, check_size, never_ending
 from jaxllama.sampling.lark_writer import LarkWriter, repeated
-from jaxllama.sampling.member_order import Member, in_any_order
+from jaxllama.sampling.member_order import MOST_OBJECTS, Member, in_any_order
 from jaxllama.sampling.schema_branches import Branch, Branching, Schema
 
 _COMMA, _COLON = " /, ?/ ", " /: ?/ "
@@ -25,14 +25,14 @@ class _Option(NamedTuple):
     write: Callable[[CanEnd], str]
 
 
-def written(schema_text: str) -> str:
-    """The body of a rule."""
-    return f"%lark {{\n{_Grammar(json.loads(schema_text)).text()}}}"
+def written(schema_text: str, objects: Iterator[int]) -> str:
+    """The body of a rule. `objects` counts those with optional properties in the whole grammar."""
+    return f"%lark {{\n{_Grammar(json.loads(schema_text), objects).text()}}}"
 
 
 class _Grammar:
-    def __init__(self, root: Schema) -> None:
-        self._writer = LarkWriter()
+    def __init__(self, root: Schema, objects: Iterator[int]) -> None:
+        self._writer, self._objects = LarkWriter(), objects
         self._branching = Branching(root, self._writer)
         self._rules: dict[tuple[int, ...], str] = {}
         self._todo: list[tuple[str, Sequence[Schema]]] = []
@@ -141,8 +141,9 @@ class _Grammar:
                     "list them under required."
                 )
             one = self._writer.rule(" | ".join(extra)) if extra else ""
-            is_uncounted = optional and room is None and not needs_more
-            if is_uncounted and (free := in_any_order(members, _COMMA, self._writer.rule, one)):
+            is_free = optional and room is None and not needs_more
+            is_free = is_free and next(self._objects) < MOST_OBJECTS
+            if is_free and (free := in_any_order(members, _COMMA, self._writer.rule, one)):
                 return f'"{{" {free} "}}"'
             if extra:
                 members.append(Member(one + _after_commas(one, 0, room and room - 1), False))

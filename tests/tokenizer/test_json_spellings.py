@@ -16,7 +16,7 @@ from tool_samples import styled
 from jaxllama.errors import SettingError
 from jaxllama.sampling.call_grammar import call_constraint
 from jaxllama.sampling.compiling import compiled_for_bytes
-from jaxllama.sampling.constraints import checked_constraint
+from jaxllama.sampling.constraints import checked_constraint, matches
 from jaxllama.sampling.matching import mask_words, start_matcher
 
 TEXTS = ["", "a", "b", "ab", "Zürich", "a/b", '"\\', "\n\x01\x7f", "🦙", "a🦙", "\uffff", "É7"]
@@ -290,3 +290,9 @@ def test_a_pattern_means_what_it_does_to_python(pattern):
 def test_a_faulty_schema_is_refused_with_its_cause(schema, cause):
     with pytest.raises(SettingError, match=f"^json_schema: .*{cause}"):
         checked_constraint(json_schema=schema)
+
+
+def test_many_objects_with_optional_properties_fit_in_one_grammar():
+    objects = {f"o{i}": {"properties": {f"{c}{i}": {} for c in "abcde"}} for i in range(400)}
+    constraint = checked_constraint(json_schema={"properties": objects})
+    assert matches(constraint, '{"o399": {"a399": 1, "e399": 2}}')
