@@ -7,7 +7,7 @@ from flax import nnx
 
 from jaxllama.adapters.adapter import Adapter, LowRank, matrices, sketch_index
 from jaxllama.adapters.layout import RANK, Layout
-from jaxllama.adapters.vocabulary import check_swap, generation_config
+from jaxllama.adapters.vocabulary import check_swap, generation_config, saved_tokenizer
 from jaxllama.errors import CheckpointError
 from jaxllama.model import Transformer
 from jaxllama.model.lora import Adaptable, Patch
@@ -68,7 +68,7 @@ def carried(model: Transformer) -> Adapter | None:
         saved,
         dropout,
         sketch(model),
-        tokenizer=loaded.tokenizer,
+        tokenizer=saved_tokenizer(loaded),
         generation_config=generation_config(loaded),
     )
 

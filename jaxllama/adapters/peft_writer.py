@@ -2,14 +2,23 @@
 
 import collections
 import json
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxllama.adapters import peft_reader
 from jaxllama.adapters.adapter import Adapter, matrices, peft_path
-from jaxllama.adapters.folder import CONFIG, WEIGHTS, holding_adapter, staged
+from jaxllama.adapters.folder import (
+    CONFIG,
+    PICKLED,
+    WEIGHTS,
+    holding_adapter,
+    kept_settings,
+    staged,
+)
 from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
 from jaxllama.checkpoint.sources import hub_id
 from jaxllama.checkpoint.writing.hf_writer import write_safetensors
@@ -39,20 +48,32 @@ def write_adapter(
     try:
         if (folder / "config.json").exists() or (folder / "params.json").exists():
             raise SettingError(f"{folder} holds a model. Give the adapter a folder of its own.")
-        if not overwrite and any((holding_adapter(folder) / n).exists() for n in (WEIGHTS, CONFIG)):
+        old = holding_adapter(folder)
+        if not overwrite and any((old / name).exists() for name in (WEIGHTS, PICKLED, CONFIG)):
             raise SettingError(f"{folder} holds an adapter. Pass overwrite=True to replace it.")
         with staged(folder) as new:
             write_safetensors(new / WEIGHTS, tensors, **metadata)
             # Not even a folder's own name, which peft would look up on the hub.
             write_json(new / CONFIG, _describe(adapter, config, hub_id(base) if base else None))
-            if adapter.tokenizer:
-                export_for_transformers(adapter.tokenizer, new)
-            if adapter.generation_config:
-                write_json(new / GENERATION_CONFIG, adapter.generation_config)
+            _write_settings(adapter, new)
     except OSError as e:
         raise SettingError(
             f"Cannot write {folder}: {e.strerror}. Free some space, or choose another folder."
         ) from None
+
+
+def check_no_file_is_lost(adapter: Adapter, folder: Path) -> None:
+    """Refuses now what `write_adapter` would refuse after a long run."""
+    with tempfile.TemporaryDirectory() as trial:
+        _write_settings(adapter, Path(trial))
+        kept_settings(folder, Path(trial))
+
+
+def _write_settings(adapter: Adapter, folder: Path) -> None:
+    if adapter.tokenizer:
+        export_for_transformers(adapter.tokenizer, folder)
+    if adapter.generation_config:
+        write_json(folder / GENERATION_CONFIG, adapter.generation_config)
 
 
 def _describe(adapter: Adapter, config: ModelConfig, base: str | None) -> dict[str, Any]:

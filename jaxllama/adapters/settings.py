@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxllama.adapters.adapter import Adapter
+from jaxllama.adapters.folder import CONFIG
 from jaxllama.checkpoint import open_tokenizer
 from jaxllama.checkpoint.generation_config import GENERATION_CONFIG, stated_sampling
 from jaxllama.config import ModelConfig
 from jaxllama.errors import TokenizerError
-from jaxllama.files import read_json
+from jaxllama.files import PathLike, as_path, read_json
 from jaxllama.tokenizer import Tokenizer, load_tokenizer
 from jaxllama.tokenizer.hf_settings import gather_settings
 from jaxllama.tokenizer.settings import (
@@ -71,6 +72,15 @@ def difference(adapter: Adapter | None, own: Tokenizer, other: Tokenizer) -> str
 def has_vocabulary(adapter: Adapter) -> bool:
     """A tokenizer in its folder's parent could be anything's."""
     return bool(adapter.folder and _holds(adapter.folder, "tokenizer.json", "tokenizer.model"))
+
+
+def stands_for_an_adapters(given: PathLike, adapter: Adapter | None) -> bool:
+    """Whether a tokenizer that the user passed is in an adapter's folder, or replaces one's."""
+    path = as_path(given)
+    if _holds(path.parent if path.is_file() else path, CONFIG):
+        return True
+    names = (*_NAME_ENDS, TEMPLATE_FILE, TOOL_TEMPLATE_FILE, "tokenizer.json", "tokenizer.model")
+    return bool(adapter and adapter.folder and _holds(adapter.folder, *names))
 
 
 def trains_tokens(adapter: Adapter) -> bool:

@@ -13,6 +13,7 @@ from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.files import PathLike
 from jaxllama.model.lora import LoadedTokens
+from jaxllama.sampling.defaults import Defaults
 from jaxllama.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
 
@@ -32,11 +33,17 @@ class _Brought(LoadedTokens):
     base: Tokenizer | None = None
     has_new_tokens: bool = False
     sampling: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    is_given: bool = False  # `base` was passed as the tokenizer, and stands for an adapter's
+
+
+def saved_tokenizer(loaded: LoadedTokens) -> Tokenizer | None:
+    """The one that goes into the adapter's folder, since the base's would not do."""
+    return loaded.base if isinstance(loaded, _Brought) and loaded.is_given else loaded.tokenizer
 
 
 def generation_config(loaded: LoadedTokens) -> dict[str, Any]:
     """What the adapter's folder must state again. A tokenizer's own files name only one end."""
-    ends = loaded.tokenizer.eos_ids if loaded.tokenizer else ()
+    ends = tokenizer.eos_ids if (tokenizer := saved_tokenizer(loaded)) else ()
     stated = dict(loaded.sampling) if isinstance(loaded, _Brought) else {}
     return stated | ({"eos_token_id": list(ends)} if len(ends) > 1 else {})
 
@@ -61,8 +68,9 @@ def open_vocabulary(
             _check_extends(own, tokenizer, adapter.name)
         else:
             own = None
-    if own or sampling:
-        loaded = _Brought(base.vocab_size, count, own, tokenizer, sampling=sampling)
+    is_given = given is not None and settings.stands_for_an_adapters(given, adapter)
+    if own or sampling or is_given:
+        loaded = _Brought(base.vocab_size, count, own, tokenizer, False, sampling, is_given)
     return Vocabulary(base, own or tokenizer, loaded)
 
 
@@ -90,7 +98,7 @@ def check_swap(config: ModelConfig, loaded: LoadedTokens, adapter: Adapter | Non
 
 def check_settings(
     current: Vocabulary,
-    sampling: Mapping[str, Any],
+    defaults: Defaults,
     base_sampling: Mapping[str, Any],
     adapter: Adapter | None,
 ) -> None:
@@ -104,7 +112,8 @@ def check_settings(
     if wanted and tokenizer:
         found = settings.difference(adapter, wanted, tokenizer)
         found = found or settings.difference(None, tokenizer, wanted)
-    if not found and settings.sampling_with(adapter, base_sampling) != sampling:
+    stated, now = settings.sampling_with(adapter, base_sampling), defaults.effect()
+    if not found and Defaults.of(stated, config.vocab_size, defaults.eos_ids).effect() != now:
         found = "generation_config.json"
     if found:
         raise SettingError(

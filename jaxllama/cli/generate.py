@@ -76,12 +76,16 @@ def main(flags: FlagValues) -> None:
         if entries is None:
             _interact(shared_flags.start_engine(prepared), options, flags)
             return
+        if isinstance(options, Options) and results and results.began_before_version_2():
+            options = options.updated({"ignore_generation_config": True})
+            if prepared.reader.defaults.options:
+                report("generation_config.json is ignored, as by the release that began this file.")
         requests = _requests(entries, prepared.reader, options, flags)
         output = None
         if results:
             output = Output(results, origin_of(prepared, options, bool(flags.quantize)))
             superposed = isinstance(options, SuperposedOptions)
-            requests = _unfinished(requests, output, prepared.reader, superposed, flags)
+            requests = _unfinished(requests, output, superposed, flags)
         if requests:
             job = Job(requests, entries, flags.num_samples, _wants_json(flags), output)
             _generate(shared_flags.start_engine(prepared), job, options, flags)
@@ -184,31 +188,19 @@ def _as_asked(entry: Entry, reader: PromptReader, flags: FlagValues) -> dict[str
 
 
 def _unfinished(
-    requests: list[Request],
-    output: Output,
-    reader: PromptReader,
-    superposed: bool,
-    flags: FlagValues,
+    requests: list[Request], output: Output, superposed: bool, flags: FlagValues
 ) -> list[Request]:
     left = {divmod(request.index, flags.num_samples): request for request in requests}
     for place, record in output.file.earlier():
         request = left.pop((record["index"], record["sample"]), None)
-        problem = _mismatch(record, request, output.origin, superposed)
-        fix = "Resume with the first run's model, prompts and flags"
-        if request and not superposed and _takes_from_the_file(request.options, reader):
-            fix += ", with --ignore_generation_config if that run ignored the file"
-            if not (problem or record["made_by"]):
-                problem = "is from a release that ignored generation_config.json"
-        if problem:
-            raise Error(f"{place} {problem}. {fix}, or choose another --output_file.")
+        if problem := _mismatch(record, request, output.origin, superposed):
+            raise Error(
+                f"{place} {problem}. Resume with the first run's model, prompts and flags, or "
+                "choose another --output_file."
+            )
     if flags.resume:
         report(f"{len(requests) - len(left)} of {len(requests)} results are already written.")
     return list(left.values())
-
-
-def _takes_from_the_file(options: Options, reader: PromptReader) -> bool:
-    stated = reader.defaults.options.keys()
-    return bool(stated - options.given) and "ignore_generation_config" not in options.given
 
 
 def _mismatch(

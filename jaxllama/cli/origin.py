@@ -27,6 +27,8 @@ class Origin:
     shared: dict[str, Any]  # by all the results of a run
     own_options: tuple[str, ...]  # those that may differ by prompt
     in_version_1: dict[str, Any]  # the digests that such lines have, which are of samples
+    ignored_keys: dict[str, str]  # of the config, by the `model` that such a line then has
+    ignored_window: int | None  # up to which `sliding_window` changes nothing
 
     def of(self, request: Request) -> dict[str, Any]:
         """As it reads back from JSON."""
@@ -37,6 +39,13 @@ class Origin:
         # A file from before an option existed was made with its default.
         stored, ours = _DEFAULTS | stored, _DEFAULTS | self.of(request)
         stored |= {n: ours[n] for n, old in self.in_version_1.items() if stored.get(n) == old}
+        if key := self.ignored_keys.get(str(stored.get("model"))):
+            if key != "sliding_window" or request.end > (self.ignored_window or 0):
+                return (
+                    f"was made without the config's {key}, which older releases ignored. Remove "
+                    "that key to go on without it"
+                )
+            stored["model"] = ours["model"]
         for name in (*self.shared, *ours, *stored):
             if stored.get(name) != ours.get(name):
                 was, now = (json.dumps(values.get(name)) for values in (stored, ours))
@@ -46,9 +55,11 @@ class Origin:
 
 def origin_of(prepared: "Prepared", options: Options | SuperposedOptions, rounded: bool) -> Origin:
     """`rounded` says that the weights are quantised as they load."""
+    from jaxllama.checkpoint.older_readings import ignored_window
+
     tokenizer, bits = prepared.reader.tokenizer, prepared.weights.bits
-    model, sampled = hosts.from_first(lambda: _model(prepared, rounded))
-    older = {"model": sampled}
+    model, sampled, ignored = hosts.from_first(lambda: _model(prepared, rounded))
+    older, window = {"model": sampled}, ignored_window(prepared.weights.config)
     shared: dict[str, Any] = {
         "quantize": f"int{min(bits.values())}" if bits else None,
         "dtype": prepared.backend.dtype.name,
@@ -62,7 +73,7 @@ def origin_of(prepared: "Prepared", options: Options | SuperposedOptions, rounde
     if prepared.backend.reproducible:
         shared["reproducible"] = True
     if isinstance(options, Options):
-        return Origin(shared, PROMPT_OPTIONS, older)
+        return Origin(shared, PROMPT_OPTIONS, older, ignored, window)
     ngrams = None
     if options.ngrams:
         index = store.index_for(options.ngrams, tokenizer)
@@ -71,21 +82,24 @@ def origin_of(prepared: "Prepared", options: Options | SuperposedOptions, rounde
         ngrams, older["ngrams"] = f"#{index.checksum}", f"#{digest.hexdigest()}"
     shared |= {"ngrams": ngrams, "smoothing": options.mode}
     shared |= _values(options, ("n_drafts", "n_token_sample", "alpha", "penalty"))
-    return Origin(shared, ("max_gen_len", "temperature"), older)
+    return Origin(shared, ("max_gen_len", "temperature"), older, ignored, window)
 
 
-def _model(prepared: "Prepared", rounded: bool) -> tuple[str, str]:
-    """Its fingerprint, and what version 1 has in its place."""
+def _model(prepared: "Prepared", rounded: bool) -> tuple[str, str, dict[str, str]]:
+    """Its fingerprint, what version 1 has in its place, and `Origin.ignored_keys`."""
     from jaxllama.checkpoint import open_checkpoint
     from jaxllama.checkpoint.fingerprint import fingerprint, sample
+    from jaxllama.checkpoint.older_readings import older_readings
 
     config, stored, dtype = prepared.weights.config, prepared.weights.stored, prepared.backend.dtype
     if stored is None:
-        return f"random {fingerprint(config, (), dtype)}", f"random {sample(config, {})}"
+        return f"random {fingerprint(config, (), dtype)}", f"random {sample(config, {})}", {}
     if rounded:  # rounding is slow, and its ties fall differently on other processors
         stored, dtype = open_checkpoint(stored.folder), np.dtype(np.float32)
     config, tensors = stored.config, stored.tensors
-    return fingerprint(config, tensors.items(), dtype), sample(config, tensors)
+    # Of two keys that give one config, the earlier is the one that counts.
+    ignored = {sample(old, tensors): key for key, old in reversed(list(older_readings(config)))}
+    return fingerprint(config, tensors.items(), dtype), sample(config, tensors), ignored
 
 
 def _values(options: Any, names: tuple[str, ...]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 2  # 1 has weaker digests in `made_by`, and lines with none have no `made_by`
 _OPENING = b'{"index": '
-_CHECKED = ("index", "sample", "prompt_tokens", "seed", "made_by")
+_CHECKED = ("index", "sample", "prompt_tokens", "seed", "format_version", "made_by")
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -96,8 +96,16 @@ class ResultsFile:
         """When resuming, each whole result and its place. A last line cut by a kill is dropped."""
         return self._read() if hosts.count() == 1 else hosts.from_first(lambda: list(self._read()))
 
+    def began_before_version_2(self) -> bool:
+        def look() -> bool:
+            first = next(self._read(), None)
+            return first is not None and first[1]["format_version"] in (None, 1)
+
+        return hosts.from_first(look)
+
     def _read(self) -> Iterator[tuple[str, dict[str, Any]]]:
         self._file.seek(0)
+        self._keep = 0
         for number, line in enumerate(self._file if self._resume else (), 1):
             place = f"{self._path}, line {number}"
             if not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)]):

@@ -1,5 +1,6 @@
 """Runs a command: parses its flags, and turns a user's mistake into one line and a status."""
 
+import errno
 import os
 import re
 import sys
@@ -18,6 +19,7 @@ from jaxllama.parallel import hosts
 
 # All of C0, DEL and C1 but tabs and line ends. A carriage return alone would overwrite its line.
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def shown_on(stream: TextIO, text: str) -> str:
@@ -82,10 +84,15 @@ def run(
             main(flags)
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_unwritable_output()  # the reader has gone, as `head` does
         return _fail(None, 141)
-    except (Error, OSError) as e:
+    except OSError as e:
+        _drop_unwritable_output()
+        if e.errno in _NO_ROOM and e.filename is None:  # the writers of files name their own
+            advice = "Make room for it, or send it elsewhere."
+            return _fail(f"Error: Cannot write the output: {e.strerror}. {advice}", 1)
+        return _fail(f"Error: {e}", 1)
+    except Error as e:
         return _fail(f"Error: {e}", 1)
     except Exception as e:
         if hosts.count() == 1:
@@ -97,6 +104,14 @@ def run(
     except KeyboardInterrupt:
         return report_interruption()
     return 0
+
+
+def _drop_unwritable_output() -> None:
+    """Or Python would complain again when it flushes at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _fail(message: str | None, status: int) -> int:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from jaxllama.checks import brief, check_flag, checked_integer
 from jaxllama.errors import SettingError
-from jaxllama.sampling.options import Options
+from jaxllama.sampling.options import CONSTRAINT_OPTIONS, Options
 
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _FILTERS = ("top_p", "top_k", "min_p")
@@ -48,6 +48,11 @@ _UNSUPPORTED: dict[str, Any] = {
     "watermarking_config": None,
     "max_time": None,
 }
+# The options that are off by default, in Python and in the server alike.
+_OFF = {
+    name: getattr(Options(), name)
+    for name in (*_PENALTIES, "top_k", "min_p", "min_gen_len", "stop", "logit_bias")
+}
 
 
 class Fault(NamedTuple):
@@ -60,6 +65,7 @@ class Defaults:
     stated: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # as the file has them
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     faults: tuple[Fault, ...] = ()
+    eos_ids: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, stated: Mapping[str, Any], vocab_size: int, eos_ids: tuple[int, ...]) -> "Defaults":
@@ -90,14 +96,21 @@ class Defaults:
                 faults.append(Fault(key, str(e)))
         if "max_gen_len" in options:  # as in transformers
             options.pop("max_length", None)
-        return cls(stated, options, tuple(faults))
+        return cls(stated, options, tuple(faults), eos_ids)
+
+    def effect(self) -> dict[str, Any]:
+        """Equal for two files that give every call the same result."""
+        effect = {name: x for name, x in self.options.items() if x != _OFF.get(name, ...)}
+        if "min_gen_len" in effect and "min_new_tokens" not in self.stated:
+            effect["min_length"] = effect.pop("min_gen_len")
+        return effect | {fault.key: self.stated[fault.key] for fault in self.faults}
 
     def unless_given(self, options: Options) -> Options:
         """`options` over the file's, as far as that does not depend on the prompt."""
         return dataclasses.replace(options, **self._wanted(options))
 
     def apply(self, options: Options, prompt_length: int, can_stop: bool) -> Options:
-        """One prompt's options. Without `can_stop`, the file has no say in where its reply ends."""
+        """One prompt's options. Without `can_stop`, only the file's length limits its reply."""
         if options.ignore_generation_config:  # which has now done its work
             return dataclasses.replace(options, ignore_generation_config=False)
         values = self._wanted(options)
@@ -107,6 +120,13 @@ class Defaults:
             values["min_gen_len"] = max(values["min_gen_len"] - prompt_length, 0)
         if not can_stop:
             values = {n: x for n, x in values.items() if n not in ("stop", "min_gen_len")}
+            is_constrained = options.tools or any(
+                getattr(options, name) is not None for name in CONSTRAINT_OPTIONS
+            )
+            if is_constrained and (biases := values.get("logit_bias")):
+                # Once a constraint is met, an end token may be all that it allows.
+                ends = set(self.eos_ids) - set(options.logit_bias or ())
+                values["logit_bias"] = {t: x for t, x in biases.items() if t not in ends} or None
         filled = dataclasses.replace(options, **values) if values else options
         for fault in self.faults:
             if self._would_change(fault.key, filled, prompt_length):
@@ -143,6 +163,11 @@ class Defaults:
             return options.top_k != 1 and (options.temperature == 0 or not asks_to_sample)
         if key == "forced_bos_token_id":  # which forces a row's second token
             return prompt_length == 1
+        if key.endswith("no_repeat_ngram_size") and isinstance(size := self.stated[key], int):
+            if key.startswith("encoder"):  # which bans the prompt's n-grams
+                return prompt_length >= size
+            new = math.inf if options.max_gen_len is None else options.max_gen_len
+            return min(prompt_length + new, options.max_length or math.inf) > size
         if key == "max_length" and (
             "max_gen_len" in options.given or "max_gen_len" in self.options
         ):

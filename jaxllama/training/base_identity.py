@@ -10,6 +10,7 @@ from flax import nnx
 from jaxllama.adapters import attaching
 from jaxllama.checkpoint.base import Tensor
 from jaxllama.checkpoint.fingerprint import fingerprint
+from jaxllama.checkpoint.older_readings import ignored_window
 from jaxllama.checkpoint.unsharding import unshard
 from jaxllama.errors import SettingError
 from jaxllama.model import Transformer
@@ -28,8 +29,14 @@ def base_identity(model: Transformer) -> dict[str, str | None]:
     }
 
 
-def model_in_version_1(model: Transformer) -> str:
+def model_in_version_1(model: Transformer, longest: int) -> str:
     """Those runs knew their base by a sample of its embedding and one matrix."""
+    if (window := ignored_window(model.config)) and longest > window:
+        raise SettingError(
+            f"This run began in a release that ignored the config's sliding_window of {window}, "
+            f"and has an example of {longest} tokens. Remove that key to finish the run as it "
+            "began, or choose another output."
+        )
     hashed = hashlib.blake2b(attaching.sketch(model).tobytes(), digest_size=6)
     name, weight = "blocks.0.attention.v.weight", model.blocks[0].attention.v.weight.get_value()
     if not isinstance(weight, Quantized):

@@ -57,7 +57,7 @@ def set_adapter(engine: Engine, path: PathLike | None) -> None:
     reader, loaded = engine.reader, engine.programs.model.loaded_tokens
     adapter = None if path is None else read_adapter(path, reader.config)
     current = Vocabulary(reader.config, reader.tokenizer, loaded)
-    check_settings(current, reader.defaults.stated, engine.base_sampling, adapter)
+    check_settings(current, reader.defaults, engine.base_sampling, adapter)
     _install(engine, adapter)
 
 

@@ -1,6 +1,7 @@
 """Runs a plan: the steps, the held-out loss, the log and the checkpoints."""
 
 import contextlib
+import functools
 import math
 import sys
 import time
@@ -11,7 +12,7 @@ from tqdm import tqdm
 
 from jaxllama.adapters import attaching
 from jaxllama.adapters.adapter import Adapter, LowRank
-from jaxllama.adapters.peft_writer import write_adapter
+from jaxllama.adapters.peft_writer import check_no_file_is_lost, write_adapter
 from jaxllama.arithmetic import ceil_div
 from jaxllama.errors import NumericalError
 from jaxllama.model import Transformer
@@ -35,7 +36,9 @@ def train(base: Transformer, plan: Plan, source: str | None) -> tuple[Adapter, F
             identity = plan.identity() | base_identity(model)
             if plan.adapter.dropout:  # these decide which inputs are dropped
                 identity |= {"micro_batch_size": run.rows, "mesh": dict(model.backend.mesh.shape)}
-            stack.enter_context(folder.claimed(identity, lambda: model_in_version_1(model)))
+            older = functools.partial(model_in_version_1, model, run.longest)
+            stack.enter_context(folder.claimed(identity, older))
+            check_no_file_is_lost(run.as_adapter(run.state.factors), folder.path)
         run.restore()
         run.finish()
         adapter = run.as_adapter(run.state.factors)

@@ -79,16 +79,18 @@ def make_plan(
     adapter = (
         _continued(carried, reader.config, options) if carried else fresh(reader.config, options)
     )
-    encoded = encode_all(reader, examples, options.max_length)
+    folder = None if output is None else RunFolder(as_folder(output), options.resume)
+    # Older runs cut long examples unasked. The digest of the data shows whether this one did.
+    cut_at = longest if folder and folder.is_resumed else options.max_length
+    encoded = encode_all(reader, examples, cut_at)
     if isinstance(held_out, list):
-        held = encode_all(reader, held_out, options.max_length) if held_out else []
+        held = encode_all(reader, held_out, cut_at) if held_out else []
     else:
         encoded, held = batches.hold_out(encoded, _count(held_out, len(encoded)), options.seed)
     steps = options.steps or ceil_div(len(encoded), options.batch_size)
     warmup_steps = steps // 10 if options.warmup_steps is None else options.warmup_steps
     if warmup_steps > steps:
         raise SettingError(f"warmup_steps={warmup_steps} is more than the {steps} steps. Lower it.")
-    folder = None if output is None else RunFolder(as_folder(output), options.resume)
     plan = Plan(
         options=options,
         adapter=adapter,

@@ -52,6 +52,10 @@ class RunFolder:
         self._run = self._checkpoints / "run.json"
         self._lock = self._checkpoints / "run.lock"
 
+    @property
+    def is_resumed(self) -> bool:
+        return self._resume and os.path.isfile(self._run)  # noqa: PTH113 (Path's can raise)
+
     def check(self, identity: dict[str, Any]) -> None:
         """Refuses a folder that is neither unused nor, with `resume`, this same run's."""
         with self._writing():

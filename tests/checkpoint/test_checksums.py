@@ -157,12 +157,12 @@ def test_a_template_may_be_added_and_edited(folder, tmp_path, verify):
     assert (status, "chat_template.jinja has no checksum" in said) == (0, True)
 
     manifest.write(folder)
-    (folder / "chat_template.jinja").write_text("two")
+    (folder / "chat_template.jinja").write_text("three")
     open_checkpoint(folder)
     status, said = verify(folder)
     assert (status, "If you changed it on purpose" in said) == (1, True)
     exported = convert(folder, tmp_path / "hf", to="hf")
-    assert (exported / "chat_template.jinja").read_text() == "two"
+    assert (exported / "chat_template.jinja").read_text() == "three"
 
 
 @pytest.mark.filterwarnings("error")

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 DATA = REFERENCE.parent
 EXPORTS = ["export-v1", "export-v2"]
-ADAPTER = "adapter-v1-manifest"
+ADAPTER, CONVERTED = "adapter-v1-manifest", "converted-v2-manifest-v2"
 
 
 @pytest.fixture
@@ -60,12 +60,13 @@ def test_the_stored_adapter_with_a_manifest_opens_whole_and_verifies(capsys):
     assert run_command(capsys, "verify", f"--model={DATA / ADAPTER}")[0] == 0
 
 
-@pytest.mark.parametrize(
-    "name", [*EXPORTS, ADAPTER, "converted-v1-checksums", "converted-v2-manifest-v2"]
-)
+@pytest.mark.parametrize("name", [*EXPORTS, ADAPTER, "converted-v1-checksums", CONVERTED])
 def test_a_flipped_bit_in_any_file_is_refused_by_name(name, copy):
     folder, rng = copy(name), np.random.default_rng(0)
-    for file in manifest.read(folder).files:
+    listing = manifest.read(folder)
+    for file in listing.files:
+        if not listing.sizes and file.endswith((".json", ".jinja")):
+            continue  # nothing tells damage from an edit
         path, data = folder / file, (folder / file).read_bytes()
         # In a safetensors file, the first two are the header's length and the header.
         for at in [rng.integers(len(data))] if "/" in file else [0, 30, len(data) // 2, -1]:
@@ -168,7 +169,7 @@ def test_an_adapter_that_another_program_rewrote_loads(keep_metadata, copy):
     np.testing.assert_array_equal(use(folder).loras[module].a, 2 * before.a)
 
 
-def test_an_edit_that_keeps_the_size_is_honoured_unless_it_is_one_bit(copy):
+def test_an_edit_that_keeps_the_size_must_be_declared(copy):
     path = (folder := copy(ADAPTER)) / "adapter_config.json"
     text = path.read_text()
 
@@ -176,12 +177,62 @@ def test_an_edit_that_keeps_the_size_is_honoured_unless_it_is_one_bit(copy):
         path.write_text(text.replace('"lora_alpha": 4', f'"lora_alpha": {alpha}'))
         return use(folder).loras["blocks.0.attention.v"].scale
 
-    assert (scale_with(8), scale_with(16), scale_with("6.0")) == (4, 8, 3)
+    assert (scale_with(16), scale_with("6.0")) == (8, 3)
     with pytest.raises(jaxllama.Error, match="on purpose, remove its line"):
-        scale_with(6)
+        scale_with(8)
     lines = (folder / manifest.NAME).read_text().splitlines(keepends=True)
     (folder / manifest.NAME).write_text("".join(x for x in lines if 'json": "' not in x))
     assert scale_with(6) == 3
+
+
+def test_json_dump_may_keep_the_size(copy):
+    path = (folder := copy(ADAPTER)) / "adapter_config.json"
+    size = path.stat().st_size
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"lora_alpha": 16}, indent=2))
+    assert (path.stat().st_size, use(folder).loras["blocks.0.attention.v"].scale) == (size, 8)
+
+
+@pytest.mark.parametrize("to", ["orbax", "hf"])
+def test_a_changed_byte_and_a_cut_template_are_refused_and_not_converted(to, tmp_path):
+    folder = convert(TINY, tmp_path / "out", to=to)
+    template, config = folder / "chat_template.jinja", folder / "config.json"
+    template.write_text("one\ntwo\n")
+    manifest.write(folder)
+    for path, old, new in ((template, "two\n", ""), (config, "10000.0", "70000.0")):
+        text = path.read_text()
+        path.write_text(text.replace(old, new))
+        with pytest.raises(jaxllama.Error, match=f"{path} is damaged.* on purpose"):
+            convert(folder, tmp_path / "again")
+        path.write_text(text)
+    template.write_text("a longer one")
+    assert jaxllama.load_tokenizer(folder).settings.chat_template == "a longer one"
+
+
+@pytest.mark.parametrize("name", [*EXPORTS, ADAPTER])
+def test_a_lost_file_is_refused_unless_the_weights_were_rewritten(name, copy):
+    path = (folder := copy(name)) / "generation_config.json"
+    if name == ADAPTER:
+        path.write_text("{}")
+        manifest.write(folder)
+    path.unlink()
+    with pytest.raises(jaxllama.Error, match=f"{path} is missing.* on purpose"):
+        use(folder)
+    listed = (folder / manifest.NAME).read_text()
+    stored = json.loads(listed)
+    stored["files"].remove(path.name)
+    for section in ("checksums", "sizes"):
+        stored.get(section, {}).pop(path.name, None)
+    (folder / manifest.NAME).write_text(json.dumps(stored))
+    assert use(folder)
+    (folder / manifest.NAME).write_text(listed)
+    rewrite(*folder.glob("*.safetensors"))
+    assert use(folder)
+
+
+def test_an_older_export_loads_with_an_edited_tokenizer(copy):
+    path = copy("export-v1") / "tokenizer.json"
+    path.write_text(" " + path.read_text())
+    assert jaxllama.load_tokenizer(path).encode("a b")
 
 
 def test_nothing_that_we_write_holds_a_path_of_this_machine(tmp_path):

@@ -120,8 +120,7 @@ def test_a_resized_vocabulary_is_saved_with_its_rows(tmp_path):
     write_peft(
         tmp_path / "lora", TIED, {}, extra=extra, modules_to_save=["embed_tokens", "lm_head"]
     )
-    with pytest.warns(UserWarning, match="no tokenizer"):
-        llm = load(TIED, adapter=tmp_path / "lora", mesh="tensor=3")
+    llm = load(TIED, adapter=tmp_path / "lora", tokenizer=TIED, mesh="tensor=3")
     llm.save(tmp_path / "out")
     assert_same_values(stored(tmp_path / "out"), stored(TIED) | {"embed.weight": rows})
 

@@ -1,5 +1,6 @@
 """A results file records what made it, and `--resume` cannot mix two runs."""
 
+import contextlib
 import dataclasses
 import json
 import resource
@@ -11,9 +12,10 @@ import pytest
 from checkpoint.checkpoint_files import random_meta_weights, write_meta
 from support import REFERENCE, TINY, run_command
 
+from convert import convert
 from jaxllama import strict_json
 from jaxllama.checkpoint import open_checkpoint
-from jaxllama.checkpoint.fingerprint import fingerprint
+from jaxllama.checkpoint.fingerprint import fingerprint, sample
 from jaxllama.cli import drafts, generate, shared_flags
 from jaxllama.cli.results_file import completion_fields
 from jaxllama.engine.results import Completion, Timing
@@ -194,3 +196,39 @@ def test_results_are_valid_json_whatever_their_numbers():
     found = Drafts(alive=[draft], finished=[], prompt_tokens=[], ngram_s=0, states=None)
     (alive,) = written(drafts._fields(found))["alive"]
     assert (alive["score"], alive["perplexity"]) == (expected[0], None)
+
+
+YARN = {"rope_type": "yarn", "factor": 2.0}
+
+
+@pytest.mark.parametrize(
+    ("read", "ignored", "named"),
+    [
+        ({}, {"sliding_window": 4096}, None),
+        ({"rope_scaling": YARN}, {"sliding_window": 4096}, None),
+        ({}, {"sliding_window": 4}, "sliding_window"),
+        ({"rope_scaling": YARN}, {"rope_scaling": YARN | {"attn_factor": 0.9}}, "attn_factor"),
+        (
+            {"rope_scaling": YARN},
+            {"rope_theta": None, "rope_parameters": {"rope_theta": 5e5}},
+            "rope_theta",
+        ),
+    ],
+)
+def test_results_from_when_a_key_was_ignored(run, no_model, tmp_path, read, ignored, named):
+    config = convert(TINY, tmp_path / "model", to="hf") / "config.json"
+    config.write_text(json.dumps(values := json.loads(config.read_text()) | read))
+    old, line = open_checkpoint(config.parent), records(DATA / "results-v1.jsonl")[0]
+    run(SEED, "--model=model")
+    line["made_by"] = records("out")[0]["made_by"] | {"model": sample(old.config, old.tensors)}
+    Path("out").write_text(json.dumps(line) + "\n")
+    config.write_text(json.dumps(values | ignored))
+    said = run(SEED, "--model=model", "--resume", status=int(bool(named)))
+    assert (f"without the config's {named}" if named else "1 of 2") in said
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_standard_output_that_is_full_is_named(capsys, no_model):
+    with Path("/dev/full").open("w") as full, contextlib.redirect_stdout(full):
+        status, _, err = run_command(capsys, "generate", *FLAGS[:-1], "--json")
+    assert (status, "Cannot write the output: No space left on device. Make" in err) == (1, True)

@@ -102,6 +102,9 @@ def test_the_server_falls_back_on_openais_defaults_and_draws_a_seed_for_minus_on
         ({"min_length": 5}, {}, {"min_gen_len": 2}),
         ({"min_length": 9, "min_new_tokens": 4}, {}, {"min_gen_len": 4}),
         ({"stop_strings": "x"}, {"stop": "y"}, {"stop": "y"}),
+        ({"max_new_tokens": 4}, {"regex": "a"}, {"regex": "a", "max_gen_len": 4}),
+        ({"suppress_tokens": [2, 5]}, {"regex": "a"}, {"regex": "a", "logit_bias": {5: -math.inf}}),
+        ({"encoder_no_repeat_ngram_size": 4}, {}, {}),
         ({"stop_strings": ["x"], "min_new_tokens": 4}, {"regex": "a"}, {"regex": "a"}),
         (
             {"suppress_tokens": [5, 6, 9999], "bad_words_ids": [[2], [7]]}
@@ -121,6 +124,8 @@ def test_each_key_sets_its_option(stating, stated, given, meant):
     [
         ({"num_beams": 4}, None),
         ({"no_repeat_ngram_size": 3}, None),
+        ({"no_repeat_ngram_size": 30}, {"max_gen_len": 27}),
+        ({"encoder_no_repeat_ngram_size": 3}, None),
         ({"bad_words_ids": [[5, 6]]}, None),
         ({"sequence_bias": {"(5,)": 1}}, None),
         ({"typical_p": 0.9}, {"temperature": 0}),
@@ -184,18 +189,23 @@ def test_the_harness_ignores_the_file(stating, plain):
     assert HarnessModel(llm).generate_until(asked, disable_tqdm=True) == [expected]
 
 
-@pytest.mark.parametrize("dropped", [(), ("made_by", "format_version")], ids=["v1", "v0"])
-def test_results_made_without_the_file_are_not_continued_with_it(stating, capsys, dropped):
-    folder = stating(temperature=0.3)
+@pytest.mark.parametrize("version", [0, 1])
+def test_older_results_are_continued_without_the_file_as_they_began(stating, capsys, version):
+    folder, stored = stating(temperature=0.3), TINY.parents[1] / f"results-v{version}.jsonl"
     output = folder.parent / "out.jsonl"
-    command = "generate", f"--model={folder}", "--prompt=Hi", "--max_gen_len=2", *FLAGS
-    command += (f"--output_file={output}",)
-    run_command(capsys, *command, "--ignore_generation_config")
-    record = json.loads(output.read_text())
-    output.write_text(json.dumps({k: x for k, x in record.items() if k not in dropped}) + "\n")
-    status, _, err = run_command(capsys, *command, "--resume")
-    assert (status, "with --ignore_generation_config" in err) == (1, True)
-    assert run_command(capsys, *command, "--resume", "--ignore_generation_config")[0] == 0
+    output.write_text(stored.read_text()[:-20])
+    command = "generate", f"--model={folder}", "--prompt=a", "--prompt=b", "--seed=3", *FLAGS
+    command += ("--max_gen_len=3", f"--output_file={output}", "--resume")
+    for done in ("1 of 2", "2 of 2"):
+        status, _, err = run_command(capsys, *command)
+        assert (status, done in err, "json is ignored" in err) == (0, True, True), err
+    new, old = (json.loads(path.read_text().splitlines()[1]) for path in (output, stored))
+    assert (new["tokens"], new["made_by"]["temperature"]) == (old["tokens"], 0.8)
+
+
+def test_a_constraint_may_end_though_the_file_bans_the_end(stating):
+    llm = load(stating(suppress_tokens=[2], max_new_tokens=8))
+    assert llm.generate("Hi", choices=["a", "b"]).text in ("a", "b")
 
 
 def test_stop_token_ids_have_a_limit():

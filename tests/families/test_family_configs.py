@@ -115,6 +115,7 @@ def test_defaults_and_patterns_are_transformers(case, tmp_path):
         ("olmo3", {"sliding_window": None}, "sliding_window is null"),
         ("olmo3", {"rope_parameters": YARN}, "which layers"),
         ("smollm3", {"no_rope_layers": [3, 7]}, "no_rope_layers"),
+        ("llama", {"sliding_window": 8, "sliding_window_pattern": 2}, "pattern.*layer_types"),
         ("granite", {"sliding_window": 16}, "sliding_window is 16.*granite"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),
         ("llama", {"embedding_multiplier": 12}, "embedding_multiplier is 12.*llama"),

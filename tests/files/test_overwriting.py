@@ -111,13 +111,17 @@ def test_an_adapter(can_exchange, shared, tmp_path, monkeypatch):
     write_adapter(old, CONFIG, output, None, overwrite=False)
     if shared:
         (output / "notes.txt").write_text("mine")
+        (output / "generation_config.json").write_text("{}")
     kills = left_by_kills(output.parent, lambda: write_adapter(new, CONFIG, output, None, True))
     seen = [adapter_in(root / "out") for root in kills]
     assert_old_then_new(seen, (old.digest(), True), (new.digest(), False))
     # Where it is there, `read_adapter` has read what peft would.
     for_peft = all((root / "out" / "adapter_config.json").exists() for root in kills)
     assert for_peft == (can_exchange and not shared)
-    assert len(list(output.parent.rglob("*"))) == 4 + shared
+    assert len(list(output.parent.rglob("*"))) == 4 + 2 * shared
+    for root in kills:
+        inner = adapter_folder.holding_adapter(root / "out")
+        assert (inner / "generation_config.json").exists() == shared
 
     monkeypatch.setattr(peft_writer, "write_json", fail)
     for root, adapter in zip(kills, seen, strict=True):
@@ -128,6 +132,38 @@ def test_an_adapter(can_exchange, shared, tmp_path, monkeypatch):
         assert adapter_in(root / "out") == adapter
         assert (root / "out" / "adapter_config.json").exists()
         assert (root / "out" / "notes.txt").exists() == shared
+        assert (root / "out" / "generation_config.json").exists() == shared
+
+
+@pytest.mark.parametrize("stored", [None, "adapter-v1", "adapter-v1-manifest"])
+def test_a_users_own_tokenizer_files_are_neither_removed_nor_replaced(stored, tmp_path):
+    with_tokenizer, plain = adapters()
+    if stored:
+        shutil.copytree(DATA / stored, tmp_path, dirs_exist_ok=True)
+    names = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+    for name in (*names, "generation_config.json"):
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(jaxllama.Error, match=f"would replace {', '.join(names)} in"):
+        write_adapter(with_tokenizer, CONFIG, tmp_path, None, overwrite=bool(stored))
+    write_adapter(plain, CONFIG, tmp_path, None, overwrite=bool(stored))
+    assert read_adapter(tmp_path, CONFIG).digest() == plain.digest()
+    assert {(tmp_path / n).read_text() for n in (*names, "generation_config.json")} == {"mine"}
+
+
+def test_a_file_is_ours_only_while_the_manifest_lists_it_as_it_is(tmp_path):
+    old, new = adapters()
+    for overwrite in (False, True):
+        write_adapter(old, CONFIG, tmp_path, None, overwrite)
+    ours = (tmp_path / "chat_template.jinja").read_text()
+    (tmp_path / "chat_template.jinja").write_text("mine")
+    write_adapter(new, CONFIG, tmp_path, None, overwrite=True)
+    assert (tmp_path / "chat_template.jinja").read_text() == "mine"
+    assert not (tmp_path / "tokenizer.json").exists()
+
+    (tmp_path / "chat_template.jinja").write_text(ours)  # the same as ours, but the user's
+    for adapter in (old, new):
+        write_adapter(adapter, CONFIG, tmp_path, None, overwrite=True)
+    assert (tmp_path / "chat_template.jinja").read_text() == ours
 
 
 def test_an_adapter_that_is_replaced_as_it_is_read_is_not_mixed(tmp_path, monkeypatch):

@@ -70,6 +70,29 @@ def test_merging_and_saving_keep_them(tmp_path, vocabulary):
         assert_is_the_adapters(request(merged))
 
 
+def test_saving_keeps_them_where_the_adapter_was_passed_as_the_tokenizer(tmp_path):
+    stated = {"temperature": 0.3, "eos_token_id": [UNK, 7]}
+    adapter = write(tmp_path / "adapter", True, TEMPLATE, "<unk>", **stated)
+    llm = load(adapter=adapter, tokenizer=adapter)
+    with llm.without_adapter():
+        assert not llm.model.patches()
+    llm.save_adapter(tmp_path / "again")
+    assert_is_the_adapters(request(TINY, adapter=tmp_path / "again"))
+
+
+def test_a_run_that_would_replace_a_users_file_is_refused_before_a_step(tmp_path, monkeypatch):
+    def stop(_):
+        raise RuntimeError("reached")
+
+    monkeypatch.setattr("jaxllama.training.loop._Run.finish", stop)
+    llm, run = load(adapter=write(tmp_path / "a", template=TEMPLATE)), tmp_path / "run"
+    with pytest.raises(RuntimeError, match="reached"):
+        llm.finetune([{"text": "a b"}], output=run)
+    (run / "chat_template.jinja").write_text("mine")
+    with pytest.raises(jaxllama.Error, match=r"would replace chat_template\.jinja"):
+        llm.finetune([{"text": "a b"}], output=run, resume=True)
+
+
 def test_what_the_adapter_leaves_unsaid_is_the_bases(tmp_path, exported):
     base = shutil.copytree(exported, tmp_path / "base")
     (base / "jaxllama_manifest.json").unlink()
@@ -91,6 +114,8 @@ def test_what_the_adapter_leaves_unsaid_is_the_bases(tmp_path, exported):
 def test_set_adapter_changes_none_of_them_without_a_word(tmp_path, exported):
     llm = load(exported)
     llm.set_adapter(write(tmp_path / "copy", vocabulary=True))  # as trainers save it
+    llm.set_adapter(None)
+    llm.set_adapter(write(tmp_path / "idle", use_cache=True, num_beams=1, repetition_penalty=1.0))
     llm.set_adapter(None)
     differing = {
         "chat template": write(tmp_path / "a", template=TEMPLATE),

@@ -15,9 +15,13 @@ from adapter_files import DATA, IDS, examples, read_tensors
 from support import REFERENCE, ROOT, TINY, assert_close, load, run_command
 
 import jaxllama
+from convert import convert
+from jaxllama.loading import prepare
 from jaxllama.parallel import hosts
 from jaxllama.training import batches, loss, step
 from jaxllama.training.examples import Example
+from jaxllama.training.options import TrainingOptions
+from jaxllama.training.plan import make_plan
 
 # tests/data/run-v1 and run-v2 are this run, stopped after its checkpoint of step 2.
 RUN = {"rank": 2, "targets": "v", "steps": 6, "learning_rate": 0.02, "held_out": 0.2}
@@ -121,6 +125,37 @@ def test_a_run_is_not_resumed_on_a_model_that_was_edited_in_memory(stored, modul
         operator.attrgetter(module)(block).weight[...] *= -1
     with pytest.raises(jaxllama.Error, match="differs in model"):
         llm.finetune(EXAMPLES, output=folder, resume=True, **RUN)
+
+
+def test_a_run_that_cut_its_examples_resumes_without_max_length(tmp_path):
+    reader = prepare(TINY, mesh="tensor=1", max_seq_len=64).reader
+    given = [("Example 0", {"prompt": [1, 5], "completion": [7] * 99})]
+
+    def plan(**options):
+        return make_plan(reader, None, TrainingOptions(**options), given, None, tmp_path)
+
+    with pytest.raises(jaxllama.Error, match="over max_seq_len"):
+        plan(resume=True)
+    with pytest.warns(match="truncated"):
+        first = plan(max_length=reader.max_seq_len)
+        with first.folder.claimed(first.identity()):
+            assert plan(resume=True).identity() == first.identity()
+
+
+@pytest.mark.parametrize(("window", "fits"), [(4096, True), (4, False)])
+def test_a_run_that_ignored_a_window_resumes_if_its_examples_fit(
+    window, fits, tmp_path, monkeypatch
+):
+    def stop(_):
+        raise RuntimeError("reached")
+
+    monkeypatch.setattr("jaxllama.training.loop._Run.restore", stop)
+    config = convert(TINY, tmp_path / "base", to="hf") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"sliding_window": window}))
+    folder = shutil.copytree(DATA / "run-v1", tmp_path / "run")
+    refused = pytest.raises(jaxllama.Error, match="ignored the config's sliding_window")
+    with pytest.raises(RuntimeError, match="reached") if fits else refused:
+        load(config.parent).finetune(EXAMPLES, output=folder, resume=True, **RUN)
 
 
 @pytest.mark.parametrize("after", [1, 5])

@@ -40,12 +40,14 @@ class Manifest:
     blocks: dict[str, str]  # for a file of several, their checksums end to end
 
     def check(self, names: Iterable[str]) -> None:
-        """Reads these files, and refuses a damaged one. The reader names one that it lacks."""
+        """Reads these files, and refuses one that is damaged or lost."""
         for name in names:
             path = self.folder / name
             try:
-                has_changed = name in self.checksums and path.is_file() and not self.matches(name)
-                if has_changed and not self.is_rewritten(name):
+                if not path.is_file():
+                    if self._has_its_weights():  # or it is another program's folder by now
+                        raise CheckpointError(missing(path))
+                elif name in self.checksums and not (self.matches(name) or self.is_rewritten(name)):
                     raise CheckpointError(damaged(path))
             except OSError as e:
                 raise CheckpointError(f"Cannot read {path}: {e.strerror}. {ADVICE}") from None
@@ -60,15 +62,17 @@ class Manifest:
         path, size = self.folder / name, self.sizes.get(name)
         if path.suffix == ".safetensors":
             return rewriting.is_other_safetensors(path, size)
-        if name == "tokenizer.json":  # which is too large to search for a flipped bit
-            if size is not None:
-                return path.stat().st_size != size
-            return not self._is_intact("tokenizer_config.json")  # transformers saves both
+        if name == "tokenizer.json" and size is None and not self._safetensors():
+            return False  # as the release that converted this folder had it
         is_text = path.suffix in (".json", ".jinja")
         return is_text and rewriting.is_edited_text(path, self.checksums[name], size)
 
-    def _is_intact(self, name: str) -> bool:
-        return name not in self.checksums or not (self.folder / name).exists() or self.matches(name)
+    def _safetensors(self) -> list[str]:
+        return [name for name in self.files if name.endswith(".safetensors")]
+
+    def _has_its_weights(self) -> bool:
+        names = self._safetensors()
+        return all((self.folder / n).is_file() and not self.is_rewritten(n) for n in names)
 
     def blocks_of(self, name: str) -> "Blocks | None":
         """For a file of weights, of which a process may read only a part."""
@@ -170,6 +174,13 @@ def damaged(path: Path) -> str:
     return (
         f"{path} is damaged: it does not match its checksum. Copy it again. If you changed it on "
         f"purpose, remove its line from the checksums in {NAME}."
+    )
+
+
+def missing(path: Path) -> str:
+    return (
+        f"{path} is missing. Copy it again. If you removed it on purpose, remove each of its "
+        f"entries from {NAME}."
     )
 
 

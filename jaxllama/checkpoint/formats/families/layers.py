@@ -75,6 +75,11 @@ def _windows(
             f'Some layers are "{SLIDING}", but {cause}. Turn the window on, or list only '
             f'"{FULL}" in layer_types.'
         )
+    if SLIDING in types and "sliding_window_pattern" in file and "layer_types" not in file:
+        raise CheckpointError(
+            "sliding_window_pattern is not supported. Say which layers have the window in "
+            f'layer_types, as "{SLIDING}" or "{FULL}" for each.'
+        )
     return [file.size("sliding_window") if kind == SLIDING else None for kind in types]
 
 
