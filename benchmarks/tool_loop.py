@@ -55,6 +55,7 @@ def ends_in_the_answer(client: openai.OpenAI, model: str, template_args: dict[st
             model=model,
             messages=messages,
             tools=TOOLS,
+            parallel_tool_calls=False,  # or Granite makes both at once, with a made-up id
             temperature=0,
             max_tokens=1536,
             extra_body={"chat_template_kwargs": template_args},

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from jaxllama.tokenizer import ToolCall
     from jaxllama.training.options import Finetuning
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "LLM",
     "Chunk",

@@ -26,7 +26,7 @@ from jaxllama.record_shapes import is_empty
 from jaxllama.sampling.defaults import Defaults
 from jaxllama.sampling.options import CHAT_OPTIONS, PROMPT_OPTIONS, Options, derived_seed
 from jaxllama.tokenizer import Tokenizer
-from jaxllama.tokenizer.chat import count_characters
+from jaxllama.tokenizer.chat import TOOL_ROLES, count_characters
 from jaxllama.tokenizer.reasoning import ReasoningStart
 from jaxllama.tokenizer.tools import plain_data
 
@@ -202,8 +202,10 @@ class PromptReader:
         """Only a chat has a reply. A plain prompt's continuation is all text."""
         if not (isinstance(prompt, Mapping) and "messages" in prompt):
             return None
-        continued = prompt["messages"][-1] if options.continue_final_message else None
-        return self.need_tokenizer().layout.reasoning_start(ids, continued)
+        last = prompt["messages"][-1]
+        continued = last if options.continue_final_message else None
+        start = self.need_tokenizer().layout.reasoning_start(ids, continued)
+        return start and start._replace(follows_result=last["role"] in TOOL_ROLES)
 
     def _why_no_window(self, options: Options) -> str:
         """For a refusal, where the model's window might have been expected to prevent it."""

@@ -100,6 +100,10 @@ class Transcript:
         position = len(request.prompt) + len(self.tokens)
         if math.isnan(logprob):
             causes = [name for name in ("logits_processor", "logit_bias") if getattr(options, name)]
+            causes = [
+                name if name in options.given else f"generation_config.json's {name}"
+                for name in causes
+            ]
             blame = f" Or {' or '.join(causes)} left no token." if causes else ""
             raise NumericalError(
                 f"The logits for token {position} of prompt {request.index} are NaN "
@@ -126,7 +130,11 @@ class Transcript:
         self._pieces.append(text if self._decoder else f"{token} ")
         text = self._reply.push(token, text, last=ended or full)
         self.finish_reason = "stop" if ended or self._stops.stopped else "length" if full else None
-        self._texts.append(text + self._reply.end_calls() if self.finish_reason else text)
+        if self.finish_reason:
+            text += self._reply.end_calls()
+        if ended and token not in options.stop_token_ids:
+            text += self._reply.end_turn()
+        self._texts.append(text)
 
     def _since(self, first: int) -> dict[str, Any]:
         options = self._request.options

@@ -81,6 +81,7 @@ class ReasoningStart(NamedTuple):
     phase: Phase
     # Set where a constraint holds all of the answer. It says whether a text is a whole one.
     fits: Callable[[str], bool] | None = None
+    follows_result: bool = False  # of a tool
 
 
 def start_after(marks: ReasoningMarks, prompt_end: str, begun: str = "") -> ReasoningStart:
@@ -107,7 +108,8 @@ class ReasoningParser:
 
     def __init__(self, start: ReasoningStart, specials: Mapping[str, int]) -> None:
         self.n_tokens = 0  # of the reasoning, with its marks
-        self._marks, self._phase, self._fits = start
+        self._marks, self._phase, self._fits = start.marks, start.phase, start.fits
+        self._follows_result = start.follows_result
         signs = {start.marks.opening: _OPENING_SIGN, start.marks.closing: _CLOSING_SIGN}
         self._opening, self._closing = (s if m in specials else m for m, s in signs.items())
         self._signs = {specials[mark]: sign for mark, sign in signs.items() if mark in specials}
@@ -120,6 +122,14 @@ class ReasoningParser:
     @property
     def in_answer(self) -> bool:
         return self._phase is Phase.ANSWER
+
+    @property
+    def answer_inside(self) -> str:
+        """For a turn that its model has ended. After a tool's result, SmolLM3 often opens its
+        reasoning, gives the answer there, and never closes it."""
+        is_unclosed = self._phase is Phase.INSIDE and not self._answer
+        is_answer = is_unclosed and self._follows_result
+        return self._thought.translate(_WITHOUT_SIGNS).strip() if is_answer else ""
 
     def push(self, token: int, text: str, last: bool = False) -> tuple[str, str]:
         """Takes a token and the text that it added. Gives what is now certain of each part."""

@@ -61,6 +61,12 @@ class ReplyParser:
         self._n_passed += len(passed)
         return signed + passed
 
+    def end_turn(self) -> str:
+        """After the last push, if the model ended its turn: any answer that it left in its
+        reasoning. No call is read from that."""
+        text = self._reasoning.answer_inside if self._reasoning else ""
+        return self._stops(NO_TOKEN, text, True) if text and self._stops else text
+
     def finish(self) -> str:
         """The rest of the content. After it, `reasoning` and `calls` are complete."""
         return self.push(NO_TOKEN, "", last=True) + self.end_calls()

@@ -76,6 +76,15 @@ def allowed(tokenizer, matcher):
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool))
 
 
+def fits(tokenizer, constraint, text):
+    matcher = started(tokenizer, constraint, tokenizer.encode("the"))
+    for token in [*reply_ids(tokenizer, text), tokenizer.eos_ids[0]]:
+        if token not in allowed(tokenizer, matcher):
+            return False
+        matcher.advance(token)
+    return True
+
+
 def prompts_of(tokenizer):
     """With no text yet, with some, and with half a character."""
     return [[tokenizer.eos_ids[0]], tokenizer.encode("the"), tokenizer.encode("a🦙")[:-1]]
@@ -181,21 +190,13 @@ def test_a_forced_reply_is_a_valid_call(style):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_a_strict_tool_need_not_be_called_but_only_by_its_schema(style):
-    def fits(text):
-        matcher = started(tokenizer, constraint, tokenizer.encode("the"))
-        for token in [*reply_ids(tokenizer, text), tokenizer.eos_ids[0]]:
-            if token not in allowed(tokenizer, matcher):
-                return False
-            matcher.advance(token)
-        return True
-
     tokenizer, strict = styled(style), ADD | {"function": ADD["function"] | {"strict": True}}
     constraint = call_constraint(tokenizer, [strict, NOW], "auto")
-    assert fits("No call: 1 < {2}.")
+    assert fits(tokenizer, constraint, "No call: 1 < {2}.")
     for said in [""] if style == "plain" else ["", "Let me see.\n"]:
-        assert fits(said + written(style, [ToolCall("add", {"a": 99})]))
-        assert fits(said + written(style, [ToolCall("now", {"any": 1})]))
-        assert not fits(said + written(style, [ToolCall("add", {"a": 100})]))
+        assert fits(tokenizer, constraint, said + written(style, [ToolCall("add", {"a": 99})]))
+        assert fits(tokenizer, constraint, said + written(style, [ToolCall("now", {"any": 1})]))
+        assert not fits(tokenizer, constraint, said + written(style, [ToolCall("add", {"a": 100})]))
 
 
 def test_no_way_on_is_an_error_and_never_an_end():

@@ -7,9 +7,8 @@ import jsonschema
 import pytest
 from chat_formats import FAMILIES, REASONERS, hermes, spelled, tokenizer_of
 from support import TINY
-from test_constrained_text import allowed, started, walks
+from test_constrained_text import fits, walks
 from tokenizer_samples import HI
-from tool_samples import reply_ids
 
 from jaxllama.engine.prompts import PromptReader
 from jaxllama.errors import PromptError
@@ -258,15 +257,6 @@ def test_a_reply_cannot_end_its_own_turn_but_keeps_its_marks(name, licensed_data
 )
 def test_edges(name, reply, reasoning, text, calls, licensed_data):
     assert parsed(tokenizer_of(name, licensed_data), reply) == (reasoning, text, calls)
-
-
-def fits(tokenizer, constraint, text):
-    matcher = started(tokenizer, constraint, tokenizer.encode("the"))
-    for token in [*reply_ids(tokenizer, text), tokenizer.eos_ids[0]]:
-        if token not in allowed(tokenizer, matcher):
-            return False
-        matcher.advance(token)
-    return True
 
 
 @pytest.mark.parametrize("name", FAMILIES)

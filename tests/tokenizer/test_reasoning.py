@@ -13,8 +13,8 @@ import pytest
 from chat_formats import FAMILIES, REASONERS, devstral, hermes, tokenizer_of, write_tokenizer
 from starlette.testclient import TestClient
 from support import TINY, load, run_command
-from test_constrained_text import allowed, new_masks, started
-from test_conversations import STRICT, WIPE, WIPE_D, fits, parsed
+from test_constrained_text import allowed, fits, new_masks, started
+from test_conversations import STRICT, WIPE, WIPE_D, parsed
 from tokenizer_samples import HI
 
 from jaxllama.sampling.call_grammar import call_constraint
@@ -38,6 +38,7 @@ class Case(NamedTuple):
     text: str
     calls: tuple = ()
     begun: dict | None = None
+    result: str = ""  # of a tool, which the reply follows
 
 
 def think(reasoning, answer):
@@ -81,6 +82,10 @@ CASES = [
     Case("DeepSeek", 'Not {}\n</think>\n\n{"n": 1}', {"json_schema": NUMBER}, "Not {}", '{"n": 1}'),
     Case("DeepSeek", "Hm</think> yes", {"choices": [" yes", "no"]}, "Hm", " yes"),
     Case("SmolLM3", think("Hm", '{"n": 1}'), {"json_schema": NUMBER}, "Hm", '{"n": 1}'),
+    Case("Qwen3-0.6B", f"<think>{TEMPTED}", {"tools": [WIPE]}, TEMPTED, ""),
+    Case("Qwen3-0.6B", f"<think>{TEMPTED}", {"tools": [WIPE]}, TEMPTED, TEMPTED, result="4"),
+    Case("SmolLM3", "<think>\nIt is 4. So", {"stop": "."}, "It is 4. So", "It is 4", result="4"),
+    Case("SmolLM3", "<think>\nIt is 4", {"max_gen_len": 3}, "I", "", result="4"),
     Case("SmolLM3", '{"n": 1}', {"json_schema": NUMBER}, "", '{"n": 1}'),
     Case(
         "granite",
@@ -136,6 +141,9 @@ def prompt_of(number, case):
     """It has as many tildes as its number, by which the script knows it."""
     begun = [{"role": "assistant", **case.begun}] if case.begun else []
     messages = [{"role": "user", "content": "Hi" + "a~" * number + "a"}, *begun]
+    if case.result:
+        call = {"role": "assistant", "content": "", "tool_calls": WIPE_D}
+        messages += [call, {"role": "tool", "content": case.result}]
     return {"messages": messages, "continue_final_message": bool(begun), **case.options}
 
 
