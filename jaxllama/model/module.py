@@ -93,7 +93,9 @@ def repeat_kv(module: AnyModule) -> AnyModule:
     def repeated(leaf: Any) -> Any:
         if "kv_heads" not in getattr(leaf, "axes", ()) or isinstance(leaf.get_value(), Quantized):
             return leaf
-        return jax.tree.map(lambda x: sharding.gather_kv_head(x, config, mesh, specs(leaf)), leaf)
+        whole = jax.tree.map(lambda x: sharding.gather_kv_head(x, config, mesh, specs(leaf)), leaf)
+        # Outside `jit` each is a program of its own, and XLA's CPU devices deadlock on dozens.
+        return jax.block_until_ready(whole)
 
     return jax.tree.map(repeated, module, is_leaf=_is_variable)
 

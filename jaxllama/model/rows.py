@@ -8,11 +8,13 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxllama.errors import PromptError
+from jaxllama.parallel import hosts
 
 Rows = Int[Array, "batch seq"]
 
 
 def checked_rows(tokens: Any, shortest: int) -> Rows:
+    hosts.check_not_forked()
     try:
         ids = tokens if isinstance(tokens, jax.Array | np.ndarray) else jnp.asarray(tokens)
     except (TypeError, ValueError, OverflowError):

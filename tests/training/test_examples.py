@@ -96,10 +96,12 @@ def test_a_broken_example_is_named(example, message):
 
 
 @pytest.mark.slow
-def test_a_tool_call_that_the_template_would_drop_is_refused():
+def test_a_tool_call_that_the_template_would_drop_is_learnt_as_json():
     call = {"role": "assistant", "content": "", "tool_calls": [{"name": "look"}]}
-    with pytest.raises(jaxllama.Error, match="tool_calls, which the chat template leaves out"):
-        taught_runs(reader_of(SMOL), {"messages": [TURNS[1], call]})
+    reader = reader_of(SMOL)
+    ids, [span], _ = encode_conversation(reader, [TURNS[1], call])
+    learnt = reader.tokenizer.decode(ids[span.start : span.stop])
+    assert learnt == '{"name": "look", "arguments": {}}'
 
 
 @pytest.mark.slow
