@@ -86,7 +86,7 @@ def show_stream(
             if chunk.reasoning:
                 thoughts.append(chunk.reasoning)
                 show_aside(chunk.reasoning)
-            is_thinking |= bool(chunk.reasoning)
+                is_thinking = True
             if is_thinking and chunk.text:
                 show_aside("\n\n")
                 is_thinking = False

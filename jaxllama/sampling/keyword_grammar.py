@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxllama.sampling import json_schema
 from jaxllama.sampling.constraints import literal
+from jaxllama.sampling.grammar_limits import MOST_CHARACTERS
 from jaxllama.sampling.member_order import Member, in_any_order
 from jaxllama.sampling.rules import Rules
 from jaxllama.tokenizer.keyword_arguments import json_types
@@ -15,7 +16,6 @@ _KEY = r"[A-Za-z0-9_.-]+"
 _DEFINITIONS = ("$defs", "definitions")
 _OF_OBJECTS = {"type", "properties", "required", "additionalProperties"}
 _WORDS = {"True": "boolean", "False": "boolean", "None": "null"}
-_MOST_CHARACTERS = 100_000  # each argument needs its own copy of the schema's definitions
 
 
 def keyword_arguments(
@@ -35,7 +35,8 @@ def keyword_arguments(
         or _keywords(schema) - _OF_OBJECTS
         or not all(re.fullmatch(_KEY, key) and isinstance(s, dict) for key, s in properties.items())
         or re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', as_json(schema))
-        or len(properties) * len(as_json(shared)) > _MOST_CHARACTERS
+        # Each argument needs its own copy of the schema's definitions.
+        or len(properties) * len(as_json(shared)) > MOST_CHARACTERS
     ):
         return None
     write = _xml_argument if kind == "xml" else _python_argument

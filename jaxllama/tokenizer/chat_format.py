@@ -74,7 +74,7 @@ class ChatFormat:
         goes_on: bool,
     ) -> str:
         """`variables` has the tools and the user's own. With `goes_on`, the last turn is open."""
-        if not template.names_role("developer"):
+        if "developer" not in template.quoted_words:
             messages = rewriting.with_role(messages, ["developer"], "system")
         template.check_roles(messages)
         if self.is_mistrals:

@@ -50,6 +50,7 @@ class ChatLayout:
         self, vocabulary: Vocabulary, settings: TokenizerSettings, specials: Mapping[str, int]
     ) -> None:
         self._vocabulary, self._settings, self._specials = vocabulary, settings, specials
+        self._spellings = {token: spelling for spelling, token in specials.items()}
         source = settings.chat_template
         if source is None and (settings.chat_format is None or settings.bos_id is None):
             raise TokenizerError(
@@ -65,7 +66,8 @@ class ChatLayout:
         self._markup = Markup(ids)
         # A reply may spell other tokens, such as those that a fine-tune adds for it.
         ends = {settings.bos_id, *settings.eos_ids}
-        words = {*ROLES, *TOOL_ROLES, *re.findall(r"""['"](\w+)(?=['"])""", sources)}
+        templates = filter(None, (self.format.template, self.format.tool_template))
+        words = {*ROLES, *TOOL_ROLES}.union(*(template.quoted_words for template in templates))
         of_turns = {
             text
             for text, token in ids.items()
@@ -116,9 +118,8 @@ class ChatLayout:
         """`continued` is the turn that the prompt leaves open. None if the model has no marks."""
         if self.format.reasoning is None:
             return None
-        spellings = {token: spelling for spelling, token in self._specials.items()}
         stream = TextStream(self._vocabulary)
-        end = "".join(stream.push(t) + spellings.get(t, "") for t in prompt[-_LAST_TOKENS:])
+        end = "".join(stream.push(t) + self._spellings.get(t, "") for t in prompt[-_LAST_TOKENS:])
         begun = continued and (self.format.begun_reasoning(continued) or content_text(continued))
         return start_after(self.format.reasoning, end, begun or "")
 
@@ -136,9 +137,10 @@ class ChatLayout:
 
     def text(self, messages: Sequence[Message], continue_final_message: bool = False) -> str:
         """All that is written for the messages, with special tokens spelled."""
-        spellings = {token: spelling for spelling, token in self._specials.items()}
         pieces = self._pieces(_Chat(messages, goes_on=continue_final_message))
-        return "".join(p.text if isinstance(p, Text) else spellings.get(p, "") for p in pieces)
+        return "".join(
+            p.text if isinstance(p, Text) else self._spellings.get(p, "") for p in pieces
+        )
 
     def _pieces(self, chat: _Chat) -> Pieces:
         check_messages(chat.messages)

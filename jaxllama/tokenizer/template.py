@@ -54,7 +54,7 @@ class ChatTemplate:
                 + _FIX
             )
         self._source, self._named_tokens = source, named_tokens
-        self._quoted_words = set(re.findall(r"""['"](\w+)(?=['"])""", source))
+        self.quoted_words = set(re.findall(r"""['"](\w+)(?=['"])""", source))
         # Those under which it looks for a turn's reasoning.
         self.reasoning_keys = [
             key
@@ -81,12 +81,9 @@ class ChatTemplate:
                     "use. Check its spelling, or leave it out."
                 )
 
-    def names_role(self, role: str) -> bool:
-        return role in self._quoted_words
-
     def check_roles(self, messages: Sequence[Message]) -> None:
         """Many templates skip or copy a role they do not know, which would hide a misspelling."""
-        own_roles = sorted({message["role"] for message in messages} & self._quoted_words)
+        own_roles = sorted({message["role"] for message in messages} & self.quoted_words)
         check_roles(messages, dict.fromkeys([*ROLES, *TOOL_ROLES, *own_roles]))
 
     def render(self, messages: Sequence[Message], variables: Variables) -> str:
