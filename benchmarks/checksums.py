@@ -16,8 +16,8 @@ from pathlib import Path
 
 from benchmarks.measuring import Bench, report, watch
 from convert import convert
-from jaxllama.checkpoint.formats import manifest
-from jaxllama.files import write_json
+from jaxllama.checkpoint import manifest
+from jaxllama.utils.files import write_json
 
 _FIRST_TOKEN = """
 import sys, time, jaxllama

@@ -18,9 +18,9 @@ import time
 from pathlib import Path
 
 from benchmarks.measuring import ROOT, watch
-from jaxllama.checkpoint.formats.matching import stored_name
-from jaxllama.checkpoint.formats.meta import MODULES
+from jaxllama.checkpoint.matching import stored_name
 from jaxllama.checkpoint.presets import PRESETS
+from jaxllama.checkpoint.readers.meta import MODULES
 from jaxllama.config import ModelConfig
 
 TOKENIZER = ROOT / "tests/data/reference/meta-llama2/tokenizer.model"

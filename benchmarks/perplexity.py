@@ -15,9 +15,9 @@ import numpy as np
 
 import jaxllama
 from convert import convert
+from jaxllama.checkpoint.quantizer import QUANTIZATIONS
 from jaxllama.evaluation.perplexity import WINDOW, cut_windows, mean_loss
-from jaxllama.files import read_text
-from jaxllama.quantization.quantizer import QUANTIZATIONS
+from jaxllama.utils.files import read_text
 
 OURS = ("bfloat16", "int8_cache", "int8", "int4")
 PEERS = ("BF16", "Q8_0", "Q4_0", "Q4_K_M")

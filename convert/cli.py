@@ -6,7 +6,7 @@ from absl import flags
 
 from jaxllama.cli.running import report_interruption, run
 from jaxllama.errors import SettingError
-from jaxllama.interrupts import uninterrupted
+from jaxllama.utils.interrupts import uninterrupted
 
 USAGE = """Converts a checkpoint to an Orbax folder, or exports it for transformers.
 
@@ -24,8 +24,8 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _define_flags() -> flags.FlagValues:
-    from jaxllama.checkpoint.writing.contents import FORMATS
-    from jaxllama.quantization.quantizer import QUANTIZATIONS
+    from jaxllama.checkpoint.quantizer import QUANTIZATIONS
+    from jaxllama.checkpoint.writers.contents import FORMATS
 
     from .casting import DTYPES
 

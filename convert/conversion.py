@@ -3,18 +3,18 @@
 import os
 from pathlib import Path
 
-from jaxllama.adapters.merging import merge
-from jaxllama.adapters.peft_reader import read_adapter
-from jaxllama.adapters.settings import sampling_with
-from jaxllama.adapters.vocabulary import open_vocabulary
 from jaxllama.checkpoint import open_checkpoint
 from jaxllama.checkpoint.generation_config import stated_sampling
+from jaxllama.checkpoint.quantizer import check_quantize, quantize_checkpoint
 from jaxllama.checkpoint.resizing import resize_vocabulary
-from jaxllama.checkpoint.writing import destination
-from jaxllama.checkpoint.writing.contents import FORMATS, Contents
+from jaxllama.checkpoint.writers import destination
+from jaxllama.checkpoint.writers.contents import FORMATS, Contents
 from jaxllama.errors import SettingError
-from jaxllama.files import PathLike, as_path
-from jaxllama.quantization.quantizer import check_quantize, quantize_checkpoint
+from jaxllama.lora.merging import merge
+from jaxllama.lora.peft_reader import read_adapter
+from jaxllama.lora.settings import sampling_with
+from jaxllama.lora.vocabulary import open_vocabulary
+from jaxllama.utils.files import PathLike, as_path
 
 from . import verification
 from .casting import DTYPES, cast_floats

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from jaxllama.checkpoint import Checkpoint, LazyTensor, checksums, open_tokenizer
-from jaxllama.checkpoint.formats import detection, manifest, meta, packed
+from jaxllama.checkpoint import Checkpoint, LazyTensor, checksums, manifest, open_tokenizer
 from jaxllama.checkpoint.lazy import identical
 from jaxllama.checkpoint.opening import written_without_tokenizer
-from jaxllama.checkpoint.writing.hf_writer import differences
-from jaxllama.checkpoint.writing.sizes import n_bytes, progress_bar
+from jaxllama.checkpoint.readers import detection, meta, packed
+from jaxllama.checkpoint.writers.hf_writer import differences
+from jaxllama.checkpoint.writers.sizes import n_bytes, progress_bar
 from jaxllama.errors import CheckpointError
 
 

@@ -7,12 +7,12 @@ from jaxllama.quick_import import without_collecting
 
 if TYPE_CHECKING:
     from jaxllama.config import ModelConfig
-    from jaxllama.engine.results import Chunk, Completion, Score, Timing
+    from jaxllama.distributed.launch import join_processes
     from jaxllama.errors import Error
-    from jaxllama.hook import Hook
+    from jaxllama.frontend.outputs import Chunk, Completion, Score, Timing
+    from jaxllama.hooks.hook import Hook
     from jaxllama.llm import LLM
     from jaxllama.loading import load, load_tokenizer
-    from jaxllama.parallel.launch import join_processes
     from jaxllama.superposed.ngrams import NGrams
     from jaxllama.superposed.results import Draft, Drafts
     from jaxllama.tokenizer import ToolCall
@@ -41,12 +41,12 @@ __all__ = [
 # Names are imported on first use, so that `--help` and a mistyped flag do not wait for JAX.
 _MODULES = {
     "config": ("ModelConfig",),
-    "engine.results": ("Chunk", "Completion", "Score", "Timing"),
+    "frontend.outputs": ("Chunk", "Completion", "Score", "Timing"),
     "errors": ("Error",),
-    "hook": ("Hook",),
+    "hooks.hook": ("Hook",),
     "llm": ("LLM",),
     "loading": ("load", "load_tokenizer"),
-    "parallel.launch": ("join_processes",),
+    "distributed.launch": ("join_processes",),
     "superposed.ngrams": ("NGrams",),
     "superposed.results": ("Draft", "Drafts"),
     "tokenizer": ("ToolCall",),

@@ -19,25 +19,23 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxllama import display, saving
-from jaxllama.checks import check_flag, checked_integer
 from jaxllama.config import ModelConfig
-from jaxllama.engine.engine import Engine
-from jaxllama.engine.generation import CallOptions, Generation
-from jaxllama.engine.prompts import Prompt, as_batch
-from jaxllama.engine.results import Chunk, Completion, Score
-from jaxllama.engine.traced import trace_processor
+from jaxllama.distributed import hosts
+from jaxllama.distributed.progress import progress_bar
 from jaxllama.errors import PromptError, SettingError, blaming
-from jaxllama.files import PathLike
-from jaxllama.hook import Hook
-from jaxllama.inspection import passes, scoring, stepping
-from jaxllama.inspection.hooks import trace_hooks
-from jaxllama.inspection.positions import Extent
-from jaxllama.inspection.site_names import checked_sites
-from jaxllama.inspection.stepping import Cache
+from jaxllama.frontend import passes, scoring, stepping
+from jaxllama.frontend.generation import CallOptions, Generation
+from jaxllama.frontend.input_processor import Prompt, as_batch
+from jaxllama.frontend.llm_engine import LLMEngine
+from jaxllama.frontend.outputs import Chunk, Completion, Score
+from jaxllama.frontend.stepping import Cache
+from jaxllama.hooks.hook import Hook
+from jaxllama.hooks.positions import Extent
+from jaxllama.hooks.site_names import checked_sites
+from jaxllama.hooks.traced import trace_processor
+from jaxllama.hooks.tracing import trace_hooks
 from jaxllama.model import Transformer
-from jaxllama.parallel import hosts
-from jaxllama.progress import progress_bar
+from jaxllama.model_loader import saving
 from jaxllama.sampling.options import Keywords, Options
 from jaxllama.superposed.drafting import superpose
 from jaxllama.superposed.options import SuperposedKeywords, SuperposedOptions
@@ -45,6 +43,9 @@ from jaxllama.superposed.results import Drafts
 from jaxllama.tokenizer import Message, Tokenizer
 from jaxllama.training import calls as training
 from jaxllama.training.options import Finetuning, TrainingKeywords
+from jaxllama.utils import display
+from jaxllama.utils.checks import check_flag, checked_integer
+from jaxllama.utils.files import PathLike
 
 
 class IdArray(Protocol):
@@ -67,10 +68,10 @@ class LLM:
     options of its own. One prompt gives one result, and a list gives a list in the same order.
     """
 
-    def __init__(self, engine: Engine, source: str, fallback: Options | None = None) -> None:
+    def __init__(self, engine: LLMEngine, source: str, fallback: Options | None = None) -> None:
         self._engine, self._source = engine, source
         self._fallback = fallback or Options()  # for what neither a call nor the model states
-        self._reader = engine.reader
+        self._reader = engine.input_processor
 
     @property
     def model(self) -> Transformer:

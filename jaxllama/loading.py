@@ -12,32 +12,33 @@ from jax.typing import DTypeLike
 
 from jaxllama import checkpoint, ops
 from jaxllama import tokenizer as tokenizers
-from jaxllama.adapters.adapter import Adapter
 from jaxllama.config import ModelConfig
-from jaxllama.engine.engine import Engine
-from jaxllama.engine.guessers import Lookup
+from jaxllama.distributed import hosts
+from jaxllama.distributed.compilation_cache import use_compilation_cache
+from jaxllama.distributed.mesh import make_mesh
+from jaxllama.distributed.sharding import stage_layers
 from jaxllama.engine.limits import DEFAULT_CONTEXT, checked_sizes
-from jaxllama.engine.prompts import PromptReader
 from jaxllama.engine.shapes import Limits
+from jaxllama.engine.speculation import Lookup
 from jaxllama.engine.window import CachedWindow
 from jaxllama.errors import blaming
-from jaxllama.files import PathLike
+from jaxllama.frontend.input_processor import InputProcessor
+from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.llm import LLM
+from jaxllama.lora.adapter import Adapter
 from jaxllama.model import PAGE_SIZE, Transformer
-from jaxllama.parallel import hosts, planning
-from jaxllama.parallel.compilation_cache import use_compilation_cache
-from jaxllama.parallel.footprint import Guesser, Workload
-from jaxllama.parallel.mesh import make_mesh
-from jaxllama.parallel.sharding import stage_layers
+from jaxllama.model_loader.weights import Source, Weights, open_guesser, open_weights
+from jaxllama.planner import planning
+from jaxllama.planner.footprint import Guesser, Workload
 from jaxllama.sampling.defaults import Defaults
-from jaxllama.weights import Source, Weights, open_guesser, open_weights
+from jaxllama.utils.files import PathLike
 
 
 @dataclasses.dataclass(frozen=True)
 class Prepared:
-    """A model whose files and settings are checked. Its `reader` can check prompts."""
+    """A model whose files and settings are checked. Its `input_processor` can check prompts."""
 
-    reader: PromptReader
+    input_processor: InputProcessor
     backend: ops.Backend
     weights: Weights
     guesser: Weights | Lookup | None
@@ -49,9 +50,9 @@ class Prepared:
     def adapter(self) -> Adapter | None:
         return self.weights.adapter
 
-    def start(self) -> Engine:
+    def start(self) -> LLMEngine:
         """Reads the weights."""
-        reader, model = self.reader, self.weights.place(self.backend)
+        reader, model = self.input_processor, self.weights.place(self.backend)
         guesser = self._place_guesser()
         cache_tokens = reader.cache_tokens or self._default_cache_tokens()
         if reader.cache_tokens is None and cache_tokens // reader.replicas < reader.max_seq_len:
@@ -63,7 +64,7 @@ class Prepared:
                     stacklevel=3,
                 )
         limits = Limits(self.max_batch_size, cache_tokens)
-        return Engine(model, reader, limits, guesser, self.weights.base_sampling)
+        return LLMEngine(model, reader, limits, guesser, self.weights.base_sampling)
 
     def _place_guesser(self) -> Transformer | Lookup | None:
         if not isinstance(self.guesser, Weights):
@@ -171,7 +172,7 @@ def prepare(source: PathLike, **arguments: Any) -> Prepared:
 
     backend = _backend(weights, mesh, workload, given.reproducible)
     window = None if workload.window is None else CachedWindow(workload.window, PAGE_SIZE)
-    reader = PromptReader(
+    reader = InputProcessor(
         config, weights.tokenizer, max_seq_len, cache_tokens, backend.replicas, window
     )
     defaults = Defaults.of(weights.stated_sampling, config.vocab_size, reader.eos_ids)

@@ -21,8 +21,12 @@ import pytest
 from flax import nnx
 from support import TINY, run_command
 
-from jaxllama.adapters.adapter import matrices
 from jaxllama.checkpoint.presets import PRESETS
+from jaxllama.checkpoint.quantizer import planned_bits
+from jaxllama.checkpoint.random_weights import describe
+from jaxllama.distributed import sharding
+from jaxllama.distributed.mesh import parse_mesh
+from jaxllama.lora.adapter import matrices
 from jaxllama.model import PAGE_SIZE, Transformer
 from jaxllama.model.lora import Patch
 from jaxllama.model.module import Scope
@@ -30,11 +34,8 @@ from jaxllama.ops import LayerCache, paged
 from jaxllama.ops.gpu import tuning
 from jaxllama.ops.gpu.kernels import Kernel, candidates
 from jaxllama.ops.gpu.trials import TRIALS, Widths
-from jaxllama.parallel import ahead, sharding
-from jaxllama.parallel.footprint import Workload
-from jaxllama.parallel.mesh import parse_mesh
-from jaxllama.parallel.random_weights import describe
-from jaxllama.quantization.quantizer import planned_bits
+from jaxllama.planner import ahead
+from jaxllama.planner.footprint import Workload
 from jaxllama.training import loss
 from jaxllama.training.batches import Batch
 

@@ -14,7 +14,7 @@ import threading
 import jax
 
 from jaxllama.engine.programs import Computation
-from jaxllama.engine.traced import Traced
+from jaxllama.hooks.traced import Traced
 
 REQUESTED_EVENT = "/tests/program_requested"
 

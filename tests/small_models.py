@@ -9,7 +9,7 @@ import safetensors.numpy
 from support import REFERENCE
 
 from jaxllama.checkpoint import read_config
-from jaxllama.checkpoint.formats.families import FAMILIES
+from jaxllama.checkpoint.families import FAMILIES
 
 IDS = np.random.default_rng(0).integers(512, size=60).tolist()
 # Recordings keep these columns of the logits, from the first to the last, so as to stay small.

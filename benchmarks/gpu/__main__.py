@@ -25,7 +25,7 @@ from benchmarks.gpu import comparison
 from benchmarks.gpu.job import PARTS, Job
 from benchmarks.gpu.supervisor import Outcome, Status, run_part
 from benchmarks.measuring import ROOT
-from jaxllama.files import as_path
+from jaxllama.utils.files import as_path
 
 _ESSENTIAL = PARTS[:3]  # the others run as time allows
 # A part takes at most this share of the time that is left, if the other one is still to come.

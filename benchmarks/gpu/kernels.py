@@ -9,10 +9,10 @@ from benchmarks.gpu import jax_device
 from benchmarks.gpu.job import Job
 from jaxllama import ops
 from jaxllama.checkpoint import read_config
+from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops.gpu import GpuBackend, tuning, usable_kernels
 from jaxllama.ops.gpu.kernels import INT4_KERNELS, Kernel
 from jaxllama.ops.gpu.trials import Widths
-from jaxllama.parallel.mesh import make_mesh
 
 DTYPE = jnp.dtype("bfloat16")
 BFLOAT16_KERNELS = tuple(kernel for kernel in Kernel if kernel not in INT4_KERNELS)

@@ -11,7 +11,7 @@ import transformers
 
 from benchmarks.gpu.job import Decode, Job, Row
 from jaxllama.checkpoint import read_config
-from jaxllama.checkpoint.formats.families import FAMILIES
+from jaxllama.checkpoint.families import FAMILIES
 from jaxllama.cli.bench import random_prompts
 
 _CHUNK = 512  # tokens of each prompt at a time, so that a long batch fits the card

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jaxllama import files, strict_json
+from jaxllama.utils import files, strict_json
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from benchmarks.gpu.job import Job
 from benchmarks.measuring import ROOT
-from jaxllama.interrupts import uninterrupted
+from jaxllama.utils.interrupts import uninterrupted
 
 _OUT_OF_TIME = "Its time was up. Raise --budget_s, or name fewer parts."
 

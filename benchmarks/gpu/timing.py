@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import jaxllama
 from benchmarks.gpu.job import Decode, Job, Row
 from jaxllama.checkpoint import read_config
+from jaxllama.checkpoint.quantizer import planned_bits
 from jaxllama.cli.bench import bytes_per_token, decode_rate_after, prefill_rate, random_prompts
 from jaxllama.config import ModelConfig
+from jaxllama.distributed.mesh import make_mesh
 from jaxllama.model import PAGE_SIZE, pages_for, token_bytes
 from jaxllama.ops import free_bytes
 from jaxllama.ops.bandwidth import read_bandwidth
-from jaxllama.parallel.footprint import Workload
-from jaxllama.parallel.mesh import make_mesh
-from jaxllama.quantization.quantizer import planned_bits
+from jaxllama.planner.footprint import Workload
 
 
 class Limits(NamedTuple):

@@ -8,10 +8,10 @@ import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from jaxllama.checkpoint.formats import manifest
-from jaxllama.checkpoint.formats.manifest import Advance
+from jaxllama.checkpoint import manifest
+from jaxllama.checkpoint.manifest import Advance
 from jaxllama.errors import CheckpointError
-from jaxllama.files import read_text
+from jaxllama.utils.files import read_text
 
 _CHECKLIST_LINE = re.compile(r"([0-9a-fA-F]{32})\s+\*?(?:\./)?([^/\0]+)")
 _HUB_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")

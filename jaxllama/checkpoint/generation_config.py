@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxllama.errors import CheckpointError
-from jaxllama.files import read_json
+from jaxllama.utils.files import read_json
 
 GENERATION_CONFIG = "generation_config.json"
 # The config and the tokenizer hold the tokens, and the rest tells only who wrote the file.

@@ -10,7 +10,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from jaxllama.checkpoint.formats import (
+from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
+from jaxllama.checkpoint.readers import (
     converted,
     detection,
     huggingface,
@@ -18,7 +19,6 @@ from jaxllama.checkpoint.formats import (
     side_config,
     weight_files,
 )
-from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
 from jaxllama.errors import CheckpointError, Error
 from jaxllama.tokenizer.qwen_pipeline import MERGES_FILE, VOCAB_FILE
 from jaxllama.tokenizer.settings import SETTINGS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxllama.arithmetic import ceil_div
 from jaxllama.checkpoint.base import LazyTensor
+from jaxllama.utils.arithmetic import ceil_div
 
 Index = tuple[slice, ...]
 

@@ -4,16 +4,17 @@ import contextlib
 import os
 from pathlib import Path
 
-from jaxllama.arithmetic import ceil_div
+from jaxllama.checkpoint import manifest
 from jaxllama.checkpoint.base import Checkpoint
-from jaxllama.checkpoint.formats import detection, manifest, meta
 from jaxllama.checkpoint.presets import PRESETS
+from jaxllama.checkpoint.readers import detection, meta
 from jaxllama.checkpoint.sources import locate, preset_name
 from jaxllama.config import ModelConfig
 from jaxllama.errors import TokenizerError
-from jaxllama.files import PathLike, as_path
 from jaxllama.tokenizer import find_tokenizer, load_tokenizer
 from jaxllama.tokenizer.base import Tokenizer
+from jaxllama.utils.arithmetic import ceil_div
+from jaxllama.utils.files import PathLike, as_path
 
 
 def open_checkpoint(

@@ -5,11 +5,11 @@ import os
 import re
 from pathlib import Path
 
-from jaxllama.checkpoint.formats import detection
-from jaxllama.checkpoint.formats.mapped import GGUF_ADVICE
 from jaxllama.checkpoint.presets import PRESETS
+from jaxllama.checkpoint.readers import detection
+from jaxllama.checkpoint.readers.mapped import GGUF_ADVICE
 from jaxllama.errors import CheckpointError, SettingError
-from jaxllama.files import PathLike, as_path, set_aside
+from jaxllama.utils.files import PathLike, as_path, set_aside
 
 # The converter works in a folder whose name ends so, and renames it when it is whole.
 UNFINISHED_SUFFIX = ".jaxllama-unfinished"

@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxllama.checkpoint.base import QuantizedTensor, Tensor
 from jaxllama.checkpoint.lazy import bits
+from jaxllama.distributed import sharding
+from jaxllama.distributed.sharding import Parameter
 from jaxllama.errors import SettingError
 from jaxllama.ops.quantized import GROUP, Quantized, untiled
-from jaxllama.parallel import sharding
-from jaxllama.parallel.sharding import Parameter
 
 _UNEVEN_ADVICE = (
     "No stored model equals this one. Make the edit on a mesh without 'tensor' or 'stage'."

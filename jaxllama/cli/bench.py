@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from absl.flags import FlagValues
 
-from jaxllama import strict_json
-from jaxllama.checks import checked_integer
 from jaxllama.cli import shared_flags
+from jaxllama.distributed import hosts
 from jaxllama.engine.limits import LARGEST
 from jaxllama.errors import SettingError
-from jaxllama.files import as_path
-from jaxllama.parallel import hosts
 from jaxllama.sampling.options import Options
+from jaxllama.utils import strict_json
+from jaxllama.utils.checks import checked_integer
+from jaxllama.utils.files import as_path
 
 if TYPE_CHECKING:
     from jaxllama.llm import LLM
@@ -61,7 +61,7 @@ def main(flags: FlagValues) -> None:
             "your own, with it and without."
         )
     prepared = shared_flags.prepare_model(flags, max_batch_size=flags.batch_size)
-    reader = prepared.reader
+    reader = prepared.input_processor
     prompt_len = flags.prompt_len
     if not flags["prompt_len"].present:
         prompt_len = min(prompt_len, reader.max_seq_len - 1)
@@ -101,7 +101,7 @@ def _check_room(flags: FlagValues, prepared: "Prepared", prompt_len: int) -> Non
     """Rows that had to wait for each other would not be a batch."""
     from jaxllama.model import PAGE_SIZE, pages_for
 
-    reader, row = prepared.reader, flags.context_len + flags.max_gen_len
+    reader, row = prepared.input_processor, flags.context_len + flags.max_gen_len
     pages, step = pages_for(row), prepared.backend.buckets.prefill[-1]
     if reader.window:
         pages = min(pages, reader.window.pages(step))

@@ -6,8 +6,8 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from jaxllama import strict_json
 from jaxllama.sampling.options import PROMPT_OPTIONS, Options
+from jaxllama.utils import strict_json
 
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
 

@@ -8,8 +8,8 @@ from absl.flags import FlagValues
 
 from jaxllama.cli import shared_flags, terminal
 from jaxllama.cli.running import report
-from jaxllama.engine.prompts import PromptReader
 from jaxllama.errors import PromptError
+from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.sampling.options import Options
 
 Turns = list[dict[str, str]]
@@ -34,7 +34,7 @@ def main(flags: FlagValues) -> None:
     prepared = shared_flags.prepare_model(flags, max_batch_size=1)
     system = [] if flags.system is None else [{"role": "system", "content": flags.system}]
     # Without a chat format there is no use in loading the weights.
-    prepared.reader.request(
+    prepared.input_processor.request(
         {"messages": [*system, {"role": "user", "content": "Hi"}]}, options, 0, 0
     )
     llm = shared_flags.load_model(prepared)
@@ -60,7 +60,10 @@ def main(flags: FlagValues) -> None:
                 continue
         try:
             kept = _fit(
-                system, [*turns, {"role": "user", "content": line}], prepared.reader, options
+                system,
+                [*turns, {"role": "user", "content": line}],
+                prepared.input_processor,
+                options,
             )
             stream = llm.stream({"messages": system + kept}, **given)
             reasoning, reply = terminal.show_stream(terminal.until_ctrl_c(stream))
@@ -74,7 +77,7 @@ def main(flags: FlagValues) -> None:
             report("\nStopped; that turn is forgotten.")
 
 
-def _fit(system: Turns, turns: Turns, reader: PromptReader, options: Options) -> Turns:
+def _fit(system: Turns, turns: Turns, reader: InputProcessor, options: Options) -> Turns:
     """Drops the oldest exchanges until a reply has room, and says which."""
     used = reader.defaults.unless_given(options)
     limit = min(reader.longest_cached(used), used.max_length or reader.max_seq_len)

@@ -19,7 +19,7 @@ from jaxllama.superposed.options import SUPERPOSED_OPTIONS, SuperposedOptions
 from jaxllama.superposed.results import Draft, Drafts
 
 if TYPE_CHECKING:
-    from jaxllama.engine.engine import Engine
+    from jaxllama.frontend.llm_engine import LLMEngine
 
 _FLAGS = ("n_drafts", "ngrams", "smoothing", "alpha")
 
@@ -60,7 +60,7 @@ def options(flags: FlagValues) -> SuperposedOptions | None:
     return SuperposedOptions.of(given)
 
 
-def generate(engine: "Engine", job: Job, chosen: SuperposedOptions) -> None:
+def generate(engine: "LLMEngine", job: Job, chosen: SuperposedOptions) -> None:
     from tqdm import tqdm
 
     from jaxllama.superposed.drafting import superpose
@@ -81,7 +81,7 @@ def generate(engine: "Engine", job: Job, chosen: SuperposedOptions) -> None:
             job.put(request, _fields(drafts))
         else:
             gap = "\n" if request.index else ""
-            text = _to_text(drafts, as_ids=engine.reader.tokenizer is None)
+            text = _to_text(drafts, as_ids=engine.input_processor.tokenizer is None)
             print(gap + terminal.shown(text), end="", flush=True)
     compile_s = programs.compile_s - compile_s
     report(

@@ -10,14 +10,14 @@ from typing import Any
 from absl.flags import FlagValues
 from tqdm import tqdm
 
-from jaxllama import strict_json
-from jaxllama.checks import checked_integer
 from jaxllama.cli import shared_flags
 from jaxllama.cli.terminal import shown
+from jaxllama.distributed import hosts
 from jaxllama.errors import Error, SettingError
 from jaxllama.evaluation import perplexity, text_file
-from jaxllama.files import as_path
-from jaxllama.parallel import hosts
+from jaxllama.utils import strict_json
+from jaxllama.utils.checks import checked_integer
+from jaxllama.utils.files import as_path
 
 _OWN_FLAGS = {
     "text_file": ("window", "max_windows"),
@@ -63,14 +63,14 @@ def _score_text(flags: FlagValues) -> tuple[Any, str]:
     # The first is read now, so that a fault in the file shows before a model is fetched.
     texts = itertools.chain([next(later)], later)
     prepared = shared_flags.prepare_model(flags)
-    window, room = flags.window, prepared.reader.max_seq_len
+    window, room = flags.window, prepared.input_processor.max_seq_len
     if window > room:
         if flags["window"].present:
             raise SettingError(f"--window={window} is more than max_seq_len={room}. Lower it.")
         window = room
     count = flags.max_windows and flags.max_windows * window
     with contextlib.closing(own):
-        ids = perplexity.first_ids(prepared.reader.need_tokenizer(), texts, count)
+        ids = perplexity.first_ids(prepared.input_processor.need_tokenizer(), texts, count)
     windows = perplexity.cut_windows(ids, window)
     llm = shared_flags.load_model(prepared)
     loss = perplexity.mean_loss(llm, tqdm(windows, "Scoring", unit="window", file=sys.stderr))
@@ -87,7 +87,7 @@ def _run_tasks(flags: FlagValues) -> tuple[Any, str]:
     if flags.include_path and not as_path(flags.include_path).is_dir():
         raise SettingError(f"--include_path={flags.include_path} is not a folder. Check the path.")
     prepared = shared_flags.prepare_model(flags)
-    tokenizer = prepared.reader.need_tokenizer()
+    tokenizer = prepared.input_processor.need_tokenizer()
     if flags.apply_chat_template:  # a base model is refused before its weights are read
         tokenizer.encode_chat([{"role": "user", "content": "?"}])
     import lm_eval

@@ -7,12 +7,12 @@ from absl.flags import FlagValues
 
 from jaxllama.cli import shared_flags
 from jaxllama.cli.cells import EXAMPLE_COLUMNS
-from jaxllama.cli.data_files import read_records
 from jaxllama.cli.running import report
+from jaxllama.data.data_files import read_records
+from jaxllama.data.record_shapes import as_example
 from jaxllama.errors import SettingError, blaming
-from jaxllama.files import as_path
-from jaxllama.record_shapes import as_example
 from jaxllama.training.options import RANK, TARGETS, TrainingOptions
+from jaxllama.utils.files import as_path
 
 _ONLY_FOR_DECODING = ("draft", "max_batch_size", "cache_tokens")
 
@@ -72,7 +72,9 @@ def main(flags: FlagValues) -> None:
     from jaxllama.training.loop import train
     from jaxllama.training.plan import make_plan
 
-    plan = make_plan(prepared.reader, prepared.adapter, options, examples, held_out, flags.output)
+    plan = make_plan(
+        prepared.input_processor, prepared.adapter, options, examples, held_out, flags.output
+    )
     llm = shared_flags.load_model(prepared)
     size = sum(lora.a.size + lora.b.size for lora in plan.adapter.loras.values())
     report(

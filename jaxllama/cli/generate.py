@@ -10,25 +10,25 @@ from typing import TYPE_CHECKING, Any
 
 from absl.flags import FlagValues
 
-from jaxllama.checks import checked_integer
 from jaxllama.cli import drafts, shared_flags, terminal
 from jaxllama.cli.job import Job, Output
 from jaxllama.cli.origin import Origin, origin_of
 from jaxllama.cli.prompts_file import Entry, read_piped, read_prompts
 from jaxllama.cli.results_file import ResultsFile, completion_fields
 from jaxllama.cli.running import report
-from jaxllama.engine.prompts import PromptReader
+from jaxllama.data.record_shapes import MOST_RECORDS, without_chat
+from jaxllama.distributed import hosts
 from jaxllama.engine.request import Request
 from jaxllama.errors import Error, SettingError, blaming
-from jaxllama.files import as_path
-from jaxllama.parallel import hosts
-from jaxllama.record_shapes import MOST_RECORDS, without_chat
+from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.sampling.options import CONSTRAINT_OPTIONS, Options, derived_seed
 from jaxllama.superposed.ngrams.store import index_for
 from jaxllama.superposed.options import SUPERPOSED_OPTIONS, SuperposedOptions
+from jaxllama.utils.checks import checked_integer
+from jaxllama.utils.files import as_path
 
 if TYPE_CHECKING:
-    from jaxllama.engine.engine import Engine
+    from jaxllama.frontend.llm_engine import LLMEngine
 
 Method = Options | SuperposedOptions  # of plain decoding, or of superposed
 
@@ -72,15 +72,17 @@ def main(flags: FlagValues) -> None:
             results = stack.enter_context(ResultsFile(path, flags.resume, flags.overwrite))
         prepared = shared_flags.prepare_model(flags)
         if isinstance(options, SuperposedOptions) and options.ngrams:
-            index_for(options.ngrams, prepared.reader.tokenizer)  # before any weight is read
+            index_for(
+                options.ngrams, prepared.input_processor.tokenizer
+            )  # before any weight is read
         if entries is None:
             _interact(shared_flags.start_engine(prepared), options, flags)
             return
         if isinstance(options, Options) and results and results.began_before_version_2():
             options = options.updated({"ignore_generation_config": True})
-            if prepared.reader.defaults.options:
+            if prepared.input_processor.defaults.options:
                 report("generation_config.json is ignored, as by the release that began this file.")
-        requests = _requests(entries, prepared.reader, options, flags)
+        requests = _requests(entries, prepared.input_processor, options, flags)
         output = None
         if results:
             output = Output(results, origin_of(prepared, options, bool(flags.quantize)))
@@ -145,7 +147,7 @@ def _entries(flags: FlagValues) -> list[Entry] | None:
 
 
 def _requests(
-    entries: list[Entry], reader: PromptReader, options: Method, flags: FlagValues
+    entries: list[Entry], reader: InputProcessor, options: Method, flags: FlagValues
 ) -> list[Request]:
     """Numbered so that request i is sample `i % num_samples` of entry `i // num_samples`."""
     requests: list[Request] = []
@@ -172,7 +174,7 @@ def _for_superposed(prompt: dict[str, Any], meta: dict[str, Any]) -> dict[str, A
     return {key: x for key, x in given.items() if x is not None or key == "max_gen_len"}
 
 
-def _as_asked(entry: Entry, reader: PromptReader, flags: FlagValues) -> dict[str, Any]:
+def _as_asked(entry: Entry, reader: InputProcessor, flags: FlagValues) -> dict[str, Any]:
     is_plain = entry.is_alpaca and not reader.can_chat
     prompt = without_chat(entry.prompt) if is_plain else dict(entry.prompt)
     if (flags.chat or flags.system is not None) and "messages" not in prompt:
@@ -218,17 +220,17 @@ def _mismatch(
     return "answers none of these prompts" if record["prompt_tokens"] != request.prompt else None
 
 
-def _generate(engine: "Engine", job: Job, options: Method, flags: FlagValues) -> None:
+def _generate(engine: "LLMEngine", job: Job, options: Method, flags: FlagValues) -> None:
     from tqdm import tqdm
 
-    from jaxllama.engine.generation import CallOptions, Generation
+    from jaxllama.frontend.generation import CallOptions, Generation
 
     if isinstance(options, SuperposedOptions):
         drafts.generate(engine, job, options)
         return
     requests = job.requests
     generation = Generation(engine, requests, CallOptions(use_cache=options.use_cache))
-    as_ids = engine.reader.tokenizer is None
+    as_ids = engine.input_processor.tokenizer is None
     if len(requests) == 1 and not job.as_json:
         lead = job.entries[0].prompt["prompt"] if not flags.chat and flags.system is None else ""
         terminal.show_stream(generation.chunks(), lead, as_ids)
@@ -262,12 +264,12 @@ def _in_order(numbered: Iterable[tuple[int, Any]]) -> Iterable[tuple[int, Any]]:
             due += 1
 
 
-def _interact(engine: "Engine", options: Method, flags: FlagValues) -> None:
+def _interact(engine: "LLMEngine", options: Method, flags: FlagValues) -> None:
     report("Enter a prompt. Ctrl-C stops a completion, and Ctrl-D leaves.")
     for line in terminal.lines("> "):
         entries = [Entry({"prompt": line})]
         try:
-            requests = _requests(entries, engine.reader, options, flags)
+            requests = _requests(entries, engine.input_processor, options, flags)
             job = Job(requests, entries, flags.num_samples, _wants_json(flags))
             _generate(engine, job, options, flags)
         except Error as e:

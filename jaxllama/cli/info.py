@@ -24,7 +24,7 @@ def define(flags: FlagValues) -> None:
 
 def main(flags: FlagValues) -> None:
     from jaxllama import checkpoint, ops
-    from jaxllama.parallel.mesh import make_mesh
+    from jaxllama.distributed.mesh import make_mesh
 
     mesh = make_mesh(flags.mesh)
     default_dtype = ops.default_dtype(mesh)

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from jaxllama import strict_json
 from jaxllama.cli.origin import Origin
 from jaxllama.cli.prompts_file import Entry
 from jaxllama.cli.results_file import FORMAT_VERSION, ResultsFile
 from jaxllama.engine.request import Request
+from jaxllama.utils import strict_json
 
 
 class Output(NamedTuple):

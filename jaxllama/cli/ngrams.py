@@ -9,7 +9,7 @@ from absl.flags import FlagValues
 from jaxllama.cli.running import report
 from jaxllama.cli.shared_flags import Definer
 from jaxllama.errors import Error, SettingError
-from jaxllama.files import as_path
+from jaxllama.utils.files import as_path
 
 
 def define(flags: FlagValues) -> None:

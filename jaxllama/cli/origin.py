@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxllama.distributed import hosts
 from jaxllama.engine.request import Request
-from jaxllama.parallel import hosts
 from jaxllama.sampling.options import CONSTRAINT_OPTIONS, PROMPT_OPTIONS, Options
 from jaxllama.superposed.ngrams import store
 from jaxllama.superposed.options import SuperposedOptions
@@ -57,7 +57,7 @@ def origin_of(prepared: "Prepared", options: Options | SuperposedOptions, rounde
     """`rounded` says that the weights are quantised as they load."""
     from jaxllama.checkpoint.older_readings import ignored_window
 
-    tokenizer, bits = prepared.reader.tokenizer, prepared.weights.bits
+    tokenizer, bits = prepared.input_processor.tokenizer, prepared.weights.bits
     model, sampled, ignored = hosts.from_first(lambda: _model(prepared, rounded))
     older, window = {"model": sampled}, ignored_window(prepared.weights.config)
     shared: dict[str, Any] = {
@@ -65,7 +65,7 @@ def origin_of(prepared: "Prepared", options: Options | SuperposedOptions, rounde
         "dtype": prepared.backend.dtype.name,
         "model": model,
         "tokenizer": f"#{store.fingerprint(tokenizer)[:12]}" if tokenizer else None,
-        "eos_ids": sorted(prepared.reader.eos_ids),
+        "eos_ids": sorted(prepared.input_processor.eos_ids),
         "adapter": prepared.adapter.digest() if prepared.adapter else None,
     }
     if prepared.backend.int8_cache:

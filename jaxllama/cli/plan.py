@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from absl.flags import FlagValues
 
-from jaxllama.arithmetic import bucket, ceil_div
-from jaxllama.checks import checked_integer
 from jaxllama.cli import shared_flags
 from jaxllama.cli.terminal import shown
 from jaxllama.engine.limits import DEFAULT_CONTEXT, LARGEST
 from jaxllama.errors import CheckpointError, SettingError
+from jaxllama.utils.arithmetic import bucket, ceil_div
+from jaxllama.utils.checks import checked_integer
 
 if TYPE_CHECKING:
     from jaxllama.config import ModelConfig
-    from jaxllama.parallel.footprint import Footprint, Workload
+    from jaxllama.planner.footprint import Footprint, Workload
 
 GB = 10**9
 # Memory in GB and its bandwidth in GB/s, as NVIDIA states them for the SXM cards.
@@ -67,8 +67,8 @@ def main(flags: FlagValues) -> None:
     device = _device(flags)
     if flags.compile and device.name != "h100":
         raise SettingError("--compile knows only the H100. Use --device=h100, or leave it out.")
-    from jaxllama.parallel import planning
-    from jaxllama.parallel.mesh import parse_mesh
+    from jaxllama.distributed.mesh import parse_mesh
+    from jaxllama.planner import planning
 
     sizes = None if flags.mesh is None else parse_mesh(flags.mesh)
     needed = math.prod(sizes.values()) if sizes else 1
@@ -135,9 +135,9 @@ def _reserved_fraction() -> float:
 
 def _workload(flags: FlagValues) -> "Workload":
     from jaxllama import checkpoint, ops
+    from jaxllama.checkpoint.quantizer import planned_bits
     from jaxllama.loading import warn_past_context
-    from jaxllama.parallel.footprint import Workload
-    from jaxllama.quantization.quantizer import planned_bits
+    from jaxllama.planner.footprint import Workload
 
     dtype = ops.parse_dtype(flags.dtype)
     assert dtype is not None
@@ -156,9 +156,9 @@ def _workload(flags: FlagValues) -> "Workload":
 
 def _stored_bits(source: str, config: "ModelConfig", where: dict[str, Any]) -> dict[str, int]:
     from jaxllama import checkpoint
-    from jaxllama.checkpoint.formats import converted, detection, huggingface
+    from jaxllama.checkpoint.quantizer import planned_bits
+    from jaxllama.checkpoint.readers import converted, detection, huggingface
     from jaxllama.checkpoint.sources import preset_name
-    from jaxllama.quantization.quantizer import planned_bits
 
     if preset_name(source):
         return {}
@@ -177,7 +177,7 @@ def _stored_bits(source: str, config: "ModelConfig", where: dict[str, Any]) -> d
 
 
 def _describe(footprint: "Footprint", workload: "Workload", device: _Device) -> dict[str, Any]:
-    from jaxllama.parallel.planning import spell_mesh
+    from jaxllama.planner.planning import spell_mesh
 
     parts = ("weight_bytes", "cache_bytes", "working_bytes", "total_bytes")
     return {
@@ -189,7 +189,7 @@ def _describe(footprint: "Footprint", workload: "Workload", device: _Device) -> 
 
 
 def _compile(workload: "Workload", footprint: "Footprint") -> dict[str, Any]:
-    from jaxllama.parallel import ahead
+    from jaxllama.planner import ahead
 
     backend = ahead.absent_backend(workload, footprint.sizes)
     rows, found = ceil_div(workload.rows, footprint.sizes["data"]), {}
@@ -212,7 +212,7 @@ def _compile(workload: "Workload", footprint: "Footprint") -> dict[str, Any]:
 
 
 def _as_text(plan: dict[str, Any]) -> str:
-    from jaxllama.parallel.planning import spell_bytes
+    from jaxllama.planner.planning import spell_bytes
 
     device = plan["device"]
     table = [("mesh", "weights", "cache", "total", "largest cache", "ceiling")]

@@ -8,14 +8,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from jaxllama.checks import NOT_OFFERED, OTHER_NAMES
 from jaxllama.cli.cells import OPTION_TYPES, PROMPT_COLUMNS
-from jaxllama.cli.data_files import read_at_most, read_records
+from jaxllama.data.data_files import read_at_most, read_records
+from jaxllama.data.record_shapes import as_prompt, is_alpaca, is_empty
+from jaxllama.distributed import hosts
 from jaxllama.errors import PromptError, blaming
-from jaxllama.files import decode_text
-from jaxllama.parallel import hosts
-from jaxllama.record_shapes import as_prompt, is_alpaca, is_empty
 from jaxllama.sampling.options import OPTIONS
+from jaxllama.utils.checks import NOT_OFFERED, OTHER_NAMES
+from jaxllama.utils.files import decode_text
 
 MOST_PIPED_BYTES = 2**26
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from jaxllama.distributed import hosts
 from jaxllama.errors import Error
-from jaxllama.files import locked
-from jaxllama.parallel import hosts
+from jaxllama.utils.files import locked
 
 if TYPE_CHECKING:
-    from jaxllama.engine.results import Completion
+    from jaxllama.frontend.outputs import Completion
 
 FORMAT_VERSION = 2  # 1 has weaker digests in `made_by`, and lines with none have no `made_by`
 _OPENING = b'{"index": '

@@ -13,9 +13,9 @@ from typing import TextIO
 from absl import flags as absl_flags
 
 import jaxllama
+from jaxllama.distributed import hosts
 from jaxllama.errors import Error
-from jaxllama.interrupts import heeding_ctrl_c
-from jaxllama.parallel import hosts
+from jaxllama.utils.interrupts import heeding_ctrl_c
 
 # All of C0, DEL and C1 but tabs and line ends. A carriage return alone would overwrite its line.
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")

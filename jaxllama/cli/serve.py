@@ -7,14 +7,14 @@ import warnings
 
 from absl.flags import FlagValues
 
-from jaxllama.checks import brief
 from jaxllama.cli import shared_flags
 from jaxllama.cli.running import report
+from jaxllama.distributed import hosts
 from jaxllama.errors import Error, SettingError
-from jaxllama.parallel import hosts
 from jaxllama.sampling.defaults import Defaults
 from jaxllama.server import listening
 from jaxllama.server.limits import ServerLimits
+from jaxllama.utils.checks import brief
 
 KEY_VARIABLE = "JAXLLAMA_API_KEY"
 _EXTRA = ("starlette", "uvicorn", "prometheus_client", "pydantic")
@@ -43,7 +43,7 @@ def main(flags: FlagValues) -> None:
     # Before the weights, so that a port in use is found at once.
     listener = _listen(flags, limits, api_key) if hosts.index() == 0 else None
     prepared = shared_flags.prepare_model(flags)
-    if prepared.reader.tokenizer is None:
+    if prepared.input_processor.tokenizer is None:
         raise SettingError(
             "serve needs a tokenizer, and this model has none. Give --tokenizer_path."
         )
@@ -58,7 +58,7 @@ def main(flags: FlagValues) -> None:
     if listener is None:
         lifetime.follow(service)
         return
-    defaults = Defaults() if flags.ignore_generation_config else prepared.reader.defaults
+    defaults = Defaults() if flags.ignore_generation_config else prepared.input_processor.defaults
     used = {**OPENAI_SAMPLING, **defaults.options}
     report(f"Sampling by default with {', '.join(f'{k}={brief(v)}' for k, v in used.items())}.")
     for fault in defaults.faults:

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from jaxllama import strict_json
-from jaxllama.checks import brief
 from jaxllama.cli.cells import PROMPT_COLUMNS
 from jaxllama.cli.running import keep_output_to_first_process, report
+from jaxllama.distributed import hosts, launch
 from jaxllama.engine.limits import LARGEST, checked_sizes
 from jaxllama.errors import SettingError, blaming
-from jaxllama.interrupts import uninterrupted
-from jaxllama.parallel import hosts, launch
 from jaxllama.quick_import import without_collecting
 from jaxllama.sampling.options import PROMPT_OPTIONS, Options
+from jaxllama.utils import strict_json
+from jaxllama.utils.checks import brief
+from jaxllama.utils.interrupts import uninterrupted
 
 if TYPE_CHECKING:
-    from jaxllama.engine.engine import Engine
+    from jaxllama.frontend.llm_engine import LLMEngine
     from jaxllama.llm import LLM
     from jaxllama.loading import Prepared
 
@@ -95,7 +95,7 @@ def prepare_model(flags: FlagValues, **defaults: Any) -> "Prepared":
     return prepare(flags.model, tokenizer=flags.tokenizer_path, **settings)
 
 
-def start_engine(prepared: "Prepared") -> "Engine":
+def start_engine(prepared: "Prepared") -> "LLMEngine":
     began = time.perf_counter()
     engine = prepared.start()
     report(f"Loaded {engine} in {time.perf_counter() - began:.1f} s.")

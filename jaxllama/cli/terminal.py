@@ -7,11 +7,11 @@ from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
 from jaxllama.cli.running import report, shown_on
+from jaxllama.distributed import hosts
 from jaxllama.errors import PromptError
-from jaxllama.parallel import hosts
 
 if TYPE_CHECKING:
-    from jaxllama.engine.results import Chunk
+    from jaxllama.frontend.outputs import Chunk
 
 _LONGEST_LINE = 2**26  # characters; a pipe that never ends its line would fill the memory
 

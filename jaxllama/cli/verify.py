@@ -8,7 +8,7 @@ from absl.flags import FlagValues
 
 from jaxllama.cli.shared_flags import Definer
 from jaxllama.errors import CheckpointError, SettingError
-from jaxllama.files import as_path
+from jaxllama.utils.files import as_path
 
 UNCHECKED_STATUS = 3  # apart from damage (1), so that a script can accept it
 _WEIGHT_SUFFIXES = (".safetensors", ".pth", ".bin")
@@ -22,9 +22,9 @@ def define(flags: FlagValues) -> None:
 
 
 def main(flags: FlagValues) -> None:
-    from jaxllama.adapters.folder import CONFIG
     from jaxllama.checkpoint import checksums, open_checkpoint
-    from jaxllama.checkpoint.writing.sizes import progress_bar
+    from jaxllama.checkpoint.writers.sizes import progress_bar
+    from jaxllama.lora.folder import CONFIG
 
     folder = _find_folder(flags)
     checks = checksums.stored_checks(folder)
@@ -50,8 +50,7 @@ def main(flags: FlagValues) -> None:
 
 
 def _find_folder(flags: FlagValues) -> Path:
-    from jaxllama.checkpoint import locate
-    from jaxllama.checkpoint.formats import manifest
+    from jaxllama.checkpoint import locate, manifest
 
     if not flags.model:
         raise SettingError("--model is required: the folder to check.")
@@ -63,7 +62,7 @@ def _find_folder(flags: FlagValues) -> Path:
 
 
 def _is_record(path: Path) -> bool:
-    from jaxllama.checkpoint.formats import manifest
+    from jaxllama.checkpoint import manifest
 
     return path.name == manifest.NAME or path.suffix == ".chk" or path.name.startswith(".")
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxllama.engine.prompts import PromptReader
+from jaxllama.engine.model_runner import StepPrograms
 from jaxllama.engine.request import Queue, Row
-from jaxllama.engine.results import Chunk
-from jaxllama.engine.runner import StepPrograms
-from jaxllama.engine.transcript import Samples, Transcript
+from jaxllama.frontend.input_processor import InputProcessor
+from jaxllama.frontend.output_processor import OutputProcessor, Samples
+from jaxllama.frontend.outputs import Chunk
 
 # A stream whose reader has fallen this far behind gives up its place in the batch.
 _MOST_UNREAD_STEPS = 16
@@ -30,14 +30,14 @@ class Call:
     """Its caller's thread makes it, and after that only sets `cancelled`."""
 
     def __init__(
-        self, queue: Queue, programs: CallPrograms, reader: PromptReader, streaming: bool
+        self, queue: Queue, programs: CallPrograms, reader: InputProcessor, streaming: bool
     ) -> None:
         self.queue, self.programs = queue, programs
         self.cancelled = False
         self.error: Exception | None = None
         self.unfinished = len(queue.waiting)
         self._reader, self._streaming = reader, streaming
-        self._transcripts: dict[Row, Transcript] = {}
+        self._transcripts: dict[Row, OutputProcessor] = {}
         self._unread: list[Chunk] = []
         self._unread_steps = 0
         self._began = time.perf_counter()
@@ -62,7 +62,7 @@ class Call:
         """Reads the prompt's text, which is best done while the device works on its tokens."""
         if row not in self._transcripts:
             compile_s = sum(programs.compile_s for programs in self.programs)
-            transcript = Transcript(row.request, self._reader, compile_s, row.guessing)
+            transcript = OutputProcessor(row.request, self._reader, compile_s, row.guessing)
             transcript.cached_tokens = row.cached_tokens
             self._transcripts[row] = transcript
 

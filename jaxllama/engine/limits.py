@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from jaxllama.checks import checked_integer
 from jaxllama.errors import SettingError
+from jaxllama.utils.checks import checked_integer
 
 DEFAULT_CONTEXT = 8192  # max_seq_len, unless it is given or the model's context is shorter
 LARGEST = {"max_seq_len": 2**24, "max_batch_size": 2**16, "cache_tokens": 2**30}

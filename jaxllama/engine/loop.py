@@ -13,10 +13,10 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from jaxllama.engine.batcher import Batcher
+from jaxllama.distributed import hosts
 from jaxllama.engine.call import Call
+from jaxllama.engine.core import EngineCore
 from jaxllama.errors import ClosedError, Error
-from jaxllama.parallel import hosts
 
 Result = TypeVar("Result")
 
@@ -69,8 +69,8 @@ class _Turn(NamedTuple):
 class Loop:
     """Any thread may call its methods."""
 
-    def __init__(self, batcher: Batcher) -> None:
-        self.batcher = batcher
+    def __init__(self, batcher: EngineCore) -> None:
+        self.core = batcher
         self._inbox: queue.SimpleQueue[_Command | _Wait | None] = queue.SimpleQueue()
         self._commands: collections.deque[_Command] = collections.deque()
         self._waits: list[_Wait] = []
@@ -81,7 +81,7 @@ class Loop:
         self._thread.start()
 
     def submit(self, call: Call) -> None:
-        self._send(_Command(functools.partial(self.batcher.add, call), lambda _: None))
+        self._send(_Command(functools.partial(self.core.add, call), lambda _: None))
 
     def cancel(self, call: Call) -> None:
         """Takes no lock, because the garbage collector may run it anywhere."""
@@ -133,8 +133,8 @@ class Loop:
             error = e
         self._stopped = True
         self._receive(block=False)
-        self.batcher.forget_cache()
-        self.batcher.calls.clear()
+        self.core.forget_cache()
+        self.core.calls.clear()
         for _, reply in (*self._commands, *self._waits):
             reply(_Outcome(error=error))
         self._commands.clear()
@@ -146,7 +146,7 @@ class Loop:
             self._receive(block=is_idle and not self._commands)
             self._answer_waits()
             is_idle = not self._take_turn()
-            self.batcher.let_go_of_ended_rows()
+            self.core.let_go_of_ended_rows()
             self._answer_waits()
 
     def _receive(self, block: bool) -> None:
@@ -168,21 +168,21 @@ class Loop:
 
     def _take_turn(self) -> bool:
         """Says whether another turn may find work without a new message."""
-        calls, leads = list(self.batcher.calls.values()), hosts.index() == 0
+        calls, leads = list(self.core.calls.values()), hosts.index() == 0
         if not (self._commands or self._waits or (leads and any(c.cancelled for c in calls))):
             return False
         turn = _Turn(*self._channel.from_first(lambda: self._decide(calls)))
         for number, call in enumerate(calls):
             call.queue.paused = number in turn.paused
         for number in turn.cancelled:
-            self.batcher.remove(calls[number], Error("Process 0 has left this call. Leave it too."))
+            self.core.remove(calls[number], Error("Process 0 has left this call. Leave it too."))
         for _ in range(turn.commands):
             while not self._commands:  # this process's caller has not got so far yet
                 self._receive(block=True)
                 self._answer_waits()
             work, reply = self._commands.popleft()
             reply(_Outcome.of(work))
-        stepped = turn.takes_step and self.batcher.step()
+        stepped = turn.takes_step and self.core.step()
         return stepped or turn.commands > 0 or not leads
 
     def _decide(self, calls: list[Call]) -> _Turn:

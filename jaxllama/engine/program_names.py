@@ -35,7 +35,7 @@ _TRACED = tuple(
     ]
 )
 # Only some processes import these, and all should find the same names. The last holds a cache.
-_NEVER_TRACED = ("jaxllama.ops.bandwidth", "jaxllama.ops.gpu", "jaxllama.sampling.matching")
+_NEVER_TRACED = ("jaxllama.ops.bandwidth", "jaxllama.ops.gpu", "jaxllama.structured.matching")
 _LIBRARIES = {"jaxllama", "flax", "jax", "jaxlib", "jaxtyping", "numpy"}
 _TRUSTED = _LIBRARIES | sys.stdlib_module_names - {"unittest"}
 _PLAIN = (type(None), bool, int, float, str, bytes, np.dtype)

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import NamedSharding
 
-from jaxllama.engine.hooks import Bound
+from jaxllama.distributed import hosts, sharding
+from jaxllama.distributed.progress import announce_compiling
 from jaxllama.engine.program_names import program_name
 from jaxllama.engine.reentry import ReentryGuard
 from jaxllama.engine.stored_programs import stored_or_compiled
-from jaxllama.engine.traced import Traced
 from jaxllama.errors import ClosedError
+from jaxllama.hooks.traced import Traced
+from jaxllama.hooks.traced_hooks import Bound
 from jaxllama.model import Transformer, pool_specs, repeat_kv, specs
 from jaxllama.model.block import Block
 from jaxllama.ops import LayerCache
-from jaxllama.parallel import hosts, sharding
-from jaxllama.progress import announce_compiling
 
 MOST_PROGRAMS = 64  # a sweep over hooks would otherwise keep every program that it made
 

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Hashable
 from typing import Any
 
+from jaxllama.chat.reasoning import ReasoningStart
 from jaxllama.engine.window import CachedWindow
-from jaxllama.sampling.constraints import Constraint
 from jaxllama.sampling.options import Options
 from jaxllama.sampling.speculation import Guessing
-from jaxllama.tokenizer.reasoning import ReasoningStart
+from jaxllama.structured.constraints import Constraint
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)

@@ -14,10 +14,10 @@ import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from jaxllama.arithmetic import ceil_div
-from jaxllama.engine.holdings import Holdings
-from jaxllama.engine.pages import Pages
+from jaxllama.engine.block_pool import Pages
+from jaxllama.engine.kv_cache_manager import KVCacheManager
 from jaxllama.engine.request import Lease, Queue, Row
+from jaxllama.utils.arithmetic import ceil_div
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,7 +74,7 @@ class Plan:
 class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
-        self._holdings = Holdings(capacity.replicas, capacity.pages, capacity.page_size)
+        self._holdings = KVCacheManager(capacity.replicas, capacity.pages, capacity.page_size)
         self.running: list[Row] = []  # those that hold pages, oldest first
         self._queues: collections.deque[Queue] = collections.deque()  # the next to admit first
         self._leases: list[Lease] = []
@@ -141,7 +141,9 @@ class Scheduler:
                 row.pending = 0
         for lease in [lease for lease in self._leases if lease.pages]:
             self.end_lease(lease)
-        self._holdings = Holdings(len(self.pages), self.capacity.pages, self.capacity.page_size)
+        self._holdings = KVCacheManager(
+            len(self.pages), self.capacity.pages, self.capacity.page_size
+        )
 
     def plan(self, guesses: Callable[[Row], int] | None = None) -> Plan | None:
         """The next step, if any row can run. Keys take turns, the longest unserved first.

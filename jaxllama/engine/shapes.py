@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxllama.arithmetic import bucket, ceil_div
-from jaxllama.engine.batch import BatchShape
+from jaxllama.engine.input_batch import BatchShape
 from jaxllama.engine.request import Request
 from jaxllama.engine.scheduler import Capacity
 from jaxllama.model import PAGE_SIZE, Transformer, pages_for
 from jaxllama.ops import Buckets
 from jaxllama.sampling.speculation import MOST_GUESSES
+from jaxllama.utils.arithmetic import bucket, ceil_div
 
 
 class Limits(NamedTuple):

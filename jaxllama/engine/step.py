@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxllama.engine.batch import PADDING, Batch
-from jaxllama.engine.hooks import Bound, Params, changes
+from jaxllama.engine.input_batch import PADDING, Batch
+from jaxllama.hooks.traced_hooks import Bound, Params, changes
 from jaxllama.model import Pool, Transformer
 from jaxllama.model.sites import NORM
 from jaxllama.sampling.sampler import Histories, Rules, Sampled, Settings, choose

@@ -17,8 +17,8 @@ import jax
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 
-from jaxllama.files import written_whole
-from jaxllama.parallel import hosts
+from jaxllama.distributed import hosts
+from jaxllama.utils.files import written_whole
 
 LOADED_EVENT = "/jaxllama/stored_program_load_duration"
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 
-from jaxllama.cancellation import check_cancelled
-from jaxllama.engine.batcher import CacheLost
-from jaxllama.engine.hooks import Bound
+from jaxllama.engine.core import CacheLost
 from jaxllama.engine.loop import Loop
 from jaxllama.engine.programs import Computation, Programs
 from jaxllama.engine.request import Lease
 from jaxllama.errors import ClosedError
+from jaxllama.hooks.traced_hooks import Bound
+from jaxllama.utils.cancellation import check_cancelled
 
 Function = Callable[..., tuple[Any, Any]]  # as a `Computation` has
 
@@ -25,7 +25,7 @@ class Turns:
         self.programs, self.loop = programs, loop
         self.snapshot = programs.snapshot()
         self.model = self.snapshot.model
-        self.capacity = loop.batcher.scheduler.capacity
+        self.capacity = loop.core.scheduler.capacity
 
     def run(self, function: Function, *inputs: Any, **keywords: Any) -> Any:
         """The outputs of a function that has no state."""
@@ -55,7 +55,7 @@ class Turns:
         If another call's step fails and loses the cache, the block ends early and silently. So its
         owner must go on until its work is done.
         """
-        lease, scheduler = Lease(pages), self.loop.batcher.scheduler
+        lease, scheduler = Lease(pages), self.loop.core.scheduler
         try:
             if not self.loop.run(lambda: scheduler.request_lease(lease)):
                 self.loop.wait(lambda: lease.pages or lease.ended or None)
@@ -78,7 +78,7 @@ class Borrowed:
     ) -> Any:
         """The outputs of a function whose state is the pool."""
         check_cancelled()
-        turns, batcher = self._turns, self._turns.loop.batcher
+        turns, batcher = self._turns, self._turns.loop.core
         computation = Computation(function, batcher.runner.pool_shape, inputs, static, hooks=hooks)
         (program,) = turns.programs.compile(turns.snapshot, [computation])
 

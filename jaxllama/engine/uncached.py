@@ -6,26 +6,26 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxllama.engine.batch import PADDING
-from jaxllama.engine.hooks import Bound, Params, changes
+from jaxllama.engine.input_batch import PADDING
+from jaxllama.engine.model_runner import Recipe
 from jaxllama.engine.programs import Computation
-from jaxllama.engine.prompts import PromptReader
 from jaxllama.engine.request import Request
-from jaxllama.engine.results import Chunk
-from jaxllama.engine.runner import Recipe
 from jaxllama.engine.step import Captured
-from jaxllama.engine.transcript import Samples, Transcript
 from jaxllama.engine.turns import Turns
+from jaxllama.frontend.input_processor import InputProcessor
+from jaxllama.frontend.output_processor import OutputProcessor, Samples
+from jaxllama.frontend.outputs import Chunk
+from jaxllama.hooks.traced_hooks import Bound, Params, changes
 from jaxllama.model import Transformer
 from jaxllama.model.sites import NORM
 from jaxllama.sampling.adjustments import Adjustments
-from jaxllama.sampling.matching import Matcher
 from jaxllama.sampling.sampler import Histories, Rules, Sampled, Sampling, Settings, choose
 from jaxllama.sampling.speculation import Guessing
+from jaxllama.structured.matching import Matcher
 
 
 def generate(
-    turns: Turns, requests: Sequence[Request], recipe: Recipe, reader: PromptReader
+    turns: Turns, requests: Sequence[Request], recipe: Recipe, reader: InputProcessor
 ) -> Iterator[Chunk]:
     """One row after another. Only the first replica counts."""
     replicas, hooks = turns.capacity.replicas, recipe.hooks
@@ -53,7 +53,7 @@ def generate(
 
     began = time.perf_counter()
     for request in requests:
-        transcript = Transcript(request, reader, compile_s, Guessing())
+        transcript = OutputProcessor(request, reader, compile_s, Guessing())
         while not transcript.finish_reason:
             row = request.prompt + transcript.tokens
             _, (sampled, captured) = turns.compute(computation(row, request, transcript.matcher))

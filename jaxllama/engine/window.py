@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxllama.arithmetic import ceil_div
 from jaxllama.sampling.options import Options
+from jaxllama.utils.arithmetic import ceil_div
 
 _DEFAULTS = Options()
 _READ_HISTORY = ("repetition_penalty", "presence_penalty", "frequency_penalty", "logits_processor")

@@ -11,11 +11,11 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
+from jaxllama.chat import meta_formats
 from jaxllama.engine.limits import DEFAULT_CONTEXT
-from jaxllama.engine.prompts import PromptReader, continuation_start
 from jaxllama.errors import PromptError, SettingError
+from jaxllama.frontend.input_processor import InputProcessor, continuation_start
 from jaxllama.llm import LLM
-from jaxllama.tokenizer import meta_formats
 
 __all__ = ["HarnessModel"]
 
@@ -45,7 +45,7 @@ class HarnessModel(TemplateLM):
         is_short_by_default = llm.max_seq_len == DEFAULT_CONTEXT < llm.config.context_length
         self._may_cut = truncate or not is_short_by_default
         self._llm, self._seeds = llm, itertools.count(seed)
-        self._reader = PromptReader(llm.config, llm.tokenizer, llm.max_seq_len)
+        self._reader = InputProcessor(llm.config, llm.tokenizer, llm.max_seq_len)
         self._tokenizer = self._reader.need_tokenizer()
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Generator
 from pathlib import Path
 
 from jaxllama.errors import PromptError
-from jaxllama.files import decode_text
+from jaxllama.utils.files import decode_text
 
 MOST_BYTES = 2**30
 _BYTES_PER_TOKEN = 6  # a little more than prose has, so that the first beginning mostly serves

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxllama.config import Layer
+from jaxllama.distributed import sharding
 from jaxllama.model.linear import Linear, column_parallel, row_parallel
 from jaxllama.model.module import Module, Scope, refuse_own_call
 from jaxllama.model.norm import QKNorm
@@ -12,7 +13,6 @@ from jaxllama.model.sites import HEADS, PATTERN, Tap
 from jaxllama.ops import LayerCache, Ragged, Rotation
 from jaxllama.ops.product import product
 from jaxllama.ops.window import UNLIMITED, Window, is_visible
-from jaxllama.parallel import sharding
 
 
 class Attention(Module):

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxllama.arithmetic import ceil_div
 from jaxllama.config import ModelConfig
+from jaxllama.distributed import sharding
 from jaxllama.ops import Backend, LayerCache
-from jaxllama.parallel import sharding
+from jaxllama.utils.arithmetic import ceil_div
 
 PAGE_SIZE = 16
 _SCALE_BYTES = 4

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxllama.distributed import sharding
 from jaxllama.model.lora import Adaptable, add_low_rank
 from jaxllama.model.module import on_mesh
-from jaxllama.parallel import sharding
 
 
 class Linear(Adaptable):

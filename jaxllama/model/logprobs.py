@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxllama.arithmetic import ceil_div
 from jaxllama.config import ModelConfig
 from jaxllama.model.module import on_mesh
 from jaxllama.model.rows import checked_rows, padding_last
 from jaxllama.ops import Backend
+from jaxllama.utils.arithmetic import ceil_div
 
 LOGIT_ROWS = 256  # at a time: Llama 3's logits for 2,048 tokens and their gradient take 2 GB
 

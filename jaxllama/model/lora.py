@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxllama.distributed import sharding
 from jaxllama.model.module import Module, Scope
-from jaxllama.parallel import sharding
 from jaxllama.tokenizer import Tokenizer
 
 

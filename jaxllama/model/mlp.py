@@ -2,10 +2,10 @@
 
 from jaxtyping import Array, Float
 
+from jaxllama.distributed import sharding
 from jaxllama.model.linear import Linear, column_parallel, row_parallel
 from jaxllama.model.module import InStage, Scope, on_mesh, refuse_own_call
 from jaxllama.model.sites import HIDDEN, Tap
-from jaxllama.parallel import sharding
 
 
 class MLP(InStage):

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxllama.config import ModelConfig
+from jaxllama.distributed import hosts, sharding
 from jaxllama.errors import SettingError
 from jaxllama.ops import Backend
 from jaxllama.ops.quantized import Quantized
-from jaxllama.parallel import hosts, sharding
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 AnyModule = TypeVar("AnyModule", bound="Module")

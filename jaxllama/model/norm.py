@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxllama.distributed import sharding
 from jaxllama.model.lora import Adaptable
-from jaxllama.parallel import sharding
 
 
 class Norm(Adaptable):

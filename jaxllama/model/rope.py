@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxllama.config import Layer, ModelConfig, Rope
+from jaxllama.distributed import sharding
 from jaxllama.ops import Backend, Rotation
-from jaxllama.parallel import sharding
 
 
 def rotation(

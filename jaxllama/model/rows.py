@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from jaxllama.distributed import hosts
 from jaxllama.errors import PromptError
-from jaxllama.parallel import hosts
 
 Rows = Int[Array, "batch seq"]
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxllama.config import ModelConfig
+from jaxllama.distributed import sharding
 from jaxllama.ops.ragged import Places, Ragged
-from jaxllama.parallel import sharding
 
 EMBED, NORM = "embed", "norm"
 # A block's sites, by what follows `blocks.N` in their names.

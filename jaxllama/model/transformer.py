@@ -10,6 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxllama.config import Layer, ModelConfig
+from jaxllama.distributed import sharding
 from jaxllama.errors import blaming
 from jaxllama.model.block import Block, Residual, Stream
 from jaxllama.model.cache import Pool
@@ -24,7 +25,6 @@ from jaxllama.model.sites import EMBED, INSIDE_BLOCK, NORM, OUTPUT, Change, Prob
 from jaxllama.ops import Backend, Ragged, Rotation
 from jaxllama.ops.quantized import Quantized
 from jaxllama.ops.ragged import Places
-from jaxllama.parallel import sharding
 
 
 def _run_checkpointed(block: Block, residual: Residual, *rest: Any) -> tuple[Residual, Any]:

@@ -7,11 +7,11 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from jaxllama.distributed.sharding import Split
 from jaxllama.ops.memory import Arena
 from jaxllama.ops.quantized import Quantized
 from jaxllama.ops.ragged import LayerCache, Ragged
 from jaxllama.ops.window import Window
-from jaxllama.parallel.sharding import Split
 
 Weight = Float[Array, "out in"] | Quantized
 Factors = tuple[Float[Array, "rank in"], Float[Array, "out rank"], Float[Array, "1"]]

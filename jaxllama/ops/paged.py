@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxllama.arithmetic import ceil_div
 from jaxllama.ops.product import product
 from jaxllama.ops.ragged import LayerCache, Ragged
 from jaxllama.ops.window import Window
+from jaxllama.utils.arithmetic import ceil_div
 
 BLOCK_TOKENS = 512  # keys that are read at a time
 HIDDEN = -1e30  # not -inf: a padding row sees no key, and would softmax to NaN

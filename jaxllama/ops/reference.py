@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxllama.arithmetic import ceil_div
+from jaxllama.distributed import sharding
 from jaxllama.ops import paged, quantized, selection
 from jaxllama.ops.backend import Backend, Buckets, Factors, Rotation, Weight
 from jaxllama.ops.memory import Arena
@@ -22,7 +22,7 @@ from jaxllama.ops.quantized import Quantized
 from jaxllama.ops.ragged import LayerCache, Ragged
 from jaxllama.ops.twin import with_twin
 from jaxllama.ops.window import Window, is_visible
-from jaxllama.parallel import sharding
+from jaxllama.utils.arithmetic import ceil_div
 
 _GRADIENT_BLOCK = 512  # queries
 

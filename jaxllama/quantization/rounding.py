@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllama import ops
-from jaxllama.arithmetic import round_up
 from jaxllama.ops.quantized import GROUP, ZERO_STEPS
+from jaxllama.utils.arithmetic import round_up
 
 # Weights at a time: one shape to compile, and small enough to stay in cache. With a power of two,
 # the places of a group would all compete for one set of that cache.

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxllama.sampling.matching import mask_words
 from jaxllama.sampling.options import MOST_BIASES, Options
+from jaxllama.structured.matching import mask_words
 
 _ALWAYS = 2**31 - 1
 

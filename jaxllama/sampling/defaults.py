@@ -9,9 +9,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxllama.checks import brief, check_flag, checked_integer
 from jaxllama.errors import SettingError
 from jaxllama.sampling.options import CONSTRAINT_OPTIONS, Options
+from jaxllama.utils.checks import brief, check_flag, checked_integer
 
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _FILTERS = ("top_p", "top_k", "min_p")

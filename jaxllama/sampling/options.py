@@ -7,9 +7,9 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
-from jaxllama.checks import brief, check_flag, check_number, checked_integer, no_such_option
 from jaxllama.errors import SettingError
-from jaxllama.hook import Hook
+from jaxllama.hooks.hook import Hook
+from jaxllama.utils.checks import brief, check_flag, check_number, checked_integer, no_such_option
 
 MAX_STOP_CHARACTERS = 100_000  # each step searches for all of them
 MOST_BIASES = 1024  # the sampler has room for this many in each row

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, NoReturn, Self
 import pydantic
 from pydantic import AfterValidator, Field, WrapValidator
 
-from jaxllama import strict_json
-from jaxllama.checks import brief
 from jaxllama.server.limits import MOST_CHOICES, MOST_LOGPROBS, MOST_SCHEMA_CHARACTERS
 from jaxllama.server.refusals import Refusal, bad_field
+from jaxllama.utils import strict_json
+from jaxllama.utils.checks import brief
 
 
 def _small(value: Any) -> Any:

@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
-from jaxllama.engine.engine import Engine
-from jaxllama.engine.results import Chunk, Score
+from jaxllama.distributed import hosts
+from jaxllama.frontend.llm_engine import LLMEngine
+from jaxllama.frontend.outputs import Chunk, Score
 from jaxllama.llm import LLM
-from jaxllama.parallel import hosts
 from jaxllama.sampling.options import Options
 from jaxllama.server.jobs import Job
 
@@ -51,7 +51,7 @@ class Stream:
 class Calls:
     """Process 0 uses `stream`, `score` and at last `close`. The others only `follow`."""
 
-    def __init__(self, engine: Engine, name: str) -> None:
+    def __init__(self, engine: LLMEngine, name: str) -> None:
         self._engine, self._name = engine, name
         self._llm = LLM(engine, name, Options(ignore_generation_config=True))
         self._in_order = asyncio.Lock() if hosts.count() > 1 else contextlib.nullcontext()
@@ -61,7 +61,7 @@ class Calls:
         """A full batch brings the programs for every smaller one. Every process must call this."""
         rows = self._engine.shapes.capacity.rows
         self._llm.generate([[0]] * max(rows, 2), max_gen_len=2, ignore_eos=True, seed=0)
-        if self._engine.reader.eos_ids:  # the first constraint reads the vocabulary
+        if self._engine.input_processor.eos_ids:  # the first constraint reads the vocabulary
             self._llm.generate([0], regex=".*", max_gen_len=1, seed=0)
 
     @contextlib.asynccontextmanager

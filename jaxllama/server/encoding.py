@@ -6,8 +6,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jaxllama import strict_json
 from jaxllama.server.replies import Json, Reply
+from jaxllama.utils import strict_json
 
 DONE = b"data: [DONE]\n\n"
 PIECE_BYTES = 2**16  # only the last piece is shorter

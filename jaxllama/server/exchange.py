@@ -11,14 +11,14 @@ from typing import Any, NoReturn, TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from jaxllama.cancellation import cancel_scope
-from jaxllama.engine.results import Chunk
+from jaxllama.distributed import hosts
 from jaxllama.errors import ClosedError, Error, NumericalError
-from jaxllama.parallel import hosts
+from jaxllama.frontend.outputs import Chunk
 from jaxllama.server import encoding
 from jaxllama.server.refusals import Refusal
 from jaxllama.server.replies import Reply
 from jaxllama.server.service import Service
+from jaxllama.utils.cancellation import cancel_scope
 
 Result = TypeVar("Result")
 Begin = Callable[[bytes], Awaitable[Reply]]

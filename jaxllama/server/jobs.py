@@ -5,13 +5,13 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxllama.cancellation import check_cancelled
-from jaxllama.checks import brief
-from jaxllama.engine.prompts import PromptReader
 from jaxllama.errors import Error, blaming
+from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.server.bodies import Body, ChatBody, CompletionBody, Turn
 from jaxllama.server.limits import MOST_CHOICES
 from jaxllama.server.refusals import Refusal, bad_field
+from jaxllama.utils.cancellation import check_cancelled
+from jaxllama.utils.checks import brief
 
 OPENAI_SAMPLING = {"temperature": 1.0, "top_p": 1.0}
 _COMPLETION_TOKENS = 16  # OpenAI's default
@@ -48,7 +48,7 @@ class Job(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class JobMaker:
     name: str  # of the model
-    reader: PromptReader
+    reader: InputProcessor
     fallback: Mapping[str, Any]
 
     def check_name(self, name: str | None) -> None:

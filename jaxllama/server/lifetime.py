@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
-from jaxllama.parallel import hosts
+from jaxllama.distributed import hosts
 from jaxllama.server.app import make_app
 from jaxllama.server.service import Service
 

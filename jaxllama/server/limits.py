@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jaxllama.checks import check_number, checked_integer
+from jaxllama.utils.checks import check_number, checked_integer
 
 MOST_CHOICES = 128  # in a request: its prompts times `n`
 MOST_LOGPROBS = 20  # fewer than the sampler always finds, so that none needs its own program

@@ -3,9 +3,9 @@
 import ipaddress
 import socket
 
-from jaxllama.checks import checked_integer
 from jaxllama.errors import SettingError
 from jaxllama.server.limits import ServerLimits
+from jaxllama.utils.checks import checked_integer
 
 # Left to itself, the system would buffer megabytes for a client that has stopped reading.
 _SEND_BUFFER_BYTES = 2**16

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import prometheus_client as prometheus
 
-from jaxllama.engine.engine import Engine
+from jaxllama.frontend.llm_engine import LLMEngine
 
 Metric = TypeVar("Metric")
 
@@ -14,7 +14,7 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 
 
 class Metrics:
-    def __init__(self, engine: Engine, open_requests: Callable[[], int]) -> None:
+    def __init__(self, engine: LLMEngine, open_requests: Callable[[], int]) -> None:
         self.registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self.registry)
 
@@ -31,7 +31,7 @@ class Metrics:
         self.duration = histogram("request_seconds", "From arrival to the reply's end.")
 
         # Only lengths are read, which is safe beside the engine's thread.
-        scheduler = engine.loop.batcher.scheduler
+        scheduler = engine.loop.core.scheduler
         pages = scheduler.capacity.pages * scheduler.capacity.replicas
         gauge("open_requests", "Requests that run or wait.").set_function(open_requests)
         gauge("running_rows", "Rows that hold pages.").set_function(lambda: len(scheduler.running))

@@ -4,7 +4,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from jaxllama import strict_json
+from jaxllama.utils import strict_json
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxllama.engine.results import Chunk, Completion, Score
+from jaxllama.frontend.outputs import Chunk, Completion, Score
 from jaxllama.server.bodies import Body, ChatBody, CompletionBody
 from jaxllama.server.jobs import Job, prompts_of
 from jaxllama.server.logprobs import Offsets, Speller

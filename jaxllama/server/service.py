@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxllama.engine.engine import Engine
+from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.server.bodies import ChatBody, CompletionBody
 from jaxllama.server.calls import Calls
 from jaxllama.server.jobs import Job, JobMaker
@@ -20,14 +20,14 @@ class Service:
     """Only the event loop's thread uses it. Slow work goes from there to other threads."""
 
     def __init__(
-        self, engine: Engine, name: str, defaults: Mapping[str, Any], limits: ServerLimits
+        self, engine: LLMEngine, name: str, defaults: Mapping[str, Any], limits: ServerLimits
     ) -> None:
         self.limits = limits
-        self.jobs = JobMaker(name, engine.reader, defaults)
+        self.jobs = JobMaker(name, engine.input_processor, defaults)
         self.calls = Calls(engine, name)
         self.metrics = Metrics(engine, lambda: self._open_requests)
         self.out_of_time = asyncio.Event()  # set when a shutdown can wait no longer
-        self._speller = Speller(engine.reader.need_tokenizer())
+        self._speller = Speller(engine.input_processor.need_tokenizer())
         self._open_requests = 0
 
     @contextlib.contextmanager

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxllama.engine.prompts import PromptReader
 from jaxllama.engine.request import Request
 from jaxllama.errors import NumericalError
+from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.superposed.ngrams import MAX_ORDER
 from jaxllama.superposed.ngrams.index import Index
 from jaxllama.superposed.options import SuperposedOptions
@@ -71,7 +71,7 @@ class Beam:
         self._input = best.tokens[best.goes_on].tolist(), best.weights[best.goes_on].tolist()
         self.length += 1
 
-    def result(self, reader: PromptReader) -> Drafts:
+    def result(self, reader: InputProcessor) -> Drafts:
         tokenizer, prompt = reader.tokenizer, self.request.prompt
         n_text = tokenizer.vocab_size if tokenizer else 0
         after_prompt = tokenizer and tokenizer.stream([t for t in prompt if t < n_text])

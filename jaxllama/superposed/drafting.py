@@ -7,30 +7,30 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxllama.arithmetic import bucket, ceil_div
-from jaxllama.engine.batch import Batch, BatchShape, Piece, pack
-from jaxllama.engine.engine import Engine
+from jaxllama.distributed import hosts
+from jaxllama.engine.input_batch import Batch, BatchShape, Piece, pack
 from jaxllama.engine.request import Request
 from jaxllama.engine.turns import Borrowed, Turns
 from jaxllama.errors import SettingError
+from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.model import pages_for
-from jaxllama.parallel import hosts
 from jaxllama.superposed import step
 from jaxllama.superposed.beam import Beam, empty_pairs
 from jaxllama.superposed.ngrams.store import index_for
 from jaxllama.superposed.options import MOST_PAIRS, SuperposedOptions
 from jaxllama.superposed.results import Drafts
+from jaxllama.utils.arithmetic import bucket, ceil_div
 
 
 def superpose(
-    engine: Engine, requests: list[Request], options: SuperposedOptions
+    engine: LLMEngine, requests: list[Request], options: SuperposedOptions
 ) -> Iterator[Drafts]:
     """The results in order."""
     if engine.guesser is not None:
         raise SettingError(
             "Superposed decoding cannot use a speculative draft. Load the model without draft."
         )
-    reader, turns = engine.reader, engine.turns()
+    reader, turns = engine.input_processor, engine.turns()
     index = index_for(options.ngrams, reader.tokenizer) if options.ngrams else None
     hosts.agree(
         prompts=[

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
-from jaxllama.checks import check_flag, check_number, checked_integer, no_such_option
-from jaxllama.engine.prompts import PromptReader
 from jaxllama.engine.request import Request
 from jaxllama.errors import SettingError, blaming
+from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.sampling.options import OPTIONS, Options
 from jaxllama.superposed.ngrams.store import NGrams, check_order
+from jaxllama.utils.checks import check_flag, check_number, checked_integer, no_such_option
 
 WEIGHTS = {2: 0.01, 3: 0.04, 4: 0.15, 5: 0.18, 6: 0.12}
 _MOST_DRAFTS = 1024  # the search weighs 3 * n_drafts**2 pairs at each step
@@ -75,14 +75,14 @@ class SuperposedOptions:
             )
         return count
 
-    def requests(self, reader: PromptReader, prompts: list[Any]) -> list[Request]:
+    def requests(self, reader: InputProcessor, prompts: list[Any]) -> list[Request]:
         requests = []
         for index, prompt in enumerate(prompts):
             with blaming(f"Prompt {index}" if len(prompts) > 1 else None):
                 requests.append(self.request(reader, prompt, index))
         return requests
 
-    def request(self, reader: PromptReader, prompt: Any, index: int) -> Request:
+    def request(self, reader: InputProcessor, prompt: Any, index: int) -> Request:
         self.n_candidates(reader.config.vocab_size)  # which refuses too many
         if isinstance(prompt, Mapping):
             own = {key: value for key, value in prompt.items() if key not in ("prompt", "messages")}

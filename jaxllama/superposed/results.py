@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxllama import display
+from jaxllama.utils import display
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxllama.engine.batch import PADDING, Batch
+from jaxllama.engine.input_batch import PADDING, Batch
 from jaxllama.model import Pool, Transformer
 from jaxllama.ops import Ragged
 from jaxllama.sampling.sampler import hide_padding

@@ -1,10 +1,10 @@
 """Three kinds of tokenizer behind one interface, with incremental decoding and chat formats."""
 
+from jaxllama.chat.messages import Message
+from jaxllama.chat.notations import ToolCall
 from jaxllama.tokenizer.base import Tokenizer
-from jaxllama.tokenizer.chat import Message
 from jaxllama.tokenizer.export import export_for_transformers
 from jaxllama.tokenizer.loading import find_tokenizer, load_tokenizer
-from jaxllama.tokenizer.notations import ToolCall
 from jaxllama.tokenizer.stream import TextStream
 
 __all__ = [

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxllama.checks import check_flag
+from jaxllama.chat.layout import ChatLayout
+from jaxllama.chat.messages import Message
+from jaxllama.chat.notations import ToolCall
+from jaxllama.chat.reasoning import ReasoningParser
+from jaxllama.chat.reply import NO_TOKEN, ReplyParser
+from jaxllama.chat.tool_calls import CallParser
+from jaxllama.chat.tools import Tool, ToolChoice, checked_tools
 from jaxllama.errors import SettingError
-from jaxllama.files import PathLike, as_path
-from jaxllama.tokenizer.chat import Message
-from jaxllama.tokenizer.layout import ChatLayout
-from jaxllama.tokenizer.notations import ToolCall
-from jaxllama.tokenizer.reasoning import ReasoningParser
-from jaxllama.tokenizer.reply import NO_TOKEN, ReplyParser
 from jaxllama.tokenizer.settings import (
     TokenizerSettings,
     plausible_ends,
@@ -19,9 +19,9 @@ from jaxllama.tokenizer.settings import (
     write_settings,
 )
 from jaxllama.tokenizer.stream import TextStream, checked_sequence
-from jaxllama.tokenizer.tool_calls import CallParser
-from jaxllama.tokenizer.tools import Tool, ToolChoice, checked_tools
 from jaxllama.tokenizer.vocabulary import Vocabulary, check_text
+from jaxllama.utils.checks import check_flag
+from jaxllama.utils.files import PathLike, as_path
 
 
 class Tokenizer:

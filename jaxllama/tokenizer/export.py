@@ -6,9 +6,8 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxllama.chat import meta_formats
 from jaxllama.errors import TokenizerError
-from jaxllama.files import PathLike, as_path, write_json
-from jaxllama.tokenizer import meta_formats
 from jaxllama.tokenizer.base import Tokenizer
 from jaxllama.tokenizer.llama_pipeline import metaspace, sentencepiece_decoder
 from jaxllama.tokenizer.qwen_pipeline import has_qwens_steps
@@ -21,6 +20,7 @@ from jaxllama.tokenizer.settings import (
 )
 from jaxllama.tokenizer.tiktoken_ranks import SPLIT_PATTERN, TiktokenRanks
 from jaxllama.tokenizer.tokenizer_json import BYTE_LETTERS, TokenizerJson
+from jaxllama.utils.files import PathLike, as_path, write_json
 
 if TYPE_CHECKING:
     import tokenizers

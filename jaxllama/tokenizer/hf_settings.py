@@ -4,9 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from jaxllama.chat.meta_formats import STEP
 from jaxllama.errors import TokenizerError
-from jaxllama.files import read_json
-from jaxllama.tokenizer.meta_formats import STEP
 from jaxllama.tokenizer.settings import (
     TEMPLATE_FILE,
     TOKEN_FLAGS,
@@ -18,6 +17,7 @@ from jaxllama.tokenizer.settings import (
     read_template_file,
 )
 from jaxllama.tokenizer.vocabulary import Vocabulary
+from jaxllama.utils.files import read_json
 
 _CONFIG = "tokenizer_config.json"
 _TOKEN_MAP = "special_tokens_map.json"

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 from jaxllama.errors import TokenizerError
-from jaxllama.files import PathLike, as_path, decode_start
 from jaxllama.tokenizer.base import Tokenizer
 from jaxllama.tokenizer.hf_settings import gather_settings, names_qwens_class
 from jaxllama.tokenizer.llama_pipeline import mend_published
@@ -21,6 +20,7 @@ from jaxllama.tokenizer.settings import (
 from jaxllama.tokenizer.tiktoken_ranks import TiktokenRanks
 from jaxllama.tokenizer.tokenizer_json import TokenizerJson
 from jaxllama.tokenizer.vocabulary import Vocabulary
+from jaxllama.utils.files import PathLike, as_path, decode_start
 
 _FIX = "Give the path of a tokenizer.model or tokenizer.json as tokenizer= or --tokenizer_path."
 _NOT_READ = "Mistral's tekken.json is not read, nor is any vocab.json but Qwen's."

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxllama.errors import TokenizerError
-from jaxllama.files import read_json, read_text
 from jaxllama.tokenizer.hf_settings import declared_space_prefix, names_qwens_class
 from jaxllama.tokenizer.tokenizer_json import TokenizerJson, steps_of
 from jaxllama.tokenizer.vocabulary import Vocabulary
+from jaxllama.utils.files import read_json, read_text
 
 VOCAB_FILE, MERGES_FILE = "vocab.json", "merges.txt"
 

@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from jaxllama.tokenizer.meta_formats import STEP
+from jaxllama.chat.meta_formats import STEP
 from jaxllama.tokenizer.settings import TokenizerSettings
 from jaxllama.tokenizer.vocabulary import MID_TEXT, AddedTokens, Literals, Vocabulary
 

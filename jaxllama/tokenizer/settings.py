@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from jaxllama.errors import TokenizerError
-from jaxllama.files import read_json, read_text, write_json
+from jaxllama.utils.files import read_json, read_text, write_json
 
 SETTINGS_FILE = "jaxllama_tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxllama.errors import TokenizerError
-from jaxllama.files import decode_text
 from jaxllama.tokenizer.settings import TokenizerSettings
 from jaxllama.tokenizer.vocabulary import AddedTokens, Literals, Vocabulary
+from jaxllama.utils.files import decode_text
 
 SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

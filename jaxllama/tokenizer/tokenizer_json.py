@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxllama.errors import TokenizerError
-from jaxllama.files import decode_text
 from jaxllama.tokenizer.settings import TOKEN_FLAGS, AddedToken, TokenizerSettings
 from jaxllama.tokenizer.vocabulary import MID_TEXT, AddedTokens, Literals, Vocabulary
+from jaxllama.utils.files import decode_text
 
 # Byte-level vocabularies spell a printable byte as itself and the others from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

@@ -7,15 +7,16 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxllama.adapters import attaching
+from jaxllama.checkpoint import placement
 from jaxllama.checkpoint.base import Tensor
 from jaxllama.checkpoint.fingerprint import fingerprint
 from jaxllama.checkpoint.older_readings import ignored_window
 from jaxllama.checkpoint.unsharding import unshard
+from jaxllama.distributed import sharding
 from jaxllama.errors import SettingError
+from jaxllama.lora import attaching
 from jaxllama.model import Transformer
 from jaxllama.ops.quantized import Quantized
-from jaxllama.parallel import placement, sharding
 
 
 def base_identity(model: Transformer) -> dict[str, str | None]:

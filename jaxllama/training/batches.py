@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxllama.arithmetic import ceil_div, round_up
 from jaxllama.training.examples import Example
+from jaxllama.utils.arithmetic import ceil_div, round_up
 
 _NARROWEST = 128  # below this, compiling another width costs more than the padding
 

@@ -5,11 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxllama.checks import brief
-from jaxllama.engine.prompts import PromptReader, continuation_start, shared_length
-from jaxllama.errors import Error, PromptError
-from jaxllama.tokenizer import Message
-from jaxllama.tokenizer.chat import (
+from jaxllama.chat.messages import (
     REASONING_KEYS,
     ROLES,
     TOOL_ROLES,
@@ -18,6 +14,10 @@ from jaxllama.tokenizer.chat import (
     content_text,
     reasoning_of,
 )
+from jaxllama.errors import Error, PromptError
+from jaxllama.frontend.input_processor import InputProcessor, continuation_start, shared_length
+from jaxllama.tokenizer import Message
+from jaxllama.utils.checks import brief
 
 _QUESTION = {"role": "user", "content": "?"}
 # An id of nine characters is kept as it is. Any other would be numbered after the calls before it.
@@ -37,7 +37,7 @@ class Encoded(NamedTuple):
 
 
 def encode_conversation(
-    reader: PromptReader, messages: Any, special_in_messages: bool = False
+    reader: InputProcessor, messages: Any, special_in_messages: bool = False
 ) -> Encoded:
     replies = _checked_replies(messages)
     finder = _Finder(reader, special_in_messages)
@@ -101,7 +101,7 @@ def _check_keys(message: Message, index: int) -> None:
 class _Finder:
     """A template marks neither end of a reply, so it is found as the part that changes with it."""
 
-    def __init__(self, reader: PromptReader, special_in_messages: bool) -> None:
+    def __init__(self, reader: InputProcessor, special_in_messages: bool) -> None:
         self._reader, self._special_in_messages = reader, special_in_messages
 
     def reply(

@@ -9,11 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxllama.checks import brief
-from jaxllama.engine.prompts import PromptReader
+from jaxllama.data.record_shapes import (
+    EXAMPLE_FORMS,
+    MOST_RECORDS,
+    as_example,
+    is_alpaca,
+    without_chat,
+)
 from jaxllama.errors import PromptError, blaming
-from jaxllama.record_shapes import EXAMPLE_FORMS, MOST_RECORDS, as_example, is_alpaca, without_chat
+from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.training.conversations import Encoded, encode_conversation
+from jaxllama.utils.checks import brief
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +43,7 @@ def numbered(examples: Any, noun: str) -> list[tuple[str, Any]]:
 
 
 def encode_all(
-    reader: PromptReader, given: list[tuple[str, Any]], max_length: int | None
+    reader: InputProcessor, given: list[tuple[str, Any]], max_length: int | None
 ) -> list[Example]:
     """From each example with its place, for errors. Only a `max_length` makes one lose its end."""
     longest = max_length or reader.max_seq_len
@@ -89,7 +95,7 @@ def encode_all(
     return examples
 
 
-def _encode(reader: PromptReader, example: dict[str, Any]) -> Encoded:
+def _encode(reader: InputProcessor, example: dict[str, Any]) -> Encoded:
     if "messages" in example:
         special = example.get("special_in_messages", False)
         return encode_conversation(reader, example["messages"], special)

@@ -4,9 +4,9 @@ import zlib
 
 import numpy as np
 
-from jaxllama.adapters.adapter import Adapter, LowRank, matrices, targeted
 from jaxllama.config import ModelConfig
 from jaxllama.errors import SettingError
+from jaxllama.lora.adapter import Adapter, LowRank, matrices, targeted
 from jaxllama.training.options import RANK, TARGETS, TrainingOptions
 
 

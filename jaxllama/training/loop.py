@@ -10,11 +10,10 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxllama.adapters import attaching
-from jaxllama.adapters.adapter import Adapter, LowRank
-from jaxllama.adapters.peft_writer import check_no_file_is_lost, write_adapter
-from jaxllama.arithmetic import ceil_div
 from jaxllama.errors import NumericalError
+from jaxllama.lora import attaching
+from jaxllama.lora.adapter import Adapter, LowRank
+from jaxllama.lora.peft_writer import check_no_file_is_lost, write_adapter
 from jaxllama.model import Transformer
 from jaxllama.training import batches, loss, step
 from jaxllama.training.base_identity import base_identity, model_in_version_1
@@ -24,6 +23,7 @@ from jaxllama.training.options import Finetuning
 from jaxllama.training.plan import Plan
 from jaxllama.training.run_folder import Saved
 from jaxllama.training.step import State
+from jaxllama.utils.arithmetic import ceil_div
 
 
 def train(base: Transformer, plan: Plan, source: str | None) -> tuple[Adapter, Finetuning]:

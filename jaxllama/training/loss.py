@@ -13,12 +13,12 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from jaxllama.arithmetic import round_up
+from jaxllama.distributed import sharding
 from jaxllama.model import Transformer, repeat_kv, specs
 from jaxllama.model.logprobs import LOGIT_ROWS, logprobs_of
 from jaxllama.model.module import Module
-from jaxllama.parallel import sharding
 from jaxllama.training.batches import Batch
+from jaxllama.utils.arithmetic import round_up
 
 # By part ("embed", "blocks.0", ..., "unembed"), then by the rest of the path ("mlp.up.a").
 Factors = dict[str, dict[str, Any]]

@@ -5,8 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict
 
-from jaxllama.checks import check_number, checked_integer, no_such_option
 from jaxllama.errors import SettingError
+from jaxllama.utils.checks import check_number, checked_integer, no_such_option
 
 RANK, TARGETS = 16, ("attention", "mlp")
 # The model bounds rank and max_length, and these two bound warmup_steps and micro_batch_size.

@@ -6,19 +6,19 @@ import math
 import numbers
 from typing import Any
 
-from jaxllama.adapters.adapter import Adapter, targeted
-from jaxllama.adapters.peft_reader import as_folder
-from jaxllama.arithmetic import ceil_div
 from jaxllama.config import ModelConfig
-from jaxllama.engine.prompts import PromptReader
+from jaxllama.distributed import hosts
 from jaxllama.errors import SettingError
-from jaxllama.files import PathLike
-from jaxllama.parallel import hosts
+from jaxllama.frontend.input_processor import InputProcessor
+from jaxllama.lora.adapter import Adapter, targeted
+from jaxllama.lora.peft_reader import as_folder
 from jaxllama.training import batches
 from jaxllama.training.examples import Example, encode_all
 from jaxllama.training.fresh_adapter import fresh
 from jaxllama.training.options import TrainingOptions
 from jaxllama.training.run_folder import RunFolder
+from jaxllama.utils.arithmetic import ceil_div
+from jaxllama.utils.files import PathLike
 
 Placed = list[tuple[str, Any]]  # examples as given, each after its place
 
@@ -57,7 +57,7 @@ class Plan:
 
 
 def make_plan(
-    reader: PromptReader,
+    reader: InputProcessor,
     carried: Adapter | None,
     options: TrainingOptions,
     examples: Placed,

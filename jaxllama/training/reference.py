@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import flax.errors
 from flax import nnx
 
-from jaxllama.engine.engine import Engine
 from jaxllama.errors import SettingError
+from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.model import Transformer
 from jaxllama.model.lora import Patch
 
@@ -32,11 +32,11 @@ class _Aside:
         model.dropout_rate = self.dropout_rate
 
 
-_asides: weakref.WeakKeyDictionary[Engine, _Aside] = weakref.WeakKeyDictionary()
+_asides: weakref.WeakKeyDictionary[LLMEngine, _Aside] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
-def without_adapter(engine: Engine) -> Iterator[None]:
+def without_adapter(engine: LLMEngine) -> Iterator[None]:
     """The model is its base, for every thread, until the last such block has ended."""
     aside: _Aside | None = None
 
@@ -63,7 +63,7 @@ def without_adapter(engine: Engine) -> Iterator[None]:
             engine.programs.change_model(leave)
 
 
-def check_not_aside(engine: Engine, call: str) -> None:
+def check_not_aside(engine: LLMEngine, call: str) -> None:
     if engine in _asides:
         raise SettingError(
             f"{call} cannot run inside without_adapter(), which has set the adapter aside and "
@@ -71,7 +71,7 @@ def check_not_aside(engine: Engine, call: str) -> None:
         )
 
 
-def keep_aside(engine: Engine, model: Transformer) -> None:
+def keep_aside(engine: LLMEngine, model: Transformer) -> None:
     """For an adapter that arrives in a block which opened while it was trained or read."""
     if aside := _asides.get(engine):
         aside.take_from(model)

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxllama.checkpoint.formats import manifest
-from jaxllama.checkpoint.writing.orbax_quirks import restore_arrays, save_arrays
+from jaxllama.checkpoint import manifest
+from jaxllama.checkpoint.writers.orbax_quirks import restore_arrays, save_arrays
 from jaxllama.errors import CheckpointError, SettingError
-from jaxllama.files import (
+from jaxllama.utils.files import (
     PARTIAL_SUFFIX,
     append_whole,
     locked,
@@ -29,7 +29,7 @@ from jaxllama.files import (
     write_json,
     written_whole,
 )
-from jaxllama.interrupts import uninterrupted
+from jaxllama.utils.interrupts import uninterrupted
 
 FORMAT_VERSION = 2  # version 1 has a weaker digest as its `model`
 _UNFINISHED = r"\d+\.partial.*"  # Orbax works under a longer name of its own

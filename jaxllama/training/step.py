@@ -14,8 +14,8 @@ import numpy as np
 import optax
 
 from jaxllama import ops
+from jaxllama.distributed import sharding
 from jaxllama.model import Transformer
-from jaxllama.parallel import sharding
 from jaxllama.training import loss
 from jaxllama.training.batches import Batch
 from jaxllama.training.loss import Factors

@@ -12,7 +12,7 @@ from torch_models import random_model, their_logits, their_model
 
 import jaxllama
 from convert import convert
-from jaxllama.checkpoint.writing import hf_writer
+from jaxllama.checkpoint.writers import hf_writer
 
 LLAMA3 = {"low_freq_factor": 2.0, "high_freq_factor": 8.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}

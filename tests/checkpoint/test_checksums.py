@@ -11,8 +11,7 @@ from support import REFERENCE, ROOT, TINY, run_command
 
 import jaxllama
 from convert import convert
-from jaxllama.checkpoint import open_checkpoint
-from jaxllama.checkpoint.formats import manifest
+from jaxllama.checkpoint import manifest, open_checkpoint
 
 DATA = ROOT / "tests" / "data"
 EMBEDDING = "weights/0000/embed.weight/0.0"

@@ -22,7 +22,7 @@ import jaxllama
 from convert import convert
 from convert.cli import main
 from jaxllama.checkpoint import open_checkpoint, open_tokenizer
-from jaxllama.checkpoint.writing import destination, hf_writer, orbax_writer
+from jaxllama.checkpoint.writers import destination, hf_writer, orbax_writer
 
 VERSION_1 = ROOT / "tests" / "data" / "converted-v1"
 NAMES = ["meta-llama1", "meta-llama2", "meta-llama31", "olmo-tied", "olmo-clipped"]
@@ -208,7 +208,7 @@ def test_a_killed_run_leaves_nothing_that_loads_and_the_next_clears_it(tmp_path)
     code = """
 import os, signal, sys
 from convert import convert
-from jaxllama.checkpoint.writing import destination
+from jaxllama.checkpoint.writers import destination
 destination.put_in_place = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 convert(*sys.argv[1:], to="hf")
 """

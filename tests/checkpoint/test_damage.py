@@ -13,10 +13,9 @@ from support import REFERENCE, TINY, load, run_command
 
 import jaxllama
 from convert import convert
-from jaxllama.adapters.peft_reader import read_adapter
-from jaxllama.checkpoint import open_checkpoint, read_config
-from jaxllama.checkpoint.formats import manifest
+from jaxllama.checkpoint import manifest, open_checkpoint, read_config
 from jaxllama.checkpoint.sources import hub_id
+from jaxllama.lora.peft_reader import read_adapter
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -13,7 +13,7 @@ from support import REFERENCE, ROOT, SMOL, TINY
 import jaxllama
 from convert import convert
 from jaxllama.checkpoint import locate, open_checkpoint, read_config
-from jaxllama.checkpoint.writing import hf_writer
+from jaxllama.checkpoint.writers import hf_writer
 
 REPO = "owner/model"
 

@@ -12,7 +12,7 @@ from support import REFERENCE, ROOT
 import jaxllama
 from convert import convert
 from jaxllama.checkpoint import open_checkpoint
-from jaxllama.checkpoint.writing import hf_writer
+from jaxllama.checkpoint.writers import hf_writer
 
 
 @pytest.fixture

@@ -17,8 +17,8 @@ from support import REFERENCE, ROOT, TINY
 
 import jaxllama
 from jaxllama.checkpoint import open_checkpoint, open_tokenizer, read_config
-from jaxllama.checkpoint.formats import meta
-from jaxllama.checkpoint.formats.pth import read_pth
+from jaxllama.checkpoint.readers import meta
+from jaxllama.checkpoint.readers.pth import read_pth
 
 
 @pytest.mark.parametrize(("n_shards", "embedding_axis"), [(1, 1), (2, 1), (2, 0), (4, 0)])

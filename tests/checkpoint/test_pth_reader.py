@@ -12,7 +12,7 @@ from checkpoint_files import literal, pickled_tensor, write_archive
 from support import REFERENCE, TINY, slow
 
 import jaxllama
-from jaxllama.checkpoint.formats.pth import read_pth
+from jaxllama.checkpoint.readers.pth import read_pth
 
 FLOATS = np.arange(12, dtype=np.float32)
 

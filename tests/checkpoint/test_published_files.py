@@ -16,7 +16,7 @@ from jaxllama.loading import prepare
 
 
 def reader_of(source, **settings):
-    return prepare(source, mesh="tensor=1", **settings).reader
+    return prepare(source, mesh="tensor=1", **settings).input_processor
 
 
 def with_added_tokens(tmp_path, count):

@@ -26,8 +26,8 @@ from training.adapter_files import write_peft
 import jaxllama
 from convert import convert
 from jaxllama.checkpoint import open_checkpoint, stored_bits
-from jaxllama.checkpoint.writing import orbax_writer
-from jaxllama.quantization.quantizer import quantize_checkpoint
+from jaxllama.checkpoint.quantizer import quantize_checkpoint
+from jaxllama.checkpoint.writers import orbax_writer
 
 TIED = REFERENCE / "olmo-tied"
 # Three layers in two stages, and two KV heads with six query heads on four shards.

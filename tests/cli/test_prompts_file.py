@@ -9,9 +9,9 @@ import types
 import pytest
 
 import jaxllama
-from jaxllama.checks import NOT_OFFERED, OTHER_NAMES
 from jaxllama.cli.prompts_file import read_piped, read_prompts
-from jaxllama.files import decode_text
+from jaxllama.utils.checks import NOT_OFFERED, OTHER_NAMES
+from jaxllama.utils.files import decode_text
 
 PROMPTS = ["naïve 🦙", "  indented, with a\u2028separator", "last"]
 

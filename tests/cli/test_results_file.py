@@ -13,13 +13,13 @@ from checkpoint.checkpoint_files import random_meta_weights, write_meta
 from support import REFERENCE, TINY, run_command
 
 from convert import convert
-from jaxllama import strict_json
 from jaxllama.checkpoint import open_checkpoint
 from jaxllama.checkpoint.fingerprint import fingerprint, sample
 from jaxllama.cli import drafts, generate, shared_flags
 from jaxllama.cli.results_file import completion_fields
-from jaxllama.engine.results import Completion, Timing
+from jaxllama.frontend.outputs import Completion, Timing
 from jaxllama.superposed.results import Draft, Drafts
+from jaxllama.utils import strict_json
 
 DATA = REFERENCE.parent
 # The command that wrote the fixtures.

@@ -1,16 +1,16 @@
 import pytest
 
-from jaxllama.engine.runner import Runner
+from jaxllama.engine.model_runner import ModelRunner
 
 
 @pytest.fixture
 def plans(monkeypatch):
     """Every step that any model launches, as it comes."""
-    seen, launch = [], Runner.launch
+    seen, launch = [], ModelRunner.launch
 
     def note(self, plan, *arguments):
         seen.append(plan)
         return launch(self, plan, *arguments)
 
-    monkeypatch.setattr(Runner, "launch", note)
+    monkeypatch.setattr(ModelRunner, "launch", note)
     return seen

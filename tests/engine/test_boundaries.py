@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from support import SMOL, TINY
 
 import jaxllama
-from jaxllama.engine.prompts import PromptReader
 from jaxllama.errors import PromptError, SettingError
+from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.loading import prepare
 from jaxllama.sampling.options import Options
 from jaxllama.sampling.stops import StopFilter
@@ -24,14 +24,14 @@ TURNS = (
 
 
 def reader_of(source=TINY):
-    return prepare(source, mesh="tensor=1").reader
+    return prepare(source, mesh="tensor=1").input_processor
 
 
 def with_template(folder, content="m.content", template=TURNS):
     shutil.copyfile(TINY / "tokenizer.model", folder / "tokenizer.model")
     (folder / "chat_template.jinja").write_text(template.replace("CONTENT", content))
     (folder / "tokenizer_config.json").write_text('{"legacy": false}')
-    return PromptReader(reader_of().config, jaxllama.load_tokenizer(folder), 256)
+    return InputProcessor(reader_of().config, jaxllama.load_tokenizer(folder), 256)
 
 
 def exchanges(*replies, **last):

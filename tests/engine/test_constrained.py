@@ -12,7 +12,7 @@ from support import assert_close, load, log_softmax, random_ids, slow
 
 import jaxllama
 from jaxllama.engine.call import Call
-from jaxllama.engine.runner import Runner
+from jaxllama.engine.model_runner import ModelRunner
 
 SHORT = {"type": "string", "maxLength": 3}
 SCHEMAS = [
@@ -101,7 +101,7 @@ def test_masks_are_made_after_the_steps_layers_are_launched(llm, monkeypatch):
     def noted(method):
         return lambda *arguments: order.append(method.__name__) or method(*arguments)
 
-    for owner, name in ((Runner, "launch"), (Call, "accept"), (Call, "fill_masks")):
+    for owner, name in ((ModelRunner, "launch"), (Call, "accept"), (Call, "fill_masks")):
         monkeypatch.setattr(owner, name, noted(getattr(owner, name)))
     llm.generate(PROMPT, regex="[0-9]{9}", max_gen_len=3)
     assert order == ["launch", "fill_masks", *["launch", "accept", "fill_masks"] * 2, "accept"]
@@ -220,7 +220,7 @@ def test_a_call_keeps_the_tools_that_it_was_made_with(llm):
 
 def test_a_lone_row_decodes_in_a_decoding_size(monkeypatch):
     """A prompt's size would give the same tokens, several times as slowly."""
-    llm, sizes, choose = load(), [], Runner._size
-    monkeypatch.setattr(Runner, "_size", lambda *a: sizes.append(choose(*a)) or sizes[-1])
+    llm, sizes, choose = load(), [], ModelRunner._size
+    monkeypatch.setattr(ModelRunner, "_size", lambda *a: sizes.append(choose(*a)) or sizes[-1])
     llm.generate(PROMPT, regex="[0-9]{9}", max_gen_len=3)
     assert sizes == [32, 8, 8]

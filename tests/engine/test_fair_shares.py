@@ -9,11 +9,11 @@ import pytest
 from support import load, random_ids
 from test_scheduler import LONGEST, Simulation, alone
 
-from jaxllama.cancellation import Cancelled, cancel_scope
-from jaxllama.engine.prompts import PromptReader
 from jaxllama.engine.turns import Borrowed
+from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.sampling import stops
-from jaxllama.sampling.matching import Matcher
+from jaxllama.structured.matching import Matcher
+from jaxllama.utils.cancellation import Cancelled, cancel_scope
 
 ENDLESS = [[i] for i in range(4, 400) if 3 not in alone(b"\0", [i], LONGEST)]
 
@@ -145,9 +145,9 @@ def test_scoring_ends_at_its_next_pass_when_its_caller_has_left(monkeypatch):
 
 
 def test_the_samples_of_a_prompt_encode_it_once(monkeypatch):
-    llm, encode, encoded = load(), PromptReader.encode, []
+    llm, encode, encoded = load(), InputProcessor.encode, []
     apart = llm.generate([{"prompt": "Hi"} for _ in range(3)], seed=1, max_gen_len=4)
-    monkeypatch.setattr(PromptReader, "encode", lambda *a: encoded.append(a) or encode(*a))
+    monkeypatch.setattr(InputProcessor, "encode", lambda *a: encoded.append(a) or encode(*a))
     together = llm.generate([{"prompt": "Hi"}] * 3, seed=1, max_gen_len=4)
     assert [(d.tokens, d.seed) for d in together] == [(d.tokens, d.seed) for d in apart]
     assert len(encoded) == 1

@@ -42,7 +42,7 @@ def plain():
 
 
 def request(folder, prompt=PROMPT, settings=(), **given):
-    reader = prepare(folder, **SETTINGS | dict(settings)).reader
+    reader = prepare(folder, **SETTINGS | dict(settings)).input_processor
     return reader.request(prompt, Options().updated(given), 0, 0)
 
 
@@ -50,7 +50,9 @@ def served(folder, *bodies):
     """The completion that each body gets, by way of the server's own calls."""
 
     async def answer(engine, body):
-        job = JobMaker("m", engine.reader, OPENAI_SAMPLING).completion(CompletionBody(**body))
+        job = JobMaker("m", engine.input_processor, OPENAI_SAMPLING).completion(
+            CompletionBody(**body)
+        )
         async with Calls(engine, "m").stream(job) as stream:
             return [chunk async for chunks in stream for chunk in chunks][-1].completion
 
@@ -150,7 +152,7 @@ def test_a_key_that_cannot_be_honoured_refuses_the_calls_it_would_change(
 def test_such_a_key_leaves_scores_and_drafts_alone(stating, plain):
     llm = load(stating(num_beams=4, max_new_tokens=1))
     assert llm.score(PROMPT).total == plain.score(PROMPT).total
-    reader = prepare(stating(num_beams=4, max_new_tokens=1), **SETTINGS).reader
+    reader = prepare(stating(num_beams=4, max_new_tokens=1), **SETTINGS).input_processor
     assert SuperposedOptions().request(reader, PROMPT, 0).end == 13
 
 

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from support import assert_close, load, log_softmax, random_ids, slow
 
 from jaxllama import ops
-from jaxllama.engine import generation, loop, runner
+from jaxllama.engine import loop
+from jaxllama.engine import model_runner as runner
+from jaxllama.frontend import generation
 from jaxllama.ops.gpu import GpuBackend
 
 STEM = random_ids(70)
@@ -58,7 +60,7 @@ def completions(chunks):
 
 def assert_no_page_is_held(llm):
     llm.generate([1], max_gen_len=1)
-    scheduler = llm._engine.loop.batcher.scheduler
+    scheduler = llm._engine.loop.core.scheduler
     free = llm._engine.loop.run(lambda: {pages.available for pages in scheduler.pages})
     assert free == {scheduler.capacity.pages}
 

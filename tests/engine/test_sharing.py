@@ -12,8 +12,8 @@ import pytest
 from support import assert_close, load, log_softmax, random_ids, slow
 
 import jaxllama
-from jaxllama.engine import runner
-from jaxllama.engine.batcher import Batcher
+from jaxllama.engine import model_runner as runner
+from jaxllama.engine.core import EngineCore
 from jaxllama.engine.scheduler import Scheduler
 
 LONG = {"max_gen_len": 150, "ignore_eos": True, "seed": 1}
@@ -33,7 +33,7 @@ def llm():
 
 
 def held_pages(llm):
-    scheduler = llm._engine.loop.batcher.scheduler
+    scheduler = llm._engine.loop.core.scheduler
     return llm._engine.loop.run(lambda: scheduler.capacity.pages - scheduler.pages[0].available)
 
 
@@ -46,14 +46,14 @@ def together(monkeypatch):
     """Holds the first step back until this many calls have come, however threads are scheduled."""
 
     def hold(calls):
-        step, arrived = Batcher.step, threading.Event()
+        step, arrived = EngineCore.step, threading.Event()
 
         def once_all_are_there(self):
             if len(self.calls) >= calls:
                 arrived.set()
             return arrived.is_set() and step(self)
 
-        monkeypatch.setattr(Batcher, "step", once_all_are_there)
+        monkeypatch.setattr(EngineCore, "step", once_all_are_there)
 
     return hold
 
@@ -180,14 +180,14 @@ def test_a_step_that_fails_ends_only_its_own_call(alone, llm, call):
 def test_scoring_and_drafting_start_again_when_the_cache_is_lost(alone, llm, monkeypatch):
     rows = [random_ids(200, seed) for seed in range(3)]
     expected = alone.score(rows), alone.superpose(PROMPTS[0], temperature=1)
-    run, turns = Batcher.run_on_pool, itertools.count()
+    run, turns = EngineCore.run_on_pool, itertools.count()
 
     def losing_it_twice(self, *arguments):
         if next(turns) in (1, 7):
             self.forget_cache()
         return run(self, *arguments)
 
-    monkeypatch.setattr(Batcher, "run_on_pool", losing_it_twice)
+    monkeypatch.setattr(EngineCore, "run_on_pool", losing_it_twice)
     assert_close([s.logprobs for s in llm.score(rows)], [s.logprobs for s in expected[0]])
     assert next(turns) < 7
     drafts = llm.superpose(PROMPTS[0], temperature=1)
@@ -234,7 +234,7 @@ def test_other_work_takes_turns_with_a_stream_inside_the_cache(alone, kind, monk
     }[kind]
     expected, tokens = work(alone), alone.generate(PROMPTS[0], **LONG).tokens
     order, began, ended = [], threading.Event(), threading.Event()
-    run, finish = Batcher.run_on_pool, Scheduler.finish
+    run, finish = EngineCore.run_on_pool, Scheduler.finish
 
     def note_work(self, *arguments):
         order.append("work")
@@ -245,7 +245,7 @@ def test_other_work_takes_turns_with_a_stream_inside_the_cache(alone, kind, monk
                 pass
         return run(self, *arguments)
 
-    monkeypatch.setattr(Batcher, "run_on_pool", note_work)
+    monkeypatch.setattr(EngineCore, "run_on_pool", note_work)
     monkeypatch.setattr(Scheduler, "finish", lambda *args: order.append("row") or finish(*args))
     with ThreadPoolExecutor(1) as thread:
         found = thread.submit(work, llm)

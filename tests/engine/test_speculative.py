@@ -69,7 +69,7 @@ def test_stops_and_limits_inside_a_run_of_guesses(plain, guessing):
 @pytest.mark.slow
 def test_a_crowded_batch_with_a_penalty_and_a_processor(plain, guessing, monkeypatch):
     # At a GPU's cost, guesses pay in a batch.
-    monkeypatch.setattr(guessing._engine.loop.batcher, "_extra_token_cost", 0.03)
+    monkeypatch.setattr(guessing._engine.loop.core, "_extra_token_cost", 0.03)
     prompts = [looping(plain, 100 + seed, seed) for seed in range(3)]
     options = {
         "temperature": 0,

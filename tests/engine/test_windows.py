@@ -16,7 +16,7 @@ from jaxllama import ops
 from jaxllama.checkpoint import read_config
 from jaxllama.config import Layer
 from jaxllama.loading import prepare
-from jaxllama.parallel.footprint import Guesser, Workload
+from jaxllama.planner.footprint import Guesser, Workload
 from jaxllama.server.bodies import ChatBody
 from jaxllama.server.jobs import JobMaker
 
@@ -110,7 +110,7 @@ def test_work_that_needs_whole_rows_is_right_or_refused(folder, llm):
 
 def test_the_cache_bounds_the_context_only_if_rows_cannot_slide_in_it(folder):
     def context(**settings):
-        return prepare(folder, mesh="data=2", **settings).reader.max_seq_len
+        return prepare(folder, mesh="data=2", **settings).input_processor.max_seq_len
 
     assert context(cache_tokens=96) == 8192
     assert context(cache_tokens=94) == 47
@@ -118,7 +118,7 @@ def test_the_cache_bounds_the_context_only_if_rows_cannot_slide_in_it(folder):
 
 
 def test_a_servers_reply_runs_past_the_cache_unless_it_has_a_penalty(folder):
-    reader = prepare(folder, mesh="tensor=1", cache_tokens=96).reader
+    reader = prepare(folder, mesh="tensor=1", cache_tokens=96).input_processor
 
     def max_length(defaults, **fields):
         body = ChatBody(messages=[{"role": "user", "content": "Hi"}], **fields)

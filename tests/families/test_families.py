@@ -17,7 +17,7 @@ from torch_models import (
 
 from convert import convert
 from jaxllama.checkpoint import read_config
-from jaxllama.checkpoint.formats.families import FAMILIES
+from jaxllama.checkpoint.families import FAMILIES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

@@ -15,10 +15,10 @@ from support import ROOT, TINY, assert_close, load
 import jaxllama
 from convert import convert
 from jaxllama.checkpoint import read_config
-from jaxllama.checkpoint.formats import converted_config
-from jaxllama.checkpoint.formats.config_file import ConfigFile
-from jaxllama.checkpoint.formats.families import FAMILIES
+from jaxllama.checkpoint.config_file import ConfigFile
+from jaxllama.checkpoint.families import FAMILIES
 from jaxllama.checkpoint.presets import PRESETS
+from jaxllama.checkpoint.readers import converted_config
 from jaxllama.config import Layer, Rope
 
 VERSION_2 = ROOT / "tests" / "data" / "converted-v2"

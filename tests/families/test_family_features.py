@@ -17,9 +17,9 @@ from torch_models import their_logits, their_model
 import jaxllama
 from convert import convert
 from jaxllama.checkpoint import open_checkpoint
-from jaxllama.checkpoint.formats.families import FAMILIES
+from jaxllama.checkpoint.families import FAMILIES
 from jaxllama.checkpoint.unsharding import unshard
-from jaxllama.parallel import sharding
+from jaxllama.distributed import sharding
 
 pytestmark = pytest.mark.slow
 

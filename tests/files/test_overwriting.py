@@ -10,17 +10,17 @@ from support import REFERENCE, TINY
 
 import jaxllama
 from convert import convert
-from jaxllama import files
-from jaxllama.adapters import folder as adapter_folder
-from jaxllama.adapters import peft_reader, peft_writer
-from jaxllama.adapters.adapter import LowRank
-from jaxllama.adapters.peft_reader import read_adapter
-from jaxllama.adapters.peft_writer import write_adapter
 from jaxllama.checkpoint import open_checkpoint, read_config
 from jaxllama.checkpoint.fingerprint import fingerprint
-from jaxllama.checkpoint.writing import hf_writer
+from jaxllama.checkpoint.writers import hf_writer
+from jaxllama.lora import folder as adapter_folder
+from jaxllama.lora import peft_reader, peft_writer
+from jaxllama.lora.adapter import LowRank
+from jaxllama.lora.peft_reader import read_adapter
+from jaxllama.lora.peft_writer import write_adapter
 from jaxllama.training import run_folder
 from jaxllama.training.run_folder import RunFolder, Saved
+from jaxllama.utils import files
 
 DATA = REFERENCE.parent
 CONFIG = read_config(TINY)

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from jaxllama.files import written_whole
+from jaxllama.utils.files import written_whole
 
 FULL = OSError(errno.ENOSPC, "No space left on device")
 
@@ -53,7 +53,7 @@ def test_the_old_folder_comes_back_if_the_new_one_cannot_take_its_name(tmp_path,
         path.replace(target)
 
     write_folder(tmp_path / "out", "first")
-    monkeypatch.setattr("jaxllama.files.exchange", lambda *_: False)
+    monkeypatch.setattr("jaxllama.utils.files.exchange", lambda *_: False)
     monkeypatch.setattr(Path, "rename", rename)
     with pytest.raises(OSError, match="No space"):
         write_folder(tmp_path / "out", "second")

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_close, load, log_softmax, random_ids, slow
 
-from jaxllama.engine.batch import BatchShape
-from jaxllama.inspection import branching
+from jaxllama.engine.input_batch import BatchShape
+from jaxllama.frontend import branching
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def test_choices_score_as_they_do_alone(plain, mesh, kernels, monkeypatch):
     logits = plain.logits([q + choice for q, choice in pairs], hooks=hooks)
 
     monkeypatch.setenv("JAXLLAMA_CPU_KERNELS", kernels)
-    monkeypatch.setattr("jaxllama.inspection.passes.whole_rows", None)
+    monkeypatch.setattr("jaxllama.frontend.passes.whole_rows", None)
     scores = load(mesh=mesh, max_seq_len=1024).score(*zip(*pairs, strict=True), hooks=hooks)
 
     for (question, choice), score, own in zip(pairs, scores, logits, strict=True):

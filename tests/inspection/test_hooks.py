@@ -8,7 +8,7 @@ from support import assert_close, load, log_softmax, random_ids
 
 import jaxllama
 from jaxllama import Hook
-from jaxllama.parallel import sharding
+from jaxllama.distributed import sharding
 
 PROMPT = random_ids(20)
 GREEDY = {"temperature": 0, "max_gen_len": 4, "ignore_eos": True}

@@ -6,7 +6,7 @@ import stat
 import jax
 import pytest
 
-from jaxllama.parallel.compilation_cache import use_compilation_cache
+from jaxllama.distributed.compilation_cache import use_compilation_cache
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from support import TINY, load
 import jaxllama
 from jaxllama import Error
 from jaxllama.checkpoint import read_config
-from jaxllama.inspection import stepping
+from jaxllama.frontend import stepping
 from jaxllama.superposed.ngrams import corpus, lines
 from jaxllama.superposed.options import SuperposedOptions
 

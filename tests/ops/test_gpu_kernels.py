@@ -12,12 +12,12 @@ from jax.sharding import Mesh
 from ops.watched_memory import watching
 from support import slow
 
+from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import LayerCache, Ragged, Rotation, quantized
 from jaxllama.ops.gpu import GpuBackend, pallas
 from jaxllama.ops.gpu.kernels import Kernel, candidates
 from jaxllama.ops.gpu.pallas import Grid, Tiles
 from jaxllama.ops.window import Window
-from jaxllama.parallel.mesh import make_mesh
 
 
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "cpu"])

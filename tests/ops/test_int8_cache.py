@@ -10,12 +10,12 @@ from jax.sharding import Mesh
 from ops.test_gpu_kernels import attention_in_numpy, random_rows, rounded, roundoff
 from support import slow
 
+from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import LayerCache, Ragged, cpu
 from jaxllama.ops.gpu import GpuBackend
 from jaxllama.ops.gpu.kernels import Kernel, untried
 from jaxllama.ops.reference import ReferenceBackend
 from jaxllama.ops.window import Window
-from jaxllama.parallel.mesh import make_mesh
 
 KINDS = [*cpu.variants(), "twin", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)]
 

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 from support import assert_close, pairs_first, slow
 
+from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import LayerCache, Ragged, cpu, quantized
 from jaxllama.ops.cpu import library
 from jaxllama.ops.gpu import GpuBackend
 from jaxllama.ops.reference import ReferenceBackend
 from jaxllama.ops.window import Window
-from jaxllama.parallel.mesh import make_mesh
 
 DTYPES = ["float32", "bfloat16", "float16"]
 variants = pytest.mark.parametrize("variant", [*cpu.variants(), None])

@@ -15,9 +15,9 @@ from jax.sharding import Mesh
 from support import REFERENCE, assert_close, load, log_softmax, random_ids
 
 from jaxllama import ops
+from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import quantized
 from jaxllama.ops.gpu import GpuBackend, cudnn
-from jaxllama.parallel.mesh import make_mesh
 
 
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "cpu"])

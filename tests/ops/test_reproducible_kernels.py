@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec
 from numpy.testing import assert_array_equal
 from support import assert_close, log_softmax
 
+from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import Ragged, cpu, quantized
 from jaxllama.ops.window import Window
-from jaxllama.parallel.mesh import make_mesh
 
 pytestmark = pytest.mark.parametrize("variant", cpu.variants())
 dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])

@@ -14,11 +14,11 @@ from support import TINY, run_command
 import jaxllama
 from jaxllama import checkpoint, ops
 from jaxllama.checkpoint.presets import PRESETS
+from jaxllama.distributed import hosts
+from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import gpu
 from jaxllama.ops.gpu import GpuBackend, attention, cudnn, norm, trials, tuning
 from jaxllama.ops.gpu.kernels import Kernel, candidates
-from jaxllama.parallel import hosts
-from jaxllama.parallel.mesh import make_mesh
 
 BFLOAT16 = jnp.dtype("bfloat16")
 WIDTHS = trials.Widths(dim=64, ffn=96, heads=2, kv_heads=1, head_dim=16, dtype=BFLOAT16)

@@ -8,11 +8,11 @@ import jaxllama
 from jaxllama import ops
 from jaxllama.checkpoint import read_config
 from jaxllama.checkpoint.presets import PRESETS
+from jaxllama.distributed.mesh import make_mesh, parse_mesh
 from jaxllama.loading import prepare
 from jaxllama.ops import cgroups
-from jaxllama.parallel.footprint import Guesser, Workload
-from jaxllama.parallel.mesh import make_mesh, parse_mesh
-from jaxllama.parallel.planning import Hardware, choose_mesh
+from jaxllama.planner.footprint import Guesser, Workload
+from jaxllama.planner.planning import Hardware, choose_mesh
 
 GB = 10**9
 
@@ -33,7 +33,7 @@ def test_a_size_past_its_limit_is_refused_before_any_file_is_read(sizes, message
 
 @pytest.mark.filterwarnings("ignore:max_seq_len")
 def test_a_context_of_millions_is_within_the_limit():
-    assert prepare(TINY, mesh="tensor=1", max_seq_len=2**24).reader.max_seq_len == 2**24
+    assert prepare(TINY, mesh="tensor=1", max_seq_len=2**24).input_processor.max_seq_len == 2**24
 
 
 def version_1(folder, limit, usage, cached):

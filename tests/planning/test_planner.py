@@ -11,14 +11,14 @@ from support import REFERENCE, load
 
 import jaxllama
 from jaxllama import checkpoint
+from jaxllama.checkpoint import placement
 from jaxllama.checkpoint.presets import PRESETS
+from jaxllama.checkpoint.quantizer import planned_bits, quantize_checkpoint
+from jaxllama.distributed.mesh import make_mesh, parse_mesh
 from jaxllama.model import pool_allocator
 from jaxllama.ops.reference import ReferenceBackend
-from jaxllama.parallel import placement
-from jaxllama.parallel.footprint import Workload
-from jaxllama.parallel.mesh import make_mesh, parse_mesh
-from jaxllama.parallel.planning import Hardware, check_fits, choose_mesh, ranked, spell_mesh
-from jaxllama.quantization.quantizer import planned_bits, quantize_checkpoint
+from jaxllama.planner.footprint import Workload
+from jaxllama.planner.planning import Hardware, check_fits, choose_mesh, ranked, spell_mesh
 
 BFLOAT16 = jnp.dtype("bfloat16")
 H100 = 60 * 10**9

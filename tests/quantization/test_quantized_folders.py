@@ -18,10 +18,10 @@ import jaxllama
 from convert import convert
 from convert.cli import main
 from jaxllama.checkpoint import open_checkpoint, stored_bits
-from jaxllama.checkpoint.formats import packed
-from jaxllama.checkpoint.writing import orbax_writer
+from jaxllama.checkpoint.quantizer import planned_bits, quantize_checkpoint
+from jaxllama.checkpoint.readers import packed
+from jaxllama.checkpoint.writers import orbax_writer
 from jaxllama.quantization import rounding
-from jaxllama.quantization.quantizer import planned_bits, quantize_checkpoint
 
 VERSION_1 = ROOT / "tests" / "data" / "converted-v1-int4"  # meta-llama31's first layer
 DOWN = "blocks.0.mlp.down.weight"

@@ -7,7 +7,7 @@ from support import REFERENCE, SMOL, assert_close, load, slow
 
 import jaxllama
 from jaxllama.checkpoint import open_checkpoint
-from jaxllama.quantization.quantizer import quantize_checkpoint
+from jaxllama.checkpoint.quantizer import quantize_checkpoint
 
 
 @pytest.fixture(scope="module")

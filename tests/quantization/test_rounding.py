@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from quantized_files import dequantized, float64_logits, random_llama, write_folder
 
-from jaxllama.checkpoint import open_checkpoint
+from jaxllama.checkpoint import open_checkpoint, quantizer
+from jaxllama.checkpoint.quantizer import quantize_checkpoint
 from jaxllama.ops import cpu
-from jaxllama.quantization import quantizer, rounding
-from jaxllama.quantization.quantizer import quantize_checkpoint
+from jaxllama.quantization import rounding
 
 
 def through_int4(rows, importance=None):

@@ -11,7 +11,7 @@ import jax
 import pytest
 from support import TINY, load
 
-from jaxllama import display
+from jaxllama.utils import display
 
 HOSTILE = "<img src=x onerror='a'> & \"b\""
 

@@ -9,8 +9,9 @@ import pytest
 
 import jaxllama
 from jaxllama.checkpoint.presets import PRESETS
-from jaxllama.parallel import gpu_share, hosts, mesh, planning
-from jaxllama.parallel.footprint import Workload
+from jaxllama.distributed import gpu_share, hosts, mesh
+from jaxllama.planner import planning
+from jaxllama.planner.footprint import Workload
 
 EIGHT = "0,1,2,3,4,5,6,7"
 SLURM = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_PROCID": "3"}

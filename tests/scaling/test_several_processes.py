@@ -13,7 +13,7 @@ from support import REFERENCE, ROOT, TINY, load, with_devices
 
 import jaxllama
 from convert import convert
-from jaxllama.parallel import launch
+from jaxllama.distributed import launch
 
 PATIENCE_S = 240
 PROMPTS = ["Once upon a time", "A", "The quick brown fox"]
@@ -222,7 +222,7 @@ def test_when_one_dies_the_other_exits_with_a_message(tmp_path, victim):
 
 @pytest.mark.slow
 def test_open_mpi_on_one_host_needs_no_flag():
-    code = "from jaxllama.parallel import hosts, launch; launch.join_processes(); "
+    code = "from jaxllama.distributed import hosts, launch; launch.join_processes(); "
     code += "print('met', hosts.gather(hosts.index()))"
     job = {"OMPI_COMM_WORLD_LOCAL_SIZE": "2", "PMIX_NAMESPACE": f"prterun-here-{os.getpid()}@1"}
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -239,7 +239,9 @@ def test_open_mpi_on_one_host_needs_no_flag():
 @pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_lone_process_says_whom_it_waits_for_and_gives_up(rank):
-    code = "from jaxllama.parallel import launch; launch.START_TIMEOUT_S, launch._QUIET_S = 3, 1; "
+    code = (
+        "from jaxllama.distributed import launch; launch.START_TIMEOUT_S, launch._QUIET_S = 3, 1; "
+    )
     code += f"launch.join_processes('{free_address()}')"
     done = subprocess.run(
         [sys.executable, "-c", code],

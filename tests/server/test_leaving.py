@@ -23,7 +23,7 @@ from support import assert_close
 # Waits on the coordinator soon run out, as they do for a server that is idle for weeks.
 IMPATIENT = """
 from jaxllama import cli
-from jaxllama.parallel import hosts
+from jaxllama.distributed import hosts
 hosts._PATIENCE_MS = 500
 cli.main()
 """

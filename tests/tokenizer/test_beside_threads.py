@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tokenizer_samples import sample
 
-from jaxllama.cancellation import Cancelled, cancel_scope
-from jaxllama.tokenizer import renderer
+from jaxllama.chat import renderer
+from jaxllama.utils.cancellation import Cancelled, cancel_scope
 
 LOOPS = "{% for a in range(n) %}{% for b in range(n) %}{% endfor %}{% endfor %}done"
 

@@ -15,9 +15,9 @@ from tokenizer_samples import HI, SMALL, sample
 from tool_samples import ADD, NOW, STYLES, TOOLS, reply_ids, styled, written
 
 from jaxllama.errors import SettingError
-from jaxllama.sampling.call_grammar import call_constraint
-from jaxllama.sampling.constraints import checked_constraint
-from jaxllama.sampling.matching import mask_words, start_matcher
+from jaxllama.structured.call_grammar import call_constraint
+from jaxllama.structured.constraints import checked_constraint
+from jaxllama.structured.matching import mask_words, start_matcher
 from jaxllama.tokenizer import ToolCall
 
 PADDING = 70
@@ -300,7 +300,7 @@ def test_one_constraint_at_most_and_a_tools_fault_has_its_name():
 
 def test_importing_the_modules_loads_no_library_for_them():
     program = (
-        "import sys, jaxllama.sampling.matching, jaxllama.sampling.call_grammar;"
+        "import sys, jaxllama.structured.matching, jaxllama.structured.call_grammar;"
         "assert not {'llguidance', 'pydantic'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -10,11 +10,11 @@ from support import TINY
 from test_constrained_text import fits, walks
 from tokenizer_samples import HI
 
-from jaxllama.engine.prompts import PromptReader
 from jaxllama.errors import PromptError
+from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.loading import prepare
-from jaxllama.sampling.call_grammar import call_constraint
-from jaxllama.sampling.constraints import checked_constraint
+from jaxllama.structured.call_grammar import call_constraint
+from jaxllama.structured.constraints import checked_constraint
 from jaxllama.tokenizer import ToolCall
 from jaxllama.tokenizer.vocabulary import any_of
 from jaxllama.training.conversations import encode_conversation
@@ -384,7 +384,7 @@ def test_nemos_system_text_stays_in_the_last_question_while_its_reply_goes_on(li
 
 def test_the_reasoning_before_a_last_call_is_learnt(licensed_data):
     tokenizer = tokenizer_of("Qwen3-0.6B", licensed_data)
-    reader = PromptReader(prepare(TINY, mesh="tensor=1").reader.config, tokenizer, 1024)
+    reader = InputProcessor(prepare(TINY, mesh="tensor=1").input_processor.config, tokenizer, 1024)
     ids, [span], shortened = encode_conversation(reader, loop(reasoning="Hm")[:2])
     learnt = spelled(tokenizer, ids[span.start : span.stop])
     assert (learnt, shortened) == (

@@ -14,10 +14,10 @@ from support import slow
 from tool_samples import styled
 
 from jaxllama.errors import SettingError
-from jaxllama.sampling.call_grammar import call_constraint
-from jaxllama.sampling.compiling import compiled_for_bytes
-from jaxllama.sampling.constraints import checked_constraint, matches
-from jaxllama.sampling.matching import mask_words, start_matcher
+from jaxllama.structured.call_grammar import call_constraint
+from jaxllama.structured.compiling import compiled_for_bytes
+from jaxllama.structured.constraints import checked_constraint, matches
+from jaxllama.structured.matching import mask_words, start_matcher
 
 TEXTS = ["", "a", "b", "ab", "Zürich", "a/b", '"\\', "\n\x01\x7f", "🦙", "a🦙", "\uffff", "É7"]
 NUMBERS = [0, 1, -1, 2, 7, 10, 99, 100, 0.5, -0.5, 1.25, 1e-5, 2.5e-7, -1e-30, 123.456, 1e22]

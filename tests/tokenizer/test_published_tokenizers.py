@@ -11,8 +11,8 @@ from support import TINY
 from tokenizer_samples import CONVERSATION, HI, write_json, write_small
 
 from jaxllama.checkpoint import read_config
-from jaxllama.engine.prompts import PromptReader
 from jaxllama.errors import PromptError
+from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.tokenizer import export_for_transformers, load_tokenizer
 
 MODEL = TINY / "tokenizer.model"
@@ -24,7 +24,7 @@ VOCABULARIES = [("model",), ("json",), ("model", "json")]
 
 
 def reader_of(tokenizer, **changes):
-    return PromptReader(dataclasses.replace(read_config(TINY), **changes), tokenizer, 256)
+    return InputProcessor(dataclasses.replace(read_config(TINY), **changes), tokenizer, 256)
 
 
 def assert_transformers_agrees(folder):

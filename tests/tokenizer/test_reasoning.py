@@ -17,13 +17,13 @@ from test_constrained_text import allowed, fits, new_masks, started
 from test_conversations import STRICT, WIPE, WIPE_D, parsed
 from tokenizer_samples import HI
 
-from jaxllama.sampling.call_grammar import call_constraint
-from jaxllama.sampling.constraints import checked_constraint
-from jaxllama.sampling.reasoning_grammar import after_reasoning
+from jaxllama.chat.reasoning import Phase, ReasoningParser, ReasoningStart
 from jaxllama.server.app import make_app
 from jaxllama.server.limits import ServerLimits
 from jaxllama.server.service import Service
-from jaxllama.tokenizer.reasoning import Phase, ReasoningParser, ReasoningStart
+from jaxllama.structured.call_grammar import call_constraint
+from jaxllama.structured.constraints import checked_constraint
+from jaxllama.structured.reasoning_grammar import after_reasoning
 
 CONTEXT = 2048
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}

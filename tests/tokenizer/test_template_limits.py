@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tokenizer_samples import HI, write_small
 
+from jaxllama.chat import renderer
 from jaxllama.errors import PromptError, TokenizerError
-from jaxllama.tokenizer import load_tokenizer, renderer
+from jaxllama.tokenizer import load_tokenizer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is limited only on Linux")
 

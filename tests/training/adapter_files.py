@@ -11,10 +11,10 @@ from support import REFERENCE, ROOT, TINY, random_ids
 
 from jaxllama.checkpoint import open_checkpoint
 from jaxllama.checkpoint.lazy import whole
+from jaxllama.checkpoint.quantizer import quantize_checkpoint
+from jaxllama.distributed.mesh import make_mesh
 from jaxllama.model import Transformer
 from jaxllama.ops.reference import ReferenceBackend
-from jaxllama.parallel.mesh import make_mesh
-from jaxllama.quantization.quantizer import quantize_checkpoint
 
 DATA = ROOT / "tests" / "data"
 TIED = REFERENCE / "olmo-tied"

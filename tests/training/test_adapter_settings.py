@@ -39,7 +39,9 @@ def write(folder, vocabulary=False, template=None, end=None, **generation):
 
 
 def request(source, **settings):
-    return prepare(source, mesh="tensor=1", **settings).reader.request(HELLO, Options(), 0, 0)
+    return prepare(source, mesh="tensor=1", **settings).input_processor.request(
+        HELLO, Options(), 0, 0
+    )
 
 
 def assert_is_the_adapters(got):

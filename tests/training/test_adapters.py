@@ -20,10 +20,10 @@ from adapter_files import (
 from support import REFERENCE, TINY, assert_close, load, log_softmax, slow
 
 import jaxllama
-from jaxllama.adapters.merging import merge
-from jaxllama.adapters.peft_reader import read_adapter
 from jaxllama.checkpoint import open_checkpoint
 from jaxllama.checkpoint.lazy import whole
+from jaxllama.lora.merging import merge
+from jaxllama.lora.peft_reader import read_adapter
 
 GREEDY = {"temperature": 0, "max_gen_len": 6, "ignore_eos": True}
 Q = "base_model.model.model.layers.0.self_attn.q_proj"

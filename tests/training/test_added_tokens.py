@@ -20,8 +20,8 @@ import jaxllama
 from convert import convert
 from jaxllama.checkpoint import open_checkpoint
 from jaxllama.checkpoint.lazy import whole
+from jaxllama.checkpoint.quantizer import quantize_checkpoint
 from jaxllama.loading import prepare
-from jaxllama.quantization.quantizer import quantize_checkpoint
 
 EMBED, OUTPUT = (f"base_model.model.{path}.weight" for path in ("model.embed_tokens", "lm_head"))
 BOTH = ["embed_tokens", "lm_head"]
@@ -111,7 +111,7 @@ def test_training_goes_on_from_it_and_saves_the_tokenizer(tmp_path):
     write_grown(tmp_path / "grown")
     llm = load(adapter=tmp_path / "grown")
     llm.finetune(examples(4), steps=1, output=tmp_path / "run", progress=False)
-    reader = prepare(TINY, mesh="tensor=1", adapter=tmp_path / "run").reader
+    reader = prepare(TINY, mesh="tensor=1", adapter=tmp_path / "run").input_processor
     assert reader.encode("<new>") == [1, 512]
 
 
@@ -141,7 +141,7 @@ def test_a_token_in_a_padded_embeddings_spare_row_is_the_adapters_too(tmp_path):
     (tmp_path / "added_tokens.json").write_text('{"<new>": 500}')
     with pytest.raises(jaxllama.Error, match="changes the vocabulary"):
         llm.set_adapter(tmp_path)
-    reader = prepare(TIED, mesh="tensor=1", adapter=tmp_path).reader
+    reader = prepare(TIED, mesh="tensor=1", adapter=tmp_path).input_processor
     assert (reader.encode("<new>"), reader.n_tokens) == ([500], 501)
 
 
@@ -149,8 +149,8 @@ def test_new_rows_without_a_tokenizer_are_refused_unless_one_is_given(tmp_path):
     write_grown(tmp_path / "bare", token=None)
     write_grown(tmp_path / "grown")
     settings = {"mesh": "tensor=1", "adapter": tmp_path / "bare"}
-    assert prepare(TINY, **settings, tokenizer=tmp_path / "grown").reader.n_tokens == 513
-    assert prepare(TINY, **settings, tokenizer=TINY).reader.n_tokens == 512
+    assert prepare(TINY, **settings, tokenizer=tmp_path / "grown").input_processor.n_tokens == 513
+    assert prepare(TINY, **settings, tokenizer=TINY).input_processor.n_tokens == 512
     with pytest.raises(jaxllama.Error, match="513 rows for the base's 512, but no tokenizer"):
         prepare(TINY, **settings)
 
@@ -172,4 +172,4 @@ def test_a_token_that_the_adapter_renames_has_its_new_spelling(tmp_path):
     write_grown(tmp_path, rows=512)
     (tmp_path / "added_tokens.json").write_text('{"<|mine|>": 511}')
     settings = {"mesh": "tensor=1", "adapter": tmp_path}
-    assert prepare(TINY, **settings).reader.encode("<|mine|>") == [1, 511]
+    assert prepare(TINY, **settings).input_processor.encode("<|mine|>") == [1, 511]

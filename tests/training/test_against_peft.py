@@ -18,7 +18,7 @@ from torch_models import (
 )
 
 from convert import convert
-from jaxllama.adapters import attaching
+from jaxllama.lora import attaching
 from jaxllama.training import loss
 from jaxllama.training.batches import Batch
 

@@ -8,7 +8,7 @@ from support import REFERENCE, SMOL, TINY
 
 import jaxllama
 from jaxllama.checkpoint.presets import PRESETS
-from jaxllama.engine.prompts import PromptReader
+from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.loading import prepare
 from jaxllama.training.conversations import encode_conversation
 from jaxllama.training.examples import encode_all, numbered
@@ -23,7 +23,7 @@ TURNS = [
 
 
 def reader_of(source):
-    return prepare(source, mesh="tensor=1").reader
+    return prepare(source, mesh="tensor=1").input_processor
 
 
 def saved_by_transformers(folder, template, **special_tokens):
@@ -115,7 +115,7 @@ def test_qwen3s_last_reply_is_learnt_as_transformers_lays_it_out(licensed_data, 
     )
     texts = zip(["user", "assistant"] * 2, ["Hi", "Yes", "And?", reply], strict=True)
     messages = [{"role": role, "content": text} for role, text in texts]
-    reader = PromptReader(PRESETS["qwen3-8b"], jaxllama.load_tokenizer(tmp_path), 256)
+    reader = InputProcessor(PRESETS["qwen3-8b"], jaxllama.load_tokenizer(tmp_path), 256)
     ids, spans, shortened = encode_conversation(reader, messages)
     assert ids == theirs.apply_chat_template(messages, return_dict=False)[:-1]  # the line's end
     last = reply if "think" in reply else f"<think>\n\n</think>\n\n{reply}"
@@ -140,7 +140,7 @@ def test_mistrals_calls_are_learnt_as_transformers_lays_them_out(licensed_data, 
         {"role": "tool", "content": "7", "tool_call_id": "abcdefghi"},
         {"role": "assistant", "content": "Seven"},
     ][:turns]
-    reader = PromptReader(PRESETS["ministral-8b"], jaxllama.load_tokenizer(tmp_path), 256)
+    reader = InputProcessor(PRESETS["ministral-8b"], jaxllama.load_tokenizer(tmp_path), 256)
     ids, spans, shortened = encode_conversation(reader, messages)
     assert ids == theirs.apply_chat_template(messages, return_dict=False)
     replies = ['[TOOL_CALLS][{"name": "look", "arguments": {}, "id": "abcdefghi"}]', "Seven"]

@@ -16,8 +16,8 @@ from support import REFERENCE, ROOT, TINY, assert_close, load, run_command
 
 import jaxllama
 from convert import convert
+from jaxllama.distributed import hosts
 from jaxllama.loading import prepare
-from jaxllama.parallel import hosts
 from jaxllama.training import batches, loss, step
 from jaxllama.training.examples import Example
 from jaxllama.training.options import TrainingOptions
@@ -128,7 +128,7 @@ def test_a_run_is_not_resumed_on_a_model_that_was_edited_in_memory(stored, modul
 
 
 def test_a_run_that_cut_its_examples_resumes_without_max_length(tmp_path):
-    reader = prepare(TINY, mesh="tensor=1", max_seq_len=64).reader
+    reader = prepare(TINY, mesh="tensor=1", max_seq_len=64).input_processor
     given = [("Example 0", {"prompt": [1, 5], "completion": [7] * 99})]
 
     def plan(**options):

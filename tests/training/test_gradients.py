@@ -10,7 +10,7 @@ from adapter_files import EVERYTHING, IDS, write_peft
 from flax import nnx
 from support import assert_close, load, log_softmax, random_ids, slow
 
-from jaxllama.adapters import attaching
+from jaxllama.lora import attaching
 from jaxllama.training import loss, step
 from jaxllama.training.batches import Batch
 

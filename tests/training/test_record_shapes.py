@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support import REFERENCE, TINY, run_command
 
 import jaxllama
+from jaxllama.data.record_shapes import as_example, as_prompt
 from jaxllama.loading import prepare
-from jaxllama.record_shapes import as_example, as_prompt
 from jaxllama.training import examples
 
 
@@ -146,7 +146,7 @@ def test_any_record_is_taken_or_refused_and_stays_as_it_was(record, convert):
 
 def test_finetunes_examples_are_encoded_like_their_twins():
     given = [{"messages": CHAT}, {"conversations": SHAREGPT}, {"instruction": "Q", "output": "A"}]
-    reader = prepare(TINY, mesh="tensor=1").reader
+    reader = prepare(TINY, mesh="tensor=1").input_processor
     twin, *others = examples.encode_all(reader, examples.numbered(given, "Example"), 256)
     for other in others:
         assert (other.ids.tolist(), list(other.taught)) == (twin.ids.tolist(), list(twin.taught))
@@ -155,7 +155,7 @@ def test_finetunes_examples_are_encoded_like_their_twins():
 def test_a_base_model_learns_and_answers_an_instruction_as_plain_text(tmp_path, capsys):
     base, record = REFERENCE / "olmo-tied", {"instruction": "Q", "input": "R", "output": "A"}
     given = examples.numbered([record, {"prompt": "Q\n\nR\n\n", "completion": "A"}], "Example")
-    ours, twin = examples.encode_all(prepare(base, mesh="tensor=1").reader, given, 256)
+    ours, twin = examples.encode_all(prepare(base, mesh="tensor=1").input_processor, given, 256)
     assert (ours.ids.tolist(), list(ours.taught)) == (twin.ids.tolist(), list(twin.taught))
 
     (tmp_path / "p.json").write_text(json.dumps([record]))

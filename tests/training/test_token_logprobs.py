@@ -12,10 +12,10 @@ from support import TINY, assert_close, load, log_softmax, random_ids
 from torch_models import their_model
 
 import jaxllama
-from jaxllama.adapters import attaching
 from jaxllama.checkpoint.unsharding import unshard
+from jaxllama.distributed import sharding
+from jaxllama.lora import attaching
 from jaxllama.model.logprobs import LOGIT_ROWS
-from jaxllama.parallel import sharding
 
 TOKENS = np.array([random_ids(70, seed) for seed in range(4)])
 TOKENS[1, 50:] = TOKENS[2, :9] = TOKENS[3, 20:23] = -1

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxllama.distributed import sharding
 from jaxllama.ops import quantized
 from jaxllama.ops.backend import Backend, Factors, Rotation, Weight
 from jaxllama.ops.cpu import attention_gradient
@@ -20,7 +21,6 @@ from jaxllama.ops.ragged import LayerCache, Ragged
 from jaxllama.ops.reference import ReferenceBackend
 from jaxllama.ops.twin import with_transpose, with_twin
 from jaxllama.ops.window import Window
-from jaxllama.parallel import sharding
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

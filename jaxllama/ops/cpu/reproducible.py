@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxllama.distributed import sharding
 from jaxllama.ops.backend import Backend, Factors, Rotation
 from jaxllama.ops.cpu.backend import CpuBackend
 from jaxllama.ops.cpu.library import kernel, like
 from jaxllama.ops.ragged import LayerCache, Ragged
 from jaxllama.ops.twin import with_twin
 from jaxllama.ops.window import Window
-from jaxllama.parallel import sharding
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -4,12 +4,12 @@ import dataclasses
 import os
 
 from jaxllama.config import ModelConfig
+from jaxllama.distributed import hosts
 from jaxllama.errors import SettingError
 from jaxllama.ops.gpu import cudnn, tuning
 from jaxllama.ops.gpu.backend import GpuBackend
 from jaxllama.ops.gpu.kernels import INT4_KERNELS, Kernel, untried
 from jaxllama.ops.gpu.trials import Widths
-from jaxllama.parallel import hosts
 
 __all__ = ["GpuBackend", "tuned_backend", "untried_backend", "usable_kernels"]
 

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from jaxllama.arithmetic import ceil_div
 from jaxllama.ops.gpu import pallas
 from jaxllama.ops.gpu.pallas import SMALLEST_TILE, Grid, Ref, Tiles, divide
 from jaxllama.ops.quantized import GROUP, ZERO_STEPS, Quantized
+from jaxllama.utils.arithmetic import ceil_div
 
 MOST_TOKENS = 64  # with more, unpacking a whole matrix for XLA's product repays its cost
 _TOKEN_TILE = 32  # at most

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array
 
-from jaxllama.arithmetic import ceil_div
+from jaxllama.utils.arithmetic import ceil_div
 
 SMALLEST_TILE = 16  # on each side of a product on tensor cores
 

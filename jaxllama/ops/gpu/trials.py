@@ -8,15 +8,15 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxllama.arithmetic import ceil_div
 from jaxllama.config import ModelConfig
+from jaxllama.distributed import sharding
 from jaxllama.ops import paged
 from jaxllama.ops.backend import Rotation
 from jaxllama.ops.gpu.backend import GpuBackend
 from jaxllama.ops.gpu.kernels import Kernel
 from jaxllama.ops.quantized import GROUP, Quantized
 from jaxllama.ops.ragged import LayerCache, Ragged
-from jaxllama.parallel import sharding
+from jaxllama.utils.arithmetic import ceil_div
 
 _PAGE = 16
 

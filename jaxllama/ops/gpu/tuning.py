@@ -18,13 +18,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllama import files
+from jaxllama.distributed import hosts
+from jaxllama.distributed.progress import announce
 from jaxllama.ops.gpu.backend import GpuBackend
 from jaxllama.ops.gpu.kernels import Choices, Kernel, candidates
 from jaxllama.ops.gpu.pallas import Tiles
 from jaxllama.ops.gpu.trials import TRIALS, Widths
-from jaxllama.parallel import hosts
-from jaxllama.progress import announce
+from jaxllama.utils import files
 
 
 class Outcome(NamedTuple):

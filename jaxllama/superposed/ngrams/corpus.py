@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxllama.checks import brief
 from jaxllama.errors import Error
-from jaxllama.files import SURROGATE, ZERO_BYTES, parse_json_line
 from jaxllama.superposed.ngrams.lines import MOST_LINE_BYTES, bounded_lines
+from jaxllama.utils.checks import brief
+from jaxllama.utils.files import SURROGATE, ZERO_BYTES, parse_json_line
 
 _KINDS = ".txt, .jsonl, .txt.gz or .jsonl.gz"
 

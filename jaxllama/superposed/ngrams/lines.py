@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from jaxllama.errors import Error
-from jaxllama.files import read_lines
+from jaxllama.utils.files import read_lines
 
 # Ten times the longest novels. A tokenizer takes about 200 times a document's size in memory.
 MOST_LINE_BYTES = 2**25

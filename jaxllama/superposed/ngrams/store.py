@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from jaxllama.chat.meta_formats import STEP
 from jaxllama.errors import PromptError, SettingError, TokenizerError
-from jaxllama.files import PathLike, as_path
 from jaxllama.superposed.ngrams import storage
 from jaxllama.superposed.ngrams.index import Index
 from jaxllama.superposed.ngrams.sorting import build_index
 from jaxllama.tokenizer import Tokenizer
-from jaxllama.tokenizer.meta_formats import STEP
 from jaxllama.tokenizer.vocabulary import MID_TEXT
+from jaxllama.utils.files import PathLike, as_path
 
 MAX_ORDER = 6
 

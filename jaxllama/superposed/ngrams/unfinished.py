@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from jaxllama.files import written_whole
+from jaxllama.utils.files import written_whole
 
 _DIGITS = 8
 _NEW_S = 60  # for which an empty file may be one whose build is about to lock it

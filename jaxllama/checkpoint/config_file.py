@@ -1,0 +1,98 @@
+"""Typed access to the keys of a JSON config, with errors that name the file and the key."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxllama.errors import CheckpointError
+from jaxllama.utils.files import read_json
+
+
+class ConfigFile:
+    """A key that is null counts as absent. One without a default is required."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = {key: value for key, value in values.items() if value is not None}
+        self._given = values
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "ConfigFile":
+        """These fill only the keys that are left out, so a null can still turn one off."""
+        return ConfigFile({**defaults, **self._given})
+
+    def size(self, key: str, default: int | None = None, smallest: int = 1) -> int:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not smallest <= value < 2**31 or value % 1:
+            kind = "a positive integer" if smallest else "0 or a positive integer"
+            raise _wrong(key, value, f"{kind} below 2**31")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not 0 < value < 3e38:
+            raise _wrong(key, value, "a positive, finite number")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self._get(key, default)
+        if value not in (True, False):
+            raise _wrong(key, value, "true or false")
+        return bool(value)
+
+    def section(self, key: str) -> "ConfigFile":
+        value = self._get(key, {})
+        if not isinstance(value, dict):
+            raise _wrong(key, value, "an object")
+        return ConfigFile(value)
+
+    def per_layer(self, key: str, default: Sequence[Any], *supported: object) -> Sequence[Any]:
+        """A list as long as `default`, of `supported` values."""
+        value = self._get(key, list(default))
+        if not isinstance(value, list) or len(value) != len(default):
+            raise _wrong(key, value, f"a list with an entry for each of the {len(default)} layers")
+        for item in value:
+            ConfigFile({key: "null" if item is None else item}).require(key, *supported)
+        return value
+
+    def token_ids(self, key: str) -> tuple[int, ...]:
+        value = self._get(key, [])
+        ids = value if isinstance(value, list) else [value]
+        if any(type(token) is not int for token in ids):
+            raise _wrong(key, value, "a token id or a list of them")
+        return tuple(token for token in ids if token >= 0)  # some configs write -1 for none
+
+    def require(self, key: str, *supported: object) -> None:
+        """Refuses a key that is present with any other value."""
+        if key in self and self.values[key] not in supported:
+            raise CheckpointError(
+                f"{key} is {show(self.values[key])}, which is not supported. "
+                f"Use a model with {' or '.join(map(show, supported))}."
+            )
+
+    def _get(self, key: str, default: object) -> Any:
+        value = self.values.get(key, default)
+        if value is None:
+            raise CheckpointError(f"{key} is missing. Add it, or download the file again.")
+        return value
+
+
+@contextlib.contextmanager
+def read_config_file(path: Path) -> Iterator[ConfigFile]:
+    """Puts the file's name before any refusal that is raised inside the block."""
+    config_file = ConfigFile(read_json(path, CheckpointError))
+    try:
+        yield config_file
+    except CheckpointError as e:
+        raise CheckpointError(f"{path}: {e}") from None
+
+
+def show(value: object) -> str:
+    return json.dumps(value)[:80]
+
+
+def _wrong(key: str, value: object, wanted: str) -> CheckpointError:
+    return CheckpointError(f"{key} must be {wanted}, got {show(value)}.")

@@ -1,0 +1,85 @@
+"""A family of transformers' models: how its config.json is read and written, and its names."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jaxllama.checkpoint.config_file import ConfigFile
+from jaxllama.checkpoint.families.settings import Setting, Values
+from jaxllama.checkpoint.matching import stored_name
+from jaxllama.config import ModelConfig
+
+_MODULES = {
+    "embed": "model.embed_tokens",
+    "blocks.{}.attention_norm": "model.layers.{}.input_layernorm",
+    "blocks.{}.attention.q": "model.layers.{}.self_attn.q_proj",
+    "blocks.{}.attention.k": "model.layers.{}.self_attn.k_proj",
+    "blocks.{}.attention.v": "model.layers.{}.self_attn.v_proj",
+    "blocks.{}.attention.q_norm": "model.layers.{}.self_attn.q_norm",
+    "blocks.{}.attention.k_norm": "model.layers.{}.self_attn.k_norm",
+    "blocks.{}.attention.out": "model.layers.{}.self_attn.o_proj",
+    "blocks.{}.mlp_norm": "model.layers.{}.post_attention_layernorm",
+    "blocks.{}.mlp.gate": "model.layers.{}.mlp.gate_proj",
+    "blocks.{}.mlp.up": "model.layers.{}.mlp.up_proj",
+    "blocks.{}.mlp.down": "model.layers.{}.mlp.down_proj",
+    "norm": "model.norm",
+    "unembed": "lm_head",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    name: str  # the model_type
+    architectures: tuple[str, ...]  # an export names the first
+    settings: tuple[Setting, ...]  # beside the sizes and tying, which all families spell alike
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # that no key states
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of absent keys
+    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)  # unlike Llama's modules
+
+    @property
+    def keys(self) -> set[str]:
+        return {key for setting in self.settings for key in setting.keys}
+
+    def stored_name(self, tensor: str) -> str:
+        return stored_name(tensor, _MODULES | dict(self.renamed))
+
+    def read(self, file: ConfigFile) -> ModelConfig:
+        file = file.with_defaults(self.defaults)
+        dim, n_heads = file.size("hidden_size"), file.size("num_attention_heads")
+        config = ModelConfig(
+            family=self.name,
+            dim=dim,
+            n_layers=file.size("num_hidden_layers"),
+            n_heads=n_heads,
+            n_kv_heads=file.size("num_key_value_heads", n_heads),
+            head_dim=file.size("head_dim", dim // n_heads),
+            ffn_dim=file.size("intermediate_size"),
+            vocab_size=file.size("vocab_size", self.defaults.get("vocab_size", 32000)),
+            context_length=file.size("max_position_embeddings", 2048),
+            tied=file.flag("tie_word_embeddings"),
+            **self.fields,
+        )
+        for setting in self.settings:
+            config = dataclasses.replace(config, **setting.read(file, config))
+        return config
+
+    def write(self, config: ModelConfig) -> Values:
+        """Leaves out what the family has no key for. Reading it back shows that."""
+        values = {
+            "architectures": [self.architectures[0]],
+            "model_type": self.name,
+            "hidden_size": config.dim,
+            "intermediate_size": config.ffn_dim,
+            "num_hidden_layers": config.n_layers,
+            "num_attention_heads": config.n_heads,
+            "num_key_value_heads": config.n_kv_heads,
+            "head_dim": config.head_dim,
+            "vocab_size": config.vocab_size,
+            "max_position_embeddings": config.context_length,
+            "hidden_act": "silu",
+            "tie_word_embeddings": config.tied,
+            "pad_token_id": None,  # a family's default may lie outside this vocabulary
+        }
+        for setting in self.settings:
+            values |= setting.write(config)
+        return values

@@ -1,7 +1,0 @@
-"""The families of models in transformers' layout: their config keys, tensor names and export."""
-
-from jaxllama.checkpoint.formats.families.family import Family
-from jaxllama.checkpoint.formats.families.recognition import check_honoured, recognize
-from jaxllama.checkpoint.formats.families.records import FAMILIES
-
-__all__ = ["FAMILIES", "Family", "check_honoured", "recognize"]

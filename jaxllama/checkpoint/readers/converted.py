@@ -1,0 +1,87 @@
+"""Reads the folder that the converter writes.
+
+Its weights are Orbax checkpoints in which each tensor is a Zarr array of one uncompressed chunk.
+Mapping those files reads any block alone, and spares the seconds that importing Orbax takes.
+"""
+
+import math
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from jaxllama.checkpoint import manifest, matching
+from jaxllama.checkpoint.base import Checkpoint
+from jaxllama.checkpoint.config_file import read_config_file
+from jaxllama.checkpoint.readers import packed
+from jaxllama.checkpoint.readers.converted_config import read_config
+from jaxllama.errors import CheckpointError
+
+WEIGHTS = "weights"
+MANIFEST = manifest.NAME
+_DTYPES: dict[str, np.dtype] = {n: np.dtype(n) for n in ("<f2", "<f4", "<f8", "|i1", "|u1", "<i4")}
+_DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
+
+
+class _StoredTensor:
+    """Mapped anew for each read: a map holds a file open, and a model can have over a thousand."""
+
+    def __init__(self, listing: manifest.Manifest, name: Path) -> None:
+        folder = listing.folder / name
+        with read_config_file(folder / ".zarray") as array:
+            shape = array.values.get("shape")
+            if not isinstance(shape, list) or any(type(n) is not int for n in shape):
+                raise CheckpointError(f"shape is malformed. {manifest.ADVICE}")
+            array.require("chunks", shape)
+            array.require("order", "C")
+            array.require("compressor", None)
+            array.require("filters", None)
+            if (dtype := str(array.values.get("dtype"))) not in _DTYPES:
+                raise CheckpointError(f"dtype is malformed. {manifest.ADVICE}")
+        self.shape: tuple[int, ...] = tuple(shape)
+        self.dtype = _DTYPES[dtype]
+        self._path = folder / ".".join("0" * len(shape))
+        self._size = math.prod(shape) * self.dtype.itemsize
+        _check_size(self._path, self._size)
+        self._blocks = listing.blocks_of((name / self._path.name).as_posix())
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        _check_size(self._path, self._size)
+        file = np.asarray(np.memmap(self._path, np.uint8, "r"))
+        view = file.view(self.dtype).reshape(self.shape)[index]
+        return self._blocks.checked(view, file) if self._blocks else view
+
+
+def open_folder(folder: Path) -> Checkpoint:
+    config = read_config(folder)
+    _check_present(folder / MANIFEST)
+    listing = manifest.read(folder)
+    for name in listing.files:
+        _check_present(folder / name)
+    # A chunk, such as 0.0, is checked as it is read.
+    listing.check(name for name in listing.files if not name.endswith(("/0", "/0.0")))
+    arrays = [Path(name).parent for name in listing.files if name.endswith("/.zarray")]
+    stored = {name.name: _StoredTensor(listing, name) for name in arrays}
+    shapes = config.tensor_shapes()
+    tensors = packed.unflatten(folder, stored, shapes)
+    matching.check_tensors(folder, tensors, shapes)
+    return Checkpoint(config, {name: tensors[name] for name in shapes}, folder)
+
+
+def listed_files(folder: Path) -> list[str]:
+    """The files that the converter wrote, by their paths within the folder."""
+    return manifest.read(folder).files
+
+
+def _check_present(path: Path) -> None:
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing. {manifest.ADVICE}")
+
+
+def _check_size(path: Path, size: int) -> None:
+    _check_present(path)
+    if (found := path.stat().st_size) != size:
+        raise CheckpointError(
+            f"{path} is truncated or damaged: it has {found:,} bytes, not {size:,}. "
+            f"{manifest.ADVICE}"
+        )

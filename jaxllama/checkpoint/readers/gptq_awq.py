@@ -1,0 +1,178 @@
+"""Reads the 4-bit matrices of GPTQ and AWQ folders. The two differ only in how they pack."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from jaxllama.checkpoint import matching
+from jaxllama.checkpoint.base import LazyTensor, QuantizedTensor, Tensor
+from jaxllama.checkpoint.config_file import ConfigFile
+from jaxllama.checkpoint.lazy import Index, Nibbles, bits, whole
+from jaxllama.errors import CheckpointError
+from jaxllama.utils.arithmetic import ceil_div
+
+_IN_ORDER = (0, 1, 2, 3, 4, 5, 6, 7)
+_AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of eight neighbours lies in their int32
+_EIGHTS = 0x88888888
+_ADVICE = "Use a 4-bit GPTQ or AWQ release, or the 16-bit one with quantize."
+
+
+@dataclasses.dataclass(frozen=True)
+class Scheme:
+    is_awq: bool
+    group_size: int | None  # None for one group
+    act_order: bool = False
+    # GPTQ's first format stores each zero point less one. GPTQModel subtracts from a whole int32,
+    # so a zero point of 0 borrows from its neighbour; other writers leave a 15 in its place.
+    add_to_word: int = 0
+    add_to_zero: int = 0
+    symmetric: bool = False  # AWQ without zero points, which stores an 8 for each
+
+
+def parse_scheme(config_file: ConfigFile) -> Scheme | None:
+    """From config.json. None if the model is not quantised."""
+    for key in ("quantization", "compression_config", "quantization_config"):
+        method = str(config_file.section(key).values.get("quant_method", "an unnamed method"))
+        known = key == "quantization_config" and method.lower() in ("gptq", "awq")
+        if key in config_file and not known:
+            raise CheckpointError(
+                f"{key} says that the model is quantised with {method}, which is not supported. "
+                f"{_ADVICE}"
+            )
+    if "quantization_config" not in config_file:
+        return None
+    section = config_file.section("quantization_config")
+    section.size("bits")
+    section.require("bits", 4)
+    section.require("pack_dtype", "int32")
+    for key in ("dynamic", "rotation", "adapter", "is_marlin_format"):
+        if section.values.get(key):
+            raise CheckpointError(
+                f"quantization_config sets {key}, which is not supported. {_ADVICE}"
+            )
+    whole_rows = section.values.get("group_size") == -1
+    group_size = None if whole_rows else section.size("group_size", 128)
+    if method.lower() == "gptq":
+        return _parse_gptq(section, group_size)
+    _layout(section, ("version", "format", "checkpoint_format"), "gemm")
+    if section.values.get("backend") == "llm-awq":
+        raise CheckpointError(f"The AWQ backend llm-awq packs in its own way. {_ADVICE}")
+    symmetric = not section.flag("zero_point", True)
+    return Scheme(is_awq=True, group_size=group_size, symmetric=symmetric)
+
+
+def gather_matrices(
+    stored: matching.StoredArrays, scheme: Scheme, shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, Tensor]:
+    """Each packed module's arrays as one `MODULE.weight`. Other arrays pass as they are."""
+    matrices: dict[str, Tensor] = {}
+    for name, shape in shapes.items():
+        module = name.removesuffix(".weight")
+        if len(shape) != 2 or f"{module}.qweight" not in stored or module == "model.embed_tokens":
+            continue
+        if name in stored:
+            raise CheckpointError(
+                f"{stored.where} has both {name} and its qweight. {matching.ADVICE}"
+            )
+        matrices[name] = _take_matrix(stored, scheme, module, *shape)
+        # AutoGPTQ saved a bias of zeros for each layer that had none.
+        bias = f"{module}.bias"
+        if bias in stored and bias not in shapes and not whole(stored.remaining[bias]).any():
+            del stored.remaining[bias]
+    return {**matrices, **stored.remaining}
+
+
+def _parse_gptq(section: ConfigFile, group_size: int | None) -> Scheme:
+    scheme = Scheme(False, group_size, section.flag("desc_act"))
+    if _layout(section, ("checkpoint_format", "format"), "gptq", "gptq_v2") == "gptq_v2":
+        return scheme
+    if "gptqmodel" in str(section.section("meta").values.get("quantizer")).lower():
+        return dataclasses.replace(scheme, add_to_word=0x11111111)
+    return dataclasses.replace(scheme, add_to_zero=1)
+
+
+def _layout(section: ConfigFile, keys: tuple[str, ...], *supported: str) -> str:
+    """The packing's name, which libraries write under several keys and in either case."""
+    stated = ConfigFile({key: str(section.values[key]).lower() for key in keys if key in section})
+    for key in keys:
+        stated.require(key, *supported)
+    if len(set(stated.values.values())) > 1:
+        raise CheckpointError(f"{' and '.join(stated.values)} disagree. Remove the wrong one.")
+    return next(iter(stated.values.values()), supported[0])
+
+
+def _take_matrix(
+    stored: matching.StoredArrays, scheme: Scheme, module: str, height: int, width: int
+) -> QuantizedTensor:
+    # This imports JAX, which reading a config or a tokenizer does without.
+    from jaxllama.ops.quantized import ZERO_STEPS
+
+    def take(key: str, shape: tuple[int, int], *dtypes: str) -> LazyTensor:
+        return stored.take(f"{module}.{key}", shape, *dtypes)
+
+    size = scheme.group_size or width
+    n_groups = ceil_div(width, size)
+    words_high, words_wide = ceil_div(height, 8), ceil_div(width, 8)
+    if scheme.is_awq:
+        words = _Transposed(take("qweight", (width, words_high), "int32"))
+        codes = Nibbles(words, 0, height, _AWQ_FIELDS)
+    else:
+        codes = Nibbles(_Transposed(take("qweight", (words_wide, height), "int32")), 1, width)
+
+    qzeros = take("qzeros", (n_groups, words_high), "int32")
+    if scheme.symmetric and (bits(whole(qzeros))[:, : height // 8] != _EIGHTS).any():
+        raise CheckpointError(
+            f"{stored.where} sets zero_point to false, but {module}.qzeros holds other values "
+            "than 8. Set it to true if they are the zero points, or quantise the model again."
+        )
+    stored_zeros = _Transposed(qzeros)
+    zero_words = _Changed(stored_zeros, np.uint32, lambda x: x.view(np.uint32) + scheme.add_to_word)
+    fields = Nibbles(zero_words, 0, height, _AWQ_FIELDS if scheme.is_awq else _IN_ORDER)
+    zeros = _Changed(fields, np.uint8, lambda x: (x + scheme.add_to_zero) % 16 * ZERO_STEPS)
+
+    stored_scales = take("scales", (n_groups, height), "float16", "bfloat16", "float32")
+    scales = _Changed(_Transposed(stored_scales), np.float16, lambda x: _as_half(x, module))
+
+    if (scheme.act_order and n_groups > 1) or (f"{module}.g_idx" in stored and not scheme.is_awq):
+        groups = stored.take_groups(f"{module}.g_idx", width, n_groups)
+    else:
+        groups = np.arange(width, dtype=np.int32) // size
+    return QuantizedTensor(codes, scales, zeros, groups)
+
+
+def _as_half(scales: np.ndarray, module: str) -> np.ndarray:
+    wide = scales.astype(np.float32)
+    if not np.isfinite(wide).all():
+        raise CheckpointError(f"{module}.scales holds NaN or infinite values. Download it again.")
+    with np.errstate(over="ignore"):
+        half = wide.astype(np.float16)
+    # The bound is the rounding of float16's subnormals, which is too small to matter.
+    if (np.abs(half - wide) > 2.0**-25).any():
+        raise CheckpointError(
+            f"{module}.scales has {scales.dtype.name} values that float16 cannot hold. "
+            "Use a release with float16 scales."
+        )
+    return half
+
+
+class _Transposed:
+    def __init__(self, matrix: LazyTensor) -> None:
+        self._matrix, self.shape, self.dtype = matrix, matrix.shape[::-1], matrix.dtype
+
+    def __getitem__(self, index: Index) -> np.ndarray:
+        return np.ascontiguousarray(self._matrix[index[::-1]].T)
+
+
+class _Changed:
+    """An elementwise function of a tensor."""
+
+    def __init__(
+        self, tensor: LazyTensor, dtype: type, change: Callable[[np.ndarray], np.ndarray]
+    ) -> None:
+        self._tensor, self._change = tensor, change
+        self.shape = tensor.shape
+        self.dtype: np.dtype = np.dtype(dtype)
+
+    def __getitem__(self, index: Index) -> np.ndarray:
+        return self._change(self._tensor[index])

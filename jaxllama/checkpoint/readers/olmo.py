@@ -1,0 +1,94 @@
+"""OLMo's original layout: its own config keys, and matrices fused by rows."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from jaxllama.checkpoint import matching
+from jaxllama.checkpoint.base import LazyTensor
+from jaxllama.checkpoint.config_file import ConfigFile
+from jaxllama.config import ModelConfig
+from jaxllama.errors import CheckpointError
+
+_PREFIX = "model.transformer."
+OUTPUT = f"{_PREFIX}ff_out.weight"
+_MODULES = {
+    "embed": "wte",
+    "blocks.{}.attention_norm": "blocks.{}.attn_norm",
+    "blocks.{}.attention.q": "blocks.{}.att_proj",
+    "blocks.{}.attention.k": "blocks.{}.att_proj",
+    "blocks.{}.attention.v": "blocks.{}.att_proj",
+    "blocks.{}.attention.out": "blocks.{}.attn_out",
+    "blocks.{}.mlp_norm": "blocks.{}.ff_norm",
+    "blocks.{}.mlp.up": "blocks.{}.ff_proj",
+    "blocks.{}.mlp.gate": "blocks.{}.ff_proj",
+    "blocks.{}.mlp.down": "blocks.{}.ff_out",
+    "norm": "ln_f",
+    "unembed": "ff_out",
+}
+
+
+def parse_config(config_file: ConfigFile) -> ModelConfig:
+    for key in ("alibi", "attention_layer_norm", "embedding_layer_norm", "norm_after"):
+        config_file.require(key, False)
+    if not config_file.flag("rope"):
+        raise CheckpointError(
+            "rope is false, and OLMo without RoPE is not supported. Use a released OLMo model."
+        )
+    config_file.require("layer_norm_type", "default", "low_precision")
+    config_file.require("block_type", "sequential")
+    config_file.require("activation_type", "swiglu")
+    config_file.require("block_group_size", 1)
+
+    dim, n_heads = config_file.size("d_model"), config_file.size("n_heads")
+    multi_query = config_file.flag("multi_query_attention")
+    if multi_query:
+        config_file.require("n_kv_heads", 1)
+    n_tokens = config_file.size("vocab_size")
+    vocab_size = config_file.size("embedding_size", n_tokens)
+    bias, affine = (
+        config_file.flag("include_bias", True),
+        config_file.flag("layer_norm_with_affine", True),
+    )
+    tied = config_file.flag("weight_tying", True)
+    return ModelConfig(
+        family="olmo",
+        dim=dim,
+        n_layers=config_file.size("n_layers"),
+        n_heads=n_heads,
+        n_kv_heads=config_file.size("n_kv_heads", 1 if multi_query else n_heads),
+        head_dim=dim // n_heads,
+        ffn_dim=config_file.size("mlp_hidden_size", config_file.size("mlp_ratio", 4) * dim) // 2,
+        vocab_size=vocab_size,
+        n_tokens=None if n_tokens == vocab_size else n_tokens,
+        context_length=config_file.size("max_sequence_length", 1024),
+        norm="layer",
+        norm_eps=config_file.number("layer_norm_eps", 1e-5),
+        norm_weight=affine,
+        norm_bias=affine and config_file.flag("bias_for_layer_norm", bias),
+        attention_bias=bias,
+        mlp_bias=bias,
+        output_bias=bias and not tied,
+        tied=tied,
+        clip_qkv=config_file.number("clip_qkv") if "clip_qkv" in config_file else None,
+        logit_scale=dim**-0.5 if config_file.flag("scale_logits") else 1.0,
+        rope_theta=config_file.number("rope_theta", 10000),
+    )
+
+
+def split_tensors(
+    folder: Path, config: ModelConfig, found: Mapping[str, np.ndarray]
+) -> dict[str, LazyTensor]:
+    shapes = config.tensor_shapes()
+    stored_shapes: dict[str, tuple[int, ...]] = {}
+    places = {}
+    # Up comes before gate in the file, and after it in the model.
+    for name in sorted(shapes, key=lambda name: ".gate." in name):
+        stored = _PREFIX + matching.stored_name(name, _MODULES)
+        start = stored_shapes.get(stored, (0,))[0]
+        stop = start + shapes[name][0]
+        stored_shapes[stored] = (stop, *shapes[name][1:])
+        places[name] = stored, slice(start, stop)
+    matching.check_tensors(folder, found, stored_shapes)
+    return {name: found[places[name][0]][places[name][1]] for name in shapes}

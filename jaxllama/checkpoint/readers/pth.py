@@ -1,0 +1,167 @@
+"""Reads what `torch.save` wrote, without torch, as NumPy views of the mapped file."""
+
+import dataclasses
+import functools
+import io
+import math
+import mmap
+import struct
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jaxllama.checkpoint.readers.mapped import damaged, map_file
+from jaxllama.checkpoint.readers.unpickle import MALFORMED, unpickle
+from jaxllama.errors import CheckpointError
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_Spans = dict[str, tuple[int, int]]  # where each storage's bytes start and end in the file
+
+
+@dataclasses.dataclass(frozen=True)
+class _Storage:
+    key: str
+    dtype: np.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tensor:
+    storage: _Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def _rebuild_tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _Tensor:
+    if not isinstance(storage, _Storage) or not len(shape) == len(strides) <= 8:
+        raise ValueError("a tensor's description is malformed")
+    if not all(type(n) is int and 0 <= n < 2**60 for n in (offset, *shape, *strides)):
+        raise ValueError("a tensor's sizes are out of range")
+    if any(rest[2:]):  # after requires_grad and the hooks come flags such as "neg"
+        raise ValueError("a tensor is a negated or conjugated view")
+    return _Tensor(storage, offset, tuple(shape), tuple(strides))
+
+
+_STAND_INS: dict[str, object] = {
+    "collections.OrderedDict": lambda: {},
+    "torch._utils._rebuild_tensor_v2": _rebuild_tensor,
+    "torch._utils._rebuild_parameter": lambda tensor, requires_grad, hooks: tensor,
+    "torch.BFloat16Storage": np.dtype(ml_dtypes.bfloat16),
+    "torch.HalfStorage": np.dtype(np.float16),
+    "torch.FloatStorage": np.dtype(np.float32),
+    "torch.DoubleStorage": np.dtype(np.float64),
+    "torch.LongStorage": np.dtype(np.int64),
+    "torch.IntStorage": np.dtype(np.int32),
+    "torch.ShortStorage": np.dtype(np.int16),
+    "torch.CharStorage": np.dtype(np.int8),
+    "torch.ByteStorage": np.dtype(np.uint8),
+    "torch.BoolStorage": np.dtype(np.bool_),
+}
+
+
+def read_pth(path: Path) -> dict[str, np.ndarray]:
+    data = map_file(path)
+    try:
+        state, spans = (_read_zip if data[:2] == b"PK" else _read_legacy)(path, data)
+        if not isinstance(state, dict):
+            raise _not_a_state_dict(path, "something other than a dict")
+        for name, value in state.items():
+            if not isinstance(name, str) or not isinstance(value, _Tensor):
+                raise _not_a_state_dict(path, f"{name!r}, which is not a tensor")
+        return {name: _view(data, spans, tensor) for name, tensor in state.items()}
+    except CheckpointError:
+        raise
+    except (*MALFORMED, zipfile.BadZipFile, NotImplementedError, OSError, struct.error) as e:
+        raise damaged(path, str(e)[:120]) from None
+
+
+def _not_a_state_dict(path: Path, content: str) -> CheckpointError:
+    return CheckpointError(f"{path} holds {content}. Save only the model's state_dict() in it.")
+
+
+def _load(path: Path, file: io.BytesIO | mmap.mmap, storages: dict[str, _Storage]) -> Any:
+    """Reads the next pickle, and notes in `storages` those that it refers to."""
+
+    def find_global(name: str) -> object:
+        if name not in _STAND_INS:
+            raise CheckpointError(
+                f"{path} names {name[:80]!r}, and only plain tensors are read from a pickle. "
+                "If you trust the file, save its weights again as safetensors."
+            )
+        return _STAND_INS[name]
+
+    def load_storage(reference: Any) -> _Storage:
+        _, dtype, key, _, _, *view = reference
+        if not isinstance(dtype, np.dtype) or not isinstance(key, str) or any(view):
+            raise ValueError("a storage's description is malformed")
+        storages[key] = _Storage(key, dtype)
+        return storages[key]
+
+    return unpickle(file, find_global, load_storage)
+
+
+def _read_zip(path: Path, data: mmap.mmap) -> tuple[Any, _Spans]:
+    with zipfile.ZipFile(path) as archive:
+        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+
+    def span(name: str) -> tuple[int, int]:
+        if name not in entries:
+            raise ValueError(f"it has no entry {name!r}")
+        entry = entries[name]
+        if entry.compress_type != zipfile.ZIP_STORED:
+            raise CheckpointError(
+                f"{path} is compressed, so it cannot be mapped. Save it again with torch.save."
+            )
+        # Only the local header counts the padding that aligns the data.
+        signature, *lengths = struct.unpack_from("<4s22xHH", data, entry.header_offset)
+        start = entry.header_offset + 30 + sum(lengths)
+        if signature != b"PK\3\4" or not 0 <= start <= len(data) - entry.file_size:
+            raise ValueError(f"entry {name!r} is not where the index says")
+        return start, start + entry.file_size
+
+    if "byteorder" in entries and data[slice(*span("byteorder"))] != b"little":
+        raise _big_endian(path)
+    storages: dict[str, _Storage] = {}
+    state = _load(path, io.BytesIO(data[slice(*span("data.pkl"))]), storages)
+    return state, {key: span(f"data/{key}") for key in storages}
+
+
+def _read_legacy(path: Path, data: mmap.mmap) -> tuple[Any, _Spans]:
+    storages: dict[str, _Storage] = {}
+    load = functools.partial(_load, path, data, storages)
+    if data[0] != 0x80 or load() != _LEGACY_MAGIC:
+        raise ValueError("it does not begin as a PyTorch file does")
+    _version, system, state, keys = load(), load(), load(), load()
+    if not system["little_endian"]:
+        raise _big_endian(path)
+    spans, end = {}, data.tell()
+    for key in keys:
+        if not isinstance(key, str):
+            raise ValueError("its list of storages is malformed")
+        start = end + 8
+        end = start + int.from_bytes(data[end:start], "little") * storages[key].dtype.itemsize
+        if end > len(data):
+            raise ValueError("it ends inside a tensor")
+        spans[key] = start, end
+    return state, spans
+
+
+def _big_endian(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} is not little-endian. Save its weights again as safetensors.")
+
+
+def _view(data: mmap.mmap, spans: _Spans, tensor: _Tensor) -> np.ndarray:
+    dtype = tensor.storage.dtype
+    start, end = spans[tensor.storage.key]
+    capacity, size = (end - start) // dtype.itemsize, math.prod(tensor.shape)
+    if not size:
+        return np.empty(tensor.shape, dtype)
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.strides, strict=True))
+    # The size is bounded too: with strides of zero, a few bytes could pose as terabytes.
+    if tensor.offset + last >= capacity or size > capacity:
+        raise ValueError("a tensor reaches beyond its storage")
+    strides = [stride * dtype.itemsize for stride in tensor.strides]
+    return np.ndarray(tensor.shape, dtype, data, start + tensor.offset * dtype.itemsize, strides)

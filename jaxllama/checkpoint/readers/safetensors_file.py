@@ -1,0 +1,67 @@
+"""Reads a safetensors file as NumPy views of its mapped bytes."""
+
+import json
+import mmap
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from jaxllama.checkpoint.base import LazyTensor
+from jaxllama.checkpoint.manifest import Blocks
+from jaxllama.checkpoint.matching import not_floats
+from jaxllama.checkpoint.readers.mapped import damaged, map_file
+
+DTYPES: dict[str, np.dtype] = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+    "F64": np.dtype(np.float64),
+    "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
+}
+
+
+def read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    return _views(path, map_file(path))
+
+
+def read_checked(path: Path, blocks: Blocks) -> dict[str, LazyTensor]:
+    """For a file with checksums. Its header is checked now, and each tensor as it is read."""
+    data = map_file(path)
+    file = np.frombuffer(data, np.uint8)
+    blocks.checked(file[:8], file)
+    blocks.checked(file[: 8 + int.from_bytes(data[:8], "little")], file)
+    return {name: _Checked(view, file, blocks) for name, view in _views(path, data).items()}
+
+
+class _Checked:
+    def __init__(self, view: np.ndarray, file: np.ndarray, blocks: Blocks) -> None:
+        self._view, self._file, self._blocks = view, file, blocks
+        self.shape, self.dtype = view.shape, view.dtype
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        return self._blocks.checked(self._view[index], self._file)
+
+
+def _views(path: Path, data: mmap.mmap) -> dict[str, np.ndarray]:
+    try:
+        # The library checks the header against the file, but its tensors would be copies.
+        with safetensors.safe_open(path, "numpy") as file:
+            names = file.keys()
+    except safetensors.SafetensorError as e:
+        raise damaged(path, e) from None
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    tensors: dict[str, np.ndarray] = {}
+    for name in names:
+        entry = header[name]
+        if entry["dtype"] not in DTYPES:
+            raise not_floats(path, name, entry["dtype"])
+        offset = start + entry["data_offsets"][0]
+        try:
+            tensors[name] = np.ndarray(entry["shape"], DTYPES[entry["dtype"]], data, offset)
+        except ValueError as e:
+            raise damaged(path, e) from None
+    return tensors

@@ -1,0 +1,105 @@
+"""Makes the output folder appear whole or not at all, and never at the cost of other files."""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from jaxllama.checkpoint import manifest
+from jaxllama.checkpoint.sources import UNFINISHED_SUFFIX, unfinished
+from jaxllama.checkpoint.writers.sizes import progress_bar
+from jaxllama.errors import CheckpointError, SettingError
+from jaxllama.utils.files import locked, made_folder, put_back, put_in_place, set_aside
+from jaxllama.utils.interrupts import uninterrupted
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ROOM_ADVICE = "Free some space, or choose an --output on another disk."
+_ROOM_FOR_SMALL_FILES = 2**25
+
+
+def check_output(output: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+    if output.name.endswith(UNFINISHED_SUFFIX):
+        raise SettingError(f"--output must not end in {UNFINISHED_SUFFIX}. Choose another name.")
+    if not output.exists():
+        if not (above := next(path for path in output.parents if path.exists())).is_dir():
+            raise SettingError(f"--output={output} lies under the file {above}. Choose another.")
+        return
+    for path in (path.resolve() for path in inputs):
+        # By identity, not by name: some file systems ignore case.
+        if any(place.exists() and place.samefile(output) for place in (path, *path.parents)):
+            raise SettingError(f"--output={output} is or holds the input. Choose another folder.")
+    if not output.is_dir():
+        raise SettingError(f"--output={output} is a file. Choose a new or empty folder.")
+    if output.is_mount() or output.samefile(os.curdir):
+        raise SettingError(
+            f"--output={output} is a mount point or the current folder, so it cannot be replaced "
+            "in one step. Choose a new folder inside it."
+        )
+    if foreign := _foreign_files(output):
+        raise SettingError(
+            f"--output={output} holds {foreign[0]}, which the converter did not write, so even "
+            "--overwrite will not replace it. Choose a new or empty folder."
+        )
+    if any(output.iterdir()) and not overwrite:
+        raise SettingError(f"--output={output} exists. Pass --overwrite to replace it.")
+
+
+@contextlib.contextmanager
+def staged(output: Path, size: int, overwrite: bool) -> Iterator[Path]:
+    """An empty folder with room for `size` bytes, which becomes `output` if the block succeeds."""
+    new = unfinished(output)
+    workspace = new.parent
+    busy = SettingError(f"Another conversion is writing {output}. Wait for it.")
+    with _naming_a_full_disk(output), made_folder(workspace), locked(workspace / "lock", busy):
+        put_back(new, output)
+        try:
+            check_output(output, overwrite)  # which may have just come back
+            shutil.rmtree(new, ignore_errors=True)
+            new.mkdir()
+            _check_space(output, size + _ROOM_FOR_SMALL_FILES)
+            yield new
+            check_output(output, overwrite)  # again, since the conversion may have taken hours
+            put_in_place({new: output})
+        finally:
+            with uninterrupted():
+                # What is set aside is needless only once a model has the name.
+                is_only_copy = set_aside(new).exists() and not (output / manifest.NAME).exists()
+                shutil.rmtree(new if is_only_copy else workspace, ignore_errors=True)
+
+
+def write_manifest(folder: Path) -> None:
+    """By which a reader notices loss or damage, and --overwrite a file of the user's."""
+    size = sum((folder / name).stat().st_size for name in manifest.files_in(folder))
+    with progress_bar("Taking checksums", size) as bar:
+        manifest.write(folder, bar.update)
+
+
+@contextlib.contextmanager
+def _naming_a_full_disk(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as e:
+        if e.errno not in _NO_ROOM:
+            raise
+        raise SettingError(f"Cannot write {output}: {e.strerror}. {_ROOM_ADVICE}") from None
+
+
+def _foreign_files(output: Path) -> list[str]:
+    ours = set()
+    with contextlib.suppress(CheckpointError):
+        ours = {manifest.NAME, *manifest.read(output).files}
+    if "config.json" not in ours:  # an adapter has a manifest too
+        return sorted(path.name for path in output.iterdir())
+    names = manifest.files_in(output)
+    return [name for name in names if name not in ours and Path(name).name != ".DS_Store"]
+
+
+def _check_space(output: Path, needed: int) -> None:
+    free = shutil.disk_usage(output.parent).free
+    if free < needed:
+        raise SettingError(
+            f"{output} needs {needed / 1e9:.2f} GB, and its disk has {free / 1e9:.2f} GB free. "
+            f"{_ROOM_ADVICE}"
+        )

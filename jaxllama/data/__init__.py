@@ -1,0 +1,1 @@
+"""Reads users' files of prompts and training examples."""

@@ -1,0 +1,276 @@
+"""The one table of partition rules, and the padding that makes any model divide."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from jaxllama.config import ModelConfig
+from jaxllama.errors import SettingError
+from jaxllama.utils.arithmetic import ceil_div
+
+MESH_AXES = ("data", "stage", "tensor")
+
+# Logical axis to mesh axis. Every PartitionSpec in the library comes from here.
+RULES: dict[str, Any] = {
+    "batch": "data",
+    "layers": "stage",
+    "vocab": "tensor",
+    "heads": "tensor",
+    "kv_heads": "tensor",
+    "ffn": "tensor",
+    "pages": ("data", "stage"),  # each replica has its own rows, and each stage its own layers
+    "slots": None,
+    "embed": None,
+    "head_dim": None,
+    "rank": None,  # of an adapter
+}
+
+
+def spec(*axes: str, staged: bool = False) -> PartitionSpec:
+    """How an array with these logical axes is split. With none, it is replicated.
+
+    A `staged` array is one layer from each stage, end to end along its first axis. So a device
+    sees the same shapes with stages as without.
+    """
+    names = [RULES[axis] for axis in axes]
+    if staged:
+        names[0] = (RULES["layers"], names[0]) if names[0] else RULES["layers"]
+    return PartitionSpec(*names)
+
+
+def placed(mesh: Mesh, *axes: str) -> NamedSharding:
+    return NamedSharding(mesh, spec(*axes))
+
+
+def from_host(array: np.ndarray, target: NamedSharding) -> jax.Array:
+    """Unlike `device_put`, it runs no program to compare the processes' arrays, so any thread may
+    call it at any time."""
+    return jax.make_array_from_callback(array.shape, target, array.__getitem__)
+
+
+def global_shape(local: tuple[int, ...], split: PartitionSpec, mesh: Mesh) -> tuple[int, ...]:
+    names = [n if isinstance(n, tuple) else (n,) if n else () for n in split]
+    pieces = [math.prod(mesh.shape[name] for name in axis) for axis in names]
+    return (*(size * n for size, n in zip(local, pieces, strict=False)), *local[len(pieces) :])
+
+
+def in_shard_map() -> bool:
+    return set(MESH_AXES) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def shard_index(axis: str) -> jax.Array:
+    """Inside `shard_map`: which piece of a logical axis this device holds."""
+    return jax.lax.axis_index(RULES[axis])
+
+
+def sum_shards(x: jax.Array, axis: str, carried: DTypeLike = "float32") -> jax.Array:
+    """Inside `shard_map`: adds up the partial sums over a logical axis, sent as `carried`."""
+    if jax.lax.axis_size(RULES[axis]) == 1:
+        return x
+    return jax.lax.psum(x.astype(carried), RULES[axis]).astype(x.dtype)
+
+
+def join_shards(x: jax.Array, axis: str) -> jax.Array:
+    """Inside `shard_map`: makes whole the last dimension, which is a logical axis."""
+    if jax.lax.axis_size(RULES[axis]) == 1:
+        return x
+    return jax.lax.all_gather(x, RULES[axis], axis=x.ndim - 1, tiled=True)
+
+
+def stage_layers(n_layers: int, stages: int) -> list[range]:
+    """Each stage's layers. Where they do not divide, the first stages have one more."""
+    if stages > n_layers:
+        raise SettingError(
+            f"stage={stages} is more than the model's {n_layers} layers. Use at most {n_layers}."
+        )
+    fewest, extra = divmod(n_layers, stages)
+    starts = [i * fewest + min(i, extra) for i in range(stages + 1)]
+    return [range(starts[i], starts[i + 1]) for i in range(stages)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """One logical axis over the shards: each holds a stretch of it, then zeros up to `width`."""
+
+    width: int
+    stretches: tuple[slice, ...]
+
+    def in_units(self, unit: int) -> "Split":
+        """Counting heads, say, and not their features."""
+        parts = (slice(part.start // unit, part.stop // unit) for part in self.stretches)
+        return Split(self.width // unit, tuple(parts))
+
+    @property
+    def counts(self) -> list[int]:
+        """The entries that each shard adds to the axis: no padding, and none if it is a copy."""
+        return [
+            0 if part in self.stretches[:i] else part.stop - part.start
+            for i, part in enumerate(self.stretches)
+        ]
+
+
+def splits(config: ModelConfig, shards: int) -> dict[str, Split]:
+    """What each shard computes: whole KV heads with their query heads. With fewer KV heads than
+    shards they are repeated, and the copies divide the query heads between them."""
+
+    def split(width: int, bounds: list[tuple[int, int]], unit: int = 1) -> Split:
+        stretches = (slice(min(a, end) * unit, min(a + width, end) * unit) for a, end in bounds)
+        return Split(width * unit, tuple(stretches))
+
+    def evenly(size: int, width: int, unit: int = 1) -> Split:
+        return split(width, [(i * width, size) for i in range(shards)], unit)
+
+    kv, group, dim = config.n_kv_heads, config.n_heads // config.n_kv_heads, config.head_dim
+    if (copies := shards // kv) <= 1:
+        each = ceil_div(kv, shards)
+        kv_heads, heads = evenly(kv, each, dim), evenly(config.n_heads, each * group, dim)
+    else:
+        each, owners = ceil_div(group, copies), [divmod(i, copies) for i in range(shards)]
+        kv_heads = split(1, [(head, kv) for head, _ in owners], dim)
+        bounds = [(h * group + copy * each, min(h + 1, kv) * group) for h, copy in owners]
+        heads = split(each, bounds, dim)
+    return {
+        "embed": split(config.dim, [(0, config.dim)] * shards),
+        "head_dim": split(dim, [(0, dim)] * shards),
+        "vocab": evenly(config.vocab_size, ceil_div(config.vocab_size, shards)),
+        "ffn": evenly(config.ffn_dim, ceil_div(config.ffn_dim, shards)),
+        "heads": heads,
+        "kv_heads": kv_heads,
+    }
+
+
+def parameter_splits(config: ModelConfig, shards: int) -> dict[str, Split]:
+    """What each shard holds of a parameter. It is `splits`, but that no KV head is repeated: their
+    rows are divided evenly. So a gradient, and a norm over it, has each value once."""
+    found, size = splits(config, shards), config.n_kv_heads * config.head_dim
+    if repeats_kv(config, shards):
+        width = ceil_div(size, shards)
+        starts = range(0, shards * width, width)
+        stretches = (slice(min(start, size), min(start + width, size)) for start in starts)
+        found["kv_heads"] = Split(width, tuple(stretches))
+    return found
+
+
+def repeats_kv(config: ModelConfig, shards: int) -> bool:
+    return shards // config.n_kv_heads > 1
+
+
+def local_split(config: ModelConfig, axis: str) -> Split:
+    """Inside `shard_map`: how the mesh splits a logical axis."""
+    return splits(config, jax.lax.axis_size(RULES[axis]))[axis]
+
+
+def zero_padding(x: jax.Array, config: ModelConfig, axis: str) -> jax.Array:
+    """Inside `shard_map`: zeroes the padding of the last dimension, which is a logical axis.
+
+    The weights that read or made it then have no gradient there.
+    """
+    split = local_split(config, axis)
+    sizes = [part.stop - part.start for part in split.stretches]
+    if min(sizes) == split.width:
+        return x
+    return jnp.where(jnp.arange(split.width) < jnp.array(sizes)[shard_index(axis)], x, 0)
+
+
+def join_unpadded(x: jax.Array, axis: str, split: Split) -> jax.Array:
+    """`join_shards` without the padding and the copies."""
+    shards = jnp.split(join_shards(x, axis), len(split.stretches), axis=-1)
+    pairs = zip(shards, split.counts, strict=True)
+    return jnp.concat([shard[..., :count] for shard, count in pairs], axis=-1)
+
+
+def own_share(x: jax.Array, axis: str, split: Split, dim: int = -1) -> jax.Array:
+    """Undoes `join_unpadded`."""
+    if len(split.stretches) == 1:
+        return x
+    bounds = np.array([(part.start, part.stop) for part in split.stretches])
+    start, stop = jnp.asarray(bounds)[shard_index(axis)]
+    index = start + jnp.arange(split.width)
+    return jnp.take(x, jnp.where(index < stop, index, x.shape[dim]), dim, fill_value=0)
+
+
+@functools.partial(jax.jit, static_argnames=("config", "mesh", "layout"))
+def gather_kv_head(
+    rows: jax.Array, config: ModelConfig, mesh: Mesh, layout: PartitionSpec
+) -> jax.Array:
+    """From a parameter whose rows lie as in `parameter_splits`, to rows that lie as in `splits`."""
+    width = parameter_splits(config, mesh.shape["tensor"])["kv_heads"].width
+    (height,) = global_shape((width,), PartitionSpec(layout[0]), mesh)
+    if len(rows) != height:
+        raise SettingError(
+            f"A weight of the keys or values has {len(rows)} rows, where the model has {height}. "
+            "Give it the shape that it was loaded with."
+        )
+
+    def local(own: jax.Array) -> jax.Array:
+        whole = jax.lax.all_gather(own, RULES["kv_heads"], tiled=True)
+        return own_share(whole, "kv_heads", local_split(config, "kv_heads"), dim=0)
+
+    return jax.shard_map(local, mesh=mesh, in_specs=layout, out_specs=layout)(rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    """One parameter of the model on a mesh, and the stored tensors that fill it."""
+
+    axes: tuple[str, ...]
+    sizes: tuple[int, ...]  # as stored
+    splits: tuple[Split, ...]
+    stored: tuple[str | None, ...]  # for each stage; a short stage ends with a block of zeros
+    computed: tuple[Split, ...] = ()  # what each shard computes with, for `repeated`
+
+    @property
+    def repeated(self) -> "Parameter":
+        """With whole KV heads, as a pass reads it. A quantised matrix is placed so, since it has no
+        gradient and its packed rows cannot be cut."""
+        return dataclasses.replace(self, splits=self.computed)
+
+    @property
+    def staged(self) -> bool:
+        return len(self.stored) > 1
+
+    @property
+    def is_split(self) -> bool:
+        return any(RULES[axis] for axis in self.axes)
+
+    @property
+    def shards(self) -> int:
+        return len(self.splits[0].stretches)
+
+    @property
+    def spec(self) -> PartitionSpec:
+        return spec(*self.axes, staged=self.staged)
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(split.width for split in self.splits)
+
+    def part(self, shard: int) -> tuple[slice, ...]:
+        """The block of the stored tensor that a shard holds."""
+        return tuple(split.stretches[shard] for split in self.splits)
+
+
+def parameters(config: ModelConfig, mesh: Mesh | Mapping[str, int]) -> dict[str, Parameter]:
+    """Every parameter by its path in the model, where `blocks.j` is each stage's j-th layer."""
+    shape = mesh.shape if isinstance(mesh, Mesh) else mesh
+    stages, shapes = stage_layers(config.n_layers, shape["stage"]), config.tensor_shapes()
+    tables = parameter_splits(config, shape["tensor"]), splits(config, shape["tensor"])
+    found = {}
+    for name, axes in config.tensor_axes().items():
+        stored: tuple[str | None, ...] = (name,)
+        if name.startswith("blocks."):
+            _, number, rest = name.split(".", 2)
+            if (j := int(number)) >= len(stages[0]):
+                continue
+            stored = tuple(f"blocks.{s[j]}.{rest}" if j < len(s) else None for s in stages)
+        held, computed = (tuple(table[axis] for axis in axes) for table in tables)
+        found[name] = Parameter(axes, shapes[name], held, stored, computed)
+    return found

@@ -1,0 +1,1 @@
+"""The caller's side of the engine: prompts in, text and results out."""

@@ -1,0 +1,334 @@
+"""Turns what a user passes as prompts into checked token ids and limits. No weights are needed."""
+
+import dataclasses
+import numbers
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxllama.chat.messages import TOOL_ROLES, count_characters
+from jaxllama.chat.reasoning import ReasoningStart
+from jaxllama.chat.tools import plain_data
+from jaxllama.config import ModelConfig
+from jaxllama.data.record_shapes import is_empty
+from jaxllama.distributed import hosts
+from jaxllama.engine.request import Request
+from jaxllama.engine.window import CachedWindow, reading_history
+from jaxllama.errors import PromptError, SettingError, blaming
+from jaxllama.frontend.constraining import (
+    check_can_begin,
+    constraint_after,
+    constraint_of,
+    new_matcher,
+)
+from jaxllama.sampling.defaults import Defaults
+from jaxllama.sampling.options import CHAT_OPTIONS, PROMPT_OPTIONS, Options, derived_seed
+from jaxllama.tokenizer import Tokenizer
+from jaxllama.utils.cancellation import check_cancelled
+from jaxllama.utils.checks import brief, check_flag, no_such_option
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+
+# A prompt's limit, which holds before any time goes into tokenizing it. Prose has about 4.
+CHARACTERS_PER_TOKEN = 32
+LEAST_CHARACTER_LIMIT = 1_000_000
+
+_DEFAULTS = Options()
+
+
+def as_batch(prompts: Any) -> tuple[list[Any], bool]:
+    """The prompts as a list, and whether a single one was given."""
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts], True
+    items = list(prompts)
+    if items and (isinstance(items[0], numbers.Number) or getattr(items[0], "ndim", 1) == 0):
+        return [items], True
+    return items, False
+
+
+def continuation_start(prompt: Sequence[int], whole: Sequence[int]) -> int:
+    """Where what follows a prompt starts, from the prompt's ids alone and those of both.
+
+    The one rule for scores, training and the harness: the two are tokenized as one text, as the
+    model saw text in training, and a token that straddles the boundary belongs to what follows.
+    """
+    return shared_length(prompt, whole)
+
+
+def _check_keys(prompt: Mapping[str, Any]) -> None:
+    if ("prompt" in prompt) == ("messages" in prompt):
+        raise PromptError(
+            f"Give one of 'prompt' and 'messages'; the keys here are {brief(list(prompt))}. "
+            "A conversation goes to chat(), or under 'messages'."
+        )
+    # Scoring ignores a prompt's other keys, but these would change its tokens.
+    for key in ("system", "documents"):
+        if not is_empty(prompt.get(key)):
+            raise no_such_option(key, PROMPT_OPTIONS)
+
+
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """How many tokens two rows have in common at their start."""
+    return len(os.path.commonprefix([a, b]))  # type: ignore[list-item]  # noqa: RUF071
+
+
+@dataclasses.dataclass(frozen=True)
+class InputProcessor:
+    config: ModelConfig
+    tokenizer: Tokenizer | None
+    max_seq_len: int
+    cache_tokens: int | None = None  # where the user has set it
+    replicas: int = 1  # which divide the cache
+    window: CachedWindow | None = None  # behind which most rows give their pages back
+    defaults: Defaults = dataclasses.field(default_factory=Defaults, compare=False)
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        named = self.config.eos_ids
+        ends = self.tokenizer.all_end_ids(named) if self.tokenizer else named
+        return tuple(token for token in ends if token < self.config.vocab_size)
+
+    @property
+    def can_chat(self) -> bool:
+        settings = self.tokenizer.settings if self.tokenizer else None
+        return bool(settings and (settings.chat_format or settings.chat_template is not None))
+
+    @property
+    def n_tokens(self) -> int:
+        """Ids from here on only pad the embedding."""
+        size = self.config.n_tokens or self.config.vocab_size
+        return min(size, self.tokenizer.vocab_size) if self.tokenizer else size
+
+    def longest_cached(self, options: Options | Mapping[str, Any] = _DEFAULTS) -> int:
+        """The longest row with these options that the cache can serve, up to `max_seq_len`."""
+        if self.cache_tokens is None:
+            return self.max_seq_len
+        window, share = self._window_with(options), self.cache_tokens // self.replicas
+        is_enough = window is not None and window.least_cache_tokens <= share
+        return self.max_seq_len if is_enough else min(share, self.max_seq_len)
+
+    def _window_with(self, options: Options | Mapping[str, Any]) -> CachedWindow | None:
+        return None if self.window is None or reading_history(options) else self.window
+
+    def requests(self, prompts: list[Any], options: Options) -> list[Request]:
+        seed = hosts.fresh_seed() if options.seed is None else options.seed
+        requests: list[Request] = []
+        for index, prompt in enumerate(prompts):
+            check_cancelled()
+            has_seed = isinstance(prompt, Mapping) and prompt.get("seed") is not None
+            if index and prompt is prompts[index - 1] and not has_seed:
+                # The samples of one prompt render, tokenize and check it once.
+                last, own_seed = requests[-1], derived_seed(seed, index)
+                ids = list(last.prompt)
+                requests.append(dataclasses.replace(last, index=index, prompt=ids, seed=own_seed))
+                continue
+            with blaming(f"Prompt {index}" if len(prompts) > 1 else None):
+                requests.append(self.request(prompt, options, index, derived_seed(seed, index)))
+        return requests
+
+    def request(self, prompt: Any, options: Options, index: int, seed: int) -> Request:
+        """`seed` serves unless the prompt has its own."""
+        self.check_size(prompt)
+        if isinstance(prompt, Mapping):
+            _check_keys(prompt)
+            own = {key: value for key, value in prompt.items() if key not in ("prompt", "messages")}
+            options = options.updated(own, PROMPT_OPTIONS)
+            if own.get("seed") is not None:
+                seed = int(own["seed"])
+        ids = self.encode(prompt, options)
+        if options.tools:  # which are read again later, when their owner may have changed them
+            own = {
+                name: plain_data(getattr(options, name), name) for name in ("tools", "tool_choice")
+            }
+            options = options.updated(own)
+        if options.stop and self.tokenizer is None:
+            raise SettingError("stop needs a tokenizer. Pass one, or use stop_token_ids.")
+        with blaming("stop_token_ids"):
+            self.checked_ids(options.stop_token_ids)
+        with blaming("logit_bias"):
+            self.checked_ids(list(options.logit_bias or ()))
+        self.check_length(ids, spare=1)
+        constraint = constraint_of(options, self.tokenizer)
+        reasoning = self._reasoning_start(prompt, ids, options)
+        if reasoning and constraint:
+            tokenizer = self.need_tokenizer()
+            constraint, reasoning = constraint_after(reasoning, constraint, options, tokenizer, ids)
+        can_stop = constraint is None and self.tokenizer is not None
+        before, options = options, self.defaults.apply(options, len(ids), can_stop)
+
+        asked = [] if options.max_gen_len is None else [len(ids) + options.max_gen_len]
+        if options.max_length is not None:
+            if options.max_length <= len(ids):
+                raise PromptError(
+                    f"max_length={options.max_length} leaves no room: it includes the prompt's "
+                    f"{len(ids)} tokens. Raise it, or shorten the prompt."
+                )
+            asked.append(options.max_length)
+        end = min([*asked, self.max_seq_len])
+        if (options.max_gen_len, options.max_length) != (before.max_gen_len, before.max_length):
+            # The file knows nothing of this cache, so its length is no reason to refuse the call.
+            end = min(end, max(self.longest_cached(options), len(ids) + 1))
+        if options.use_cache and end > self.longest_cached(options):
+            share = f"a replica's share (1/{self.replicas}) of " if self.replicas > 1 else ""
+            raise PromptError(
+                f"The prompt's {len(ids)} tokens and up to {end - len(ids)} more do not fit in "
+                f"{share}cache_tokens={self.cache_tokens}. Raise cache_tokens, or lower "
+                f"max_gen_len.{self._why_no_window(options)}"
+            )
+        request = Request(
+            index=index,
+            prompt=ids,
+            options=options,
+            seed=seed,
+            end=end,
+            cut_by_context=end not in asked,
+            end_ids=self._end_ids(options),
+            constraint=constraint,
+            reasoning=reasoning,
+            window=self._window_with(options),
+        )
+        if matcher := new_matcher(request, self.tokenizer, self.n_tokens):
+            check_can_begin(matcher, self.config.vocab_size)
+        return request
+
+    def _reasoning_start(
+        self, prompt: Any, ids: list[int], options: Options
+    ) -> ReasoningStart | None:
+        """Only a chat has a reply. A plain prompt's continuation is all text."""
+        if not (isinstance(prompt, Mapping) and "messages" in prompt):
+            return None
+        last = prompt["messages"][-1]
+        continued = last if options.continue_final_message else None
+        start = self.need_tokenizer().layout.reasoning_start(ids, continued)
+        return start and start._replace(follows_result=last["role"] in TOOL_ROLES)
+
+    def _why_no_window(self, options: Options) -> str:
+        """For a refusal, where the model's window might have been expected to prevent it."""
+        if self.config.widest_window is None:
+            return ""
+        if self.window is None:
+            return " With a draft model or superpose, a row keeps even what has left its window."
+        if names := reading_history(options):
+            return f" With {names[0]}, a row keeps even what has left its window."
+        needed = self.window.least_cache_tokens * self.replicas
+        return f" cache_tokens={needed} holds the model's window, and so serves any length."
+
+    def _end_ids(self, options: Options) -> tuple[int, ...]:
+        if options.ignore_eos:
+            return options.stop_token_ids
+        after_call = self.need_tokenizer().layout.call_end_ids if options.tools else ()
+        return *options.stop_token_ids, *self.eos_ids, *after_call
+
+    def encode(self, prompt: Any, options: Options = _DEFAULTS) -> list[int]:
+        """Of `options`, those for chats serve unless the prompt has its own."""
+        return self._encode(prompt, "", options)
+
+    def join(self, prompt: Any, continuation: Any) -> tuple[list[int], int]:
+        """The ids of a prompt with its continuation, and the index of the first one to score."""
+        ids = self.encode(prompt)
+        if continuation is None:
+            return ids, 1
+        if not isinstance(continuation, str):
+            return ids + self.checked_ids(continuation), len(ids)
+        whole = self._encode(prompt, continuation, _DEFAULTS)
+        first = continuation_start(ids, whole)
+        return (whole, first) if first else ([self.start_token(), *whole], 1)
+
+    def _encode(self, prompt: Any, continuation: str, options: Options) -> list[int]:
+        own = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+        _check_keys(own)
+        chat = {name: own.get(name, getattr(options, name)) for name in CHAT_OPTIONS}
+        self.check_size([chat["tools"], chat["template_args"]])
+        if "messages" in own:
+            special = own.get("special_in_messages", options.special_in_messages)
+            check_flag("special_in_messages", special)
+            layout = self.need_tokenizer().layout
+            return self._with_rows(layout.encode(own["messages"], special, continuation, **chat))
+        for name in (name for name, x in chat.items() if x is not False and not is_empty(x)):
+            raise PromptError(f"{name} applies only to a chat. Give messages, or leave it out.")
+        prompt = own["prompt"]
+        if isinstance(prompt, str):
+            ids = self._with_rows(self.need_tokenizer().encode(prompt + continuation))
+        elif continuation:
+            raise PromptError("Text cannot be tokenized together with ids. Give both in one form.")
+        else:
+            ids = self.checked_ids(prompt)
+        return ids or [self.start_token()]
+
+    def _with_rows(self, ids: list[int]) -> list[int]:
+        """A tokenizer can have more tokens than the model, such as a padding added later."""
+        if (token := max(ids, default=0)) >= self.config.vocab_size:
+            added = self.need_tokenizer().vocabulary.added.by_id.get(token)
+            spelling = f" ({added.content!r})" if added else ""
+            raise PromptError(
+                f"The text has token {token}{spelling}, but the model's embedding has only "
+                f"{self.config.vocab_size} rows. Leave that token out."
+            )
+        return ids
+
+    def start_token(self) -> int:
+        if self.tokenizer and self.tokenizer.bos_id is not None:
+            return self.tokenizer.bos_id
+        if not self.eos_ids:
+            raise PromptError("This model has no BOS or end token to start from. Give it a prompt.")
+        return self.eos_ids[0]
+
+    def need_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise PromptError("This model has no tokenizer. Give it token ids, or a tokenizer.")
+        return self.tokenizer
+
+    def checked_ids(self, ids: Any) -> list[int]:
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        if not isinstance(ids, list | tuple | range):
+            raise PromptError(f"A prompt is a string or a list of token ids, got {brief(ids)}.")
+        for token in ids:
+            if type(token) is not int and not _is_integer(token):
+                raise PromptError(f"A token id must be an integer, got {brief(token)}.")
+            if not 0 <= token < self.config.vocab_size:
+                raise PromptError(
+                    f"Token id {token} is outside the vocabulary, which runs from 0 to "
+                    f"{self.config.vocab_size - 1}. Encode the text with this model's tokenizer."
+                )
+        return [int(token) for token in ids]
+
+    def warn_of_cut(self, stacklevel: int) -> None:
+        warnings.warn(
+            f"The output was cut short by the context of {self.max_seq_len} tokens. Shorten the "
+            "prompt, or raise max_seq_len if the model allows.",
+            stacklevel=stacklevel + 1,
+        )
+
+    def check_size(self, prompt: Any) -> None:
+        """Refuses what is far too long to fit, without tokenizing it."""
+        limit = max(CHARACTERS_PER_TOKEN * self.max_seq_len, LEAST_CHARACTER_LIMIT)
+        if (size := count_characters(prompt)) > limit:
+            raise PromptError(
+                f"The prompt has {size:,} characters, over the limit of {limit:,} for a context "
+                f"of {self.max_seq_len} tokens. Shorten it."
+            )
+
+    def check_length(self, ids: Sequence[int], spare: int = 0) -> None:
+        if len(ids) + spare > self.max_seq_len:
+            longest = self.config.context_length
+            fix = f", or raise max_seq_len (up to {longest})"
+            if self.max_seq_len >= longest:
+                fix = ", or set a larger max_seq_len if the model was trained for one"
+            longer = dataclasses.replace(self, max_seq_len=self.max_seq_len + 1)
+            if longer.longest_cached() <= self.max_seq_len:
+                fix = f", or raise cache_tokens={self.cache_tokens}, which bounds the context"
+            raise PromptError(
+                f"The prompt has {len(ids)} tokens, but a context of {self.max_seq_len} has room "
+                f"for {self.max_seq_len - spare}. Shorten it{fix}."
+            )
+
+
+def _is_integer(token: Any) -> bool:
+    if hasattr(token, "dtype"):  # NumPy's or JAX's
+        return np.ndim(token) == 0 and np.asarray(token).dtype.kind in "iu"
+    return isinstance(token, int) and not isinstance(token, bool)

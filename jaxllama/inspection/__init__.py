@@ -1,1 +1,0 @@
-"""Looking into a model: logits, hidden states, scores, hooks and single steps."""

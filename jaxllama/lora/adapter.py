@@ -1,0 +1,109 @@
+"""An adapter as it is stored: whole NumPy arrays, which know nothing of a mesh."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxllama.checkpoint.families import FAMILIES
+from jaxllama.config import ModelConfig
+from jaxllama.errors import CheckpointError, SettingError
+from jaxllama.tokenizer import Tokenizer
+
+_SKETCH_SIZE = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class LowRank:
+    """`scale * b @ a` is added to a matrix, or its transpose to the embedding."""
+
+    a: np.ndarray  # (rank, in), float32
+    b: np.ndarray  # (out, rank), float32
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return len(self.a)
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    loras: dict[str, LowRank]  # by module, as in "blocks.0.attention.q"
+    saved: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # whole replacements
+    dropout: float = 0.0
+    sketch: np.ndarray | None = None  # of the base that it was made for; see `sketch_index`
+    name: str = "The adapter"  # for errors
+    folder: Path | None = None  # where it was read, until it is known to suit a model's vocabulary
+    tokenizer: Tokenizer | None = None  # to be saved with it, where it has tokens of its own
+    generation_config: dict[str, Any] = dataclasses.field(default_factory=dict)  # to be saved too
+
+    @property
+    def vocab_size(self) -> int | None:
+        """The rows of the embedding, if it replaces that."""
+        return len(self.saved["embed.weight"]) if "embed.weight" in self.saved else None
+
+    def digest(self) -> str:
+        hashed = hashlib.blake2b(repr(sorted([*self.loras, *self.saved])).encode(), digest_size=6)
+        for _, lora in sorted(self.loras.items()):
+            hashed.update(lora.a.tobytes() + lora.b.tobytes() + np.float32(lora.scale).tobytes())
+        for _, tensor in sorted(self.saved.items()):
+            hashed.update(tensor.astype(np.float32).tobytes())
+        return f"#{hashed.hexdigest()}"
+
+    def check_base(self, sketch: np.ndarray) -> None:
+        """Fine-tuning and quantising move an embedding a little. Another model's is unrelated."""
+        if self.sketch is None:
+            return
+        ours, theirs = (np.ravel(x).astype(np.float64) for x in (self.sketch, sketch))
+        if ours.shape != theirs.shape or (
+            ours @ theirs < 0.5 * np.linalg.norm(ours) * np.linalg.norm(theirs)
+        ):
+            raise CheckpointError(
+                f"{self.name} is for another base: its shapes fit, but it was made on a model "
+                "with an unrelated embedding. Load the model that it was trained on."
+            )
+
+
+def sketch_index(config: ModelConfig) -> tuple[np.ndarray, slice]:
+    """The rows and columns of the embedding by which a base is known."""
+    return np.arange(_SKETCH_SIZE) * config.vocab_size // _SKETCH_SIZE, slice(0, _SKETCH_SIZE)
+
+
+def tensor_axes(config: ModelConfig) -> dict[str, tuple[str, ...]]:
+    """Every tensor that an adapter can change. A tied output counts as one of its own."""
+    return dataclasses.replace(config, tied=False).tensor_axes()
+
+
+def matrices(config: ModelConfig) -> dict[str, tuple[str, str]]:
+    """The modules that can take a LoRA, with the logical axes of their output and input."""
+    found = {
+        name.removesuffix(".weight"): (axes[0], axes[1])
+        for name, axes in tensor_axes(config).items()
+        if len(axes) == 2
+    }
+    return found | {"embed": ("embed", "vocab")}
+
+
+def peft_path(config: ModelConfig, module: str) -> str:
+    return FAMILIES[config.family].stored_name(f"{module}.weight").removesuffix(".weight")
+
+
+def targeted(config: ModelConfig, targets: Any) -> list[str]:
+    """The modules that `targets` names, in our spelling or in transformers'."""
+    names = targets.split(",") if isinstance(targets, str) else targets
+    names = list(names) if isinstance(names, Iterable) else []
+    spellings = {
+        module: (*module.split(".")[-2:], peft_path(config, module).rpartition(".")[2])
+        for module in matrices(config)
+    }
+    known = [name for each in spellings.values() for name in each]
+    names = [name.strip() if isinstance(name, str) else name for name in names]
+    if (wrong := [name for name in names if name not in known]) or not names:
+        raise SettingError(
+            f"targets has no matrix {wrong[0] if names else targets!r}. Use attention (or any of "
+            "q, k, v, out), mlp (or gate, up, down), embed and unembed."
+        )
+    return [module for module, each in spellings.items() if set(each) & set(names)]

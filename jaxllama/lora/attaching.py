@@ -1,0 +1,150 @@
+"""Puts an adapter on a model's mesh, and reads back the one that a model carries."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxllama.checkpoint.placement import to_host
+from jaxllama.distributed import hosts, sharding
+from jaxllama.errors import CheckpointError
+from jaxllama.lora.adapter import Adapter, LowRank, matrices, sketch_index
+from jaxllama.lora.layout import RANK, Layout
+from jaxllama.lora.vocabulary import check_swap, generation_config, saved_tokenizer
+from jaxllama.model import Transformer
+from jaxllama.model.lora import Adaptable, Patch
+from jaxllama.model.module import Scope
+from jaxllama.ops.quantized import Quantized
+
+_FLOAT = np.dtype(np.float32)
+
+
+def attach(model: Transformer, adapter: Adapter | None) -> None:
+    """Replaces the model's adapter. If this raises, the model is as it was."""
+    if hosts.count() > 1:
+        hosts.agree(adapter=adapter and adapter.digest())
+    check_swap(model.config, model.loaded_tokens, adapter)
+    if adapter is None:
+        model.set_patches({}, None)
+        return
+    if adapter.sketch is not None:
+        adapter.check_base(sketch(model))
+    patches, axes = {}, matrices(model.config)
+    for path, module in model.adaptable().items():
+        names = _stored_modules(model, path)
+        loras = [adapter.loras.get(name) for name in names]
+        parts = _place_loras(module, axes[path], loras) if any(loras) else {}
+        for leaf in ("weight", "bias"):
+            if any(f"{name}.{leaf}" in adapter.saved for name in names):
+                parts[leaf] = _place_saved(module, leaf, names, adapter)
+        if parts:
+            ranks = tuple(lora.rank if lora else 0 for lora in loras)
+            patches[path] = Patch(Scope(model.config, model.backend, parts), ranks)
+    rate = jax.device_put(np.float32(adapter.dropout), sharding.placed(model.backend.mesh))
+    model.set_patches(patches, rate)
+
+
+def carried(model: Transformer) -> Adapter | None:
+    """The model's adapter with its present values."""
+    if model.dropout_rate is None:
+        return None
+    loras: dict[str, LowRank] = {}
+    saved: dict[str, np.ndarray] = {}
+    for path, patch in model.patches().items():
+        names = _stored_modules(model, path)
+        if patch.a is not None:
+            a, b, scales = (_collect(patch, part) for part in (patch.a, patch.b, patch.scale))
+            for i, (name, rank) in enumerate(zip(names, patch.ranks, strict=False)):
+                if rank:
+                    loras[name] = LowRank(a[i][:rank], b[i][:, :rank], float(scales[i][0]))
+        for leaf in ("weight", "bias"):
+            if (variable := getattr(patch, leaf)) is not None:
+                tensors = zip(names, _collect(patch, variable), variable.replaces, strict=False)
+                saved |= {f"{name}.{leaf}": tensor for name, tensor, real in tensors if real}
+    dropout = float(to_host(model.dropout_rate[...]))
+    loaded = model.loaded_tokens
+    return Adapter(
+        loras,
+        saved,
+        dropout,
+        sketch(model),
+        tokenizer=saved_tokenizer(loaded),
+        generation_config=generation_config(loaded),
+    )
+
+
+def check_even(model: Transformer) -> None:
+    """Refuses an adapter whose padding an edit has filled."""
+    for path, patch in model.patches().items():
+        for leaf in ("a", "b", "weight", "bias"):
+            if (variable := getattr(patch, leaf)) is not None:
+                _layout(patch, variable).check_even(f"{path}.patch.{leaf}", variable[...])
+
+
+def sketch(model: Transformer) -> np.ndarray:
+    rows, columns = sketch_index(model.config)
+    embed = jax.tree.map(lambda leaf: leaf, model.embed)
+    embed.patch = None
+    return to_host(embed(rows))[:, columns]
+
+
+def _stored_modules(model: Transformer, path: str) -> list[str]:
+    """The module that each stage holds at this path. A short stage has "" in its last block."""
+    if not path.startswith("blocks."):
+        return [path]
+    _, j, rest = path.split(".", 2)
+    stages = sharding.stage_layers(model.config.n_layers, model.backend.mesh.shape["stage"])
+    return [f"blocks.{s[int(j)]}.{rest}" if int(j) < len(s) else "" for s in stages]
+
+
+def _place_loras(
+    module: Adaptable, axes: tuple[str, str], loras: list[LowRank | None]
+) -> dict[str, nnx.Variable]:
+    sizes, rank = module.config.axis_sizes(), max(lora.rank for lora in loras if lora)
+    a = np.zeros((len(loras), rank, sizes[axes[1]]), _FLOAT)
+    b = np.zeros((len(loras), sizes[axes[0]], rank), _FLOAT)
+    scales = np.zeros((len(loras), 1), _FLOAT)
+    for i, lora in enumerate(loras):
+        if lora:
+            a[i, : lora.rank], b[i, :, : lora.rank], scales[i] = lora.a, lora.b, lora.scale
+
+    def place(kind: type[nnx.Variable], tensors: np.ndarray, *axes: str) -> nnx.Variable:
+        layout = Layout(module.config, module.backend.mesh, axes, len(loras) > 1)
+        return kind(layout.spread(list(tensors), _FLOAT), axes=axes, staged=layout.staged)
+
+    return {
+        "a": place(nnx.LoRAParam, a, RANK, axes[1]),
+        "b": place(nnx.LoRAParam, b, axes[0], RANK),
+        "scale": place(nnx.Variable, scales, RANK),
+    }
+
+
+def _place_saved(module: Adaptable, leaf: str, names: list[str], adapter: Adapter) -> nnx.Variable:
+    base, keys = getattr(module, leaf), [f"{name}.{leaf}" for name in names]
+    replaces = tuple(key in adapter.saved for key in keys)
+    key = keys[replaces.index(True)]
+    if any(name and not real for name, real in zip(names, replaces, strict=True)):
+        if isinstance(base.get_value(), Quantized):
+            raise CheckpointError(
+                f"{adapter.name} replaces {key} but leaves other layers quantised, so stages "
+                "cannot share a program. Use a mesh without 'stage'."
+            )
+        kept = _collect(module, base)
+    else:
+        kept = [np.zeros(adapter.saved[key].shape, np.int8)] * len(keys)
+    tensors = [adapter.saved.get(key, own) for key, own in zip(keys, kept, strict=True)]
+    dtype = module.backend.dtype if len(base.axes) == 2 else _FLOAT
+    placed = _layout(module, base).spread(tensors, dtype)
+    if dtype == np.float16 and jnp.isinf(placed).any():
+        raise CheckpointError(
+            f"{adapter.name} has values too large for float16 in {key}. Use bfloat16 or float32."
+        )
+    return nnx.Variable(placed, axes=base.axes, staged=base.staged, replaces=replaces)
+
+
+def _layout(module: Adaptable | Patch, variable: nnx.Variable) -> Layout:
+    return Layout(module.config, module.backend.mesh, variable.axes, variable.staged)
+
+
+def _collect(module: Adaptable | Patch, variable: nnx.Variable) -> list[np.ndarray]:
+    return _layout(module, variable).collect(variable[...])

@@ -1,0 +1,1 @@
+"""Puts a checkpoint, its tokenizer and its adapter on a mesh, and saves a loaded model."""

@@ -1,0 +1,214 @@
+"""`LLM.save`: shows the weights on the mesh to the converter's writers as a checkpoint."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxllama.checkpoint import Checkpoint, QuantizedTensor, placement
+from jaxllama.checkpoint.base import Tensor
+from jaxllama.checkpoint.dequantizing import Dequantized
+from jaxllama.checkpoint.lazy import Index
+from jaxllama.checkpoint.unsharding import unshard
+from jaxllama.checkpoint.writers import destination
+from jaxllama.checkpoint.writers.contents import FORMATS, Contents
+from jaxllama.distributed import hosts, sharding
+from jaxllama.errors import Error, SettingError
+from jaxllama.frontend.llm_engine import LLMEngine
+from jaxllama.lora import attaching
+from jaxllama.lora.adapter import Adapter
+from jaxllama.lora.merging import merge
+from jaxllama.model import Transformer
+from jaxllama.ops.quantized import Quantized
+from jaxllama.utils.checks import check_flag
+from jaxllama.utils.files import PathLike, as_path
+
+# The writers' errors name the converter's flags.
+_ARGUMENTS = {
+    "an --output": "a folder",
+    "--output": "folder",
+    "--overwrite": "overwrite=True",
+    "--to=orbax": "to='orbax'",
+    "Pass --dtype=bfloat16": "Load the model with dtype='bfloat16'",
+    "Another conversion": "Another program",
+}
+_STRUCTURE_ADVICE = "Only the values of weights can be saved. Undo that change first."
+
+
+def save(engine: LLMEngine, folder: PathLike, to: str, overwrite: bool) -> None:
+    """Every process must call it, and process 0 writes.
+
+    A loaded model reads no file, so it may replace the folder that it came from.
+    """
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise SettingError(f"folder must be a path, got {folder!r}. Name a new or empty folder.")
+    if not isinstance(to, str) or to not in FORMATS:
+        raise SettingError(f"to must be {' or '.join(map(repr, FORMATS))}, got {to!r}.")
+    check_flag("overwrite", overwrite)
+    output, model = Path(os.path.realpath(as_path(folder))), engine.programs.snapshot().model
+    weights = _Weights(model)
+    hosts.agree(saving=to, adapter=model.dropout_rate is not None)
+    hosts.from_first(_in_our_words(output)(lambda: destination.check_output(output, overwrite)))
+    attaching.check_even(model)
+    adapter = attaching.carried(model)
+
+    @_in_our_words(output)
+    def write() -> None:
+        checkpoint = Checkpoint(model.config, weights.tensors(), output)
+        checkpoint = _with_floats(checkpoint, adapter, to, model.backend.dtype)
+        merged = merge(checkpoint, adapter) if adapter else checkpoint
+        contents = Contents(merged, engine.input_processor.tokenizer, to, engine.stated_sampling)
+        with destination.staged(output, contents.size, overwrite) as new:
+            contents.write(new, "Saving")
+
+    weights.lend(write)
+
+
+class _Weights:
+    """A model's base as stored tensors, of which the host holds one parameter's at a time."""
+
+    def __init__(self, model: Transformer) -> None:
+        self._parameters = sharding.parameters(model.config, model.backend.mesh)
+        self._values = _checked_values(model, self._parameters)
+        self._latest: dict[str, list[Tensor]] = {}
+
+    def lend(self, read: Callable[[], None]) -> None:
+        """Process 0 calls `read`. The others take part in gathering what it asks for."""
+        if hosts.index() > 0:
+            while name := hosts.from_first(lambda: None):
+                with contextlib.suppress(Error):  # process 0 meets it too, and passes it on
+                    self._collect(name)
+            return
+        try:
+            read()
+        except BaseException as e:
+            told = e if isinstance(e, Error) else Error(f"Process 0 stopped saving: {e!r}.")
+            with contextlib.suppress(Error):
+                hosts.from_first(functools.partial(_raise, told))
+            raise
+        hosts.from_first(lambda: None)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The layers that share a parameter are neighbours, so that it is fetched once."""
+        return {
+            stored: self._lazy(name, stage)
+            for name, parameter in self._parameters.items()
+            for stage, stored in enumerate(parameter.stored)
+            if stored
+        }
+
+    def _lazy(self, name: str, stage: int) -> Tensor:
+        def fetch() -> Any:
+            if name not in self._latest:
+                self._latest.clear()
+                self._latest[name] = self._collect(hosts.from_first(lambda: name))
+            return self._latest[name][stage]
+
+        def part(key: str, like: np.ndarray) -> Any:
+            return _Fetched(lambda: getattr(fetch(), key), like.shape, like.dtype)
+
+        if not isinstance(value := self._values[name], Quantized):
+            return _Fetched(fetch, self._parameters[name].sizes, value.dtype)
+        # Only its values tell how many groups it has.
+        found = {key: array for key, array in vars(fetch()).items() if array is not None}
+        lazy = {key: array if key == "groups" else part(key, array) for key, array in found.items()}
+        return QuantizedTensor(**lazy)
+
+    def _collect(self, name: str) -> list[Tensor]:
+        return unshard(name, self._parameters[name], placement.copy_to_host(self._values[name]))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fetched:
+    fetch: Callable[[], np.ndarray]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __getitem__(self, index: Index) -> np.ndarray:
+        return self.fetch()[index]
+
+
+def _checked_values(
+    model: Transformer, parameters: dict[str, sharding.Parameter]
+) -> dict[str, Any]:
+    """Each weight of the base, once it is clear that the config still describes the model."""
+    base = model.copy()
+    base.set_patches({}, None)
+    nodes = _nodes(base)
+    variables = {path: node for path, node in nodes.items() if isinstance(node, nnx.Variable)}
+    if missing := [name for name in parameters if name not in variables]:
+        raise SettingError(f"The model has lost {missing[0]}. {_STRUCTURE_ADVICE}")
+    values = {name: variables[name].get_value() for name in parameters}
+    expected = _nodes(Transformer(model.config, model.backend, values))
+    for path, node in nodes.items():
+        if path not in expected or (path not in values and type(node) is not type(expected[path])):
+            raise SettingError(
+                f"{path or 'The model'} is a {type(node).__name__} that the config does not "
+                f"describe. {_STRUCTURE_ADVICE}"
+            )
+        layers = getattr(node, "layers", None), getattr(expected[path], "layers", None)
+        if layers[0] != layers[1]:
+            raise SettingError(f"{path} has another layer's window or RoPE. {_STRUCTURE_ADVICE}")
+        if getattr(node, "config", model.config) != model.config:
+            raise SettingError(f"{path} has another config than the model. {_STRUCTURE_ADVICE}")
+    for name, parameter in parameters.items():
+        shape = sharding.global_shape(parameter.local_shape, parameter.spec, model.backend.mesh)
+        if isinstance(value := values[name], Quantized):
+            continue
+        if value.shape != shape or value.dtype not in (jnp.float32, jnp.float16, jnp.bfloat16):
+            raise SettingError(
+                f"{name} is {value.dtype} of shape {value.shape}, where the config calls for "
+                f"floats of shape {shape}. {_STRUCTURE_ADVICE}"
+            )
+    return values
+
+
+def _nodes(model: Transformer) -> dict[str, Any]:
+    """The modules, variables and arrays, by path."""
+    return {
+        ".".join(map(str, path)): node
+        for path, node in nnx.iter_graph(model)
+        if isinstance(node, nnx.Module | nnx.Variable | jax.Array)
+    }
+
+
+def _with_floats(base: Checkpoint, adapter: Adapter | None, to: str, dtype: np.dtype) -> Checkpoint:
+    """Unpacks the quantised matrices that cannot stay so. Rounding again would lose the adapter.
+
+    A kind of matrix is unpacked in every layer or in none, or the folder could not run in stages.
+    """
+
+    def kind(name: str) -> str:
+        name = re.sub(r"^blocks\.\d+\.", "", name)
+        return name.replace("unembed", "embed") if base.config.tied else name
+
+    changed = [*adapter.saved, *(f"{m}.weight" for m in adapter.loras)] if adapter else []
+    kinds, tensors = set(map(kind, changed)), dict(base.tensors)
+    for name, tensor in base.tensors.items():
+        if isinstance(tensor, QuantizedTensor) and (to == "hf" or kind(name) in kinds):
+            tensors[name] = Dequantized(tensor, dtype)
+    return dataclasses.replace(base, tensors=tensors)
+
+
+@contextlib.contextmanager
+def _in_our_words(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except SettingError as e:
+        message = re.sub("|".join(_ARGUMENTS), lambda found: _ARGUMENTS[found[0]], str(e))
+        raise SettingError(message) from None
+    except OSError as e:
+        raise SettingError(f"Cannot write {output}: {e.strerror}. Choose another folder.") from None
+
+
+def _raise(error: Error) -> None:
+    raise error

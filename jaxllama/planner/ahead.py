@@ -1,0 +1,163 @@
+"""Compiles the step from shapes alone: with no weights, for devices that need not be there."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import math
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh
+
+from jaxllama.checkpoint.random_weights import describe
+from jaxllama.distributed.mesh import make_mesh
+from jaxllama.engine.model_runner import ModelRunner, Recipe
+from jaxllama.engine.shapes import Limits, Shapes
+from jaxllama.errors import SettingError
+from jaxllama.model import Transformer, repeat_kv
+from jaxllama.ops import Backend, absent_gpu_backend
+from jaxllama.planner.footprint import Workload
+from jaxllama.planner.thunks import Counts, read_counts
+from jaxllama.sampling.sampler import TOP_LOGPROBS, Rules
+from jaxllama.utils.arithmetic import ceil_div
+
+COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CompiledStep:
+    """XLA's own figures, for one device."""
+
+    argument_bytes: int
+    aliased_bytes: int  # of the arguments: updated in place
+    temporary_bytes: int
+    total_bytes: int
+    collectives: dict[str, list[int]]  # by kind, the elements that each one's result has
+    counts: Counts  # of a step of greedy rows
+    compile_s: float
+    ptx: list[str] = dataclasses.field(repr=False)  # each kernel's code, if that was asked for
+    text: str = dataclasses.field(repr=False)
+
+
+def absent_backend(workload: Workload, sizes: Mapping[str, int], card: str = "h100") -> Backend:
+    """A mesh of H100s or A100s that XLA can compile for, though not run on."""
+    devices = np.reshape(_cards(card, math.prod(sizes.values())), tuple(sizes.values()))
+    mesh = make_mesh(Mesh(devices, tuple(sizes)))
+    return absent_gpu_backend(workload.config, mesh, workload.dtype, workload.int8_cache)
+
+
+@functools.cache
+def _cards(card: str, count: int) -> list[Any]:
+    in_host = math.gcd(count, 8) if count > 8 else count
+    description = (resources.files("jaxllama.planner") / f"{card}.txtpb").read_text()
+    try:
+        return topologies.get_topology_desc(
+            card, "cuda", target_config=description, topology=f"1x{count // in_host}x{in_host}"
+        ).devices
+    except (NotImplementedError, RuntimeError) as e:
+        raise SettingError(
+            "Compiling for GPUs needs JAX's CUDA compiler, though no GPU. "
+            "Install it with: pip install 'jax[cuda12]==0.10.2'"
+        ) from e
+
+
+class StepShape(NamedTuple):
+    """In one replica."""
+
+    tokens: int
+    rows: int
+
+
+def compile_step(
+    workload: Workload, backend: Backend, shape: StepShape, with_ptx: bool = False
+) -> CompiledStep:
+    """The programs of a step together, over a cache that holds the workload."""
+    began, config, replicas = time.perf_counter(), workload.config, backend.replicas
+    model = Transformer(config, backend, describe(config, backend, workload.bits))
+    shardings = jax.tree.map(lambda x: x.sharding, model)
+    model = jax.jit(repeat_kv, out_shardings=shardings).eval_shape(model)
+    limits = Limits(shape.rows * replicas, workload.on(backend.mesh.shape).cache_tokens * replicas)
+    shapes = Shapes.of(model, limits, workload.max_seq_len, guessing=False)
+    top_logprobs = min(TOP_LOGPROBS, config.vocab_size)
+    recipe = Recipe(Rules(config.vocab_size, (), workload.max_seq_len, top_logprobs))
+    runner = ModelRunner(model, shapes)
+    computation = runner.forward_computation(shape.tokens, recipe)
+    forward = examine(computation.lower(model), with_ptx)
+    if "rules" in computation.static:  # it samples too
+        steps = cast(int, computation.static.get("most_steps", 1))
+        counts = Counts(*(ceil_div(count, steps) for count in forward.counts))
+        return dataclasses.replace(forward, counts=counts, compile_s=time.perf_counter() - began)
+    sample = examine(runner.sample_computation(shape.rows, recipe).lower(model), with_ptx)
+
+    # `forward` is not given the weights that only `sample` reads.
+    head = jax.tree.leaves(None if config.tied else model.unembed)
+    head_bytes = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in head)
+    temporary_bytes = max(forward.temporary_bytes, sample.temporary_bytes)
+    return CompiledStep(
+        argument_bytes=forward.argument_bytes + head_bytes,
+        aliased_bytes=forward.aliased_bytes,
+        temporary_bytes=temporary_bytes,
+        total_bytes=forward.total_bytes - forward.temporary_bytes + head_bytes + temporary_bytes,
+        collectives=_collectives(forward.text + sample.text),
+        counts=Counts.total([forward.counts, sample.counts]),
+        compile_s=time.perf_counter() - began,
+        ptx=forward.ptx + sample.ptx,
+        text=forward.text + sample.text,
+    )
+
+
+def examine(lowered: jax.stages.Lowered, with_ptx: bool = False) -> CompiledStep:
+    began = time.perf_counter()
+    with tempfile.TemporaryDirectory() as dump, _compiling_anew():
+        # Autotuning would need a device.
+        options: dict[str, Any] = {"xla_gpu_autotune_level": "0", "xla_dump_to": dump}
+        if with_ptx:
+            options["xla_dump_emitter_re"] = "^(llvm|ptx)$"
+        compiled = lowered.compile(options)
+        memory, text = compiled.memory_analysis(), compiled.as_text() or ""
+        counts = read_counts(Path(dump), text)
+        ptx = [path.read_text() for path in Path(dump).glob("*.ptx")]
+    assert memory is not None
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return CompiledStep(
+        argument_bytes=memory.argument_size_in_bytes,
+        aliased_bytes=memory.alias_size_in_bytes,
+        temporary_bytes=memory.temp_size_in_bytes,
+        total_bytes=held + memory.temp_size_in_bytes,
+        collectives=_collectives(text),
+        counts=counts,
+        compile_s=time.perf_counter() - began,
+        ptx=ptx,
+        text=text,
+    )
+
+
+@contextlib.contextmanager
+def _compiling_anew() -> Iterator[None]:
+    """A program from the cache on disk would leave no dump."""
+    before = jax.config.jax_enable_compilation_cache  # type: ignore[attr-defined]
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", before)
+        compilation_cache.reset_cache()
+
+
+def _collectives(text: str) -> dict[str, list[int]]:
+    found = collections.defaultdict(list)
+    for result, kind in re.findall(rf"= (.*?) ({'|'.join(COLLECTIVES)})(?:-start)?\(", text):
+        shapes = re.findall(r"\[([\d,]*)\]", result)
+        found[kind].append(max(math.prod(map(int, re.findall(r"\d+", s))) for s in shapes))
+    return dict(found)

@@ -1,0 +1,1 @@
+"""Structured outputs: JSON schemas, regexes and grammars, enforced with llguidance."""

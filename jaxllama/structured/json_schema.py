@@ -1,0 +1,179 @@
+"""Checks a JSON schema, so that every keyword in it is one that `schema_grammar` enforces."""
+
+import json
+import urllib.parse
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxllama.chat.tools import plain_data
+from jaxllama.errors import SettingError
+from jaxllama.structured.grammar_limits import (
+    MOST_DEFINITIONS,
+    MOST_PROPERTIES,
+    MOST_REPEATS,
+    check_level,
+    check_regex,
+    check_size,
+)
+from jaxllama.structured.json_formats import FORMATS
+from jaxllama.structured.json_numbers import EXACT
+from jaxllama.structured.schema_branches import KINDS
+from jaxllama.utils.checks import brief
+
+# These say nothing of which values are valid.
+ANNOTATIONS = (
+    *("title", "description", "default", "examples", "example", "deprecated", "discriminator"),
+    *("readOnly", "writeOnly", "$comment", "$schema"),
+)
+_ONE_SCHEMA = ("items", "additionalProperties")
+_LIST_OF_SCHEMAS = ("anyOf", "allOf", "oneOf", "prefixItems")
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+_COUNTS = ("minProperties", "maxProperties", "minItems", "maxItems", "minLength", "maxLength")
+
+
+def as_lark(schema: Any) -> str:
+    """The body of a Lark rule for `constraints.from_lark`, from a mapping or a pydantic class."""
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        try:
+            schema = schema.model_json_schema()
+        except Exception as e:  # pydantic's own, for a field that JSON cannot hold
+            cause = str(e).partition("\n")[0]
+            raise SettingError(f"The class has no JSON schema ({cause}). Change it.") from None
+    if not isinstance(schema, Mapping):
+        raise SettingError(
+            f'Give a mapping such as {{"type": "object"}} or a pydantic class, got {brief(schema)}.'
+        )
+    _check_size(schema)
+    schema = plain_data(schema, "#")
+    check_size(len(json.dumps(schema, ensure_ascii=False)))
+    schema.pop("$id", None)
+    walk = _Walk()
+    checked = walk.checked(schema, "#", 0)
+    for reference in sorted(walk.references - walk.places.keys()):
+        raise SettingError(f"$ref {brief(reference)} leads to no schema. Define it under $defs.")
+    check_size(len(walk.references | {"#"}), MOST_DEFINITIONS, "definitions")
+    return f"%json {json.dumps(checked, ensure_ascii=False)}"
+
+
+def _check_size(schema: Any) -> None:
+    """Stops at the limit, however large the schema is and however often it holds one part."""
+    size, todo = 0, [schema]
+    while todo:
+        value = todo.pop()
+        if isinstance(value, str | Mapping | list | tuple):
+            size += len(value)
+            check_size(size)
+        if isinstance(value, Mapping | list | tuple):
+            todo += [*value, *value.values()] if isinstance(value, Mapping) else value
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.places: dict[str, Any] = {}  # each schema, by its JSON pointer
+        self.references: set[str] = set()
+
+    def checked(self, schema: Any, place: str, level: int) -> Any:
+        """Without its annotations."""
+        check_level(level)
+        if isinstance(schema, dict):
+            kept = (key for key in schema if key not in ANNOTATIONS)
+            schema = {key: self._value(key, schema[key], place, level + 1) for key in kept}
+            _check_property_count(schema, place)
+            for pattern in (schema.get("pattern", ""), *schema.get("patternProperties", ())):
+                check_regex(pattern)
+        elif not isinstance(schema, bool):
+            raise SettingError(f"{place:.120} is {brief(schema)}. Make it a schema: a mapping.")
+        self.places[place] = schema
+        return schema
+
+    def _value(self, key: str, value: Any, owner: str, level: int) -> Any:
+        place = f"{owner}/{key}"
+        if key in _ONE_SCHEMA:
+            return self.checked(value, place, level)
+        if key in _LIST_OF_SCHEMAS:
+            _check_type(value, list, place)
+            return [self.checked(item, f"{place}/{i}", level) for i, item in enumerate(value)]
+        if key in _SCHEMAS_BY_NAME:
+            _check_type(value, dict, place)
+            steps = {name: name.replace("~", "~0").replace("/", "~1") for name in value}
+            return {k: self.checked(v, f"{place}/{steps[k]}", level) for k, v in value.items()}
+        if key == "$ref":
+            if not isinstance(value, str) or not value.startswith("#"):
+                raise SettingError(
+                    f"$ref {brief(value)} at {owner:.120} leads outside the schema, and nothing is "
+                    "fetched. Copy its target under $defs."
+                )
+            self.references.add(urllib.parse.unquote(value))
+            return value
+        if key not in _VALUES:
+            raise SettingError(
+                f"The keyword {brief(key)} at {owner:.120} cannot be enforced. Leave it out."
+            )
+        is_right, wanted = _VALUES[key]
+        if not is_right(value):
+            shown = f"{value:.60}" if _is_text(value) else brief(value)
+            raise SettingError(f"{key}: {shown} at {owner:.120} will not do. Make it {wanted}.")
+        if key in _COUNTS:
+            if key.startswith("min"):
+                check_size(value, MOST_REPEATS, f"for {key}")
+            return min(int(value), MOST_REPEATS)
+        # Schemas often give the range of a 64-bit integer, which leaves all that is exact.
+        if not ((key in _LOWER and value < 0) or (key in _UPPER and value > 0)):
+            _check_exact(value, place)
+        return value
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _are_kinds(value: Any) -> bool:
+    return all(kind in KINDS for kind in (value if isinstance(value, list) else [value]))
+
+
+# The other keywords: a test of each one's value, and what it must be.
+_VALUES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "type": (_are_kinds, f"one or more of {', '.join(KINDS)}"),
+    "const": (lambda value: True, "a value"),
+    "enum": (lambda value: isinstance(value, list), "a list"),
+    "required": (
+        lambda value: isinstance(value, list) and all(map(_is_text, value)),
+        "a list of names",
+    ),
+    "pattern": (_is_text, "a string"),
+    "format": (lambda value: _is_text(value) and value in FORMATS, f"one of {', '.join(FORMATS)}"),
+    "multipleOf": (lambda value: _is_number(value) and value > 0, "a number above 0"),
+    **dict.fromkeys((*_LOWER, *_UPPER), (_is_number, "a number")),
+    **dict.fromkeys(_COUNTS, (lambda n: _is_number(n) and n >= 0 and n % 1 == 0, "a count")),
+}
+
+
+def _check_type(value: Any, kind: type, place: str) -> None:
+    if not isinstance(value, kind):
+        raise SettingError(f"{place:.120} is {brief(value)}. Make it a {kind.__name__} of schemas.")
+
+
+def _check_exact(value: Any, place: str) -> None:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_exact(item, place)
+    elif isinstance(value, int | float) and abs(value) > EXACT:
+        raise SettingError(
+            f"{place:.120} has {brief(value)}, and numbers past 2**53 are rounded. Use a string."
+        )
+
+
+def _check_property_count(schema: dict[str, Any], place: str) -> None:
+    names = {*schema.get("properties", ()), *schema.get("required", ())}
+    check_size(len(names), MOST_PROPERTIES, "properties in an object")
+    least = schema.get("minProperties", 0)
+    if least > len(set(schema.get("required", ()))) + 1:
+        raise SettingError(
+            f"minProperties at {place:.120} cannot be enforced, because a key could be repeated. "
+            "List the keys under required."
+        )

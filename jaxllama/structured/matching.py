@@ -1,0 +1,234 @@
+"""Follows a row's tokens through its constraint, and says which may come next.
+
+A mask is a row of int32, in which bit `t % 32` of word `t // 32` allows token `t`.
+"""
+
+import threading
+import weakref
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxllama.errors import SettingError, blaming
+from jaxllama.structured.compiling import cause, compiled, unenforceable
+from jaxllama.structured.constraints import Constraint
+from jaxllama.tokenizer import Tokenizer
+from jaxllama.tokenizer.vocabulary import MID_TEXT
+from jaxllama.utils.arithmetic import ceil_div
+
+_NOT_TEXT = b"\xff"  # in no UTF-8, and llguidance's mark of a special token
+
+
+def mask_words(vocab_size: int) -> int:
+    return ceil_div(vocab_size, 32)
+
+
+class Matcher:
+    """One row's place in its constraint. Made by `start_matcher`, for one thread at a time.
+
+    A mask allows each token after which the decoded text can still come to match, and the end
+    tokens exactly where it does match. An end token is never text.
+    """
+
+    def __init__(
+        self, constraint: Constraint, table: "_Table", first: "_Table", end_ids: Collection[int]
+    ) -> None:
+        self._option, self._table, self._end_ids = constraint.option, table, frozenset(end_ids)
+        self._state = table.started(constraint)
+        # At the start of a text some tokens lose their space, so another table serves there.
+        self._first = first
+        self._first_state = self._state if first is table else first.started(constraint)
+        self._at_start, self._ended = True, False
+        ends = np.fromiter(self._end_ids, np.uint32)
+        self._ends = np.zeros(ends.max(initial=0) // 32 + 1, np.uint32)  # as the start of a mask
+        np.bitwise_or.at(self._ends, ends // 32, np.uint32(1) << ends % 32)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the text so far matches. It may still be able to go on."""
+        return bool(self._state.is_accepting())
+
+    def fill(self, mask: np.ndarray) -> None:
+        """Writes the mask for the next token. Raises `SettingError` if there is no way on."""
+        table, state = self._current()
+        bits = mask.view(np.uint32)
+        words = min(len(bits), len(table.real))
+        bits[:] = 0
+        if not self._ended:
+            allowed = np.frombuffer(state.compute_bitmask(), np.uint32)
+            bits[:words] = allowed[:words] & table.real[:words]
+            for token in table.blanks:
+                bits[token // 32] |= np.uint32(1 << token % 32)
+        start = bits[: len(self._ends)]
+        start[:] = start | self._ends if self.is_complete else start & ~self._ends
+        # After a fault llguidance allows the end, which would pass off any text as a match.
+        if state.is_error() or not bits.any():
+            raise self._dead_end(state)
+
+    def advance(self, token: int) -> None:
+        """Takes a token that the last mask allowed. Tokens after an end token are passed over."""
+        if not self._ended and self._take(token) is None:
+            if self._state.is_error():
+                raise self._dead_end(self._state)
+            raise SettingError(
+                f"{self._option}: Token {token} does not fit. Check that no logits_processor "
+                "removes every token that does."
+            )
+
+    def fill_for_guesses(self, masks: np.ndarray, guesses: Sequence[int]) -> int:
+        """Writes into `masks[i]` the mask after the first i guesses, and stays where it was.
+
+        Returns how many guesses fit, up to any end token. That many rows and one are written.
+        """
+        self.fill(masks[0])
+        start, taken, count = (self._at_start, self._first_state), 0, 0
+        try:
+            for guess in () if self._ended else guesses:
+                if guess in self._end_ids or (steps := self._take(guess)) is None:
+                    break
+                taken += steps
+                self.fill(masks[count + 1])
+                count += 1
+        except SettingError:  # only a guess has led there so far
+            if self._state.is_error():
+                raise
+        if taken:
+            self._state.rollback(taken)
+        self._at_start, self._first_state = start
+        return count
+
+    def _dead_end(self, state: Any) -> SettingError:
+        why = cause(state.get_error()) or "no token fits, or only one that would end the reply"
+        return SettingError(
+            f"{self._option}: The reply cannot go on ({why}). Simplify it, and check that the "
+            "tokenizer can spell it without stop_token_ids."
+        )
+
+    def _current(self) -> tuple["_Table", Any]:
+        return (self._first, self._first_state) if self._at_start else (self._table, self._state)
+
+    def _take(self, token: int) -> int | None:
+        """How many of llguidance's tokens it became, or None if it does not fit."""
+        if token in self._end_ids:
+            self._ended = self.is_complete
+            return 0 if self._ended else None
+        table, state = self._current()
+        if token in table.blanks:
+            self._at_start = False
+            return 0
+        if not 0 <= token < table.size or not state.validate_tokens([token]):
+            return None
+        data, steps = table.tokens[token], [token]
+        is_text = not data.startswith(_NOT_TEXT)
+        if is_text and table is not self._table:
+            steps = self._table.speller(data)
+        if not self._state.consume_tokens(steps):
+            return None
+        if is_text:
+            self._at_start = False
+        elif table is not self._table:  # a special token leaves the text empty
+            self._first_state = state.deep_copy()
+            self._first_state.consume_token(token)
+        return len(steps)
+
+
+class _Speller:
+    """What llguidance reads of a tokenizer. It spells any text byte by byte."""
+
+    bos_token_id = None
+
+    def __init__(self, tokens: list[bytes], first_byte: int) -> None:
+        self.tokens, self.eos_token_id, self._first_byte = tokens, len(tokens) - 1, first_byte
+
+    def __call__(self, data: bytes) -> list[int]:
+        return [self._first_byte + byte for byte in data]
+
+
+class _Table:
+    """A vocabulary as llguidance takes it: the bytes that each token adds to the decoded text.
+
+    After the real tokens come one for each byte and an end token, which no mask shows. So the
+    table serves any set of end ids. `blanks` add nothing at the start of a text, but use up the
+    space that is dropped there.
+    """
+
+    def __init__(self, tokens: list[bytes | None], blanks: Collection[int] = ()) -> None:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        self.given, self.size, self.blanks = tokens, len(tokens), blanks
+        # A token that adds nothing could be drawn for ever, so it counts as special.
+        marked = (
+            data if data and _NOT_TEXT not in data else _NOT_TEXT + b"[%d]" % token
+            for token, data in enumerate(tokens)
+        )
+        self.tokens = [*marked, *(bytes([byte]) for byte in range(255)), _NOT_TEXT + b"end"]
+        is_real = np.arange(32 * mask_words(self.size)) < self.size
+        self.real = np.packbits(is_real, bitorder="little").view(np.uint32)
+        self.speller = _Speller(self.tokens, self.size)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(self.speller))
+
+    def started(self, constraint: Constraint) -> Any:
+        if self not in constraint.compiled:
+            with blaming(constraint.option):
+                state = compiled(constraint.lark, self._tokenizer)
+                state.compute_bitmask()  # so that every copy has the automaton's first states
+                if state.is_error():
+                    raise unenforceable(state.get_error())
+            constraint.compiled[self] = state
+        return constraint.compiled[self].deep_copy()
+
+
+_tables: weakref.WeakKeyDictionary[Tokenizer, dict[tuple[int, int | None], _Table]] = (
+    weakref.WeakKeyDictionary()
+)
+_building = threading.Lock()
+
+
+def start_matcher(
+    constraint: Constraint,
+    tokenizer: Tokenizer,
+    *,
+    n_tokens: int,
+    end_ids: Collection[int],
+    prompt: Sequence[int],
+) -> Matcher:
+    """For a reply to `prompt`. Ids from `n_tokens` on only pad the embedding.
+
+    The first call for a tokenizer reads its vocabulary, which takes up to a few seconds, and the
+    first for a constraint compiles it. Later ones only copy.
+    """
+    if not end_ids:
+        raise SettingError(
+            f"{constraint.option} needs a token that ends the reply. Leave ignore_eos out, or give "
+            "stop_token_ids."
+        )
+    size, stream = min(n_tokens, tokenizer.vocab_size), tokenizer.stream([])
+    for token in prompt:
+        if stream.before == MID_TEXT:
+            break
+        if token < tokenizer.vocab_size:
+            stream.push(token)
+    with _building:
+        tables = _tables.setdefault(tokenizer, {})
+        if (size, MID_TEXT) not in tables:
+            tables[size, MID_TEXT] = _Table(_token_bytes(tokenizer, size, MID_TEXT))
+        usual = tables[size, MID_TEXT]
+        if (size, stream.before) not in tables:
+            tables[size, stream.before] = _first_table(tokenizer, usual, stream.before)
+    return Matcher(constraint, usual, tables[size, stream.before], end_ids)
+
+
+def _first_table(tokenizer: Tokenizer, usual: _Table, before: int | None) -> _Table:
+    """For the first token of a text."""
+    tokens = _token_bytes(tokenizer, usual.size, before)
+    if tokens == usual.given:
+        return usual
+    emptied = [token for token, data in enumerate(tokens) if usual.given[token] and not data]
+    blanks = [t for t in emptied if _token_bytes(tokenizer, usual.size, t) == usual.given]
+    return _Table(tokens, blanks)
+
+
+def _token_bytes(tokenizer: Tokenizer, size: int, before: int | None) -> list[bytes | None]:
+    specials, spell = set(tokenizer.special_ids.values()), tokenizer.vocabulary.token_bytes
+    return [None if token in specials else spell(token, before) for token in range(size)]

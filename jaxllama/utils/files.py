@@ -1,0 +1,287 @@
+"""Users' files: their text however it was saved, writing them whole, and locks."""
+
+import contextlib
+import ctypes
+import io
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from jaxllama.errors import Error
+from jaxllama.utils.interrupts import uninterrupted
+
+PathLike = str | os.PathLike[str]
+
+PARTIAL_SUFFIX = ".partial"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
+_SAMPLE_BYTES = 2**16  # by which an encoding is told
+_NOT_TEXT = "not UTF-8 or UTF-16 text. Save it as UTF-8."
+ZERO_BYTES = (
+    "not UTF-8 text: it has zero bytes, as UTF-16 without a byte-order mark does. Save it as "
+    "UTF-8, without them."
+)
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def as_path(path: PathLike) -> Path:
+    """With `~` expanded. `Path.expanduser` would raise on a name such as `~draft.txt`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def cache_folder() -> Path:
+    """For what saves time and can be deleted."""
+    return as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxllama"
+
+
+def decode_start(start: bytes) -> str:
+    """A file's first bytes as text, to examine. They may be binary, or end inside a character."""
+    return start.decode(json.detect_encoding(start), "replace")
+
+
+def decode_text(data: bytes, name: str, error: type[Error] = Error) -> str:
+    """Decodes UTF-8, UTF-16 or UTF-32, drops a byte-order mark and turns line ends into LF."""
+    _refuse_if_ambiguous(data[:_SAMPLE_BYTES], name, error)
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as e:
+        line = e.object[: e.start].count(b"\n") + 1
+        raise error(f"{name}, line {line}: {_NOT_TEXT}") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_lines(
+    stream: BinaryIO, name: str, error: type[Error] = Error
+) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, after its place, from a file that may not fit in memory.
+
+    It is decoded as by `decode_text`.
+    """
+    start, number = stream.read(_SAMPLE_BYTES), 0
+    _refuse_if_ambiguous(start, name, error)
+    stream.seek(0)
+    try:
+        # Bad bytes pass as surrogates, because the decoder runs ahead of the line that has them.
+        with io.TextIOWrapper(stream, json.detect_encoding(start), "surrogateescape") as lines:
+            for number, line in enumerate(lines, 1):
+                if SURROGATE.search(line):
+                    raise error(f"{name}, line {number}: {_NOT_TEXT}")
+                # Joined files have byte-order marks in the middle, and DOS ends one with Ctrl-Z.
+                line = line.removeprefix("\ufeff").rstrip("\n\x1a")
+                if line.strip():
+                    yield f"{name}, line {number}", line
+    except UnicodeError:
+        raise error(f"{name}, line {number + 1} or later: {_NOT_TEXT}") from None
+
+
+def _refuse_if_ambiguous(start: bytes, name: str, error: type[Error]) -> None:
+    """Without a byte-order mark, `json.detect_encoding` counts on an ASCII first character.
+
+    Where there is none, UTF-16 can decode as nonsense with no error. Spaces give that away: as
+    UTF-8 each has a zero byte beside it, and in the wrong byte order each is another character.
+    """
+    encoding, text = json.detect_encoding(start), decode_start(start)
+    if encoding == "utf-8" and "\0" in text and not re.search(r"\w \w", text):
+        line = text[: text.index("\0")].count("\n") + 1
+        raise error(f"{name}, line {line}: {ZERO_BYTES}")
+    if encoding.endswith(("-le", "-be")) and not (text.isascii() or re.search("[ \r\n]", text)):
+        raise error(f"{name}, line 1: {ZERO_BYTES}")
+
+
+def read_bytes(path: Path, error: type[Error] = Error) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as e:
+        raise error(f"Cannot read {path}: {e.strerror}. Check the path.") from None
+
+
+def read_text(path: Path, error: type[Error] = Error) -> str:
+    return decode_text(read_bytes(path, error), str(path), error)
+
+
+def read_json(path: Path, error: type[Error] = Error) -> dict[str, Any]:
+    """Reads a file that holds one JSON object."""
+    text = read_text(path, error)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as e:
+        raise error(f"{path} is not valid JSON ({e}). Mend it or download it again.") from None
+    if not isinstance(value, dict):
+        raise error(f"{path} must hold a JSON object. Mend it or download it again.")
+    return value
+
+
+def parse_json_line(line: str, place: str, error: type[Error] = Error, **options: Any) -> Any:
+    try:
+        return json.loads(line, **options)
+    except RecursionError:
+        raise error(f"{place}: lists and objects are nested too deep. Flatten them.") from None
+    except ValueError as e:
+        cause = f"{e.msg} at column {e.colno}" if isinstance(e, json.JSONDecodeError) else e
+        raise error(f"{place}: not JSON ({cause}). Put one object on each line.") from None
+
+
+def write_json(path: Path, value: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def append_whole(path: Path, text: str) -> None:
+    """Adds all of `text` to a file, or none of it."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(text)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.truncate(path, size)
+        raise
+
+
+@contextlib.contextmanager
+def made_folder(folder: Path) -> Iterator[None]:
+    """Makes a folder and its parents. If the block fails, those that it left empty go again."""
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        with uninterrupted():
+            for path in new:
+                with contextlib.suppress(OSError):
+                    path.rmdir()
+        raise
+
+
+@contextlib.contextmanager
+def scratch_folder(folder: Path) -> Iterator[Path]:
+    """An empty folder for the block's time. It replaces one that a killed run left."""
+    _remove(folder)
+    try:
+        folder.mkdir()
+        yield folder
+    finally:
+        with uninterrupted():
+            _remove(folder)
+
+
+@contextlib.contextmanager
+def written_whole(*targets: Path, suffix: str = PARTIAL_SUFFIX) -> Iterator[list[Path]]:
+    """A path beside each target, at which the block writes a file or a folder.
+
+    They take their targets' names if the block succeeds, and are removed if it fails.
+    """
+    partials = [target.with_name(target.name + suffix) for target in targets]
+    try:
+        yield partials
+        put_in_place(dict(zip(partials, targets, strict=True)))
+    finally:
+        with uninterrupted():
+            for partial in partials:
+                _remove(partial)
+
+
+def put_in_place(targets: Mapping[Path, Path]) -> None:
+    """Renames each finished file or folder to its target, in order, once all are on the disk."""
+    for finished in targets:
+        flush(finished)
+    with uninterrupted():  # or some targets could be new and others old
+        for finished, target in targets.items():
+            if finished.is_dir() and target.is_dir():
+                _replace_folder(finished, target)
+            else:
+                finished.replace(target)
+                flush_names(target.parent)
+
+
+def flush(path: Path) -> None:
+    """Puts a file or a folder on the disk, or a power cut could keep its rename and lose it."""
+    for each in (path, *path.rglob("*")):
+        if each.is_dir():
+            flush_names(each)
+        else:
+            with each.open("rb") as file:
+                os.fsync(file.fileno())
+
+
+def flush_names(folder: Path) -> None:
+    """Puts the renames in a folder on the disk, before anything that they made needless goes."""
+    with contextlib.suppress(OSError):  # not every file system can
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def exchange(one: Path, other: Path) -> bool:
+    """Swaps two names in one step, if the system and the file system can. NFS cannot."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)  # which Python does not offer
+    names = _AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other)
+    return renameat2 is not None and renameat2(*names, _RENAME_EXCHANGE) == 0
+
+
+def set_aside(finished: Path) -> Path:
+    """Where the folder that `finished` replaces lies, whole, while its own name is empty."""
+    return finished.with_name(f"old.{finished.name}")
+
+
+def put_back(finished: Path, target: Path) -> None:
+    """Undoes a replacement that stopped after the old folder had stepped aside."""
+    if set_aside(finished).is_dir() and is_vacant(target):
+        set_aside(finished).rename(target)
+
+
+def is_vacant(folder: Path) -> bool:
+    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+
+
+def _replace_folder(finished: Path, target: Path) -> None:
+    """A plain rename cannot replace a folder that holds files."""
+    if not exchange(finished, target):
+        old = set_aside(finished)
+        _remove(old)
+        try:
+            target.rename(old)
+            finished.rename(target)
+        finally:
+            put_back(finished, target)
+        old.rename(finished)  # so that what is set aside is never half deleted
+    flush_names(target.parent)
+    _remove(finished)
+
+
+@contextlib.contextmanager
+def locked(lock_file: Path, busy: Error) -> Iterator[None]:
+    """Keeps others out of the block, or raises `busy` if one is inside.
+
+    `lock_file` is made and removed here, so it must hold no data. One that a killed process left
+    is no obstacle, because the system drops that process's lock.
+    """
+    import filelock  # which is slow to import, and few commands need
+
+    # A soft lock is only a file's presence, so it could outlast a killed process.
+    lock = filelock.FileLock(lock_file, blocking=False, thread_local=False, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise busy from None
+    except (OSError, NotImplementedError):
+        pass  # some network file systems have no locks
+    try:
+        yield
+    finally:
+        # Before the release, or it could be the next holder's file that goes.
+        _remove(lock_file)
+        lock.release()
+
+
+def _remove(path: Path) -> None:
+    """Raises nothing, lest that hide the fault that left the path behind."""
+    with contextlib.suppress(OSError):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
