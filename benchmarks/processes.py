@@ -39,10 +39,9 @@ print([decode_rate(llm, 1, SHORT_PROMPT, tokens, temperature=0) for tokens in (8
 _COUNTING = """
 import contextlib, io, sys, time, jax
 from jaxllama.cli import main
-from jaxllama.engine.stored_programs import LOADED_EVENT
-compiles, events = [], ("backend_compile_duration", LOADED_EVENT)
+compiles = []
 jax.monitoring.register_event_duration_secs_listener(
-    lambda name, *_, **__: name.endswith(events) and compiles.append(name))
+    lambda name, *_, **__: name.endswith("backend_compile_duration") and compiles.append(name))
 began = time.perf_counter()
 with contextlib.suppress(SystemExit), contextlib.redirect_stderr(io.StringIO()):
     main(sys.argv[1:])

@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxllama.quick_import import without_collecting
-
 if TYPE_CHECKING:
     from jaxllama.config import ModelConfig
     from jaxllama.distributed.launch import join_processes
@@ -59,8 +57,7 @@ if not TYPE_CHECKING:  # which would take any misspelt name for this function's
     def __getattr__(name: str) -> Any:
         for module, names in _MODULES.items():
             if name in names:
-                with without_collecting():
-                    globals()[name] = getattr(importlib.import_module(f"jaxllama.{module}"), name)
+                globals()[name] = getattr(importlib.import_module(f"jaxllama.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module 'jaxllama' has no attribute {name!r}")
 

@@ -73,13 +73,11 @@ def compiles():
     import jax
     import shared_programs
 
-    from jaxllama.engine.stored_programs import LOADED_EVENT
-
     events, compiled = [], "/jax/core/compile/backend_compile_duration"
 
     def note(event, *_, **__):
         is_counted = shared_programs.late_thread is threading.current_thread()
-        if event in (compiled, LOADED_EVENT, shared_programs.REQUESTED_EVENT) and not is_counted:
+        if event in (compiled, shared_programs.REQUESTED_EVENT) and not is_counted:
             events.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(note)

@@ -5,8 +5,7 @@ them. Hundreds of tests also load the same few models. That compiling would be m
 The programs themselves are the ones that users get.
 
 A test that replaces code inside a program, or looks at how one is compiled, has the mark
-`compiles_at_once`. Only such tests, and the processes that tests start, use the engine's own
-stored programs: it stores none once a function of its own has been replaced, as one is here.
+`compiles_at_once`.
 """
 
 import threading

@@ -14,7 +14,6 @@ from jaxllama.cli.running import keep_output_to_first_process, report
 from jaxllama.distributed import hosts, launch
 from jaxllama.engine.limits import LARGEST, checked_sizes
 from jaxllama.errors import SettingError, blaming
-from jaxllama.quick_import import without_collecting
 from jaxllama.sampling.options import PROMPT_OPTIONS, Options
 from jaxllama.utils import strict_json
 from jaxllama.utils.checks import brief
@@ -84,7 +83,7 @@ def prepare_model(flags: FlagValues, **defaults: Any) -> "Prepared":
     if not flags.model:
         raise SettingError("--model is required: a folder, a hub id, or a preset such as 7B.")
     # JAX's compiled modules abort if Ctrl-C stops their import.
-    with uninterrupted(), without_collecting():
+    with uninterrupted():
         from jaxllama.loading import prepare
 
     names = """mesh dtype quantize adapter draft max_seq_len max_batch_size cache_tokens

@@ -1,16 +1,13 @@
 """Keeps compiled programs on disk, where that is safe."""
 
 import contextlib
-import functools
 import os
 import secrets
 import stat
 import warnings
 from pathlib import Path
-from typing import Any
 
 import jax
-from jax._src import compilation_cache as entries
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxllama.distributed import hosts
@@ -23,7 +20,6 @@ def use_compilation_cache() -> None:
     Only process 0 writes it. If the others could not read it, process 0 would skip a compile in
     which they wait for its share of XLA's autotuning, for up to a day.
     """
-    _discard_damaged_entries()
     given = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
     folder = given or str(cache_folder() / "xla")
     is_private = given is None and _make_private(Path(folder))
@@ -41,44 +37,6 @@ def use_compilation_cache() -> None:
         jax.config.update("jax_compilation_cache_dir", folder)
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-
-
-@functools.cache
-def _discard_damaged_entries() -> None:
-    """JAX writes an entry in place and never replaces one, so one that was cut short would stay.
-
-    It has no public hook for this, and its warning does not say which entry it means.
-    """
-    read, write = entries.get_executable_and_time, entries.put_executable_and_time
-
-    def read_or_discard(key: str, *arguments: Any, **options: Any) -> Any:
-        try:
-            return read(key, *arguments, **options)
-        except Exception:  # each decompressor has its own, and so has XLA
-            # Only process 0 would write it again, and another's fault may be that host's alone.
-            if hosts.index() > 0 or not _discard(key):
-                raise
-            return None, None
-
-    def write_or_discard(key: str, *arguments: Any, **options: Any) -> None:
-        try:
-            write(key, *arguments, **options)
-        except OSError:
-            if not _discard(key):
-                raise
-
-    entries.get_executable_and_time = read_or_discard  # type: ignore[assignment]
-    entries.put_executable_and_time = write_or_discard  # type: ignore[assignment]
-
-
-def _discard(key: str) -> bool:
-    """Whether there was such an entry, and it could be removed."""
-    folder = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
-    try:
-        Path(folder, f"{key}-cache").unlink()
-    except OSError:
-        return False
-    return True
 
 
 def _make_private(folder: Path) -> bool:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from jaxllama.distributed import hosts
 from jaxllama.engine.call import Call
 from jaxllama.engine.core import EngineCore
+from jaxllama.engine.reentry import ENGINE_THREAD
 from jaxllama.errors import ClosedError, Error
 
 Result = TypeVar("Result")
@@ -77,7 +78,7 @@ class Loop:
         self._channel = hosts.Channel()
         self._stopping = self._stopped = False
         hosts.order_programs()
-        self._thread = threading.Thread(target=self._serve, name="jaxllama-engine", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name=ENGINE_THREAD, daemon=True)
         self._thread.start()
 
     def submit(self, call: Call) -> None:

@@ -14,14 +14,11 @@ from jax.sharding import NamedSharding
 
 from jaxllama.distributed import hosts, sharding
 from jaxllama.distributed.progress import announce_compiling
-from jaxllama.engine.program_names import program_name
 from jaxllama.engine.reentry import ReentryGuard
-from jaxllama.engine.stored_programs import stored_or_compiled
 from jaxllama.errors import ClosedError
 from jaxllama.hooks.traced import Traced
 from jaxllama.hooks.traced_hooks import Bound
 from jaxllama.model import Transformer, pool_specs, repeat_kv, specs
-from jaxllama.model.block import Block
 from jaxllama.ops import LayerCache
 
 MOST_PROGRAMS = 64  # a sweep over hooks would otherwise keep every program that it made
@@ -46,24 +43,9 @@ class Computation(NamedTuple):
     hooks: Bound | None = None  # a further keyword, of whose values every device has all
 
     def compile(self, model: Transformer) -> jax.stages.Compiled:
-        """Or loads what an earlier process has compiled."""
+        return self.lower(model).compile()
 
-        def name() -> str | None:
-            if (processor := model.backend.processor) is None:
-                return None
-            settings = processor, self.static, self.head_only
-            return program_name(
-                self.function, settings, model, (self.state, self.inputs, self.hooks)
-            )
-
-        def lower(ending: str) -> jax.stages.Lowered:
-            if ending:  # JAX's trace of a block may be of code that has since been replaced
-                Block.run.clear_cache()  # type: ignore[attr-defined]
-            return self.lower(model, ending)
-
-        return stored_or_compiled(name, model.backend.mesh, lower)
-
-    def lower(self, model: Transformer, ending: str = "") -> jax.stages.Lowered:
+    def lower(self, model: Transformer) -> jax.stages.Lowered:
         """As one `shard_map` over the whole mesh, which takes the weights and hook values first.
 
         The model has been through `repeat_kv`.
@@ -93,7 +75,7 @@ class Computation(NamedTuple):
             model, hooks = jax.tree.unflatten(tree, leaves)
             return on_mesh(model, hooks, state, inputs)
 
-        run.__name__, whole = self.function.__name__ + ending, sharding.placed(mesh)
+        run.__name__, whole = self.function.__name__, sharding.placed(mesh)
         in_place = jax.tree.map(lambda spec: NamedSharding(mesh, spec), state_specs)
         return jax.jit(
             run,

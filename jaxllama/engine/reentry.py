@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from jaxllama.errors import SettingError
 
-_CALLBACK_MODULES = ("jax._src.callback", "jax._src.debugging")
+ENGINE_THREAD = "jaxllama-engine"
 
 
 class ReentryGuard(threading.local):
@@ -31,6 +31,7 @@ class ReentryGuard(threading.local):
 
 
 def _is_in_callback() -> bool:
-    """XLA runs a callback on any thread, so only the stack can tell."""
-    frames = traceback.walk_stack(None)
-    return any(frame.f_globals.get("__name__") in _CALLBACK_MODULES for frame, _ in frames)
+    """XLA runs a callback on the engine's thread, or on one of its own, where JAX calls first."""
+    *_, (outermost, _) = traceback.walk_stack(None)
+    began_in_jax = outermost.f_globals.get("__name__", "").startswith("jax.")
+    return began_in_jax or threading.current_thread().name == ENGINE_THREAD

@@ -65,10 +65,6 @@ class Backend(Protocol):
     def samples_in_decode(self) -> bool:
         """Whether a step of decoding rows samples in the same program: on a GPU, one CUDA graph."""
 
-    @property
-    def processor(self) -> str | None:
-        """What XLA compiles for, in full. None leaves the keeping of programs to JAX's cache."""
-
     def steps_ahead(self, weight_bytes: int) -> int:
         """How many steps a lone row takes in one launch: several where they are short."""
 

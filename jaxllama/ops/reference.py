@@ -50,10 +50,6 @@ class ReferenceBackend:
         # To write one token to a 16-bit float array, XLA's CPU back end converts all of it.
         return np.dtype(np.uint16) if self.dtype.itemsize == 2 else self.dtype
 
-    @property
-    def processor(self) -> str | None:
-        return None
-
     def steps_ahead(self, weight_bytes: int) -> int:
         # A launch costs a millisecond or two, and reading this much takes some tens.
         return next((steps for steps in (8, 4, 2) if steps * weight_bytes <= 2.2e9), 1)

@@ -166,9 +166,9 @@ def test_too_many_records_are_refused_before_any_is_built(
     monkeypatch.setattr(data_files, "MOST_RECORDS", 2)
     assert len(read(name, start + between.join([record] * 2) + end, encoding)) == 2
     for builder in (
-        "cli.data_files.read_lines",
-        "cli.tables._record",
-        "strict_json.marking_repeats",
+        "data.data_files.read_lines",
+        "data.tables._record",
+        "utils.strict_json.marking_repeats",
     ):
         monkeypatch.setattr(f"jaxllama.{builder}", lambda *_: pytest.fail("A record was built."))
     with pytest.raises(jaxllama.Error, match="limit of 2 prompts"):

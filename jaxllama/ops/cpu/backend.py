@@ -15,7 +15,7 @@ from jaxllama.distributed import sharding
 from jaxllama.ops import quantized
 from jaxllama.ops.backend import Backend, Factors, Rotation, Weight
 from jaxllama.ops.cpu import attention_gradient
-from jaxllama.ops.cpu.library import kernel, like, processor_features, thread_count
+from jaxllama.ops.cpu.library import kernel, like, thread_count
 from jaxllama.ops.quantized import PANEL, Quantized
 from jaxllama.ops.ragged import LayerCache, Ragged
 from jaxllama.ops.reference import ReferenceBackend
@@ -31,10 +31,6 @@ class CpuBackend(ReferenceBackend):
     @property
     def _choice(self) -> dict[str, str]:
         return {"variant": self.variant, "dtype": self.dtype.name}
-
-    @property
-    def processor(self) -> str | None:
-        return processor_features()
 
     def describe(self) -> dict[str, Any]:
         return {

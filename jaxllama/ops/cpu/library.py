@@ -4,7 +4,6 @@ import functools
 import importlib
 import math
 import os
-import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -83,13 +82,6 @@ def thread_count() -> int:
     # Spinning threads beyond a container's quota would use it up and be throttled.
     quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
     return min(len(cores), math.ceil(int(quota) / int(period))) if quota.isdigit() else len(cores)
-
-
-@functools.cache
-def processor_features() -> str | None:
-    """Linux's list of the instruction sets that the processor has."""
-    found = re.search(r"^(flags|Features)\s*:(.+)", _read("/proc/cpuinfo"), re.MULTILINE)
-    return found[2] if found else None
 
 
 def _read(path: str) -> str:
