@@ -2,10 +2,24 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 
 class Error(ValueError):
-    """A fault in the user's files or arguments. The message gives the cause and the fix."""
+    """A fault in the user's files or arguments. The message gives the cause and the fix.
+
+    Attributes:
+        field: the argument or option at fault, such as "top_p" or "messages", if it is known.
+        index: which prompt is at fault, in a call with several.
+        reason: the message without the prompt's number.
+    """
+
+    def __init__(self, reason: str, *, field: str | None = None, index: int | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.field, self.index = reason, field, index
+
+    def __str__(self) -> str:
+        return self.reason if self.index is None else f"Prompt {self.index}: {self.reason}"
 
 
 class CheckpointError(Error):
@@ -25,8 +39,10 @@ class PromptError(Error):
 
 
 class ClosedError(Error):
-    def __init__(self, message: str = "This model has been closed. Load it again.") -> None:
-        super().__init__(message)
+    """The model was used after `close`."""
+
+    def __init__(self, reason: str = "This model has been closed. Load it again.", **where: Any):
+        super().__init__(reason, **where)
 
 
 class NumericalError(Error):
@@ -34,11 +50,18 @@ class NumericalError(Error):
 
 
 @contextlib.contextmanager
-def blaming(place: str | None) -> Iterator[None]:
-    """Says in a user's error where the fault lies."""
+def error_context(
+    place: str | None = None, *, field: str | None = None, index: int | None = None
+) -> Iterator[None]:
+    """Adds to an `Error` from the block what only its caller knows.
+
+    `place`, such as "in.jsonl, line 3", goes before the message. `field` and `index` are set
+    unless the error already has them.
+    """
     try:
         yield
     except Error as e:
-        if place is None:
-            raise
-        raise type(e)(f"{place}: {e}") from None
+        reason = e.reason if place is None else f"{place}: {e.reason}"
+        index = index if e.index is None else e.index
+        located = type(e)(reason, field=e.field or field, index=index)
+        raise located.with_traceback(e.__traceback__) from e.__cause__

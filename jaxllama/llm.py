@@ -22,7 +22,7 @@ from jax.sharding import Mesh
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts
 from jaxllama.distributed.progress import progress_bar
-from jaxllama.errors import PromptError, SettingError, blaming
+from jaxllama.errors import PromptError, SettingError, error_context
 from jaxllama.frontend import passes, scoring, stepping
 from jaxllama.frontend.generation import CallOptions, Generation
 from jaxllama.frontend.input_processor import Prompt, as_batch
@@ -534,7 +534,7 @@ class LLM:
         """Each row's ids, and the index of the first to score."""
         rows, firsts = [], []
         for index, (prompt, ending) in enumerate(zip(batch, endings, strict=True)):
-            with blaming(f"Prompt {index}" if len(batch) > 1 else None):
+            with error_context(index=index if len(batch) > 1 else None):
                 self._reader.check_size([prompt, ending])
                 ids, first = self._reader.join(prompt, ending)
                 # A continuation's last token is scored but never fed, so it takes no room.

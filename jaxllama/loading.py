@@ -21,7 +21,7 @@ from jaxllama.engine.limits import DEFAULT_CONTEXT, checked_sizes
 from jaxllama.engine.shapes import Limits
 from jaxllama.engine.speculation import Lookup
 from jaxllama.engine.window import CachedWindow
-from jaxllama.errors import blaming
+from jaxllama.errors import error_context
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.llm import LLM
@@ -211,7 +211,7 @@ def _open_guesser(
 ) -> Weights | Lookup | None:
     if draft is None or draft == "lookup":
         return Lookup() if draft else None
-    with blaming("draft"):
+    with error_context("draft"):
         return open_guesser(Source(draft, cache_dir=cache_dir), target, quantize)
 
 

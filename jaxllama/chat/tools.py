@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from jaxllama.chat.messages import count_characters
 from jaxllama.chat.notations import NAME
-from jaxllama.errors import Error, SettingError, blaming
+from jaxllama.errors import Error, SettingError, error_context
 from jaxllama.tokenizer.vocabulary import check_text
 from jaxllama.utils.checks import brief
 
@@ -109,7 +109,7 @@ def plain_data(value: Any, place: str, error: type[Error] = SettingError) -> Any
             raise TypeError(f"it has a {type(item).__name__}")
         return dict(item)
 
-    with blaming(place):
+    with error_context(place):
         count_characters(value)
         try:
             text = json.dumps(value, default=as_dict, allow_nan=False, ensure_ascii=False)

@@ -10,7 +10,7 @@ from jaxllama.cli.cells import EXAMPLE_COLUMNS
 from jaxllama.cli.running import report
 from jaxllama.data.data_files import read_records
 from jaxllama.data.record_shapes import as_example
-from jaxllama.errors import SettingError, blaming
+from jaxllama.errors import SettingError, error_context
 from jaxllama.training.options import RANK, TARGETS, TrainingOptions
 from jaxllama.utils.files import as_path
 
@@ -92,6 +92,6 @@ def _read_examples(name: str) -> list[tuple[str, Any]]:
     """Their shapes are checked here, because opening the model may take a download."""
     examples = read_records(as_path(name), "example", "text", EXAMPLE_COLUMNS)
     for place, record in examples:
-        with blaming(place):
+        with error_context(place):
             as_example(record)
     return examples

@@ -19,7 +19,7 @@ from jaxllama.cli.running import report
 from jaxllama.data.record_shapes import MOST_RECORDS, without_chat
 from jaxllama.distributed import hosts
 from jaxllama.engine.request import Request
-from jaxllama.errors import Error, SettingError, blaming
+from jaxllama.errors import Error, SettingError, error_context
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.sampling.options import CONSTRAINT_OPTIONS, Options, derived_seed
 from jaxllama.superposed.ngrams.store import index_for
@@ -153,13 +153,13 @@ def _requests(
     requests: list[Request] = []
     if isinstance(options, SuperposedOptions):
         for index, entry in enumerate(entries):
-            with blaming(entry.place):
+            with error_context(entry.place):
                 prompt = _for_superposed(_as_asked(entry, reader, flags), entry.meta)
                 requests.append(options.request(reader, prompt, index))
         return requests
     seed = hosts.fresh_seed() if options.seed is None else options.seed
     for entry in entries:
-        with blaming(entry.place):
+        with error_context(entry.place):
             first = reader.request(_as_asked(entry, reader, flags), options, 0, seed)
         for sample in range(flags.num_samples):
             index, has_own = len(requests), entry.prompt.get("seed") is not None

@@ -12,7 +12,7 @@ from jaxllama.cli.cells import OPTION_TYPES, PROMPT_COLUMNS
 from jaxllama.data.data_files import read_at_most, read_records
 from jaxllama.data.record_shapes import as_prompt, is_alpaca, is_empty
 from jaxllama.distributed import hosts
-from jaxllama.errors import PromptError, blaming
+from jaxllama.errors import PromptError, error_context
 from jaxllama.sampling.options import OPTIONS
 from jaxllama.utils.checks import NOT_OFFERED, OTHER_NAMES
 from jaxllama.utils.files import decode_text
@@ -50,7 +50,7 @@ def read_prompts(path: Path, has_limit: bool = False) -> list[Entry]:
     entries = []
     checked: set[str] = set()  # most lines have the same keys
     for place, record in read_records(path, "prompt", "prompt", PROMPT_COLUMNS):
-        with blaming(place):
+        with error_context(place):
             entry = _entry(record, place, lifted_by_none)
             for key, value in entry.meta.items():
                 if key not in checked and not is_empty(value):

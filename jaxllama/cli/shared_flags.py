@@ -13,7 +13,7 @@ from jaxllama.cli.cells import PROMPT_COLUMNS
 from jaxllama.cli.running import keep_output_to_first_process, report
 from jaxllama.distributed import hosts, launch
 from jaxllama.engine.limits import LARGEST, checked_sizes
-from jaxllama.errors import SettingError, blaming
+from jaxllama.errors import SettingError, error_context
 from jaxllama.sampling.options import PROMPT_OPTIONS, Options
 from jaxllama.utils import strict_json
 from jaxllama.utils.checks import brief
@@ -162,7 +162,7 @@ def _structured(name: str, text: str) -> Any:
         value = PROMPT_COLUMNS[name](text)
     except ValueError as e:
         raise SettingError(f"--{name} must be {e}, got {brief(text)}.") from None
-    with blaming(f"--{name}"):
+    with error_context(f"--{name}"):
         strict_json.check(value)
     return value
 

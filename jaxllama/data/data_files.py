@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from jaxllama.data.record_shapes import MOST_RECORDS
 from jaxllama.data.tables import Columns, Count, read_table
 from jaxllama.distributed import hosts
-from jaxllama.errors import PromptError, blaming
+from jaxllama.errors import PromptError, error_context
 from jaxllama.utils import strict_json
 from jaxllama.utils.files import decode_start, decode_text, parse_json_line, read_lines
 
@@ -49,7 +49,7 @@ def _checked(path: Path, noun: str, key: str, columns: Columns) -> list[tuple[st
     if not (records := list(_records(path, key, columns, count))):
         raise PromptError(f"{path} holds no {noun}. Put one on each line.")
     for place, record in records:
-        with blaming(place):
+        with error_context(place):
             strict_json.check(record)
     return records
 

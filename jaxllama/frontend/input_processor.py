@@ -17,7 +17,7 @@ from jaxllama.data.record_shapes import is_empty
 from jaxllama.distributed import hosts
 from jaxllama.engine.request import Request
 from jaxllama.engine.window import CachedWindow, reading_history
-from jaxllama.errors import PromptError, SettingError, blaming
+from jaxllama.errors import PromptError, SettingError, error_context
 from jaxllama.frontend.constraining import (
     check_can_begin,
     constraint_after,
@@ -127,7 +127,7 @@ class InputProcessor:
                 ids = list(last.prompt)
                 requests.append(dataclasses.replace(last, index=index, prompt=ids, seed=own_seed))
                 continue
-            with blaming(f"Prompt {index}" if len(prompts) > 1 else None):
+            with error_context(index=index if len(prompts) > 1 else None):
                 requests.append(self.request(prompt, options, index, derived_seed(seed, index)))
         return requests
 
@@ -148,9 +148,9 @@ class InputProcessor:
             options = options.updated(own)
         if options.stop and self.tokenizer is None:
             raise SettingError("stop needs a tokenizer. Pass one, or use stop_token_ids.")
-        with blaming("stop_token_ids"):
+        with error_context("stop_token_ids"):
             self.checked_ids(options.stop_token_ids)
-        with blaming("logit_bias"):
+        with error_context("logit_bias"):
             self.checked_ids(list(options.logit_bias or ()))
         self.check_length(ids, spare=1)
         constraint = constraint_of(options, self.tokenizer)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllama.config import Layer, ModelConfig
 from jaxllama.distributed import sharding
-from jaxllama.errors import blaming
+from jaxllama.errors import error_context
 from jaxllama.model.block import Block, Residual, Stream
 from jaxllama.model.cache import Pool
 from jaxllama.model.linear import Embed, Unembed
@@ -171,7 +171,7 @@ class Transformer(Module):
         for j, block in enumerate(self.blocks):
             layers = [own[j] for own in self._stages if j < len(own)]
             tap = Tap(probe, layers, places)
-            with blaming(f"blocks.{j}"):
+            with error_context(f"blocks.{j}"):
                 refuse_own_call(block, "the block")
                 refuse_own_call(block.attention, "attention")
                 if (kind := block.attention.layers) not in angles:

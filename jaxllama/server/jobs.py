@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxllama.errors import Error, blaming
+from jaxllama.errors import Error, error_context
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.server.bodies import Body, ChatBody, CompletionBody, Turn
 from jaxllama.server.limits import MOST_CHOICES
@@ -132,7 +132,7 @@ class JobMaker:
         try:
             for index, prompt in enumerate(prompts):
                 check_cancelled()
-                with blaming(f"Prompt {index}" if len(prompts) > 1 else None):
+                with error_context(index=index if len(prompts) > 1 else None):
                     self.reader.check_size(prompt)
                     rows.append(self.reader.encode(prompt))
                     self.reader.check_length(rows[-1], spare)

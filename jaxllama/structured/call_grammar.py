@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxllama.chat.notations import LLAMA3, NAME, Notation, Notations
 from jaxllama.chat.tools import Tool, ToolChoice, Toolset, checked_tools
-from jaxllama.errors import blaming
+from jaxllama.errors import error_context
 from jaxllama.structured import json_schema
 from jaxllama.structured.constraints import Constraint, from_lark, literal
 from jaxllama.structured.grammar_limits import check_size
@@ -41,7 +41,7 @@ def call_constraint(
         start = grammar.forced(notations, several=toolset.mode == "required")
     else:
         start = grammar.optional(notations)
-    with blaming("tools"):
+    with error_context("tools"):
         return from_lark("tools", rules.lark(start))
 
 
@@ -64,11 +64,11 @@ class _CallGrammar:
         for name, function in toolset.allowed.items():
             if not (toolset.is_forced or function.get("strict")):
                 continue
-            with blaming(f"tools: the parameters of {name}"):
+            with error_context(f"tools: the parameters of {name}"):
                 schema = _arguments_schema(function)
                 lark = json_schema.as_lark(schema)
                 from_lark("tools", f"start: {lark}")  # alone, so that a fault has the tool's name
-            with blaming("tools"):
+            with error_context("tools"):
                 check_size(size := size + len(lark))
             self._callees.append(_Callee(literal(name), schema, rules.add(lark)))
         if toolset.is_forced:

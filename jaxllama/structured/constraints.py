@@ -9,7 +9,7 @@ import json
 import weakref
 from typing import Any
 
-from jaxllama.errors import SettingError, blaming
+from jaxllama.errors import SettingError, error_context
 from jaxllama.structured import compiling, lark_grammar
 from jaxllama.structured import json_schema as schemas
 from jaxllama.structured.grammar_limits import check_regex, check_size
@@ -40,7 +40,7 @@ def checked_constraint(
         raise SettingError(f"{' and '.join(given)} cannot be combined. Give one of them.")
     if not given:
         return None
-    with blaming(option := given[0]):
+    with error_context(option := given[0]):
         lark = _WRITERS[option](options[option])
         return from_lark(option, lark)
 

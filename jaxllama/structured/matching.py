@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllama.errors import SettingError, blaming
+from jaxllama.errors import SettingError, error_context
 from jaxllama.structured.compiling import cause, compiled, unenforceable
 from jaxllama.structured.constraints import Constraint
 from jaxllama.tokenizer import Tokenizer
@@ -170,7 +170,7 @@ class _Table:
 
     def started(self, constraint: Constraint) -> Any:
         if self not in constraint.compiled:
-            with blaming(constraint.option):
+            with error_context(constraint.option):
                 state = compiled(constraint.lark, self._tokenizer)
                 state.compute_bitmask()  # so that every copy has the automaton's first states
                 if state.is_error():

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
 from jaxllama.engine.request import Request
-from jaxllama.errors import SettingError, blaming
+from jaxllama.errors import SettingError, error_context
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.sampling.options import OPTIONS, Options
 from jaxllama.superposed.ngrams.store import NGrams, check_order
@@ -78,7 +78,7 @@ class SuperposedOptions:
     def requests(self, reader: InputProcessor, prompts: list[Any]) -> list[Request]:
         requests = []
         for index, prompt in enumerate(prompts):
-            with blaming(f"Prompt {index}" if len(prompts) > 1 else None):
+            with error_context(index=index if len(prompts) > 1 else None):
                 requests.append(self.request(reader, prompt, index))
         return requests
 

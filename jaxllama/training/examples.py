@@ -16,7 +16,7 @@ from jaxllama.data.record_shapes import (
     is_alpaca,
     without_chat,
 )
-from jaxllama.errors import PromptError, blaming
+from jaxllama.errors import PromptError, error_context
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.training.conversations import Encoded, encode_conversation
 from jaxllama.utils.checks import brief
@@ -49,7 +49,7 @@ def encode_all(
     longest = max_length or reader.max_seq_len
     examples, cut, shortened = [], [], []
     for place, value in given:
-        with blaming(place):
+        with error_context(place):
             example = as_example(value)
             if is_alpaca(value) and not reader.can_chat:
                 example = without_chat(example)

@@ -13,7 +13,7 @@ from jaxllama.checkpoint.readers import gptq_awq, olmo, side_config, weight_file
 from jaxllama.checkpoint.readers.pth import read_pth
 from jaxllama.checkpoint.readers.safetensors_file import read_checked, read_safetensors
 from jaxllama.config import ModelConfig
-from jaxllama.errors import CheckpointError, blaming
+from jaxllama.errors import CheckpointError, error_context
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -64,7 +64,7 @@ def open_folder(folder: Path) -> Checkpoint:
 def read_scheme(folder: Path) -> gptq_awq.Scheme | None:
     """From config.json and a side file. None if neither names a quantisation."""
     completed = side_config.read_completed(folder)
-    with blaming(str(folder)):
+    with error_context(str(folder)):
         return _parse_scheme(completed)
 
 
