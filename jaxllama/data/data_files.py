@@ -15,7 +15,7 @@ from jaxllama.data.tables import Columns, Count, read_table
 from jaxllama.distributed import hosts
 from jaxllama.errors import PromptError, error_context
 from jaxllama.utils import strict_json
-from jaxllama.utils.files import decode_start, decode_text, parse_json_line, read_lines
+from jaxllama.utils.files import decode_start, decode_text, encoding_of, parse_json_line, read_lines
 
 MOST_BYTES = 2**32
 _SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
@@ -87,7 +87,7 @@ def _check_count(filled: Iterable[Any], name: str, noun: str) -> None:
 
 def _lines(data: bytes, name: str, count: Count) -> Iterator[tuple[str, str]]:
     if data.count(b"\n") + data.count(b"\r") >= MOST_RECORDS:
-        lines = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace")
+        lines = io.TextIOWrapper(io.BytesIO(data), encoding_of(data), "replace")
         count(filter(None, map(str.strip, lines)))
     return read_lines(io.BytesIO(data), name, PromptError)
 

@@ -1,13 +1,12 @@
 """Reads as much of a text as its evaluation needs."""
 
 import codecs
-import json
 import os
 from collections.abc import Generator
 from pathlib import Path
 
 from jaxllama.errors import PromptError
-from jaxllama.utils.files import decode_text
+from jaxllama.utils.files import decode_text, encoding_of
 
 MOST_BYTES = 2**30
 _BYTES_PER_TOKEN = 6  # a little more than prose has, so that the first beginning mostly serves
@@ -44,7 +43,7 @@ def beginnings(path: Path, tokens: int | None) -> Generator[str, None, None]:
 
 def _whole_words(start: bytes, path: Path) -> str:
     """Without its last word, because a run of letters or spaces is tokenized as a whole."""
-    decoder = codecs.getincrementaldecoder(json.detect_encoding(start))("replace")
+    decoder = codecs.getincrementaldecoder(encoding_of(start))("replace")
     decoder.decode(start)
     part_of_character, _ = decoder.getstate()
     text = decode_text(start.removesuffix(part_of_character), str(path), PromptError)

@@ -1,4 +1,4 @@
-"""Users' files: their text however it was saved, writing them whole, and locks."""
+"""Reads text files, writes files and folders atomically, and locks them."""
 
 import contextlib
 import ctypes
@@ -18,9 +18,8 @@ PathLike = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".partial"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
-_SAMPLE_BYTES = 2**16  # by which an encoding is told
-_NOT_TEXT = "not UTF-8 or UTF-16 text. Save it as UTF-8."
-ZERO_BYTES = (
+_NOT_TEXT = "not UTF-8 text, nor UTF-16 with a byte-order mark. Save it as UTF-8."
+_ZERO_BYTES = (
     "not UTF-8 text: it has zero bytes, as UTF-16 without a byte-order mark does. Save it as "
     "UTF-8, without them."
 )
@@ -37,69 +36,65 @@ def cache_folder() -> Path:
     return as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxllama"
 
 
+def encoding_of(data: bytes) -> str:
+    """UTF-8, unless the data starts with UTF-16's byte-order mark."""
+    # Given two or four bytes, it would also guess from where the zero bytes are, and can be wrong.
+    return json.detect_encoding(data[:3].ljust(3))
+
+
 def decode_start(start: bytes) -> str:
     """A file's first bytes as text, to examine. They may be binary, or end inside a character."""
-    return start.decode(json.detect_encoding(start), "replace")
+    return start.decode(encoding_of(start), "replace")
 
 
 def decode_text(data: bytes, name: str, error: type[Error] = Error) -> str:
-    """Decodes UTF-8, UTF-16 or UTF-32, drops a byte-order mark and turns line ends into LF."""
-    _refuse_if_ambiguous(data[:_SAMPLE_BYTES], name, error)
+    """The text without its byte-order mark, and with LF line ends. `name` is for errors."""
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as e:
         line = e.object[: e.start].count(b"\n") + 1
         raise error(f"{name}, line {line}: {_NOT_TEXT}") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise error(f"{name}, line {line}: {_ZERO_BYTES}")
+    return text
 
 
 def read_lines(
-    stream: BinaryIO, name: str, error: type[Error] = Error
+    stream: BinaryIO, name: str, error: type[Error] = Error, max_bytes: int | None = None
 ) -> Iterator[tuple[str, str]]:
-    """Each line that is not blank, after its place, from a file that may not fit in memory.
+    """Streams `("NAME, line N", line)` for each line that is not blank, decoded as `decode_text`.
 
-    It is decoded as by `decode_text`.
+    A line of over `max_bytes` in UTF-8 is refused before the rest of it is read.
     """
-    start, number = stream.read(_SAMPLE_BYTES), 0
-    _refuse_if_ambiguous(start, name, error)
+    encoding, number = encoding_of(stream.read(3)), 0
     stream.seek(0)
     try:
         # Bad bytes pass as surrogates, because the decoder runs ahead of the line that has them.
-        with io.TextIOWrapper(stream, json.detect_encoding(start), "surrogateescape") as lines:
-            for number, line in enumerate(lines, 1):
+        with io.TextIOWrapper(stream, encoding, "surrogateescape") as file:
+            while line := file.readline(max_bytes + 1 if max_bytes else -1):
+                place = f"{name}, line {(number := number + 1)}"
                 if SURROGATE.search(line):
-                    raise error(f"{name}, line {number}: {_NOT_TEXT}")
+                    raise error(f"{place}: {_NOT_TEXT}")
+                if "\0" in line:
+                    raise error(f"{place}: {_ZERO_BYTES}")
+                if max_bytes and len(line.removesuffix("\n").encode()) > max_bytes:
+                    raise error(
+                        f"{place} is over the limit of {max_bytes:,} bytes. Split it into lines."
+                    )
                 # Joined files have byte-order marks in the middle, and DOS ends one with Ctrl-Z.
                 line = line.removeprefix("\ufeff").rstrip("\n\x1a")
                 if line.strip():
-                    yield f"{name}, line {number}", line
+                    yield place, line
     except UnicodeError:
         raise error(f"{name}, line {number + 1} or later: {_NOT_TEXT}") from None
 
 
-def _refuse_if_ambiguous(start: bytes, name: str, error: type[Error]) -> None:
-    """Without a byte-order mark, `json.detect_encoding` counts on an ASCII first character.
-
-    Where there is none, UTF-16 can decode as nonsense with no error. Spaces give that away: as
-    UTF-8 each has a zero byte beside it, and in the wrong byte order each is another character.
-    """
-    encoding, text = json.detect_encoding(start), decode_start(start)
-    if encoding == "utf-8" and "\0" in text and not re.search(r"\w \w", text):
-        line = text[: text.index("\0")].count("\n") + 1
-        raise error(f"{name}, line {line}: {ZERO_BYTES}")
-    if encoding.endswith(("-le", "-be")) and not (text.isascii() or re.search("[ \r\n]", text)):
-        raise error(f"{name}, line 1: {ZERO_BYTES}")
-
-
-def read_bytes(path: Path, error: type[Error] = Error) -> bytes:
+def read_text(path: Path, error: type[Error] = Error) -> str:
     try:
-        return path.read_bytes()
+        return decode_text(path.read_bytes(), str(path), error)
     except OSError as e:
         raise error(f"Cannot read {path}: {e.strerror}. Check the path.") from None
-
-
-def read_text(path: Path, error: type[Error] = Error) -> str:
-    return decode_text(read_bytes(path, error), str(path), error)
 
 
 def read_json(path: Path, error: type[Error] = Error) -> dict[str, Any]:

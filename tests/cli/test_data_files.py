@@ -252,6 +252,7 @@ def test_a_gap_in_an_options_column_is_no_option(tmp_path):
 def test_a_corpus_may_be_an_array_too(tmp_path, monkeypatch, indent):
     (path := tmp_path / "a.jsonl").write_text(json.dumps([{"text": "a"}] * 2, indent=indent))
     assert list(corpus.read_documents(path)) == ["a", "a"]
-    monkeypatch.setattr(corpus, "MOST_LINE_BYTES", 20)
-    with pytest.raises(jaxllama.Error, match="one JSON array, and over the limit"):
+    monkeypatch.setattr(corpus, "MAX_LINE_BYTES", 20)
+    too_long = "one JSON array, and over the limit" if indent else "line 1 is over the limit"
+    with pytest.raises(jaxllama.Error, match=too_long):
         list(corpus.read_documents(path))

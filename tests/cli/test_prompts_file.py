@@ -17,7 +17,7 @@ PROMPTS = ["naïve 🦙", "  indented, with a\u2028separator", "last"]
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".JSONL"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(("between", "end"), [("\n", ""), ("\r\n", "\r\n"), ("\n \n\n", "\n\n")])
 def test_encodings_and_line_ends(tmp_path, suffix, encoding, between, end):
     lines = [
@@ -138,14 +138,6 @@ def test_standard_input_that_never_ends_is_refused(monkeypatch):
         read_piped()
 
 
-@pytest.mark.parametrize("first", ["Hell\0", "Hello\0"])
-def test_a_stray_zero_does_not_make_a_file_utf_16(first, tmp_path):
-    text = f"{first}\nOnce upon a time\n"
-    assert decode_text(text.encode(), "") == text
-    (tmp_path / "in.txt").write_text(text)
-    assert read_prompts(tmp_path / "in.txt")[0].prompt == {"prompt": first}
-
-
 SCRIPTS = [
     "Привет, как дела\n",
     "一上海的天气很好\n今天下雨\n",
@@ -155,29 +147,28 @@ SCRIPTS = [
 ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize("text", ["a\n", "word", *SCRIPTS])
-def test_wide_text_in_any_script_reads_after_a_mark_or_an_ascii_start(text, encoding):
-    assert decode_text(f"\ufeff{text}".encode(encoding), "") == text
-    assert decode_text(f"1{text}".encode(encoding), "") == f"1{text}"
-
-
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_a_short_line_of_utf_16_without_a_mark(encoding):
-    assert decode_text("a\n".encode(encoding), "") == "a\n"
+@pytest.mark.parametrize("text", ["a\n", "word", *SCRIPTS])
+def test_utf_16_in_any_script_reads_after_its_mark(text, encoding):
+    assert decode_text(f"\ufeff{text}".encode(encoding), "") == text
 
 
 @pytest.mark.parametrize(
     "data",
     [
-        *(text.encode(encoding) for text in SCRIPTS for encoding in ("utf-16-le", "utf-16-be")),
+        *(
+            text.encode(encoding)
+            for text in ("一", "word", "a\n", *SCRIPTS)
+            for encoding in ("utf-16-le", "utf-16-be", "utf-32")
+        ),
         "\0Héllo\nOnce upon a time\n".encode(),
-        b"\0Hello\nOnce upon a time\n",
+        b"Hello\0\nOnce upon a time\n",
+        "café\n".encode("cp1252"),
     ],
 )
-def test_text_whose_encoding_cannot_be_told_is_refused_and_not_misread(data, tmp_path):
+def test_text_in_another_encoding_is_refused_and_not_misread(data, tmp_path):
     (tmp_path / "in.txt").write_bytes(data)
-    message = "zero bytes, as UTF-16 without a byte-order mark.*Save it as UTF-8"
+    message = r"line \d: not UTF-8 text.*UTF-16 with.* a byte-order mark.*Save it as UTF-8"
     with pytest.raises(jaxllama.Error, match=message):
         decode_text(data, "")
     with pytest.raises(jaxllama.Error, match=message):

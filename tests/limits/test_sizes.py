@@ -11,7 +11,7 @@ import jaxllama
 from jaxllama import Error
 from jaxllama.checkpoint import read_config
 from jaxllama.frontend import stepping
-from jaxllama.superposed.ngrams import corpus, lines
+from jaxllama.superposed.ngrams import corpus
 from jaxllama.superposed.options import SuperposedOptions
 
 EXAMPLES = [{"text": "The cat sat."}]
@@ -64,11 +64,11 @@ def test_the_number_of_processes(monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_the_limit_of_a_corpus_is_on_each_line_and_not_on_the_file(tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr(lines, "MOST_LINE_BYTES", 600_000)
+    monkeypatch.setattr(corpus, "MAX_LINE_BYTES", 600_000)
     longest = "上" * 199_999
     text = f"{longest}\n" * 3 + longest * 2
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(text.encode(encoding), 1))
     documents = corpus.read_documents(tmp_path / "a.txt.gz")
     assert [next(documents) for _ in range(3)] == [longest] * 3
-    with pytest.raises(Error, match=r"After .*a.txt.gz, line 3: .* limit of 600,000 bytes"):
+    with pytest.raises(Error, match=r"a.txt.gz, line 4 is over the limit of 600,000 bytes"):
         next(documents)

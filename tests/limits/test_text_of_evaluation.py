@@ -39,7 +39,7 @@ def test_one_window_of_20_mb_costs_what_it_does_of_a_small_file(tmp_path, capsys
 
 
 @pytest.mark.parametrize("source", [TINY, REFERENCE / "meta-llama31", REFERENCE / "olmo-tied"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_ids_are_those_of_the_whole_text(tmp_path, monkeypatch, source, encoding):
     # Blocks of this size end inside characters, and between the halves of a line end.
     monkeypatch.setattr(text_file, "_BLOCK", 101)

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxllama.errors import Error
-from jaxllama.superposed.ngrams.lines import MOST_LINE_BYTES, bounded_lines
 from jaxllama.utils.checks import brief
-from jaxllama.utils.files import SURROGATE, ZERO_BYTES, parse_json_line
+from jaxllama.utils.files import SURROGATE, parse_json_line, read_lines
 
+# Ten times the longest novels. A tokenizer takes about 200 times a document's size in memory, and
+# a small gzip file can unpack to a line of any length.
+MAX_LINE_BYTES = 2**25
 _KINDS = ".txt, .jsonl, .txt.gz or .jsonl.gz"
 
 
@@ -39,20 +41,14 @@ def read_documents(path: Path) -> Iterator[str]:
         with path.open("rb") as raw:
             # By content: a browser unzips a download and keeps its name.
             stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            lines = map(_stripped, bounded_lines(stream, str(path)))
+            placed = read_lines(stream, str(path), max_bytes=MAX_LINE_BYTES)
+            lines = ((place, line.strip()) for place, line in placed)
             texts = _text_fields(lines, path) if is_json else (line for _, line in lines)
             yield from filter(str.strip, texts)
     except (EOFError, zlib.error, gzip.BadGzipFile) as e:
         raise Error(f"{path} is truncated or damaged ({e}). Download it again.") from None
     except OSError as e:
         raise Error(f"Cannot read {path}: {e.strerror}. Check the path.") from None
-
-
-def _stripped(placed: tuple[str, str]) -> tuple[str, str]:
-    place, line = placed
-    if "\0" in line:
-        raise Error(f"{place}: {ZERO_BYTES}")
-    return place, line.strip()
 
 
 def _text_fields(lines: Iterator[tuple[str, str]], path: Path) -> Iterator[str]:
@@ -63,9 +59,9 @@ def _text_fields(lines: Iterator[tuple[str, str]], path: Path) -> Iterator[str]:
         array = io.StringIO()  # which, unlike lines, must be held whole
         for part in itertools.chain([line], (later for _, later in lines)):
             array.write(part + "\n")
-            if array.tell() > MOST_LINE_BYTES:
+            if array.tell() > MAX_LINE_BYTES:
                 raise Error(
-                    f"{path} is one JSON array, and over the limit of {MOST_LINE_BYTES:,} "
+                    f"{path} is one JSON array, and over the limit of {MAX_LINE_BYTES:,} "
                     "characters for that. Put one object on each line, as `jq -c '.[]'` does."
                 )
         for index, item in enumerate(parse_json_line(array.getvalue(), str(path)), 1):
