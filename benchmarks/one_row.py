@@ -18,7 +18,7 @@ from jaxllama.cli.bench import (
     prefill_rate,
     random_prompts,
 )
-from jaxllama.ops.bandwidth import read_bandwidth
+from jaxllama.ops.memory import read_bandwidth
 from jaxllama.sampling.options import Keywords
 
 PEER_KINDS = {"bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}

@@ -28,8 +28,8 @@ from jaxllama.llm import LLM
 from jaxllama.lora.adapter import Adapter
 from jaxllama.model import PAGE_SIZE, Transformer
 from jaxllama.model_loader.weights import Source, Weights, open_guesser, open_weights
-from jaxllama.planner import planning
-from jaxllama.planner.footprint import Guesser, Workload
+from jaxllama.planner import mesh_search
+from jaxllama.planner.memory import DraftModel, Workload
 from jaxllama.sampling.defaults import Defaults
 from jaxllama.utils.files import PathLike
 
@@ -78,7 +78,7 @@ class Prepared:
         # A row that must keep its pages, as one with a penalty does, should still be able to run.
         whole = dataclasses.replace(self.workload, whole_rows=True).on(mesh.shape)
         footprint = max(batch, whole, key=lambda each: each.cache_tokens)
-        return planning.default_cache_tokens(footprint, _free_bytes(mesh))
+        return mesh_search.default_cache_tokens(footprint, _free_bytes(mesh))
 
 
 def load(
@@ -159,16 +159,18 @@ def prepare(source: PathLike, **arguments: Any) -> Prepared:
         max_seq_len, config, bool(weights.stored and weights.stored.context_is_guessed)
     )
 
-    smaller = Guesser(guesser.config, guesser.bits) if isinstance(guesser, Weights) else None
+    smaller = DraftModel(guesser.config, guesser.bits) if isinstance(guesser, Weights) else None
     workload = Workload(
-        config, weights.bits, dtype, max_seq_len, guesser=smaller, int8_cache=int8_cache
+        config, weights.bits, dtype, max_seq_len, draft=smaller, int8_cache=int8_cache
     )
-    hardware = planning.Hardware(_free_bytes(mesh))
+    hardware = mesh_search.Hardware(_free_bytes(mesh))
     if given.mesh is None and mesh.size > 1:
         here = hardware._replace(devices_per_host=hosts.devices_per_host(jax.local_device_count()))
-        mesh = make_mesh(planning.spell_mesh(planning.choose_mesh(workload, mesh.size, here)))
+        mesh = make_mesh(
+            mesh_search.format_mesh(mesh_search.choose_mesh(workload, mesh.size, here))
+        )
     stage_layers(workload.most_stages, mesh.shape["stage"])
-    planning.check_fits(workload, mesh.shape, cache_tokens, hardware)
+    mesh_search.check_fits(workload, mesh.shape, cache_tokens, hardware)
 
     backend = _backend(weights, mesh, workload, given.reproducible)
     window = None if workload.window is None else CachedWindow(workload.window, PAGE_SIZE)

@@ -30,12 +30,12 @@ from jaxllama.lora.adapter import matrices
 from jaxllama.model import PAGE_SIZE, Transformer
 from jaxllama.model.lora import Patch
 from jaxllama.model.module import Scope
-from jaxllama.ops import LayerCache, paged
+from jaxllama.ops import LayerCache, paged_attention
 from jaxllama.ops.gpu import tuning
 from jaxllama.ops.gpu.kernels import Kernel, candidates
 from jaxllama.ops.gpu.trials import TRIALS, Widths
-from jaxllama.planner import ahead
-from jaxllama.planner.footprint import Workload
+from jaxllama.planner import aot
+from jaxllama.planner.memory import Workload
 from jaxllama.training import loss
 from jaxllama.training.batches import Batch
 
@@ -76,7 +76,7 @@ class Case:
 
     @property
     def backend(self):
-        return ahead.absent_backend(self.workload, self.sizes, self.card)
+        return aot.absent_backend(self.workload, self.sizes, self.card)
 
     @property
     def workload(self):
@@ -107,8 +107,8 @@ PROCESSOR_S = {}
 def compiled(case):
     began = time.process_time()
     rows = case.rows // case.sizes["data"]
-    shape = ahead.StepShape(tokens=max(case.width, rows), rows=rows)
-    step = ahead.compile_step(case.workload, case.backend, shape)
+    shape = aot.StepShape(tokens=max(case.width, rows), rows=rows)
+    step = aot.compile_step(case.workload, case.backend, shape)
     PROCESSOR_S[case] = time.process_time() - began
     print(
         f"\n  {case}: compiled in {step.compile_s:.0f} s ({PROCESSOR_S[case]:.0f} s of processor "
@@ -288,7 +288,7 @@ def on_card(backend, function, *arrays):
     mapped = jax.shard_map(
         function, mesh=backend.mesh, in_specs=whole, out_specs=whole, check_vma=False
     )
-    return ahead.examine(jax.jit(mapped).lower(*shapes), with_ptx=True)
+    return aot.examine(jax.jit(mapped).lower(*shapes), with_ptx=True)
 
 
 @pytest.mark.parametrize(
@@ -319,7 +319,7 @@ def test_every_candidate_compiles_with_no_spills(card, kernel, int8_cache, tmp_p
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_odd_shapes_compile(card, dtype):
     dtype = jnp.dtype(dtype)
-    backend = ahead.absent_backend(Workload(Case().config, {}, dtype, 8192), Case().sizes, card)
+    backend = aot.absent_backend(Workload(Case().config, {}, dtype, 8192), Case().sizes, card)
     widths = Widths(dim=576, ffn=1000, heads=6, kv_heads=2, head_dim=80, dtype=dtype)
     trials = [trial for kernel, trial in TRIALS.items() if kernel != Kernel.CUDNN]
     inputs = [trial.inputs(widths, np.random.default_rng(0)) for trial in trials]
@@ -386,7 +386,7 @@ def test_prefill_through_stages(quantize):
 
 
 def training_step(config, checkpointing):
-    backend = ahead.absent_backend(Workload(config, {}, BFLOAT16, CHUNK), Case().sizes)
+    backend = aot.absent_backend(Workload(config, {}, BFLOAT16, CHUNK), Case().sizes)
     model, whole = Transformer(config, backend, describe(config, backend, {})), {}
     sizes, placed = config.axis_sizes() | {"rank": 16}, sharding.placed(backend.mesh)
 
@@ -403,7 +403,7 @@ def training_step(config, checkpointing):
     model.set_patches(whole, None)
     batch = Batch(*[jax.ShapeDtypeStruct((1, 2048), jnp.int32, sharding=placed)] * 2)
     factors = loss.factors_of(model)
-    step = ahead.examine(loss.loss_and_gradient.lower(model, factors, batch, None, checkpointing))
+    step = aot.examine(loss.loss_and_gradient.lower(model, factors, batch, None, checkpointing))
     print(
         f"\n  training, {config.n_layers} layers, checkpointing {checkpointing}: compiled in "
         f"{step.compile_s:.0f} s; {step.total_bytes / 1e9:.2f} GB; "
@@ -431,7 +431,7 @@ POOL = (TOY.plan.cache_tokens // PAGE_SIZE, PAGE_SIZE, 8, 128)
 def toy(function, *shapes, case=TOY, axes=(), **options):
     placed = sharding.placed(case.backend.mesh, *axes)
     arrays = [jax.ShapeDtypeStruct(shape, BFLOAT16, sharding=placed) for shape in shapes]
-    return ahead.examine(jax.jit(function, **options).lower(*arrays))
+    return aot.examine(jax.jit(function, **options).lower(*arrays))
 
 
 def fails(check, *arguments, match):
@@ -463,7 +463,7 @@ def test_a_copied_cache_is_caught():
 
 def test_the_twins_waits_and_copies_are_caught():
     twins = dataclasses.replace(BATCH.backend, kernels=())
-    step = ahead.compile_step(BATCH.workload, twins, ahead.StepShape(32, 32))
+    step = aot.compile_step(BATCH.workload, twins, aot.StepShape(32, 32))
     fails(check_no_host_wait, step, match="2 host waits")
     fails(check_no_part_of_the_cache_copied, step, BATCH, match="slots are copied")
     assert step.counts.graphs > 2
@@ -489,14 +489,16 @@ def test_a_dequantized_matrix_is_caught():
     case = Case(layers=1, quantize="int4")
     weight = describe(case.config, case.backend, case.bits)["blocks.0.attention.k.weight"]
     prefill = jax.jit(lambda x, weight: case.backend.matmul(x, [weight]))
-    step = ahead.examine(prefill.lower(jax.ShapeDtypeStruct((128, 4096), jnp.float32), weight))
+    step = aot.examine(prefill.lower(jax.ShapeDtypeStruct((128, 4096), jnp.float32), weight))
     fails(check_no_matrix_written, step, case, match="is written out")
 
 
 def test_gathering_whole_rows_is_caught():
     def attend(pool, table):
         wanted = jnp.ones((len(table), 1), bool)
-        keys, _ = paged.read(LayerCache(pool, pool), table.astype(jnp.int32), wanted, BFLOAT16)
+        keys, _ = paged_attention.read(
+            LayerCache(pool, pool), table.astype(jnp.int32), wanted, BFLOAT16
+        )
         return jax.lax.optimization_barrier(keys).sum()
 
     short, long = (toy(attend, POOL, (32, tokens // PAGE_SIZE)) for tokens in (2048, 8192))

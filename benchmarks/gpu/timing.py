@@ -17,8 +17,8 @@ from jaxllama.config import ModelConfig
 from jaxllama.distributed.mesh import make_mesh
 from jaxllama.model import PAGE_SIZE, pages_for, token_bytes
 from jaxllama.ops import free_bytes
-from jaxllama.ops.bandwidth import read_bandwidth
-from jaxllama.planner.footprint import Workload
+from jaxllama.ops.memory import read_bandwidth
+from jaxllama.planner.memory import Workload
 
 
 class Limits(NamedTuple):

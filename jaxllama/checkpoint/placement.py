@@ -18,7 +18,7 @@ from jaxllama.distributed import sharding
 from jaxllama.distributed.sharding import Parameter
 from jaxllama.errors import CheckpointError
 from jaxllama.ops import Backend
-from jaxllama.ops.memory import Arena
+from jaxllama.ops.backend import Arena
 from jaxllama.ops.quantized import GROUP, Quantized
 from jaxllama.quantization.regroup import Regrouping
 from jaxllama.utils.arithmetic import ceil_div, round_up

@@ -78,8 +78,7 @@ def main(flags: FlagValues) -> None:
         with _tracing(as_path(flags.profile_dir)):
             prefill_rate(llm, prompt_len)
             decode_rate(llm, *shape, **sampling)
-    from jaxllama.ops.bandwidth import read_bandwidth
-    from jaxllama.ops.memory import devices_sharing_memory
+    from jaxllama.ops.memory import devices_sharing_memory, read_bandwidth
 
     reached, bandwidth = decode / flags.batch_size * bytes_per_token(llm), read_bandwidth(llm.mesh)
     reached *= devices_sharing_memory(llm.mesh)

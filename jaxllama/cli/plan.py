@@ -17,7 +17,7 @@ from jaxllama.utils.checks import checked_integer
 
 if TYPE_CHECKING:
     from jaxllama.config import ModelConfig
-    from jaxllama.planner.footprint import Footprint, Workload
+    from jaxllama.planner.memory import MemoryEstimate, Workload
 
 GB = 10**9
 # Memory in GB and its bandwidth in GB/s, as NVIDIA states them for the SXM cards.
@@ -68,7 +68,7 @@ def main(flags: FlagValues) -> None:
     if flags.compile and device.name != "h100":
         raise SettingError("--compile knows only the H100. Use --device=h100, or leave it out.")
     from jaxllama.distributed.mesh import parse_mesh
-    from jaxllama.planner import planning
+    from jaxllama.planner import mesh_search
 
     sizes = None if flags.mesh is None else parse_mesh(flags.mesh)
     needed = math.prod(sizes.values()) if sizes else 1
@@ -82,9 +82,9 @@ def main(flags: FlagValues) -> None:
         raise SettingError(f"{devices} devices are too many to plan. Use at most {_MOST_DEVICES}.")
 
     workload = _workload(flags)
-    hardware = planning.Hardware(device.usable_bytes, flags.devices_per_host)
-    found = [workload.on(sizes)] if sizes else planning.ranked(workload, devices, hardware)
-    planning.require_fit(workload, found[0].sizes, hardware)
+    hardware = mesh_search.Hardware(device.usable_bytes, flags.devices_per_host)
+    found = [workload.on(sizes)] if sizes else mesh_search.ranked(workload, devices, hardware)
+    mesh_search.require_fit(workload, found[0].sizes, hardware)
     meshes = [_describe(f, workload, device) for f in found if f.total_bytes <= device.usable_bytes]
     plan = {
         "model": flags.model,
@@ -137,7 +137,7 @@ def _workload(flags: FlagValues) -> "Workload":
     from jaxllama import checkpoint, ops
     from jaxllama.checkpoint.quantizer import planned_bits
     from jaxllama.loading import warn_past_context
-    from jaxllama.planner.footprint import Workload
+    from jaxllama.planner.memory import Workload
 
     dtype = ops.parse_dtype(flags.dtype)
     assert dtype is not None
@@ -176,30 +176,30 @@ def _stored_bits(source: str, config: "ModelConfig", where: dict[str, Any]) -> d
     return {}
 
 
-def _describe(footprint: "Footprint", workload: "Workload", device: _Device) -> dict[str, Any]:
-    from jaxllama.planner.planning import spell_mesh
+def _describe(footprint: "MemoryEstimate", workload: "Workload", device: _Device) -> dict[str, Any]:
+    from jaxllama.planner.mesh_search import format_mesh
 
     parts = ("weight_bytes", "cache_bytes", "working_bytes", "total_bytes")
     return {
-        "mesh": spell_mesh(footprint.sizes),
+        "mesh": format_mesh(footprint.sizes),
         **{part: getattr(footprint, part) for part in parts},
         "max_cache_tokens": footprint.most_tokens(device.usable_bytes) * footprint.sizes["data"],
         "ceiling_tokens_per_s": device.bytes_per_s and device.bytes_per_s / footprint.read_bytes,
     }
 
 
-def _compile(workload: "Workload", footprint: "Footprint") -> dict[str, Any]:
-    from jaxllama.planner import ahead
+def _compile(workload: "Workload", footprint: "MemoryEstimate") -> dict[str, Any]:
+    from jaxllama.planner import aot
 
-    backend = ahead.absent_backend(workload, footprint.sizes)
+    backend = aot.absent_backend(workload, footprint.sizes)
     rows, found = ceil_div(workload.rows, footprint.sizes["data"]), {}
     sizes = backend.buckets.prefill
     shapes = {
-        "prefill": ahead.StepShape(bucket(min(workload.max_seq_len, sizes[-1]), sizes), rows),
-        "decode": ahead.StepShape(bucket(rows, backend.buckets.decode + sizes), rows),
+        "prefill": aot.StepShape(bucket(min(workload.max_seq_len, sizes[-1]), sizes), rows),
+        "decode": aot.StepShape(bucket(rows, backend.buckets.decode + sizes), rows),
     }
     for name, shape in shapes.items():
-        step = ahead.compile_step(workload, backend, shape)
+        step = aot.compile_step(workload, backend, shape)
         found[name] = {
             "argument_bytes": step.argument_bytes,
             "temporary_bytes": step.temporary_bytes,
@@ -212,13 +212,13 @@ def _compile(workload: "Workload", footprint: "Footprint") -> dict[str, Any]:
 
 
 def _as_text(plan: dict[str, Any]) -> str:
-    from jaxllama.planner.planning import spell_bytes
+    from jaxllama.planner.mesh_search import format_bytes
 
     device = plan["device"]
     table = [("mesh", "weights", "cache", "total", "largest cache", "ceiling")]
     for mesh in plan["meshes"]:
         weights, cache, total = (
-            spell_bytes(mesh[f"{part}_bytes"]) for part in ("weight", "cache", "total")
+            format_bytes(mesh[f"{part}_bytes"]) for part in ("weight", "cache", "total")
         )
         rate = mesh["ceiling_tokens_per_s"]
         ceiling = f"{rate:,.0f} tokens/s" if rate else "unknown"
@@ -232,8 +232,8 @@ def _as_text(plan: dict[str, Any]) -> str:
         f"{plan['model']}: {plan['parameters']:,} parameters in "
         f"{plan['quantize'] or plan['dtype']}, with a cache of {plan['max_batch_size']} x "
         f"{plan['row_cache_tokens']:,} tokens{windowed}",
-        f"{plan['devices']} x {device['name']}: JAX reserves {spell_bytes(device['usable_bytes'])} "
-        f"of {spell_bytes(device['memory_bytes'])} on each ({_FRACTION_VARIABLES[-1]})",
+        f"{plan['devices']} x {device['name']}: JAX reserves {format_bytes(device['usable_bytes'])}"
+        f" of {format_bytes(device['memory_bytes'])} on each ({_FRACTION_VARIABLES[-1]})",
         "",
         *(name.ljust(first) + "".join(map(str.rjust, cells, others)) for name, *cells in table),
         "",
@@ -243,8 +243,8 @@ def _as_text(plan: dict[str, Any]) -> str:
     for name, step in plan.get("compiled", {}).items():
         counts = ", ".join(f"{count} {kind}" for kind, count in step["collectives"].items())
         lines.append(
-            f"Compiled {name} in {step['compile_s']:.0f} s: {spell_bytes(step['total_bytes'])}, of "
-            f"which {spell_bytes(step['temporary_bytes'])} temporary; "
+            f"Compiled {name} in {step['compile_s']:.0f} s: {format_bytes(step['total_bytes'])}, "
+            f"of which {format_bytes(step['temporary_bytes'])} temporary; "
             f"{counts or 'no collectives'}; launches: {step['launches']}, "
             f"host waits: {step['host_waits']}, graphs: {step['graphs']}"
         )

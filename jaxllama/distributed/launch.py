@@ -3,13 +3,15 @@
 import contextlib
 import os
 import re
+import socket
 import sys
 import threading
 import zlib
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxllama.distributed import gpu_share, hosts
+from jaxllama.distributed import hosts
 from jaxllama.errors import Error, SettingError
 from jaxllama.utils.checks import checked_integer
 
@@ -17,6 +19,7 @@ START_TIMEOUT_S = 120
 HEARTBEAT_TIMEOUT_S = 30
 _MOST_PROCESSES = 2**16
 _QUIET_S = 5  # of waiting, before a process says so
+_DEVICE_FILES = Path("/dev")
 
 
 class Launch(NamedTuple):
@@ -61,7 +64,7 @@ def join_processes(
             "Give --coordinator_address, --num_processes and --process_id together, or start the "
             "processes with srun or mpirun."
         )
-    gpu_share.take()
+    _share_gpus()
 
 
 def from_launcher(variables: Mapping[str, str]) -> Launch | None:
@@ -146,3 +149,30 @@ def _watching_the_wait(launch: Launch, address: str | None) -> Iterator[None]:
 
 def _say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def _share_gpus() -> None:
+    """Divides GPUs between the processes that see the same ones, before JAX opens a device.
+
+    JAX alone would take the GPU that has the process's number on its host. A task that is bound to
+    its own GPU has none of that number, and a lone task would leave the rest of its host idle.
+    """
+    import jax
+
+    # A control group numbers its GPUs from 0, but their files keep the host's numbers.
+    files = sorted(f.name for f in _DEVICE_FILES.glob("nvidia[0-9]*") if os.access(f, os.R_OK))
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = files if listed is None else [name for name in listed.split(",") if name.strip()]
+    views = hosts.gather([socket.gethostname(), files, gpus])
+    if not gpus or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return
+
+    peers = [process for process, view in enumerate(views) if view == views[hosts.index()]]
+    each = max(1, len(gpus) // len(peers))
+    first = peers.index(hosts.index()) * each % len(gpus)
+    jax.config.update("jax_cuda_visible_devices", ",".join(map(str, range(first, first + each))))
+    if len(gpus) < len(peers) and jax.default_backend() != "cpu":
+        raise SettingError(
+            f"{len(peers)} processes on {socket.gethostname()} see the same {len(gpus)} GPU(s), "
+            "and each needs its own. Start fewer there, or give them more GPUs."
+        )

@@ -12,7 +12,7 @@ import xxhash
 from jaxtyping import Array
 
 from jaxllama.model.sites import Change
-from jaxllama.ops.ragged import Places
+from jaxllama.ops.paged_attention import Places
 from jaxllama.utils.arithmetic import bucket
 
 # The leaves of every `per_prompt` hook, end to end: one prompt's, or with a first axis over rows.

@@ -1,4 +1,4 @@
-"""One layer: attention, then the MLP, each added to the residual stream."""
+"""One decoder layer: attention, then the SwiGLU MLP, each added to the residual stream."""
 
 from typing import NamedTuple
 
@@ -7,13 +7,32 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxllama.config import Layer
-from jaxllama.model.attention import Attention
-from jaxllama.model.mlp import MLP
+from jaxllama.distributed import sharding
+from jaxllama.model.attention import Attention, rotation
+from jaxllama.model.layers import Linear, Norm, column_parallel, row_parallel
 from jaxllama.model.module import InStage, Scope, has_own_call, on_mesh, refuse_own_call
-from jaxllama.model.norm import Norm
-from jaxllama.model.rope import rotation
 from jaxllama.model.sites import ATTENTION, HIDDEN, MLP_OUTPUT, Tap
 from jaxllama.ops import LayerCache, Ragged, Rotation
+
+
+class MLP(InStage):
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scope)
+        self.gate = Linear(scope / "gate")
+        self.up = Linear(scope / "up")
+        self.down = Linear(scope / "down")
+
+    @on_mesh
+    def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        return self.run(x, Tap.idle())
+
+    def run(self, x: Float[Array, "*batch dim"], tap: Tap) -> Float[Array, "*batch dim"]:
+        for name in ("gate", "up", "down"):
+            refuse_own_call(getattr(self, name), f"mlp.{name}")
+        gate, up = column_parallel(x, self.gate, self.up)
+        hidden = sharding.zero_padding(self.backend.gated(gate, up), self.config, "ffn")
+        return row_parallel(tap.split(HIDDEN, hidden, self.config, "ffn"), self.down)
+
 
 Stream = Float[Array, "batch seq dim"]
 

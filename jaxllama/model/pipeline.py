@@ -10,7 +10,7 @@ from jaxtyping import Array
 from jaxllama.distributed import sharding
 from jaxllama.model.cache import Pool
 from jaxllama.model.sites import OUTPUT
-from jaxllama.ops.ragged import Places, Ragged
+from jaxllama.ops.paged_attention import Places, Ragged
 
 Outputs = list[dict[str, Array]]  # for each layer, the values at its sites
 Stage = Callable[[Array, Pool | None, Ragged | None, Places | None], tuple[Outputs, Pool | None]]

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import sharding
-from jaxllama.ops.ragged import Places, Ragged
+from jaxllama.ops.paged_attention import Places, Ragged
 
 EMBED, NORM = "embed", "norm"
 # A block's sites, by what follows `blocks.N` in their names.

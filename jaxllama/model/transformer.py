@@ -6,35 +6,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxllama.config import Layer, ModelConfig
-from jaxllama.distributed import sharding
-from jaxllama.errors import error_context
+from jaxllama.distributed import hosts, sharding
+from jaxllama.errors import PromptError, error_context
 from jaxllama.model.block import Block, Residual, Stream
 from jaxllama.model.cache import Pool
-from jaxllama.model.linear import Embed, Unembed
-from jaxllama.model.logprobs import next_token_logprobs
+from jaxllama.model.layers import Embed, Norm, Unembed
 from jaxllama.model.lora import Adaptable, LoadedTokens, Patch
 from jaxllama.model.module import Module, Scope, on_mesh, refuse_own_call
-from jaxllama.model.norm import Norm
 from jaxllama.model.pipeline import Outputs, microbatches, run_pipeline
-from jaxllama.model.rows import checked_rows, padding_last
 from jaxllama.model.sites import EMBED, INSIDE_BLOCK, NORM, OUTPUT, Change, Probe, Tap, places_of
 from jaxllama.ops import Backend, Ragged, Rotation
+from jaxllama.ops.paged_attention import Places
 from jaxllama.ops.quantized import Quantized
-from jaxllama.ops.ragged import Places
+from jaxllama.utils.arithmetic import ceil_div
 
-
-def _run_checkpointed(block: Block, residual: Residual, *rest: Any) -> tuple[Residual, Any]:
-    """Keeps the stream's total for the backward pass, which is half the size of its terms."""
-    run = jax.checkpoint(_run_on_total)
-    return run(block, residual.total(), *rest)
-
-
-def _run_on_total(block: Block, x: Stream, *rest: Any) -> tuple[Residual, Any]:
-    return block.run(Residual.of(x), *rest)
+LOGIT_ROWS = 256  # at a time: Llama 3's logits for 2,048 tokens and their gradient take 2 GB
+Rows = Int[Array, "batch seq"]
 
 
 class Transformer(Module):
@@ -205,15 +197,82 @@ class Transformer(Module):
 
     def __call__(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq vocab"]:
         """A negative id is padding, wherever it stands. No token sees it, and its logits are 0."""
-        return self._logits(checked_rows(tokens, shortest=1))
+        return self._logits(_checked_rows(tokens, shortest=1))
 
     @on_mesh
     def _logits(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq vocab"]:
-        moved, places = padding_last(tokens)
+        moved, places = _padding_last(tokens)
         streams, _ = self._run(Block.run, self.embed(moved), None, None, Probe())
         x = jnp.take_along_axis(streams[-1], places[..., None], axis=1)
         return jnp.where(tokens[..., None] < 0, 0, self.to_logits(x))
 
     def token_logprobs(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq-1"]:
-        """Of each token after the first. It has a gradient, and never holds all the logits."""
-        return next_token_logprobs(self, tokens)
+        """Entry i is for token i + 1. It has a gradient, and never holds all the logits.
+
+        A negative id is padding, on either side, and no token sees it. It gives 0, and so does a
+        row's first real token. An id past the vocabulary gives NaN.
+        """
+        return self._token_logprobs(_checked_rows(tokens, shortest=2))
+
+    @on_mesh
+    def _token_logprobs(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq-1"]:
+        tokens, places = _padding_last(tokens)
+        targets = tokens[:, 1:]
+        streams, _ = self.run(self.embed(tokens[:, :-1]), checkpointed=True)
+        found = self._logprobs_in_chunks(jax.lax.collapse(streams[-1], 0, 2), targets.ravel())
+        found = jnp.where(targets < self.config.vocab_size, found.reshape(targets.shape), jnp.nan)
+        return jnp.take_along_axis(jnp.pad(found, ((0, 0), (1, 0))), places, axis=1)[:, 1:]
+
+    def _logprobs_in_chunks(self, x: Float[Array, "n dim"], targets: Int[Array, " n"]) -> Array:
+        """The backward pass makes each chunk's logits again."""
+        count = ceil_div(len(x), LOGIT_ROWS)
+        missing = -len(x) % count
+        chunks = (
+            jnp.pad(x, ((0, missing), (0, 0))).reshape(count, -1, x.shape[-1]),
+            jnp.pad(targets, (0, missing), constant_values=-1).reshape(count, -1),
+        )
+        found = jax.lax.map(jax.checkpoint(lambda chunk: self.target_logprobs(*chunk)), chunks)
+        return found.ravel()[: len(x)]
+
+    def target_logprobs(self, x: Float[Array, "n dim"], targets: Int[Array, " n"]) -> Array:
+        """Inside `shard_map`: from the last block's output. A negative target gives 0."""
+        return jnp.where(targets >= 0, self.backend.logprobs_of(self.to_logits(x), targets), 0)
+
+
+def _checked_rows(tokens: Any, shortest: int) -> Rows:
+    hosts.check_not_forked()
+    try:
+        ids = tokens if isinstance(tokens, jax.Array | np.ndarray) else jnp.asarray(tokens)
+    except (TypeError, ValueError, OverflowError):
+        raise PromptError(
+            "tokens must be rows of token ids, all of one length. Pad the short ones with -1."
+        ) from None
+    if ids.ndim != 2 or len(ids) < 1 or ids.shape[1] < shortest:
+        raise PromptError(
+            f"tokens must have the shape (batch, n) with n of at least {shortest}, got "
+            f"{ids.shape}. Give one row as [ids]."
+        )
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise PromptError(f"tokens must be integers, got {ids.dtype}. Pass token ids.")
+    if isinstance(ids, np.ndarray):  # whose larger ids would wrap into the vocabulary
+        ids = ids.astype(np.int64).clip(-1, 2**31 - 1)
+    return jnp.asarray(ids, jnp.int32)
+
+
+def _padding_last(tokens: Rows) -> tuple[Rows, Rows]:
+    """The rows with their padding at the end, and where each token went.
+
+    Attention within whole rows has no mask but the causal one, so only there is padding unseen.
+    """
+    order = jnp.argsort(tokens < 0, axis=1, stable=True)
+    return jnp.take_along_axis(tokens, order, axis=1), jnp.argsort(order, axis=1)
+
+
+def _run_checkpointed(block: Block, residual: Residual, *rest: Any) -> tuple[Residual, Any]:
+    """Keeps the stream's total for the backward pass, which is half the size of its terms."""
+    run = jax.checkpoint(_run_on_total)
+    return run(block, residual.total(), *rest)
+
+
+def _run_on_total(block: Block, x: Stream, *rest: Any) -> tuple[Residual, Any]:
+    return block.run(Residual.of(x), *rest)

@@ -13,7 +13,7 @@ from jaxllama.ops.choose import (
 )
 from jaxllama.ops.cpu import int4_search
 from jaxllama.ops.memory import free_bytes
-from jaxllama.ops.ragged import LayerCache, Ragged
+from jaxllama.ops.paged_attention import LayerCache, Ragged
 
 __all__ = [
     "DTYPES",

@@ -8,10 +8,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxllama.distributed.sharding import Split
-from jaxllama.ops.memory import Arena
+from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
 from jaxllama.ops.quantized import Quantized
-from jaxllama.ops.ragged import LayerCache, Ragged
-from jaxllama.ops.window import Window
 
 Weight = Float[Array, "out in"] | Quantized
 Factors = tuple[Float[Array, "rank in"], Float[Array, "out rank"], Float[Array, "1"]]
@@ -28,6 +26,27 @@ class Buckets(NamedTuple):
 class Rotation(NamedTuple):
     cos: Float[Array, "batch seq 1 half"]
     sin: Float[Array, "batch seq 1 half"]
+
+
+class Arena:
+    """Aligned arrays, cut from blocks of at least `block_bytes`."""
+
+    def __init__(self, block_bytes: int) -> None:
+        self._block_bytes = block_bytes
+        self._left = np.zeros(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = int(np.prod(shape)) * dtype.itemsize
+        if size + 64 > len(self._left):
+            self._left = np.zeros(max(size + 64, self._block_bytes), np.uint8)
+        skip = -self._left.ctypes.data % 64
+        taken, self._left = self._left[skip : skip + size], self._left[skip + size :]
+        return taken.view(dtype).reshape(shape)
+
+    def copy(self, array: Any) -> Any:
+        out = self.zeros(array.shape, array.dtype)
+        out[...] = array
+        return out
 
 
 class Backend(Protocol):

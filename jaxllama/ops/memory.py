@@ -1,13 +1,17 @@
-"""How much memory the devices have left, and host memory that they take weights from."""
+"""Measures the devices' memory: how much is free, and how fast it can be read."""
 
 import os
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxllama.ops import cgroups
+from jaxllama.ops import cpu
 
 
 def devices_sharing_memory(mesh: Mesh) -> int:
@@ -20,7 +24,7 @@ def free_bytes(mesh: Mesh) -> int:
     devices = mesh.local_devices
     stats = [device.memory_stats() or {} for device in devices]
     if devices[0].platform == "cpu" or not all("bytes_limit" in s for s in stats):
-        return min([_free_host_bytes(), *cgroups.bytes_under_limits()]) // len(devices)
+        return min([_free_host_bytes(), *bytes_under_limits()]) // len(devices)
     return min(s["bytes_limit"] - s["bytes_in_use"] for s in stats)
 
 
@@ -32,22 +36,71 @@ def _free_host_bytes() -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
-class Arena:
-    """Aligned arrays, cut from blocks of at least `block_bytes`."""
+class _Version(NamedTuple):
+    mount: str
+    limit: str
+    usage: str
+    cached: tuple[str, ...]  # in memory.stat: files' pages, which the kernel takes back on demand
 
-    def __init__(self, block_bytes: int) -> None:
-        self._block_bytes = block_bytes
-        self._left = np.zeros(0, np.uint8)
 
-    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        size = int(np.prod(shape)) * dtype.itemsize
-        if size + 64 > len(self._left):
-            self._left = np.zeros(max(size + 64, self._block_bytes), np.uint8)
-        skip = -self._left.ctypes.data % 64
-        taken, self._left = self._left[skip : skip + size], self._left[skip + size :]
-        return taken.view(dtype).reshape(shape)
+_VERSION_1 = _Version(
+    "sys/fs/cgroup/memory",
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    ("total_active_file", "total_inactive_file"),
+)
+_VERSION_2 = _Version(
+    "sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file")
+)
 
-    def copy(self, array: Any) -> Any:
-        out = self.zeros(array.shape, array.dtype)
-        out[...] = array
-        return out
+
+def bytes_under_limits(root: Path = Path("/")) -> Iterator[int]:
+    """The room in each control group that this process is in and that has a limit."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        version, group = _VERSION_1 if controllers else _VERSION_2, Path(path.lstrip("/"))
+        # A parent's limit binds too. In a container, the mount itself is often the only one there.
+        for level in (group, *group.parents):
+            folder = root / version.mount / level
+            if (limit := _read(folder / version.limit).strip()).isdigit():
+                yield max(0, int(limit) - _used(folder, version))
+
+
+def _used(folder: Path, version: _Version) -> int:
+    stats = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+    cached = sum(int(stats.get(key, 0)) for key in version.cached)
+    return max(0, int(_read(folder / version.usage) or 0) - cached)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="surrogateescape")
+    except OSError:
+        return ""
+
+
+_BYTES = 2**30  # far beyond any processor's caches
+
+
+def read_bandwidth(mesh: Mesh) -> float:
+    """Bytes per second for one of this process's devices: the best of several passes."""
+    device, passes = mesh.local_devices[0], 1
+    if device.platform == "cpu":
+        # NumPy asks for huge pages, as the weights have. XLA's own sum is bound by arithmetic.
+        block = np.ones(_BYTES // 4 + 16, np.uint32)
+        data = jax.device_put(block[-block.ctypes.data % 64 // 4 :][: _BYTES // 4], device)
+    else:
+        data, passes = jnp.ones(_BYTES // 4, jnp.uint32, device=device), 20
+    fast = device.platform == "cpu" and cpu.variants()
+    read = jax.jit(
+        cpu.kernel("read_all", jax.ShapeDtypeStruct((), jnp.uint32)) if fast else jnp.sum
+    )
+
+    def seconds() -> float:
+        began = time.perf_counter()
+        jax.block_until_ready([read(data) for _ in range(passes)])
+        return (time.perf_counter() - began) / passes
+
+    return _BYTES / min(seconds() for _ in range(6))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxllama.ops.product import product
+from jaxllama.ops.common import einsum
 
 GROUP = 32
 ZERO_STEPS = 8  # zero points are stored in eighths
@@ -80,7 +80,7 @@ def matmul(x: Array, weight: Quantized, dtype: np.dtype) -> Array:
     """Unpacks the matrix to `dtype`. `x` has been through `arrange_input`."""
 
     def times(matrix: Array) -> Array:
-        return product("...i,oi->...o", x.astype(dtype), matrix.reshape(w.rows, -1).astype(dtype))
+        return einsum("...i,oi->...o", x.astype(dtype), matrix.reshape(w.rows, -1).astype(dtype))
 
     w = untiled(weight)
     if w.zeros is None:

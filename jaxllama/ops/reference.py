@@ -1,6 +1,7 @@
-"""The back end in plain `jax.numpy`. It runs anywhere, and holds the twin of every fast kernel.
+"""The reference back end, in plain `jax.numpy`.
 
-Its settings suit a CPU, where it serves when the C++ kernels were not built.
+Every fast kernel is tested against it, falls back to it and takes its gradient from it. Its
+settings suit a CPU, where it serves when the C++ kernels were not built.
 """
 
 import dataclasses
@@ -11,17 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
 from jaxllama.distributed import sharding
-from jaxllama.ops import paged, quantized, selection
-from jaxllama.ops.backend import Backend, Buckets, Factors, Rotation, Weight
-from jaxllama.ops.memory import Arena
-from jaxllama.ops.product import product
+from jaxllama.ops import paged_attention, quantized
+from jaxllama.ops.backend import Arena, Backend, Buckets, Factors, Rotation, Weight
+from jaxllama.ops.common import einsum, with_reference
+from jaxllama.ops.paged_attention import LayerCache, Ragged, Window, is_visible
 from jaxllama.ops.quantized import Quantized
-from jaxllama.ops.ragged import LayerCache, Ragged
-from jaxllama.ops.twin import with_twin
-from jaxllama.ops.window import Window, is_visible
 from jaxllama.utils.arithmetic import ceil_div
 
 _GRADIENT_BLOCK = 512  # queries
@@ -72,12 +70,12 @@ class ReferenceBackend:
         self, qkv: Sequence[Array], angles: Rotation | None, cache: LayerCache, rows: Ragged
     ) -> tuple[Array, LayerCache]:
         q, k, v = self._turned(qkv, angles)
-        return q, paged.write(cache, k, v, rows, self.dtype)
+        return q, paged_attention.write(cache, k, v, rows, self.dtype)
 
     def attend_written(
         self, q: Array, cache: LayerCache, rows: Ragged, window: Window | None
     ) -> Array:
-        return paged.attend(q, cache, rows, self.dtype, window)
+        return paged_attention.attend(q, cache, rows, self.dtype, window)
 
     def _turned(self, qkv: Sequence[Array], angles: Rotation | None) -> Sequence[Array]:
         if angles is None:
@@ -86,7 +84,7 @@ class ReferenceBackend:
         return q[0], k[0], qkv[2]
 
     def attend(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
-        return with_twin(self._attend_forward, self._attend_in_blocks)(q, k, v, window)
+        return with_reference(self._attend_forward, self._attend_in_blocks)(q, k, v, window)
 
     def _attend_forward(self, q: Array, k: Array, v: Array, window: Window | None) -> Array:
         """Serves where no gradient is taken, and never holds the square of scores."""
@@ -94,8 +92,8 @@ class ReferenceBackend:
             return self._attend_in_blocks(q, k, v, window)
         cache, rows = self._passing_cache(k)
         k, v = (jax.lax.collapse(x, 0, 2) for x in (k, v))
-        cache = paged.write(cache, k, v, rows, self.dtype)
-        return paged.attend_tiles(q, cache, rows, self.dtype)
+        cache = paged_attention.write(cache, k, v, rows, self.dtype)
+        return paged_attention.attend_tiles(q, cache, rows, self.dtype)
 
     def _passing_cache(self, k: Array) -> tuple[LayerCache, Ragged]:
         """An empty cache just large enough for whole rows, and their place in it."""
@@ -118,10 +116,10 @@ class ReferenceBackend:
             first = jnp.clip(position[-1] + 1 - reach, 0, width - reach)
             keys, values = (jax.lax.dynamic_slice_in_dim(x, first, reach, axis=1) for x in (k, v))
             grouped = queries.reshape(batch, len(position), kv_heads, -1, dim).astype(dtype)
-            scores = product("bqhgd,bkhd->bhgqk", grouped, keys) * dim**-0.5
+            scores = einsum("bqhgd,bkhd->bhgqk", grouped, keys) * dim**-0.5
             visible = is_visible(position, first + jnp.arange(reach), window)
-            weights = jax.nn.softmax(jnp.where(visible, scores, paged.HIDDEN))
-            mixed = product("bhgqk,bkhd->bqhgd", weights.astype(dtype), values)
+            weights = jax.nn.softmax(jnp.where(visible, scores, paged_attention.HIDDEN))
+            mixed = einsum("bhgqk,bkhd->bqhgd", weights.astype(dtype), values)
             return mixed.reshape(queries.shape)
 
         if (count := ceil_div(width, _GRADIENT_BLOCK)) == 1:
@@ -134,7 +132,7 @@ class ReferenceBackend:
     def as_cached(self, k: Array, v: Array) -> Sequence[Array]:
         if not self.int8_cache:
             return k, v
-        rounded = paged.from_int8(paged.to_int8(k, v))
+        rounded = paged_attention.from_int8(paged_attention.to_int8(k, v))
         return [x + jax.lax.stop_gradient(y - x) for x, y in zip((k, v), rounded, strict=True)]
 
     def new_cache(self, shape: tuple[int, ...], layers: int) -> list[LayerCache]:
@@ -151,13 +149,13 @@ class ReferenceBackend:
     def matmul(self, x: Array, weights: Sequence[Weight]) -> list[Array]:
         x = x.astype(jnp.float32)
         return [
-            self._quantized_product(quantized.arrange_input(x, w), w)
+            self._quantized_matmul(quantized.arrange_input(x, w), w)
             if isinstance(w, Quantized)
-            else product("...i,oi->...o", x.astype(w.dtype), w)
+            else einsum("...i,oi->...o", x.astype(w.dtype), w)
             for w in weights
         ]
 
-    def _quantized_product(self, x: Array, weight: Quantized) -> Array:
+    def _quantized_matmul(self, x: Array, weight: Quantized) -> Array:
         return quantized.matmul(x, weight, self.dtype)
 
     def take_rows(self, table: Weight, ids: Array, width: int) -> Array:
@@ -209,13 +207,13 @@ class ReferenceBackend:
     ) -> list[Array]:
         x, outputs, factors = jax.tree.map(lambda a: a.astype(jnp.float32), (x, outputs, factors))
         return [
-            y + product("...r,or->...o", product("...i,ri->...r", x, a) * scale, b)
+            y + einsum("...r,or->...o", einsum("...i,ri->...r", x, a) * scale, b)
             for y, (a, b, scale) in zip(outputs, factors, strict=True)
         ]
 
     def add_low_rank_rows(self, rows: Array, ids: Array, factors: Factors) -> Array:
         a, b, scale = factors
-        return rows + product("r...,or->...o", jnp.take(a, ids, axis=1, mode="clip") * scale, b)
+        return rows + einsum("r...,or->...o", jnp.take(a, ids, axis=1, mode="clip") * scale, b)
 
     def log_softmax(self, logits: Array) -> Array:
         return jax.nn.log_softmax(logits)
@@ -227,10 +225,46 @@ class ReferenceBackend:
 
     def keep_best(self, scores: Array, weights: Array, top_k: Array, top_p: Array) -> Array:
         # A CPU pays for each comparison.
-        return selection.keep_best(scores, weights, top_k, top_p, bits=1)
+        return keep_best_by_search(scores, weights, top_k, top_p, bits=1)
 
     def with_frozen_base(self) -> Backend:
         return self
 
     def widens_for_gradient(self, weight: Weight) -> bool:
         return True
+
+
+Rows = Float[Array, "batch vocab"]
+
+
+def keep_best_by_search(
+    scores: Rows,
+    weights: Rows,
+    top_k: Int[Array, " batch"],
+    top_p: Float[Array, " batch"],
+    bits: int,
+) -> Rows:
+    """`Backend.keep_best`, by a search that settles `bits` bits of the threshold in each pass."""
+    # Floats of one sign are ordered like their bits, so the best token has the smallest rank.
+    ranks = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.uint32)
+    in_top_k = _best_prefix(ranks, jnp.ones_like(weights), top_k.astype(jnp.float32), bits)
+    weights = jnp.where(in_top_k | (top_k == 0)[:, None], weights, 0)
+    in_top_p = _best_prefix(ranks, weights, top_p * weights.sum(-1), bits)
+    return jnp.where(in_top_p | (top_p >= 1)[:, None], weights, 0)
+
+
+def _best_prefix(ranks: Array, weights: Rows, goal: Float[Array, " batch"], bits: int) -> Array:
+    """Marks the fewest best-ranked tokens whose weights reach the goal, and at least one."""
+    goal = jnp.maximum(goal, 1e-30)[:, None]
+
+    def mass_below(bounds: Array) -> Array:
+        return jnp.where(ranks[:, None] < bounds[..., None], weights[:, None], 0).sum(-1)
+
+    # The rank of the last token needed, found a few bits at a time from the top.
+    last = jnp.zeros((len(ranks), 1), jnp.uint32)
+    for shift in range(32 - bits, -1, -bits):
+        bounds = last + (jnp.arange(1, 2**bits, dtype=jnp.uint32) << shift)
+        last += (mass_below(bounds) < goal).sum(-1, keepdims=True, dtype=jnp.uint32) << shift
+    tied = ranks == last
+    ahead = jnp.cumsum(tied, axis=-1) - 1
+    return (ranks < last) | (tied & (mass_below(last) + ahead * weights < goal))

@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxllama.distributed import sharding
 from jaxllama.model import Transformer, repeat_kv, specs
-from jaxllama.model.logprobs import LOGIT_ROWS, logprobs_of
 from jaxllama.model.module import Module
+from jaxllama.model.transformer import LOGIT_ROWS
 from jaxllama.training.batches import Batch
 from jaxllama.utils.arithmetic import round_up
 
@@ -173,4 +173,4 @@ def _chunks_in_use(targets: Int[Array, "chunks rows"]) -> Array:
 
 
 def _chunk_loss(model: Transformer, x: Array, targets: Int[Array, " rows"]) -> Array:
-    return -logprobs_of(model, x, targets).sum()
+    return -model.target_logprobs(x, targets).sum()

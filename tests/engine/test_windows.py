@@ -16,7 +16,7 @@ from jaxllama import ops
 from jaxllama.checkpoint import read_config
 from jaxllama.config import Layer
 from jaxllama.loading import prepare
-from jaxllama.planner.footprint import Guesser, Workload
+from jaxllama.planner.memory import DraftModel, Workload
 from jaxllama.server.bodies import ChatBody
 from jaxllama.server.jobs import JobMaker
 
@@ -137,7 +137,7 @@ def test_the_planner_counts_the_window_if_every_layer_has_one(folder, capsys):
 
     workload = Workload(config, {}, jnp.dtype("float32"), 8192)
     mixed = dataclasses.replace(config, layer_pattern=(Layer(window=20), Layer()))
-    for change in ({"config": mixed}, {"guesser": Guesser(read_config(TINY), {})}):
+    for change in ({"config": mixed}, {"draft": DraftModel(read_config(TINY), {})}):
         assert dataclasses.replace(workload, **change).row_tokens == 8192
 
 

@@ -17,7 +17,7 @@ from jaxllama.ops import LayerCache, Ragged, Rotation, quantized
 from jaxllama.ops.gpu import GpuBackend, pallas
 from jaxllama.ops.gpu.kernels import Kernel, candidates
 from jaxllama.ops.gpu.pallas import Grid, Tiles
-from jaxllama.ops.window import Window
+from jaxllama.ops.paged_attention import Window
 
 
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "cpu"])

@@ -14,8 +14,8 @@ from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import LayerCache, Ragged, cpu
 from jaxllama.ops.gpu import GpuBackend
 from jaxllama.ops.gpu.kernels import Kernel, untried
+from jaxllama.ops.paged_attention import Window
 from jaxllama.ops.reference import ReferenceBackend
-from jaxllama.ops.window import Window
 
 KINDS = [*cpu.variants(), "twin", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)]
 

@@ -15,8 +15,8 @@ from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import LayerCache, Ragged, cpu, quantized
 from jaxllama.ops.cpu import library
 from jaxllama.ops.gpu import GpuBackend
+from jaxllama.ops.paged_attention import Window
 from jaxllama.ops.reference import ReferenceBackend
-from jaxllama.ops.window import Window
 
 DTYPES = ["float32", "bfloat16", "float16"]
 variants = pytest.mark.parametrize("variant", [*cpu.variants(), None])

@@ -14,7 +14,7 @@ from support import assert_close, log_softmax
 
 from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import Ragged, cpu, quantized
-from jaxllama.ops.window import Window
+from jaxllama.ops.paged_attention import Window
 
 pytestmark = pytest.mark.parametrize("variant", cpu.variants())
 dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])

@@ -10,9 +10,9 @@ from jaxllama.checkpoint import read_config
 from jaxllama.checkpoint.presets import PRESETS
 from jaxllama.distributed.mesh import make_mesh, parse_mesh
 from jaxllama.loading import prepare
-from jaxllama.ops import cgroups
-from jaxllama.planner.footprint import Guesser, Workload
-from jaxllama.planner.planning import Hardware, choose_mesh
+from jaxllama.ops import memory
+from jaxllama.planner.memory import DraftModel, Workload
+from jaxllama.planner.mesh_search import Hardware, choose_mesh
 
 GB = 10**9
 
@@ -80,11 +80,11 @@ def test_the_room_under_a_control_groups_limit(groups, files, expected, tmp_path
     for name, content in (files | ({"proc/self/cgroup": groups} if groups else {})).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    assert list(cgroups.bytes_under_limits(tmp_path)) == expected
+    assert list(memory.bytes_under_limits(tmp_path)) == expected
 
 
 def test_a_containers_limit_decides_whether_a_model_fits(monkeypatch):
-    monkeypatch.setattr(cgroups, "bytes_under_limits", lambda: [2**63, 200_000])
+    monkeypatch.setattr(memory, "bytes_under_limits", lambda: [2**63, 200_000])
     assert ops.free_bytes(make_mesh("tensor=2")) == 100_000
     with pytest.raises(jaxllama.Error, match=r"does not fit .* has 200\.0 kB"):
         prepare(TINY, mesh="tensor=1")
@@ -103,7 +103,7 @@ def test_a_draft_models_weights_and_cache_count(monkeypatch):
 
 def test_the_default_mesh_has_no_more_stages_than_the_draft_has_layers():
     alone = Workload(PRESETS["65B"], {}, jnp.dtype("bfloat16"), 16)
-    both = Workload(alone.config, {}, alone.dtype, 16, guesser=Guesser(read_config(TINY), {}))
+    both = Workload(alone.config, {}, alone.dtype, 16, draft=DraftModel(read_config(TINY), {}))
     hardware = Hardware(60 * GB, devices_per_host=1)
     assert choose_mesh(alone, 4, hardware) == parse_mesh("stage=4")
     assert choose_mesh(both, 4, hardware) == parse_mesh("stage=2,tensor=2")

@@ -17,8 +17,8 @@ from jaxllama.checkpoint.quantizer import planned_bits, quantize_checkpoint
 from jaxllama.distributed.mesh import make_mesh, parse_mesh
 from jaxllama.model import pool_allocator
 from jaxllama.ops.reference import ReferenceBackend
-from jaxllama.planner.footprint import Workload
-from jaxllama.planner.planning import Hardware, check_fits, choose_mesh, ranked, spell_mesh
+from jaxllama.planner.memory import Workload
+from jaxllama.planner.mesh_search import Hardware, check_fits, choose_mesh, format_mesh, ranked
 
 BFLOAT16 = jnp.dtype("bfloat16")
 H100 = 60 * 10**9
@@ -90,7 +90,7 @@ def test_the_default_mesh(model, quantize, devices, per_host, expected):
     sizes = choose_mesh(
         Workload(PRESETS[model], bits, BFLOAT16, 2048), devices, Hardware(H100, per_host)
     )
-    assert sizes == parse_mesh(expected) and spell_mesh(sizes) == expected
+    assert sizes == parse_mesh(expected) and format_mesh(sizes) == expected
 
 
 def test_the_default_mesh_has_no_more_stages_than_layers():

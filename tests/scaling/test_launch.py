@@ -9,9 +9,9 @@ import pytest
 
 import jaxllama
 from jaxllama.checkpoint.presets import PRESETS
-from jaxllama.distributed import gpu_share, hosts, mesh
-from jaxllama.planner import planning
-from jaxllama.planner.footprint import Workload
+from jaxllama.distributed import hosts, launch, mesh
+from jaxllama.planner import mesh_search
+from jaxllama.planner.memory import Workload
 
 EIGHT = "0,1,2,3,4,5,6,7"
 SLURM = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_PROCID": "3"}
@@ -19,10 +19,10 @@ SLURM = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_PROCID": "3"}
 
 @pytest.fixture
 def started(monkeypatch):
-    """The calls of `jax.distributed.initialize` and `gpu_share.take`, which do nothing."""
+    """The calls of `jax.distributed.initialize` and `launch._share_gpus`, which do nothing."""
     calls = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda *a, **k: calls.append((a, k)))
-    monkeypatch.setattr(gpu_share, "take", lambda: calls.append("share"))
+    monkeypatch.setattr(launch, "_share_gpus", lambda: calls.append("share"))
     return calls
 
 
@@ -36,7 +36,7 @@ def shares(monkeypatch, tmp_path):
     """What JAX is told in each process, given its host, the GPUs it may open and those listed."""
     for name in [*range(8), "ctl", "-uvm"]:
         (tmp_path / f"nvidia{name}").touch()
-    monkeypatch.setattr(gpu_share, "_DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(launch, "_DEVICE_FILES", tmp_path)
 
     def take(process, task, gather):
         (host, allowed, listed), told = task, {}
@@ -48,7 +48,7 @@ def shares(monkeypatch, tmp_path):
             patch.setattr(hosts, "index", lambda: process)
             patch.setattr(hosts, "gather", gather)
             patch.setattr(jax.config, "update", told.__setitem__)
-            gpu_share.take()
+            launch._share_gpus()
         return told.get("jax_cuda_visible_devices")
 
     def run(tasks):
@@ -130,8 +130,10 @@ def test_open_mpi_5_on_several_hosts_needs_an_address(monkeypatch, started):
 def test_a_process_for_each_gpu_still_spans_a_host_with_tensor(monkeypatch, names, expected):
     monkeypatch.setattr(hosts, "gather", lambda _: [(name, 1) for name in names])
     workload = Workload(PRESETS["llama3-70b"], {}, jax.numpy.dtype("bfloat16"), 8192)
-    hardware = planning.Hardware(60 * 10**9, hosts.devices_per_host(1))
-    assert planning.spell_mesh(planning.choose_mesh(workload, len(names), hardware)) == expected
+    hardware = mesh_search.Hardware(60 * 10**9, hosts.devices_per_host(1))
+    assert (
+        mesh_search.format_mesh(mesh_search.choose_mesh(workload, len(names), hardware)) == expected
+    )
 
 
 @pytest.mark.parametrize(

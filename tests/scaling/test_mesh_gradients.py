@@ -13,7 +13,7 @@ from training.adapter_files import write_peft
 
 import jaxllama
 from jaxllama.checkpoint import open_checkpoint
-from jaxllama.planner.footprint import Workload
+from jaxllama.planner.memory import Workload
 
 TOKENS = np.array([random_ids(9, seed) for seed in range(2)])
 # The model `odd` has its KV heads repeated here, and padding in every other axis and in its layers.

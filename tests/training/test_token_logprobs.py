@@ -15,7 +15,7 @@ import jaxllama
 from jaxllama.checkpoint.unsharding import unshard
 from jaxllama.distributed import sharding
 from jaxllama.lora import attaching
-from jaxllama.model.logprobs import LOGIT_ROWS
+from jaxllama.model.transformer import LOGIT_ROWS
 
 TOKENS = np.array([random_ids(70, seed) for seed in range(4)])
 TOKENS[1, 50:] = TOKENS[2, :9] = TOKENS[3, 20:23] = -1

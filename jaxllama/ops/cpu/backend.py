@@ -1,4 +1,4 @@
-"""Calls the C++ kernels. Each takes its derivatives from its twin in the reference back end."""
+"""The CPU's back end. It calls the C++ kernels, and takes their gradients from the reference."""
 
 import dataclasses
 import functools
@@ -12,15 +12,13 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxllama.distributed import sharding
-from jaxllama.ops import quantized
+from jaxllama.ops import paged_attention, quantized
 from jaxllama.ops.backend import Backend, Factors, Rotation, Weight
-from jaxllama.ops.cpu import attention_gradient
+from jaxllama.ops.common import einsum, with_reference, with_transpose
 from jaxllama.ops.cpu.library import kernel, like, thread_count
+from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
 from jaxllama.ops.quantized import PANEL, Quantized
-from jaxllama.ops.ragged import LayerCache, Ragged
 from jaxllama.ops.reference import ReferenceBackend
-from jaxllama.ops.twin import with_transpose, with_twin
-from jaxllama.ops.window import Window
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,9 +62,7 @@ class CpuBackend(ReferenceBackend):
             return self._attend_forward(q, k, v, None)
 
         function = jax.custom_vjp(forward)
-        function.defvjp(
-            lambda *qkv: (out := forward(*qkv), (*qkv, out)), attention_gradient.backward
-        )
+        function.defvjp(lambda *qkv: (out := forward(*qkv), (*qkv, out)), _attention_backward)
         return function(q, k, v)
 
     def _attend_forward(self, q: Array, k: Array, v: Array, window: Window | None) -> Array:
@@ -107,7 +103,7 @@ class CpuBackend(ReferenceBackend):
 
         if self.frozen_base:
             return with_transpose(fast, backward)(x, weights)
-        return with_twin(fast, super().matmul)(x, weights)
+        return with_reference(fast, super().matmul)(x, weights)
 
     def _multiply_codes(self, x: Array, weights: list[Quantized]) -> list[Array]:
         def fast(x: Array, weights: list[Quantized]) -> list[Array]:
@@ -122,9 +118,9 @@ class CpuBackend(ReferenceBackend):
             return [y[..., : w.rows] for y, w in zip(products, weights, strict=True)]
 
         def plain(x: Array, weights: list[Quantized]) -> list[Array]:
-            return [self._quantized_product(x, w) for w in weights]
+            return [self._quantized_matmul(x, w) for w in weights]
 
-        return (with_twin(fast, plain) if weights[0].tiled else plain)(x, weights)
+        return (with_reference(fast, plain) if weights[0].tiled else plain)(x, weights)
 
     def take_rows(self, table: Weight, ids: Array, width: int) -> Array:
         # XLA's gather on the CPU converts a whole 16-bit table first.
@@ -133,7 +129,7 @@ class CpuBackend(ReferenceBackend):
             return kernel("take_rows", result)(table, ids).astype(jnp.float32)
 
         plain = functools.partial(super().take_rows, width=width)
-        take = plain if isinstance(table, Quantized) else with_twin(fast, plain)
+        take = plain if isinstance(table, Quantized) else with_reference(fast, plain)
         return take(table, ids.astype(jnp.int32))
 
     def pack(self, codes: Any, scales: Any, zeros: Any, columns: Any) -> Quantized:
@@ -145,20 +141,21 @@ class CpuBackend(ReferenceBackend):
 
         plain = functools.partial(super().rms_norm, eps=eps)
         # Outside `shard_map`, x may lie on any devices.
-        return (with_twin(fast, plain) if sharding.in_shard_map() else plain)(x, gain)
+        return (with_reference(fast, plain) if sharding.in_shard_map() else plain)(x, gain)
 
     def add_and_norm(self, x: Array, branch: Array, gain: Array, eps: float) -> tuple[Array, Array]:
         def fast(x: Array, branch: Array, gain: Array) -> tuple[Array, Array]:
             call = kernel("add_and_norm", (like(x), like(x)))
             return call(x, branch, gain.astype(jnp.float32), eps=np.float32(eps))
 
-        return with_twin(fast, functools.partial(super().add_and_norm, eps=eps))(x, branch, gain)
+        plain = functools.partial(super().add_and_norm, eps=eps)
+        return with_reference(fast, plain)(x, branch, gain)
 
     def gated(self, gate: Array, up: Array) -> Array:
         def fast(gate: Array, up: Array) -> Array:
             return kernel("gating", like(up))(gate, up, variant=self.variant)
 
-        return with_twin(fast, super().gated)(gate, up)
+        return with_reference(fast, super().gated)(gate, up)
 
     def rotate(self, arrays: Sequence[Array], cos: Array, sin: Array) -> list[Array]:
         def fast(arrays: Sequence[Array], cos: Array, sin: Array) -> list[Array]:
@@ -166,7 +163,7 @@ class CpuBackend(ReferenceBackend):
 
         if self.frozen_base:
             return with_transpose(fast, lambda g, cos, sin: fast(g, cos, -sin))([*arrays], cos, sin)
-        return with_twin(fast, super().rotate)(arrays, cos, sin)
+        return with_reference(fast, super().rotate)(arrays, cos, sin)
 
     def add_low_rank(
         self, x: Array, outputs: Sequence[Array], factors: Sequence[Factors]
@@ -178,7 +175,7 @@ class CpuBackend(ReferenceBackend):
             return list(call(x, *outputs, *jax.tree.leaves(factors), **form))
 
         arrays = jax.tree.map(lambda a: a.astype(jnp.float32), (x, outputs, factors))
-        return with_twin(fast, super().add_low_rank)(*arrays)
+        return with_reference(fast, super().add_low_rank)(*arrays)
 
     def keep_best(self, scores: Array, weights: Array, top_k: Array, top_p: Array) -> Array:
         return kernel("keep_best", like(weights))(scores, weights, top_k, top_p)
@@ -200,3 +197,23 @@ def _kernel_parts(w: Quantized) -> tuple[Array, ...]:
     if w.zeros is None:
         return w.codes, jnp.pad(w.scales, ((0, -w.rows % PANEL), (0, 0)))
     return w.codes, w.scales, w.zeros
+
+
+def _attention_backward(kept: tuple[Array, ...], d_out: Array) -> tuple[Array, Array, Array]:
+    """Makes the scores again, and never transposes them as the twin's derivative would."""
+    (q, k, v, out), d_out = jax.lax.optimization_barrier((kept, d_out))
+    (batch, width, kv_heads, dim), shape = k.shape, q.shape
+    q, k, v, out, d_out = (
+        x.swapaxes(1, 2).reshape(batch, kv_heads, -1, dim) for x in (q, k, v, out, d_out)
+    )
+    visible = jnp.arange(width) <= jnp.arange(q.shape[2])[:, None] % width
+    scores = einsum("bhqd,bhkd->bhqk", q * dim**-0.5, k)
+    weights = jax.nn.softmax(jnp.where(visible, scores, paged_attention.HIDDEN))
+    d_weights = einsum("bhqd,bhkd->bhqk", d_out, v) - (d_out * out).sum(-1, keepdims=True)
+    d_scores = weights * d_weights * dim**-0.5
+    d_q = einsum("bhqk,bhkd->bhqd", d_scores, k).reshape(batch, shape[2], width, dim)
+    d_k, d_v = (
+        jnp.moveaxis(einsum("bhdq,bhqk->bhdk", x.swapaxes(2, 3), y), 3, 1)
+        for x, y in ((q, d_scores), (d_out, weights))
+    )
+    return d_q.swapaxes(1, 2), d_k, d_v

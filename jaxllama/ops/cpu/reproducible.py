@@ -16,11 +16,10 @@ from jaxtyping import Array
 
 from jaxllama.distributed import sharding
 from jaxllama.ops.backend import Backend, Factors, Rotation
+from jaxllama.ops.common import with_reference
 from jaxllama.ops.cpu.backend import CpuBackend
 from jaxllama.ops.cpu.library import kernel, like
-from jaxllama.ops.ragged import LayerCache, Ragged
-from jaxllama.ops.twin import with_twin
-from jaxllama.ops.window import Window
+from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,7 +45,7 @@ class ReproducibleBackend(CpuBackend):
             k, v = rounded(k, v)
             return self._attend_in_blocks(q, k, v, window)
 
-        return with_twin(self._attend_forward, plain)(q, k, v, window)
+        return with_reference(self._attend_forward, plain)(q, k, v, window)
 
     def as_cached(self, k: Array, v: Array) -> Sequence[Array]:
         """Leaves them to `attend`, whose passing cache rounds them exactly as the real one does."""
@@ -67,7 +66,7 @@ class ReproducibleBackend(CpuBackend):
 
     def center(self, x: Array) -> Array:
         plain = super().center
-        fast = with_twin(lambda x: kernel("center", like(x))(x), plain)
+        fast = with_reference(lambda x: kernel("center", like(x))(x), plain)
         # Outside `shard_map`, x may lie on any devices.
         return (fast if sharding.in_shard_map() else plain)(x)
 
@@ -81,7 +80,7 @@ class ReproducibleBackend(CpuBackend):
             return kernel("scale", like(x))(x, factor=np.float32(factor))
 
         plain = functools.partial(super().scaled, factor=factor)
-        return x if factor == 1 else with_twin(fast, plain)(x)
+        return x if factor == 1 else with_reference(fast, plain)(x)
 
     def rotation(self, angles: Array, gain: float) -> Rotation:
         call = kernel("cos_and_sin", [like(angles)] * 2)
@@ -96,7 +95,7 @@ class ReproducibleBackend(CpuBackend):
         def fast(logits: Array) -> Array:
             return kernel("log_softmax", like(logits))(logits, variant=self.variant)
 
-        return with_twin(fast, super().log_softmax)(logits)
+        return with_reference(fast, super().log_softmax)(logits)
 
     def logprobs_of(self, logits: Array, ids: Array) -> Array:
         return jnp.take_along_axis(self.log_softmax(logits), ids[..., None], -1)[..., 0]

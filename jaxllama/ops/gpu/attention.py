@@ -15,9 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllama.ops.gpu import pallas
 from jaxllama.ops.gpu.pallas import SMALLEST_TILE, Grid, Ref, Tiles, divide
-from jaxllama.ops.paged import HIDDEN
-from jaxllama.ops.ragged import LayerCache, Ragged
-from jaxllama.ops.window import Window
+from jaxllama.ops.paged_attention import HIDDEN, LayerCache, Ragged, Window
 
 _MOST_SPLITS = 32
 
@@ -40,7 +38,7 @@ def attend(
     window: Window | None,
     tiles: Tiles,
 ) -> Float[Array, "tokens heads dim"]:
-    """`paged.attend`, with a result that is rounded to the queries' dtype."""
+    """`paged_attention.attend`, with a result that is rounded to the queries' dtype."""
     (n_tokens, heads, dim), dtype = q.shape, q.dtype
     _, page_size, kv_heads, _ = cache.keys.shape
     context, group = rows.table.shape[1] * page_size, heads // kv_heads

@@ -11,17 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxllama.ops import quantized, selection
-from jaxllama.ops.backend import Buckets, Rotation, Weight
+from jaxllama.ops import quantized, reference
+from jaxllama.ops.backend import Arena, Buckets, Rotation, Weight
+from jaxllama.ops.common import with_reference
 from jaxllama.ops.gpu import attention, cache_write, cudnn, int4, norm
 from jaxllama.ops.gpu.kernels import Choices, Kernel
 from jaxllama.ops.gpu.pallas import SMALLEST_TILE, Tiles
-from jaxllama.ops.memory import Arena
+from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
 from jaxllama.ops.quantized import GROUP, ZERO_STEPS, Quantized
-from jaxllama.ops.ragged import LayerCache, Ragged
 from jaxllama.ops.reference import ReferenceBackend
-from jaxllama.ops.twin import with_twin
-from jaxllama.ops.window import Window
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -89,7 +87,7 @@ class GpuBackend(ReferenceBackend):
         tiles = self._tiles(Kernel.FEW_INT4 if n_tokens <= SMALLEST_TILE else Kernel.MORE_INT4)
         packed = [w for w in weights if isinstance(w, Quantized) and w.bits == 4]
         if not (tiles and packed and 0 < n_tokens <= int4.MOST_TOKENS):
-            return self._xla_products(x, weights)
+            return self._xla_matmuls(x, weights)
         plain_order = all(w.columns is None and w.gains is None for w in packed)
         if len(weights) > 1 and not (len(packed) == len(weights) and plain_order):
             return [self.matmul(x, [weight])[0] for weight in weights]
@@ -99,9 +97,9 @@ class GpuBackend(ReferenceBackend):
             products = int4.matmul(flat.astype(self.dtype), weights, tiles)
             return [y.reshape(*x.shape[:-1], -1) for y in products]
 
-        return with_twin(fast, super().matmul)(x.astype(jnp.float32), packed)
+        return with_reference(fast, super().matmul)(x.astype(jnp.float32), packed)
 
-    def _xla_products(self, x: Array, weights: Sequence[Weight]) -> list[Array]:
+    def _xla_matmuls(self, x: Array, weights: Sequence[Weight]) -> list[Array]:
         unpacks_for_each_token = any(isinstance(w, Quantized) and w.bits == 4 for w in weights)
         if math.prod(x.shape[:-1]) != 1 or len(weights) < 3 or unpacks_for_each_token:
             return super().matmul(x, weights)
@@ -109,9 +107,9 @@ class GpuBackend(ReferenceBackend):
         twice = jnp.broadcast_to(x.reshape(1, -1), (2, x.shape[-1]))
         return [y[0].reshape(*x.shape[:-1], -1) for y in super().matmul(twice, weights)]
 
-    def _quantized_product(self, x: Array, weight: Quantized) -> Array:
+    def _quantized_matmul(self, x: Array, weight: Quantized) -> Array:
         if weight.zeros is None or x[..., 0].size > int4.MOST_TOKENS:
-            return super()._quantized_product(x, weight)
+            return super()._quantized_matmul(x, weight)
         zeros = weight.zeros[..., None] / ZERO_STEPS
         scales = weight.scales[..., None].astype(jnp.float32)
         # XLA fuses the unpacking into a reduction, but would write the matrix out for a matmul. It
@@ -131,11 +129,11 @@ class GpuBackend(ReferenceBackend):
         if not (tiles := self._tiles(Kernel.NORM)):
             return plain(x, branch, gain)
         fast = functools.partial(norm.add_and_norm, eps=eps, dtype=self.dtype, tiles=tiles)
-        return with_twin(fast, plain)(x, branch, gain)
+        return with_reference(fast, plain)(x, branch, gain)
 
     def keep_best(self, scores: Array, weights: Array, top_k: Array, top_p: Array) -> Array:
         # A GPU pays for each pass.
-        return selection.keep_best(scores, weights, top_k, top_p, bits=4)
+        return reference.keep_best_by_search(scores, weights, top_k, top_p, bits=4)
 
     def with_frozen_base(self) -> Self:
         return dataclasses.replace(self, frozen_base=True)

@@ -11,13 +11,13 @@ from jaxtyping import Array, Float
 from jaxllama.ops.backend import Rotation
 from jaxllama.ops.gpu import pallas
 from jaxllama.ops.gpu.pallas import Grid, Ref, Tiles
-from jaxllama.ops.ragged import LayerCache, Ragged
+from jaxllama.ops.paged_attention import LayerCache, Ragged
 
 
 def rotate_and_write(
     qkv: Sequence[Array], angles: Rotation, cache: LayerCache, rows: Ragged, tiles: Tiles
 ) -> tuple[Float[Array, "tokens heads dim"], LayerCache]:
-    """The turned queries, rounded to the cache's dtype, and what `paged.write` would leave."""
+    """The rotated queries in the cache's dtype, and what `paged_attention.write` would leave."""
     (n_tokens, _, _), shape = qkv[0].shape, cache.keys.shape
     page, in_page = rows.slots(n_tokens, *shape[:2])
     slots = (page * shape[1] + in_page).astype(jnp.int32)
@@ -56,7 +56,7 @@ def _rotate_and_write(*refs: Ref) -> None:
     q, k, v = read(0, heads), read(heads, kv_heads), read(heads + kv_heads, kv_heads)
     write(turned_q, token, turn(*q), True)
 
-    # As in `paged.write`, a value that is not finite is stored as a NaN in its key.
+    # As in `paged_attention.write`, a value that is not finite is stored as a NaN in its key.
     new_values = [x.astype(values.dtype).astype(jnp.float32) for x in v]
     faults = [jnp.where(jnp.abs(x) < jnp.inf, 0, 1) for x in new_values]
     finite = ((faults[0] + faults[1]).sum(1) == 0)[:, None]

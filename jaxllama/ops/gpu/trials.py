@@ -10,12 +10,12 @@ from jaxtyping import Array
 
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import sharding
-from jaxllama.ops import paged
+from jaxllama.ops import paged_attention
 from jaxllama.ops.backend import Rotation
 from jaxllama.ops.gpu.backend import GpuBackend
 from jaxllama.ops.gpu.kernels import Kernel
+from jaxllama.ops.paged_attention import LayerCache, Ragged
 from jaxllama.ops.quantized import GROUP, Quantized
-from jaxllama.ops.ragged import LayerCache, Ragged
 from jaxllama.utils.arithmetic import ceil_div
 
 _PAGE = 16
@@ -66,7 +66,11 @@ def _attention_inputs(
     for pages, (start, size) in zip(rows.table, runs, strict=True):
         at = np.arange(start + size)
         pools[:, pages[at // _PAGE], at % _PAGE] = _normal(rng, 2, len(at), *head)
-    cache = paged.to_int8(*pools.astype(np.float32)) if widths.int8_cache else LayerCache(*pools)
+    cache = (
+        paged_attention.to_int8(*pools.astype(np.float32))
+        if widths.int8_cache
+        else LayerCache(*pools)
+    )
     # With large queries a few keys decide each result, so that a wrong one shows.
     return 3 * _normal(rng, n_tokens, widths.heads, widths.head_dim), cache, rows
 

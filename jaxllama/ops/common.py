@@ -1,15 +1,26 @@
-"""Gives a fast kernel its derivatives: those of its plain twin, or a kernel for its transpose."""
+"""What the back ends share: the einsum of plain JAX code, and gradients for fast kernels."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array
+
+
+def einsum(subscripts: str, a: Array, b: Array) -> Array:
+    """An einsum with float32 sums, which never takes TF32 for float32."""
+    precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
+
 
 Result = TypeVar("Result")
 
 
-def with_twin(fast: Callable[..., Result], twin: Callable[..., Result]) -> Callable[..., Result]:
+def with_reference(
+    fast: Callable[..., Result], twin: Callable[..., Result]
+) -> Callable[..., Result]:
     """`fast`, except that under `jax.grad` or `jax.jvp` the twin runs in its place."""
     function = jax.custom_jvp(fast)
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import sharding
 from jaxllama.model import PAGE_SIZE, pages_for, token_bytes
-from jaxllama.ops.paged import BLOCK_TOKENS, MOST_PAIRS
+from jaxllama.ops.paged_attention import BLOCK_TOKENS, MOST_PAIRS
 from jaxllama.ops.quantized import GROUP
 from jaxllama.quantization.regroup import Regrouping
 from jaxllama.utils.arithmetic import ceil_div, round_up
@@ -20,7 +20,7 @@ _CHUNK = 2048  # the widest piece of a prompt that is prefilled at once
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Footprint:
+class MemoryEstimate:
     """For one device. Padding makes it the same on all of them."""
 
     sizes: dict[str, int]  # of the mesh
@@ -49,7 +49,7 @@ class Footprint:
         return room // (self.token_bytes * PAGE_SIZE) * PAGE_SIZE
 
 
-class Guesser(NamedTuple):
+class DraftModel(NamedTuple):
     """A draft model, which lies on its target's mesh and has a cache of as many tokens."""
 
     config: ModelConfig
@@ -65,7 +65,7 @@ class Workload:
     dtype: np.dtype
     max_seq_len: int
     rows: int = 1
-    guesser: Guesser | None = None
+    draft: DraftModel | None = None
     int8_cache: bool = False
     whole_rows: bool = False  # whether the cache holds them so, even if the model has a window
 
@@ -75,7 +75,7 @@ class Workload:
 
         A draft model lags behind in the same pages, and so needs them all.
         """
-        return None if self.whole_rows or self.guesser else self.config.widest_window
+        return None if self.whole_rows or self.draft else self.config.widest_window
 
     @property
     def row_tokens(self) -> int:
@@ -91,13 +91,13 @@ class Workload:
 
     @property
     def most_stages(self) -> int:
-        return min(model.config.n_layers for model in (self, self.guesser) if model)
+        return min(model.config.n_layers for model in (self, self.draft) if model)
 
-    def on(self, sizes: Mapping[str, int]) -> Footprint:
+    def on(self, sizes: Mapping[str, int]) -> MemoryEstimate:
         own = self._alone_on(sizes)
-        if self.guesser is None:
+        if self.draft is None:
             return own
-        other = dataclasses.replace(self, **self.guesser._asdict())._alone_on(sizes)
+        other = dataclasses.replace(self, **self.draft._asdict())._alone_on(sizes)
         return dataclasses.replace(
             own,
             weight_bytes=own.weight_bytes + other.weight_bytes,
@@ -106,7 +106,7 @@ class Workload:
             repeated_bytes=own.repeated_bytes + other.repeated_bytes,
         )
 
-    def _alone_on(self, sizes: Mapping[str, int]) -> Footprint:
+    def _alone_on(self, sizes: Mapping[str, int]) -> MemoryEstimate:
         config = self.config
         weights, widths = self._weight_bytes(sizes), sharding.splits(config, sizes["tensor"])
         read = weights
@@ -116,7 +116,7 @@ class Workload:
         # An embedding is looked up, not read through, unless it is also the output.
         looked_up = 0 if config.tied else weights["embed.weight"]
         rows = ceil_div(self.rows, sizes["data"])
-        return Footprint(
+        return MemoryEstimate(
             sizes=dict(sizes),
             weight_bytes=sum(weights.values()),
             token_bytes=token_bytes(config, sizes, self.dtype, self.int8_cache),

@@ -1,14 +1,107 @@
-"""Ragged paged attention in plain `jax.numpy`."""
+"""Ragged paged attention: the KV cache's layout, how a step's tokens divide into rows, and the
+reference implementation in plain `jax.numpy`.
+"""
+
+import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jaxllama.ops.product import product
-from jaxllama.ops.ragged import LayerCache, Ragged
-from jaxllama.ops.window import Window
+from jaxllama.ops.common import einsum
 from jaxllama.utils.arithmetic import ceil_div
+
+
+class LayerCache(NamedTuple):
+    """A slot holds one token's keys or values. Until it is written, it may hold anything."""
+
+    keys: Shaped[Array, "pages slots kv_heads dim"]
+    values: Shaped[Array, "pages slots kv_heads dim"]
+    # Only beside int8 keys and values: what each key's codes, and each value's, are multiplied by.
+    scales: Float[Array, "pages slots kv_heads 2"] | None = None
+
+
+class Ragged(NamedTuple):
+    """Each row owns one run of a step's tokens. Tokens that no row owns are padding."""
+
+    offset: Int[Array, " rows"]  # where its run begins
+    size: Int[Array, " rows"]  # of its run; 0 for a row that is only padding
+    start: Int[Array, " rows"]  # the position of its first new token
+    # Its pages, in order. With the third axis it has each token's slot, counted through the whole
+    # pool, so that rows can share beginnings of any length.
+    table: Int[Array, "rows pages"] | Int[Array, "rows pages slots"]
+    # A kernel may treat decoding rows apart. Size alone would not do: the short end of a prompt
+    # must round as it did when the whole prompt was computed.
+    decoding: Bool[Array, " rows"]
+
+    @classmethod
+    def rectangle(cls, table: Array, start: Array, size: Array, width: int) -> "Ragged":
+        """For tokens that were shaped (rows, width)."""
+        rows = len(table)
+        return cls(jnp.arange(rows) * width, size, start, table, jnp.full(rows, width == 1))
+
+    def locate(self, n_tokens: int) -> "Places":
+        token = jnp.arange(n_tokens)[:, None]
+        owns = (token >= self.offset) & (token < self.offset + self.size)
+        return Places(
+            row=jnp.where(owns, jnp.arange(len(self.size)), 0).sum(1),
+            position=jnp.where(owns, token - self.offset + self.start, 0).sum(1),
+            is_real=owns.any(1),
+        )
+
+    def slots(self, n_tokens: int, pages: int, page_size: int) -> tuple[Array, Array]:
+        """Each token's page and its slot there. Padding gets a page past the last."""
+        row, position, is_real = self.locate(n_tokens)
+        index, slot = divmod(position, page_size)
+        if self.table.ndim == 2:
+            page = self.table.at[row, index].get(mode="clip")
+        else:
+            page, slot = divmod(self.table.at[row, index, slot].get(mode="clip"), page_size)
+        return jnp.where(is_real, page, pages), slot
+
+    def section(self, first: Array, n_tokens: int) -> "Ragged":
+        """The same rows, in the part of the step that has `n_tokens` from `first` on."""
+        begin, end = (
+            jnp.clip(edge - first, 0, n_tokens) for edge in (self.offset, self.offset + self.size)
+        )
+        skipped = jnp.clip(first - self.offset, 0, self.size)
+        return self._replace(offset=begin, size=end - begin, start=self.start + skipped)
+
+
+class Places(NamedTuple):
+    """Where each token belongs. Padding has row 0 and position 0."""
+
+    row: Int[Array, " tokens"]
+    position: Int[Array, " tokens"]
+    is_real: Bool[Array, " tokens"]
+
+
+UNLIMITED = 2**31 - 1  # for a stage with no window, beside one that has
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """A query sees its last `size` tokens, itself included."""
+
+    widest: int = dataclasses.field(metadata={"static": True})  # over the stages
+    # Stages share one program, so where their windows differ, each one's is data.
+    own: Int[Array, ""] | None = None
+
+    @property
+    def size(self) -> int | Array:
+        return self.widest if self.own is None else self.own
+
+
+def is_visible(
+    queries: Int[Array, " queries"], keys: Int[Array, " keys"], window: Window | None
+) -> Bool[Array, "queries keys"]:
+    """From their positions."""
+    distance = queries[:, None] - keys
+    return distance >= 0 if window is None else (distance >= 0) & (distance < window.size)
+
 
 BLOCK_TOKENS = 512  # keys that are read at a time
 HIDDEN = -1e30  # not -inf: a padding row sees no key, and would softmax to NaN
@@ -126,11 +219,11 @@ def attend_tiles(
         wanted = (position >= first[:, :1]) & (position < ends[:, None])
         keys, values = read(cache, pages, wanted, dtype)
         visible = (position[:, None] >= first[..., None]) & (position[:, None] <= last[..., None])
-        scores = product("bqhgd,bkhd->bqhgk", grouped, keys) * dim**-0.5
+        scores = einsum("bqhgd,bkhd->bqhgk", grouped, keys) * dim**-0.5
         scores = jnp.where(visible[:, :, None, None], scores, HIDDEN)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        mixed = mixed * decay + product("bqhgk,bkhd->bqhgd", weights.astype(dtype), values)
+        mixed = mixed * decay + einsum("bqhgk,bkhd->bqhgd", weights.astype(dtype), values)
         return new_peak, total * decay + weights.sum(-1, keepdims=True), mixed
 
     zeros = jnp.zeros(grouped.shape, jnp.float32)

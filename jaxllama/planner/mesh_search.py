@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxllama.checkpoint.quantizer import planned_bits
 from jaxllama.errors import SettingError
 from jaxllama.model import PAGE_SIZE
-from jaxllama.planner.footprint import Footprint, Workload
+from jaxllama.planner.memory import MemoryEstimate, Workload
 from jaxllama.utils.arithmetic import ceil_div
 
 _MOST_SUGGESTED = 1024  # devices
@@ -36,29 +36,29 @@ def check_fits(
     require_fit(cache, sizes, hardware)
 
 
-def default_cache_tokens(footprint: Footprint, free_bytes: int) -> int:
+def default_cache_tokens(estimate: MemoryEstimate, free_bytes: int) -> int:
     """Over all replicas: what the models' rows need, but at most half of the free memory."""
-    room = free_bytes // 2 // footprint.token_bytes
+    room = free_bytes // 2 // estimate.token_bytes
     # The size is part of each compiled program, so it must not follow small changes in memory.
     coarse = 1 << max(0, room.bit_length() - 3)
-    in_replica = min(footprint.cache_tokens, max(PAGE_SIZE, room // coarse * coarse))
-    return in_replica * footprint.sizes["data"]
+    in_replica = min(estimate.cache_tokens, max(PAGE_SIZE, room // coarse * coarse))
+    return in_replica * estimate.sizes["data"]
 
 
-def ranked(workload: Workload, n_devices: int, hardware: Hardware) -> list[Footprint]:
+def ranked(workload: Workload, n_devices: int, hardware: Hardware) -> list[MemoryEstimate]:
     """Every mesh over all the devices, best first. Those that do not fit come last."""
     device_bytes, in_host = hardware.device_bytes, min(n_devices, hardware.devices_per_host)
 
-    def drawbacks(footprint: Footprint) -> tuple[int, ...]:
-        stage, tensor = footprint.sizes["stage"], footprint.sizes["tensor"]
+    def drawbacks(estimate: MemoryEstimate) -> tuple[int, ...]:
+        stage, tensor = estimate.sizes["stage"], estimate.sizes["tensor"]
         return (
-            max(0, footprint.total_bytes - device_bytes),
+            max(0, estimate.total_bytes - device_bytes),
             # Two all-reduces in every block are too many for the network between hosts.
             in_host % tensor > 0,
             # Only this axis makes a row faster. Across hosts, the less of it the better.
             tensor if in_host % tensor else -tensor,
             # By default the cache gets half of the free memory.
-            footprint.total_bytes + footprint.cache_bytes > device_bytes,
+            estimate.total_bytes + estimate.cache_bytes > device_bytes,
             # Replicas never wait for each other, and stages do.
             stage,
         )
@@ -68,25 +68,25 @@ def ranked(workload: Workload, n_devices: int, hardware: Hardware) -> list[Footp
 
 def require_fit(workload: Workload, sizes: Mapping[str, int], hardware: Hardware) -> None:
     """Refuses a model that cannot fit, and names what would."""
-    footprint, device_bytes = workload.on(sizes), hardware.device_bytes
-    if footprint.total_bytes <= device_bytes:
+    estimate, device_bytes = workload.on(sizes), hardware.device_bytes
+    if estimate.total_bytes <= device_bytes:
         return
-    remedies = "; or ".join(_remedies(workload, footprint, hardware))
-    subject = "The model with its draft" if workload.guesser else "The model"
+    remedies = "; or ".join(_remedies(workload, estimate, hardware))
+    subject = "The model with its draft" if workload.draft else "The model"
     raise SettingError(
-        f"{subject} does not fit the mesh {spell_mesh(sizes)}: each device needs "
-        f"{spell_bytes(footprint.total_bytes)} ({spell_bytes(footprint.weight_bytes)} of weights, "
-        f"{spell_bytes(footprint.cache_bytes)} of cache) and has {spell_bytes(device_bytes)}. "
+        f"{subject} does not fit the mesh {format_mesh(sizes)}: each device needs "
+        f"{format_bytes(estimate.total_bytes)} ({format_bytes(estimate.weight_bytes)} of weights, "
+        f"{format_bytes(estimate.cache_bytes)} of cache) and has {format_bytes(device_bytes)}. "
         + (f"It would fit with {remedies}." if remedies else "Use devices with more memory.")
     )
 
 
-def spell_mesh(sizes: Mapping[str, int]) -> str:
+def format_mesh(sizes: Mapping[str, int]) -> str:
     """As `mesh` takes it."""
     return ",".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1) or "tensor=1"
 
 
-def spell_bytes(size: float) -> str:
+def format_bytes(size: float) -> str:
     unit, name = next(pair for pair in ((1e9, "GB"), (1e6, "MB"), (0, "kB")) if size >= pair[0])
     return f"{size / (unit or 1e3):.1f} {name}"
 
@@ -100,24 +100,24 @@ def _meshes(n_devices: int, n_layers: int) -> Iterator[dict[str, int]]:
 
 
 def _quantized(workload: Workload, quantize: str) -> Workload:
-    guesser = workload.guesser
-    if guesser and not guesser.bits:
-        guesser = guesser._replace(bits=planned_bits(guesser.config, quantize))
+    draft = workload.draft
+    if draft and not draft.bits:
+        draft = draft._replace(bits=planned_bits(draft.config, quantize))
     bits = planned_bits(workload.config, quantize)
-    return dataclasses.replace(workload, bits=bits, guesser=guesser)
+    return dataclasses.replace(workload, bits=bits, draft=draft)
 
 
-def _remedies(workload: Workload, footprint: Footprint, hardware: Hardware) -> Iterator[str]:
+def _remedies(workload: Workload, estimate: MemoryEstimate, hardware: Hardware) -> Iterator[str]:
     """Changes of which each is enough alone."""
-    sizes, n_devices = footprint.sizes, math.prod(footprint.sizes.values())
+    sizes, n_devices = estimate.sizes, math.prod(estimate.sizes.values())
     device_bytes = hardware.device_bytes
-    if tokens := footprint.most_tokens(device_bytes) * sizes["data"]:
+    if tokens := estimate.most_tokens(device_bytes) * sizes["data"]:
         row = workload.row_tokens if workload.row_tokens < workload.max_seq_len else "max_seq_len"
         yield f"a cache of at most {tokens} tokens (cache_tokens, or max_batch_size x {row})"
 
     lighter = {f"quantize={name}": _quantized(workload, name) for name in ("int8", "int4")}
-    if workload.guesser:
-        lighter["draft=lookup"] = dataclasses.replace(workload, guesser=None)
+    if workload.draft:
+        lighter["draft=lookup"] = dataclasses.replace(workload, draft=None)
     if not workload.int8_cache:
         lighter["cache_dtype=int8"] = dataclasses.replace(workload, int8_cache=True)
     if workload.dtype.itemsize > 2:
@@ -131,5 +131,5 @@ def _remedies(workload: Workload, footprint: Footprint, hardware: Hardware) -> I
         best = ranked(workload, count, hardware)[0]
         if best.total_bytes <= device_bytes:
             more = f"{count} devices and " if count > n_devices else ""
-            yield f"{more}mesh={spell_mesh(best.sizes)}"
+            yield f"{more}mesh={format_mesh(best.sizes)}"
             return
