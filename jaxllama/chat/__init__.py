@@ -1,4 +1,1 @@
-"""Chat templates, tool calls and reasoning: conversations in, replies out."""
-
-# The two packages import each other, and only this order works.
-import jaxllama.tokenizer  # noqa: F401
+"""Chat templates, tool calls and reasoning. All of it works on text, below the tokenizer."""

@@ -4,6 +4,7 @@ import dataclasses
 import re
 import secrets
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from jaxllama.chat import rewriting
 from jaxllama.chat.messages import Message, content_text, reasoning_of, with_reasoning, with_suffix
@@ -21,7 +22,6 @@ from jaxllama.chat.reasoning import ReasoningMarks, marks_of
 from jaxllama.chat.template import ChatTemplate, Variables
 from jaxllama.chat.tool_turns import with_short_ids
 from jaxllama.errors import PromptError
-from jaxllama.tokenizer.settings import TokenizerSettings
 
 # These show places in what a template writes. Digits, which none of its filters changes.
 _PLACE, _CALL = (f"8{secrets.randbits(96):o}9" for _ in range(2))
@@ -35,7 +35,7 @@ class ChatFormat:
     notations: Notations
 
     @classmethod
-    def of(cls, settings: TokenizerSettings, added_tokens: Collection[str]) -> "ChatFormat":
+    def of(cls, settings: Any, added_tokens: Collection[str]) -> "ChatFormat":
         if (source := settings.chat_template) is None:
             return cls(None, None, None, LLAMA3 if settings.chat_format == "llama3" else (PLAIN,))
         for_tools = settings.tool_template or source
@@ -57,7 +57,7 @@ class ChatFormat:
         )
 
     @property
-    def is_mistrals(self) -> bool:
+    def is_mistral(self) -> bool:
         """Those templates demand ids of nine characters, and a result after each call."""
         return self.notations in (MISTRAL, DEVSTRAL)
 
@@ -77,7 +77,7 @@ class ChatFormat:
         if "developer" not in template.quoted_words:
             messages = rewriting.with_role(messages, ["developer"], "system")
         template.check_roles(messages)
-        if self.is_mistrals:
+        if self.is_mistral:
             messages = with_short_ids(messages)
         if not goes_on:
             return _Writer(self, template, variables, asks=True).whole(messages)
@@ -178,7 +178,7 @@ class _Writer:
     def _rewritten(self, messages: list[Message], lost: list[Omission]) -> list[Message] | None:
         roles = [messages[each.turn]["role"] for each in lost]
         if with_calls := {each.turn for each in lost if "tool_calls" in messages[each.turn]}:
-            if self._format.is_mistrals and not self._inserts_text:
+            if self._format.is_mistral and not self._inserts_text:
                 self._inserts_text = True  # `_render` does that, so the messages stay as they are
                 return messages
             return self._with_calls_in_content(messages, with_calls)
@@ -190,7 +190,7 @@ class _Writer:
             return None
         if any(message["role"] == "system" for message in messages[1:]):
             return rewriting.with_one_system_turn(messages)
-        return rewriting.with_system_text_as_users(messages, in_last=self._format.is_mistrals)
+        return rewriting.with_system_text_as_users(messages, in_last=self._format.is_mistral)
 
     def _with_calls_in_content(self, messages: list[Message], turns: set[int]) -> list[Message]:
         notation = self._format.notations[0]

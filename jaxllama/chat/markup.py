@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from jaxllama.errors import PromptError
-from jaxllama.tokenizer.vocabulary import Literals, any_of
+from jaxllama.utils.text import any_of
 
 # Ideographs, which no filter of a template trims or capitalises, and `repr` does not escape.
 _STAND_INS = range(0x3400, 0xA000)
@@ -21,7 +21,7 @@ class Text(NamedTuple):
     """A text to encode, with the spellings in it that must not become tokens."""
 
     text: str
-    literals: Literals = {}  # noqa: RUF012
+    literals: Mapping[int, str] = {}
 
 
 class Markup:

@@ -5,13 +5,13 @@ from typing import Any
 
 from jaxllama.errors import PromptError
 from jaxllama.utils.checks import brief
+from jaxllama.utils.text import count_characters
 
 Message = Mapping[str, Any]
 
 ROLES = ("system", "user", "assistant")
 TOOL_ROLES = ("tool", "ipython")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-MAX_DEPTH = 100
 # OpenAI's, which no template reads, each with the key for the same thing.
 _UNREAD = {"function_call": "tool_calls", "refusal": "content"}
 _EXAMPLE = '{"role": "user", "content": "Hi"}'
@@ -84,15 +84,3 @@ def reasoning_of(message: Message) -> str:
 
 def with_reasoning(message: Message, reasoning: str) -> Message:
     return {key: reasoning if key in REASONING_KEYS else value for key, value in message.items()}
-
-
-def count_characters(value: Any, depth: int = 0) -> int:
-    """The length of all the strings in a prompt. Refuses a depth that would overflow the stack."""
-    if isinstance(value, str):
-        return len(value)
-    if not isinstance(value, Mapping | list | tuple):
-        return 0
-    if depth > MAX_DEPTH:
-        raise PromptError(f"Lists and mappings nest past the limit of {MAX_DEPTH}. Flatten them.")
-    items = value.values() if isinstance(value, Mapping) else value
-    return sum(count_characters(item, depth + 1) for item in items if type(item) is not int)

@@ -12,7 +12,6 @@ from jaxllama.chat.notations import END_OF_MESSAGE, LLAMA3
 from jaxllama.chat.tool_turns import calls_of
 from jaxllama.chat.tools import Tool
 from jaxllama.errors import PromptError
-from jaxllama.tokenizer.settings import TokenizerSettings
 
 STEP = "<step>"  # ends a turn in Code Llama 70B, whose tokenizer alone has it
 
@@ -103,11 +102,6 @@ def _codellama70b(messages: Sequence[Message], ids: Mapping[str, int]) -> Pieces
         text = content_text(message)
         pieces += [header, f"\n\n {text.strip()}" if text else "", ids[STEP]]
     return [*pieces, " Source: assistant\nDestination: user", "\n\n "]
-
-
-def as_template(settings: TokenizerSettings) -> str | None:
-    """The model's own chat template, or else the one that spells its format."""
-    return settings.chat_template or TEMPLATES.get(settings.chat_format or "")
 
 
 # The same formats for transformers, which knows chat formats only as templates.

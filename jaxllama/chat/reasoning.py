@@ -6,14 +6,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from jaxllama.tokenizer.vocabulary import begun_length
+from jaxllama.utils.text import Placeholders, partial_match_length, without_placeholders
 
 # Under a constraint, white space can be part of the answer. So only this many line ends are not.
-MOST_LINE_ENDS = 2
+MAX_LINE_ENDS = 2
 SPACE = r"[ \t\r\n]"
-# A special token has no text. So a lone surrogate stands for it, which no decoded text has.
-_OPENING_SIGN, _CLOSING_SIGN = "\ud800", "\ud801"
-_WITHOUT_SIGNS = dict.fromkeys(map(ord, (_OPENING_SIGN, _CLOSING_SIGN)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,13 +107,13 @@ class ReasoningParser:
         self.n_tokens = 0  # of the reasoning, with its marks
         self._marks, self._phase, self._fits = start.marks, start.phase, start.fits
         self._follows_result = start.follows_result
-        signs = {start.marks.opening: _OPENING_SIGN, start.marks.closing: _CLOSING_SIGN}
-        self._opening, self._closing = (s if m in specials else m for m, s in signs.items())
-        self._signs = {specials[mark]: sign for mark, sign in signs.items() if mark in specials}
+        markers = start.marks.opening, start.marks.closing
+        self._placeholders = Placeholders(specials, markers)
+        self._opening, self._closing = map(self._placeholders.substitute, markers)
         self._special_ids = set(specials.values())
         self._answer_closing = start.marks.answer_closing if self.in_answer else ""
         self._held, self._uncounted = "", 0
-        self._thought = self._answer = ""  # so far
+        self.reasoning = self._answer = ""  # so far
         self._joint = ""  # between two stretches of reasoning
 
     @property
@@ -124,23 +121,19 @@ class ReasoningParser:
         return self._phase is Phase.ANSWER
 
     @property
-    def answer_inside(self) -> str:
+    def unclosed_answer(self) -> str:
         """For a turn that its model has ended. After a tool's result, SmolLM3 often opens its
         reasoning, gives the answer there, and never closes it."""
         is_unclosed = self._phase is Phase.INSIDE and not self._answer
         is_answer = is_unclosed and self._follows_result
-        return self._thought.translate(_WITHOUT_SIGNS).strip() if is_answer else ""
+        return self.reasoning.strip() if is_answer else ""
 
-    def push(self, token: int, text: str, last: bool = False) -> tuple[str, str]:
-        """Takes a token and the text that it added. Gives what is now certain of each part."""
-        n_thought, n_answer, sign = (
-            len(self._thought),
-            len(self._answer),
-            self._signs.get(token, ""),
-        )
+    def push(self, token: int, text: str, last: bool = False) -> str:
+        """Takes a token and the text that it added. Returns the answer that is now certain."""
+        n_answer, sign = len(self._answer), self._placeholders.of(token)
         self._held += text
         self._uncounted += 1
-        if sign == _OPENING_SIGN and self.in_answer:  # having no text, it is no quotation
+        if sign == self._opening and self.in_answer:  # having no text, it is no quotation
             self._read_answer(last=True)
             self._open()
         else:
@@ -155,11 +148,10 @@ class ReasoningParser:
             self._read_answer(last, is_cut)
         if self._phase is not Phase.BEFORE:
             self._uncounted = 0
-        parts = self._thought[n_thought:], self._answer[n_answer:]
-        return parts[0].translate(_WITHOUT_SIGNS), parts[1].translate(_WITHOUT_SIGNS)
+        return without_placeholders(self._answer[n_answer:])
 
     def _open(self) -> None:
-        self._phase, self._joint = Phase.OPENED, "\n" if self._thought else ""
+        self._phase, self._joint = Phase.OPENED, "\n" if self.reasoning else ""
 
     def _read_mark(self, is_cut: bool) -> bool:
         """Before and after the reasoning. Like `_read_reasoning`, it says whether it got on."""
@@ -167,7 +159,7 @@ class ReasoningParser:
         # Small models repeat a mark at times.
         gap, marks = f"{SPACE}*", [self._opening, self._closing, tag]
         if self._fits:
-            gap = "" if is_first else f"\n{{0,{MOST_LINE_ENDS}}}"
+            gap = "" if is_first else f"\n{{0,{MAX_LINE_ENDS}}}"
             marks = [self._opening] if is_first else [] if self._answer_closing else [tag]
         rest = re.sub(f"^{gap}", "", self._held)
         if mark := next((mark for mark in marks if mark and rest.startswith(mark)), None):
@@ -194,8 +186,8 @@ class ReasoningParser:
             thought = thought.rstrip()
         else:  # A reply that is cut short keeps its last white space, so that it can go on.
             thought = self._take(len(thought) if last else self._before_any(self._closing))
-        if thought:
-            self._thought, self._joint = self._thought + self._joint + thought, ""
+        if thought := without_placeholders(thought):
+            self.reasoning, self._joint = self.reasoning + self._joint + thought, ""
         return bool(closing)
 
     def _read_answer(self, last: bool, is_cut: bool = True) -> None:
@@ -212,7 +204,9 @@ class ReasoningParser:
 
     def _before_any(self, mark: str) -> int:
         """Where the held text ends, but for a beginning of `mark` and the white space before it."""
-        return len(self._held[: len(self._held) - begun_length(self._held, [mark])].rstrip())
+        return len(
+            self._held[: len(self._held) - partial_match_length(self._held, [mark])].rstrip()
+        )
 
     def _take(self, length: int) -> str:
         taken, self._held = self._held[:length], self._held[length:]

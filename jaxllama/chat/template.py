@@ -21,12 +21,11 @@ from jaxllama.chat.tool_calls import parse_arguments
 from jaxllama.chat.tool_turns import with_arguments
 from jaxllama.chat.tools import Tool
 from jaxllama.errors import PromptError, SettingError, TokenizerError
-from jaxllama.tokenizer.settings import TEMPLATE_FILE
 from jaxllama.utils.checks import brief
 
 MAX_TEMPLATE_CHARACTERS = 100_000
 
-_FIX = f"Put a working template in {TEMPLATE_FILE} beside the tokenizer."
+_FIX = "Put a working template in chat_template.jinja beside the tokenizer."
 _FAULTS = {
     "invalid": "is not valid Jinja ({})",
     "failed": "failed ({})",

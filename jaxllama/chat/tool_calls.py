@@ -9,10 +9,8 @@ from jaxllama.chat.keyword_arguments import DECODER, python_arguments, xml_argum
 from jaxllama.chat.notations import NAME, Notation, Notations, ToolCall, marks_in
 from jaxllama.chat.reasoning import ReasoningMarks
 from jaxllama.chat.tools import Toolset
-from jaxllama.tokenizer.vocabulary import any_of, begun_length
+from jaxllama.utils.text import Placeholders, any_of, partial_match_length, without_placeholders
 
-# A special token has no text. So a lone surrogate stands for it, which no decoded text has.
-_FIRST_SIGN = 0xDB00
 _SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"\s*[;,]?\s*")
 _LIST_END = re.compile(r"\s*,?\s*\]")
@@ -20,7 +18,7 @@ _NAME = re.compile(NAME)
 _ID = re.compile(r"\w*")
 
 
-class CallParser:
+class ToolParser:
     """Passes a reply's text on, except what is, or may yet become, a call.
 
     From where a call may begin, all is held until `finish`. A malformed call stays text. One of a
@@ -37,20 +35,14 @@ class CallParser:
     ) -> None:
         self.calls: list[ToolCall] = []
         self._notations, self._toolset, self._reasoning = notations, toolset, reasoning
-        marks = marks_in(notations, specials)
-        self._signs = {mark: chr(_FIRST_SIGN + i) for i, mark in enumerate(marks)}
-        self._signs_by_id = {specials[mark]: sign for mark, sign in self._signs.items()}
-        self._without_signs = dict.fromkeys(map(ord, self._signs.values()))
-        self._marks = any_of(marks)
-        self._openings = {self._signed(each.opening) for each in notations if each.opening}
+        self.placeholders = Placeholders(specials, marks_in(notations, specials))
+        self._openings = {
+            self.placeholders.substitute(each.opening) for each in notations if each.opening
+        }
         self._any_opening = any_of(self._openings)
         self._bare_starts = tuple("[" if n.is_listed else "{" for n in notations if n.is_bare)
         self._passed = self._held = ""
         self._in_calls = False
-
-    def sign(self, token: int) -> str:
-        """What must be pushed after the token's own text."""
-        return self._signs_by_id.get(token, "")
 
     def push(self, text: str) -> str:
         """Gives the content that is now certain."""
@@ -60,12 +52,12 @@ class CallParser:
         start = self._next_start(0)
         self._in_calls = start >= 0
         if not self._in_calls:
-            start = len(self._held) - begun_length(self._held, self._openings)
+            start = len(self._held) - partial_match_length(self._held, self._openings)
         # White space before a call is not content.
         certain = self._held[:start].rstrip()
         self._held = self._held[len(certain) :]
         self._passed += certain
-        return certain.translate(self._without_signs)
+        return without_placeholders(certain)
 
     def finish(self) -> str:
         """The rest of the content. After it, `calls` is complete."""
@@ -77,13 +69,10 @@ class CallParser:
                 texts.append(self._held[taken:start].rstrip())
                 taken = at
         rest, self._held = self._held[taken:], ""
-        text = "".join([*texts, rest]).translate(self._without_signs)
+        text = without_placeholders("".join([*texts, rest]))
         if not texts:
             return text
         return text.rstrip() if self._passed else text.strip()
-
-    def _signed(self, text: str) -> str:
-        return self._marks.sub(lambda mark: self._signs[mark[0]], text)
 
     def _is_thought(self, start: int, end: int) -> bool:
         """A model may think again once its answer has begun, where the marks stay text."""
@@ -103,7 +92,7 @@ class CallParser:
     def _calls_at(self, start: int) -> tuple[list[ToolCall], int]:
         """The calls and their end, or none and where to go on looking."""
         for notation in self._notations:
-            opening = self._signed(notation.opening)
+            opening = self.placeholders.substitute(notation.opening)
             try:
                 if opening and self._held.startswith(opening, start):
                     return self._group(notation, start + len(opening))
@@ -163,7 +152,9 @@ class CallParser:
     def _named_call(self, notation: Notation, at: int) -> tuple[ToolCall, int]:
         at = self._past(_SPACE, self._past_text(notation.before, at))
         name = self._held[at : (at := self._past(_NAME, at))]
-        if notation.before_id and self._held.startswith(self._signed(notation.before_id), at):
+        if notation.before_id and self._held.startswith(
+            self.placeholders.substitute(notation.before_id), at
+        ):
             at = self._past(_ID, self._past_text(notation.before_id, at))
         at = self._past_text(notation.between, at)
         value = self._past(_SPACE, at)
@@ -179,7 +170,7 @@ class CallParser:
 
     def _past_text(self, text: str, at: int) -> int:
         """Any white space may stand before it, or in place of its own."""
-        words = self._signed(text).split()
+        words = self.placeholders.substitute(text).split()
         return self._past(re.compile("".join(rf"\s*{re.escape(word)}" for word in words)), at)
 
     def _past(self, pattern: re.Pattern[str], at: int) -> int:

@@ -7,9 +7,9 @@ from typing import Any
 from jaxllama.chat.messages import TOOL_ROLES, Message
 from jaxllama.chat.notations import ToolCall
 from jaxllama.chat.tool_calls import parse_arguments
-from jaxllama.chat.tools import plain_data
 from jaxllama.errors import PromptError
 from jaxllama.utils.checks import brief
+from jaxllama.utils.text import plain_data
 
 _EXAMPLE = '{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}'
 _ID_LENGTH = 9

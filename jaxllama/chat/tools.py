@@ -1,16 +1,14 @@
 """The tools that a chat offers its model, checked."""
 
 import dataclasses
-import json
 import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from jaxllama.chat.messages import count_characters
 from jaxllama.chat.notations import NAME
-from jaxllama.errors import Error, SettingError, error_context
-from jaxllama.tokenizer.vocabulary import check_text
+from jaxllama.errors import SettingError
 from jaxllama.utils.checks import brief
+from jaxllama.utils.text import plain_data
 
 MOST_TOOLS = 128
 
@@ -99,21 +97,3 @@ def _checked_tool(given: Any, place: str) -> dict[str, Any]:
     if function.get("parameters", {}).get("type", "object") != "object":
         raise SettingError(f'{place}: parameters must be a JSON schema of "type": "object".')
     return tool | {"function": function}
-
-
-def plain_data(value: Any, place: str, error: type[Error] = SettingError) -> Any:
-    """A copy that has only what JSON has."""
-
-    def as_dict(item: Any) -> dict[Any, Any]:
-        if not isinstance(item, Mapping):
-            raise TypeError(f"it has a {type(item).__name__}")
-        return dict(item)
-
-    with error_context(place):
-        count_characters(value)
-        try:
-            text = json.dumps(value, default=as_dict, allow_nan=False, ensure_ascii=False)
-        except (TypeError, ValueError) as e:
-            raise error(f"Use only strings, finite numbers, lists and dicts ({e}).") from None
-        check_text(text)
-    return json.loads(text)

@@ -20,8 +20,13 @@ from jaxllama.checkpoint.readers import (
     weight_files,
 )
 from jaxllama.errors import CheckpointError, Error
-from jaxllama.tokenizer.qwen_pipeline import MERGES_FILE, VOCAB_FILE
-from jaxllama.tokenizer.settings import SETTINGS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE
+from jaxllama.tokenizer.settings import (
+    MERGES_FILE,
+    SETTINGS_FILE,
+    TEMPLATE_FILE,
+    TOOL_TEMPLATE_FILE,
+    VOCAB_FILE,
+)
 
 _SMALL_FILES = (
     *detection.CONFIG_FILES,

@@ -12,7 +12,7 @@ from jaxllama.checkpoint.sources import locate, preset_name
 from jaxllama.config import ModelConfig
 from jaxllama.errors import TokenizerError
 from jaxllama.tokenizer import find_tokenizer, load_tokenizer
-from jaxllama.tokenizer.base import Tokenizer
+from jaxllama.tokenizer.tokenizer import Tokenizer
 from jaxllama.utils.arithmetic import ceil_div
 from jaxllama.utils.files import PathLike, as_path
 

@@ -79,7 +79,7 @@ class Call:
         """For the token after a constrained row's last, and after each of its guesses."""
         matcher = self._transcripts[row].matcher
         assert matcher is not None
-        matcher.fill_for_guesses(masks, guesses)
+        matcher.fill_draft_bitmasks(masks, guesses)
 
     def accept(self, row: Row, samples: Samples, indices: range) -> None:
         transcript = self._transcripts[row]

@@ -21,7 +21,7 @@ from jaxllama.model.sites import NORM
 from jaxllama.sampling.adjustments import Adjustments
 from jaxllama.sampling.sampler import Histories, Rules, Sampled, Sampling, Settings, choose
 from jaxllama.sampling.speculation import Guessing
-from jaxllama.structured.matching import Matcher
+from jaxllama.structured.matcher import Matcher
 
 
 def generate(
@@ -42,7 +42,7 @@ def generate(
         adjustments, lines = Adjustments.zeros(replicas, reader.config.vocab_size), slice(0, 1)
         adjustments.set(lines, request.options, len(request.prompt), request.end_ids)
         if matcher:
-            matcher.fill(adjustments.constrain(lines)[0])
+            matcher.fill_bitmask(adjustments.constrain(lines)[0])
         inputs = padded, params, Settings(sampling, adjustments)
         return Computation(_next_token, None, inputs, static, hooks=hooks.for_width(width))
 

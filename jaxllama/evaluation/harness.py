@@ -11,7 +11,6 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from jaxllama.chat import meta_formats
 from jaxllama.engine.limits import DEFAULT_CONTEXT
 from jaxllama.errors import PromptError, SettingError
 from jaxllama.frontend.input_processor import InputProcessor, continuation_start
@@ -76,14 +75,14 @@ class HarnessModel(TemplateLM):
                 f"apply_chat_template={chat_template!r} names a template, and only the default one "
                 "can be used. Pass True."
             )
-        return meta_formats.as_template(self._tokenizer.settings)
+        return self._tokenizer.chat_template
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         """Without `add_generation_prompt`, the reply goes on with the last turn."""
         goes_on = not add_generation_prompt
-        chat = _Chat(self._tokenizer.layout.text(chat_history, goes_on))
+        chat = _Chat(self._tokenizer.chat_format.text(chat_history, goes_on))
         chat.messages, chat.goes_on = chat_history, goes_on
         return chat
 
@@ -108,8 +107,9 @@ class HarnessModel(TemplateLM):
         return ids[:first], ids[first:]
 
     def _encode_chat(self, chat: _Chat, reply: str = "") -> list[int]:
-        layout = self._tokenizer.layout
-        return layout.encode(chat.messages, False, reply, continue_final_message=chat.goes_on)
+        return self._tokenizer.encode_chat(
+            chat.messages, continue_final_message=chat.goes_on, reply=reply
+        )
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         def windows(text: str) -> list[Any]:

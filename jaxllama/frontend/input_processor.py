@@ -9,26 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from jaxllama.chat.messages import TOOL_ROLES, count_characters
 from jaxllama.chat.reasoning import ReasoningStart
-from jaxllama.chat.tools import plain_data
 from jaxllama.config import ModelConfig
 from jaxllama.data.record_shapes import is_empty
 from jaxllama.distributed import hosts
 from jaxllama.engine.request import Request
 from jaxllama.engine.window import CachedWindow, reading_history
 from jaxllama.errors import PromptError, SettingError, error_context
-from jaxllama.frontend.constraining import (
-    check_can_begin,
-    constraint_after,
-    constraint_of,
-    new_matcher,
-)
 from jaxllama.sampling.defaults import Defaults
-from jaxllama.sampling.options import CHAT_OPTIONS, PROMPT_OPTIONS, Options, derived_seed
+from jaxllama.sampling.options import (
+    CHAT_OPTIONS,
+    CONSTRAINT_OPTIONS,
+    PROMPT_OPTIONS,
+    Options,
+    derived_seed,
+)
+from jaxllama.structured.matcher import Matcher, start_matcher
+from jaxllama.structured.request import request_constraint
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.utils.cancellation import check_cancelled
-from jaxllama.utils.checks import brief, check_flag, no_such_option
+from jaxllama.utils.checks import brief, no_such_option
+from jaxllama.utils.text import count_characters, plain_data
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
@@ -153,11 +154,9 @@ class InputProcessor:
         with error_context("logit_bias"):
             self.checked_ids(list(options.logit_bias or ()))
         self.check_length(ids, spare=1)
-        constraint = constraint_of(options, self.tokenizer)
-        reasoning = self._reasoning_start(prompt, ids, options)
-        if reasoning and constraint:
-            tokenizer = self.need_tokenizer()
-            constraint, reasoning = constraint_after(reasoning, constraint, options, tokenizer, ids)
+        constraint, reasoning = None, self._reasoning_start(prompt, ids, options)
+        if options.tools or any(getattr(options, name) is not None for name in CONSTRAINT_OPTIONS):
+            constraint, reasoning = request_constraint(options, self.tokenizer, ids, reasoning)
         can_stop = constraint is None and self.tokenizer is not None
         before, options = options, self.defaults.apply(options, len(ids), can_stop)
 
@@ -192,9 +191,20 @@ class InputProcessor:
             reasoning=reasoning,
             window=self._window_with(options),
         )
-        if matcher := new_matcher(request, self.tokenizer, self.n_tokens):
-            check_can_begin(matcher, self.config.vocab_size)
+        if matcher := self.new_matcher(request):
+            matcher.check_start()
         return request
+
+    def new_matcher(self, request: Request) -> Matcher | None:
+        if request.constraint is None:
+            return None
+        return start_matcher(
+            request.constraint,
+            self.need_tokenizer(),
+            n_tokens=self.n_tokens,
+            end_ids=request.end_ids,
+            prompt=request.prompt,
+        )
 
     def _reasoning_start(
         self, prompt: Any, ids: list[int], options: Options
@@ -203,9 +213,7 @@ class InputProcessor:
         if not (isinstance(prompt, Mapping) and "messages" in prompt):
             return None
         last = prompt["messages"][-1]
-        continued = last if options.continue_final_message else None
-        start = self.need_tokenizer().layout.reasoning_start(ids, continued)
-        return start and start._replace(follows_result=last["role"] in TOOL_ROLES)
+        return self.need_tokenizer().reasoning_start(ids, last, options.continue_final_message)
 
     def _why_no_window(self, options: Options) -> str:
         """For a refusal, where the model's window might have been expected to prevent it."""
@@ -221,7 +229,7 @@ class InputProcessor:
     def _end_ids(self, options: Options) -> tuple[int, ...]:
         if options.ignore_eos:
             return options.stop_token_ids
-        after_call = self.need_tokenizer().layout.call_end_ids if options.tools else ()
+        after_call = self.need_tokenizer().chat_format.call_end_ids if options.tools else ()
         return *options.stop_token_ids, *self.eos_ids, *after_call
 
     def encode(self, prompt: Any, options: Options = _DEFAULTS) -> list[int]:
@@ -246,9 +254,10 @@ class InputProcessor:
         self.check_size([chat["tools"], chat["template_args"]])
         if "messages" in own:
             special = own.get("special_in_messages", options.special_in_messages)
-            check_flag("special_in_messages", special)
-            layout = self.need_tokenizer().layout
-            return self._with_rows(layout.encode(own["messages"], special, continuation, **chat))
+            ids = self.need_tokenizer().encode_chat(
+                own["messages"], special_in_messages=special, reply=continuation, **chat
+            )
+            return self._with_rows(ids)
         for name in (name for name, x in chat.items() if x is not False and not is_empty(x)):
             raise PromptError(f"{name} applies only to a chat. Give messages, or leave it out.")
         prompt = own["prompt"]

@@ -8,16 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxllama.chat.reasoning import ReasoningParser
-from jaxllama.chat.reply import ReplyParser
 from jaxllama.engine.request import Request
 from jaxllama.errors import NumericalError
-from jaxllama.frontend.constraining import new_matcher
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.frontend.outputs import Chunk, Completion, Timing
 from jaxllama.sampling.sampler import Sampled
 from jaxllama.sampling.speculation import Guessing
-from jaxllama.sampling.stops import StopFilter
+from jaxllama.tokenizer.detokenizer import ReplyParser
 from jaxllama.utils import display
 
 
@@ -58,18 +55,16 @@ class OutputProcessor:
         self._request, self._compile_s, self._guessing = request, compile_s, guessing
 
         options, tokenizer = request.options, reader.tokenizer
-        self.matcher = new_matcher(request, tokenizer, reader.n_tokens)
+        self.matcher = reader.new_matcher(request)
         self._end_ids = set(request.end_ids)
         self._n_text = tokenizer.vocab_size if tokenizer else 0
         prompt = [token for token in request.prompt if token < self._n_text]
         self._decoder = tokenizer and tokenizer.stream(prompt)
-        self._stops = StopFilter(options.stop, tokenizer.special_ids if tokenizer else {})
-        reasoning = calls = None
-        if tokenizer and request.reasoning:
-            reasoning = ReasoningParser(request.reasoning, tokenizer.special_ids)
+        special_ids, tool_parser = tokenizer.special_ids if tokenizer else {}, None
         if tokenizer and options.tools:
-            calls = tokenizer.call_parser(options.tools, options.tool_choice)
-        self._reply = ReplyParser(reasoning, calls, self._stops.push)
+            tool_parser = tokenizer.tool_parser(options.tools, options.tool_choice)
+        self._reply = ReplyParser(special_ids, request.reasoning, tool_parser, options.stop)
+        self._reasoning_starts: list[int] = []  # of each token's part of the reasoning
         self._pieces: list[str] = []  # as each token is spelled
         self._texts: list[str] = []  # without reasoning, calls and stop strings
         self._logprobs: list[float] = []
@@ -111,7 +106,7 @@ class OutputProcessor:
                 f"float16 does not), and check any changed weights or hooks.{blame}"
             )
         if self.matcher:
-            self.matcher.advance(token)
+            self.matcher.accept_token(token)
         self.tokens.append(token)
         self._logprobs.append(logprob)
         if options.top_logprobs:
@@ -128,8 +123,9 @@ class OutputProcessor:
             text = "" if ended or token >= self._n_text else self._decoder.push(token)
             text += self._decoder.flush() if ended or full else ""
         self._pieces.append(text if self._decoder else f"{token} ")
+        self._reasoning_starts.append(len(self._reply.reasoning))
         text = self._reply.push(token, text, last=ended or full)
-        self.finish_reason = "stop" if ended or self._stops.stopped else "length" if full else None
+        self.finish_reason = "stop" if ended or self._reply.stopped else "length" if full else None
         if self.finish_reason:
             text += self._reply.end_calls()
         if ended and token not in options.stop_token_ids:
@@ -138,9 +134,10 @@ class OutputProcessor:
 
     def _since(self, first: int) -> dict[str, Any]:
         options = self._request.options
+        start = min(self._reasoning_starts[first:], default=len(self._reply.reasoning))
         return {
             "text": "".join(self._texts[first:]),
-            "reasoning": "".join(self._reply.thoughts[first:]),
+            "reasoning": self._reply.reasoning[start:],
             "tokens": self.tokens[first:],
             "logprobs": self._logprobs[first:],
             "top_logprobs": self._top[first:] if options.top_logprobs else None,

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxllama.sampling.options import MOST_BIASES, Options
-from jaxllama.structured.matching import mask_words
+from jaxllama.utils.arithmetic import ceil_div
 
 _ALWAYS = 2**31 - 1
 
@@ -35,7 +35,7 @@ class Adjustments(NamedTuple):
             bias_ids=np.zeros((batch, MOST_BIASES), np.int32),
             biases=np.zeros((batch, MOST_BIASES), np.float32),
             masked_until=np.zeros(batch, np.int32),
-            masks=np.zeros((batch, mask_words(vocab_size)), np.int32),
+            masks=np.zeros((batch, ceil_div(vocab_size, 32)), np.int32),
         )
 
     def set(

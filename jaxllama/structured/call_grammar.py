@@ -35,7 +35,7 @@ def call_constraint(
     toolset = checked_tools(tools, tool_choice)
     if toolset is None or not (toolset.is_forced or toolset.has_strict):
         return None
-    rules, notations = Rules(tokenizer.special_ids), tokenizer.layout.format.reply_notations
+    rules, notations = Rules(tokenizer.special_ids), tokenizer.chat_format.format.reply_notations
     grammar = _CallGrammar(rules, toolset)
     if toolset.is_forced:
         start = grammar.forced(notations, several=toolset.mode == "required")
@@ -99,7 +99,7 @@ class _CallGrammar:
         return f"{one} ({self._rules.text(first.padding)} {one})*" if is_repeated else one
 
     def optional(self, notations: Notations) -> str:
-        """Any text, in which all that `CallParser` takes for a call's beginning leads to one."""
+        """Any text, in which all that `ToolParser` takes for a call's beginning leads to one."""
         rules, ways = self._rules, []
         text, rest = rules.add_terminal("/(?s:.+)/"), rules.reserve()
         for each in (each for each in notations if each.opening):

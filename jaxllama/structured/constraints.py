@@ -13,8 +13,8 @@ from jaxllama.errors import SettingError, error_context
 from jaxllama.structured import compiling, lark_grammar
 from jaxllama.structured import json_schema as schemas
 from jaxllama.structured.grammar_limits import check_regex, check_size
-from jaxllama.tokenizer.vocabulary import check_text
 from jaxllama.utils.checks import brief
+from jaxllama.utils.text import check_text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,18 +30,15 @@ class Constraint:
         return weakref.WeakKeyDictionary()
 
 
-def checked_constraint(
-    *, choices: Any = None, regex: Any = None, json_schema: Any = None, grammar: Any = None
-) -> Constraint | None:
-    """From the one that is not None, if there is one."""
-    options = {"choices": choices, "regex": regex, "json_schema": json_schema, "grammar": grammar}
-    given = [name for name, value in options.items() if value is not None]
+def checked_constraint(**options: Any) -> Constraint | None:
+    """From whichever of `choices`, `regex`, `json_schema` and `grammar` is set, if any."""
+    given = [name for name in CONSTRAINT_WRITERS if options.get(name) is not None]
     if len(given) > 1:
         raise SettingError(f"{' and '.join(given)} cannot be combined. Give one of them.")
     if not given:
         return None
     with error_context(option := given[0]):
-        lark = _WRITERS[option](options[option])
+        lark = CONSTRAINT_WRITERS[option](options[option])
         return from_lark(option, lark)
 
 
@@ -98,7 +95,7 @@ def _checked_text(text: Any) -> str:
     return text
 
 
-_WRITERS = {
+CONSTRAINT_WRITERS = {
     "choices": _from_choices,
     "regex": _from_regex,
     "json_schema": lambda schema: f"start: {schemas.as_lark(schema)}",

@@ -5,7 +5,6 @@ import urllib.parse
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxllama.chat.tools import plain_data
 from jaxllama.errors import SettingError
 from jaxllama.structured.grammar_limits import (
     MOST_DEFINITIONS,
@@ -19,6 +18,7 @@ from jaxllama.structured.json_formats import FORMATS
 from jaxllama.structured.json_numbers import EXACT
 from jaxllama.structured.schema_branches import KINDS
 from jaxllama.utils.checks import brief
+from jaxllama.utils.text import plain_data
 
 # These say nothing of which values are valid.
 ANNOTATIONS = (

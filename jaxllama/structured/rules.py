@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from jaxllama.structured.constraints import literal
-from jaxllama.tokenizer.vocabulary import any_of
+from jaxllama.utils.text import any_of
 
 
 class Rules:

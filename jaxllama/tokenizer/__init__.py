@@ -2,14 +2,14 @@
 
 from jaxllama.chat.messages import Message
 from jaxllama.chat.notations import ToolCall
-from jaxllama.tokenizer.base import Tokenizer
+from jaxllama.tokenizer.detokenizer import Detokenizer
 from jaxllama.tokenizer.export import export_for_transformers
 from jaxllama.tokenizer.loading import find_tokenizer, load_tokenizer
-from jaxllama.tokenizer.stream import TextStream
+from jaxllama.tokenizer.tokenizer import Tokenizer
 
 __all__ = [
+    "Detokenizer",
     "Message",
-    "TextStream",
     "Tokenizer",
     "ToolCall",
     "export_for_transformers",

@@ -6,9 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxllama.chat import meta_formats
 from jaxllama.errors import TokenizerError
-from jaxllama.tokenizer.base import Tokenizer
 from jaxllama.tokenizer.llama_pipeline import metaspace, sentencepiece_decoder
 from jaxllama.tokenizer.qwen_pipeline import has_qwens_steps
 from jaxllama.tokenizer.sentencepiece_model import SentencePieceModel
@@ -19,6 +17,7 @@ from jaxllama.tokenizer.settings import (
     write_template_file,
 )
 from jaxllama.tokenizer.tiktoken_ranks import SPLIT_PATTERN, TiktokenRanks
+from jaxllama.tokenizer.tokenizer import Tokenizer
 from jaxllama.tokenizer.tokenizer_json import BYTE_LETTERS, TokenizerJson
 from jaxllama.utils.files import PathLike, as_path, write_json
 
@@ -82,7 +81,7 @@ def export_for_transformers(
         **dict.fromkeys(("eos_token", "unk_token", "pad_token")),
         **named,
     }
-    template = meta_formats.as_template(settings)
+    template = tokenizer.chat_template
     if template is None or settings.tool_template is None:
         write_template_file(template, folder)
     else:  # the form that needs no subfolder, since an adapter's files are replaced one by one

@@ -6,18 +6,19 @@ import re
 from pathlib import Path
 
 from jaxllama.errors import TokenizerError
-from jaxllama.tokenizer.base import Tokenizer
 from jaxllama.tokenizer.hf_settings import gather_settings, names_qwens_class
 from jaxllama.tokenizer.llama_pipeline import mend_published
-from jaxllama.tokenizer.qwen_pipeline import VOCAB_FILE, from_vocab_and_merges, with_qwens_steps
+from jaxllama.tokenizer.qwen_pipeline import from_vocab_and_merges, with_qwens_steps
 from jaxllama.tokenizer.sentencepiece_model import SentencePieceModel
 from jaxllama.tokenizer.settings import (
     SETTINGS_FILE,
+    VOCAB_FILE,
     TokenizerSettings,
     plausible_ends,
     read_settings,
 )
 from jaxllama.tokenizer.tiktoken_ranks import TiktokenRanks
+from jaxllama.tokenizer.tokenizer import Tokenizer
 from jaxllama.tokenizer.tokenizer_json import TokenizerJson
 from jaxllama.tokenizer.vocabulary import Vocabulary
 from jaxllama.utils.files import PathLike, as_path, decode_start

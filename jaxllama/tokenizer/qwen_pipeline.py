@@ -10,11 +10,10 @@ from typing import Any
 
 from jaxllama.errors import TokenizerError
 from jaxllama.tokenizer.hf_settings import declared_space_prefix, names_qwens_class
+from jaxllama.tokenizer.settings import MERGES_FILE
 from jaxllama.tokenizer.tokenizer_json import TokenizerJson, steps_of
 from jaxllama.tokenizer.vocabulary import Vocabulary
 from jaxllama.utils.files import read_json, read_text
-
-VOCAB_FILE, MERGES_FILE = "vocab.json", "merges.txt"
 
 _PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"

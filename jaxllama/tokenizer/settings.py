@@ -11,6 +11,7 @@ from jaxllama.utils.files import read_json, read_text, write_json
 SETTINGS_FILE = "jaxllama_tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"  # where transformers keeps it
+VOCAB_FILE, MERGES_FILE = "vocab.json", "merges.txt"
 FORMAT_VERSION = 2
 
 MetaFormat = Literal["llama2", "llama3", "codellama70b"]

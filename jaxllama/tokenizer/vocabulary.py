@@ -2,10 +2,10 @@
 
 import abc
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from jaxllama.errors import PromptError, TokenizerError
+from jaxllama.errors import TokenizerError
 from jaxllama.tokenizer.settings import AddedToken, TokenizerSettings
 
 MID_TEXT = -1
@@ -87,28 +87,6 @@ class AddedTokens:
                 start += 1
         if text[start:]:
             yield text[start:]
-
-
-def any_of(spellings: Collection[str]) -> re.Pattern[str]:
-    longest_first = sorted(spellings, key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-
-
-def begun_length(text: str, marks: Collection[str]) -> int:
-    """How much of the beginning of any of the marks the text ends with."""
-    return max((n for m in marks for n in range(len(m)) if text.endswith(m[:n])), default=0)
-
-
-def check_text(text: object) -> None:
-    if not isinstance(text, str):
-        raise PromptError(f"The text to encode must be a string, got {type(text).__name__}.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as e:
-        raise PromptError(
-            f"The text holds a lone surrogate, {text[e.start]!r}, which is not a character. "
-            "It was probably read with the wrong encoding: give it as UTF-8."
-        ) from None
 
 
 def _token_pattern(token: AddedToken) -> str:

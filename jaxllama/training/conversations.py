@@ -187,8 +187,8 @@ class _Finder:
 
     def _turn_after(self, reply: Message) -> Message:
         """One that may follow the reply. After a call, Mistral's templates take only a result."""
-        layout = self._reader.need_tokenizer().layout
-        needs_result = reply.get("tool_calls") and layout.format.is_mistrals
+        chat_format = self._reader.need_tokenizer().chat_format
+        needs_result = reply.get("tool_calls") and chat_format.is_mistral
         return _RESULT if needs_result else _QUESTION
 
     def _encode(self, messages: Sequence[Message], **options: bool) -> list[int]:

@@ -14,7 +14,7 @@ from jaxllama.errors import PromptError, SettingError
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.loading import prepare
 from jaxllama.sampling.options import Options
-from jaxllama.sampling.stops import StopFilter
+from jaxllama.tokenizer.detokenizer import StopFilter
 from jaxllama.training.examples import encode_all, numbered
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -11,8 +11,8 @@ from test_scheduler import LONGEST, Simulation, alone
 
 from jaxllama.engine.turns import Borrowed
 from jaxllama.frontend.input_processor import InputProcessor
-from jaxllama.sampling import stops
-from jaxllama.structured.matching import Matcher
+from jaxllama.structured.matcher import Matcher
+from jaxllama.tokenizer import detokenizer
 from jaxllama.utils.cancellation import Cancelled, cancel_scope
 
 ENDLESS = [[i] for i in range(4, 400) if 3 not in alone(b"\0", [i], LONGEST)]
@@ -71,7 +71,7 @@ def test_a_token_looks_at_few_of_many_stop_strings_and_rows_share_that_work():
     )
     looks = []
     for _ in range(2):
-        stop_filter, Watched.looks = stops.StopFilter(many, {"<s>": 1}), 0
+        stop_filter, Watched.looks = detokenizer.StopFilter(many, {"<s>": 1}), 0
         assert [stop_filter.push(9, piece) for piece in pieces] == ["a ", "123 ", "", "", ""]
         assert stop_filter.stopped
         looks.append(Watched.looks)
@@ -86,7 +86,7 @@ def test_stop_strings_that_overlap_give_what_a_plain_search_does():
 
     for _ in range(300):
         given = tuple(word(9) + word(3) + word(3) for _ in range(3))
-        stop_filter, text, got = stops.StopFilter(given, {}), "", ""
+        stop_filter, text, got = detokenizer.StopFilter(given, {}), "", ""
         while not stop_filter.stopped:
             text += (piece := word(4))
             got += stop_filter.push(9, piece)
@@ -99,7 +99,7 @@ def test_stop_strings_that_overlap_give_what_a_plain_search_does():
 
 
 def test_a_call_with_slow_masks_sits_out_anothers_steps(monkeypatch):
-    llm, fill, slow_masks = load(), Matcher.fill, []
+    llm, fill, slow_masks = load(), Matcher.fill_bitmask, []
     options = {"prompt": random_ids(9), "regex": "a{200}", "max_gen_len": 200}
     llm.generate([options, random_ids(9)], max_gen_len=2)
 
@@ -111,7 +111,7 @@ def test_a_call_with_slow_masks_sits_out_anothers_steps(monkeypatch):
         fill(matcher, mask)
 
     is_slow, chunks = threading.Event(), llm.stream(options)
-    monkeypatch.setattr(Matcher, "fill", slowly)
+    monkeypatch.setattr(Matcher, "fill_bitmask", slowly)
     first = next(chunks)
     is_slow.set()
     llm.generate(random_ids(9), max_gen_len=40, ignore_eos=True)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import REFERENCE, TINY, assert_close, load, log_softmax, random_ids
 
 import jaxllama
-from jaxllama.sampling.stops import StopFilter
+from jaxllama.tokenizer.detokenizer import StopFilter
 
 PROMPT = random_ids(12)
 SHORT = {"max_gen_len": 12, "ignore_eos": True}

@@ -17,7 +17,7 @@ from tool_samples import ADD, NOW, STYLES, TOOLS, reply_ids, styled, written
 from jaxllama.errors import SettingError
 from jaxllama.structured.call_grammar import call_constraint
 from jaxllama.structured.constraints import checked_constraint
-from jaxllama.structured.matching import mask_words, start_matcher
+from jaxllama.structured.matcher import mask_words, start_matcher
 from jaxllama.tokenizer import ToolCall
 
 PADDING = 70
@@ -72,7 +72,7 @@ def new_masks(tokenizer, count):
 
 def allowed(tokenizer, matcher):
     [mask] = new_masks(tokenizer, 1)
-    matcher.fill(mask)
+    matcher.fill_bitmask(mask)
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool))
 
 
@@ -81,7 +81,7 @@ def fits(tokenizer, constraint, text):
     for token in [*reply_ids(tokenizer, text), tokenizer.eos_ids[0]]:
         if token not in allowed(tokenizer, matcher):
             return False
-        matcher.advance(token)
+        matcher.accept_token(token)
     return True
 
 
@@ -101,7 +101,7 @@ def walks(tokenizer, constraint, count=6):
             token = int(rng.choice(options))
             if matcher.is_complete and rng.random() < 0.3:
                 token = ends[0]
-            matcher.advance(token)
+            matcher.accept_token(token)
             if token in ends:
                 found.append((prompt, tokens))
                 break
@@ -167,7 +167,7 @@ def test_masks_for_guesses_are_those_of_single_steps(style):
         for i, token in enumerate(tokens):
             right, masks = tokens[i : i + 3], new_masks(tokenizer, 6)
             wrong = end if i % 2 else tokenizer.bos_id
-            assert guessing.fill_for_guesses(masks, [*right, wrong, token]) == len(right)
+            assert guessing.fill_draft_bitmasks(masks, [*right, wrong, token]) == len(right)
             np.testing.assert_array_equal(masks[: len(right) + 1], expected[i : i + len(right) + 1])
             guessing.advance(token)
         assert guessing.is_complete
@@ -203,8 +203,8 @@ def test_no_way_on_is_an_error_and_never_an_end():
     tokenizer, comma = styled("llama3"), ord(",")
     matcher = started(tokenizer, checked_constraint(regex="a,b"), [], end_ids=[comma])
     with pytest.raises(SettingError, match="Token 98 does not fit"):
-        matcher.advance(ord("b"))
-    matcher.advance(ord("a"))
+        matcher.accept_token(ord("b"))
+    matcher.accept_token(ord("a"))
     with pytest.raises(SettingError, match="regex: The reply cannot go on"):
         allowed(tokenizer, matcher)
     with pytest.raises(SettingError, match="needs a token that ends"):
@@ -300,7 +300,7 @@ def test_one_constraint_at_most_and_a_tools_fault_has_its_name():
 
 def test_importing_the_modules_loads_no_library_for_them():
     program = (
-        "import sys, jaxllama.structured.matching, jaxllama.structured.call_grammar;"
+        "import sys, jaxllama.structured.matcher, jaxllama.structured.call_grammar;"
         "assert not {'llguidance', 'pydantic'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

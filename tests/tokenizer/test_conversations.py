@@ -16,8 +16,8 @@ from jaxllama.loading import prepare
 from jaxllama.structured.call_grammar import call_constraint
 from jaxllama.structured.constraints import checked_constraint
 from jaxllama.tokenizer import ToolCall
-from jaxllama.tokenizer.vocabulary import any_of
 from jaxllama.training.conversations import encode_conversation
+from jaxllama.utils.text import any_of
 
 PROPERTIES = {
     "disk": {"type": "string"},

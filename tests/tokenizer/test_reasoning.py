@@ -23,7 +23,7 @@ from jaxllama.server.limits import ServerLimits
 from jaxllama.server.service import Service
 from jaxllama.structured.call_grammar import call_constraint
 from jaxllama.structured.constraints import checked_constraint
-from jaxllama.structured.reasoning_grammar import after_reasoning
+from jaxllama.structured.request import after_reasoning
 
 CONTEXT = 2048
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -181,20 +181,20 @@ def test_reasoning_is_a_part_of_its_own(number, case, models, script):
 
 def test_drafts_may_run_from_the_reasoning_into_a_constrained_answer(licensed_data):
     tokenizer = tokenizer_of("Qwen3-0.6B", licensed_data)
-    start = ReasoningStart(tokenizer.layout.format.reasoning, Phase.BEFORE, fits=bool)
+    start = ReasoningStart(tokenizer.chat_format.format.reasoning, Phase.BEFORE, fits=bool)
     whole = after_reasoning(checked_constraint(json_schema=NUMBER), start, tokenizer.special_ids)
     matcher, tokens = started(tokenizer, whole, [5]), tokenizer.encode(think("a", '{"n": 1}'))
     for i, token in enumerate(tokens):
         drafts = [*tokens[i:], *tokenizer.encode("no")]
-        assert matcher.fill_for_guesses(new_masks(tokenizer, 40), drafts) == len(tokens) - i
-        matcher.advance(token)
+        assert matcher.fill_draft_bitmasks(new_masks(tokenizer, 40), drafts) == len(tokens) - i
+        matcher.accept_token(token)
     assert matcher.is_complete
 
 
 @pytest.mark.parametrize("lead", ["<think>a</think> <response>", "<response>", "</think>\n\n\n"])
 def test_a_strict_tool_is_held_wherever_the_answer_begins(lead, licensed_data):
     tokenizer = tokenizer_of("granite", licensed_data)
-    start = ReasoningStart(tokenizer.layout.format.reasoning, Phase.BEFORE)
+    start = ReasoningStart(tokenizer.chat_format.format.reasoning, Phase.BEFORE)
     calls = call_constraint(tokenizer, [STRICT], "auto")
     constraint = after_reasoning(calls, start, tokenizer.special_ids)
     reply = lead + '[{"name": "wipe", "arguments": {"disk": "D"}}]'
@@ -220,7 +220,7 @@ def test_granite_thinks_under_a_constraint_only_when_it_is_asked_to(models):
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "Ministral", "granite"])
 def test_whatever_the_masks_allow_the_answer_matches(name, regex, licensed_data):
     tokenizer, rng = tokenizer_of(name, licensed_data), np.random.default_rng(0)
-    marks = tokenizer.layout.format.reasoning
+    marks = tokenizer.chat_format.format.reasoning
     start = ReasoningStart(marks, Phase.BEFORE, fits=re.compile(regex).fullmatch)
     constraint = after_reasoning(checked_constraint(regex=regex), start, tokenizer.special_ids)
     prompt, end = tokenizer.encode("the"), tokenizer.eos_ids[0]
@@ -233,8 +233,8 @@ def test_whatever_the_masks_allow_the_answer_matches(name, regex, licensed_data)
         parser, text = ReasoningParser(start, tokenizer.special_ids), ""
         for i in range(60):
             token = begun[i] if i < len(begun) else int(rng.choice(allowed(tokenizer, matcher)))
-            matcher.advance(token)
-            text += parser.push(token, stream.push(token), last=token == end)[1]
+            matcher.accept_token(token)
+            text += parser.push(token, stream.push(token), last=token == end)
             if token == end:
                 assert re.fullmatch(regex, text)
                 break

@@ -7,7 +7,7 @@ from tokenizer_samples import HI
 from tool_samples import STYLES, TOOLS, reply_ids, styled, written
 
 from jaxllama.tokenizer import ToolCall
-from jaxllama.tokenizer.vocabulary import any_of
+from jaxllama.utils.text import any_of
 
 CALL = '{"name": "add", "arguments": {"a": 1}}'
 ONE = [ToolCall("add", {"a": 1})]

@@ -8,7 +8,8 @@ from pathlib import Path
 from tokenizer_samples import write_json, write_small
 
 from jaxllama.tokenizer import load_tokenizer
-from jaxllama.tokenizer.vocabulary import MID_TEXT, any_of
+from jaxllama.tokenizer.vocabulary import MID_TEXT
+from jaxllama.utils.text import any_of
 
 FIRST_FREE_ID = {"sentencepiece": 512, "tiktoken": 521, "byte_level": 500, "byte_fallback": 266}
 ADD = {

@@ -4,24 +4,25 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxllama.chat.layout import ChatLayout
-from jaxllama.chat.messages import Message
+from jaxllama.chat import meta_formats
+from jaxllama.chat.messages import TOOL_ROLES, Message
 from jaxllama.chat.notations import ToolCall
-from jaxllama.chat.reasoning import ReasoningParser
-from jaxllama.chat.reply import NO_TOKEN, ReplyParser
-from jaxllama.chat.tool_calls import CallParser
+from jaxllama.chat.reasoning import ReasoningStart
+from jaxllama.chat.tool_calls import ToolParser
 from jaxllama.chat.tools import Tool, ToolChoice, checked_tools
 from jaxllama.errors import SettingError
+from jaxllama.tokenizer.detokenizer import NO_TOKEN, Detokenizer, ReplyParser, checked_sequence
+from jaxllama.tokenizer.layout import ChatLayout
 from jaxllama.tokenizer.settings import (
     TokenizerSettings,
     plausible_ends,
     prepare_folder,
     write_settings,
 )
-from jaxllama.tokenizer.stream import TextStream, checked_sequence
-from jaxllama.tokenizer.vocabulary import Vocabulary, check_text
+from jaxllama.tokenizer.vocabulary import Vocabulary
 from jaxllama.utils.checks import check_flag
 from jaxllama.utils.files import PathLike, as_path
+from jaxllama.utils.text import check_text
 
 
 class Tokenizer:
@@ -66,11 +67,11 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Leaves special tokens out, and shows bytes that make no character as U+FFFD."""
-        stream = TextStream(self.vocabulary)
+        stream = Detokenizer(self.vocabulary)
         return "".join(map(stream.push, checked_sequence(ids))) + stream.flush()
 
-    def stream(self, prompt: Sequence[int]) -> TextStream:
-        return TextStream(self.vocabulary, prompt)
+    def stream(self, prompt: Sequence[int]) -> Detokenizer:
+        return Detokenizer(self.vocabulary, prompt)
 
     def encode_chat(
         self,
@@ -81,6 +82,7 @@ class Tokenizer:
         tool_choice: ToolChoice = None,
         template_args: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        reply: str = "",
     ) -> list[int]:
         """A conversation, ending where the assistant's reply begins or goes on.
 
@@ -88,9 +90,10 @@ class Tokenizer:
         so does one that marks turns in an assistant's.
         """
         check_flag("special_in_messages", special_in_messages)
-        return self.layout.encode(
+        return self.chat_format.encode(
             messages,
             special_in_messages,
+            reply,
             tools=tools,
             tool_choice=tool_choice,
             template_args=template_args,
@@ -101,21 +104,21 @@ class Tokenizer:
         self, tools: Sequence[Tool], tool_choice: ToolChoice = None, prompt: Sequence[int] = ()
     ) -> ReplyParser:
         """For one reply, as it is generated. `prompt` shows whether it begins with reasoning."""
-        layout, reasoning = self.layout, None
+        layout, reasoning = self.chat_format, None
         if layout.format.reasoning:
             start = layout.reasoning_start(prompt) if len(prompt) else layout.usual_start
-            reasoning = start and ReasoningParser(start, self.special_ids)
-        return ReplyParser(reasoning, self.call_parser(tools, tool_choice))
+            reasoning = start
+        return ReplyParser(self.special_ids, reasoning, self.tool_parser(tools, tool_choice))
 
-    def call_parser(
+    def tool_parser(
         self, tools: Sequence[Tool] | None, tool_choice: ToolChoice
-    ) -> CallParser | None:
+    ) -> ToolParser | None:
         """For what follows a reply's reasoning. None if it may call no tool."""
         toolset = checked_tools(tools, tool_choice)
         if not toolset or not toolset.allowed:
             return None
-        own = self.layout.format
-        return CallParser(own.reply_notations, toolset, self.special_ids, own.reasoning)
+        own = self.chat_format.format
+        return ToolParser(own.reply_notations, toolset, self.special_ids, own.reasoning)
 
     def parse_calls(
         self,
@@ -138,8 +141,19 @@ class Tokenizer:
         (folder / self.vocabulary.file_name).write_bytes(self.vocabulary.data)
         write_settings(self.settings, folder)
 
+    def reasoning_start(
+        self, prompt: Sequence[int], last: Message, continued: bool
+    ) -> ReasoningStart | None:
+        start = self.chat_format.reasoning_start(prompt, last if continued else None)
+        return start and start._replace(follows_result=last["role"] in TOOL_ROLES)
+
+    @property
+    def chat_template(self) -> str | None:
+        settings = self.settings
+        return settings.chat_template or meta_formats.TEMPLATES.get(settings.chat_format or "")
+
     @functools.cached_property
-    def layout(self) -> ChatLayout:
+    def chat_format(self) -> ChatLayout:
         # Made on first use, because plain prompts must not fail for want of a template.
         return ChatLayout(self.vocabulary, self.settings, self.special_ids)
 

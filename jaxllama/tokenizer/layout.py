@@ -22,12 +22,13 @@ from jaxllama.chat.notations import END_OF_MESSAGE, LLAMA3
 from jaxllama.chat.reasoning import ReasoningStart, start_after
 from jaxllama.chat.tool_calls import parse_arguments
 from jaxllama.chat.tool_turns import with_arguments, with_checked_calls
-from jaxllama.chat.tools import Tool, ToolChoice, Toolset, checked_tools, plain_data
+from jaxllama.chat.tools import Tool, ToolChoice, Toolset, checked_tools
 from jaxllama.errors import PromptError, SettingError, TokenizerError
+from jaxllama.tokenizer.detokenizer import Detokenizer
 from jaxllama.tokenizer.settings import TEMPLATE_FILE, TokenizerSettings
-from jaxllama.tokenizer.stream import TextStream
-from jaxllama.tokenizer.vocabulary import Vocabulary, check_text
+from jaxllama.tokenizer.vocabulary import Vocabulary
 from jaxllama.utils.checks import brief, check_flag
+from jaxllama.utils.text import check_text, plain_data
 
 _PROGRAMS_ROLES = ("system", "developer")  # which may spell tokens
 _QUESTION = {"role": "user", "content": "?"}
@@ -118,7 +119,7 @@ class ChatLayout:
         """`continued` is the turn that the prompt leaves open. None if the model has no marks."""
         if self.format.reasoning is None:
             return None
-        stream = TextStream(self._vocabulary)
+        stream = Detokenizer(self._vocabulary)
         end = "".join(stream.push(t) + self._spellings.get(t, "") for t in prompt[-_LAST_TOKENS:])
         begun = continued and (self.format.begun_reasoning(continued) or content_text(continued))
         return start_after(self.format.reasoning, end, begun or "")
@@ -128,6 +129,10 @@ class ChatLayout:
         """After a plain question. Only for a format that has marks."""
         assert self.format.reasoning
         return start_after(self.format.reasoning, self.text([_QUESTION]))
+
+    @property
+    def is_mistral(self) -> bool:
+        return self.format.is_mistral
 
     @property
     def call_end_ids(self) -> tuple[int, ...]:

@@ -49,7 +49,7 @@ class Matcher:
         """Whether the text so far matches. It may still be able to go on."""
         return bool(self._state.is_accepting())
 
-    def fill(self, mask: np.ndarray) -> None:
+    def fill_bitmask(self, mask: np.ndarray) -> None:
         """Writes the mask for the next token. Raises `SettingError` if there is no way on."""
         table, state = self._current()
         bits = mask.view(np.uint32)
@@ -66,7 +66,12 @@ class Matcher:
         if state.is_error() or not bits.any():
             raise self._dead_end(state)
 
-    def advance(self, token: int) -> None:
+    def check_start(self) -> None:
+        """Raises `SettingError` if no token can come first. It also does the slow part of
+        starting, so that the engine's thread finds that done."""
+        self.fill_bitmask(np.empty(max(len(self._table.real), len(self._ends)), np.int32))
+
+    def accept_token(self, token: int) -> None:
         """Takes a token that the last mask allowed. Tokens after an end token are passed over."""
         if not self._ended and self._take(token) is None:
             if self._state.is_error():
@@ -76,19 +81,19 @@ class Matcher:
                 "removes every token that does."
             )
 
-    def fill_for_guesses(self, masks: np.ndarray, guesses: Sequence[int]) -> int:
+    def fill_draft_bitmasks(self, masks: np.ndarray, guesses: Sequence[int]) -> int:
         """Writes into `masks[i]` the mask after the first i guesses, and stays where it was.
 
         Returns how many guesses fit, up to any end token. That many rows and one are written.
         """
-        self.fill(masks[0])
+        self.fill_bitmask(masks[0])
         start, taken, count = (self._at_start, self._first_state), 0, 0
         try:
             for guess in () if self._ended else guesses:
                 if guess in self._end_ids or (steps := self._take(guess)) is None:
                     break
                 taken += steps
-                self.fill(masks[count + 1])
+                self.fill_bitmask(masks[count + 1])
                 count += 1
         except SettingError:  # only a guess has led there so far
             if self._state.is_error():

@@ -1,0 +1,108 @@
+"""Chooses the grammar for a request, and lets a model reason freely before it applies."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxllama.chat.reasoning import MAX_LINE_ENDS, SPACE, Phase, ReasoningStart
+from jaxllama.errors import SettingError
+from jaxllama.structured.call_grammar import call_constraint
+from jaxllama.structured.constraints import (
+    CONSTRAINT_WRITERS,
+    Constraint,
+    checked_constraint,
+    from_lark,
+    literal,
+    matches,
+)
+from jaxllama.structured.rules import Rules
+from jaxllama.tokenizer import Tokenizer
+
+
+def request_constraint(
+    options: Any,
+    tokenizer: Tokenizer | None,
+    prompt: list[int],
+    start: ReasoningStart | None,
+) -> tuple[Constraint | None, ReasoningStart | None]:
+    """The constraint for a whole reply, and the reasoning parser's start under it.
+
+    `options` is the request's `sampling.options.Options`, from a layer above. The start is None
+    where the constraint leaves no room for reasoning.
+    """
+    constraint = _answer_constraint(options, tokenizer)
+    if constraint is None or start is None or tokenizer is None:
+        return constraint, start
+    if constraint.option == "tools" and options.tool_choice in (None, "auto"):
+        if start.phase is not Phase.ANSWER:
+            constraint = after_reasoning(constraint, start, tokenizer.special_ids)
+        return constraint, start
+    if start.phase is Phase.ANSWER:
+        return constraint, None
+    switch = start.marks.switch
+    is_unasked = switch and not (options.template_args or {}).get(switch)
+    if (
+        is_unasked
+        and start.phase is Phase.BEFORE
+        and start.marks.opening not in tokenizer.decode(prompt)
+    ):
+        return constraint, None  # kept from its prose, the model would reason as a way out
+    # Only these can match the marker that closes an answer as a part of it.
+    may_swallow = constraint.option in ("regex", "grammar")
+    start = start._replace(fits=lambda text: not may_swallow or matches(constraint, text))
+    return after_reasoning(constraint, start, tokenizer.special_ids), start
+
+
+def _answer_constraint(options: Any, tokenizer: Tokenizer | None) -> Constraint | None:
+    """The user's own, or the one that holds tool calls to their schemas."""
+    constraint = checked_constraint(**{name: getattr(options, name) for name in CONSTRAINT_WRITERS})
+    tools, tool_choice = options.tools, options.tool_choice
+    if tokenizer is None:
+        if constraint:
+            raise SettingError(f"{constraint.option} needs a tokenizer. Pass one.")
+        return None
+    if constraint and tools and tool_choice != "none":
+        raise SettingError(
+            f"{constraint.option} would leave the reply no way to call tools. Leave one of them "
+            'out, or set tool_choice="none".'
+        )
+    source = constraint.option if constraint else "tools that are forced or strict"
+    constraint = constraint or call_constraint(tokenizer, tools, tool_choice)
+    for name in ("stop", "min_gen_len"):
+        if constraint and getattr(options, name):
+            raise SettingError(
+                f"{name} cannot be combined with {source}, since a constraint alone must decide "
+                f"where the reply ends. Leave {name} out."
+            )
+    return constraint
+
+
+def after_reasoning(
+    constraint: Constraint, start: ReasoningStart, specials: Mapping[str, int]
+) -> Constraint:
+    """All that comes before the answer is lazy, so it is what `ReasoningParser` leaves out."""
+    marks, rules = start.marks, Rules(specials)
+
+    def mark(spelling: str) -> str:
+        is_special = spelling in specials
+        return rules.text(spelling) if is_special else rules.add(literal(spelling), lazy=True)
+
+    if marks.closing in specials:
+        thought = f"/(?s:.+)/? {mark(marks.closing)}"
+    else:
+        thought = rules.add(f"/(?s:.*)/ {literal(marks.closing)}", lazy=True)
+    begun = thought if start.phase in (Phase.OPENED, Phase.INSIDE) else ""
+    answer = rules.add(f"%lark {{\n{constraint.lark}\n}}")
+    if start.fits is None:  # the answer is free text, so any marks may come before it
+        leads = [f"{mark(marks.opening)} {thought}", rules.add(f"/{SPACE}/", lazy=True)]
+        leads += [mark(each) for each in (marks.closing, marks.answer_opening) if each]
+        return from_lark(constraint.option, rules.lark(f"{begun} ({' | '.join(leads)})* {answer}"))
+
+    gap = " ".join([mark("\n") + "?"] * MAX_LINE_ENDS)
+    after = f"{gap} {answer}"
+    if marks.answer_opening:
+        closing = literal(marks.answer_closing)
+        after = f"{gap} ({answer} | {mark(marks.answer_opening)} {after} {closing}?)"
+    whole = f"{begun} {after}"
+    if start.phase is Phase.BEFORE:
+        whole = f"{answer} | {mark(marks.opening)} {thought} {after}"
+    return from_lark(constraint.option, rules.lark(whole))

@@ -1,0 +1,241 @@
+"""Turns generated tokens into a reply, one token at a time.
+
+`Detokenizer` gives each token's text. `ReplyParser` passes that text through the reasoning parser,
+the stop strings and the tool parser, in that order.
+"""
+
+import bisect
+import codecs
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxllama.chat.notations import ToolCall
+from jaxllama.chat.reasoning import ReasoningParser, ReasoningStart
+from jaxllama.chat.tool_calls import ToolParser
+from jaxllama.errors import PromptError
+from jaxllama.tokenizer.vocabulary import MID_TEXT, Vocabulary
+from jaxllama.utils.text import Placeholders, without_placeholders
+
+NO_TOKEN = -1
+
+_ESCAPED_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")
+
+
+class Detokenizer:
+    """Decodes the tokens that follow a prompt. `decode` is built on it, so the two agree.
+
+    The results join to what the tokens add to the prompt's text. If they complete a character
+    that the prompt began, they start with that whole character.
+
+    Attributes:
+        before: what the next token's bytes depend on, as `Vocabulary.token_bytes` takes it.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, prompt: Iterable[int] = ()) -> None:
+        self.before: int | None = None
+        self._vocabulary = vocabulary
+        errors = "surrogateescape" if vocabulary.replaces_each_byte else "replace"
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors)
+        self._shown_by_prompt = ""
+        for token in checked_sequence(prompt):
+            self.push(token)
+        # If the prompt's last character stays broken, its U+FFFD is the prompt's, not new text.
+        unfinished, _ = self._utf8.getstate()
+        self._shown_by_prompt = unfinished.decode("utf-8", errors).translate(_ESCAPED_BYTES)
+
+    def push(self, token: int) -> str:
+        """The text that is now certain: never part of a character."""
+        token = self._checked(token)
+        data = self._vocabulary.token_bytes(token, self.before)
+        if data is None:
+            # SentencePiece does not join the bytes on either side of a control token.
+            return self.flush() if self._vocabulary.replaces_each_byte else ""
+        if self.before != MID_TEXT:
+            self.before = MID_TEXT if data else token
+        return self._release(self._utf8.decode(data))
+
+    def flush(self) -> str:
+        """Whatever was held back: U+FFFD for a character that was never finished."""
+        return self._release(self._utf8.decode(b"", final=True))
+
+    def _release(self, text: str) -> str:
+        if text:
+            text = text.translate(_ESCAPED_BYTES).removeprefix(self._shown_by_prompt)
+            self._shown_by_prompt = ""
+        return text
+
+    def _checked(self, token: Any) -> int:
+        try:
+            index = -1 if isinstance(token, bool) else operator.index(token)
+        except TypeError:
+            index = -1
+        if not 0 <= index < self._vocabulary.size:
+            raise PromptError(
+                f"{token!r} is not a token id. This tokenizer's ids are the whole numbers "
+                f"from 0 to {self._vocabulary.size - 1}."
+            )
+        return index
+
+
+def checked_sequence(ids: Any) -> Iterable[int]:
+    if hasattr(ids, "tolist"):
+        # One transfer for a device array, not one per token.
+        ids = ids.tolist()
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        raise PromptError(f"Expected a list of token ids, got {type(ids).__name__}.")
+    return ids
+
+
+class ReplyParser:
+    """Splits a streamed reply into reasoning, content and tool calls, and ends it at a stop string.
+
+    Stop strings and tool calls count only after the reasoning.
+    """
+
+    def __init__(
+        self,
+        special_ids: Mapping[str, int],
+        reasoning: ReasoningStart | None = None,
+        tool_parser: ToolParser | None = None,
+        stop: tuple[str, ...] = (),
+    ) -> None:
+        self._reasoning = reasoning and ReasoningParser(reasoning, special_ids)
+        self._stops, self._tools = StopFilter(stop, special_ids), tool_parser
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop string was found."""
+        return self._stops.stopped
+
+    @property
+    def reasoning(self) -> str:
+        """So far. It only grows."""
+        return self._reasoning.reasoning if self._reasoning else ""
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reasoning.n_tokens if self._reasoning else 0
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return self._tools.calls if self._tools else []
+
+    def push(self, token: int, text: str, last: bool = False) -> str:
+        """Takes a token and the text that it added. Returns the content that is now certain."""
+        if self._reasoning:
+            text = self._reasoning.push(token, text, last)
+            token = token if self._reasoning.in_answer else NO_TOKEN
+        if self._tools is None:
+            return self._stops.push(token, text, last)
+        text += self._tools.placeholders.of(token)
+        return self._tools.push(self._stops.push(token, text, last))
+
+    def end_calls(self) -> str:
+        """After the last token or a stop string: parses the tool calls, and returns the content
+        that the tool parser held back."""
+        return self._tools.finish() if self._tools else ""
+
+    def end_turn(self) -> str:
+        """After the model's end token: any answer that it left in unclosed reasoning. No tool
+        call is parsed from that."""
+        text = self._reasoning.unclosed_answer if self._reasoning else ""
+        return self._stops.push(NO_TOKEN, text, last=True)
+
+    def finish(self) -> str:
+        """The rest of the content. After it, `reasoning` and `calls` are complete."""
+        return self.push(NO_TOKEN, "", last=True) + self.end_calls()
+
+
+class StopFilter:
+    """Passes text on, except what is, or may yet become, a stop string.
+
+    Its cost for each token does not grow with the number of stop strings. A special token matches
+    only a stop string that contains its whole name. The tool parser's placeholders pass through,
+    keep their place in the text and match nothing.
+    """
+
+    def __init__(self, stops: tuple[str, ...], special_ids: Mapping[str, int]) -> None:
+        self.stopped = False
+        self._automata = _automata(stops, tuple(special_ids.items())) if stops else ()
+        self._held, self._states = "", [automaton.root for automaton in self._automata]
+
+    def push(self, token: int, text: str, last: bool = False) -> str:
+        """Takes a token and the text that it added."""
+        if not self._automata:
+            return text
+        whole, text, found = self._held + text, without_placeholders(text), []
+        for i, automaton in enumerate(self._automata):
+            for end, character in enumerate(text + automaton.placeholders.of(token), 1):
+                state = self._states[i] = automaton.next_state(self._states[i], character)
+                if state.match is not None:
+                    end = min(end, len(text))  # a placeholder adds no text
+                    found.append((end, end - state.match))
+        if found or last:
+            self.stopped |= bool(found)
+            self._held, self._states = "", [automaton.root for automaton in self._automata]
+            # The stop that ends first wins, so that the result is the same however the text is cut.
+            return _without_last(whole, len(text) - min(found)[1]) if found else whole
+        passed = _without_last(whole, max(state.visible for state in self._states))
+        self._held = whole[len(passed) :]
+        return passed
+
+
+def _without_last(text: str, count: int) -> str:
+    """Drops `count` characters from the end, not counting placeholders."""
+    end = len(text)
+    while count:
+        end, count = end - count, count - len(without_placeholders(text[end - count : end]))
+    return text[:end]
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _State:
+    """The longest end of the text with which a stop string begins."""
+
+    stops: range  # those that begin so, in sorted order
+    length: int = 0
+    visible: int = 0  # that length without placeholders
+    shorter: "_State | None" = None  # the next longest such end
+    match: int | None = None  # the visible length of the longest stop with which the text ends
+    longer: dict[str, "_State"] = dataclasses.field(default_factory=dict)
+
+
+class _Automaton:
+    """Aho and Corasick's string search. A state is made when a text first reaches it."""
+
+    def __init__(self, stops: Iterable[str], placeholders: Placeholders) -> None:
+        self._stops, self.placeholders = sorted(stops), placeholders
+        self.root = _State(range(len(self._stops)))
+
+    def next_state(self, start: _State, character: str) -> _State:
+        state: _State | None = start
+        unmade = []
+        while state and character not in state.longer:
+            if stops := self._continuing(state, character):
+                unmade.append((state, stops))
+            state = state.shorter
+        reached = state.longer[character] if state else self.root
+        for parent, stops in reversed(unmade):
+            length = parent.length + 1
+            visible = parent.visible + len(without_placeholders(character))
+            match = visible if len(self._stops[stops.start]) == length else reached.match
+            reached = parent.longer[character] = _State(stops, length, visible, reached, match)
+        return reached
+
+    def _continuing(self, state: _State, character: str) -> range:
+        key = operator.itemgetter(slice(state.length, state.length + 1))
+        among = self._stops, character, state.stops.start, state.stops.stop
+        return range(bisect.bisect_left(*among, key=key), bisect.bisect_right(*among, key=key))
+
+
+@functools.lru_cache(maxsize=16)
+def _automata(
+    stops: tuple[str, ...], special_ids: tuple[tuple[str, int], ...]
+) -> tuple[_Automaton, ...]:
+    """One for the text alone, and one for the stop strings that name a special token."""
+    placeholders = Placeholders(dict(special_ids), stops)
+    with_tokens = set(map(placeholders.substitute, stops)).difference(stops)
+    return _Automaton(stops, Placeholders({}, ())), _Automaton(with_tokens, placeholders)
