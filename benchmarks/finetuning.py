@@ -11,7 +11,7 @@ from benchmarks.measuring import Bench, report
 from jaxllama.cli.bench import SHORT_PROMPT, decode_rate
 from jaxllama.ops.cpu import thread_count
 from jaxllama.training import step
-from jaxllama.training.batches import Batch
+from jaxllama.training.examples import Batch
 from jaxllama.training.options import TrainingOptions
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -21,8 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxllama.superposed.ngrams import storage
-from jaxllama.superposed.ngrams.sorting import build_index
+from jaxllama.superposed.ngrams import store as ngram_store
+from jaxllama.superposed.ngrams.index import build_index
 from jaxllama.superposed.options import WEIGHTS
 
 DOCUMENT = 1000
@@ -52,7 +52,7 @@ def time_build(corpus: Path, vocab_size: int, store: Path) -> tuple[float, float
     began = time.perf_counter()
     index = build_index(ids.reshape(-1, DOCUMENT), vocab_size, 6)
     built = time.perf_counter()
-    storage.write(store, index, "synthetic")
+    ngram_store.write(store, index, "synthetic")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     return built - began, time.perf_counter() - built, peak
 
@@ -73,7 +73,7 @@ def bytes_read() -> int:
 
 def time_look_ups(store: Path, drafts: int, steps: int, whole: bool = False) -> float:
     """The mean milliseconds of a step, in a store that was just opened. No two drafts are alike."""
-    index, _ = storage.read(store)
+    index, _ = ngram_store.read(store)
     ids = zipf(index.vocab_size, steps * drafts * 8, 1).reshape(steps, -1)
     began = time.perf_counter()
     for row in ids:
@@ -86,7 +86,7 @@ def report_searches(store: Path) -> None:
     with store.open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     before, began = bytes_read(), time.perf_counter()
-    storage.read(store)
+    ngram_store.read(store)
     seconds, read = time.perf_counter() - began, bytes_read() - before
     print(f"opening from disk: {seconds * 1e3:.1f} ms, {read / 1e6:.1f} MB read")
     for drafts in (3, 8):

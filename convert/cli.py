@@ -25,7 +25,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def _define_flags() -> flags.FlagValues:
     from jaxllama.checkpoint.quantizer import QUANTIZATIONS
-    from jaxllama.checkpoint.writers.contents import FORMATS
+    from jaxllama.checkpoint.writers.folder import FORMATS
 
     from .casting import DTYPES
 

@@ -4,16 +4,15 @@ import os
 from pathlib import Path
 
 from jaxllama.checkpoint import open_checkpoint
-from jaxllama.checkpoint.generation_config import stated_sampling
+from jaxllama.checkpoint.config_file import stated_sampling
+from jaxllama.checkpoint.lazy import resize_vocabulary
 from jaxllama.checkpoint.quantizer import check_quantize, quantize_checkpoint
-from jaxllama.checkpoint.resizing import resize_vocabulary
-from jaxllama.checkpoint.writers import destination
-from jaxllama.checkpoint.writers.contents import FORMATS, Contents
+from jaxllama.checkpoint.writers import folder as model_folder
+from jaxllama.checkpoint.writers.folder import FORMATS, Contents
 from jaxllama.errors import SettingError
-from jaxllama.lora.merging import merge
-from jaxllama.lora.peft_reader import read_adapter
-from jaxllama.lora.settings import sampling_with
-from jaxllama.lora.vocabulary import open_vocabulary
+from jaxllama.lora.adapter import merge
+from jaxllama.lora.overrides import open_vocabulary, sampling_with
+from jaxllama.lora.peft_format import read_adapter
 from jaxllama.utils.files import PathLike, as_path
 
 from . import verification
@@ -48,9 +47,9 @@ def convert(
     output = _real_path(output)
     inputs = [_real_path(path) for path in (source, adapter, tokenizer_path, cache_dir) if path]
     # Checked once before any download, and again when the input's folder is known.
-    destination.check_output(output, overwrite, filter(os.path.exists, inputs))
+    model_folder.check_output(output, overwrite, filter(os.path.exists, inputs))
     checkpoint = open_checkpoint(source, revision=revision, cache_dir=cache_dir)
-    destination.check_output(output, overwrite, _linked_from(checkpoint.folder, output))
+    model_folder.check_output(output, overwrite, _linked_from(checkpoint.folder, output))
     lora = None if adapter is None else read_adapter(adapter, checkpoint.config)
     config, tokenizer, _ = open_vocabulary(
         checkpoint.config, checkpoint.folder, tokenizer_path, lora
@@ -64,7 +63,7 @@ def convert(
     sampling = sampling_with(lora, stated_sampling(checkpoint.folder))
     contents = Contents(checkpoint, tokenizer, to, sampling)
 
-    with destination.staged(output, contents.size, overwrite) as folder:
+    with model_folder.staged(output, contents.size, overwrite) as folder:
         if verify:
             verification.check_checklist(checkpoint.folder)
         contents.write(folder, "Converting")

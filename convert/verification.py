@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from jaxllama.checkpoint import Checkpoint, LazyTensor, checksums, manifest, open_tokenizer
-from jaxllama.checkpoint.lazy import identical
-from jaxllama.checkpoint.opening import written_without_tokenizer
+from jaxllama.checkpoint.lazy import identical, n_bytes
 from jaxllama.checkpoint.readers import detection, meta, packed
+from jaxllama.checkpoint.sources import written_without_tokenizer
 from jaxllama.checkpoint.writers.hf_writer import differences
-from jaxllama.checkpoint.writers.sizes import n_bytes, progress_bar
 from jaxllama.errors import CheckpointError
+from jaxllama.utils.files import progress_bar
 
 
 def check_checklist(folder: Path) -> None:

@@ -36,8 +36,8 @@ from jaxllama.ops.gpu.kernels import Kernel, candidates
 from jaxllama.ops.gpu.trials import TRIALS, Widths
 from jaxllama.planner import aot
 from jaxllama.planner.memory import Workload
-from jaxllama.training import loss
-from jaxllama.training.batches import Batch
+from jaxllama.training.examples import Batch
+from jaxllama.training.step import factors_of, loss_and_gradient
 
 BFLOAT16 = jnp.dtype("bfloat16")
 CARD_BYTES = 80e9
@@ -402,8 +402,8 @@ def training_step(config, checkpointing):
             whole[path] = Patch(Scope(config, backend, parts), (16,))
     model.set_patches(whole, None)
     batch = Batch(*[jax.ShapeDtypeStruct((1, 2048), jnp.int32, sharding=placed)] * 2)
-    factors = loss.factors_of(model)
-    step = aot.examine(loss.loss_and_gradient.lower(model, factors, batch, None, checkpointing))
+    factors = factors_of(model)
+    step = aot.examine(loss_and_gradient.lower(model, factors, batch, None, checkpointing))
     print(
         f"\n  training, {config.n_layers} layers, checkpointing {checkpointing}: compiled in "
         f"{step.compile_s:.0f} s; {step.total_bytes / 1e9:.2f} GB; "

@@ -1,8 +1,13 @@
 """One reader per format, all giving the same lazy, named tensors."""
 
 from jaxllama.checkpoint.base import Checkpoint, LazyTensor, QuantizedTensor, stored_bits
-from jaxllama.checkpoint.opening import open_checkpoint, open_tokenizer, read_config, read_tokenizer
-from jaxllama.checkpoint.sources import locate
+from jaxllama.checkpoint.sources import (
+    locate,
+    open_checkpoint,
+    open_tokenizer,
+    read_config,
+    read_tokenizer,
+)
 
 __all__ = [
     "Checkpoint",

@@ -1,4 +1,4 @@
-"""Typed access to the keys of a JSON config, with errors that name the file and the key."""
+"""Reads a model's JSON configs with typed access, and errors that name the file and the key."""
 
 import contextlib
 import json
@@ -8,6 +8,13 @@ from typing import Any
 
 from jaxllama.errors import CheckpointError
 from jaxllama.utils.files import read_json
+
+GENERATION_CONFIG = "generation_config.json"
+# The config and the tokenizer hold the tokens, and the rest tells only who wrote the file.
+_NO_SETTINGS = (
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("transformers_version", "_from_model_config", "_commit_hash"),
+)
 
 
 class ConfigFile:
@@ -96,3 +103,10 @@ def show(value: object) -> str:
 
 def _wrong(key: str, value: object, wanted: str) -> CheckpointError:
     return CheckpointError(f"{key} must be {wanted}, got {show(value)}.")
+
+
+def stated_sampling(folder: Path) -> dict[str, Any]:
+    """All the file's settings, so that a saved model keeps even those that we cannot honour."""
+    path = folder / GENERATION_CONFIG
+    values = read_json(path, CheckpointError) if path.exists() else {}
+    return {key: x for key, x in values.items() if x is not None and key not in _NO_SETTINGS}

@@ -10,14 +10,13 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
+from jaxllama.checkpoint.config_file import GENERATION_CONFIG
 from jaxllama.checkpoint.readers import (
     converted,
     detection,
+    gptq_awq,
     huggingface,
     meta,
-    side_config,
-    weight_files,
 )
 from jaxllama.errors import CheckpointError, Error
 from jaxllama.tokenizer.settings import (
@@ -38,7 +37,7 @@ _SMALL_FILES = (
     "added_tokens.json",
     TEMPLATE_FILE,
     SETTINGS_FILE,
-    *side_config.FILES,
+    *gptq_awq.SIDE_FILES,
     TOOL_TEMPLATE_FILE,
 )
 _SECONDS_BEFORE_USING_CACHE = 5
@@ -105,8 +104,8 @@ def _download_model(names: Collection[str], download: Callable[[str], Path], wei
         needed = [download(converted.MANIFEST).name, *converted.listed_files(folder)]
     else:
         huggingface.read_config(folder)
-        needed = weight_files.find(names, download)
-        if not weight_files.has_standard(names):
+        needed = huggingface.find(names, download)
+        if not huggingface.has_standard(names):
             huggingface.read_scheme(folder)
         # Last, because it marks a download that got as far as the weights.
         needed += [name for name in names if name == converted.MANIFEST]
@@ -117,7 +116,7 @@ def _download_model(names: Collection[str], download: Callable[[str], Path], wei
 
 def _small_files(names: Collection[str]) -> list[str]:
     wanted = list(_SMALL_FILES)
-    if weight_files.has_standard(names):
+    if huggingface.has_standard(names):
         # Mistral's repositories hold each model twice. Until the weights are there too, the other
         # copy's config would make the folder look like Meta's.
         wanted.remove("params.json")
@@ -131,7 +130,7 @@ def _has_weights(folder: Path) -> bool:
     names = [path.name for path in folder.iterdir()]
     if converted.MANIFEST in names or meta.shard_paths(folder):
         return True
-    return "config.json" in names and bool(weight_files.find(names, folder.joinpath))
+    return "config.json" in names and bool(huggingface.find(names, folder.joinpath))
 
 
 def _explain(error: Exception, repo: str, revision: str | None) -> str:

@@ -1,11 +1,13 @@
-"""Tensors that rearrange others as they are read, and ways to go through one in pieces."""
+"""Lazy tensors that rearrange others as they are read, and helpers to read one block by block."""
 
+import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxllama.checkpoint.base import LazyTensor
+from jaxllama.checkpoint.base import Checkpoint, LazyTensor, QuantizedTensor, Tensor
+from jaxllama.config import ModelConfig
 from jaxllama.utils.arithmetic import ceil_div
 
 Index = tuple[slice, ...]
@@ -94,3 +96,53 @@ def identical(a: LazyTensor, b: LazyTensor) -> bool:
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
     return all(np.array_equal(bits(a[i]), bits(b[i])) for i in row_blocks(a, 2**20))
+
+
+def resize_vocabulary(checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
+    """`config` is the checkpoint's own, but for the number of tokens."""
+    tensors = dict(checkpoint.tensors)
+    for name, axes in config.tensor_axes().items():
+        if axes[0] == "vocab" and tensors[name].shape[0] != config.vocab_size:
+            tensors[name] = _resized(tensors[name], config.vocab_size)
+    return dataclasses.replace(checkpoint, config=config, tensors=tensors)
+
+
+def _resized(tensor: Tensor, rows: int) -> Tensor:
+    if not isinstance(tensor, QuantizedTensor):
+        return _Rows(tensor, rows)
+    return dataclasses.replace(
+        tensor,
+        codes=_Rows(tensor.codes, rows),
+        scales=_Rows(tensor.scales, rows),
+        zeros=None if tensor.zeros is None else _Rows(tensor.zeros, rows),
+    )
+
+
+class _Rows:
+    def __init__(self, tensor: LazyTensor, rows: int) -> None:
+        self._tensor = tensor
+        self.shape, self.dtype = (rows, *tensor.shape[1:]), tensor.dtype
+
+    def __getitem__(self, index: Index) -> np.ndarray:
+        start, stop, _ = index[0].indices(self.shape[0])
+        end = self._tensor.shape[0]
+        stored = self._tensor[slice(min(start, end), min(stop, end)), *index[1:]]
+        missing = max(0, stop - start - len(stored))
+        return np.concatenate([stored, np.zeros((missing, *stored.shape[1:]), self.dtype)])
+
+
+def n_bytes(*tensors: LazyTensor) -> int:
+    return sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
+
+
+def in_groups(tensors: Mapping[str, LazyTensor], limit: int) -> list[dict[str, LazyTensor]]:
+    """Runs of consecutive tensors, each within `limit` bytes unless it is a single tensor."""
+    groups: list[dict[str, LazyTensor]] = []
+    room = 0
+    for name, tensor in tensors.items():
+        if n_bytes(tensor) > room:
+            groups.append({})
+            room = limit
+        groups[-1][name] = tensor
+        room -= n_bytes(tensor)
+    return groups

@@ -1,6 +1,6 @@
-"""The list of the files that jaxllama wrote in a folder, with their checksums.
+"""jaxllama_manifest.json: the list of the files that jaxllama wrote in a folder, with checksums.
 
-Converted folders, exports, adapters and a run's checkpoints all have one.
+Converted folders, exports, adapters and a run's checkpoints all have one. Every checksum is XXH3.
 """
 
 import dataclasses
@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+import safetensors
 import xxhash
 
-from jaxllama.checkpoint import rewriting
 from jaxllama.checkpoint.config_file import read_config_file
 from jaxllama.errors import CheckpointError
-from jaxllama.utils.files import write_json
+from jaxllama.utils.files import decode_start, write_json
 
 NAME = "jaxllama_manifest.json"
 ADVICE = "Copy the folder again, or convert the model again."
@@ -27,6 +27,8 @@ _SECTIONS = {"checksums": str, "sizes": int, "blocks": str}
 _OTHER_KEYS = ("format_version", "files", "samples")  # version 1 had the last
 
 Advance = Callable[[int], object]
+
+_OUR_HEADER_STYLE = b'"dtype": "'  # the safetensors library writes no spaces in a header
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,14 +60,18 @@ class Manifest:
         return (checksum, size, blocks) == recorded
 
     def is_rewritten(self, name: str) -> bool:
-        """Whether a file that does not match is the work of a person or of another program."""
+        """Whether a file that does not match is the work of a person or of another program.
+
+        They leave the manifest as it is. But damage in place keeps a file's size, and the readers
+        of JSON and safetensors refuse a file that was cut short. A template has no such reader.
+        """
         path, size = self.folder / name, self.sizes.get(name)
         if path.suffix == ".safetensors":
-            return rewriting.is_other_safetensors(path, size)
+            return _is_other_safetensors(path, size)
         if name == "tokenizer.json" and size is None and not self._safetensors():
             return False  # as the release that converted this folder had it
         is_text = path.suffix in (".json", ".jinja")
-        return is_text and rewriting.is_edited_text(path, self.checksums[name], size)
+        return is_text and _is_edited_text(path, self.checksums[name], size)
 
     def _safetensors(self) -> list[str]:
         return [name for name in self.files if name.endswith(".safetensors")]
@@ -198,3 +204,27 @@ def _measure(path: Path, advance: Advance) -> tuple[str, int, str]:
 
 def _is_inside(name: object) -> bool:
     return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
+
+
+def _is_other_safetensors(path: Path, size: int | None) -> bool:
+    """`size` is what was written, or None where the manifest is too old to say."""
+    try:
+        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+            header = file.read(int.from_bytes(file.read(8), "little"))
+    except (safetensors.SafetensorError, OSError):
+        return False
+    return _OUR_HEADER_STYLE not in header or size not in (None, path.stat().st_size)
+
+
+def _is_edited_text(path: Path, checksum: str, size: int | None) -> bool:
+    data = path.read_bytes()
+    if not data or "\0" in decode_start(data):
+        return False
+    if xxhash.xxh3_64_hexdigest(data) == checksum:  # so it is the manifest that has changed
+        return False
+    if size is None:
+        return True
+    if path.suffix == ".jinja":
+        return len(data) > size
+    # `json.dump` leaves out the line end that we write, so one more digit would keep the size.
+    return len(data) != size or (path.name != "tokenizer.json" and data.endswith(b"}"))

@@ -33,8 +33,8 @@ def main(flags: FlagValues) -> None:
     from tqdm import tqdm
 
     from jaxllama.checkpoint import read_tokenizer
-    from jaxllama.checkpoint.opening import load_checked_tokenizer
-    from jaxllama.superposed.ngrams import corpus, storage, store, unfinished
+    from jaxllama.checkpoint.sources import load_checked_tokenizer
+    from jaxllama.superposed.ngrams import corpus, store
 
     if not (flags.model or flags.tokenizer_path):
         raise SettingError("--model is required: a store is for one model's tokenizer.")
@@ -44,8 +44,8 @@ def main(flags: FlagValues) -> None:
         raise SettingError("--output is required: the file to write, such as corpus.ngrams.")
     store.check_order("--max_order", flags.max_order)
     output = as_path(flags.output)
-    storage.check_target(output)
-    unfinished.remove_abandoned(output)
+    store.check_target(output)
+    store.remove_abandoned(output)
     if output.exists() and not flags.overwrite:
         raise SettingError(f"--output={output} exists. Pass --overwrite to replace it.")
     files, others = corpus.find_files(as_path(name) for name in flags.input)

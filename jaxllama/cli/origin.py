@@ -55,7 +55,7 @@ class Origin:
 
 def origin_of(prepared: "Prepared", options: Options | SuperposedOptions, rounded: bool) -> Origin:
     """`rounded` says that the weights are quantised as they load."""
-    from jaxllama.checkpoint.older_readings import ignored_window
+    from jaxllama.checkpoint.legacy import ignored_window
 
     tokenizer, bits = prepared.input_processor.tokenizer, prepared.weights.bits
     model, sampled, ignored = hosts.from_first(lambda: _model(prepared, rounded))
@@ -89,7 +89,7 @@ def _model(prepared: "Prepared", rounded: bool) -> tuple[str, str, dict[str, str
     """Its fingerprint, what version 1 has in its place, and `Origin.ignored_keys`."""
     from jaxllama.checkpoint import open_checkpoint
     from jaxllama.checkpoint.fingerprint import fingerprint, sample
-    from jaxllama.checkpoint.older_readings import older_readings
+    from jaxllama.checkpoint.legacy import older_readings
 
     config, stored, dtype = prepared.weights.config, prepared.weights.stored, prepared.backend.dtype
     if stored is None:

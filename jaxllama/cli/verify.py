@@ -23,8 +23,8 @@ def define(flags: FlagValues) -> None:
 
 def main(flags: FlagValues) -> None:
     from jaxllama.checkpoint import checksums, open_checkpoint
-    from jaxllama.checkpoint.writers.sizes import progress_bar
     from jaxllama.lora.folder import CONFIG
+    from jaxllama.utils.files import progress_bar
 
     folder = _find_folder(flags)
     checks = checksums.stored_checks(folder)

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxllama.checkpoint import manifest
-from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
+from jaxllama.checkpoint.config_file import GENERATION_CONFIG
 from jaxllama.checkpoint.sources import UNFINISHED_SUFFIX
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.tokenizer.settings import SETTINGS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE

@@ -19,14 +19,13 @@ from jaxllama.checkpoint.base import Tensor
 from jaxllama.checkpoint.dequantizing import Dequantized
 from jaxllama.checkpoint.lazy import Index
 from jaxllama.checkpoint.unsharding import unshard
-from jaxllama.checkpoint.writers import destination
-from jaxllama.checkpoint.writers.contents import FORMATS, Contents
+from jaxllama.checkpoint.writers import folder as model_folder
+from jaxllama.checkpoint.writers.folder import FORMATS, Contents
 from jaxllama.distributed import hosts, sharding
 from jaxllama.errors import Error, SettingError
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.lora import attaching
-from jaxllama.lora.adapter import Adapter
-from jaxllama.lora.merging import merge
+from jaxllama.lora.adapter import Adapter, merge
 from jaxllama.model import Transformer
 from jaxllama.ops.quantized import Quantized
 from jaxllama.utils.checks import check_flag
@@ -57,7 +56,7 @@ def save(engine: LLMEngine, folder: PathLike, to: str, overwrite: bool) -> None:
     output, model = Path(os.path.realpath(as_path(folder))), engine.programs.snapshot().model
     weights = _Weights(model)
     hosts.agree(saving=to, adapter=model.dropout_rate is not None)
-    hosts.from_first(_in_our_words(output)(lambda: destination.check_output(output, overwrite)))
+    hosts.from_first(_in_our_words(output)(lambda: model_folder.check_output(output, overwrite)))
     attaching.check_even(model)
     adapter = attaching.carried(model)
 
@@ -67,7 +66,7 @@ def save(engine: LLMEngine, folder: PathLike, to: str, overwrite: bool) -> None:
         checkpoint = _with_floats(checkpoint, adapter, to, model.backend.dtype)
         merged = merge(checkpoint, adapter) if adapter else checkpoint
         contents = Contents(merged, engine.input_processor.tokenizer, to, engine.stated_sampling)
-        with destination.staged(output, contents.size, overwrite) as new:
+        with model_folder.staged(output, contents.size, overwrite) as new:
             contents.write(new, "Saving")
 
     weights.lend(write)

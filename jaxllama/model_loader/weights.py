@@ -10,19 +10,18 @@ import jax
 
 from jaxllama import checkpoint
 from jaxllama.checkpoint import Checkpoint, fingerprint, placement
-from jaxllama.checkpoint.generation_config import stated_sampling
+from jaxllama.checkpoint.config_file import stated_sampling
+from jaxllama.checkpoint.lazy import resize_vocabulary
 from jaxllama.checkpoint.quantizer import planned_bits, quantize_checkpoint
 from jaxllama.checkpoint.random_weights import place_random
-from jaxllama.checkpoint.resizing import resize_vocabulary
 from jaxllama.checkpoint.sources import preset_name
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.lora.adapter import Adapter
 from jaxllama.lora.attaching import attach
-from jaxllama.lora.peft_reader import read_adapter
-from jaxllama.lora.settings import sampling_with
-from jaxllama.lora.vocabulary import open_vocabulary
+from jaxllama.lora.overrides import open_vocabulary, sampling_with
+from jaxllama.lora.peft_format import read_adapter
 from jaxllama.model import Transformer
 from jaxllama.model.lora import LoadedTokens
 from jaxllama.ops import Backend

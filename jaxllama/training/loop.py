@@ -13,16 +13,14 @@ from tqdm import tqdm
 from jaxllama.errors import NumericalError
 from jaxllama.lora import attaching
 from jaxllama.lora.adapter import Adapter, LowRank
-from jaxllama.lora.peft_writer import check_no_file_is_lost, write_adapter
+from jaxllama.lora.peft_format import check_no_file_is_lost, write_adapter
 from jaxllama.model import Transformer
-from jaxllama.training import batches, loss, step
-from jaxllama.training.base_identity import base_identity, model_in_version_1
-from jaxllama.training.examples import Example
-from jaxllama.training.loss import Factors
+from jaxllama.training import step
+from jaxllama.training.examples import Example, count_taught, for_step, padded
 from jaxllama.training.options import Finetuning
 from jaxllama.training.plan import Plan
-from jaxllama.training.run_folder import Saved
-from jaxllama.training.step import State
+from jaxllama.training.run_folder import Saved, base_identity, model_in_version_1
+from jaxllama.training.step import Factors, State
 from jaxllama.utils.arithmetic import ceil_div
 
 
@@ -98,15 +96,15 @@ class _Run:
 
     def _step(self) -> None:
         began, options, done = time.perf_counter(), self.options, self.state.step
-        examples = batches.for_step(self.plan.examples, done, options.batch_size, options.seed)
+        examples = for_step(self.plan.examples, done, options.batch_size, options.seed)
         key = None
         if self.plan.adapter.dropout:
             key = jax.random.fold_in(jax.random.key(options.seed % 2**31), done)
-        padded = batches.padded(examples, self.rows, self.longest)
+        batches = padded(examples, self.rows, self.longest)
         total, gradient = step.accumulate(
-            self.model, self.state.factors, padded, key, self.checkpointing
+            self.model, self.state.factors, batches, key, self.checkpointing
         )
-        taught = batches.count_taught(examples)
+        taught = count_taught(examples)
         mean, norm = total / taught, step.norm(gradient) / taught
         self._check("loss", mean)
         self._check("gradient", norm)
@@ -127,10 +125,10 @@ class _Run:
             self._log(held_out_loss=self.held_out[self.state.step])
 
     def _mean_loss(self, examples: list[Example]) -> float:
-        padded = batches.padded(examples, self.rows, self.longest)
-        total = sum(float(loss.total_loss(self.model, self.state.factors, b)) for b in padded)
+        batches = padded(examples, self.rows, self.longest)
+        total = sum(float(step.total_loss(self.model, self.state.factors, b)) for b in batches)
         self._check("loss", total)
-        return total / batches.count_taught(examples)
+        return total / count_taught(examples)
 
     def _check(self, what: str, value: float) -> None:
         if not math.isfinite(value):
@@ -161,7 +159,7 @@ class _Run:
             self.state = State(len(self.losses), *map(self._from_vector, saved[:3]))
 
     def as_adapter(self, factors: Factors) -> Adapter:
-        adapter = attaching.carried(loss.with_factors(self.model, factors))
+        adapter = attaching.carried(step.with_factors(self.model, factors))
         assert adapter
         return adapter
 
@@ -176,4 +174,4 @@ class _Run:
             loras[name] = LowRank(a.reshape(lora.a.shape), b.reshape(lora.b.shape), lora.scale)
         model = self.model.copy()
         attaching.attach(model, Adapter(loras))
-        return loss.factors_of(model)
+        return step.factors_of(model)

@@ -1,21 +1,22 @@
-"""All of a run that can be settled and checked without the weights."""
+"""Settles and checks all of a run that needs no weights: its data, steps and initial adapter."""
 
 import dataclasses
 import hashlib
 import math
 import numbers
+import zlib
 from typing import Any
+
+import numpy as np
 
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts
 from jaxllama.errors import SettingError
 from jaxllama.frontend.input_processor import InputProcessor
-from jaxllama.lora.adapter import Adapter, targeted
-from jaxllama.lora.peft_reader import as_folder
-from jaxllama.training import batches
-from jaxllama.training.examples import Example, encode_all
-from jaxllama.training.fresh_adapter import fresh
-from jaxllama.training.options import TrainingOptions
+from jaxllama.lora.adapter import Adapter, LowRank, matrices, targeted
+from jaxllama.lora.peft_format import as_folder
+from jaxllama.training.examples import Example, encode_all, hold_out
+from jaxllama.training.options import RANK, TARGETS, TrainingOptions
 from jaxllama.training.run_folder import RunFolder
 from jaxllama.utils.arithmetic import ceil_div
 from jaxllama.utils.files import PathLike
@@ -86,7 +87,7 @@ def make_plan(
     if isinstance(held_out, list):
         held = encode_all(reader, held_out, cut_at) if held_out else []
     else:
-        encoded, held = batches.hold_out(encoded, _count(held_out, len(encoded)), options.seed)
+        encoded, held = hold_out(encoded, _count(held_out, len(encoded)), options.seed)
     steps = options.steps or ceil_div(len(encoded), options.batch_size)
     warmup_steps = steps // 10 if options.warmup_steps is None else options.warmup_steps
     if warmup_steps > steps:
@@ -144,3 +145,22 @@ def _digest(parts: Any) -> str:
     for part in parts:
         hashed.update(len(part).to_bytes(8) + part)
     return f"#{hashed.hexdigest()}"
+
+
+def fresh(config: ModelConfig, options: TrainingOptions) -> Adapter:
+    """An adapter that changes nothing yet, drawn as peft draws one. It is the same on any mesh."""
+    sizes, axes, loras = config.axis_sizes(), matrices(config), {}
+    rank = options.rank or min(RANK, config.dim)
+    alpha = options.alpha or 2 * rank
+    if rank > config.dim:
+        raise SettingError(f"rank={rank} is more than the model's width. Use at most {config.dim}.")
+    for module in targeted(config, TARGETS if options.targets is None else options.targets):
+        rng = np.random.default_rng([options.seed, zlib.crc32(module.encode())])
+        rows, columns = (sizes[axis] for axis in axes[module])
+        a, b = np.zeros((rank, columns), np.float32), np.zeros((rows, rank), np.float32)
+        if module == "embed":
+            b[...] = rng.standard_normal(b.shape)
+        else:
+            a[...] = rng.uniform(-1, 1, a.shape) * columns**-0.5
+        loras[module] = LowRank(a, b, alpha / rank)
+    return Adapter(loras, dropout=options.dropout or 0.0)

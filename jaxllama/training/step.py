@@ -1,25 +1,186 @@
-"""One update: gradients summed over micro-batches, clipped, and applied by AdamW.
+"""One training step: the loss and its gradient on the mesh, summed over micro-batches, and AdamW.
 
-The small programs here run on one part of the model at a time, so all blocks share them.
+Losses and gradients are sums over tokens, not means. So batches add up exactly, and float16 does
+not underflow. The optimizer's programs run on one block at a time, so all blocks share them.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int
 
 from jaxllama import ops
 from jaxllama.distributed import sharding
-from jaxllama.model import Transformer
-from jaxllama.training import loss
-from jaxllama.training.batches import Batch
-from jaxllama.training.loss import Factors
+from jaxllama.model import Transformer, repeat_kv, specs
+from jaxllama.model.module import Module
+from jaxllama.model.transformer import LOGIT_ROWS
+from jaxllama.training.examples import Batch
 from jaxllama.training.options import TrainingOptions
+from jaxllama.utils.arithmetic import round_up
+
+# By part ("embed", "blocks.0", ..., "unembed"), then by the rest of the path ("mlp.up.a").
+Factors = dict[str, dict[str, Any]]
+
+
+def variables(model: Transformer) -> Factors:
+    """What is trained."""
+    found: Factors = {}
+    for part, name, variable in _walk(model):
+        found.setdefault(part, {})[name] = variable
+    return found
+
+
+def factors_of(model: Transformer) -> Factors:
+    return {p: {n: v.get_value() for n, v in own.items()} for p, own in variables(model).items()}
+
+
+def with_factors(model: Transformer, factors: Factors) -> Transformer:
+    """A copy. The parts that `factors` leaves out stay as they are."""
+    model = model.copy()
+    for part, name, variable in _walk(model):
+        if part in factors:
+            variable.set_value(factors[part][name])
+    return model
+
+
+@jax.jit
+def total_loss(model: Transformer, factors: Factors, batch: Batch) -> Float[Array, ""]:
+    def local(model: Transformer, batch: Batch) -> Array:
+        x, targets, _ = _taught_first(_last_stream(model, batch.tokens, False), batch.targets)
+        total = jax.lax.fori_loop(
+            0,
+            _chunks_in_use(targets),
+            lambda i, total: total + _chunk_loss(model, x[i], targets[i]),
+            jnp.float32(0),
+        )
+        return sharding.sum_shards(total, "batch")
+
+    return _on_mesh(local, sharding.spec(), repeat_kv(with_factors(model, factors)), batch)
+
+
+@functools.partial(jax.jit, static_argnames="checkpointing")
+def loss_and_gradient(
+    model: Transformer, factors: Factors, batch: Batch, key: Array | None, checkpointing: bool
+) -> tuple[Float[Array, ""], Factors]:
+    """`key` is for dropout."""
+    model = _with_frozen_base(model)
+    split, mesh = specs(variables(model)), model.backend.mesh
+
+    def local(model: Transformer, batch: Batch, key: Array | None) -> Any:
+        factors, (rows, width) = factors_of(model), batch.tokens.shape
+        fitting = (n for n in range(1, rows) if rows % n == 0)
+        turns = next(
+            (n for n in fitting if rows // n * width <= model.backend.training_tokens), rows
+        )
+        keys = None if key is None else jax.random.split(key, turns)
+
+        def add_rows(sums: Any, own: Any) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, sums, of_rows(model, factors, *own)), None
+
+        zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), factors))
+        parts = jax.tree.map(lambda x: x.reshape(turns, -1, width), batch)
+        (total, gradient), _ = jax.lax.scan(add_rows, zeros, (parts, keys), unroll=turns == 1)
+        return sharding.sum_shards(total, "batch"), jax.tree.map(whole, gradient, split)
+
+    def of_rows(model: Transformer, factors: Factors, batch: Batch, key: Array | None) -> Any:
+        def adapted(factors: Factors, turn: Any) -> Transformer:
+            changed = with_factors(model, factors)
+            return changed if key is None else changed.with_dropout(jax.random.fold_in(key, turn))
+
+        head = {part: own for part, own in factors.items() if part == "unembed"}
+        body = {part: own for part, own in factors.items() if part != "unembed"}
+        stream, backward = jax.vjp(
+            lambda body: _last_stream(adapted(body, 0), batch.tokens, checkpointing), body
+        )
+        x, targets, order = _taught_first(stream, batch.targets)
+
+        # Each chunk's gradient is taken while its logits exist, so they are never made twice.
+        def add_chunk(i: Array, sums: Any) -> Any:
+            total, d_head, d_x = sums
+            loss, (d_own, d_chunk) = jax.value_and_grad(
+                lambda head, x: _chunk_loss(adapted(head, i + 1), x, targets[i]), (0, 1)
+            )(head, x[i])
+            return total + loss, jax.tree.map(jnp.add, d_head, d_own), d_x.at[i].set(d_chunk)
+
+        zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), head, x))
+        total, d_head, d_x = jax.lax.fori_loop(0, _chunks_in_use(targets), add_chunk, zeros)
+        (d_body,) = backward(d_x.reshape(-1, x.shape[-1])[order].reshape(stream.shape))
+        return total, d_body | d_head
+
+    def whole(gradient: Array, spec: PartitionSpec) -> Array:
+        """Each copy of a factor has only its own device's share of the gradient. And every device
+        of a replica has computed the loss, so the shares add up to that many gradients."""
+        copies = [axis for axis in mesh.shape if axis not in jax.tree.leaves(tuple(spec))]
+        total = jax.lax.psum(gradient, tuple(axis for axis in copies if mesh.shape[axis] > 1))
+        return total / (mesh.size // model.backend.replicas)
+
+    def repeated(factors: Factors) -> tuple[Factors, Transformer]:
+        changed = repeat_kv(with_factors(model, factors))
+        return factors_of(changed), changed
+
+    _, add_replicas, given = jax.vjp(repeated, factors, has_aux=True)
+    total, gradient = _on_mesh(local, (sharding.spec(), split), given, batch, key)
+    return total, *add_replicas(gradient)
+
+
+def _with_frozen_base(model: Transformer) -> Transformer:
+    model, backend = model.copy(), model.backend.with_frozen_base()
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, Module):
+            module.backend = backend
+    return model
+
+
+def _on_mesh(local: Callable[..., Any], out_specs: Any, model: Transformer, *arguments: Any) -> Any:
+    """The arguments are the batch, and perhaps one that is replicated."""
+    given = (sharding.spec("batch"), sharding.spec())[: len(arguments)]
+    return jax.shard_map(
+        local,
+        mesh=model.backend.mesh,
+        in_specs=(specs(model), *given),
+        out_specs=out_specs,
+        check_vma=False,
+    )(model, *arguments)
+
+
+def _walk(model: Transformer) -> Iterator[tuple[str, str, nnx.Variable]]:
+    for path, patch in model.patches().items():
+        for leaf in "ab" if patch.a is not None else "":
+            *part, name = f"{path}.{leaf}".split(".", 2 if path.startswith("blocks.") else 1)
+            yield ".".join(part), name, getattr(patch, leaf)
+
+
+def _last_stream(model: Transformer, tokens: Any, checkpointing: bool) -> Array:
+    return model.run(model.embed(tokens), checkpointed=checkpointing)[0][-1]
+
+
+def _taught_first(x: Float[Array, "batch seq dim"], targets: Any) -> tuple[Array, Array, Array]:
+    """Both in chunks, with the positions that have a loss first, and where each position went.
+    So prompts and padding cost no logits."""
+    x, targets = x.reshape(-1, x.shape[-1]), targets.ravel()
+    rows, taught = min(LOGIT_ROWS, len(x)), targets >= 0
+    order = jnp.where(taught, taught.cumsum(), taught.sum() + (~taught).cumsum()) - 1
+    size = round_up(len(x), rows)
+    x = jnp.zeros((size, x.shape[-1])).at[order].set(x, unique_indices=True)
+    targets = jnp.full(size, -1).at[order].set(targets, unique_indices=True)
+    return x.reshape(-1, rows, x.shape[-1]), targets.reshape(-1, rows), order
+
+
+def _chunks_in_use(targets: Int[Array, "chunks rows"]) -> Array:
+    return (targets[:, 0] >= 0).sum()
+
+
+def _chunk_loss(model: Transformer, x: Array, targets: Int[Array, " rows"]) -> Array:
+    return -model.target_logprobs(x, targets).sum()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +194,7 @@ class State:
 
     @classmethod
     def start(cls, model: Transformer) -> "State":
-        factors = loss.factors_of(model)
+        factors = factors_of(model)
         zeros = jax.tree.map(
             lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), factors
         )
@@ -57,7 +218,7 @@ def accumulate(
     sums: Factors = {}
     for i, batch in enumerate(batches):
         own = None if key is None else jax.random.fold_in(key, i)
-        value, gradient = loss.loss_and_gradient(model, factors, batch, own, checkpointing)
+        value, gradient = loss_and_gradient(model, factors, batch, own, checkpointing)
         sums = {part: _add(sums[part], gradient[part]) for part in sums} or gradient
         total += float(value)
     return total, sums

@@ -280,3 +280,10 @@ def _remove(path: Path) -> None:
             shutil.rmtree(path, ignore_errors=True)
         else:
             path.unlink()
+
+
+def progress_bar(action: str, total_bytes: int) -> Any:
+    from tqdm import tqdm  # which most commands do without
+
+    # Cleared when it ends, so that an error is the only thing left on the terminal.
+    return tqdm(None, action, total_bytes, unit="B", unit_scale=True, leave=False, mininterval=0.5)

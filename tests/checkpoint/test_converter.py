@@ -22,7 +22,8 @@ import jaxllama
 from convert import convert
 from convert.cli import main
 from jaxllama.checkpoint import open_checkpoint, open_tokenizer
-from jaxllama.checkpoint.writers import destination, hf_writer, orbax_writer
+from jaxllama.checkpoint.writers import folder as model_folder
+from jaxllama.checkpoint.writers import hf_writer, orbax_writer
 
 VERSION_1 = ROOT / "tests" / "data" / "converted-v1"
 NAMES = ["meta-llama1", "meta-llama2", "meta-llama31", "olmo-tied", "olmo-clipped"]
@@ -186,7 +187,7 @@ def test_a_full_disk_is_noticed_first(tmp_path, monkeypatch):
 
 
 def test_two_conversions_cannot_share_an_output(tmp_path):
-    with destination.staged(tmp_path / "out", 0, overwrite=False) as folder:
+    with model_folder.staged(tmp_path / "out", 0, overwrite=False) as folder:
         with pytest.raises(jaxllama.Error, match="Another conversion"):
             convert(TINY, tmp_path / "out")
         assert folder.exists()
@@ -208,8 +209,8 @@ def test_a_killed_run_leaves_nothing_that_loads_and_the_next_clears_it(tmp_path)
     code = """
 import os, signal, sys
 from convert import convert
-from jaxllama.checkpoint.writers import destination
-destination.put_in_place = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+from jaxllama.checkpoint.writers import folder as model_folder
+model_folder.put_in_place = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 convert(*sys.argv[1:], to="hf")
 """
     killed = subprocess.run([sys.executable, "-c", code, TINY, tmp_path / "out"], cwd=ROOT)

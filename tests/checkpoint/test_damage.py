@@ -15,7 +15,7 @@ import jaxllama
 from convert import convert
 from jaxllama.checkpoint import manifest, open_checkpoint, read_config
 from jaxllama.checkpoint.sources import hub_id
-from jaxllama.lora.peft_reader import read_adapter
+from jaxllama.lora.peft_format import read_adapter
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -18,7 +18,7 @@ from jaxllama.checkpoint import read_config
 from jaxllama.checkpoint.config_file import ConfigFile
 from jaxllama.checkpoint.families import FAMILIES
 from jaxllama.checkpoint.presets import PRESETS
-from jaxllama.checkpoint.readers import converted_config
+from jaxllama.checkpoint.readers import converted
 from jaxllama.config import Layer, Rope
 
 VERSION_2 = ROOT / "tests" / "data" / "converted-v2"
@@ -180,7 +180,7 @@ def test_metas_shards_open_beside_a_consolidated_safetensors(tmp_path):
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_survives_both_formats_and_only_new_families_need_version_2(name, tmp_path):
     config = PRESETS[name]
-    described = converted_config.describe(config)
+    described = converted.describe(config)
     assert described["format_version"] == (2 if config.family in ROWS else 1)
     (tmp_path / "config.json").write_text(json.dumps(described))
     assert read_config(tmp_path) == config
@@ -191,9 +191,9 @@ def test_a_preset_survives_both_formats_and_only_new_families_need_version_2(nam
 
 def test_version_1_is_written_with_its_own_fields_alone():
     released = json.loads((VERSION_2.with_name("converted-v1") / "config.json").read_text())
-    assert converted_config.describe(PRESETS["olmo-1b"])["model"].keys() == released["model"].keys()
+    assert converted.describe(PRESETS["olmo-1b"])["model"].keys() == released["model"].keys()
     windowed = dataclasses.replace(PRESETS["7B"], layer_pattern=(Layer(window=8),))
-    assert converted_config.describe(windowed)["format_version"] == 2
+    assert converted.describe(windowed)["format_version"] == 2
 
 
 def test_a_folder_of_version_2_still_opens():

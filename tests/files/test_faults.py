@@ -18,12 +18,11 @@ from support import ROOT, TINY
 
 from convert.cli import main as convert_command
 from jaxllama.checkpoint import read_config
-from jaxllama.checkpoint.writers.orbax_quirks import save_arrays
+from jaxllama.checkpoint.writers.orbax_writer import save_arrays
 from jaxllama.cli import running
 from jaxllama.distributed.compilation_cache import use_compilation_cache
 from jaxllama.errors import Error
-from jaxllama.lora.peft_reader import read_adapter
-from jaxllama.lora.peft_writer import write_adapter
+from jaxllama.lora.peft_format import read_adapter, write_adapter
 from jaxllama.training.run_folder import RunFolder, Saved
 from jaxllama.utils.files import written_whole
 

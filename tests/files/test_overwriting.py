@@ -14,10 +14,9 @@ from jaxllama.checkpoint import open_checkpoint, read_config
 from jaxllama.checkpoint.fingerprint import fingerprint
 from jaxllama.checkpoint.writers import hf_writer
 from jaxllama.lora import folder as adapter_folder
-from jaxllama.lora import peft_reader, peft_writer
+from jaxllama.lora import peft_format
 from jaxllama.lora.adapter import LowRank
-from jaxllama.lora.peft_reader import read_adapter
-from jaxllama.lora.peft_writer import write_adapter
+from jaxllama.lora.peft_format import read_adapter, write_adapter
 from jaxllama.training import run_folder
 from jaxllama.training.run_folder import RunFolder, Saved
 from jaxllama.utils import files
@@ -123,7 +122,7 @@ def test_an_adapter(can_exchange, shared, tmp_path, monkeypatch):
         inner = adapter_folder.holding_adapter(root / "out")
         assert (inner / "generation_config.json").exists() == shared
 
-    monkeypatch.setattr(peft_writer, "write_json", fail)
+    monkeypatch.setattr(peft_format, "write_json", fail)
     for root, adapter in zip(kills, seen, strict=True):
         with pytest.raises(jaxllama.Error, match="overwrite=True"):
             write_adapter(old, CONFIG, root / "out", None, overwrite=False)
@@ -167,14 +166,14 @@ def test_a_file_is_ours_only_while_the_manifest_lists_it_as_it_is(tmp_path):
 
 
 def test_an_adapter_that_is_replaced_as_it_is_read_is_not_mixed(tmp_path, monkeypatch):
-    (old, new), read_tensors = adapters(), peft_reader._read_tensors
+    (old, new), read_tensors = adapters(), peft_format._read_tensors
     write_adapter(old, CONFIG, tmp_path / "out", None, overwrite=False)
 
     def replace_and_read(folder):
         write_adapter(new, CONFIG, folder, None, overwrite=True)
         return read_tensors(folder)
 
-    monkeypatch.setattr(peft_reader, "_read_tensors", replace_and_read)
+    monkeypatch.setattr(peft_format, "_read_tensors", replace_and_read)
     with pytest.raises(jaxllama.Error, match="replaced while"):
         read_adapter(tmp_path / "out", CONFIG)
 

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from support import ROOT, TINY, run_command
 
 from jaxllama import Error, NGrams
-from jaxllama.superposed.ngrams import sorting, storage, unfinished
+from jaxllama.superposed.ngrams import index as indexing
+from jaxllama.superposed.ngrams import store as storage
 from jaxllama.superposed.ngrams.store import fingerprint, index_for
 from jaxllama.tokenizer import export_for_transformers, load_tokenizer
 
@@ -57,8 +58,8 @@ def corpora(draw):
 @given(corpora(), st.integers(2, 6), st.sampled_from([1, 7, 2**15]))
 def test_counts_and_probabilities_equal_a_counters(corpus, max_order, piece):
     vocab_size, alphabet, documents = corpus
-    with mock.patch.object(sorting, "_PIECE", piece):
-        index = sorting.build_index(documents, vocab_size, max_order)
+    with mock.patch.object(indexing, "_CHUNK", piece):
+        index = indexing.build_index(documents, vocab_size, max_order)
     assert_counts(index, documents)
 
     table, asked = plain.followers(documents, max_order), [*alphabet, vocab_size, vocab_size + 9]
@@ -94,7 +95,7 @@ def test_each_stored_version_loads_and_the_last_is_still_written(version, tokeni
 
 def test_a_flipped_bit_anywhere_is_refused(tmp_path):
     ids, path = np.random.default_rng(0).integers(0, 3, (4, 1000)), tmp_path / "a.ngrams"
-    NGrams(sorting.build_index(ids, 3, 6), "0" * 64).save(path)
+    NGrams(indexing.build_index(ids, 3, 6), "0" * 64).save(path)
     data = path.read_bytes()
     for at in (*range(512), *range(512, len(data), 97)):
         path.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
@@ -104,7 +105,7 @@ def test_a_flipped_bit_anywhere_is_refused(tmp_path):
 
 def test_opening_and_searching_copy_nothing_large(tmp_path):
     ids = np.random.default_rng(0).integers(0, 3, (100, 5000))
-    NGrams(sorting.build_index(ids, 3, 6), "").save(tmp_path / "a.ngrams")
+    NGrams(indexing.build_index(ids, 3, 6), "").save(tmp_path / "a.ngrams")
     tracemalloc.start()
     ngrams = NGrams.load(tmp_path / "a.ngrams")
     assert ngrams._index.probabilities([[0, 1, 2, 1, 0]], plain.WEIGHTS, [0, 1]).all()
@@ -208,7 +209,7 @@ def test_only_the_abandoned_files_of_the_same_store_are_removed(tokenizer, tmp_p
 
 def test_a_live_build_keeps_its_file_until_it_is_renamed(tokenizer, tmp_path, monkeypatch):
     # The disk is flushed after the last write, and just before the rename.
-    next_run = mock.Mock(side_effect=lambda _: unfinished.remove_abandoned(tmp_path / "a"))
+    next_run = mock.Mock(side_effect=lambda _: storage.remove_abandoned(tmp_path / "a"))
     monkeypatch.setattr(os, "fsync", next_run)
     NGrams.build(["a"], tokenizer).save(tmp_path / "a")
     assert next_run.called

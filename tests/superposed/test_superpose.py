@@ -12,7 +12,7 @@ from support import REFERENCE, TINY, assert_close, load, random_ids
 
 import jaxllama
 from jaxllama.engine.scheduler import Scheduler
-from jaxllama.superposed.ngrams.sorting import build_index
+from jaxllama.superposed.ngrams.index import build_index
 from jaxllama.superposed.ngrams.store import fingerprint
 from jaxllama.superposed.step import top_k
 

@@ -22,8 +22,8 @@ from support import REFERENCE, TINY, assert_close, load, log_softmax, slow
 import jaxllama
 from jaxllama.checkpoint import open_checkpoint
 from jaxllama.checkpoint.lazy import whole
-from jaxllama.lora.merging import merge
-from jaxllama.lora.peft_reader import read_adapter
+from jaxllama.lora.adapter import merge
+from jaxllama.lora.peft_format import read_adapter
 
 GREEDY = {"temperature": 0, "max_gen_len": 6, "ignore_eos": True}
 Q = "base_model.model.model.layers.0.self_attn.q_proj"

@@ -18,7 +18,8 @@ import jaxllama
 from convert import convert
 from jaxllama.distributed import hosts
 from jaxllama.loading import prepare
-from jaxllama.training import batches, loss, step
+from jaxllama.training import examples as batches
+from jaxllama.training import step
 from jaxllama.training.examples import Example
 from jaxllama.training.options import TrainingOptions
 from jaxllama.training.plan import make_plan
@@ -96,7 +97,7 @@ def test_updates_are_clipped_adamw_with_warm_up_and_cosine_decay(llm, monkeypatc
         rate = 0.02 * (t / 2 if t < 2 else (1 + math.cos(math.pi * (t - 2) / 5)) / 2)
         adam = mean / (1 - 0.9**t) / (np.sqrt(variance / (1 - 0.999**t)) + 1e-8)
         weights = weights - rate * (adam + 0.5 * weights)
-    assert_close(flat(loss.factors_of(llm.model)), weights, 1e-6)
+    assert_close(flat(step.factors_of(llm.model)), weights, 1e-6)
 
 
 @pytest.mark.parametrize("stored", ["run-v1", "run-v2"])

@@ -11,8 +11,8 @@ from flax import nnx
 from support import assert_close, load, log_softmax, random_ids, slow
 
 from jaxllama.lora import attaching
-from jaxllama.training import loss, step
-from jaxllama.training.batches import Batch
+from jaxllama.training import step
+from jaxllama.training.examples import Batch
 
 
 def make_batch():
@@ -20,12 +20,12 @@ def make_batch():
     ids = np.array([random_ids(89, seed) for seed in range(4)], np.int32)
     tokens, targets = ids[:, :-1].copy(), ids[:, 1:].copy()
     tokens[1, 60:] = targets[1, 60:] = targets[2, :9] = targets[0, 30:35] = -1
-    assert (targets >= 0).sum() > loss.LOGIT_ROWS
+    assert (targets >= 0).sum() > step.LOGIT_ROWS
     return Batch(tokens, targets)
 
 
 def as_stored(model, factors):
-    loras = attaching.carried(loss.with_factors(model, factors)).loras
+    loras = attaching.carried(step.with_factors(model, factors)).loras
     return np.concatenate([x.ravel() for _, f in sorted(loras.items()) for x in (f.a, f.b)])
 
 
@@ -37,8 +37,8 @@ def run(tmp_path_factory):
     @functools.cache
     def run(mesh, checkpointing, quantize=None):
         model = load(mesh=mesh, adapter=folder, quantize=quantize).model
-        total, gradient = loss.loss_and_gradient(
-            model, loss.factors_of(model), make_batch(), None, checkpointing
+        total, gradient = step.loss_and_gradient(
+            model, step.factors_of(model), make_batch(), None, checkpointing
         )
         return model, float(total), gradient
 
@@ -49,14 +49,14 @@ def run(tmp_path_factory):
 def test_the_gradient_is_the_slope_of_the_loss_from_the_logits(run, quantize):
     model, total, gradient = run("tensor=1", False, quantize)
     tokens, targets = make_batch()
-    factors = jax.device_get(loss.factors_of(model))
+    factors = jax.device_get(step.factors_of(model))
 
     def loss_at(part, move):
         moved = {
             part: {n: factors[part][n] + move * np.asarray(g) for n, g in gradient[part].items()}
         }
         placed = jax.device_put(moved, jax.tree.map(lambda g: g.sharding, {part: gradient[part]}))
-        logprobs = log_softmax(loss.with_factors(model, placed)(tokens))
+        logprobs = log_softmax(step.with_factors(model, placed)(tokens))
         return -np.take_along_axis(logprobs, targets[..., None], -1)[targets >= 0].sum()
 
     assert total == pytest.approx(loss_at("embed", 0), rel=1e-5)
@@ -89,7 +89,7 @@ def test_16_bit_gradients_are_near_float32s(run, tmp_path, dtype, error):
     one, _, expected = run("tensor=1", False, None)
     write_peft(tmp_path)
     model = load(adapter=tmp_path, dtype=dtype).model
-    _, gradient = loss.loss_and_gradient(model, loss.factors_of(model), make_batch(), None, False)
+    _, gradient = step.loss_and_gradient(model, step.factors_of(model), make_batch(), None, False)
     got, exact = as_stored(model, gradient), as_stored(one, expected)
     assert np.linalg.norm(got - exact) < error * np.linalg.norm(exact)
 

@@ -8,7 +8,7 @@ from flax import nnx
 from support import assert_close, load
 
 import jaxllama
-from jaxllama.lora.peft_reader import read_adapter
+from jaxllama.lora.peft_format import read_adapter
 from jaxllama.training import calls
 
 

@@ -1,7 +1,6 @@
 """The families of models in transformers' layout: their config keys, tensor names and export."""
 
 from jaxllama.checkpoint.families.family import Family
-from jaxllama.checkpoint.families.recognition import check_honoured, recognize
-from jaxllama.checkpoint.families.records import FAMILIES
+from jaxllama.checkpoint.families.registry import FAMILIES, check_honoured, recognize
 
 __all__ = ["FAMILIES", "Family", "check_honoured", "recognize"]

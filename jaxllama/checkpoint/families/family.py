@@ -1,13 +1,17 @@
-"""A family of transformers' models: how its config.json is read and written, and its names."""
+"""`Family`: how one transformers architecture states its config and names its tensors.
+
+A family is a list of `Setting`s, each of which reads some keys of config.json and writes them back.
+"""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from jaxllama.checkpoint.config_file import ConfigFile
-from jaxllama.checkpoint.families.settings import Setting, Values
 from jaxllama.checkpoint.matching import stored_name
 from jaxllama.config import ModelConfig
+
+Values = dict[str, Any]
 
 _MODULES = {
     "embed": "model.embed_tokens",
@@ -25,6 +29,38 @@ _MODULES = {
     "norm": "model.norm",
     "unembed": "lm_head",
 }
+
+
+class Setting(NamedTuple):
+    keys: tuple[str, ...]
+    read: Callable[[ConfigFile, ModelConfig], Values]  # more fields for the config so far
+    write: Callable[[ModelConfig], Values]
+
+
+def flag(key: str) -> Setting:
+    """For a field of the same name."""
+    return Setting(
+        (key,),
+        read=lambda file, _: {key: file.flag(key)},
+        write=lambda config: {key: getattr(config, key)},
+    )
+
+
+def number(key: str, field: str, default: float | None = None) -> Setting:
+    return Setting(
+        (key,),
+        read=lambda file, _: {field: file.number(key) if key in file else default},
+        write=lambda config: {key: getattr(config, field)},
+    )
+
+
+def divisor(key: str, field: str) -> Setting:
+    """For a field that multiplies."""
+    return Setting(
+        (key,),
+        read=lambda file, _: {field: 1 / file.number(key, 1)},
+        write=lambda config: {key: 1 / getattr(config, field)},
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

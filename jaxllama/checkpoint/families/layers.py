@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jaxllama.checkpoint.config_file import ConfigFile
 from jaxllama.checkpoint.families import rope
-from jaxllama.checkpoint.families.settings import Setting, Values
+from jaxllama.checkpoint.families.family import Setting, Values
 from jaxllama.config import Layer, ModelConfig, Rope
 from jaxllama.errors import CheckpointError
 

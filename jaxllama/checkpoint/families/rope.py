@@ -3,7 +3,7 @@
 import math
 
 from jaxllama.checkpoint.config_file import ConfigFile, show
-from jaxllama.checkpoint.families.settings import Setting, Values
+from jaxllama.checkpoint.families.family import Setting, Values
 from jaxllama.config import ModelConfig, Rope, RopeScaling
 from jaxllama.errors import CheckpointError
 

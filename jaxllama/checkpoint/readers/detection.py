@@ -5,8 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
 
-from jaxllama.checkpoint.readers import converted, huggingface, meta, weight_files
-from jaxllama.checkpoint.readers.mapped import GGUF_ADVICE
+from jaxllama.checkpoint.readers import converted, huggingface, meta
+from jaxllama.checkpoint.readers.base import GGUF_ADVICE
 from jaxllama.errors import CheckpointError
 from jaxllama.utils.files import read_json
 
@@ -17,7 +17,7 @@ def reader_for(folder: Path, names: Collection[str] | None = None) -> ModuleType
     """The module that reads a folder, given its files' names if some are yet to be downloaded."""
     if names is None:
         names = [path.name for path in folder.iterdir()]
-    has_hf_weights = weight_files.has_standard(names)
+    has_hf_weights = huggingface.has_standard(names)
     has_shards = any(name.endswith(".pth") for name in names)
     if "consolidated.safetensors" in names and not (has_hf_weights or has_shards):
         raise CheckpointError(

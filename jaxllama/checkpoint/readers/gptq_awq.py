@@ -1,13 +1,15 @@
-"""Reads the 4-bit matrices of GPTQ and AWQ folders. The two differ only in how they pack."""
+"""Reads the config and the 4-bit matrices of GPTQ and AWQ folders, which differ in packing."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jaxllama.checkpoint import matching
 from jaxllama.checkpoint.base import LazyTensor, QuantizedTensor, Tensor
-from jaxllama.checkpoint.config_file import ConfigFile
+from jaxllama.checkpoint.config_file import ConfigFile, read_config_file
 from jaxllama.checkpoint.lazy import Index, Nibbles, bits, whole
 from jaxllama.errors import CheckpointError
 from jaxllama.utils.arithmetic import ceil_div
@@ -16,6 +18,9 @@ _IN_ORDER = (0, 1, 2, 3, 4, 5, 6, 7)
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of eight neighbours lies in their int32
 _EIGHTS = 0x88888888
 _ADVICE = "Use a 4-bit GPTQ or AWQ release, or the 16-bit one with quantize."
+
+SIDE_FILES = ("quantize_config.json", "quant_config.json")
+_OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,3 +181,25 @@ class _Changed:
 
     def __getitem__(self, index: Index) -> np.ndarray:
         return self._change(self._tensor[index])
+
+
+def read_completed(folder: Path) -> ConfigFile:
+    """config.json, whose quantization_config also holds what only the side file says."""
+    with read_config_file(folder / "config.json") as config_file:
+        stated = config_file.section("quantization_config").values
+    if not (side := _read_side_file(folder)):
+        return config_file
+    method = str(side["quant_method"]).lower()
+    if str(stated.get("quant_method", method)).lower() != method:
+        return config_file
+    return ConfigFile(config_file.values | {"quantization_config": side | stated})
+
+
+def _read_side_file(folder: Path) -> dict[str, Any]:
+    path = next((folder / name for name in SIDE_FILES if (folder / name).exists()), None)
+    if path is None:
+        return {}
+    with read_config_file(path) as side:
+        values = {_OLD_KEYS.get(key, key): value for key, value in side.values.items()}
+    is_awq = "w_bit" in side or "zero_point" in side or "version" in side
+    return {"quant_method": "awq" if is_awq else "gptq"} | values

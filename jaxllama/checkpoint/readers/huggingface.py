@@ -1,19 +1,28 @@
 """Reads a Hugging Face folder: config.json, with safetensors or pytorch_model.bin."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxllama.checkpoint import families, manifest, matching
 from jaxllama.checkpoint.base import Checkpoint, Tensor
-from jaxllama.checkpoint.config_file import ConfigFile, read_config_file
-from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
-from jaxllama.checkpoint.readers import gptq_awq, olmo, side_config, weight_files
+from jaxllama.checkpoint.config_file import GENERATION_CONFIG, ConfigFile, read_config_file
+from jaxllama.checkpoint.readers import gptq_awq, olmo
 from jaxllama.checkpoint.readers.pth import read_pth
 from jaxllama.checkpoint.readers.safetensors_file import read_checked, read_safetensors
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, error_context
+
+STANDARD = (  # in order of preference
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_ENDINGS = (".safetensors.index.json", ".safetensors", ".bin.index.json", ".bin", ".pt")
+_SHARDS = ("model-0", "pytorch_model-0")
+_LEFT_BY_TRAINING = ("adapter_model.", "optimizer.", "scheduler.", "training_args.")
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -63,7 +72,7 @@ def open_folder(folder: Path) -> Checkpoint:
 
 def read_scheme(folder: Path) -> gptq_awq.Scheme | None:
     """From config.json and a side file. None if neither names a quantisation."""
-    completed = side_config.read_completed(folder)
+    completed = gptq_awq.read_completed(folder)
     with error_context(str(folder)):
         return _parse_scheme(completed)
 
@@ -84,10 +93,10 @@ def _is_original_olmo(config_file: ConfigFile) -> bool:
 
 def _read_weights(folder: Path) -> dict[str, Any]:
     """NumPy views, but for an export of ours, whose tensors are checked as they are read."""
-    files = weight_files.find([path.name for path in folder.iterdir()], folder.joinpath)
+    files = find([path.name for path in folder.iterdir()], folder.joinpath)
     if not files:
         raise CheckpointError(
-            f"{folder} has no weights: none of {', '.join(weight_files.STANDARD)}, and no "
+            f"{folder} has no weights: none of {', '.join(STANDARD)}, and no "
             "quantize_config.json for a file of another name. Download them into it."
         )
     listing = manifest.find(folder)
@@ -106,3 +115,58 @@ def _read_weights(folder: Path) -> dict[str, Any]:
             )
         tensors |= shard
     return tensors
+
+
+def has_standard(names: Collection[str]) -> bool:
+    """Whether a folder's `names` are of a model as transformers saves one."""
+    return "config.json" in names and any(name in names for name in STANDARD)
+
+
+def find(names: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
+    """The weights among a folder's `names`, if any. `fetch` gives the path of a small file."""
+    standard = next((name for name in STANDARD if name in names), None)
+    files = _listed_by(standard, fetch) if standard else []
+    # Some quantised uploads kept the float model's index, without its shards.
+    if any(name in names for name in files):
+        return files
+    own = _quantisers_own(names, fetch("config.json").parent)
+    return _listed_by(own, fetch) if own else files
+
+
+def _quantisers_own(names: Collection[str], folder: Path) -> str | None:
+    """Quantisers chose their own names, such as AutoGPTQ's gptq_model-4bit-128g.safetensors."""
+    settings = gptq_awq.read_completed(folder).section("quantization_config")
+    if not settings.values:
+        return None
+    base = settings.values.get("model_file_base_name")
+    if stated := [f"{base}{ending}" for ending in _ENDINGS if f"{base}{ending}" in names]:
+        return stated[0]
+    others = [
+        name
+        for name in sorted(names)
+        if _is_file_name(name) and not name.startswith((*STANDARD, *_LEFT_BY_TRAINING, *_SHARDS))
+    ]
+    for ending in _ENDINGS:
+        found = [name for name in others if name.endswith(ending)]
+        if len(found) > 1:
+            raise CheckpointError(
+                f"{folder} has several sets of weights: {', '.join(found)}. Keep one in a folder "
+                "of its own, or name it as model_file_base_name in quantize_config.json."
+            )
+        if found:
+            return found[0]
+    return None
+
+
+def _listed_by(entry: str, fetch: Callable[[str], Path]) -> list[str]:
+    if not entry.endswith(".json"):
+        return [entry]
+    with read_config_file(fetch(entry)) as index:
+        names = list(index.section("weight_map").values.values())
+        if not names or not all(_is_file_name(name) for name in names):
+            raise CheckpointError("weight_map must name files of this folder. Download it again.")
+    return sorted(set(names))
+
+
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and Path(name).name == name

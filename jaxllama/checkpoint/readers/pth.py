@@ -5,20 +5,28 @@ import functools
 import io
 import math
 import mmap
+import pickletools
 import struct
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 import ml_dtypes
 import numpy as np
 
-from jaxllama.checkpoint.readers.mapped import damaged, map_file
-from jaxllama.checkpoint.readers.unpickle import MALFORMED, unpickle
+from jaxllama.checkpoint.readers.base import damaged, map_file
 from jaxllama.errors import CheckpointError
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _Spans = dict[str, tuple[int, int]]  # where each storage's bytes start and end in the file
+
+_LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
+_LITERALS |= {"BINSTRING", "SHORT_BINSTRING"}  # from Python 2
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+
+# What a malformed pickle raises, from the parser, the stack or a stand-in given wrong arguments.
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +82,7 @@ def read_pth(path: Path) -> dict[str, np.ndarray]:
         return {name: _view(data, spans, tensor) for name, tensor in state.items()}
     except CheckpointError:
         raise
-    except (*MALFORMED, zipfile.BadZipFile, NotImplementedError, OSError, struct.error) as e:
+    except (*_MALFORMED, zipfile.BadZipFile, NotImplementedError, OSError, struct.error) as e:
         raise damaged(path, str(e)[:120]) from None
 
 
@@ -100,7 +108,7 @@ def _load(path: Path, file: io.BytesIO | mmap.mmap, storages: dict[str, _Storage
         storages[key] = _Storage(key, dtype)
         return storages[key]
 
-    return unpickle(file, find_global, load_storage)
+    return _unpickle(file, find_global, load_storage)
 
 
 def _read_zip(path: Path, data: mmap.mmap) -> tuple[Any, _Spans]:
@@ -165,3 +173,72 @@ def _view(data: mmap.mmap, spans: _Spans, tensor: _Tensor) -> np.ndarray:
         raise ValueError("a tensor reaches beyond its storage")
     strides = [stride * dtype.itemsize for stride in tensor.strides]
     return np.ndarray(tensor.shape, dtype, data, start + tensor.offset * dtype.itemsize, strides)
+
+
+def _unpickle(
+    file: IO[bytes] | mmap.mmap,
+    find_global: Callable[[str], object],
+    load_persistent: Callable[[Any], object],
+) -> Any:
+    """Reads one pickle as data. The only things ever called are those that `find_global` returns.
+
+    `pickle.Unpickler` is not safe even with `find_class` overridden: one wrong byte makes it
+    allocate gigabytes for its memo, a nested tuple used as a key overflows the C stack, and BUILD
+    sets any attribute of the stand-ins. So this follows the few opcodes that a state dict needs.
+    """
+    stack: list[Any] = []
+    marks: list[int] = []
+    memo: dict[int, Any] = {}
+
+    def pop_from(start: int) -> list[Any]:
+        items = stack[start:]
+        del stack[start:]
+        return items
+
+    for opcode, argument, _ in pickletools.genops(cast(IO[bytes], file)):
+        match opcode.name:
+            case name if name in _LITERALS:
+                stack.append(argument)
+            case name if name in _CONSTANTS:
+                stack.append(_CONSTANTS[name])
+            case "BINPUT" | "LONG_BINPUT":
+                memo[cast(int, argument)] = stack[-1]
+            case "MEMOIZE":
+                memo[len(memo)] = stack[-1]
+            case "BINGET" | "LONG_BINGET":
+                stack.append(memo[cast(int, argument)])
+            case "MARK":
+                marks.append(len(stack))
+            case "TUPLE":
+                stack.append(tuple(pop_from(marks.pop())))
+            case "TUPLE1" | "TUPLE2" | "TUPLE3" as name:
+                stack.append(tuple(pop_from(-int(name[-1]))))
+            case "EMPTY_LIST":
+                stack.append([])
+            case "EMPTY_DICT":
+                stack.append({})
+            case "APPEND" | "APPENDS" as name:
+                items = pop_from(-1 if name == "APPEND" else marks.pop())
+                stack[-1].extend(items)
+            case "SETITEM" | "SETITEMS" as name:
+                items = pop_from(-2 if name == "SETITEM" else marks.pop())
+                if not all(isinstance(key, str | int) for key in items[::2]):
+                    raise ValueError("a key is not a name")
+                stack[-1].update(zip(items[::2], items[1::2], strict=True))
+            case "GLOBAL":
+                stack.append(find_global(str(argument).replace(" ", ".")))
+            case "STACK_GLOBAL":
+                stack.append(find_global(".".join(pop_from(-2))))
+            case "BINPERSID":
+                stack.append(load_persistent(stack.pop()))
+            case "REDUCE":
+                function, arguments = pop_from(-2)
+                stack.append(function(*arguments))
+            case "BUILD":
+                stack.pop()  # a state dict's `_metadata`, which holds only version numbers
+            case "PROTO" | "FRAME" | "STOP":
+                pass
+            case name:
+                raise ValueError(f"pickle opcode {name} has no place in a state dict")
+    (result,) = stack
+    return result

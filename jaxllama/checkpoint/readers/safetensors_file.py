@@ -11,7 +11,7 @@ import safetensors
 from jaxllama.checkpoint.base import LazyTensor
 from jaxllama.checkpoint.manifest import Blocks
 from jaxllama.checkpoint.matching import not_floats
-from jaxllama.checkpoint.readers.mapped import damaged, map_file
+from jaxllama.checkpoint.readers.base import damaged, map_file
 
 DTYPES: dict[str, np.dtype] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),

@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxllama.checkpoint import Checkpoint, LazyTensor, stored_bits
-from jaxllama.checkpoint.config_file import ConfigFile
+from jaxllama.checkpoint.config_file import GENERATION_CONFIG, ConfigFile
 from jaxllama.checkpoint.families import FAMILIES
-from jaxllama.checkpoint.generation_config import GENERATION_CONFIG
-from jaxllama.checkpoint.lazy import bits, row_blocks
+from jaxllama.checkpoint.lazy import bits, in_groups, n_bytes, row_blocks
 from jaxllama.checkpoint.readers.safetensors_file import DTYPES
-from jaxllama.checkpoint.writers.sizes import in_groups, n_bytes
 from jaxllama.config import ModelConfig
 from jaxllama.errors import SettingError
 from jaxllama.tokenizer import Tokenizer

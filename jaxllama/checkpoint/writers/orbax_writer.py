@@ -1,15 +1,20 @@
-"""Writes the converted folder's weights: one Orbax checkpoint per group of tensors."""
+"""Writes arrays with Orbax: a converted folder's weights, and a training run's checkpoints."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jaxllama.checkpoint import Checkpoint, LazyTensor
-from jaxllama.checkpoint.lazy import bits, row_blocks
+from jaxllama.checkpoint.lazy import bits, in_groups, n_bytes, row_blocks
 from jaxllama.checkpoint.readers import converted, packed
-from jaxllama.checkpoint.writers.orbax_quirks import save_arrays
-from jaxllama.checkpoint.writers.sizes import in_groups, n_bytes
+from jaxllama.distributed import hosts
+from jaxllama.utils.interrupts import uninterrupted
 
 # Orbax holds all of a tree in memory while it saves, so the group's size bounds the memory used.
 GROUP_BYTES = 2**28
@@ -28,3 +33,74 @@ def _read(group: Mapping[str, LazyTensor]) -> dict[str, np.ndarray]:
         for index in row_blocks(tensor):
             bits(arrays[name])[index] = bits(tensor[index])
     return arrays
+
+
+@contextlib.contextmanager
+def _calm() -> Iterator[None]:
+    """Orbax warns of every feature that is turned off, and logs the traceback of what it raises.
+
+    If Ctrl-C stopped it, TensorStore's threads would go on, and print a traceback for each array.
+    """
+    logger = logging.getLogger("absl")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        with uninterrupted():
+            yield
+    finally:
+        logger.disabled = disabled
+
+
+@_calm()
+def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], compress: bool) -> None:
+    """Writes a file for each array. When this returns or raises, nothing is still writing."""
+    import orbax.checkpoint as ocp
+
+    faults: list[Exception] = []
+
+    class Patient(ocp.type_handlers.NumpyHandler):
+        """Orbax gives up at the first fault, while the other writes go on behind its back."""
+
+        async def _open_and_write(self, *arguments: Any, **options: Any) -> None:
+            try:
+                await super()._open_and_write(*arguments, **options)
+            except Exception as e:
+                faults.append(e)
+
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, Patient(deepcopy_host_arrays=False))
+    )
+    # Otherwise Orbax would wait for every other process to save too.
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=hosts.index(), active_processes={hosts.index()} if hosts.count() > 1 else None
+    )
+    handler = ocp.PyTreeCheckpointHandler(
+        use_ocdbt=False,
+        use_compression=compress,
+        type_handler_registry=registry,
+        multiprocessing_options=alone,
+    )
+    try:
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            checkpointer.save(path.absolute(), args=ocp.args.PyTreeSave(dict(arrays)))
+    finally:
+        # Also in place of Orbax's own complaint, which would be that an array is missing.
+        if faults:
+            raise _as_system_error(faults[0], path)
+    # Orbax puts the absolute path in this file, and looks only at whether it is there.
+    (path / "commit_success.txt").write_text("Checkpoint commit was successful")
+
+
+@_calm()
+def restore_arrays(path: Path) -> dict[str, np.ndarray]:
+    import orbax.checkpoint as ocp
+
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)) as checkpointer:
+        return checkpointer.restore(path.absolute())
+
+
+def _as_system_error(error: Exception, path: Path) -> Exception:
+    """TensorStore reports a full disk, and any other fault of the system, as a ValueError."""
+    if found := re.search(r"os_error_code='(\d+)'", str(error)):
+        code = int(found[1])
+        return OSError(code, os.strerror(code), str(path))
+    return error

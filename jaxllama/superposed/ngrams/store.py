@@ -1,25 +1,45 @@
-"""`NGrams`: the store that a user holds."""
+"""`NGrams`, the store that a user holds, and its file.
 
+The file is a header of text, then the index's arrays, little-endian.
+"""
+
+import contextlib
+import fcntl
+import glob
 import hashlib
+import json
+import mmap
 import numbers
 import os
+import secrets
+import time
 import weakref
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+import xxhash
 
 from jaxllama.chat.meta_formats import STEP
-from jaxllama.errors import PromptError, SettingError, TokenizerError
-from jaxllama.superposed.ngrams import storage
-from jaxllama.superposed.ngrams.index import Index
-from jaxllama.superposed.ngrams.sorting import build_index
+from jaxllama.errors import Error, PromptError, SettingError, TokenizerError
+from jaxllama.superposed.ngrams.index import Index, build_index, token_dtype
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
-from jaxllama.utils.files import PathLike, as_path
+from jaxllama.utils.files import PathLike, as_path, written_whole
 
 MAX_ORDER = 6
 
 _fingerprints: weakref.WeakKeyDictionary[Tokenizer, str] = weakref.WeakKeyDictionary()
+
+FORMAT_VERSION = 2  # version 1 has a checksum of only a part
+_MAGIC = b"jaxllama n-grams\n"
+_HEADER_BYTES = 512
+_REBUILD = "Copy it again, or build it again with `jaxllama ngrams`."
+
+_DIGITS = 8
+_NEW_S = 60  # for which an empty file may be one whose build is about to lock it
 
 
 class NGrams:
@@ -50,11 +70,11 @@ class NGrams:
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """Maps the file into memory, and reads it once to check it."""
-        return cls(*storage.read(_checked_path(path)))
+        return cls(*read(_checked_path(path)))
 
     def save(self, path: PathLike) -> None:
         """Writes one file, whole or not at all. It replaces a store, but no other file."""
-        storage.write(_checked_path(path), self._index, self._fingerprint)
+        write(_checked_path(path), self._index, self._fingerprint)
 
     @property
     def max_order(self) -> int:
@@ -135,3 +155,130 @@ def _checked_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise SettingError(f"{path!r:.60} is not a path. Give the name of the store's file.")
     return as_path(path)
+
+
+def check_target(path: Path) -> None:
+    """Refuses a place where a store cannot be written, or only at the cost of another file."""
+    if path.exists():
+        if not path.is_file():
+            raise Error(f"{path} is not a file. A store is one file: give a name for it.")
+        with path.open("rb") as file:
+            if not _MAGIC.startswith(file.read(len(_MAGIC))):
+                raise Error(f"{path} exists and is not an n-gram store. Choose another name.")
+    folder = path.resolve().parent
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise Error(f"Cannot write in {folder}. Make that folder, or choose another.")
+
+
+def write(path: Path, index: Index, fingerprint: str) -> None:
+    """The file appears whole or not at all."""
+    header = {
+        "format_version": FORMAT_VERSION,
+        "max_order": index.max_order,
+        "vocab_size": index.vocab_size,
+        "rows": len(index.links),
+        "tokenizer": fingerprint,
+        "checksum": _checksum(index, fingerprint),
+    }
+    try:
+        check_target(path)
+        remove_abandoned(path)
+        with _unfinished_file(path) as file:
+            # The header comes last, so that what a kill leaves behind is not a store.
+            file.seek(_HEADER_BYTES)
+            for array in (index.starts, index.links, index.followers):
+                file.write(array.data)
+            file.seek(0)
+            file.write((_MAGIC + json.dumps(header).encode()).ljust(_HEADER_BYTES))
+    except OSError as e:
+        raise Error(f"Cannot write {path}: {e.strerror}. Choose another place for it.") from None
+
+
+def read(path: Path) -> tuple[Index, str]:
+    """The index as views of the mapped file, and its tokenizer's fingerprint."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(_HEADER_BYTES)
+            if not _MAGIC.startswith(start[: len(_MAGIC)]):
+                raise Error(f"{path} is not an n-gram store. Build one with `jaxllama ngrams`.")
+            if len(start) < _HEADER_BYTES:
+                raise Error(f"{path} is truncated: it has {len(start)} bytes. {_REBUILD}")
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as e:
+        raise Error(
+            f"Cannot read {path}: {e.strerror}. Give the file that `jaxllama ngrams` wrote."
+        ) from None
+    damaged = Error(f"{path} is damaged. {_REBUILD}")
+    try:
+        header = json.loads(start[len(_MAGIC) :])
+    except ValueError:
+        raise damaged from None
+    match header:
+        case {"format_version": int(version)} if version > FORMAT_VERSION:
+            raise Error(
+                f"{path} has format_version {version}, and this jaxllama reads up to "
+                f"{FORMAT_VERSION}. Upgrade jaxllama, or build the store again."
+            )
+        case {
+            "format_version": 1 | 2 as version,
+            "max_order": int(order),
+            "vocab_size": int(vocab_size),
+            "rows": int(rows),
+            "tokenizer": str(fingerprint),
+            "checksum": checksum,
+        } if min(vocab_size, rows) > 0:
+            links_at = _HEADER_BYTES + 4 * (vocab_size + 2)
+            followers_at, dtype = links_at + 4 * rows, token_dtype(vocab_size)
+        case _:
+            raise damaged
+    if len(data) != (size := followers_at + rows * dtype.itemsize):
+        fault = "truncated" if len(data) < size else "damaged"
+        raise Error(f"{path} is {fault}: it has {len(data):,} bytes, not {size:,}. {_REBUILD}")
+    index = Index(
+        order,
+        starts=np.frombuffer(data, "<u4", vocab_size + 2, _HEADER_BYTES),
+        links=np.frombuffer(data, "<u4", rows, links_at),
+        followers=np.frombuffer(data, dtype, rows, followers_at),
+    )
+    found = _checksum_in_version_1(index) if version == 1 else _checksum(index, fingerprint)
+    if found != checksum:
+        raise damaged
+    # A search reads single pages far apart, and reading ahead would fetch megabytes for each.
+    data.madvise(mmap.MADV_RANDOM, 0, followers_at)
+    return index, fingerprint
+
+
+def _checksum(index: Index, fingerprint: str) -> str:
+    return xxhash.xxh3_64_hexdigest(f"{index.checksum} {fingerprint}".encode())
+
+
+def _checksum_in_version_1(index: Index) -> int:
+    parts = (index.starts, index.links[-1024:], index.followers[-1024:])
+    return zlib.crc32(b"".join([str(index.max_order).encode(), *(p.tobytes() for p in parts)]))
+
+
+@contextlib.contextmanager
+def _unfinished_file(store: Path) -> Iterator[BinaryIO]:
+    """A new file, which becomes `store` if the block succeeds. It is locked while in use."""
+    # The name is this build's own, so that two of them cannot write into one file.
+    suffix = f".{secrets.token_hex(_DIGITS // 2)}.unfinished"
+    # In this order, the file stays open and locked until it has been renamed.
+    with contextlib.ExitStack() as held, written_whole(store.resolve(), suffix=suffix) as (path,):
+        file = held.enter_context(path.open("xb"))
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield file
+        file.flush()
+
+
+def remove_abandoned(store: Path) -> None:
+    """Removes what killed builds of `store` left. A file stays unless its build is surely gone."""
+    store = store.resolve()
+    pattern = f"{glob.escape(store.name)}.{'[0-9a-f]' * _DIGITS}.unfinished"
+    for path in filter(Path.is_file, store.parent.glob(pattern)):
+        # For writing, as NFS requires of an exclusive lock.
+        with contextlib.suppress(OSError), path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            status = path.stat()
+            if status.st_size or time.time() - status.st_mtime > _NEW_S:
+                path.unlink()

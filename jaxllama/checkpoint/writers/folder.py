@@ -1,22 +1,72 @@
-"""Makes the output folder appear whole or not at all, and never at the cost of other files."""
+"""Writes a model's folder so that it appears whole or not at all, and replaces no user's file."""
 
 import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from jaxllama.checkpoint import manifest
+from jaxllama.checkpoint import Checkpoint, manifest
+from jaxllama.checkpoint.config_file import GENERATION_CONFIG
+from jaxllama.checkpoint.lazy import n_bytes
+from jaxllama.checkpoint.readers import converted, packed
 from jaxllama.checkpoint.sources import UNFINISHED_SUFFIX, unfinished
-from jaxllama.checkpoint.writers.sizes import progress_bar
+from jaxllama.checkpoint.writers import hf_writer, orbax_writer
 from jaxllama.errors import CheckpointError, SettingError
-from jaxllama.utils.files import locked, made_folder, put_back, put_in_place, set_aside
+from jaxllama.tokenizer import Tokenizer, export_for_transformers
+from jaxllama.utils.files import (
+    locked,
+    made_folder,
+    progress_bar,
+    put_back,
+    put_in_place,
+    set_aside,
+    write_json,
+)
 from jaxllama.utils.interrupts import uninterrupted
+
+FORMATS = ("orbax", "hf")
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ROOM_ADVICE = "Free some space, or choose an --output on another disk."
 _ROOM_FOR_SMALL_FILES = 2**25
+
+
+class Contents:
+    """Refuses at once a model that the format cannot express. No weight is read until `write`."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer | None,
+        to: str,
+        sampling: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._checkpoint, self._tokenizer, self._is_hf = checkpoint, tokenizer, to == "hf"
+        if self._is_hf:
+            self._configs = hf_writer.describe(checkpoint, tokenizer)
+        else:
+            self._configs = {"config.json": converted.describe(checkpoint.config)}
+        if sampling:
+            generation = {**sampling, **self._configs.pop(GENERATION_CONFIG, {})}
+            self._configs = {GENERATION_CONFIG: generation, **self._configs}
+        self.size = n_bytes(*packed.flatten(checkpoint.tensors).values())
+
+    def write(self, folder: Path, action: str) -> None:
+        """Fills an empty folder. `action` labels the progress bar."""
+        if self._tokenizer and self._is_hf:
+            export_for_transformers(self._tokenizer, folder, self._checkpoint.config.family)
+        elif self._tokenizer:
+            self._tokenizer.save(folder)
+        writer = hf_writer if self._is_hf else orbax_writer
+        with progress_bar(action, self.size) as bar:
+            writer.write_weights(self._checkpoint, folder, bar.update)
+        # Last, so that no other library takes a half-written folder for a model either.
+        for name, values in self._configs.items():
+            write_json(folder / name, values)
+        write_manifest(folder)
 
 
 def check_output(output: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
