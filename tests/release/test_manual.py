@@ -86,6 +86,11 @@ def test_links_and_make_targets_exist(page):
         assert f"\n{name}:" in (ROOT / "Makefile").read_text()
 
 
+def test_the_readme_links_to_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
 def test_every_public_name_is_in_the_reference():
     text = (ROOT / "docs" / "python.md").read_text()
     methods = [name for name in vars(jaxllama.LLM) if not name.startswith("_")]
