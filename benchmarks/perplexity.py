@@ -15,7 +15,7 @@ import numpy as np
 
 import jaxllama
 from convert import convert
-from jaxllama.checkpoint.quantizer import QUANTIZATIONS
+from jaxllama import quantization
 from jaxllama.evaluation.perplexity import WINDOW, cut_windows, mean_loss
 from jaxllama.utils.files import read_text
 
@@ -33,7 +33,7 @@ def load(folder: Path, cache_dtype: str | None = None) -> jaxllama.LLM:
 def ours(original: Path, kind: str) -> tuple[Loss, int]:
     """A way to score, and the stored size of the weights."""
     folder = original
-    if kind in QUANTIZATIONS:
+    if kind in quantization.FORMATS:
         folder = convert(original, original.with_name(kind), quantize=kind)
     llm = load(folder, "int8" if kind == "int8_cache" else None)
     size = sum(path.stat().st_size for path in (folder / "weights").rglob("*") if path.is_file())

@@ -24,7 +24,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _define_flags() -> flags.FlagValues:
-    from jaxllama.checkpoint.quantizer import QUANTIZATIONS
+    from jaxllama import quantization
     from jaxllama.checkpoint.writers.folder import FORMATS
 
     from .casting import DTYPES
@@ -41,7 +41,8 @@ def _define_flags() -> flags.FlagValues:
         flags.DEFINE_string(name, None, text, flag_values=values)
     flags.DEFINE_enum("to", "orbax", FORMATS, "The format to write.", flag_values=values)
     flags.DEFINE_enum("dtype", None, list(DTYPES), "By default, the input's.", flag_values=values)
-    flags.DEFINE_enum("quantize", None, QUANTIZATIONS, "Packs the matrices.", flag_values=values)
+    names = list(quantization.FORMATS)
+    flags.DEFINE_enum("quantize", None, names, "Packs the matrices.", flag_values=values)
     for name, text in {
         "verify": "Check the input's checklist.chk, then compare the output with the input.",
         "overwrite": "Replace the output of an earlier conversion.",

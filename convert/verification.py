@@ -44,8 +44,7 @@ def compare(source: Checkpoint, folder: Path) -> None:
 
 def _arrays(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
     """With int4 codes unpacked, so that a fault in packing them shows too."""
-    tensors = checkpoint.tensors.items()
-    return {key: part for name, t in tensors for key, part in packed.parts(name, t).items()}
+    return packed.flatten(checkpoint.tensors, paired=False)
 
 
 def _mismatch(name: str) -> CheckpointError:

@@ -1,9 +1,10 @@
-"""The description of a model, and the names and shapes of its tensors."""
+"""`ModelConfig`, which describes a model of any family, and the table of its tensors."""
 
 import dataclasses
+import enum
 import itertools
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from jaxllama.errors import CheckpointError
 
@@ -90,6 +91,35 @@ class Layer:
             _check_choice("A layer's rope", self.rope, "model", "none")
 
 
+class Role(enum.Enum):
+    """What a tensor is for. Code that treats tensors differently asks this, and never a rank."""
+
+    EMBEDDING = enum.auto()
+    LINEAR = enum.auto()  # (out, in)
+    EXPERTS = enum.auto()  # (experts, out, in)
+    NORM = enum.auto()  # a norm's weight
+    BIAS = enum.auto()
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is a single matrix, which can be quantised and can take a LoRA."""
+        return self in (Role.EMBEDDING, Role.LINEAR)
+
+    @property
+    def is_float32(self) -> bool:
+        """Whatever the model's dtype, since these are small and meet float32 activations."""
+        return self in (Role.NORM, Role.BIAS)
+
+
+class ParamSpec(NamedTuple):
+    """One tensor of a model, as checkpoints store it."""
+
+    name: str  # its path in the model
+    role: Role
+    axes: tuple[str, ...]  # logical ones, which `sharding.RULES` maps to the mesh's
+    shape: tuple[int, ...]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """Everything that tells one model from another."""
@@ -168,24 +198,25 @@ class ModelConfig:
             return Rope(theta=self.rope_theta, scaling=self.rope_scaling)
         return None if layer.rope == "none" else layer.rope
 
-    def tensor_axes(self) -> dict[str, tuple[str, ...]]:
-        """Every tensor's name, which is its path in the model, and its logical axes.
+    def param_specs(self) -> dict[str, ParamSpec]:
+        """Every tensor by its name. The rows of q and k pair feature i with i + head_dim / 2."""
+        specs, sizes = {}, self.axis_sizes()
 
-        Matrices are `(out, in)`. The rows of q and k pair feature i with i + head_dim / 2.
-        """
-        axes: dict[str, tuple[str, ...]] = {"embed.weight": ("vocab", "embed")}
+        def add(name: str, role: Role, *axes: str) -> None:
+            specs[name] = ParamSpec(name, role, axes, tuple(sizes[axis] for axis in axes))
 
         def linear(name: str, rows: str, columns: str, bias: bool) -> None:
-            axes[f"{name}.weight"] = (rows, columns)
+            add(f"{name}.weight", Role.LINEAR, rows, columns)
             if bias:
-                axes[f"{name}.bias"] = (rows,)
+                add(f"{name}.bias", Role.BIAS, rows)
 
         def norm(name: str) -> None:
             if self.norm_weight:
-                axes[f"{name}.weight"] = ("embed",)
+                add(f"{name}.weight", Role.NORM, "embed")
             if self.norm_bias:
-                axes[f"{name}.bias"] = ("embed",)
+                add(f"{name}.bias", Role.BIAS, "embed")
 
+        add("embed.weight", Role.EMBEDDING, "vocab", "embed")
         qkv_bias = self.attention_bias or self.qkv_bias
         for block in (f"blocks.{i}" for i in range(self.n_layers)):
             norm(f"{block}.attention_norm")
@@ -193,9 +224,9 @@ class ModelConfig:
             linear(f"{block}.attention.k", "kv_heads", "embed", qkv_bias)
             linear(f"{block}.attention.v", "kv_heads", "embed", qkv_bias)
             if self.qk_norm:
-                each = self.qk_norm == "head"
-                axes[f"{block}.attention.q_norm.weight"] = ("head_dim" if each else "heads",)
-                axes[f"{block}.attention.k_norm.weight"] = ("head_dim" if each else "kv_heads",)
+                q, k = ("head_dim",) * 2 if self.qk_norm == "head" else ("heads", "kv_heads")
+                add(f"{block}.attention.q_norm.weight", Role.NORM, q)
+                add(f"{block}.attention.k_norm.weight", Role.NORM, k)
             linear(f"{block}.attention.out", "embed", "heads", self.attention_bias)
             norm(f"{block}.mlp_norm")
             linear(f"{block}.mlp.gate", "ffn", "embed", self.mlp_bias)
@@ -204,7 +235,7 @@ class ModelConfig:
         norm("norm")
         if not self.tied:
             linear("unembed", "vocab", "embed", self.output_bias)
-        return axes
+        return specs
 
     def axis_sizes(self) -> dict[str, int]:
         return {
@@ -217,8 +248,7 @@ class ModelConfig:
         }
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        sizes = self.axis_sizes()
-        return {name: tuple(sizes[a] for a in axes) for name, axes in self.tensor_axes().items()}
+        return {name: spec.shape for name, spec in self.param_specs().items()}
 
     @property
     def n_params(self) -> int:

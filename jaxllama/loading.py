@@ -159,9 +159,9 @@ def prepare(source: PathLike, **arguments: Any) -> Prepared:
         max_seq_len, config, bool(weights.stored and weights.stored.context_is_guessed)
     )
 
-    smaller = DraftModel(guesser.config, guesser.bits) if isinstance(guesser, Weights) else None
+    smaller = DraftModel(guesser.config, guesser.formats) if isinstance(guesser, Weights) else None
     workload = Workload(
-        config, weights.bits, dtype, max_seq_len, draft=smaller, int8_cache=int8_cache
+        config, weights.formats, dtype, max_seq_len, draft=smaller, int8_cache=int8_cache
     )
     hardware = mesh_search.Hardware(_free_bytes(mesh))
     if given.mesh is None and mesh.size > 1:
@@ -220,9 +220,9 @@ def _open_guesser(
 def _backend(
     weights: Weights, mesh: Mesh, workload: Workload, reproducible: bool = False
 ) -> ops.Backend:
-    int4 = 4 in weights.bits.values()
+    formats = {format.name for format in weights.formats.values()}
     return ops.choose_backend(
-        weights.config, mesh, workload.dtype, int4, workload.int8_cache, reproducible
+        weights.config, mesh, workload.dtype, formats, workload.int8_cache, reproducible
     )
 
 

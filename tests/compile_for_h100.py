@@ -22,7 +22,7 @@ from flax import nnx
 from support import TINY, run_command
 
 from jaxllama.checkpoint.presets import PRESETS
-from jaxllama.checkpoint.quantizer import planned_bits
+from jaxllama.checkpoint.quantizer import planned_formats
 from jaxllama.checkpoint.random_weights import describe
 from jaxllama.distributed import sharding
 from jaxllama.distributed.mesh import parse_mesh
@@ -71,8 +71,8 @@ class Case:
         return parse_mesh(self.mesh)
 
     @property
-    def bits(self):
-        return planned_bits(self.config, self.quantize)
+    def formats(self):
+        return planned_formats(self.config, self.quantize)
 
     @property
     def backend(self):
@@ -81,7 +81,7 @@ class Case:
     @property
     def workload(self):
         sizes = self.max_seq_len, self.cached_rows
-        return Workload(self.config, self.bits, BFLOAT16, *sizes, int8_cache=self.int8_cache)
+        return Workload(self.config, self.formats, BFLOAT16, *sizes, int8_cache=self.int8_cache)
 
     @property
     def plan(self):
@@ -185,7 +185,7 @@ def spilt_bytes(ptx, tmp_path):
 def check_no_matrix_written(step, case):
     written = set(written_shapes(step))
     for parameter in sharding.parameters(case.config, case.sizes).values():
-        if len(parameter.axes) == 2:
+        if parameter.role.is_matrix:
             rows, columns = parameter.local_shape
             # The two halves of int4's bytes may be unpacked apart.
             sizes = (rows * columns, rows * columns // 2)
@@ -487,7 +487,7 @@ def test_a_wide_all_reduce_is_caught():
 
 def test_a_dequantized_matrix_is_caught():
     case = Case(layers=1, quantize="int4")
-    weight = describe(case.config, case.backend, case.bits)["blocks.0.attention.k.weight"]
+    weight = describe(case.config, case.backend, case.formats)["blocks.0.attention.k.weight"]
     prefill = jax.jit(lambda x, weight: case.backend.matmul(x, [weight]))
     step = aot.examine(prefill.lower(jax.ShapeDtypeStruct((128, 4096), jnp.float32), weight))
     fails(check_no_matrix_written, step, case, match="is written out")

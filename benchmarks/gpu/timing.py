@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jaxllama
 from benchmarks.gpu.job import Decode, Job, Row
 from jaxllama.checkpoint import read_config
-from jaxllama.checkpoint.quantizer import planned_bits
+from jaxllama.checkpoint.quantizer import planned_formats
 from jaxllama.cli.bench import bytes_per_token, decode_rate_after, prefill_rate, random_prompts
 from jaxllama.config import ModelConfig
 from jaxllama.distributed.mesh import make_mesh
@@ -109,8 +109,8 @@ def _cache_tokens(job: Job, lengths: tuple[int, ...]) -> int:
 
 def _room_for_tokens(job: Job, devices: int, quantize: str | None, longest: int) -> int:
     config, mesh = read_config(job.model), make_mesh(f"tensor={devices}")
-    bits, rows = planned_bits(config, quantize), max(job.batch_sizes)
-    footprint = Workload(config, bits, jnp.dtype("bfloat16"), longest, rows).on(mesh.shape)
+    formats, rows = planned_formats(config, quantize), max(job.batch_sizes)
+    footprint = Workload(config, formats, jnp.dtype("bfloat16"), longest, rows).on(mesh.shape)
     return footprint.most_tokens(free_bytes(mesh))
 
 

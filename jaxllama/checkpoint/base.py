@@ -3,11 +3,14 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from jaxllama.config import ModelConfig
+
+if TYPE_CHECKING:
+    from jaxllama.quantization import QuantFormat
 
 
 class LazyTensor(Protocol):
@@ -25,26 +28,14 @@ class LazyTensor(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class QuantizedTensor:
-    """int8 is `codes * scales`, with int8 codes and a float32 scale for each row. A matrix over
-    the vocabulary may be multiplied by `gains` too, with a float32 for each column.
+    """A matrix as the arrays of its format, in that format's order."""
 
-    int4 is `(codes - zeros[:, groups] / 8) * scales[:, groups]`, with codes from 0 to 15 in uint8,
-    float16 scales and uint8 zero points. Groups may have any size and lie in any order.
-    """
-
-    codes: LazyTensor  # (out, in): one for each weight, however the file packs them
-    scales: LazyTensor  # (out, 1) or (out, number of groups)
-    zeros: LazyTensor | None = None  # None for int8
-    groups: np.ndarray | None = None  # (in,): each column's group; None for int8
-    gains: LazyTensor | None = None  # (1, in)
+    format: "QuantFormat"
+    arrays: Mapping[str, LazyTensor]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.codes.shape
-
-    @property
-    def bits(self) -> int:
-        return 8 if self.zeros is None else 4
+        return self.arrays["codes"].shape
 
 
 Tensor = LazyTensor | QuantizedTensor
@@ -66,6 +57,11 @@ class Checkpoint:
         return tensor
 
 
-def stored_bits(checkpoint: Checkpoint) -> dict[str, int]:
-    """The bits of each matrix that is quantised."""
-    return {n: t.bits for n, t in checkpoint.tensors.items() if isinstance(t, QuantizedTensor)}
+def stored_formats(checkpoint: Checkpoint) -> dict[str, "QuantFormat"]:
+    """The format of each matrix that is quantised."""
+    return {n: t.format for n, t in checkpoint.tensors.items() if isinstance(t, QuantizedTensor)}
+
+
+def format_name(formats: Mapping[str, "QuantFormat"]) -> str | None:
+    """What a model with these matrices is said to be quantised to, such as "int4"."""
+    return min(formats.values(), key=lambda format: format.bits).name if formats else None

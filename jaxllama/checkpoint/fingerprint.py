@@ -24,7 +24,8 @@ def fingerprint(config: ModelConfig, tensors: Iterable[tuple[str, Tensor]], dtyp
 
     Runs and results files store it, so a change here needs a new version of their formats.
     """
-    digests = sorted((name, _digest(tensor, dtype)) for name, tensor in tensors)
+    held = {name: dtype for name, spec in config.param_specs().items() if not spec.role.is_float32}
+    digests = sorted((name, _digest(t, held.get(name, np.dtype("f4")))) for name, t in tensors)
     return f"#{xxhash.xxh3_64_hexdigest(repr((_settings(config), digests)).encode())}"
 
 
@@ -37,23 +38,14 @@ def _digest(tensor: Tensor, dtype: np.dtype) -> str:
 
 def _values(tensor: Tensor, dtype: np.dtype) -> Iterator[np.ndarray]:
     if not isinstance(tensor, QuantizedTensor):
-        held = dtype if len(tensor.shape) == 2 else np.dtype(np.float32)
         for index in row_blocks(tensor, _BLOCK_BYTES):
             with np.errstate(over="ignore"):
-                block = tensor[index].astype(held, copy=False)
+                block = tensor[index].astype(dtype, copy=False)
             yield block
         return
-    yield from (tensor.codes[index] for index in row_blocks(tensor.codes, _BLOCK_BYTES))
-    parts = [whole(x) for x in (tensor.scales, tensor.zeros, tensor.gains) if x is not None]
-    if tensor.groups is None:
-        yield from parts
-        return
-    # A mesh cuts the groups and numbers them anew, so each column stands with its group's digest.
-    each = zip(*(np.ascontiguousarray(part.T) for part in parts), strict=True)
-    digests = [
-        xxhash.xxh3_64_intdigest(scales.tobytes() + zeros.tobytes()) for scales, zeros in each
-    ]
-    yield np.array(digests, "<u8")[tensor.groups]
+    codes = tensor.arrays["codes"]
+    yield from (codes[index] for index in row_blocks(codes, _BLOCK_BYTES))
+    yield from tensor.format.fingerprinted(tensor.arrays)
 
 
 def sample(config: ModelConfig, tensors: Mapping[str, Tensor]) -> str:
@@ -63,7 +55,11 @@ def sample(config: ModelConfig, tensors: Mapping[str, Tensor]) -> str:
     """
     digest = hashlib.blake2b(repr(_settings(config)).encode(), digest_size=6)
     for _, tensor in sorted(tensors.items()):
-        parts = (tensor.codes, tensor.scales) if isinstance(tensor, QuantizedTensor) else (tensor,)
+        parts = (
+            [tensor.arrays["codes"], tensor.arrays["scales"]]
+            if isinstance(tensor, QuantizedTensor)
+            else [tensor]
+        )
         for part in parts:
             for corner in _corners(part):
                 digest.update(corner.astype("<f4").tobytes())
@@ -84,6 +80,7 @@ def _corners(tensor: LazyTensor) -> Iterator[np.ndarray]:
     if len(tensor.shape) == 1 or math.prod(tensor.shape) <= _WHOLE_UP_TO:
         yield whole(tensor)
         return
-    sizes = [(n, min(n, most)) for n, most in zip(tensor.shape, _CORNER, strict=True)]
+    corner = (*(1 for _ in tensor.shape[2:]), *_CORNER)
+    sizes = [(n, min(n, most)) for n, most in zip(tensor.shape, corner, strict=True)]
     yield tensor[tuple(slice(0, size) for _, size in sizes)]
     yield tensor[tuple(slice(n - size, n) for n, size in sizes)]

@@ -101,8 +101,8 @@ def identical(a: LazyTensor, b: LazyTensor) -> bool:
 def resize_vocabulary(checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
     """`config` is the checkpoint's own, but for the number of tokens."""
     tensors = dict(checkpoint.tensors)
-    for name, axes in config.tensor_axes().items():
-        if axes[0] == "vocab" and tensors[name].shape[0] != config.vocab_size:
+    for name, spec in config.param_specs().items():
+        if spec.axes[0] == "vocab" and tensors[name].shape[0] != config.vocab_size:
             tensors[name] = _resized(tensors[name], config.vocab_size)
     return dataclasses.replace(checkpoint, config=config, tensors=tensors)
 
@@ -110,12 +110,11 @@ def resize_vocabulary(checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint
 def _resized(tensor: Tensor, rows: int) -> Tensor:
     if not isinstance(tensor, QuantizedTensor):
         return _Rows(tensor, rows)
-    return dataclasses.replace(
-        tensor,
-        codes=_Rows(tensor.codes, rows),
-        scales=_Rows(tensor.scales, rows),
-        zeros=None if tensor.zeros is None else _Rows(tensor.zeros, rows),
-    )
+    arrays = {
+        key: _Rows(array, rows) if "out" in tensor.format.arrays[key].axes else array
+        for key, array in tensor.arrays.items()
+    }
+    return QuantizedTensor(tensor.format, arrays)
 
 
 class _Rows:

@@ -1,141 +1,184 @@
-"""Quantises a checkpoint as its rows are read, and chooses the bits of each kind of matrix."""
+"""Quantises a checkpoint's matrices as their rows are read, and turns them back into floats."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jaxllama.checkpoint.base import Checkpoint, LazyTensor, QuantizedTensor, stored_bits
-from jaxllama.checkpoint.importance import column_importance, not_finite
-from jaxllama.checkpoint.lazy import Index, whole
+from jaxllama.checkpoint.base import Checkpoint, QuantizedTensor, format_name, stored_formats
+from jaxllama.checkpoint.lazy import Index, row_blocks, whole
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, SettingError
-from jaxllama.ops.quantized import GROUP
-from jaxllama.quantization import rounding
+from jaxllama.quantization import FORMATS, QuantFormat
 from jaxllama.utils.arithmetic import ceil_div
 
-QUANTIZATIONS = ("int8", "int4")
-# The logits read the output matrix directly, so its errors do not average out.
-_KEPT_IN_INT8 = ("embed.weight", "unembed.weight")
 _BLOCK_WEIGHTS = 2**22
-_SAMPLE_ROWS = 64
+_LEAST_IMPORTANCE = 0.03  # of the mean: a wrong estimate must not ruin a column's rounding
 
 
 def check_quantize(quantize: object) -> None:
-    if quantize is not None and (not isinstance(quantize, str) or quantize not in QUANTIZATIONS):
+    if quantize is not None and (not isinstance(quantize, str) or quantize not in FORMATS):
         raise SettingError(
-            f"quantize must be {' or '.join(QUANTIZATIONS)}, got {quantize!r}. "
+            f"quantize must be {' or '.join(FORMATS)}, got {quantize!r}. "
             "Leave it out to keep the weights as they are stored."
         )
 
 
-def planned_bits(config: ModelConfig, quantize: str | None) -> dict[str, int]:
-    """The bits that `quantize` gives each matrix. Norms and biases stay as they are."""
+def planned_formats(config: ModelConfig, quantize: str | None) -> dict[str, QuantFormat]:
+    """The format that `quantize` gives each matrix. Tensors with other roles stay as they are."""
     check_quantize(quantize)
     if quantize is None:
         return {}
+    chosen = FORMATS[quantize]
     return {
-        name: 8 if quantize == "int8" or name in _KEPT_IN_INT8 else 4
-        for name, shape in config.tensor_shapes().items()
-        if len(shape) == 2
+        name: chosen.for_vocabulary() if "vocab" in spec.axes else chosen
+        for name, spec in config.param_specs().items()
+        if spec.role.is_matrix
     }
 
 
 def quantize_checkpoint(checkpoint: Checkpoint, quantize: str | None) -> Checkpoint:
     """The same model with quantised matrices. None is rounded until it is read."""
-    plan = planned_bits(checkpoint.config, quantize)
-    if not plan:
+    formats, specs = planned_formats(checkpoint.config, quantize), checkpoint.config.param_specs()
+    if not formats:
         return checkpoint
-    if stored := stored_bits(checkpoint):
+    if stored := format_name(stored_formats(checkpoint)):
         raise SettingError(
-            f"{checkpoint.folder} is already quantised to int{min(stored.values())}, so "
-            f"quantize={quantize} would round it twice. Leave quantize out, or use the model's "
-            "16-bit release."
+            f"{checkpoint.folder} is already quantised to {stored}, so quantize={quantize} would "
+            "round it twice. Leave quantize out, or use the model's 16-bit release."
         )
-    for name in checkpoint.tensors:
-        if name not in plan and not np.isfinite(whole(checkpoint.floats(name))).all():
-            raise not_finite(name)
-    gains = {n: _column_gains(checkpoint.floats(n)) for n in _KEPT_IN_INT8 if n in plan}
+    for name in (name for name in specs if name not in formats):
+        tensor = checkpoint.floats(name)
+        if not all(np.isfinite(tensor[index]).all() for index in row_blocks(tensor)):
+            raise _not_finite(name)
+    shared = {
+        n: format.column_arrays(specs[n], checkpoint.floats(n)) for n, format in formats.items()
+    }
     # Readers finish a matrix before they start the next, so only the latest one is remembered.
-    matrix = functools.lru_cache(1)(lambda n: _Matrix(checkpoint, n, plan[n], gains.get(n)))
+    matrix = functools.lru_cache(1)(lambda n: _Matrix(checkpoint, n, formats[n], shared[n]))
     tensors = dict(checkpoint.tensors)
-    for name, bits in plan.items():
-        shape = tensors[name].shape
-        codes, scales, *zeros = (
-            _Part(functools.partial(matrix, name), i, *layout)
-            for i, layout in enumerate(_layouts(shape, bits))
-        )
-        groups = np.arange(shape[1], dtype=np.int32) // GROUP if zeros else None
-        tensors[name] = QuantizedTensor(
-            codes, scales, zeros[0] if zeros else None, groups, gains.get(name)
-        )
+    for name, format in formats.items():
+        by_row = {
+            key: _LazyArray(functools.partial(matrix, name), key, *layout)
+            for key, layout in _row_arrays(format, specs[name].shape).items()
+        }
+        tensors[name] = QuantizedTensor(format, {**by_row, **shared[name]})
     return dataclasses.replace(checkpoint, tensors=tensors)
 
 
-def _column_gains(table: LazyTensor) -> np.ndarray:
-    """Each column's size, from a sample of rows. An embedding has a few columns that are ten times
-    the rest, and they would otherwise set every row's scale."""
-    starts = range(0, table.shape[0], max(_SAMPLE_ROWS, table.shape[0] // 16))
-    sample = np.concatenate([table[slice(i, i + _SAMPLE_ROWS), slice(None)] for i in starts])
-    with np.errstate(all="ignore"):  # rounding finds and names weights that are not finite
-        sizes = np.sqrt(np.square(sample, dtype=np.float64).mean(0, keepdims=True))
-        gains = np.nan_to_num(sizes / np.median(sizes), nan=1, posinf=1)
-    return gains.clip(0.5, 64).astype(np.float32)
+class Dequantized:
+    """A quantised matrix as the floats that it stands for."""
+
+    def __init__(self, matrix: QuantizedTensor, dtype: np.dtype) -> None:
+        self._matrix = matrix
+        self.shape, self.dtype = matrix.shape, dtype
+
+    def __getitem__(self, index: Index) -> np.ndarray:
+        return self._matrix.format.dequantize(self._matrix.arrays, *index).astype(self.dtype)
 
 
 class _Matrix:
-    """The codes, scales and zero points of the rows that have been asked for so far."""
+    """Quantises rows when they are first asked for, and keeps their arrays."""
 
     def __init__(
-        self, checkpoint: Checkpoint, name: str, bits: int, gains: np.ndarray | None
+        self, checkpoint: Checkpoint, name: str, format: QuantFormat, shared: dict[str, np.ndarray]
     ) -> None:
-        self._name, self._bits, self._source = name, bits, checkpoint.floats(name)
-        self._rounded: Callable[[np.ndarray], list[np.ndarray]] = rounding.to_int8
-        if gains is not None:
-            self._rounded = lambda rows: rounding.to_int8(rows.astype(np.float32) / gains)
-        elif bits == 4:
-            importance = column_importance(checkpoint, name)
-            self._rounded = functools.partial(rounding.to_int4, importance=importance)
+        self._name, self._format, self._shared = name, format, shared
+        self._source = checkpoint.floats(name)
+        self._importance = functools.cache(functools.partial(column_importance, checkpoint, name))
         self._done = np.zeros(self._source.shape[0], bool)
-        self._parts = [np.empty(*layout) for layout in _layouts(self._source.shape, bits)]
+        layouts = _row_arrays(format, self._source.shape)
+        self._arrays = {key: np.empty(*layout) for key, layout in layouts.items()}
 
-    def read(self, part: int, index: Index) -> np.ndarray:
+    def read(self, key: str, index: Index) -> np.ndarray:
         start, stop, _ = index[0].indices(len(self._done))
         step = max(1, _BLOCK_WEIGHTS // self._source.shape[1])
         for begin in range(start, stop, step):
             if not self._done[rows := slice(begin, min(begin + step, stop))].all():
-                self._round(rows)
-        return self._parts[part][index]
+                self._quantize(rows)
+        return self._arrays[key][index]
 
-    def _round(self, rows: slice) -> None:
-        block = self._source[rows, slice(None)]
-        found = self._rounded(block)
-        if not np.isfinite(found[1]).all():
+    def _quantize(self, rows: slice) -> None:
+        block = self._source[rows, :]
+        found = self._format.quantize(block, self._shared, self._importance)
+        if not np.isfinite(found["scales"]).all():
             if not np.isfinite(block).all():
-                raise not_finite(self._name)
+                raise _not_finite(self._name)
             raise CheckpointError(
-                f"{self._name} has values too large for int{self._bits}'s scales. "
+                f"{self._name} has values too large for {self._format.name}'s scales. "
                 "Leave quantize out."
             )
-        for part, values in zip(self._parts, found, strict=True):
-            part[rows] = values
+        for key, array in self._arrays.items():
+            array[rows] = found[key]
         self._done[rows] = True
 
 
 @dataclasses.dataclass(frozen=True)
-class _Part:
+class _LazyArray:
     matrix: Callable[[], _Matrix]
-    number: int
+    key: str
     shape: tuple[int, ...]
     dtype: np.dtype
 
     def __getitem__(self, index: Index) -> np.ndarray:
-        return self.matrix().read(self.number, index)
+        return self.matrix().read(self.key, index)
 
 
-def _layouts(shape: tuple[int, ...], bits: int) -> list[tuple[tuple[int, ...], np.dtype]]:
-    if bits == 8:
-        return [(shape, np.dtype(np.int8)), ((shape[0], 1), np.dtype(np.float32))]
-    groups, byte = (shape[0], ceil_div(shape[1], GROUP)), np.dtype(np.uint8)
-    return [(shape, byte), (groups, np.dtype(np.float16)), (groups, byte)]
+def _row_arrays(
+    format: QuantFormat, shape: tuple[int, ...]
+) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+    """The shape and dtype of each array that has an entry for every row."""
+    rows, columns = shape
+    groups = ceil_div(columns, format.group_size)
+    return {
+        key: (array.shape(rows, columns, groups), np.dtype(array.dtype))
+        for key, array in format.arrays.items()
+        if "out" in array.axes
+    }
+
+
+def column_importance(checkpoint: Checkpoint, name: str) -> np.ndarray:
+    """Estimates the mean square of the input to each column of a matrix. Their mean is near 1.
+
+    A few inputs of a trained model are far larger than the rest, and rounding their columns causes
+    most of the loss. Calibration text would find them, but the neighbouring weights nearly do.
+    """
+    prefix, _, matrix = name.removesuffix(".weight").rpartition(".")
+    part, found = prefix.rpartition(".")[2], np.ones(checkpoint.tensors[name].shape[1])
+    if part == "attention" and matrix != "out":
+        # Training shrinks v's columns where the input is large. q and k share that input.
+        columns = sum(rows.sum(0, np.float64) for rows in _squares(checkpoint, f"{prefix}.v"))
+        if np.any(columns):
+            found = _squared_gains(checkpoint, prefix) / (columns + 1e-3 * np.mean(columns)) ** 2
+    elif part == "mlp" and matrix != "down":
+        found = _squared_gains(checkpoint, prefix)
+    elif part == "mlp":
+        # A unit's output is its gate's times its up's.
+        gains = _squared_gains(checkpoint, prefix)
+        for source in (f"{prefix}.gate", f"{prefix}.up"):
+            sums = [np.einsum("oi,i->o", rows, gains) for rows in _squares(checkpoint, source)]
+            found *= np.concatenate(sums)
+    return (found / (found.mean() or 1) + _LEAST_IMPORTANCE).astype(np.float32)
+
+
+def _squared_gains(checkpoint: Checkpoint, prefix: str) -> np.ndarray:
+    if checkpoint.config.norm_after or not checkpoint.config.norm_weight:
+        return np.ones(checkpoint.config.dim)
+    return whole(checkpoint.floats(f"{prefix}_norm.weight")).astype(np.float64) ** 2
+
+
+def _squares(checkpoint: Checkpoint, module: str) -> Iterator[np.ndarray]:
+    matrix = checkpoint.floats(f"{module}.weight")
+    for index in row_blocks(matrix, 2**16):
+        squares = np.square(matrix[index].astype(np.float32), dtype=np.float64)
+        if not np.isfinite(squares.max()):
+            raise _not_finite(f"{module}.weight")
+        yield squares
+
+
+def _not_finite(name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{name} holds NaN or infinite values, so the model cannot be quantised. "
+        "Download it again, or use an earlier checkpoint."
+    )

@@ -23,7 +23,7 @@ def define(flags: FlagValues) -> None:
 
 
 def main(flags: FlagValues) -> None:
-    from jaxllama import checkpoint, ops
+    from jaxllama import checkpoint, ops, quantization
     from jaxllama.distributed.mesh import make_mesh
 
     mesh = make_mesh(flags.mesh)
@@ -31,7 +31,7 @@ def main(flags: FlagValues) -> None:
     dtype = ops.parse_dtype(flags.dtype) or default_dtype
     config = checkpoint.read_config(flags.model)
     int8_cache = ops.is_int8_cache(flags.cache_dtype, dtype)
-    backend = ops.choose_backend(config, mesh, dtype, int4=True, int8_cache=int8_cache)
+    backend = ops.choose_backend(config, mesh, dtype, quantization.FORMATS, int8_cache)
     facts: dict[str, Any] = {
         "versions": {"jaxllama": jaxllama.__version__, "python": platform.python_version()}
         | {package: metadata.version(package) for package in _PACKAGES},

@@ -55,13 +55,14 @@ class Origin:
 
 def origin_of(prepared: "Prepared", options: Options | SuperposedOptions, rounded: bool) -> Origin:
     """`rounded` says that the weights are quantised as they load."""
+    from jaxllama.checkpoint import format_name
     from jaxllama.checkpoint.legacy import ignored_window
 
-    tokenizer, bits = prepared.input_processor.tokenizer, prepared.weights.bits
+    tokenizer = prepared.input_processor.tokenizer
     model, sampled, ignored = hosts.from_first(lambda: _model(prepared, rounded))
     older, window = {"model": sampled}, ignored_window(prepared.weights.config)
     shared: dict[str, Any] = {
-        "quantize": f"int{min(bits.values())}" if bits else None,
+        "quantize": format_name(prepared.weights.formats),
         "dtype": prepared.backend.dtype.name,
         "model": model,
         "tokenizer": f"#{store.fingerprint(tokenizer)[:12]}" if tokenizer else None,

@@ -67,6 +67,7 @@ def main(flags: FlagValues) -> None:
     device = _device(flags)
     if flags.compile and device.name != "h100":
         raise SettingError("--compile knows only the H100. Use --device=h100, or leave it out.")
+    from jaxllama.checkpoint import format_name
     from jaxllama.distributed.mesh import parse_mesh
     from jaxllama.planner import mesh_search
 
@@ -90,7 +91,7 @@ def main(flags: FlagValues) -> None:
         "model": flags.model,
         "parameters": workload.config.n_params,
         "dtype": workload.dtype.name,
-        "quantize": f"int{min(workload.bits.values())}" if workload.bits else None,
+        "quantize": format_name(workload.formats),
         "cache_dtype": "int8" if workload.int8_cache else workload.dtype.name,
         "max_seq_len": workload.max_seq_len,
         "max_batch_size": workload.rows,
@@ -135,7 +136,7 @@ def _reserved_fraction() -> float:
 
 def _workload(flags: FlagValues) -> "Workload":
     from jaxllama import checkpoint, ops
-    from jaxllama.checkpoint.quantizer import planned_bits
+    from jaxllama.checkpoint.quantizer import planned_formats
     from jaxllama.loading import warn_past_context
     from jaxllama.planner.memory import Workload
 
@@ -144,19 +145,19 @@ def _workload(flags: FlagValues) -> "Workload":
     int8_cache = ops.is_int8_cache(flags.cache_dtype, dtype)
     where = {"revision": flags.revision, "cache_dir": flags.cache_dir}
     config = checkpoint.read_config(flags.model, **where)
-    bits = planned_bits(config, flags.quantize)
-    if stored := _stored_bits(flags.model, config, where):
-        if bits:
+    formats = planned_formats(config, flags.quantize)
+    if stored := _stored_formats(flags.model, config, where):
+        if formats:
             raise SettingError(f"{flags.model} is already quantised. Leave --quantize out.")
-        bits = stored
+        formats = stored
     length = flags.max_seq_len or min(config.context_length, DEFAULT_CONTEXT)
     warn_past_context(length, config)
-    return Workload(config, bits, dtype, length, flags.max_batch_size, int8_cache=int8_cache)
+    return Workload(config, formats, dtype, length, flags.max_batch_size, int8_cache=int8_cache)
 
 
-def _stored_bits(source: str, config: "ModelConfig", where: dict[str, Any]) -> dict[str, int]:
+def _stored_formats(source: str, config: "ModelConfig", where: dict[str, Any]) -> dict[str, Any]:
     from jaxllama import checkpoint
-    from jaxllama.checkpoint.quantizer import planned_bits
+    from jaxllama.checkpoint.quantizer import planned_formats
     from jaxllama.checkpoint.readers import converted, detection, huggingface
     from jaxllama.checkpoint.sources import preset_name
 
@@ -170,9 +171,10 @@ def _stored_bits(source: str, config: "ModelConfig", where: dict[str, Any]) -> d
                 f"Only the weights' files say whether {source} is quantised, and they are not "
                 "here. Download it, or plan the model that it was converted from."
             )
-        return checkpoint.stored_bits(converted.open_folder(folder))
+        return checkpoint.stored_formats(converted.open_folder(folder))
     if reader is huggingface and huggingface.read_scheme(folder):
-        return {name: 4 for name in planned_bits(config, "int4") if name.startswith("blocks.")}
+        int4 = planned_formats(config, "int4")
+        return {name: format for name, format in int4.items() if name.startswith("blocks.")}
     return {}
 
 

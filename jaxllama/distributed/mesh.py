@@ -9,6 +9,7 @@ from jax.sharding import AxisType, Mesh
 
 from jaxllama.distributed.sharding import MESH_AXES
 from jaxllama.errors import SettingError
+from jaxllama.utils.arithmetic import ceil_div
 
 
 def parse_mesh(text: str) -> dict[str, int]:
@@ -39,9 +40,12 @@ def make_mesh(mesh: str | Mesh | None) -> Mesh:
         raise SettingError(f"mesh must be a string such as 'tensor=4' or a Mesh, got {mesh!r}.")
     needed = math.prod(sizes.values())
     if needed > len(devices):
+        advice = f"Use a smaller one, such as 'tensor={len(devices)}'."
+        if devices[0].platform == "cpu":
+            each = ceil_div(needed, jax.process_count())
+            advice += f" Or split the CPU: set JAX_NUM_CPU_DEVICES={each} before Python starts."
         raise SettingError(
-            f"mesh={mesh!r} needs {needed} devices, but JAX sees {len(devices)}. "
-            f"Use a smaller one, such as 'tensor={len(devices)}'."
+            f"mesh={mesh!r} needs {needed} devices, but JAX sees {len(devices)}. {advice}"
         )
     if unused := set(range(jax.process_count())) - {d.process_index for d in devices[:needed]}:
         raise SettingError(

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,11 +12,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxllama.config import ModelConfig
+from jaxllama.config import ModelConfig, Role
 from jaxllama.errors import SettingError
 from jaxllama.utils.arithmetic import ceil_div
 
 MESH_AXES = ("data", "stage", "tensor")
+UNEVEN_EDIT_ADVICE = (
+    "No stored model equals this one. Make the edit on a mesh without 'tensor' or 'stage'."
+)
+_READ_BYTES = 8 << 20  # bounds the copies that a reader makes to merge or reorder a block
 
 # Logical axis to mesh axis. Every PartitionSpec in the library comes from here.
 RULES: dict[str, Any] = {
@@ -30,6 +34,7 @@ RULES: dict[str, Any] = {
     "slots": None,
     "embed": None,
     "head_dim": None,
+    "experts": None,  # every device has a part of each
     "rank": None,  # of an adapter
 }
 
@@ -117,45 +122,50 @@ class Split:
         ]
 
 
-def splits(config: ModelConfig, shards: int) -> dict[str, Split]:
-    """What each shard computes: whole KV heads with their query heads. With fewer KV heads than
-    shards they are repeated, and the copies divide the query heads between them."""
+def _split(width: int, bounds: list[tuple[int, int]], unit: int = 1) -> Split:
+    """Each shard takes `width` units from the start of its bounds, as far as they allow."""
+    stretches = (slice(min(a, end) * unit, min(a + width, end) * unit) for a, end in bounds)
+    return Split(width * unit, tuple(stretches))
 
-    def split(width: int, bounds: list[tuple[int, int]], unit: int = 1) -> Split:
-        stretches = (slice(min(a, end) * unit, min(a + width, end) * unit) for a, end in bounds)
-        return Split(width * unit, tuple(stretches))
 
-    def evenly(size: int, width: int, unit: int = 1) -> Split:
-        return split(width, [(i * width, size) for i in range(shards)], unit)
+def _evenly(size: int, width: int, shards: int, unit: int = 1) -> Split:
+    return _split(width, [(i * width, size) for i in range(shards)], unit)
 
+
+@functools.lru_cache(maxsize=256)
+def plain_split(axis: str, size: int, shards: int) -> Split:
+    """In equal parts if `RULES` shards the axis, and else whole on every shard."""
+    if RULES[axis]:
+        return _evenly(size, ceil_div(size, shards), shards)
+    return _split(size, [(0, size)] * shards)
+
+
+def _head_splits(config: ModelConfig, shards: int) -> dict[str, Split]:
+    """Each shard computes whole KV heads with their query heads. With fewer KV heads than shards
+    they are repeated, and the copies divide the query heads between them."""
     kv, group, dim = config.n_kv_heads, config.n_heads // config.n_kv_heads, config.head_dim
     if (copies := shards // kv) <= 1:
         each = ceil_div(kv, shards)
-        kv_heads, heads = evenly(kv, each, dim), evenly(config.n_heads, each * group, dim)
-    else:
-        each, owners = ceil_div(group, copies), [divmod(i, copies) for i in range(shards)]
-        kv_heads = split(1, [(head, kv) for head, _ in owners], dim)
-        bounds = [(h * group + copy * each, min(h + 1, kv) * group) for h, copy in owners]
-        heads = split(each, bounds, dim)
-    return {
-        "embed": split(config.dim, [(0, config.dim)] * shards),
-        "head_dim": split(dim, [(0, dim)] * shards),
-        "vocab": evenly(config.vocab_size, ceil_div(config.vocab_size, shards)),
-        "ffn": evenly(config.ffn_dim, ceil_div(config.ffn_dim, shards)),
-        "heads": heads,
-        "kv_heads": kv_heads,
-    }
+        heads = _evenly(config.n_heads, each * group, shards, dim)
+        return {"heads": heads, "kv_heads": _evenly(kv, each, shards, dim)}
+    each, owners = ceil_div(group, copies), [divmod(i, copies) for i in range(shards)]
+    bounds = [(h * group + copy * each, min(h + 1, kv) * group) for h, copy in owners]
+    kv_heads = _split(1, [(head, kv) for head, _ in owners], dim)
+    return {"heads": _split(each, bounds, dim), "kv_heads": kv_heads}
+
+
+def splits(config: ModelConfig, shards: int) -> dict[str, Split]:
+    """What each shard computes of each logical axis."""
+    plain = {axis: plain_split(axis, size, shards) for axis, size in config.axis_sizes().items()}
+    return plain | _head_splits(config, shards)
 
 
 def parameter_splits(config: ModelConfig, shards: int) -> dict[str, Split]:
     """What each shard holds of a parameter. It is `splits`, but that no KV head is repeated: their
     rows are divided evenly. So a gradient, and a norm over it, has each value once."""
-    found, size = splits(config, shards), config.n_kv_heads * config.head_dim
+    found = splits(config, shards)
     if repeats_kv(config, shards):
-        width = ceil_div(size, shards)
-        starts = range(0, shards * width, width)
-        stretches = (slice(min(start, size), min(start + width, size)) for start in starts)
-        found["kv_heads"] = Split(width, tuple(stretches))
+        found["kv_heads"] = plain_split("kv_heads", config.n_kv_heads * config.head_dim, shards)
     return found
 
 
@@ -226,6 +236,10 @@ class Parameter:
     splits: tuple[Split, ...]
     stored: tuple[str | None, ...]  # for each stage; a short stage ends with a block of zeros
     computed: tuple[Split, ...] = ()  # what each shard computes with, for `repeated`
+    role: Role = Role.LINEAR
+
+    def dtype_in(self, model_dtype: np.dtype) -> np.dtype:
+        return np.dtype(np.float32) if self.role.is_float32 else model_dtype
 
     @property
     def repeated(self) -> "Parameter":
@@ -257,20 +271,64 @@ class Parameter:
         """The block of the stored tensor that a shard holds."""
         return tuple(split.stretches[shard] for split in self.splits)
 
+    @property
+    def parts(self) -> list[tuple[slice, ...]]:
+        return [self.part(shard) for shard in range(self.shards)]
+
 
 def parameters(config: ModelConfig, mesh: Mesh | Mapping[str, int]) -> dict[str, Parameter]:
     """Every parameter by its path in the model, where `blocks.j` is each stage's j-th layer."""
     shape = mesh.shape if isinstance(mesh, Mesh) else mesh
-    stages, shapes = stage_layers(config.n_layers, shape["stage"]), config.tensor_shapes()
-    tables = parameter_splits(config, shape["tensor"]), splits(config, shape["tensor"])
+    stages, shards = stage_layers(config.n_layers, shape["stage"]), shape["tensor"]
+    tables = parameter_splits(config, shards), splits(config, shards)
     found = {}
-    for name, axes in config.tensor_axes().items():
+    for name, (_, role, axes, sizes) in config.param_specs().items():
         stored: tuple[str | None, ...] = (name,)
         if name.startswith("blocks."):
             _, number, rest = name.split(".", 2)
             if (j := int(number)) >= len(stages[0]):
                 continue
             stored = tuple(f"blocks.{s[j]}.{rest}" if j < len(s) else None for s in stages)
-        held, computed = (tuple(table[axis] for axis in axes) for table in tables)
-        found[name] = Parameter(axes, shapes[name], held, stored, computed)
+        held, computed = (
+            tuple(
+                table[axis] if axis in ("heads", "kv_heads") else plain_split(axis, size, shards)
+                for axis, size in zip(axes, sizes, strict=True)
+            )
+            for table in tables
+        )
+        found[name] = Parameter(axes, sizes, held, stored, computed, role)
     return found
+
+
+def without_padding(shard: np.ndarray, part: tuple[slice, ...]) -> np.ndarray:
+    """The leading corner of a shard, which holds its `part` of the stored tensor."""
+    return shard[*(slice(axis.stop - axis.start) for axis in part)]
+
+
+def copy_block(shard: np.ndarray, tensor: Any, part: tuple[slice, ...]) -> None:
+    """Fills a shard with its `part` of a stored tensor, which may be lazy."""
+    (rows, *others), out = part, without_padding(shard, part)
+    step = max(1, _READ_BYTES // shard[:1].nbytes)
+    for begin in range(rows.start, rows.stop, step) if out.size else ():
+        end = min(begin + step, rows.stop)
+        with np.errstate(over="ignore"):
+            out[begin - rows.start : end - rows.start] = tensor[slice(begin, end), *others]
+
+
+def join_blocks(
+    name: str, shape: tuple[int, ...], parts: Sequence[tuple[slice, ...]], shards: Sequence[Any]
+) -> np.ndarray:
+    """The inverse of `copy_block`, for all shards. It refuses copies of one part that differ."""
+    if len(shards) == 1:
+        return without_padding(shards[0], parts[0])
+    # As integers, which NumPy copies faster than bfloat16 and in which NaN equals NaN.
+    joined = np.empty(shape, f"u{shards[0].itemsize}")
+    for i, (part, shard) in enumerate(zip(parts, shards, strict=True)):
+        own = without_padding(shard, part).view(joined.dtype)
+        if part in parts[:i] and not np.array_equal(joined[part], own):
+            raise SettingError(
+                f"Several devices hold copies of a part of {name}, and an edit has made them "
+                f"differ. {UNEVEN_EDIT_ADVICE}"
+            )
+        joined[part] = own
+    return joined.view(shards[0].dtype)

@@ -12,7 +12,7 @@ from jaxllama.checkpoint import Checkpoint, LazyTensor, QuantizedTensor
 from jaxllama.checkpoint.families import FAMILIES
 from jaxllama.checkpoint.lazy import Index
 from jaxllama.checkpoint.matching import tie_if_equal
-from jaxllama.config import ModelConfig
+from jaxllama.config import ModelConfig, ParamSpec
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.tokenizer import Tokenizer
 
@@ -77,17 +77,17 @@ def sketch_index(config: ModelConfig) -> tuple[np.ndarray, slice]:
     return np.arange(_SKETCH_SIZE) * config.vocab_size // _SKETCH_SIZE, slice(0, _SKETCH_SIZE)
 
 
-def tensor_axes(config: ModelConfig) -> dict[str, tuple[str, ...]]:
+def param_specs(config: ModelConfig) -> dict[str, ParamSpec]:
     """Every tensor that an adapter can change. A tied output counts as one of its own."""
-    return dataclasses.replace(config, tied=False).tensor_axes()
+    return dataclasses.replace(config, tied=False).param_specs()
 
 
 def matrices(config: ModelConfig) -> dict[str, tuple[str, str]]:
     """The modules that can take a LoRA, with the logical axes of their output and input."""
     found = {
-        name.removesuffix(".weight"): (axes[0], axes[1])
-        for name, axes in tensor_axes(config).items()
-        if len(axes) == 2
+        name.removesuffix(".weight"): (spec.axes[0], spec.axes[1])
+        for name, spec in param_specs(config).items()
+        if spec.role.is_matrix
     }
     return found | {"embed": ("embed", "vocab")}
 

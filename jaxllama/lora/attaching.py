@@ -10,12 +10,11 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxllama.checkpoint import placement
-from jaxllama.checkpoint.placement import to_host
-from jaxllama.checkpoint.unsharding import unshard
+from jaxllama.checkpoint.placement import to_host, unshard
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts, sharding
 from jaxllama.errors import CheckpointError
-from jaxllama.lora.adapter import Adapter, LowRank, matrices, sketch_index
+from jaxllama.lora.adapter import Adapter, LowRank, matrices, param_specs, sketch_index
 from jaxllama.lora.overrides import check_swap, generation_config, saved_tokenizer
 from jaxllama.model import Transformer
 from jaxllama.model.lora import Adaptable, Patch
@@ -61,7 +60,7 @@ class Layout:
         splits = sharding.parameter_splits(self.config, shards)
         if RANK in self.axes:
             sizes[RANK] = rank = shape[self.axes.index(RANK)]
-            splits[RANK] = sharding.Split(rank, (slice(0, rank),) * shards)
+            splits[RANK] = sharding.plain_split(RANK, rank, shards)
         return sharding.Parameter(
             axes=self.axes,
             sizes=tuple(sizes[axis] for axis in self.axes),
@@ -184,7 +183,7 @@ def _place_saved(module: Adaptable, leaf: str, names: list[str], adapter: Adapte
     else:
         kept = [np.zeros(adapter.saved[key].shape, np.int8)] * len(keys)
     tensors = [adapter.saved.get(key, own) for key, own in zip(keys, kept, strict=True)]
-    dtype = module.backend.dtype if len(base.axes) == 2 else _FLOAT
+    dtype = _FLOAT if param_specs(module.config)[key].role.is_float32 else module.backend.dtype
     placed = _layout(module, base).spread(tensors, dtype)
     if dtype == np.float16 and jnp.isinf(placed).any():
         raise CheckpointError(

@@ -21,7 +21,7 @@ from jaxllama.checkpoint.sources import hub_id
 from jaxllama.checkpoint.writers.hf_writer import write_safetensors
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, SettingError
-from jaxllama.lora.adapter import Adapter, LowRank, matrices, peft_path, tensor_axes
+from jaxllama.lora.adapter import Adapter, LowRank, matrices, param_specs, peft_path
 from jaxllama.lora.folder import CONFIG, PICKLED, WEIGHTS, holding_adapter, kept_settings, staged
 from jaxllama.tokenizer import export_for_transformers
 from jaxllama.utils.files import PathLike, as_path, write_json
@@ -106,9 +106,9 @@ def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
         if a in tensors or b in tensors or module in expected:
             first, second = take(a, (rank, widths[inputs])), take(b, (widths[outputs], rank))
             loras[module] = LowRank(first.astype(np.float32), second.astype(np.float32), scale)
-    for name, axes in tensor_axes(config).items():
+    for name, spec in param_specs(config).items():
         if (key := saved_key(config, name, name.rpartition(".")[0] in loras)) in tensors:
-            saved[name] = take(key, tuple(widths[axis] for axis in axes))
+            saved[name] = take(key, tuple(widths[axis] for axis in spec.axes))
     if tensors:
         raise misfit(f"this model has no place for {next(iter(tensors))}")
     if not (loras or saved):
@@ -119,7 +119,7 @@ def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
             copied = any(paths[one].endswith(name) for name in own_copies)
             if f"{one}.weight" in saved and (not copied or config_file.flag("ensure_weight_tying")):
                 saved.setdefault(f"{other}.weight", saved[f"{one}.weight"])
-    over_vocab = [name for name, axes in tensor_axes(config).items() if "vocab" in axes]
+    over_vocab = [name for name, spec in param_specs(config).items() if "vocab" in spec.axes]
     if rows != config.vocab_size and (lost := [name for name in over_vocab if name not in saved]):
         key = saved_key(config, lost[0], has_lora=False)
         # peft fills the gap with random rows, and so never gives the trained model back.

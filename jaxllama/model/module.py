@@ -23,7 +23,7 @@ _OUR_CALLS: set[Any] = set()  # as our classes define them; None where one has n
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
-    """The parameters under one prefix of the names in `ModelConfig.tensor_axes`."""
+    """The parameters under one prefix of the names in `ModelConfig.param_specs`."""
 
     config: ModelConfig
     backend: Backend

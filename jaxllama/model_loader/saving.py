@@ -16,9 +16,9 @@ from flax import nnx
 
 from jaxllama.checkpoint import Checkpoint, QuantizedTensor, placement
 from jaxllama.checkpoint.base import Tensor
-from jaxllama.checkpoint.dequantizing import Dequantized
 from jaxllama.checkpoint.lazy import Index
-from jaxllama.checkpoint.unsharding import unshard
+from jaxllama.checkpoint.placement import unshard
+from jaxllama.checkpoint.quantizer import Dequantized
 from jaxllama.checkpoint.writers import folder as model_folder
 from jaxllama.checkpoint.writers.folder import FORMATS, Contents
 from jaxllama.distributed import hosts, sharding
@@ -113,14 +113,13 @@ class _Weights:
             return self._latest[name][stage]
 
         def part(key: str, like: np.ndarray) -> Any:
-            return _Fetched(lambda: getattr(fetch(), key), like.shape, like.dtype)
+            return _Fetched(lambda: fetch().arrays[key], like.shape, like.dtype)
 
         if not isinstance(value := self._values[name], Quantized):
             return _Fetched(fetch, self._parameters[name].sizes, value.dtype)
         # Only its values tell how many groups it has.
-        found = {key: array for key, array in vars(fetch()).items() if array is not None}
-        lazy = {key: array if key == "groups" else part(key, array) for key, array in found.items()}
-        return QuantizedTensor(**lazy)
+        found = fetch()
+        return QuantizedTensor(found.format, {k: part(k, a) for k, a in found.arrays.items()})
 
     def _collect(self, name: str) -> list[Tensor]:
         return unshard(name, self._parameters[name], placement.copy_to_host(self._values[name]))

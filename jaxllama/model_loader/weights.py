@@ -12,7 +12,7 @@ from jaxllama import checkpoint
 from jaxllama.checkpoint import Checkpoint, fingerprint, placement
 from jaxllama.checkpoint.config_file import stated_sampling
 from jaxllama.checkpoint.lazy import resize_vocabulary
-from jaxllama.checkpoint.quantizer import planned_bits, quantize_checkpoint
+from jaxllama.checkpoint.quantizer import planned_formats, quantize_checkpoint
 from jaxllama.checkpoint.random_weights import place_random
 from jaxllama.checkpoint.sources import preset_name
 from jaxllama.config import ModelConfig
@@ -25,6 +25,7 @@ from jaxllama.lora.peft_format import read_adapter
 from jaxllama.model import Transformer
 from jaxllama.model.lora import LoadedTokens
 from jaxllama.ops import Backend
+from jaxllama.quantization import QuantFormat
 from jaxllama.tokenizer import Tokenizer, find_tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
 from jaxllama.utils.files import PathLike
@@ -34,7 +35,7 @@ from jaxllama.utils.files import PathLike
 class Weights:
     config: ModelConfig
     stored: Checkpoint | None  # None for random weights
-    bits: dict[str, int]  # of each quantised matrix
+    formats: dict[str, QuantFormat]  # of each quantised matrix
     tokenizer: Tokenizer | None
     loaded_tokens: LoadedTokens
     adapter: Adapter | None
@@ -43,7 +44,7 @@ class Weights:
 
     def place(self, backend: Backend) -> Transformer:
         if self.stored is None:
-            tensors = jax.block_until_ready(place_random(self.config, backend, self.bits))
+            tensors = jax.block_until_ready(place_random(self.config, backend, self.formats))
         else:
             with _failing_together():
                 tensors = placement.place(resize_vocabulary(self.stored, self.config), backend)
@@ -80,7 +81,7 @@ def open_weights(source: Source, quantize: str | None, random: bool) -> Weights:
     config = checkpoint.read_config(source.path)
     hosts.agree(**vars(config))
     own = None if source.tokenizer else _own_tokenizer(source)
-    return _with_vocabulary(config, None, planned_bits(config, quantize), own, source, folder)
+    return _with_vocabulary(config, None, planned_formats(config, quantize), own, source, folder)
 
 
 def open_guesser(source: Source, target: Weights, quantize: str | None) -> Weights:
@@ -89,7 +90,7 @@ def open_guesser(source: Source, target: Weights, quantize: str | None) -> Weigh
         guesser = open_weights(source, quantize, random=True)
     else:
         stored = checkpoint.open_checkpoint(source.path, **source.on_hub)
-        quantize = None if checkpoint.stored_bits(stored) else quantize
+        quantize = None if checkpoint.stored_formats(stored) else quantize
         guesser = _from_checkpoint(stored, source, quantize)
     if difference := _vocabulary_difference(guesser, target):
         raise SettingError(
@@ -121,14 +122,14 @@ def _from_checkpoint(stored: Checkpoint, source: Source, quantize: str | None) -
             sample = fingerprint.sample(stored.config, stored.tensors)
         hosts.agree(**vars(stored.config), weights=sample)
     stored = quantize_checkpoint(stored, quantize)
-    bits = checkpoint.stored_bits(stored)
-    return _with_vocabulary(stored.config, stored, bits, stored.folder, source, stored.folder)
+    formats = checkpoint.stored_formats(stored)
+    return _with_vocabulary(stored.config, stored, formats, stored.folder, source, stored.folder)
 
 
 def _with_vocabulary(
     base: ModelConfig,
     stored: Checkpoint | None,
-    bits: dict[str, int],
+    formats: dict[str, QuantFormat],
     own_tokenizer: Path | None,
     source: Source,
     folder: Path | None,
@@ -138,7 +139,7 @@ def _with_vocabulary(
     bases = stated_sampling(folder) if folder else {}
     stated = sampling_with(adapter, bases)
     adapter = adapter and dataclasses.replace(adapter, folder=None)
-    return Weights(config, stored, bits, tokenizer, loaded, adapter, stated, bases)
+    return Weights(config, stored, formats, tokenizer, loaded, adapter, stated, bases)
 
 
 def _vocabulary_difference(guesser: Weights, target: Weights) -> str | None:

@@ -132,8 +132,8 @@ class Backend(Protocol):
     ) -> Float[Array, "*batch width"]:
         """Rows as float32. An id outside the table gives the nearest row."""
 
-    def pack(self, codes: Any, scales: Any, zeros: Any, columns: Any) -> Quantized:
-        """Lays a quantised matrix out for `matmul`, from a code for each weight."""
+    def repack(self, weight: Quantized) -> Quantized:
+        """The weight in the layout that this back end's kernel for its format reads."""
 
     def new_arena(self) -> Arena:
         """Host memory in which to make weights for these devices."""

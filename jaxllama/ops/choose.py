@@ -1,6 +1,7 @@
 """Picks the dtype and the back end for a mesh."""
 
 import contextlib
+from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
@@ -33,11 +34,11 @@ def choose_backend(
     config: ModelConfig,
     mesh: Mesh,
     dtype: np.dtype,
-    int4: bool = False,
+    formats: Collection[str] = (),
     int8_cache: bool = False,
     reproducible: bool = False,
 ) -> Backend:
-    """`int4` says whether any of the model's matrices is."""
+    """`formats` names those of the model's quantised matrices, whose kernels a GPU then tunes."""
     settings: dict[str, Any] = {"mesh": mesh, "dtype": dtype, "int8_cache": int8_cache}
     if reproducible:
         return ReproducibleBackend(**settings, variant=_reproducible_variant(mesh))
@@ -48,7 +49,7 @@ def choose_backend(
     from jaxllama.ops import gpu  # Pallas is slow to import
 
     twin = gpu.GpuBackend(**settings)
-    return gpu.tuned_backend(config, twin, int4) if runs_gpu_kernels(mesh) else twin
+    return gpu.tuned_backend(config, twin, "int4" in formats) if runs_gpu_kernels(mesh) else twin
 
 
 def runs_gpu_kernels(mesh: Mesh) -> bool:

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxllama.distributed import sharding
-from jaxllama.ops import paged_attention, quantized
+from jaxllama.ops import paged_attention
 from jaxllama.ops.backend import Arena, Backend, Buckets, Factors, Rotation, Weight
 from jaxllama.ops.common import einsum, with_reference
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window, is_visible
@@ -149,22 +149,22 @@ class ReferenceBackend:
     def matmul(self, x: Array, weights: Sequence[Weight]) -> list[Array]:
         x = x.astype(jnp.float32)
         return [
-            self._quantized_matmul(quantized.arrange_input(x, w), w)
+            self._quantized_matmul(x, w)
             if isinstance(w, Quantized)
             else einsum("...i,oi->...o", x.astype(w.dtype), w)
             for w in weights
         ]
 
     def _quantized_matmul(self, x: Array, weight: Quantized) -> Array:
-        return quantized.matmul(x, weight, self.dtype)
+        return weight.matmul(x, self.dtype)
 
     def take_rows(self, table: Weight, ids: Array, width: int) -> Array:
         if isinstance(table, Quantized):
-            return quantized.take_rows(table, ids, width)
+            return table.take_rows(ids, width)
         return jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
 
-    def pack(self, codes: Any, scales: Any, zeros: Any, columns: Any) -> Quantized:
-        return quantized.pack(codes, scales, zeros, columns, tiled=False)
+    def repack(self, weight: Quantized) -> Quantized:
+        return weight
 
     def new_arena(self) -> Arena:
         # A CPU device adopts the memory as it is, and blocks this large get huge pages.

@@ -84,7 +84,7 @@ def compile_step(
 ) -> CompiledStep:
     """The programs of a step together, over a cache that holds the workload."""
     began, config, replicas = time.perf_counter(), workload.config, backend.replicas
-    model = Transformer(config, backend, describe(config, backend, workload.bits))
+    model = Transformer(config, backend, describe(config, backend, workload.formats))
     shardings = jax.tree.map(lambda x: x.sharding, model)
     model = jax.jit(repeat_kv, out_shardings=shardings).eval_shape(model)
     limits = Limits(shape.rows * replicas, workload.on(backend.mesh.shape).cache_tokens * replicas)

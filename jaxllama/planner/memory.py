@@ -12,9 +12,8 @@ from jaxllama.config import ModelConfig
 from jaxllama.distributed import sharding
 from jaxllama.model import PAGE_SIZE, pages_for, token_bytes
 from jaxllama.ops.paged_attention import BLOCK_TOKENS, MOST_PAIRS
-from jaxllama.ops.quantized import GROUP
-from jaxllama.quantization.regroup import Regrouping
-from jaxllama.utils.arithmetic import ceil_div, round_up
+from jaxllama.quantization import QuantFormat
+from jaxllama.utils.arithmetic import ceil_div
 
 _CHUNK = 2048  # the widest piece of a prompt that is prefilled at once
 
@@ -53,7 +52,7 @@ class DraftModel(NamedTuple):
     """A draft model, which lies on its target's mesh and has a cache of as many tokens."""
 
     config: ModelConfig
-    bits: Mapping[str, int]
+    formats: Mapping[str, QuantFormat]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Workload:
     """A model, and the full-length rows that its cache must serve."""
 
     config: ModelConfig
-    bits: Mapping[str, int]  # of each quantised matrix
+    formats: Mapping[str, QuantFormat]  # of each quantised matrix
     dtype: np.dtype
     max_seq_len: int
     rows: int = 1
@@ -134,15 +133,12 @@ class Workload:
         found = {}
         for name, parameter in sharding.parameters(shallow, {**sizes, "stage": 1}).items():
             layers = range(depth if name.startswith("blocks.") else 1)
-            kinds = collections.Counter(
-                self.bits.get(name.replace(".0.", f".{j}.")) for j in layers
-            )
+            formats = (self.formats.get(name.replace(".0.", f".{j}.")) for j in layers)
+            layout = parameter.repeated if repeated else parameter
+            floats = math.prod(layout.local_shape) * layout.dtype_in(self.dtype).itemsize
             found[name] = sum(
-                n
-                * _shard_bytes(
-                    parameter.repeated if bits or repeated else parameter, bits, self.dtype
-                )
-                for bits, n in kinds.items()
+                count * (format.shard_bytes(parameter.repeated) if format else floats)
+                for format, count in collections.Counter(formats).items()
             )
         return found
 
@@ -156,23 +152,8 @@ class Workload:
         # Attention's twin, which serves where the kernel does not, holds a block of scores.
         heads = widths["heads"].width // self.config.head_dim
         scores = 4 * heads * min(chunk * longest, MOST_PAIRS)
-        unpacked = 3 * itemsize * dim * ffn if self.bits else 0
+        unpacked = 3 * itemsize * dim * ffn if self.formats else 0
         # Decode holds a block of each row's keys and values, and a few copies of its logits.
         block = 2 * itemsize * min(BLOCK_TOKENS, longest) * kv
         decode = rows * (block + 4 * 4 * self.config.vocab_size)
         return max(activations + scores + unpacked, decode)
-
-
-def _shard_bytes(parameter: sharding.Parameter, bits: int | None, dtype: np.dtype) -> int:
-    if bits is None:  # norms and biases are float32
-        return math.prod(parameter.local_shape) * (
-            dtype.itemsize if len(parameter.axes) == 2 else 4
-        )
-    rows, columns = parameter.local_shape
-    if bits == 8:
-        return rows * (round_up(columns, GROUP) + 4) + ("vocab" in parameter.axes) * 4 * columns
-    regrouping = Regrouping.of(parameter, [np.arange(parameter.sizes[1]) // GROUP])
-    assert regrouping is not None
-    columns = regrouping.orders.shape[-1]
-    # Each group has a two-byte scale and a one-byte zero point.
-    return rows * (columns // 2 + columns // GROUP * 3) + regrouping.gathers * 4 * columns

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxllama.checkpoint.quantizer import planned_bits
+from jaxllama.checkpoint.quantizer import planned_formats
 from jaxllama.errors import SettingError
 from jaxllama.model import PAGE_SIZE
 from jaxllama.planner.memory import MemoryEstimate, Workload
+from jaxllama.quantization import FORMATS
 from jaxllama.utils.arithmetic import ceil_div
 
 _MOST_SUGGESTED = 1024  # devices
@@ -101,10 +102,10 @@ def _meshes(n_devices: int, n_layers: int) -> Iterator[dict[str, int]]:
 
 def _quantized(workload: Workload, quantize: str) -> Workload:
     draft = workload.draft
-    if draft and not draft.bits:
-        draft = draft._replace(bits=planned_bits(draft.config, quantize))
-    bits = planned_bits(workload.config, quantize)
-    return dataclasses.replace(workload, bits=bits, draft=draft)
+    if draft and not draft.formats:
+        draft = draft._replace(formats=planned_formats(draft.config, quantize))
+    formats = planned_formats(workload.config, quantize)
+    return dataclasses.replace(workload, formats=formats, draft=draft)
 
 
 def _remedies(workload: Workload, estimate: MemoryEstimate, hardware: Hardware) -> Iterator[str]:
@@ -115,7 +116,7 @@ def _remedies(workload: Workload, estimate: MemoryEstimate, hardware: Hardware) 
         row = workload.row_tokens if workload.row_tokens < workload.max_seq_len else "max_seq_len"
         yield f"a cache of at most {tokens} tokens (cache_tokens, or max_batch_size x {row})"
 
-    lighter = {f"quantize={name}": _quantized(workload, name) for name in ("int8", "int4")}
+    lighter = {f"quantize={name}": _quantized(workload, name) for name in FORMATS}
     if workload.draft:
         lighter["draft=lookup"] = dataclasses.replace(workload, draft=None)
     if not workload.int8_cache:

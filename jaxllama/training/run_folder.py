@@ -24,7 +24,7 @@ from jaxllama.checkpoint import manifest, placement
 from jaxllama.checkpoint.base import Tensor
 from jaxllama.checkpoint.fingerprint import fingerprint
 from jaxllama.checkpoint.legacy import ignored_window
-from jaxllama.checkpoint.unsharding import unshard
+from jaxllama.checkpoint.placement import unshard
 from jaxllama.checkpoint.writers.orbax_writer import restore_arrays, save_arrays
 from jaxllama.distributed import sharding
 from jaxllama.errors import CheckpointError, SettingError
@@ -191,7 +191,7 @@ def base_identity(model: Transformer) -> dict[str, str | None]:
     weight, backend = model.blocks[0].attention.v.weight.get_value(), model.backend
     return {
         "dtype": backend.dtype.name,
-        "quantize": f"int{weight.bits}" if isinstance(weight, Quantized) else "none",
+        "quantize": weight.format if isinstance(weight, Quantized) else "none",
         "cache_dtype": "int8" if backend.int8_cache else None,
         "model": fingerprint(model.config, _tensors(model), backend.dtype),
     }

@@ -25,7 +25,7 @@ from training.adapter_files import write_peft
 
 import jaxllama
 from convert import convert
-from jaxllama.checkpoint import open_checkpoint, stored_bits
+from jaxllama.checkpoint import open_checkpoint, stored_formats
 from jaxllama.checkpoint.quantizer import quantize_checkpoint
 from jaxllama.checkpoint.writers import orbax_writer
 
@@ -78,8 +78,8 @@ def test_a_quantised_model_stays_packed_as_the_converter_packs_it(odd, tmp_path,
     saved, expected = open_checkpoint(tmp_path / "out"), open_checkpoint(odd)
     expected = quantize_checkpoint(expected, quantize)
     assert_same_values(dequantized(saved), dequantized(expected))
-    assert stored_bits(saved) == stored_bits(expected)
-    for name in stored_bits(saved):
+    assert stored_formats(saved) == stored_formats(expected)
+    for name in stored_formats(saved):
         np.testing.assert_array_equal(saved.tensors[name].groups, expected.tensors[name].groups)
 
 
@@ -91,7 +91,7 @@ def test_gptqs_scattered_groups_are_put_together_again(tmp_path):
     assert_same_values(stored(tmp_path / "out"), meant)
     assert_same_values(stored(tmp_path / "hf"), meant)
     down = open_checkpoint(tmp_path / "out").tensors["blocks.0.mlp.down.weight"]
-    assert down.scales.shape == (72, 4)
+    assert down.arrays["scales"].shape == (72, 4)
 
 
 def test_what_an_adapter_changes_in_a_quantised_tied_model_becomes_floats(tmp_path):
@@ -110,7 +110,7 @@ def test_what_an_adapter_changes_in_a_quantised_tied_model_becomes_floats(tmp_pa
     for name, got in dequantized(saved).items():
         assert_close(got, weights[name], 1e-6)
     floats = {"embed.weight", "unembed.weight", "blocks.0.mlp.up.weight", "blocks.1.mlp.up.weight"}
-    assert weights.keys() - stored_bits(saved) == floats
+    assert weights.keys() - stored_formats(saved) == floats
     assert not load(tmp_path / "out", mesh="stage=2").config.tied
 
 

@@ -18,7 +18,7 @@ import jaxllama
 from convert import convert
 from jaxllama.checkpoint import open_checkpoint
 from jaxllama.checkpoint.families import FAMILIES
-from jaxllama.checkpoint.unsharding import unshard
+from jaxllama.checkpoint.placement import unshard
 from jaxllama.distributed import sharding
 
 pytestmark = pytest.mark.slow

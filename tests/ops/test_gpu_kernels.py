@@ -10,10 +10,11 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.sharding import Mesh
 from ops.watched_memory import watching
+from packed_weights import pack
 from support import slow
 
 from jaxllama.distributed.mesh import make_mesh
-from jaxllama.ops import LayerCache, Ragged, Rotation, quantized
+from jaxllama.ops import LayerCache, Ragged, Rotation
 from jaxllama.ops.gpu import GpuBackend, pallas
 from jaxllama.ops.gpu.kernels import Kernel, candidates
 from jaxllama.ops.gpu.pallas import Grid, Tiles
@@ -203,7 +204,7 @@ def int4_matrix(rng, rows, groups, columns=None):
     zeros = rng.integers(0, 129, (rows, groups), np.uint8)  # GPTQ's reach 16
     scales = rng.uniform(-0.1, 0.1, zeros.shape).astype(np.float16)
     dense = (codes - np.repeat(zeros / 8, 32, 1)) * np.repeat(scales, 32, 1)
-    return quantized.pack(codes, scales, zeros, columns, tiled=False), dense
+    return pack(codes, scales, zeros, columns=columns), dense
 
 
 @pytest.mark.parametrize(

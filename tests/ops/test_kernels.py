@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from packed_weights import pack
 from support import assert_close, pairs_first, slow
 
 from jaxllama.distributed.mesh import make_mesh
-from jaxllama.ops import LayerCache, Ragged, cpu, quantized
+from jaxllama.ops import LayerCache, Ragged, cpu
 from jaxllama.ops.cpu import library
 from jaxllama.ops.gpu import GpuBackend
 from jaxllama.ops.paged_attention import Window
@@ -117,7 +118,7 @@ def random_quantized(rng, bits, rows, depth, tiled):
         scales = rng.uniform(-0.1, 0.1, (rows, padded // 32)).astype(np.float16)
         zeros = rng.integers(0, 129, scales.shape, np.uint8)
         dense = (codes - np.repeat(zeros / 8, 32, 1)) * np.repeat(scales, 32, 1)
-    return quantized.pack(codes, scales, zeros, None, tiled), dense[:, :depth]
+    return pack(codes, scales, zeros, tiled=tiled), dense[:, :depth]
 
 
 def rounded_in_groups(x, most, in_pairs):
@@ -136,7 +137,7 @@ def test_quantized_matmul(variant, dtype, bits, has_gains):
     xs = [inputs(rng, tokens, depth) for tokens, _, depth in shapes]
     pairs = [random_quantized(rng, bits, *shape[1:], bool(variant)) for shape in shapes]
     weights = [
-        dataclasses.replace(packed, gains=np.ones_like(x[:1]) if has_gains else None)
+        dataclasses.replace(packed, gains=np.ones_like(x[:1])) if has_gains else packed
         for x, (packed, _) in zip(xs, pairs, strict=True)
     ]
     got = jax.jit(lambda *all: [backend.matmul(x, [w, w]) for x, w in zip(*all, strict=True)])(
@@ -158,7 +159,7 @@ def test_quantized_matmul(variant, dtype, bits, has_gains):
 def test_the_largest_products_do_not_overflow(variant, bits, code):
     codes = np.full((16, 32), code, np.int8 if bits == 8 else np.uint8)
     scales = np.ones((16, 1), np.float32 if bits == 8 else np.float16)
-    weight = quantized.pack(codes, scales, None if bits == 8 else codes[:, :1] * 0, None, True)
+    weight = pack(codes, scales, None if bits == 8 else codes[:, :1] * 0, tiled=True)
     # Whole numbers that no variant rounds. Without VNNI, two inputs share int8's range.
     low = 127 if bits == 4 or variant not in ("avx2", "avx512") else 63
     x = np.repeat([[low, 127 if low == 127 else 64]], 16, axis=1).astype(np.float32)

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh
+from packed_weights import pack
 from support import REFERENCE, assert_close, load, log_softmax, random_ids
 
 from jaxllama import ops
 from jaxllama.distributed.mesh import make_mesh
-from jaxllama.ops import quantized
 from jaxllama.ops.gpu import GpuBackend, cudnn
 
 
@@ -27,7 +27,7 @@ def devices(request, monkeypatch):
             pytest.skip("JAX sees no GPU")
         return jax.devices()
 
-    def choose(config, mesh, dtype, int4, int8_cache, reproducible):
+    def choose(config, mesh, dtype, formats, int8_cache, reproducible):
         return ops.absent_gpu_backend(config, mesh, dtype, int8_cache)
 
     def attention(q, k, v, **options):
@@ -131,7 +131,7 @@ def test_quantized_products(devices, bits, dtype):
         scales = (rng.integers(1, 8, zeros.shape) / 64).astype(np.float16)
         dense = (codes - np.repeat(zeros / 8, 32, 1)) * np.repeat(scales, 32, 1)
     backend = GpuBackend(mesh=make_mesh(mesh_of(devices[:1])), dtype=jnp.dtype(dtype))
-    weight = jax.device_put(quantized.pack(codes, scales, zeros, None, tiled=False), devices[0])
+    weight = jax.device_put(pack(codes, scales, zeros), devices[0])
     for rows in (1, 32, 128):
         x = rng.standard_normal((rows, 1, 256)).astype(np.float16).astype(np.float32)
         (got,) = jax.jit(lambda x, weight: backend.matmul(x, [weight]))(x, weight)

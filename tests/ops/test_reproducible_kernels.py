@@ -1,6 +1,5 @@
 """In every CPU variant, a token's results are right, and the same bits in any company."""
 
-import dataclasses
 import functools
 import itertools
 
@@ -10,10 +9,11 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 from numpy.testing import assert_array_equal
+from packed_weights import pack
 from support import assert_close, log_softmax
 
 from jaxllama.distributed.mesh import make_mesh
-from jaxllama.ops import Ragged, cpu, quantized
+from jaxllama.ops import Ragged, cpu
 from jaxllama.ops.paged_attention import Window
 
 pytestmark = pytest.mark.parametrize("variant", cpu.variants())
@@ -76,8 +76,7 @@ def test_quantized_matmul(variant, dtype, bits, has_gains):
     else:
         zeros = rng.integers(0, 129, (67, 3), np.uint8)
         parts = rng.integers(0, 16, (67, 96), np.uint8), normal(67, 3).astype("f2"), zeros
-    w = quantized.pack(*parts, None, tiled=True)
-    w = dataclasses.replace(w, gains=normal(1, 90) if has_gains else None)
+    w = pack(*parts, gains=normal(1, 90) if has_gains else None, tiled=True)
     assert same_in_pieces(lambda x: backend.matmul(x, [w])[0], normal(TOKENS, 90)).all()
 
 

@@ -145,7 +145,7 @@ def test_the_variable_turns_them_off(monkeypatch, records):
 
 
 def test_info_shows_what_was_chosen_for_a_model(monkeypatch, capsys):
-    def choose_norm(config, asked_mesh, dtype, int4, int8_cache):
+    def choose_norm(config, asked_mesh, dtype, formats, int8_cache):
         assert config == checkpoint.read_config(TINY)
         assert (asked_mesh.size, dtype) == (1, "float16")
         tiles = candidates(NORM, dtype)[0]._replace(warps=2)

@@ -13,7 +13,7 @@ import jaxllama
 from jaxllama import checkpoint
 from jaxllama.checkpoint import placement
 from jaxllama.checkpoint.presets import PRESETS
-from jaxllama.checkpoint.quantizer import planned_bits, quantize_checkpoint
+from jaxllama.checkpoint.quantizer import planned_formats, quantize_checkpoint
 from jaxllama.distributed.mesh import make_mesh, parse_mesh
 from jaxllama.model import pool_allocator
 from jaxllama.ops.reference import ReferenceBackend
@@ -24,8 +24,8 @@ BFLOAT16 = jnp.dtype("bfloat16")
 H100 = 60 * 10**9
 
 
-def check(config, bits, dtype, sizes, cache_tokens, device_bytes):
-    workload = Workload(config, bits, jnp.dtype(dtype), 2048)
+def check(config, formats, dtype, sizes, cache_tokens, device_bytes):
+    workload = Workload(config, formats, jnp.dtype(dtype), 2048)
     check_fits(workload, sizes, cache_tokens, Hardware(device_bytes))
 
 
@@ -50,7 +50,7 @@ def bytes_on_each_device(tree):
 def test_the_plan_is_the_bytes_that_are_placed(name, mesh, dtype, quantize):
     opened = quantize_checkpoint(checkpoint.open_checkpoint(REFERENCE / name), quantize)
     config, backend = opened.config, ReferenceBackend(mesh=make_mesh(mesh), dtype=jnp.dtype(dtype))
-    workload = Workload(config, checkpoint.stored_bits(opened), backend.dtype, 40, rows=3)
+    workload = Workload(config, checkpoint.stored_formats(opened), backend.dtype, 40, rows=3)
     plan = workload.on(parse_mesh(mesh))
 
     assert bytes_on_each_device(placement.place(opened, backend)) == {plan.weight_bytes}
@@ -86,9 +86,9 @@ def test_stages_divide_the_memory_but_not_a_rows_wait():
     ],
 )
 def test_the_default_mesh(model, quantize, devices, per_host, expected):
-    bits = planned_bits(PRESETS[model], quantize)
+    formats = planned_formats(PRESETS[model], quantize)
     sizes = choose_mesh(
-        Workload(PRESETS[model], bits, BFLOAT16, 2048), devices, Hardware(H100, per_host)
+        Workload(PRESETS[model], formats, BFLOAT16, 2048), devices, Hardware(H100, per_host)
     )
     assert sizes == parse_mesh(expected) and format_mesh(sizes) == expected
 
@@ -111,7 +111,7 @@ def test_the_default_mesh_has_no_more_stages_than_layers():
 )
 def test_a_refusal_names_only_what_would_fit(model, dtype, mesh, tokens, kinds):
     config = PRESETS[model]
-    given = {"bits": {}, "dtype": dtype, "sizes": parse_mesh(mesh), "cache_tokens": tokens}
+    given = {"formats": {}, "dtype": dtype, "sizes": parse_mesh(mesh), "cache_tokens": tokens}
     with pytest.raises(jaxllama.Error, match=f"does not fit the mesh {mesh}:") as refusal:
         check(config, **given, device_bytes=H100)
 
@@ -119,7 +119,7 @@ def test_a_refusal_names_only_what_would_fit(model, dtype, mesh, tokens, kinds):
     for remedy in str(refusal.value).split("It would fit with ")[1][:-1].split("; or "):
         name, _, value = remedy.partition("=")
         if name == "quantize":
-            changes[value] = {"bits": planned_bits(config, value)}
+            changes[value] = {"formats": planned_formats(config, value)}
         elif name == "dtype":
             changes[name] = {"dtype": value}
         elif name.endswith("mesh"):

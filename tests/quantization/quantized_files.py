@@ -136,11 +136,13 @@ def dequantized(checkpoint):
         return tensor[(slice(None),) * len(tensor.shape)].astype(np.float64)
 
     def values(t):
-        if not hasattr(t, "codes"):
+        if not hasattr(t, "format"):
             return read(t)
-        if t.bits == 8:
-            return read(t.codes) * read(t.scales) * (1 if t.gains is None else read(t.gains))
-        return (read(t.codes) - read(t.zeros)[:, t.groups] / 8) * read(t.scales)[:, t.groups]
+        a = {key: read(array) for key, array in t.arrays.items()}
+        if t.format.name == "int8":
+            return a["codes"] * a["scales"] * a.get("gains", 1)
+        groups = a["groups"].astype(int)
+        return (a["codes"] - a["zeros"][:, groups] / 8) * a["scales"][:, groups]
 
     return {name: values(tensor) for name, tensor in checkpoint.tensors.items()}
 

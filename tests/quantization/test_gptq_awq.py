@@ -18,7 +18,7 @@ from support import REFERENCE, assert_close, load
 
 import jaxllama
 from convert import convert
-from jaxllama.checkpoint import open_checkpoint, read_config, stored_bits
+from jaxllama.checkpoint import open_checkpoint, read_config, stored_formats
 
 UP = "model.layers.1.mlp.up_proj"
 LAYOUTS = ["gptq", "gptq_v2", "gptqmodel", "awq"]
@@ -29,7 +29,7 @@ LAYOUTS = ["gptq", "gptq_v2", "gptqmodel", "awq"]
 def test_every_weight_is_what_was_packed(layout, group_size, tmp_path):
     *files, meant = packed_llama(layout, group_size, keep=(), vocab=512, layers=1)
     checkpoint = open_checkpoint(write_folder(tmp_path / "m", *files))
-    assert list(stored_bits(checkpoint).values()) == [4] * 8
+    assert [format.name for format in stored_formats(checkpoint).values()] == ["int4"] * 8
     assert_same_values(dequantized(checkpoint), meant)
 
 
@@ -37,7 +37,7 @@ def test_every_weight_is_what_was_packed(layout, group_size, tmp_path):
 def test_a_block_can_start_and_end_inside_a_word(layout, tmp_path):
     *files, _ = packed_llama(layout, 8, layers=1)
     matrix = open_checkpoint(write_folder(tmp_path / "m", *files)).tensors["blocks.0.mlp.up.weight"]
-    for part in (matrix.codes, matrix.zeros, matrix.scales):
+    for part in (matrix.arrays[key] for key in ("codes", "zeros", "scales")):
         for index in [np.s_[3:21, 5:70], np.s_[197:900, 1:2], np.s_[11:11, 0:4], np.s_[0:9, 3:3]]:
             np.testing.assert_array_equal(part[index], part[:, :][index], strict=True)
 
@@ -66,7 +66,7 @@ def test_converting_keeps_the_codes(layout, act_order, tmp_path):
     *files, meant = packed_llama(layout, 48, act_order)
     source = write_folder(tmp_path / "m", *files)
     output = open_checkpoint(convert(source, tmp_path / "out", verify=True))
-    assert stored_bits(output) == stored_bits(open_checkpoint(source))
+    assert stored_formats(output) == stored_formats(open_checkpoint(source))
     assert_same_values(dequantized(output), meant)
     with pytest.raises(jaxllama.Error, match=r"is quantised, and --to=hf"):
         convert(source, tmp_path / "hf", to="hf")
@@ -143,7 +143,7 @@ def test_a_side_file_is_checked_like_the_config_unless_the_weights_are_floats(tm
         open_checkpoint(tmp_path / "m")
     folder = write_folder(tmp_path / "floats", *random_llama(layers=1))
     (folder / "quantize_config.json").write_text('{"bits": 8}')
-    assert not stored_bits(open_checkpoint(folder))
+    assert not stored_formats(open_checkpoint(folder))
 
 
 def test_two_sets_of_weights_are_refused_by_name(tmp_path):
@@ -173,7 +173,7 @@ def test_bfloat16_scales_are_read_exactly(tmp_path):
     config, floats, stored, _ = packed_llama("awq")
     scales = stored[f"{UP}.scales"] = stored[f"{UP}.scales"].astype(ml_dtypes.bfloat16)
     tensors = open_checkpoint(write_folder(tmp_path / "m", config, floats, stored)).tensors
-    read = tensors["blocks.1.mlp.up.weight"].scales[:, :]
+    read = tensors["blocks.1.mlp.up.weight"].arrays["scales"][:, :]
     np.testing.assert_array_equal(read, scales.T.astype(np.float32))
 
 

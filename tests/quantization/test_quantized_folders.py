@@ -17,8 +17,8 @@ from support import REFERENCE, ROOT, TINY, assert_close, load
 import jaxllama
 from convert import convert
 from convert.cli import main
-from jaxllama.checkpoint import open_checkpoint, stored_bits
-from jaxllama.checkpoint.quantizer import planned_bits, quantize_checkpoint
+from jaxllama.checkpoint import open_checkpoint, stored_formats
+from jaxllama.checkpoint.quantizer import planned_formats, quantize_checkpoint
 from jaxllama.checkpoint.readers import packed
 from jaxllama.checkpoint.writers import orbax_writer
 from jaxllama.quantization import rounding
@@ -35,7 +35,7 @@ def test_a_stored_model_equals_one_quantised_at_load(quantize, mesh, tmp_path, m
     assert not main(flags)
     expected = dequantized(quantize_checkpoint(open_checkpoint(source), quantize))
     stored = open_checkpoint(output)
-    assert stored_bits(stored) == planned_bits(stored.config, quantize)
+    assert stored_formats(stored) == planned_formats(stored.config, quantize)
     assert_same_values(dequantized(stored), expected)
     with load(output, mesh=mesh) as llm:
         assert_close(llm.logits(TOKENS), float64_logits(llm.config, expected))

@@ -1,11 +1,15 @@
 """What a process makes of its flags, and of the variables that Slurm and Open MPI give it."""
 
 import os
+import re
 import socket
+import subprocess
+import sys
 import types
 
 import jax
 import pytest
+from support import users_environment
 
 import jaxllama
 from jaxllama.checkpoint.presets import PRESETS
@@ -147,3 +151,12 @@ def test_a_process_for_each_gpu_still_spans_a_host_with_tensor(monkeypatch, name
 def test_bad_flags_are_refused_before_any_connection(settings, message):
     with pytest.raises(jaxllama.Error, match=message):
         jaxllama.join_processes(*settings)
+
+
+def test_too_few_cpu_devices_are_refused_with_the_way_to_get_more():
+    with pytest.raises(jaxllama.Error, match="needs 9 devices, but JAX sees 8") as refusal:
+        mesh.make_mesh("tensor=9")
+    name, value = re.search(r"set (\w+)=(\d+)", str(refusal.value)).groups()
+    code = "from jaxllama.distributed.mesh import make_mesh; print(make_mesh('tensor=9').size)"
+    environment = users_environment() | {name: value}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"9\n"

@@ -12,7 +12,7 @@ from support import TINY, assert_close, load, log_softmax, random_ids
 from torch_models import their_model
 
 import jaxllama
-from jaxllama.checkpoint.unsharding import unshard
+from jaxllama.checkpoint.placement import unshard
 from jaxllama.distributed import sharding
 from jaxllama.lora import attaching
 from jaxllama.model.transformer import LOGIT_ROWS

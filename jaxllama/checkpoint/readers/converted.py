@@ -78,7 +78,7 @@ def open_folder(folder: Path) -> Checkpoint:
     arrays = [Path(name).parent for name in listing.files if name.endswith("/.zarray")]
     stored = {name.name: _StoredTensor(listing, name) for name in arrays}
     shapes = config.tensor_shapes()
-    tensors = packed.unflatten(folder, stored, shapes)
+    tensors = packed.unflatten(folder, stored, config.param_specs())
     matching.check_tensors(folder, tensors, shapes)
     return Checkpoint(config, {name: tensors[name] for name in shapes}, folder)
 

@@ -11,6 +11,7 @@ from jaxllama.checkpoint import matching
 from jaxllama.checkpoint.base import LazyTensor, QuantizedTensor, Tensor
 from jaxllama.checkpoint.config_file import ConfigFile, read_config_file
 from jaxllama.checkpoint.lazy import Index, Nibbles, bits, whole
+from jaxllama.config import ParamSpec, Role
 from jaxllama.errors import CheckpointError
 from jaxllama.utils.arithmetic import ceil_div
 
@@ -68,22 +69,22 @@ def parse_scheme(config_file: ConfigFile) -> Scheme | None:
 
 
 def gather_matrices(
-    stored: matching.StoredArrays, scheme: Scheme, shapes: Mapping[str, tuple[int, ...]]
+    stored: matching.StoredArrays, scheme: Scheme, specs: Mapping[str, ParamSpec]
 ) -> dict[str, Tensor]:
     """Each packed module's arrays as one `MODULE.weight`. Other arrays pass as they are."""
     matrices: dict[str, Tensor] = {}
-    for name, shape in shapes.items():
+    for name, spec in specs.items():
         module = name.removesuffix(".weight")
-        if len(shape) != 2 or f"{module}.qweight" not in stored or module == "model.embed_tokens":
+        if spec.role is not Role.LINEAR or f"{module}.qweight" not in stored:
             continue
         if name in stored:
             raise CheckpointError(
                 f"{stored.where} has both {name} and its qweight. {matching.ADVICE}"
             )
-        matrices[name] = _take_matrix(stored, scheme, module, *shape)
+        matrices[name] = _take_matrix(stored, scheme, module, *spec.shape)
         # AutoGPTQ saved a bias of zeros for each layer that had none.
         bias = f"{module}.bias"
-        if bias in stored and bias not in shapes and not whole(stored.remaining[bias]).any():
+        if bias in stored and bias not in specs and not whole(stored.remaining[bias]).any():
             del stored.remaining[bias]
     return {**matrices, **stored.remaining}
 
@@ -110,8 +111,9 @@ def _layout(section: ConfigFile, keys: tuple[str, ...], *supported: str) -> str:
 def _take_matrix(
     stored: matching.StoredArrays, scheme: Scheme, module: str, height: int, width: int
 ) -> QuantizedTensor:
-    # This imports JAX, which reading a config or a tokenizer does without.
+    # These import JAX, which reading a config or a tokenizer does without.
     from jaxllama.ops.quantized import ZERO_STEPS
+    from jaxllama.quantization.int4 import Int4
 
     def take(key: str, shape: tuple[int, int], *dtypes: str) -> LazyTensor:
         return stored.take(f"{module}.{key}", shape, *dtypes)
@@ -143,7 +145,8 @@ def _take_matrix(
         groups = stored.take_groups(f"{module}.g_idx", width, n_groups)
     else:
         groups = np.arange(width, dtype=np.int32) // size
-    return QuantizedTensor(codes, scales, zeros, groups)
+    arrays = dict[str, LazyTensor](codes=codes, scales=scales, zeros=zeros, groups=groups)
+    return QuantizedTensor(Int4(), arrays)
 
 
 def _as_half(scales: np.ndarray, module: str) -> np.ndarray:

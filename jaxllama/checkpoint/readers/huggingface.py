@@ -63,7 +63,8 @@ def open_folder(folder: Path) -> Checkpoint:
         wanted = {names[name]: shapes[name] for name in shapes}
         tensors = found
         if scheme:
-            tensors = gptq_awq.gather_matrices(matching.StoredArrays(folder, found), scheme, wanted)
+            specs = {names[name]: spec for name, spec in config.param_specs().items()}
+            tensors = gptq_awq.gather_matrices(matching.StoredArrays(folder, found), scheme, specs)
         matching.check_tensors(folder, tensors, wanted)
         tensors = {name: tensors[stored] for name, stored in names.items()}
     checkpoint = Checkpoint(config, tensors, folder)

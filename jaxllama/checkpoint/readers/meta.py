@@ -66,7 +66,7 @@ def open_folder(folder: Path) -> Checkpoint:
         # A shard cannot hold less than one head, so the heads must have been repeated.
         config = dataclasses.replace(config, n_kv_heads=len(shards))
 
-    split_axes = {name: _split_axis(axes) for name, axes in config.tensor_axes().items()}
+    split_axes = {name: _split_axis(spec.axes) for name, spec in config.param_specs().items()}
     split_axes["embed.weight"] = embedding_axis
     parts = _checked_parts(config, shards, split_axes)
     config = _drop_repeated_kv_heads(config, parts)

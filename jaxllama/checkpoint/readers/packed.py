@@ -1,59 +1,81 @@
-"""How a converted folder stores a quantised matrix: as plain arrays named after it."""
+"""How a converted folder stores a quantised matrix: as its format's arrays, named after it."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxllama.checkpoint.base import LazyTensor, QuantizedTensor, Tensor
 from jaxllama.checkpoint.lazy import Index, Nibbles
 from jaxllama.checkpoint.matching import StoredArrays
+from jaxllama.config import ParamSpec, Role
 from jaxllama.utils.arithmetic import ceil_div
 
+if TYPE_CHECKING:
+    from jaxllama.quantization import QuantFormat
 
-def flatten(tensors: Mapping[str, Tensor]) -> dict[str, LazyTensor]:
-    """The arrays to store."""
+
+def flatten(tensors: Mapping[str, Tensor], paired: bool = True) -> dict[str, LazyTensor]:
+    """The arrays to store. Unless `paired`, 4-bit values have a byte each."""
     arrays: dict[str, LazyTensor] = {}
     for name, tensor in tensors.items():
-        if isinstance(tensor, QuantizedTensor) and tensor.bits == 4:
-            tensor = dataclasses.replace(tensor, codes=_Pairs(tensor.codes))
-        arrays |= parts(name, tensor)
+        if not isinstance(tensor, QuantizedTensor):
+            arrays[name] = tensor
+            continue
+        for key, array in tensor.arrays.items():
+            in_pairs = paired and tensor.format.arrays[key].nibbles
+            arrays[f"{name}.{key}"] = _Pairs(array) if in_pairs else array
     return arrays
 
 
-def parts(name: str, tensor: Tensor) -> dict[str, LazyTensor]:
-    """The arrays that make up a tensor, quantised or not."""
-    if not isinstance(tensor, QuantizedTensor):
-        return {name: tensor}
-    return {f"{name}.{key}": part for key, part in vars(tensor).items() if part is not None}
-
-
 def unflatten(
-    where: Path, arrays: Mapping[str, LazyTensor], shapes: Mapping[str, tuple[int, ...]]
+    where: Path, arrays: Mapping[str, LazyTensor], specs: Mapping[str, ParamSpec]
 ) -> dict[str, Tensor]:
     """Puts together and checks each quantised matrix. Other arrays pass as they are."""
     stored = StoredArrays(where, arrays)
-    matrices: dict[str, Tensor] = {}
-    for name, shape in shapes.items():
-        if len(shape) == 2 and f"{name}.codes" in stored:
-            matrices[name] = _take_matrix(stored, name, *shape)
+    matrices = {
+        name: _take_matrix(stored, spec)
+        for name, spec in specs.items()
+        if spec.role.is_matrix and f"{name}.codes" in stored
+    }
     return {**matrices, **stored.remaining}
 
 
-def _take_matrix(stored: StoredArrays, name: str, height: int, width: int) -> QuantizedTensor:
-    def take(key: str, shape: tuple[int | None, ...], dtype: str) -> LazyTensor:
-        return stored.take(f"{name}.{key}", shape, dtype)
+def _take_matrix(stored: StoredArrays, spec: ParamSpec) -> QuantizedTensor:
+    format, (height, width) = _format_of(stored, spec), spec.shape
+    arrays: dict[str, LazyTensor] = {}
+    n_groups = None  # until an array shows it
+    for key, array in format.arrays.items():
+        name = f"{spec.name}.{key}"
+        if array.vocabulary_only and not (name in stored and "vocab" in spec.axes):
+            continue
+        if array.is_group_index:
+            arrays[key] = stored.take_groups(name, width, n_groups or 0)
+        elif array.nibbles:
+            pairs = stored.take(name, (height, ceil_div(width, 2)), array.dtype)
+            arrays[key] = Nibbles(pairs, 1, width)
+        else:
+            arrays[key] = stored.take(name, array.shape(height, width, n_groups), array.dtype)
+        if "groups" in array.axes:
+            n_groups = arrays[key].shape[array.axes.index("groups")]
+    return QuantizedTensor(format, arrays)
 
-    if f"{name}.zeros" not in stored or name == "embed.weight":  # which is never int4
-        codes = take("codes", (height, width), "int8")
-        scaled = f"{name}.gains" in stored and not name.startswith("blocks.")
-        gains = take("gains", (1, width), "float32") if scaled else None
-        return QuantizedTensor(codes, take("scales", (height, 1), "float32"), gains=gains)
-    codes = Nibbles(take("codes", (height, ceil_div(width, 2)), "uint8"), 1, width)
-    scales = take("scales", (height, None), "float16")
-    groups = stored.take_groups(f"{name}.groups", width, scales.shape[1])
-    return QuantizedTensor(codes, scales, take("zeros", scales.shape, "uint8"), groups)
+
+def _format_of(stored: StoredArrays, spec: ParamSpec) -> "QuantFormat":
+    """The one whose arrays match best, so that a damaged matrix is refused for what it lacks."""
+    from jaxllama.quantization import FORMATS  # which imports JAX, as reading a config must not
+
+    def score(format: "QuantFormat") -> int:
+        total = 0
+        for key, array in format.arrays.items():
+            found = stored.remaining.get(f"{spec.name}.{key}")
+            if found is not None or not array.vocabulary_only:
+                total += 1 if found is not None and found.dtype == array.dtype else -1
+        return total
+
+    is_embedding = spec.role is Role.EMBEDDING
+    return max((f.for_vocabulary() if is_embedding else f for f in FORMATS.values()), key=score)
 
 
 class _Pairs:

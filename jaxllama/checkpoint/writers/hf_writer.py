@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxllama.checkpoint import Checkpoint, LazyTensor, stored_bits
+from jaxllama.checkpoint import Checkpoint, LazyTensor, stored_formats
 from jaxllama.checkpoint.config_file import GENERATION_CONFIG, ConfigFile
 from jaxllama.checkpoint.families import FAMILIES
 from jaxllama.checkpoint.lazy import bits, in_groups, n_bytes, row_blocks
@@ -23,7 +23,7 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 def describe(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> dict[str, dict[str, Any]]:
     """The config files by name. A model that transformers cannot express is refused."""
-    if stored_bits(checkpoint):
+    if stored_formats(checkpoint):
         raise SettingError(
             f"{checkpoint.folder} is quantised, and --to=hf writes only float weights. "
             "Use --to=orbax, or convert the model's 16-bit release."

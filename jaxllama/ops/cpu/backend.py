@@ -12,12 +12,12 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxllama.distributed import sharding
-from jaxllama.ops import paged_attention, quantized
+from jaxllama.ops import paged_attention
 from jaxllama.ops.backend import Backend, Factors, Rotation, Weight
 from jaxllama.ops.common import einsum, with_reference, with_transpose
 from jaxllama.ops.cpu.library import kernel, like, thread_count
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
-from jaxllama.ops.quantized import PANEL, Quantized
+from jaxllama.ops.quantized import PANEL, Grouped, Int4Weight, Int8Weight, Quantized
 from jaxllama.ops.reference import ReferenceBackend
 
 
@@ -80,9 +80,9 @@ class CpuBackend(ReferenceBackend):
         # Neighbours that take the same input share a call.
         for _, alike in itertools.groupby(weights, _input_kind):
             group: list[Any] = list(alike)
-            if isinstance(group[0], Quantized):
-                products += self._multiply_codes(quantized.arrange_input(x, group[0]), group)
-            elif self._has_kernel_for(group[0]):
+            if _is_tiled(group[0]):
+                products += self._multiply_codes(x, group)
+            elif not isinstance(group[0], Quantized) and self._has_kernel_for(group[0]):
                 products += self._multiply_floats(x, group)
             else:
                 products += super().matmul(x, group)
@@ -105,22 +105,24 @@ class CpuBackend(ReferenceBackend):
             return with_transpose(fast, backward)(x, weights)
         return with_reference(fast, super().matmul)(x, weights)
 
-    def _multiply_codes(self, x: Array, weights: list[Quantized]) -> list[Array]:
-        def fast(x: Array, weights: list[Quantized]) -> list[Array]:
+    def _multiply_codes(self, x: Array, weights: list[Grouped]) -> list[Array]:
+        bits = np.int32(4 if isinstance(first := weights[0], Int4Weight) else 8)
+        # Gains make a few inputs far larger than the rest, which int8 would then blur.
+        form = {"bits": bits, "fine_inputs": getattr(first, "gains", None) is not None}
+
+        def fast(x: Array, weights: list[Grouped]) -> list[Array]:
             results = [
                 jax.ShapeDtypeStruct((*x.shape[:-1], len(w.codes) * PANEL), jnp.float32)
                 for w in weights
             ]
-            parts = [part for w in weights for part in _kernel_parts(w)]
-            # Gains make a few inputs far larger than the rest, which int8 would then blur.
-            form = {"bits": np.int32(weights[0].bits), "fine_inputs": weights[0].gains is not None}
-            products = kernel("quantized_matmul", results)(x, *parts, **form, **self._choice)
-            return [y[..., : w.rows] for y, w in zip(products, weights, strict=True)]
+            arrays = [array for w in weights for array in _kernel_arrays(w)]
+            outputs = kernel("quantized_matmul", results)(x, *arrays, **form, **self._choice)
+            return [y[..., : w.rows] for y, w in zip(outputs, weights, strict=True)]
 
-        def plain(x: Array, weights: list[Quantized]) -> list[Array]:
-            return [self._quantized_matmul(x, w) for w in weights]
+        def plain(x: Array, weights: list[Grouped]) -> list[Array]:
+            return [w.matmul_arranged(x, self.dtype) for w in weights]
 
-        return (with_reference(fast, plain) if weights[0].tiled else plain)(x, weights)
+        return with_reference(fast, plain)(first.arrange_input(x), weights)
 
     def take_rows(self, table: Weight, ids: Array, width: int) -> Array:
         # XLA's gather on the CPU converts a whole 16-bit table first.
@@ -132,8 +134,8 @@ class CpuBackend(ReferenceBackend):
         take = plain if isinstance(table, Quantized) else with_reference(fast, plain)
         return take(table, ids.astype(jnp.int32))
 
-    def pack(self, codes: Any, scales: Any, zeros: Any, columns: Any) -> Quantized:
-        return quantized.pack(codes, scales, zeros, columns, tiled=True)
+    def repack(self, weight: Quantized) -> Quantized:
+        return weight.tile() if isinstance(weight, Int4Weight | Int8Weight) else weight
 
     def rms_norm(self, x: Array, gain: Array, eps: float) -> Array:
         def fast(x: Array, gain: Array) -> Array:
@@ -187,16 +189,22 @@ class CpuBackend(ReferenceBackend):
         return isinstance(weight, Quantized)
 
 
+def _is_tiled(w: Weight) -> bool:
+    return isinstance(w, Grouped) and w.tiled
+
+
 def _input_kind(w: Weight) -> str:
+    """Weights of one kind take the same input, and can share a kernel's call."""
     if not isinstance(w, Quantized):
         return w.dtype.name
-    return f"int{w.bits}" if w.columns is None and w.gains is None else f"own {id(w)}"
+    arranges = any(getattr(w, key, None) is not None for key in ("columns", "gains"))
+    return f"own {id(w)}" if arranges else w.format
 
 
-def _kernel_parts(w: Quantized) -> tuple[Array, ...]:
-    if w.zeros is None:
-        return w.codes, jnp.pad(w.scales, ((0, -w.rows % PANEL), (0, 0)))
-    return w.codes, w.scales, w.zeros
+def _kernel_arrays(w: Grouped) -> tuple[Array, ...]:
+    if isinstance(w, Int4Weight):
+        return w.codes, w.scales, w.zeros
+    return w.codes, jnp.pad(w.scales, ((0, -w.rows % PANEL), (0, 0)))
 
 
 def _attention_backward(kept: tuple[Array, ...], d_out: Array) -> tuple[Array, Array, Array]:

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxllama.ops import quantized, reference
+from jaxllama.ops import reference
 from jaxllama.ops.backend import Arena, Buckets, Rotation, Weight
 from jaxllama.ops.common import with_reference
 from jaxllama.ops.gpu import attention, cache_write, cudnn, int4, norm
 from jaxllama.ops.gpu.kernels import Choices, Kernel
 from jaxllama.ops.gpu.pallas import SMALLEST_TILE, Tiles
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
-from jaxllama.ops.quantized import GROUP, ZERO_STEPS, Quantized
+from jaxllama.ops.quantized import GROUP, ZERO_STEPS, Int4Weight, Quantized
 from jaxllama.ops.reference import ReferenceBackend
 
 
@@ -85,22 +85,22 @@ class GpuBackend(ReferenceBackend):
     def matmul(self, x: Array, weights: Sequence[Weight]) -> list[Array]:
         n_tokens = math.prod(x.shape[:-1])
         tiles = self._tiles(Kernel.FEW_INT4 if n_tokens <= SMALLEST_TILE else Kernel.MORE_INT4)
-        packed = [w for w in weights if isinstance(w, Quantized) and w.bits == 4]
+        packed = [w for w in weights if isinstance(w, Int4Weight)]
         if not (tiles and packed and 0 < n_tokens <= int4.MOST_TOKENS):
             return self._xla_matmuls(x, weights)
-        plain_order = all(w.columns is None and w.gains is None for w in packed)
+        plain_order = all(w.columns is None for w in packed)
         if len(weights) > 1 and not (len(packed) == len(weights) and plain_order):
             return [self.matmul(x, [weight])[0] for weight in weights]
 
-        def fast(x: Array, weights: list[Quantized]) -> list[Array]:
-            flat = quantized.arrange_input(x, weights[0]).reshape(n_tokens, -1)
+        def fast(x: Array, weights: list[Int4Weight]) -> list[Array]:
+            flat = weights[0].arrange_input(x).reshape(n_tokens, -1)
             products = int4.matmul(flat.astype(self.dtype), weights, tiles)
             return [y.reshape(*x.shape[:-1], -1) for y in products]
 
         return with_reference(fast, super().matmul)(x.astype(jnp.float32), packed)
 
     def _xla_matmuls(self, x: Array, weights: Sequence[Weight]) -> list[Array]:
-        unpacks_for_each_token = any(isinstance(w, Quantized) and w.bits == 4 for w in weights)
+        unpacks_for_each_token = any(isinstance(w, Int4Weight) for w in weights)
         if math.prod(x.shape[:-1]) != 1 or len(weights) < 3 or unpacks_for_each_token:
             return super().matmul(x, weights)
         # XLA makes one launch of q, k and v only for several tokens, and two cost no more than one.
@@ -108,9 +108,9 @@ class GpuBackend(ReferenceBackend):
         return [y[0].reshape(*x.shape[:-1], -1) for y in super().matmul(twice, weights)]
 
     def _quantized_matmul(self, x: Array, weight: Quantized) -> Array:
-        if weight.zeros is None or x[..., 0].size > int4.MOST_TOKENS:
+        if not isinstance(weight, Int4Weight) or x[..., 0].size > int4.MOST_TOKENS:
             return super()._quantized_matmul(x, weight)
-        zeros = weight.zeros[..., None] / ZERO_STEPS
+        x, zeros = weight.arrange_input(x), weight.zeros[..., None] / ZERO_STEPS
         scales = weight.scales[..., None].astype(jnp.float32)
         # XLA fuses the unpacking into a reduction, but would write the matrix out for a matmul. It
         # would here too if it could unpack once for all rows, so each row has its own opaque shift.

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 
 from jaxllama.ops.gpu import pallas
 from jaxllama.ops.gpu.pallas import SMALLEST_TILE, Grid, Ref, Tiles, divide
-from jaxllama.ops.quantized import GROUP, ZERO_STEPS, Quantized
+from jaxllama.ops.quantized import GROUP, ZERO_STEPS, Int4Weight
 from jaxllama.utils.arithmetic import ceil_div
 
 MOST_TOKENS = 64  # with more, unpacking a whole matrix for XLA's product repays its cost
@@ -29,9 +29,9 @@ _FLOAT_128 = 0x43000000
 
 
 def matmul(
-    x: Float[Array, "tokens in"], weights: Sequence[Quantized], tiles: Tiles
+    x: Float[Array, "tokens in"], weights: Sequence[Int4Weight], tiles: Tiles
 ) -> list[Float[Array, "tokens out"]]:
-    """`quantized.matmul` with each weight, in x's dtype."""
+    """`matmul_arranged` of each weight, in x's dtype."""
     row_tiles = sum(ceil_div(w.rows, tiles.rows) for w in weights)
     token_tiles = ceil_div(len(x), _TOKEN_TILE)
     splits = tiles.splits(row_tiles * token_tiles, x.shape[1], _MOST_SPLITS)

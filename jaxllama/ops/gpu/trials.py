@@ -15,7 +15,7 @@ from jaxllama.ops.backend import Rotation
 from jaxllama.ops.gpu.backend import GpuBackend
 from jaxllama.ops.gpu.kernels import Kernel
 from jaxllama.ops.paged_attention import LayerCache, Ragged
-from jaxllama.ops.quantized import GROUP, Quantized
+from jaxllama.ops.quantized import GROUP, Int4Weight
 from jaxllama.utils.arithmetic import ceil_div
 
 _PAGE = 16
@@ -104,14 +104,14 @@ def _norm_inputs(widths: Widths, rng: np.random.Generator) -> tuple[Any, ...]:
 
 
 def _int4_inputs(n_tokens: int, widths: Widths, rng: np.random.Generator) -> tuple[Any, ...]:
-    def weight(rows: int, columns: int) -> Quantized:
+    def weight(rows: int, columns: int) -> Int4Weight:
         groups = rows, ceil_div(columns, GROUP)
         parts: list[Any] = [
             rng.integers(0, 256, (*groups, GROUP // 2), np.uint8),
             rng.uniform(0.001, 0.002, groups).astype(np.float16),
             rng.integers(40, 80, groups, np.uint8),
         ]
-        return Quantized(parts[0], parts[1], parts[2], None, rows, tiled=False)
+        return Int4Weight(codes=parts[0], scales=parts[1], zeros=parts[2], rows=rows)
 
     heads, kv_heads = widths.heads * widths.head_dim, widths.kv_heads * widths.head_dim
     products = [
@@ -126,7 +126,7 @@ def _int4_inputs(n_tokens: int, widths: Widths, rng: np.random.Generator) -> tup
     )
 
 
-def _multiply(backend: GpuBackend, *products: tuple[Array, list[Quantized]]) -> Any:
+def _multiply(backend: GpuBackend, *products: tuple[Array, list[Int4Weight]]) -> Any:
     return [backend.matmul(x, weights) for x, weights in products]
 
 
