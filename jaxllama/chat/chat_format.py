@@ -1,236 +1,279 @@
-"""A model's way of chatting, and how a whole conversation is written in it."""
+"""A model's chat format, and how it turns a conversation into the text of a prompt."""
 
 import dataclasses
+import functools
 import re
-import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from jaxllama.chat import rewriting
-from jaxllama.chat.messages import Message, content_text, reasoning_of, with_reasoning, with_suffix
-from jaxllama.chat.notations import (
+from jaxllama.chat import meta_formats
+from jaxllama.chat.escaping import Escaper, Text, TokenNames
+from jaxllama.chat.messages import (
+    REASONING_KEYS,
+    ROLES,
+    TOOL_ROLES,
+    Message,
+    Toolset,
+    check_messages,
+    content_text,
+    parse_arguments,
+    reasoning_of,
+    with_arguments,
+    with_checked_calls,
+)
+from jaxllama.chat.reasoning import ReasoningStart, detect_reasoning_markers, start_after
+from jaxllama.chat.rewriting import Rewriter, with_role, with_tools_as_text
+from jaxllama.chat.template import ChatTemplate, Variables
+from jaxllama.chat.tool_formats import (
     DEVSTRAL,
+    END_OF_MESSAGE,
     LLAMA3,
     MISTRAL,
     PLAIN,
-    Notations,
-    marks_in,
-    notations_of,
+    ToolFormats,
+    detect_tool_formats,
+    markers_of,
 )
-from jaxllama.chat.omissions import Omission, omissions
-from jaxllama.chat.reasoning import ReasoningMarks, marks_of
-from jaxllama.chat.template import ChatTemplate, Variables
-from jaxllama.chat.tool_turns import with_short_ids
-from jaxllama.errors import PromptError
+from jaxllama.errors import PromptError, SettingError, error_context
+from jaxllama.utils.checks import brief
 
-# These show places in what a template writes. Digits, which none of its filters changes.
-_PLACE, _CALL = (f"8{secrets.randbits(96):o}9" for _ in range(2))
+_TRUSTED_ROLES = ("system", "developer")  # whose text may name special tokens
+_QUESTION = {"role": "user", "content": "?"}
 
 
-@dataclasses.dataclass(frozen=True)
 class ChatFormat:
-    template: ChatTemplate | None  # None for Meta's formats
-    tool_template: ChatTemplate | None  # takes its place in a chat with tools
-    reasoning: ReasoningMarks | None
-    notations: Notations
+    """A model's chat template, its reasoning markers and its formats for tool calls.
 
-    @classmethod
-    def of(cls, settings: Any, added_tokens: Collection[str]) -> "ChatFormat":
-        if (source := settings.chat_template) is None:
-            return cls(None, None, None, LLAMA3 if settings.chat_format == "llama3" else (PLAIN,))
-        for_tools = settings.tool_template or source
-        template = tool_template = ChatTemplate(source, settings.named_tokens)
-        if settings.tool_template is not None:
-            tool_template = ChatTemplate(for_tools, settings.named_tokens)
-        reasoning = marks_of(source) or marks_of(for_tools)
-        return cls(template, tool_template, reasoning, notations_of(for_tools, added_tokens))
+    The last two are recognised by the strings in the template.
+
+    Attributes:
+        template: None for one of Meta's formats, which `meta_format` then names.
+        tool_template: takes its place in a chat with tools.
+        reasoning: None if the model does not reason.
+    """
+
+    def __init__(
+        self,
+        *,
+        source: str | None,
+        tool_source: str | None,
+        meta_format: str | None,
+        named_tokens: Mapping[str, str],
+        special_ids: Mapping[str, int],
+        added_ids: Mapping[str, int],
+        bos_id: int | None,
+        eos_ids: Sequence[int],
+    ) -> None:
+        self.meta_format = meta_format if source is None else None
+        self._named_tokens, self._special_ids = named_tokens, special_ids
+        self._bos_id, self._eos_ids = bos_id, eos_ids
+        self.template = self.tool_template = self.reasoning = None
+        self.tool_formats = LLAMA3 if meta_format == "llama3" else (PLAIN,)
+        if source is not None:
+            self.template = self.tool_template = ChatTemplate(source, named_tokens)
+            if tool_source is not None:
+                self.tool_template = ChatTemplate(tool_source or source, named_tokens)
+            self.reasoning = detect_reasoning_markers(source) or detect_reasoning_markers(
+                tool_source or ""
+            )
+            self.tool_formats = detect_tool_formats(tool_source or source, added_ids)
+
+        sources = (source or "") + (tool_source or "")
+        # Many uploads forget to declare their template's tokens special.
+        ids = {name: token for name, token in added_ids.items() if _is_marker(name, sources)}
+        ids |= special_ids
+        self._tokens = TokenNames(ids)
+        # An assistant's message may name other tokens, such as those that a fine-tune adds for it.
+        self._turn_tokens = TokenNames(self._turn_markers(ids, sources))
+
+    def _turn_markers(self, ids: Mapping[str, int], sources: str) -> Collection[str]:
+        """The names of the tokens that begin and end turns."""
+        templates = filter(None, (self.template, self.tool_template))
+        words = {*ROLES, *TOOL_ROLES}.union(*(template.quoted_words for template in templates))
+        own = [*markers_of(self.tool_formats), *(self.reasoning.strings if self.reasoning else ())]
+        return {
+            name
+            for name, token in ids.items()
+            if token in (self._bos_id, *self._eos_ids)
+            or name in sources
+            or name in self._named_tokens.values()
+            or name.strip("<|｜>").lower() in words
+            if not any(name in marker for marker in own)
+        }
 
     @property
     def shows_tools(self) -> bool:
-        return self.tool_template.shows_tools if self.tool_template else self.notations == LLAMA3
+        return self.tool_template.shows_tools if self.tool_template else self.tool_formats == LLAMA3
 
     @property
-    def reply_notations(self) -> Notations:
-        """A model whose format has no place for tools is asked for plain JSON."""
-        return (
-            self.notations if self.shows_tools else tuple(dict.fromkeys((PLAIN, *self.notations)))
-        )
+    def reply_formats(self) -> ToolFormats:
+        """Those of a reply's calls. A model with no place for tools is asked for plain JSON."""
+        plain = () if self.shows_tools else (PLAIN,)
+        return tuple(dict.fromkeys((*plain, *self.tool_formats)))
 
     @property
     def is_mistral(self) -> bool:
-        """Those templates demand ids of nine characters, and a result after each call."""
-        return self.notations in (MISTRAL, DEVSTRAL)
+        """Mistral's templates demand a result after each tool call."""
+        return self.tool_formats in (MISTRAL, DEVSTRAL)
 
-    def reply_marks(self, spellings: Collection[str]) -> set[str]:
-        """Those of the spellings with which a model marks the parts of its own turn."""
-        reasoning = self.reasoning.spellings if self.reasoning else ()
-        return {*reasoning, *marks_in(self.notations, spellings)}
+    @property
+    def call_end_ids(self) -> tuple[int, ...]:
+        """The tokens that end a turn after a tool call, which a model's config may not name."""
+        waits = self.reply_formats == LLAMA3 and END_OF_MESSAGE in self._special_ids
+        return (self._special_ids[END_OF_MESSAGE],) if waits else ()
+
+    @functools.cached_property
+    def usual_reasoning_start(self) -> ReasoningStart | None:
+        """After a plain question."""
+        return start_after(self.reasoning, self.text([_QUESTION])) if self.reasoning else None
+
+    def text(self, messages: Sequence[Message], continued: bool = False) -> str:
+        """The prompt as one string, with special tokens by name."""
+        return self._render(messages, None, {}, continued, special_in_messages=False).text
 
     def render(
         self,
-        template: ChatTemplate,
         messages: Sequence[Message],
+        toolset: Toolset | None,
+        template_args: Variables,
+        *,
+        continued: bool,
+        special_in_messages: bool,
+        reply: str,
+    ) -> list[int | Text]:
+        """The prompt as ids and as texts, each to be encoded alone. `reply` is added at its end."""
+        with error_context(field="messages"):
+            text = self._render(messages, toolset, template_args, continued, special_in_messages)
+        *parts, last = [text] if self.template else self._split_as_meta(text)
+        assert isinstance(last, Text)
+        reply = reply if continued else self._after_gap(reply)
+        return [*parts, last._replace(text=last.text + reply)]
+
+    def _render(
+        self,
+        messages: Sequence[Message],
+        toolset: Toolset | None,
         variables: Variables,
-        goes_on: bool,
-    ) -> str:
-        """`variables` has the tools and the user's own. With `goes_on`, the last turn is open."""
-        if "developer" not in template.quoted_words:
-            messages = rewriting.with_role(messages, ["developer"], "system")
-        template.check_roles(messages)
-        if self.is_mistral:
-            messages = with_short_ids(messages)
-        if not goes_on:
-            return _Writer(self, template, variables, asks=True).whole(messages)
-        marks, reply = self.reasoning, messages[-1]
-        if not (marks and (begun := self.begun_reasoning(reply))):
-            return self._left_open(template, messages, variables)
-        thought, closing, _ = begun.removeprefix(marks.opening).partition(marks.closing)
-        if closing:
-            text = self._left_open(template, messages, variables)
-            if thought.strip() in text.rpartition(marks.opening)[2]:
-                return text
-        # The model must find what it has thought, even where a past turn would lose it.
-        prompt = _Writer(self, template, variables, asks=True).whole(messages[:-1])
-        opening, closing = map(re.escape, (marks.opening, marks.closing))
-        return re.sub(rf"{opening}\s*({closing}\s*)?\Z", "", prompt) + begun
-
-    def _left_open(
-        self, template: ChatTemplate, messages: Sequence[Message], variables: Variables
-    ) -> str:
-        # Its space shows whether the template trims the message.
-        messages = [*messages[:-1], with_suffix(messages[-1], f"{_PLACE} ")]
-        text = _Writer(self, template, variables, asks=False).whole(messages)
-        before, place, after = text.rpartition(_PLACE)
-        if not place:
+        continued: bool,
+        special_in_messages: bool,
+    ) -> Text:
+        check_messages(messages)
+        messages = [with_checked_calls(message, i) for i, message in enumerate(messages)]
+        if continued and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
             raise PromptError(
-                "The chat template drops or rewrites the end of the last message, so it cannot go "
-                "on. Leave continue_final_message out."
+                "continue_final_message needs an assistant's turn without tool_calls at the end of "
+                "messages. Add the beginning of the reply as one.",
+                field="continue_final_message",
             )
-        return before if after.startswith(" ") else before.rstrip()
+        if toolset and toolset.mode == "auto" and not self.shows_tools:
+            kind = "chat template" if self.template else "chat format"
+            raise PromptError(
+                f"This model's {kind} has no place for tools, so it would never see them. Use "
+                'a model that was trained with tools, or force a call: tool_choice="required".',
+                field="tools",
+            )
+        source = self.template and self.template.source
+        escaper = Escaper([source, messages, toolset and toolset.shown, variables])
+        if not special_in_messages:
+            messages = [self._escaped(message, escaper) for message in messages]
+            if toolset:
+                shown, allowed = escaper.escape([toolset.shown, toolset.allowed], self._tokens)
+                toolset = dataclasses.replace(toolset, shown=shown, allowed=allowed)
+        if self.template is None:
+            text = self._render_as_meta(messages, toolset, variables, continued)
+            return escaper.restore(text, self._tokens)
 
-    def begun_reasoning(self, reply: Message) -> str:
-        """A reply that is to go on, as its model wrote it, if it has reasoning."""
-        if self.reasoning is None:
-            return ""
-        text = content_text(reply)
-        if reasoning := reasoning_of(reply):
-            return self.reasoning.write(reasoning, text, goes_on=True)
-        return text.lstrip() if text.lstrip().startswith(self.reasoning.opening) else ""
+        if toolset and not self.shows_tools:
+            messages, toolset = with_tools_as_text(messages, toolset), None
+        template = (toolset and self.tool_template) or self.template
+        template.check_template_args(variables)
+        if not special_in_messages:
+            variables = escaper.escape(variables, self._tokens)
+        # A template that is only for tools needs a list of them, if only an empty one.
+        if toolset and (toolset.shown or template is not self.template):
+            variables = {**variables, "tools": toolset.shown}
+        rewriter = Rewriter(template, variables, self.tool_formats, self.reasoning)
+        return escaper.restore(rewriter.render(messages, continued), self._tokens)
 
+    def _escaped(self, message: Message, escaper: Escaper) -> Message:
+        def escaped_arguments(given: Any) -> Any:
+            # Arguments often quote a user, and in their JSON a name can hide behind escapes.
+            parsed = parse_arguments(given)
+            return given if (changed := escaper.escape(parsed, self._tokens)) == parsed else changed
 
-class _Writer:
-    """Writes one conversation so that all of it is in the prompt, or refuses it."""
-
-    def __init__(
-        self, chat_format: ChatFormat, template: ChatTemplate, variables: Variables, asks: bool
-    ) -> None:
-        self._format, self._template = chat_format, template
-        self._variables = {**variables, "add_generation_prompt": asks}
-        self._marks = None if template.reasoning_keys else chat_format.reasoning
-        self._inserts_text = False
-
-    def whole(self, given: Sequence[Message]) -> str:
-        messages, first_lost = list(given), None
-        while True:  # each rewrite takes away a kind of thing that can be lost
-            messages, text = self._accepted(messages)
-            lost = omissions(messages, text, self._render)
-            # Whether a past turn keeps its reasoning is the template's to say.
-            if unwanted := {each.turn for each in lost if each.part == "reasoning" and self._marks}:
-                messages = [
-                    with_reasoning(m, "") if i in unwanted else m for i, m in enumerate(messages)
-                ]
-                continue
-            if not (lost := [each for each in lost if each.part != "reasoning"]):
-                self._check_tools(messages)
-                return text
-            first_lost = first_lost or lost
-            if (rewritten := self._rewritten(messages, lost)) is None:
-                raise _refusal(given, first_lost, messages[lost[0].turn]["role"])
-            messages = rewritten
-
-    def _check_tools(self, messages: list[Message]) -> None:
-        """A turn may mention a tool's name too, so each is marked."""
-        if not (tools := self._variables.get("tools")):
-            return
-        marked = [
-            t | {"function": t["function"] | {"name": t["function"]["name"] + _PLACE}}
-            for t in tools
-        ]
-        text = self._render(messages, {**self._variables, "tools": marked})
-        for name in (tool["function"]["name"] for tool in tools):
-            if name + _PLACE not in text:
-                raise PromptError(
-                    f"The chat template leaves {name} of tools out of this conversation. Add a "
-                    "user's turn, or leave the tool out."
-                )
-
-    def _accepted(self, messages: list[Message]) -> tuple[list[Message], str]:
-        """Llama's templates take one call in a turn, though its models make more."""
-        try:
-            return messages, self._render(messages)
-        except PromptError:
-            several = [len(message.get("tool_calls", ())) > 1 for message in messages]
-            if not any(several) or self._format.notations != LLAMA3:
-                raise
-        messages = self._with_calls_in_content(messages, {i for i, x in enumerate(several) if x})
-        return messages, self._render(messages)
-
-    def _rewritten(self, messages: list[Message], lost: list[Omission]) -> list[Message] | None:
-        roles = [messages[each.turn]["role"] for each in lost]
-        if with_calls := {each.turn for each in lost if "tool_calls" in messages[each.turn]}:
-            if self._format.is_mistral and not self._inserts_text:
-                self._inserts_text = True  # `_render` does that, so the messages stay as they are
-                return messages
-            return self._with_calls_in_content(messages, with_calls)
-        if "ipython" in roles:
-            return rewriting.with_role(messages, ["ipython"], "tool")
-        if "tool" in roles:
-            return rewriting.with_results_as_users(messages)
-        if "system" not in roles:
-            return None
-        if any(message["role"] == "system" for message in messages[1:]):
-            return rewriting.with_one_system_turn(messages)
-        return rewriting.with_system_text_as_users(messages, in_last=self._format.is_mistral)
-
-    def _with_calls_in_content(self, messages: list[Message], turns: set[int]) -> list[Message]:
-        notation = self._format.notations[0]
-        return [
-            rewriting.with_calls_in_content(message, notation) if i in turns else message
-            for i, message in enumerate(messages)
-        ]
-
-    def _render(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
-        variables = variables or self._variables
-        messages = list(map(self._with_reasoning_in_content, messages))
-        if not self._inserts_text:
-            return self._template.render(messages, variables)
-        # Mistral Nemo's drops the text beside a call, and refuses a call that is written as text.
-        said = [content_text(message) for message in messages if "tool_calls" in message]
-        placed = [_with_place_in_call(m) if "tool_calls" in m else m for m in messages]
-        *stretches, last = self._template.render(placed, variables).split(_CALL)
-        pieces = []
-        for stretch, text in zip(stretches, said, strict=False):
-            before, opening, after = stretch.rpartition(self._format.notations[0].opening)
-            pieces += [before, text, opening, after] if opening else [stretch]
-        return "".join([*pieces, last])
-
-    def _with_reasoning_in_content(self, message: Message) -> Message:
-        """Where its model wrote it, for a template that knows it by no key."""
-        if not (self._marks and (reasoning := reasoning_of(message))):
+        if self.template and message["role"] in _TRUSTED_ROLES:
             return message
-        return {**message, "content": self._marks.write(reasoning, content_text(message))}
+        is_reply = bool(self.template) and message["role"] == "assistant"
+        own = dict.fromkeys(("content", *REASONING_KEYS) if is_reply else (), self._turn_tokens)
+        escaped = {
+            escaper.escape(key, self._tokens): escaper.escape(value, own.get(key, self._tokens))
+            for key, value in with_arguments(message, escaped_arguments).items()
+        }
+        markers = self.reasoning
+        if is_reply and markers and markers.closing in (text := content_text(escaped)):
+            # A template may drop all before the last closing marker, even a quoted one.
+            answer = 0 if reasoning_of(message) else markers.answer_start(text)
+            escaped["content"] = text[:answer] + escaper.hide(text[answer:], markers.closing)
+        return escaped | {"role": message["role"]}
+
+    def _render_as_meta(
+        self,
+        messages: Sequence[Message],
+        toolset: Toolset | None,
+        template_args: Variables,
+        continued: bool,
+    ) -> str:
+        assert self.meta_format
+        if template_args:
+            raise SettingError(
+                f"template_args has {brief(min(template_args))}, but this model has Meta's "
+                "chat format and no template. Leave it out.",
+                field="template_args",
+            )
+        if continued and len(messages) == 1:
+            raise PromptError("Meta's chat formats need a turn before the reply. Add a user's.")
+        begun = content_text(messages[-1]).strip() if continued else ""
+        turns = with_role(messages[:-1] if continued else messages, ["developer"], "system")
+        if not self.shows_tools:
+            turns, toolset = with_tools_as_text(turns, toolset), None
+        turns = [{**with_arguments(m, parse_arguments), "content": content_text(m)} for m in turns]
+        variables = {**self._named_tokens, "tools": toolset and toolset.shown}
+        return meta_formats.render(self.meta_format, turns, variables) + self._after_gap(begun)
+
+    def _split_as_meta(self, prompt: Text) -> list[int | Text]:
+        """Meta's tokenizers find no special token in text, so its code adds each by its id."""
+        ids = dict(self._special_ids)
+        if self.meta_format != "llama3":  # an adapter may have an end token of its own
+            ids[self._named_tokens["eos_token"]] = self._eos_ids[0]
+        parts: list[int | Text] = []
+        text, start = prompt.text, 0
+        for match in self._tokens.pattern.finditer(text):
+            if match.start() not in prompt.literals:
+                parts += [self._tokens.as_literal(text[start : match.start()]), ids[match[0]]]
+                start = match.end()
+                # It also encodes the blank line after a header apart from the message.
+                if match[0] == "<|end_header_id|>" and text.startswith("\n\n", start):
+                    parts.append(Text("\n\n"))
+                    start += 2
+        return [*parts, self._tokens.as_literal(text[start:])]
+
+    def _after_gap(self, reply: str) -> str:
+        return self._gap + reply if reply and not reply.startswith(self._gap) else reply
+
+    @functools.cached_property
+    def _gap(self) -> str:
+        """The white space that the format writes between a prompt and its reply, as Llama 2's."""
+        answer = {"role": "assistant", "content": "Yes"}
+        try:
+            prompt, whole = self.text([_QUESTION]), self.text([_QUESTION, answer, _QUESTION])
+        except PromptError:  # a format for one exchange alone
+            return ""
+        gap = re.match(rf"{re.escape(prompt)}(\s*)Yes", whole)
+        return gap[1] if gap else ""
 
 
-def _refusal(given: Sequence[Message], lost: list[Omission], role: str) -> PromptError:
-    """Turns may have been joined since, so the one to name is found by its role."""
-    turn, part = next((each for each in lost if given[each.turn]["role"] == role), lost[0])
-    return PromptError(
-        f"messages[{turn}] would never reach the model: the chat template leaves out the {part} of "
-        f"this {given[turn]['role']} turn. Say it in another, or mend the template."
-    )
-
-
-def _with_place_in_call(message: Message) -> Message:
-    first, *others = message["tool_calls"]
-    function = first["function"] | {"name": _CALL + first["function"]["name"]}
-    return {**message, "content": "", "tool_calls": [first | {"function": function}, *others]}
+def _is_marker(name: str, template: str) -> bool:
+    """Whether an added token marks a chat's parts, unlike a comma or a run of spaces."""
+    if re.fullmatch(r"<[|｜].+[|｜]>", name):  # a template may join these from a role's name
+        return True
+    return name in template and bool(re.fullmatch(r"<.+>|\[.+\]", name))

@@ -1,28 +1,47 @@
-"""What a conversation may hold, whatever its format."""
+"""Checks the messages and tools of a chat request, which have OpenAI's shapes, and reads them."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, NoReturn
 
-from jaxllama.errors import PromptError
+from jaxllama.errors import PromptError, SettingError, error_context
 from jaxllama.utils.checks import brief
-from jaxllama.utils.text import count_characters
+from jaxllama.utils.text import count_characters, plain_data
 
 Message = Mapping[str, Any]
+Tool = Mapping[str, Any]
+ToolChoice = str | Mapping[str, Any] | None
 
 ROLES = ("system", "user", "assistant")
 TOOL_ROLES = ("tool", "ipython")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-# OpenAI's, which no template reads, each with the key for the same thing.
+TOOL_NAME = r"[A-Za-z0-9_.-]{1,128}"
+MAX_TOOLS = 128
+
+# Keys of OpenAI's that no template reads, each with the key to use instead.
 _UNREAD = {"function_call": "tool_calls", "refusal": "content"}
-_EXAMPLE = '{"role": "user", "content": "Hi"}'
+# transformers adds "return" when it describes a Python function.
+_FIELDS = {"name": str, "description": str, "parameters": dict, "strict": bool, "return": dict}
+_MESSAGE = '{"role": "user", "content": "Hi"}'
+_CALL = '{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}'
+_TOOL = '{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}'
+
+
+@dataclasses.dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
 
 
 def check_messages(messages: object) -> None:
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
-        raise PromptError(f"messages must be a non-empty list, such as [{_EXAMPLE}].")
+        raise PromptError(f"messages must be a non-empty list, such as [{_MESSAGE}].")
     for i, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise PromptError(f"messages[{i}] must be a mapping with a role, such as {_EXAMPLE}.")
+            raise PromptError(f"messages[{i}] must be a mapping with a role, such as {_MESSAGE}.")
         count_characters(message)
         for key in (key for key in _UNREAD if message.get(key)):
             raise PromptError(f"messages[{i}] has {key!r}. Give it under {_UNREAD[key]}.")
@@ -33,7 +52,7 @@ def check_messages(messages: object) -> None:
         elif not isinstance(content, str) and not (content is None and says_more):
             raise PromptError(
                 f"messages[{i}] needs a string as its content, got {type(content).__name__}. "
-                f"Write it like {_EXAMPLE}."
+                f"Write it like {_MESSAGE}."
             )
         for key in REASONING_KEYS:
             if not isinstance(message.get(key), str | None):
@@ -77,10 +96,158 @@ def with_suffix(message: Message, suffix: str) -> Message:
 
 
 def reasoning_of(message: Message) -> str:
-    """That of a checked assistant's turn, under any of its names."""
+    """The reasoning of a checked assistant message, under whichever key it has it."""
     given = (message.get(key) for key in REASONING_KEYS if message["role"] == "assistant")
     return next(filter(None, given), "")
 
 
 def with_reasoning(message: Message, reasoning: str) -> Message:
     return {key: reasoning if key in REASONING_KEYS else value for key, value in message.items()}
+
+
+def with_checked_calls(message: Message, index: int) -> Message:
+    """Gives each tool call OpenAI's shape. Its arguments stay a dict or the JSON of one."""
+    calls = message.get("tool_calls")
+    if not calls:
+        return {key: value for key, value in message.items() if key != "tool_calls"}
+    place = f"messages[{index}].tool_calls"
+    if message["role"] != "assistant" or not isinstance(calls, list | tuple):
+        raise PromptError(f"{place} must be a list like [{_CALL}], in an assistant's turn.")
+    checked = [_checked_call(call, f"{place}[{i}]") for i, call in enumerate(calls)]
+    return {**message, "tool_calls": checked}
+
+
+def _checked_call(given: Any, place: str) -> dict[str, Any]:
+    if isinstance(given, ToolCall):
+        given = {"function": {"name": given.name, "arguments": given.arguments}}
+    match call := plain_data(given, place, PromptError):
+        case {"function": {"name": str()} as function}:
+            pass
+        case {"name": str(name)}:
+            function = {"name": name, "arguments": call.get("arguments")}
+        case _:
+            raise PromptError(f"{place} must be a ToolCall or like {_CALL}, got {brief(given)}.")
+    if function.get("arguments") in (None, ""):
+        function["arguments"] = {}
+    try:
+        parse_arguments(function["arguments"])
+    except ValueError:
+        raise PromptError(
+            f"{place} has the arguments {brief(function['arguments'])}. Give a dict, or the JSON "
+            "of one."
+        ) from None
+    return call | {"type": call.get("type", "function"), "function": function}
+
+
+def _not_json(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+def _finite(text: str) -> float:
+    """JSON can hold a number that overflows a float, and that could not be written again."""
+    if math.isinf(number := float(text)):
+        raise ValueError(f"{text} is too large")
+    return number
+
+
+STRICT_JSON = json.JSONDecoder(parse_constant=_not_json, parse_float=_finite)
+
+
+def parse_arguments(arguments: Any) -> dict[str, Any]:
+    """From a dict or its JSON. Raises ValueError for anything else."""
+    try:
+        value = STRICT_JSON.decode(arguments or "{}") if isinstance(arguments, str) else arguments
+    except RecursionError:
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError("not an object")
+    return value
+
+
+def with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
+    """The checked message, with `change` applied to the arguments of each tool call."""
+
+    def changed(call: Mapping[str, Any]) -> dict[str, Any]:
+        new = {"arguments": change(call["function"]["arguments"])}
+        return {**call, **(new if "arguments" in call else {}), "function": call["function"] | new}
+
+    if "tool_calls" not in message:
+        return message
+    return {**message, "tool_calls": list(map(changed, message["tool_calls"]))}
+
+
+@dataclasses.dataclass(frozen=True)
+class Toolset:
+    """A request's `tools` and `tool_choice`, checked."""
+
+    shown: list[dict[str, Any]]  # the tools for the prompt, in plain data
+    mode: Literal["auto", "none", "required", "named"]
+    allowed: dict[str, dict[str, Any]]  # the functions that the reply may call, by name
+
+    @property
+    def is_forced(self) -> bool:
+        return self.mode in ("required", "named")
+
+
+def checked_tools(tools: Any, tool_choice: Any = None) -> Toolset | None:
+    """None if there are no tools."""
+    with error_context(field="tools"):
+        if not isinstance(tools, list | tuple | None):
+            raise SettingError(f"tools must be a list such as [{_TOOL}], got {brief(tools)}.")
+        if len(tools or ()) > MAX_TOOLS:
+            raise SettingError(f"tools is over its limit of {MAX_TOOLS}. Offer fewer.")
+        checked = [_checked_tool(tool, f"tools[{i}]") for i, tool in enumerate(tools or ())]
+        functions: dict[str, dict[str, Any]] = {}
+        for function in (tool["function"] for tool in checked):
+            if functions.setdefault(function["name"], function) is not function:
+                raise SettingError(f"tools has two named {function['name']!r}. Rename one.")
+
+    match tool_choice:
+        case None | "auto" | "none" if not checked:
+            return None
+        case None | "auto":
+            return Toolset(checked, "auto", functions)
+        case "none":  # a model that saw tools would write calls, and nothing would parse them
+            return Toolset([], "none", {})
+        case "required" if checked:
+            return Toolset(checked, "required", functions)
+        case "required":
+            raise SettingError(
+                'tool_choice is "required", but there are no tools. Give some.', field="tool_choice"
+            )
+        case {"type": "function", "function": {"name": str(name)}}:
+            if name not in functions:
+                raise SettingError(
+                    f"tool_choice names {brief(name)}, which is not in tools. Add it there, or "
+                    f"name one of {brief(list(functions))}.",
+                    field="tool_choice",
+                )
+            return Toolset(checked, "named", {name: functions[name]})
+    raise SettingError(
+        'tool_choice must be "auto", "none", "required" or {"type": "function", "function": '
+        f'{{"name": …}}}}, got {brief(tool_choice)}.',
+        field="tool_choice",
+    )
+
+
+def _checked_tool(given: Any, place: str) -> dict[str, Any]:
+    match tool := plain_data(given, place):
+        case {"type": "function", "function": {"name": str(name)}, **rest} if not rest:
+            pass
+        case _:
+            raise SettingError(f"{place} must look like {_TOOL}, got {brief(given)}.")
+    if not re.fullmatch(TOOL_NAME, name):
+        raise SettingError(
+            f"{place} has the name {brief(name)}. Use 1 to 128 letters, digits, _, - and dots."
+        )
+    function = {key: value for key, value in tool["function"].items() if value is not None}
+    for key, value in function.items():
+        if key not in _FIELDS:
+            raise SettingError(f"{place} has {brief(key)}. Use only {', '.join(_FIELDS)}.")
+        if not isinstance(value, _FIELDS[key]):
+            raise SettingError(
+                f"{place}: {key} must be a {_FIELDS[key].__name__}, got {brief(value)}."
+            )
+    if function.get("parameters", {}).get("type", "object") != "object":
+        raise SettingError(f'{place}: parameters must be a JSON schema of "type": "object".')
+    return tool | {"function": function}

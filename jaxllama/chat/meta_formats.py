@@ -1,24 +1,15 @@
-"""Meta's chat formats, for the tokenizer files that come with no template.
+"""Meta's chat formats as Jinja templates, for the tokenizer files that come without one."""
 
-Each gives a conversation as ids and as texts, which Meta's code encodes one by one.
-"""
-
-import dataclasses
 import json
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from jaxllama.chat.messages import ROLES, TOOL_ROLES, Message, check_roles, content_text
-from jaxllama.chat.notations import END_OF_MESSAGE, LLAMA3
-from jaxllama.chat.tool_turns import calls_of
-from jaxllama.chat.tools import Tool
+from jaxllama.chat.messages import ROLES, TOOL_ROLES, Message, check_roles
 from jaxllama.errors import PromptError
 
 STEP = "<step>"  # ends a turn in Code Llama 70B, whose tokenizer alone has it
 
-Pieces = list[int | str]
-
-
-# The words, slip included, with which Meta's prompt format for Llama 3.1 offers tools in JSON.
+# The words, grammar included, with which Meta's prompt format for Llama 3.1 offers tools in JSON.
 _ENVIRONMENT = "Environment: ipython"
 _BEFORE_TOOLS = (
     "Answer the user's question by making use of the following functions if needed.\n"
@@ -26,85 +17,7 @@ _BEFORE_TOOLS = (
     "Here is a list of functions in JSON format:\n"
 )
 _AFTER_TOOLS = "\nReturn function calls in JSON format."
-_CALLS = dataclasses.replace(LLAMA3[0], opening="", before='{"type": "function", "name": "')
 
-
-def lay_out(
-    name: str, messages: Sequence[Message], ids: Mapping[str, int], tools: Sequence[Tool] = ()
-) -> Pieces:
-    """`ids` has the control tokens by spelling, and also under "bos" and "eos".
-
-    Only Llama 3's format takes `tools`, calls and results.
-    """
-    if name == "llama3":
-        check_roles(messages, (*ROLES, *TOOL_ROLES))
-        return _llama3(_with_tools(messages, tools) if tools else messages, ids)
-    check_roles(messages, ROLES)
-    return {"llama2": _llama2, "codellama70b": _codellama70b}[name](messages, ids)
-
-
-def _check_turns(messages: Sequence[Message], model: str) -> None:
-    first = int(messages[0]["role"] == "system")
-    roles = [message["role"] for message in messages[first:]]
-    if roles != ["user", "assistant"] * (len(roles) // 2) + ["user"]:
-        raise PromptError(
-            f"{model}'s chat format takes an optional system message, then user and assistant in "
-            f"turn, ending with user. Got: {', '.join(m['role'] for m in messages):.200}."
-        )
-
-
-def _llama2(messages: Sequence[Message], ids: Mapping[str, int]) -> Pieces:
-    _check_turns(messages, "Llama 2")
-    texts = [content_text(message) for message in messages]
-    if messages[0]["role"] == "system":
-        texts[:2] = [f"<<SYS>>\n{texts[0]}\n<</SYS>>\n\n{texts[1]}"]
-    *past, question = (text.strip() for text in texts)
-    pieces: Pieces = []
-    for user, answer in zip(past[::2], past[1::2], strict=True):
-        pieces += [ids["bos"], f"[INST] {user} [/INST] {answer} ", ids["eos"]]
-    return [*pieces, ids["bos"], f"[INST] {question} [/INST]"]
-
-
-def _llama3(messages: Sequence[Message], ids: Mapping[str, int]) -> Pieces:
-    def header(role: str) -> Pieces:
-        return [ids["<|start_header_id|>"], role, ids["<|end_header_id|>"], "\n\n"]
-
-    pieces: Pieces = [ids["<|begin_of_text|>"]]
-    for message in messages:
-        role = "ipython" if message["role"] in TOOL_ROLES else message["role"]
-        pieces += [*header(role), content_text(message).strip()]
-        if "tool_calls" in message:
-            pieces += [ids[LLAMA3[0].opening], _CALLS.write(calls_of(message)), ids[END_OF_MESSAGE]]
-        else:
-            pieces.append(ids["<|eot_id|>"])
-    # The reply is a text of its own, so far empty.
-    return [*pieces, *header("assistant"), ""]
-
-
-def _with_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    system = _ENVIRONMENT
-    if messages[0]["role"] == "system":
-        system, messages = f"{system}\n\n{content_text(messages[0]).strip()}", messages[1:]
-    listed = "".join(json.dumps(tool, indent=4, ensure_ascii=False) + "\n" for tool in tools)
-    offer = {"role": "user", "content": _BEFORE_TOOLS + listed + _AFTER_TOOLS}
-    return [{"role": "system", "content": system}, offer, *messages]
-
-
-def _codellama70b(messages: Sequence[Message], ids: Mapping[str, int]) -> Pieces:
-    _check_turns(messages, "Code Llama 70B")
-    if messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": ""}, *messages]
-    pieces: Pieces = [ids["bos"]]
-    for message in messages:
-        header = f" Source: {message['role']}"
-        if message.get("destination"):
-            header += f"\nDestination: {str(message['destination']).strip()}"
-        text = content_text(message)
-        pieces += [header, f"\n\n {text.strip()}" if text else "", ids[STEP]]
-    return [*pieces, " Source: assistant\nDestination: user", "\n\n "]
-
-
-# The same formats for transformers, which knows chat formats only as templates.
 TEMPLATES = {
     "llama2": r"""
 {%- set has_system = messages[0].role == 'system' %}
@@ -165,3 +78,22 @@ TEMPLATES = {
 {%- endif %}
 """.lstrip(),
 }
+
+# The formats that demand alternating roles, with their models' names.
+_ALTERNATING = {"llama2": "Llama 2", "codellama70b": "Code Llama 70B"}
+
+
+def render(name: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    """A prompt for the next reply. The templates are our own, so they run in this process."""
+    from jaxllama.chat.sandbox import compile_template  # which imports Jinja
+
+    check_roles(messages, ROLES if name in _ALTERNATING else (*ROLES, *TOOL_ROLES))
+    roles = [message["role"] for message in messages]
+    turns = roles[1:] if roles[0] == "system" else roles
+    if name in _ALTERNATING and turns != ["user", "assistant"] * (len(turns) // 2) + ["user"]:
+        raise PromptError(
+            f"{_ALTERNATING[name]}'s chat format takes an optional system message, then user and "
+            f"assistant in turn, ending with user. Got: {', '.join(roles):.200}."
+        )
+    template = compile_template(TEMPLATES[name])
+    return template.render(variables, messages=messages, add_generation_prompt=True)

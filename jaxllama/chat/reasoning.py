@@ -1,4 +1,4 @@
-"""The marks around what a model thinks, and the parser that keeps it apart from the answer."""
+"""The markers around a model's reasoning, and the reasoning parser."""
 
 import dataclasses
 import enum
@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from jaxllama.chat.messages import Message, content_text, reasoning_of
 from jaxllama.utils.text import Placeholders, partial_match_length, without_placeholders
 
 # Under a constraint, white space can be part of the answer. So only this many line ends are not.
@@ -14,7 +15,7 @@ SPACE = r"[ \t\r\n]"
 
 
 @dataclasses.dataclass(frozen=True)
-class ReasoningMarks:
+class ReasoningMarkers:
     opening: str
     closing: str
     padding: str = ""  # inside the two
@@ -24,30 +25,37 @@ class ReasoningMarks:
     switch: str = ""  # the template's variable without which the model is not asked to think
 
     @property
-    def spellings(self) -> list[str]:
-        marks = self.opening, self.closing, self.answer_opening, self.answer_closing
-        return [mark for mark in marks if mark]
+    def strings(self) -> list[str]:
+        markers = self.opening, self.closing, self.answer_opening, self.answer_closing
+        return [marker for marker in markers if marker]
 
-    def write(self, reasoning: str, answer: str, goes_on: bool = False) -> str:
-        """A reply as its model writes it. One that `goes_on` stays open, in either part."""
-        if goes_on and not answer:
+    def write(self, reasoning: str, answer: str, continued: bool = False) -> str:
+        """A reply as its model writes it. A `continued` one is left open, in either part."""
+        if continued and not answer:
             return f"{self.opening}{self.padding}{reasoning}"
         thought = self.padding.join([self.opening, reasoning.strip("\n"), self.closing])
         if answer:
-            answer = self.answer_opening + answer + ("" if goes_on else self.answer_closing)
+            answer = self.answer_opening + answer + ("" if continued else self.answer_closing)
         return thought + self.gap + answer
 
+    def begun_reply(self, message: Message) -> str:
+        """A message that is to be continued, as its model wrote it. Empty without reasoning."""
+        text = content_text(message)
+        if reasoning := reasoning_of(message):
+            return self.write(reasoning, text, continued=True)
+        return text.lstrip() if text.lstrip().startswith(self.opening) else ""
+
     def answer_start(self, reply: str) -> int:
-        """Where the reasoning ends in a reply with its marks. 0 if the closing is only quoted."""
+        """Where the reasoning ends in a reply with its markers. 0 if the closing is only quoted."""
         before, closing, _ = reply.partition(self.closing)
         is_opened = before.lstrip().startswith(self.opening)
         is_quoted = self.opening in before or before.endswith((" ", "`", '"', "'", "("))
         return len(before + closing) if closing and (is_opened or not is_quoted) else 0
 
 
-_THINK = ReasoningMarks("<think>", "</think>", padding="\n", gap="\n\n")
-_MISTRAL = ReasoningMarks("[THINK]", "[/THINK]")
-_GRANITE = ReasoningMarks(
+_THINK = ReasoningMarkers("<think>", "</think>", padding="\n", gap="\n\n")
+_MISTRAL = ReasoningMarkers("[THINK]", "[/THINK]")
+_GRANITE = ReasoningMarkers(
     "<think>",
     "</think>",
     answer_opening="<response>",
@@ -56,62 +64,64 @@ _GRANITE = ReasoningMarks(
 )
 
 
-def marks_of(template: str) -> ReasoningMarks | None:
-    for marks in (_THINK, _MISTRAL):
-        if marks.opening in template or marks.closing in template:
-            return _GRANITE if marks is _THINK and _GRANITE.answer_opening in template else marks
+def detect_reasoning_markers(template: str) -> ReasoningMarkers | None:
+    for markers in (_THINK, _MISTRAL):
+        if markers.opening in template or markers.closing in template:
+            return (
+                _GRANITE if markers is _THINK and _GRANITE.answer_opening in template else markers
+            )
     return None
 
 
 class Phase(enum.Enum):
     BEFORE = enum.auto()  # the reply may yet open its reasoning
-    OPENED = enum.auto()
+    OPENED = enum.auto()  # the opening marker is written, and nothing after it
     INSIDE = enum.auto()
-    CLOSED = enum.auto()
+    CLOSED = enum.auto()  # the closing marker is written, and no answer yet
     ANSWER = enum.auto()
 
 
 class ReasoningStart(NamedTuple):
-    """Where a prompt leaves its reply."""
+    """The state in which a prompt leaves the reasoning parser."""
 
-    marks: ReasoningMarks
+    markers: ReasoningMarkers
     phase: Phase
-    # Set where a constraint holds all of the answer. It says whether a text is a whole one.
+    # Set where a grammar constrains the whole answer. It says whether a text matches in full.
     fits: Callable[[str], bool] | None = None
     follows_result: bool = False  # of a tool
 
 
-def start_after(marks: ReasoningMarks, prompt_end: str, begun: str = "") -> ReasoningStart:
-    """`begun` is the reply so far, with its marks, if the prompt ends with one."""
+def start_after(markers: ReasoningMarkers, prompt_end: str, begun: str = "") -> ReasoningStart:
+    """`begun` is the reply so far, with its markers, if the prompt ends with one."""
     begun, prompt_end = begun.lstrip(), prompt_end.rstrip()
-    if begun.startswith(marks.opening) and marks.closing not in begun:
-        phase = Phase.OPENED if begun.rstrip() == marks.opening else Phase.INSIDE
-    elif begun.rstrip().endswith(marks.closing):
+    if begun.startswith(markers.opening) and markers.closing not in begun:
+        phase = Phase.OPENED if begun.rstrip() == markers.opening else Phase.INSIDE
+    elif begun.rstrip().endswith(markers.closing):
         phase = Phase.CLOSED
-    elif begun or prompt_end.endswith(marks.closing):
+    elif begun or prompt_end.endswith(markers.closing):
         phase = Phase.ANSWER
     else:
-        phase = Phase.OPENED if prompt_end.endswith(marks.opening) else Phase.BEFORE
-    return ReasoningStart(marks, phase)
+        phase = Phase.OPENED if prompt_end.endswith(markers.opening) else Phase.BEFORE
+    return ReasoningStart(markers, phase)
 
 
 class ReasoningParser:
     """Divides a reply into its reasoning and its answer, as it is generated.
 
-    Reasoning comes first, so a mark that the answer spells is text. The marks, and the white space
-    beside them, belong to neither part. `sampling.reasoning_grammar` must agree on where the answer
-    begins.
+    Reasoning comes first, so a marker inside the answer is text. The markers, and the white space
+    beside them, belong to neither part. `structured.request.after_reasoning` must agree on where
+    the answer begins.
     """
 
-    def __init__(self, start: ReasoningStart, specials: Mapping[str, int]) -> None:
-        self.n_tokens = 0  # of the reasoning, with its marks
-        self._marks, self._phase, self._fits = start.marks, start.phase, start.fits
+    def __init__(self, start: ReasoningStart, special_ids: Mapping[str, int]) -> None:
+        self.n_tokens = 0  # of the reasoning, with its markers
+        self._markers, self._phase, self._fits = start.markers, start.phase, start.fits
         self._follows_result = start.follows_result
-        markers = start.marks.opening, start.marks.closing
-        self._placeholders = Placeholders(specials, markers)
+        markers = start.markers.opening, start.markers.closing
+        self._placeholders = Placeholders(special_ids, markers)
         self._opening, self._closing = map(self._placeholders.substitute, markers)
-        self._special_ids = set(specials.values())
-        self._answer_closing = start.marks.answer_closing if self.in_answer else ""
+        self._special_ids = set(special_ids.values())
+        self._answer_closing = start.markers.answer_closing if self.in_answer else ""
         self._held, self._uncounted = "", 0
         self.reasoning = self._answer = ""  # so far
         self._joint = ""  # between two stretches of reasoning
@@ -122,28 +132,28 @@ class ReasoningParser:
 
     @property
     def unclosed_answer(self) -> str:
-        """For a turn that its model has ended. After a tool's result, SmolLM3 often opens its
-        reasoning, gives the answer there, and never closes it."""
+        """The reasoning of a finished reply, if it is really the answer. After a tool's result,
+        SmolLM3 often opens its reasoning, answers there, and never closes it."""
         is_unclosed = self._phase is Phase.INSIDE and not self._answer
         is_answer = is_unclosed and self._follows_result
         return self.reasoning.strip() if is_answer else ""
 
     def push(self, token: int, text: str, last: bool = False) -> str:
         """Takes a token and the text that it added. Returns the answer that is now certain."""
-        n_answer, sign = len(self._answer), self._placeholders.of(token)
+        n_answer, placeholder = len(self._answer), self._placeholders.of(token)
         self._held += text
         self._uncounted += 1
-        if sign == self._opening and self.in_answer:  # having no text, it is no quotation
+        if placeholder == self._opening and self.in_answer:  # having no text, it is no quotation
             self._read_answer(last=True)
             self._open()
         else:
-            self._held += sign
-        # No mark that is spelled goes on past a special token.
-        is_cut = last or (token in self._special_ids and not sign)
-        goes_on = True
-        while goes_on and not self.in_answer:
+            self._held += placeholder
+        # A marker that is written in ordinary tokens cannot run across a special token.
+        is_cut = last or (token in self._special_ids and not placeholder)
+        advanced = True
+        while advanced and not self.in_answer:
             is_thinking = self._phase in (Phase.OPENED, Phase.INSIDE)
-            goes_on = self._read_reasoning(last) if is_thinking else self._read_mark(is_cut)
+            advanced = self._read_reasoning(last) if is_thinking else self._read_marker(is_cut)
         if self.in_answer:
             self._read_answer(last, is_cut)
         if self._phase is not Phase.BEFORE:
@@ -153,23 +163,25 @@ class ReasoningParser:
     def _open(self) -> None:
         self._phase, self._joint = Phase.OPENED, "\n" if self.reasoning else ""
 
-    def _read_mark(self, is_cut: bool) -> bool:
-        """Before and after the reasoning. Like `_read_reasoning`, it says whether it got on."""
-        is_first, tag = self._phase is Phase.BEFORE, self._marks.answer_opening
-        # Small models repeat a mark at times.
-        gap, marks = f"{SPACE}*", [self._opening, self._closing, tag]
+    def _read_marker(self, is_cut: bool) -> bool:
+        """Before and after the reasoning. Like `_read_reasoning`, says whether to read on."""
+        is_first, tag = self._phase is Phase.BEFORE, self._markers.answer_opening
+        # Small models repeat a marker at times.
+        gap, markers = f"{SPACE}*", [self._opening, self._closing, tag]
         if self._fits:
             gap = "" if is_first else f"\n{{0,{MAX_LINE_ENDS}}}"
-            marks = [self._opening] if is_first else [] if self._answer_closing else [tag]
+            markers = [self._opening] if is_first else [] if self._answer_closing else [tag]
         rest = re.sub(f"^{gap}", "", self._held)
-        if mark := next((mark for mark in marks if mark and rest.startswith(mark)), None):
-            self._phase, self._held = Phase.CLOSED, rest.removeprefix(mark)
-            if mark == self._opening:
+        if marker := next(
+            (marker for marker in markers if marker and rest.startswith(marker)), None
+        ):
+            self._phase, self._held = Phase.CLOSED, rest.removeprefix(marker)
+            if marker == self._opening:
                 self._open()
-            elif mark == tag:
-                self._answer_closing = self._marks.answer_closing
+            elif marker == tag:
+                self._answer_closing = self._markers.answer_closing
             return True
-        if is_cut or (rest and not any(mark.startswith(rest) for mark in marks)):
+        if is_cut or (rest and not any(marker.startswith(rest) for marker in markers)):
             self._phase, self._held = Phase.ANSWER, self._held if is_first else rest
         return False
 
@@ -202,10 +214,10 @@ class ReasoningParser:
             end = self._before_any(closing)
         self._answer += self._take(end)
 
-    def _before_any(self, mark: str) -> int:
-        """Where the held text ends, but for a beginning of `mark` and the white space before it."""
+    def _before_any(self, marker: str) -> int:
+        """The length of the held text, less a partial `marker` and the white space before it."""
         return len(
-            self._held[: len(self._held) - partial_match_length(self._held, [mark])].rstrip()
+            self._held[: len(self._held) - partial_match_length(self._held, [marker])].rstrip()
         )
 
     def _take(self, length: int) -> str:

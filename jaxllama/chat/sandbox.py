@@ -2,7 +2,7 @@
 
 Jinja's sandbox keeps a template from running code, but not from looping or from filling memory,
 and a single call such as `center(10**10)` cannot be interrupted. A process can be limited and
-ended. It answers each line of JSON with one, and imports nothing of jaxllama, to start quickly.
+ended. It reads and writes JSON lines, and imports nothing of jaxllama, to start quickly.
 """
 
 import datetime
@@ -19,7 +19,7 @@ import jinja2.sandbox
 
 
 class _Refusal(Exception):
-    """The template's own verdict on the messages."""
+    """The template called `raise_exception`."""
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
@@ -61,7 +61,7 @@ def _strftime_now(pattern: str) -> str:
 
 
 @functools.lru_cache(maxsize=8)
-def _compiled(source: str) -> jinja2.Template:
+def compile_template(source: str) -> jinja2.Template:
     sandbox = _Sandbox(
         trim_blocks=True,
         lstrip_blocks=True,
@@ -75,7 +75,7 @@ def _compiled(source: str) -> jinja2.Template:
 def _render(source: str, variables: dict[str, Any], characters: int) -> tuple[str, str]:
     """The outcome, and the text or the cause."""
     try:
-        text = _compiled(source).render(variables)
+        text = compile_template(source).render(variables)
     except (jinja2.TemplateSyntaxError, SyntaxError) as e:
         return "invalid", str(e)
     except _Refusal as e:

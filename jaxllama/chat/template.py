@@ -1,32 +1,54 @@
-"""Lays a conversation out with a checkpoint's Jinja chat template."""
+"""Runs a checkpoint's Jinja chat template, in a separate process with limits of time and memory.
 
+`ChatTemplate` puts the messages in the shape that the template expects. `render_sandboxed` sends
+them to a process that runs sandbox.py.
+"""
+
+import atexit
+import contextlib
 import functools
 import itertools
+import json
+import os
 import re
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from jaxllama.chat import renderer
 from jaxllama.chat.messages import (
     REASONING_KEYS,
     ROLES,
     TOOL_ROLES,
     Message,
+    Tool,
     check_roles,
     content_text,
+    parse_arguments,
     reasoning_of,
+    with_arguments,
 )
-from jaxllama.chat.notations import as_json
-from jaxllama.chat.tool_calls import parse_arguments
-from jaxllama.chat.tool_turns import with_arguments
-from jaxllama.chat.tools import Tool
+from jaxllama.chat.tool_formats import as_json
 from jaxllama.errors import PromptError, SettingError, TokenizerError
+from jaxllama.utils.cancellation import check_cancelled
 from jaxllama.utils.checks import brief
 
 MAX_TEMPLATE_CHARACTERS = 100_000
+# What any render may take, and how much more for each character of its template and variables.
+_SECONDS, _SECONDS_EACH = 1.0, 4e-6
+_MEMORY, _MEMORY_EACH = 128 * 2**20, 100
+_CHARACTERS, _CHARACTERS_EACH = 100_000, 20
+# Most renders take a millisecond, and starting a process takes about this long.
+_PATIENCE_S = 0.1
+_MAX_PROCESSES = 16
 
 _FIX = "Put a working template in chat_template.jinja beside the tokenizer."
-_FAULTS = {
+_FAILURES = {
     "invalid": "is not valid Jinja ({})",
     "failed": "failed ({})",
     "too slow": "ran past its limit of time",
@@ -52,9 +74,9 @@ class ChatTemplate:
                 f"The chat template is over the limit of {MAX_TEMPLATE_CHARACTERS:,} characters. "
                 + _FIX
             )
-        self._source, self._named_tokens = source, named_tokens
+        self.source, self._named_tokens = source, named_tokens
         self.quoted_words = set(re.findall(r"""['"](\w+)(?=['"])""", source))
-        # Those under which it looks for a turn's reasoning.
+        # The keys under which it looks for a message's reasoning.
         self.reasoning_keys = [
             key
             for key in REASONING_KEYS
@@ -68,16 +90,18 @@ class ChatTemplate:
         outcome, text = self._render([{"role": "user", "content": "?"}], {"tools": tools})
         return "a_probe" in text if outcome == "done" else self._mentions("tools")
 
-    def check_arguments(self, template_args: Variables) -> None:
+    def check_template_args(self, template_args: Variables) -> None:
         for name in template_args:
             if name in _RESERVED or name in self._named_tokens:
                 raise SettingError(
-                    f"template_args cannot set {name!r}, which is reserved. Leave it out."
+                    f"template_args cannot set {name!r}, which is reserved. Leave it out.",
+                    field="template_args",
                 )
             if not self._mentions(name):
                 raise SettingError(
                     f"template_args has {brief(name)}, which this model's chat template does not "
-                    "use. Check its spelling, or leave it out."
+                    "use. Check its spelling, or leave it out.",
+                    field="template_args",
                 )
 
     def check_roles(self, messages: Sequence[Message]) -> None:
@@ -86,56 +110,62 @@ class ChatTemplate:
         check_roles(messages, dict.fromkeys([*ROLES, *TOOL_ROLES, *own_roles]))
 
     def render(self, messages: Sequence[Message], variables: Variables) -> str:
-        messages = [self._as_template_takes(message) for message in messages]
-        for form in self._forms(messages, variables):
-            outcome, text = self._render(*form)
+        messages = [self._adapted(message) for message in messages]
+        for variant in self._variants(messages, variables):
+            outcome, text = self._render(*variant)
             if outcome != "failed":
                 break
 
         if outcome == "refused":
             raise PromptError(f"The model's chat template refuses these messages: {text}")
         if outcome != "done" or not text.strip():
-            raise TokenizerError(f"The chat template {_FAULTS[outcome].format(text)}. {_FIX}")
+            raise TokenizerError(f"The chat template {_FAILURES[outcome].format(text)}. {_FIX}")
         return text
 
-    def _forms(
+    def _variants(
         self, messages: Sequence[Message], variables: Variables
     ) -> Iterator[tuple[Sequence[Message], Variables]]:
-        """The ways to say the same, the usual one first. Templates differ in which they take."""
+        """The same chat in each shape that some template needs for tools, the usual one first.
+
+        Only a failure shows which is needed, and that can depend on the conversation.
+        """
         # Most would quote a string of arguments again, and a few can only join one to their text.
-        takes_both = re.search(r"arguments\W* is (not )?string", self._source)
-        spelled = [messages if takes_both else with_arguments(messages, parse_arguments)]
+        takes_both = re.search(r"arguments\W* is (not )?string", self.source)
+        by_arguments = [
+            messages if takes_both else [with_arguments(m, parse_arguments) for m in messages]
+        ]
         if any("tool_calls" in message for message in messages):
-            spelled.append(with_arguments(messages, as_json))
-        described = [variables]
+            by_arguments.append([with_arguments(message, as_json) for message in messages])
+        by_tools = [variables]
         if variables.get("tools"):
-            described.append({**variables, "tools": list(map(_in_full, variables["tools"]))})
+            by_tools.append({**variables, "tools": list(map(_with_all_keys, variables["tools"]))})
         # Beside tool calls, some expect no content, some a null and some a string.
-        fillings: list[Variables] = [{}]
+        defaults: list[Variables] = [{}]
         if any("content" not in message for message in messages):
-            fillings += [{"content": None}, {"content": ""}]
-        for each, filling, turns in itertools.product(described, fillings, spelled):
-            yield [{**filling, **turn} for turn in turns], each
+            defaults += [{"content": None}, {"content": ""}]
+        for each, default, turns in itertools.product(by_tools, defaults, by_arguments):
+            yield [{**default, **turn} for turn in turns], each
 
     def _mentions(self, name: str) -> bool:
-        return name.isidentifier() and bool(re.search(rf"\b{name}\b", self._source))
+        return name.isidentifier() and bool(re.search(rf"\b{name}\b", self.source))
 
-    def _written(self, content: Any) -> str:
+    def _probe(self, content: Any) -> str:
         outcome, text = self._render([{"role": "user", "content": content}], {})
         return text if outcome == "done" else ""
 
     @functools.cached_property
     def _between_parts(self) -> str | None:
-        """None for most templates, which fail on a list, drop it or print its brackets."""
-        text = self._written([_part("first part"), _part("second part")])
+        """What the template writes between the parts of a list of content. None for most
+        templates, which fail on a list, drop it or print its brackets."""
+        text = self._probe([_part("first part"), _part("second part")])
         shown = re.search("first part(.*)second part(?!.}])", text, re.DOTALL)
         return shown[1] if shown else None
 
     @functools.cached_property
     def _needs_parts(self) -> bool:
-        return self._between_parts is not None and self._written("one") == self._written("two")
+        return self._between_parts is not None and self._probe("one") == self._probe("two")
 
-    def _as_template_takes(self, message: Message) -> Message:
+    def _adapted(self, message: Message) -> Message:
         # A table's empty columns come as nulls, and templates ask whether a key is there.
         present = {key: value for key, value in message.items() if value is not None}
         has_parts = isinstance(message.get("content"), list | tuple)
@@ -157,14 +187,14 @@ class ChatTemplate:
             **given,
         }
         try:
-            return renderer.render(self._source, variables)
+            return render_sandboxed(self.source, variables)
         except (TypeError, ValueError) as e:
             raise PromptError(
                 f"Messages may hold only strings, numbers, lists, dicts: {e}."
             ) from None
 
 
-def _in_full(tool: Tool) -> Tool:
+def _with_all_keys(tool: Tool) -> Tool:
     function = {"description": "", **tool["function"]}
     function["parameters"] = _NO_PARAMETERS | function.get("parameters", {})
     return {**tool, "function": function}
@@ -172,3 +202,105 @@ def _in_full(tool: Tool) -> Tool:
 
 def _part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
+
+
+def render_sandboxed(source: str, variables: Mapping[str, Any]) -> tuple[str, str]:
+    """The outcome, with the text if it is "done", and else with the cause if there is one."""
+    size = len(source) + len(json.dumps(variables))
+    request = {
+        "source": source,
+        "variables": variables,
+        "seconds": _SECONDS + _SECONDS_EACH * size,
+        "memory": _MEMORY + _MEMORY_EACH * size,
+        "characters": _CHARACTERS + _CHARACTERS_EACH * size,
+    }
+    return _pool.ask(json.dumps(request).encode())
+
+
+class _Pool:
+    """One process serves all templates and threads, and more are started while it is slow."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._changed = threading.Condition()
+        self._idle: subprocess.Popen[bytes] | None = None
+        self._busy, self._last_taken = 0, 0.0
+
+    def ask(self, request: bytes) -> tuple[str, str]:
+        process = self._take()
+        try:
+            if process is None or process.poll() is not None:
+                _stop(process)
+                process = _start()
+            return _answer(process, request)
+        except BaseException:
+            _stop(process)  # or the next request would get this one's answer
+            raise
+        finally:
+            with self._changed:
+                self._busy -= 1
+                self._idle, spare = process, self._idle
+                self._changed.notify()
+            _stop(spare)
+
+    def stop(self) -> None:
+        process, self._idle = self._idle, None
+        _stop(process)
+
+    def _take(self) -> subprocess.Popen[bytes] | None:
+        with self._changed:
+            while self._busy and self._idle is None:
+                left = self._last_taken + _PATIENCE_S - time.monotonic()
+                if left <= 0 and self._busy < _MAX_PROCESSES:
+                    break
+                self._changed.wait(left if left > 0 else _PATIENCE_S)
+                check_cancelled()
+            process, self._idle = self._idle, None
+            self._busy, self._last_taken = self._busy + 1, time.monotonic()
+            return process
+
+
+def _answer(process: subprocess.Popen[bytes], request: bytes) -> tuple[str, str]:
+    assert process.stdin and process.stdout
+    with contextlib.suppress(BrokenPipeError):  # its status says why, below
+        process.stdin.write(request + b"\n")
+        process.stdin.flush()
+    output = select.poll()
+    output.register(process.stdout, select.POLLIN)
+    while not output.poll(1000 * _PATIENCE_S):
+        check_cancelled()
+    if (answer := process.stdout.readline()).endswith(b"\n"):
+        outcome, text = json.loads(answer)
+        return outcome, text
+    if (status := process.wait()) == -signal.SIGPROF:
+        return "too slow", ""
+    raise TokenizerError(
+        f"The process that renders chat templates ended with status {status}. Check that "
+        f"{sys.executable} can import jinja2, and that the machine has free memory."
+    )
+
+
+def _stop(process: subprocess.Popen[bytes] | None) -> None:
+    if process:
+        with contextlib.suppress(BrokenPipeError), process:
+            process.kill()
+
+
+def _start() -> subprocess.Popen[bytes]:
+    """The process ends when its input closes."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-S", Path(__file__).with_name("sandbox.py")],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(str(path) for path in sys.path if path)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # out of the reach of Ctrl-C, which a chat survives
+    )
+
+
+_pool = _Pool()
+atexit.register(_pool.stop)
+# A fork, such as a data loader's worker, must not share its parent's pipes.
+os.register_at_fork(after_in_child=_pool.forget)

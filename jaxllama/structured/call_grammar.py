@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxllama.chat.notations import LLAMA3, NAME, Notation, Notations
-from jaxllama.chat.tools import Tool, ToolChoice, Toolset, checked_tools
+from jaxllama.chat.messages import TOOL_NAME, Tool, ToolChoice, Toolset, checked_tools
+from jaxllama.chat.tool_formats import LLAMA3, ToolFormat, ToolFormats
 from jaxllama.errors import error_context
 from jaxllama.structured import json_schema
 from jaxllama.structured.constraints import Constraint, from_lark, literal
@@ -33,9 +33,11 @@ def call_constraint(
 ) -> Constraint | None:
     """None unless `tool_choice` is "required" or names a tool, or a callable tool is strict."""
     toolset = checked_tools(tools, tool_choice)
-    if toolset is None or not (toolset.is_forced or toolset.has_strict):
+    if toolset is None or not (
+        toolset.is_forced or any(f.get("strict") for f in toolset.allowed.values())
+    ):
         return None
-    rules, notations = Rules(tokenizer.special_ids), tokenizer.chat_format.format.reply_notations
+    rules, notations = Rules(tokenizer.special_ids), tokenizer.chat_format.reply_formats
     grammar = _CallGrammar(rules, toolset)
     if toolset.is_forced:
         start = grammar.forced(notations, several=toolset.mode == "required")
@@ -59,7 +61,7 @@ class _CallGrammar:
     def __init__(self, rules: Rules, toolset: Toolset) -> None:
         self._rules, self._is_forced = rules, toolset.is_forced
         self._callees: list[_Callee] = []
-        self._tails: dict[tuple[Notation, str], str] = {}
+        self._tails: dict[tuple[ToolFormat, str], str] = {}
         size = 0
         for name, function in toolset.allowed.items():
             if not (toolset.is_forced or function.get("strict")):
@@ -78,10 +80,10 @@ class _CallGrammar:
         names = [literal(name) for name in toolset.allowed]
         if others := [name for name in names if all(name != c.name for c in self._callees)]:
             self._callees.append(_Callee(rules.add_terminal(" | ".join(others)), None, free))
-        unknown = rules.add_terminal(f"/{NAME}/ & ~({' | '.join(names)})")
+        unknown = rules.add_terminal(f"/{TOOL_NAME}/ & ~({' | '.join(names)})")
         self._callees.append(_Callee(unknown, None, free, is_offered=False))
 
-    def forced(self, notations: Notations, several: bool) -> str:
+    def forced(self, notations: ToolFormats, several: bool) -> str:
         """In the model's first notation, or in another that has the same opening."""
         first = notations[0]
         opening = self._rules.text(first.opening)
@@ -98,7 +100,7 @@ class _CallGrammar:
         is_repeated = several and not first.separator
         return f"{one} ({self._rules.text(first.padding)} {one})*" if is_repeated else one
 
-    def optional(self, notations: Notations) -> str:
+    def optional(self, notations: ToolFormats) -> str:
         """Any text, in which all that `ToolParser` takes for a call's beginning leads to one."""
         rules, ways = self._rules, []
         text, rest = rules.add_terminal("/(?s:.+)/"), rules.reserve()
@@ -115,7 +117,7 @@ class _CallGrammar:
         bare = [self._bare(each, rest) for each in notations if each.is_bare]
         return " | ".join([rest, *bare])
 
-    def _group(self, notation: Notation, several: bool) -> str:
+    def _group(self, notation: ToolFormat, several: bool) -> str:
         """What stands between an opening and the padding before its closing."""
         call = self._call(notation)
         calls = f"{call} {self._more(notation)}" if several else call
@@ -123,11 +125,11 @@ class _CallGrammar:
             return f'" "? "[" {calls} "]"'
         return f"{self._rules.text(notation.padding)} {calls}"
 
-    def _more(self, notation: Notation) -> str:
+    def _more(self, notation: ToolFormat) -> str:
         separator = self._rules.text(notation.separator)
         return f"({separator} {self._call(notation)})*" if notation.separator else ""
 
-    def _call(self, notation: Notation) -> str:
+    def _call(self, notation: ToolFormat) -> str:
         rules, before = self._rules, self._rules.text(notation.before)
         if notation == LLAMA3[0]:
             before = f"({before} | {literal(_WITH_TYPE)})"
@@ -135,7 +137,7 @@ class _CallGrammar:
         ways = [f"{each.name} {between} {self._tail(notation, each)}" for each in self._callees]
         return rules.add(f"{before} ({' | '.join(ways)})")
 
-    def _bare(self, notation: Notation, rest: str) -> str:
+    def _bare(self, notation: ToolFormat, rest: str) -> str:
         """Text is free until it has named one of the tools, so an answer in JSON is no call."""
         before, after = notation.bare_start()
         gap = '" "?' if notation.is_object else ""
@@ -148,7 +150,7 @@ class _CallGrammar:
         ending = f'{_SPACE} "]" {rest}' if notation.is_listed else ""
         return f"({' | '.join(firsts)}) {self._more(notation)} {ending}"
 
-    def _tail(self, notation: Notation, callee: _Callee) -> str:
+    def _tail(self, notation: ToolFormat, callee: _Callee) -> str:
         """The arguments and the end of a call."""
         if (key := (notation, callee.name)) not in self._tails:
             arguments = None

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxllama.chat.keyword_arguments import json_types
-from jaxllama.chat.notations import PARAMETER, PARAMETER_END, as_json
+from jaxllama.chat.tool_formats import PARAMETER, PARAMETER_END, as_json
+from jaxllama.chat.tool_parser import json_types
 from jaxllama.structured import json_schema
 from jaxllama.structured.constraints import literal
 from jaxllama.structured.grammar_limits import MOST_CHARACTERS

@@ -38,12 +38,12 @@ def request_constraint(
         return constraint, start
     if start.phase is Phase.ANSWER:
         return constraint, None
-    switch = start.marks.switch
+    switch = start.markers.switch
     is_unasked = switch and not (options.template_args or {}).get(switch)
     if (
         is_unasked
         and start.phase is Phase.BEFORE
-        and start.marks.opening not in tokenizer.decode(prompt)
+        and start.markers.opening not in tokenizer.decode(prompt)
     ):
         return constraint, None  # kept from its prose, the model would reason as a way out
     # Only these can match the marker that closes an answer as a part of it.
@@ -80,29 +80,29 @@ def after_reasoning(
     constraint: Constraint, start: ReasoningStart, specials: Mapping[str, int]
 ) -> Constraint:
     """All that comes before the answer is lazy, so it is what `ReasoningParser` leaves out."""
-    marks, rules = start.marks, Rules(specials)
+    markers, rules = start.markers, Rules(specials)
 
-    def mark(spelling: str) -> str:
+    def marker(spelling: str) -> str:
         is_special = spelling in specials
         return rules.text(spelling) if is_special else rules.add(literal(spelling), lazy=True)
 
-    if marks.closing in specials:
-        thought = f"/(?s:.+)/? {mark(marks.closing)}"
+    if markers.closing in specials:
+        thought = f"/(?s:.+)/? {marker(markers.closing)}"
     else:
-        thought = rules.add(f"/(?s:.*)/ {literal(marks.closing)}", lazy=True)
+        thought = rules.add(f"/(?s:.*)/ {literal(markers.closing)}", lazy=True)
     begun = thought if start.phase in (Phase.OPENED, Phase.INSIDE) else ""
     answer = rules.add(f"%lark {{\n{constraint.lark}\n}}")
-    if start.fits is None:  # the answer is free text, so any marks may come before it
-        leads = [f"{mark(marks.opening)} {thought}", rules.add(f"/{SPACE}/", lazy=True)]
-        leads += [mark(each) for each in (marks.closing, marks.answer_opening) if each]
+    if start.fits is None:  # the answer is free text, so any markers may come before it
+        leads = [f"{marker(markers.opening)} {thought}", rules.add(f"/{SPACE}/", lazy=True)]
+        leads += [marker(each) for each in (markers.closing, markers.answer_opening) if each]
         return from_lark(constraint.option, rules.lark(f"{begun} ({' | '.join(leads)})* {answer}"))
 
-    gap = " ".join([mark("\n") + "?"] * MAX_LINE_ENDS)
+    gap = " ".join([marker("\n") + "?"] * MAX_LINE_ENDS)
     after = f"{gap} {answer}"
-    if marks.answer_opening:
-        closing = literal(marks.answer_closing)
-        after = f"{gap} ({answer} | {mark(marks.answer_opening)} {after} {closing}?)"
+    if markers.answer_opening:
+        closing = literal(markers.answer_closing)
+        after = f"{gap} ({answer} | {marker(markers.answer_opening)} {after} {closing}?)"
     whole = f"{begun} {after}"
     if start.phase is Phase.BEFORE:
-        whole = f"{answer} | {mark(marks.opening)} {thought} {after}"
+        whole = f"{answer} | {marker(markers.opening)} {thought} {after}"
     return from_lark(constraint.option, rules.lark(whole))

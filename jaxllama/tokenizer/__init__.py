@@ -1,7 +1,6 @@
 """Three kinds of tokenizer behind one interface, with incremental decoding and chat formats."""
 
-from jaxllama.chat.messages import Message
-from jaxllama.chat.notations import ToolCall
+from jaxllama.chat.messages import Message, ToolCall
 from jaxllama.tokenizer.detokenizer import Detokenizer
 from jaxllama.tokenizer.export import export_for_transformers
 from jaxllama.tokenizer.loading import find_tokenizer, load_tokenizer

@@ -12,9 +12,9 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxllama.chat.notations import ToolCall
+from jaxllama.chat.messages import ToolCall
 from jaxllama.chat.reasoning import ReasoningParser, ReasoningStart
-from jaxllama.chat.tool_calls import ToolParser
+from jaxllama.chat.tool_parser import ToolParser
 from jaxllama.errors import PromptError
 from jaxllama.tokenizer.vocabulary import MID_TEXT, Vocabulary
 from jaxllama.utils.text import Placeholders, without_placeholders

@@ -1,28 +1,37 @@
-"""The tokenizer that users hold: a vocabulary of any kind, with its model's settings."""
+"""`Tokenizer`, the class that users hold: a vocabulary of any kind with its model's settings."""
 
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxllama.chat import meta_formats
-from jaxllama.chat.messages import TOOL_ROLES, Message
-from jaxllama.chat.notations import ToolCall
-from jaxllama.chat.reasoning import ReasoningStart
-from jaxllama.chat.tool_calls import ToolParser
-from jaxllama.chat.tools import Tool, ToolChoice, checked_tools
-from jaxllama.errors import SettingError
+from jaxllama.chat.chat_format import ChatFormat
+from jaxllama.chat.messages import (
+    TOOL_ROLES,
+    Message,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    checked_tools,
+    content_text,
+)
+from jaxllama.chat.reasoning import ReasoningStart, start_after
+from jaxllama.chat.tool_parser import ToolParser
+from jaxllama.errors import SettingError, TokenizerError, error_context
 from jaxllama.tokenizer.detokenizer import NO_TOKEN, Detokenizer, ReplyParser, checked_sequence
-from jaxllama.tokenizer.layout import ChatLayout
 from jaxllama.tokenizer.settings import (
+    TEMPLATE_FILE,
     TokenizerSettings,
     plausible_ends,
     prepare_folder,
     write_settings,
 )
 from jaxllama.tokenizer.vocabulary import Vocabulary
-from jaxllama.utils.checks import check_flag
+from jaxllama.utils.checks import brief, check_flag
 from jaxllama.utils.files import PathLike, as_path
-from jaxllama.utils.text import check_text
+from jaxllama.utils.text import check_text, plain_data
+
+_LAST_TOKENS = 32  # of a prompt: enough for a reasoning marker that is written a byte at a time
 
 
 class Tokenizer:
@@ -42,7 +51,7 @@ class Tokenizer:
         self.eos_ids = settings.eos_ids
         self.vocab_size = vocabulary.size
         added = {t.content: t.id for t in vocabulary.added.by_id.values() if t.special}
-        self.special_ids = {**vocabulary.controls, **added}  # by spelling
+        self.special_ids = {**vocabulary.controls, **added}  # by name
 
     def __repr__(self) -> str:
         return f"Tokenizer({str(self.vocabulary.path)!r}, vocab_size={self.vocab_size})"
@@ -86,39 +95,66 @@ class Tokenizer:
     ) -> list[int]:
         """A conversation, ending where the assistant's reply begins or goes on.
 
-        Unless `special_in_messages`, a special token that a user or a tool spells stays text, and
-        so does one that marks turns in an assistant's.
+        Unless `special_in_messages`, a special token's name stays text in a user's or a tool's
+        message, and so does that of one which marks turns in an assistant's. `reply` is text to
+        encode with the prompt as the start of the reply, as scoring needs.
         """
         check_flag("special_in_messages", special_in_messages)
-        return self.chat_format.encode(
+        check_flag("continue_final_message", continue_final_message)
+        with error_context(field="template_args"):
+            if not isinstance(template_args, Mapping | None):
+                raise SettingError(
+                    'template_args must be a mapping, such as {"enable_thinking": False}, got '
+                    f"{brief(template_args)}."
+                )
+            template_args = plain_data(template_args or {}, "template_args")
+        parts = self.chat_format.render(
             messages,
-            special_in_messages,
-            reply,
-            tools=tools,
-            tool_choice=tool_choice,
-            template_args=template_args,
-            continue_final_message=continue_final_message,
+            checked_tools(tools, tool_choice),
+            template_args,
+            continued=continue_final_message,
+            special_in_messages=special_in_messages,
+            reply=reply,
         )
+        ids: list[int] = []
+        for part in parts:
+            if isinstance(part, int):
+                ids.append(part)
+            else:
+                check_text(part.text)
+                ids += self.vocabulary.encode(*part)
+        return ids
+
+    def reasoning_start(
+        self, prompt: Sequence[int], last: Message | None = None, continued: bool = False
+    ) -> ReasoningStart | None:
+        """For a chat's prompt and its last message. None if the model does not reason."""
+        if (markers := self.chat_format.reasoning) is None:
+            return None
+        names, stream = {i: name for name, i in self.special_ids.items()}, self.stream([])
+        end = "".join(stream.push(token) + names.get(token, "") for token in prompt[-_LAST_TOKENS:])
+        begun = markers.begun_reply(last) or content_text(last) if last and continued else ""
+        follows_result = last is not None and last["role"] in TOOL_ROLES
+        return start_after(markers, end, begun)._replace(follows_result=follows_result)
+
+    def tool_parser(
+        self, tools: Sequence[Tool] | None, tool_choice: ToolChoice
+    ) -> ToolParser | None:
+        """For one reply. None if it may call no tool."""
+        toolset = checked_tools(tools, tool_choice)
+        if not toolset or not toolset.allowed:
+            return None
+        chat = self.chat_format
+        return ToolParser(chat.reply_formats, toolset, self.special_ids, chat.reasoning)
 
     def call_reader(
         self, tools: Sequence[Tool], tool_choice: ToolChoice = None, prompt: Sequence[int] = ()
     ) -> ReplyParser:
         """For one reply, as it is generated. `prompt` shows whether it begins with reasoning."""
-        layout, reasoning = self.chat_format, None
-        if layout.format.reasoning:
-            start = layout.reasoning_start(prompt) if len(prompt) else layout.usual_start
-            reasoning = start
-        return ReplyParser(self.special_ids, reasoning, self.tool_parser(tools, tool_choice))
-
-    def tool_parser(
-        self, tools: Sequence[Tool] | None, tool_choice: ToolChoice
-    ) -> ToolParser | None:
-        """For what follows a reply's reasoning. None if it may call no tool."""
-        toolset = checked_tools(tools, tool_choice)
-        if not toolset or not toolset.allowed:
-            return None
-        own = self.chat_format.format
-        return ToolParser(own.reply_notations, toolset, self.special_ids, own.reasoning)
+        start = (
+            self.reasoning_start(prompt) if len(prompt) else self.chat_format.usual_reasoning_start
+        )
+        return ReplyParser(self.special_ids, start, self.tool_parser(tools, tool_choice))
 
     def parse_calls(
         self,
@@ -141,21 +177,35 @@ class Tokenizer:
         (folder / self.vocabulary.file_name).write_bytes(self.vocabulary.data)
         write_settings(self.settings, folder)
 
-    def reasoning_start(
-        self, prompt: Sequence[int], last: Message, continued: bool
-    ) -> ReasoningStart | None:
-        start = self.chat_format.reasoning_start(prompt, last if continued else None)
-        return start and start._replace(follows_result=last["role"] in TOOL_ROLES)
-
     @property
     def chat_template(self) -> str | None:
+        """The model's own Jinja template, or else that of its Meta format."""
         settings = self.settings
         return settings.chat_template or meta_formats.TEMPLATES.get(settings.chat_format or "")
 
     @functools.cached_property
-    def chat_format(self) -> ChatLayout:
+    def chat_format(self) -> ChatFormat:
         # Made on first use, because plain prompts must not fail for want of a template.
-        return ChatLayout(self.vocabulary, self.settings, self.special_ids)
+        settings, vocabulary = self.settings, self.vocabulary
+        named_tokens = settings.named_tokens
+        if settings.chat_template is None:
+            if settings.chat_format is None or settings.bos_id is None:
+                raise TokenizerError(
+                    f"{vocabulary.path.parent} has no chat template, so this is probably a base "
+                    "model. Give it a plain prompt, use an instruct model, or add a "
+                    f"{TEMPLATE_FILE} there."
+                )
+            named_tokens = vocabulary.defaults.named_tokens
+        return ChatFormat(
+            source=settings.chat_template,
+            tool_source=settings.tool_template,
+            meta_format=settings.chat_format,
+            named_tokens=named_tokens,
+            special_ids=self.special_ids,
+            added_ids={token.content: i for i, token in vocabulary.added.by_id.items()},
+            bos_id=self.bos_id,
+            eos_ids=self.eos_ids,
+        )
 
     def all_end_ids(self, named: Sequence[int]) -> tuple[int, ...]:
         """`eos_ids`, and then the end tokens that a model's config names."""

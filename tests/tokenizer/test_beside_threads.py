@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tokenizer_samples import sample
 
-from jaxllama.chat import renderer
+from jaxllama.chat.template import render_sandboxed
 from jaxllama.utils.cancellation import Cancelled, cancel_scope
 
 LOOPS = "{% for a in range(n) %}{% for b in range(n) %}{% endfor %}{% endfor %}done"
@@ -15,16 +15,16 @@ LOOPS = "{% for a in range(n) %}{% for b in range(n) %}{% endfor %}{% endfor %}d
 
 def test_a_slow_template_keeps_nobody_waiting_and_ends_when_its_caller_leaves():
     endless = {"n": 100_000, "padding": "x" * 4_000_000}  # which earns it 17 s
-    assert renderer.render(LOOPS, {"n": 1}) == ("done", "done")
+    assert render_sandboxed(LOOPS, {"n": 1}) == ("done", "done")
     with ThreadPoolExecutor(1) as thread:
         with cancel_scope():
-            slow = thread.submit(contextvars.copy_context().run, renderer.render, LOOPS, endless)
+            slow = thread.submit(contextvars.copy_context().run, render_sandboxed, LOOPS, endless)
             time.sleep(0.3)
-            assert renderer.render(LOOPS, {"n": 1}) == ("done", "done")
+            assert render_sandboxed(LOOPS, {"n": 1}) == ("done", "done")
             assert not slow.done()
         with pytest.raises(Cancelled):
             slow.result()
-    assert renderer.render(LOOPS, {"n": 1}) == ("done", "done")
+    assert render_sandboxed(LOOPS, {"n": 1}) == ("done", "done")
 
 
 def test_other_threads_run_while_a_long_text_is_encoded(request):

@@ -77,7 +77,7 @@ def test_published_templates_give_transformers_ids(published, model, tmp_path):
     ],
 )
 def test_every_form_of_a_call_is_laid_out(published, opening):
-    assert published.chat_format.format.notations[0].opening == opening
+    assert published.chat_format.tool_formats[0].opening == opening
     ours = {"role": "assistant", "content": None, "tool_calls": [ToolCall("add", {"a": 7})]}
     for turns in (
         [*HI, ours, {"role": "tool", "content": "4"}],
@@ -138,7 +138,7 @@ def test_metas_format_for_llama_3_1_and_its_export(tmp_path):
     export_for_transformers(tokenizer, tmp_path)
     exported = load_tokenizer(tmp_path)
     assert exported.encode_chat(exchange(content=None), tools=[NOW]) == ids
-    assert exported.chat_format.format.notations == tokenizer.chat_format.format.notations
+    assert exported.chat_format.tool_formats == tokenizer.chat_format.tool_formats
 
 
 def test_the_template_for_tools_is_chosen_and_kept(tmp_path):

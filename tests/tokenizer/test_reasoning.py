@@ -181,7 +181,7 @@ def test_reasoning_is_a_part_of_its_own(number, case, models, script):
 
 def test_drafts_may_run_from_the_reasoning_into_a_constrained_answer(licensed_data):
     tokenizer = tokenizer_of("Qwen3-0.6B", licensed_data)
-    start = ReasoningStart(tokenizer.chat_format.format.reasoning, Phase.BEFORE, fits=bool)
+    start = ReasoningStart(tokenizer.chat_format.reasoning, Phase.BEFORE, fits=bool)
     whole = after_reasoning(checked_constraint(json_schema=NUMBER), start, tokenizer.special_ids)
     matcher, tokens = started(tokenizer, whole, [5]), tokenizer.encode(think("a", '{"n": 1}'))
     for i, token in enumerate(tokens):
@@ -194,7 +194,7 @@ def test_drafts_may_run_from_the_reasoning_into_a_constrained_answer(licensed_da
 @pytest.mark.parametrize("lead", ["<think>a</think> <response>", "<response>", "</think>\n\n\n"])
 def test_a_strict_tool_is_held_wherever_the_answer_begins(lead, licensed_data):
     tokenizer = tokenizer_of("granite", licensed_data)
-    start = ReasoningStart(tokenizer.chat_format.format.reasoning, Phase.BEFORE)
+    start = ReasoningStart(tokenizer.chat_format.reasoning, Phase.BEFORE)
     calls = call_constraint(tokenizer, [STRICT], "auto")
     constraint = after_reasoning(calls, start, tokenizer.special_ids)
     reply = lead + '[{"name": "wipe", "arguments": {"disk": "D"}}]'
@@ -220,11 +220,11 @@ def test_granite_thinks_under_a_constraint_only_when_it_is_asked_to(models):
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "Ministral", "granite"])
 def test_whatever_the_masks_allow_the_answer_matches(name, regex, licensed_data):
     tokenizer, rng = tokenizer_of(name, licensed_data), np.random.default_rng(0)
-    marks = tokenizer.chat_format.format.reasoning
+    marks = tokenizer.chat_format.reasoning
     start = ReasoningStart(marks, Phase.BEFORE, fits=re.compile(regex).fullmatch)
     constraint = after_reasoning(checked_constraint(regex=regex), start, tokenizer.special_ids)
     prompt, end = tokenizer.encode("the"), tokenizer.eos_ids[0]
-    thought = FAMILIES[name].reply.split("{}")[0] + "Hm" + start.marks.closing
+    thought = FAMILIES[name].reply.split("{}")[0] + "Hm" + start.markers.closing
     for begun in [[], tokenizer.encode(thought, bos=False)] * 8:
         matcher, stream = (
             started(tokenizer, constraint, prompt, end_ids=[end]),

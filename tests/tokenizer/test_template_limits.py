@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tokenizer_samples import HI, write_small
 
-from jaxllama.chat import renderer
+from jaxllama.chat.template import render_sandboxed
 from jaxllama.errors import PromptError, TokenizerError
 from jaxllama.tokenizer import load_tokenizer
 
@@ -50,7 +50,7 @@ def test_a_runaway_template_is_stopped_and_the_next_works(template, limit, tmp_p
 def test_the_limits_grow_with_the_conversation():
     turns = [{"role": "user", "content": "a" * 2000}] * 10_000
     template = "{% for m in messages %}{{ m.content }}{% endfor %}"
-    outcome, text = renderer.render(template, {"messages": turns})
+    outcome, text = render_sandboxed(template, {"messages": turns})
     assert (outcome, len(text)) == ("done", 20_000_000)
 
 

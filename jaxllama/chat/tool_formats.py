@@ -1,7 +1,7 @@
-"""How each family of models writes its calls of tools.
+"""How each family of models writes its tool calls.
 
-One record drives all three uses: writing earlier calls into a prompt, reading a reply's, and the
-grammar that holds them to their schemas.
+One `ToolFormat` serves three uses: writing earlier calls into a prompt, the tool parser, and the
+grammar that holds calls to their schemas. A new family is usually one more record here.
 """
 
 import dataclasses
@@ -9,21 +9,16 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
-NAME = r"[A-Za-z0-9_.-]{1,128}"
+from jaxllama.chat.messages import ToolCall
+
 END_OF_MESSAGE = "<|eom_id|>"
 PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
 
 _SPACE = r"[ \t\r\n]*"
 
 
-@dataclasses.dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: dict[str, Any]
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Notation:
+class ToolFormat:
     # Around the calls.
     opening: str = ""
     closing: str = ""
@@ -76,7 +71,7 @@ class Notation:
 
 
 def as_json(value: Any) -> str:
-    """A string stays as it is."""
+    """The value's JSON, but a string stays as it is."""
     return value if isinstance(value, str) else _json(value)
 
 
@@ -84,51 +79,53 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def marks_in(notations: Sequence[Notation], spellings: Collection[str]) -> list[str]:
-    """Those of the tokens' spellings that the notations use."""
-    texts = [(n.opening, n.closing, n.before, n.between, n.after, n.before_id) for n in notations]
-    joined = "\0".join(text for own in texts for text in own)
-    return [spelling for spelling in spellings if spelling in joined]
+def markers_of(formats: Sequence[ToolFormat]) -> list[str]:
+    """The fixed strings of the formats, any of which may contain a special token."""
+    return [
+        s
+        for f in formats
+        for s in (f.opening, f.closing, f.before, f.between, f.after, f.before_id)
+    ]
 
 
-_PYTHON = Notation(before="", between="(", after=")", arguments="python")
-_XML = Notation(before="<function=", between=">\n", after="</function>", arguments="xml")
+_PYTHON = ToolFormat(before="", between="(", after=")", arguments="python")
+_XML = ToolFormat(before="<function=", between=">\n", after="</function>", arguments="xml")
 _with = dataclasses.replace
 
-PLAIN = Notation(is_bare=True, separator="\n")
-_HERMES = Notation(opening="<tool_call>", closing="</tool_call>", padding="\n")
-_LISTED = Notation(is_listed=True, separator=", ")
+PLAIN = ToolFormat(is_bare=True, separator="\n")
+_HERMES = ToolFormat(opening="<tool_call>", closing="</tool_call>", padding="\n")
+_LISTED = ToolFormat(is_listed=True, separator=", ")
 _MISTRAL = _with(_LISTED, opening="[TOOL_CALLS]")
-_DEVSTRAL = Notation(
+_DEVSTRAL = ToolFormat(
     opening="[TOOL_CALLS]", before="", between="[ARGS]", after="", before_id="[CALL_ID]"
 )
 
-# A family's first notation is the one that is written. All are read.
-Notations = tuple[Notation, ...]
+# A family's first format is the one that is written. All are parsed.
+ToolFormats = tuple[ToolFormat, ...]
 
-HERMES: Notations = (_HERMES,)
-MISTRAL: Notations = (_MISTRAL, _DEVSTRAL)
-DEVSTRAL: Notations = (_DEVSTRAL, _MISTRAL)
-LLAMA3: Notations = (
-    Notation(opening="<|python_tag|>", separator="; ", is_bare=True, between='", "parameters": '),
+HERMES: ToolFormats = (_HERMES,)
+MISTRAL: ToolFormats = (_MISTRAL, _DEVSTRAL)
+DEVSTRAL: ToolFormats = (_DEVSTRAL, _MISTRAL)
+LLAMA3: ToolFormats = (
+    ToolFormat(opening="<|python_tag|>", separator="; ", is_bare=True, between='", "parameters": '),
     _with(_PYTHON, opening="<|python_tag|>", separator=", ", is_listed=True, is_bare=True),
-    Notation(opening="<function=", before="", between=">", after="</function>"),
+    ToolFormat(opening="<function=", before="", between=">", after="</function>"),
 )
-GRANITE: Notations = (
+GRANITE: ToolFormats = (
     _with(_LISTED, opening="<|tool_call|>", is_bare=True),
     _with(_LISTED, opening="<tool_call>", closing="</tool_call>"),  # as 3.1 writes it
 )
-QWEN3_CODER: Notations = (
+QWEN3_CODER: ToolFormats = (
     _with(_XML, opening=_HERMES.opening, closing=_HERMES.closing, padding="\n"),
     _HERMES,
     _with(_XML, opening="<function=", before=""),  # it often leaves the outer tags out
 )
-OLMO3: Notations = tuple(
+OLMO3: ToolFormats = tuple(
     _with(each, opening="<function_calls>", closing="</function_calls>", separator="\n")
-    for each in (_PYTHON, Notation())
+    for each in (_PYTHON, ToolFormat())
 )
-DEEPSEEK: Notations = (
-    Notation(
+DEEPSEEK: ToolFormats = (
+    ToolFormat(
         opening="<｜tool▁calls▁begin｜>",
         closing="<｜tool▁calls▁end｜>",
         separator="\n",
@@ -138,8 +135,8 @@ DEEPSEEK: Notations = (
     ),
 )
 
-# A template spells the marks that it asks its model for. The first that fits is taken.
-_BY_SPELLINGS = {
+# A template contains the markers that it asks its model to write. The first match is taken.
+_BY_MARKERS = {
     (_HERMES.opening, PARAMETER): QWEN3_CODER,
     (_HERMES.opening,): HERMES,
     (_DEVSTRAL.opening, _DEVSTRAL.between): DEVSTRAL,
@@ -151,9 +148,9 @@ _BY_SPELLINGS = {
 }
 
 
-def notations_of(template: str, added_tokens: Collection[str]) -> Notations:
-    for spellings, notations in _BY_SPELLINGS.items():
-        if all(spelling in template for spelling in spellings):
-            return notations
+def detect_tool_formats(template: str, added_tokens: Collection[str]) -> ToolFormats:
+    for markers, formats in _BY_MARKERS.items():
+        if all(marker in template for marker in markers):
+            return formats
     # Some copies of a template have had all that concerns tools cut out.
     return HERMES if "tools" not in template and _HERMES.opening in added_tokens else (PLAIN,)
