@@ -1,5 +1,15 @@
+"""`jaxllama-convert`, and `python -m convert` in a checkout: other names for `jaxllama convert`."""
+
 import sys
 
-from .cli import main
+from jaxllama import cli
 
-sys.exit(main())
+
+def main() -> None:
+    cli.main(["convert", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    # The command imports this package by its installed name, which a bare checkout lacks.
+    sys.modules.setdefault("jaxllama_convert", sys.modules[__package__])
+    main()

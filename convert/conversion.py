@@ -1,22 +1,31 @@
-"""One conversion, from the checks to the rename."""
+"""Reads a checkpoint, merges, quantises and casts it as asked, and writes it to a new folder."""
 
+import dataclasses
 import os
 from pathlib import Path
 
-from jaxllama.checkpoint import open_checkpoint
-from jaxllama.checkpoint.config_file import stated_sampling
-from jaxllama.checkpoint.lazy import resize_vocabulary
+import numpy as np
+
+from jaxllama.checkpoint import (
+    Checkpoint,
+    LazyTensor,
+    QuantizedTensor,
+    manifest,
+    open_reader,
+    open_tokenizer,
+)
+from jaxllama.checkpoint.checksums import check_checklist
+from jaxllama.checkpoint.lazy import identical, n_bytes, resize_vocabulary
 from jaxllama.checkpoint.quantizer import check_quantize, quantize_checkpoint
-from jaxllama.checkpoint.writers import folder as model_folder
-from jaxllama.checkpoint.writers.folder import FORMATS, Contents
-from jaxllama.errors import SettingError
+from jaxllama.checkpoint.readers import find_reader, packed
+from jaxllama.checkpoint.sources import written_without_tokenizer
+from jaxllama.checkpoint.writers.folder import DTYPES, FORMATS, Contents, check_output, staged
+from jaxllama.checkpoint.writers.hf_writer import differences
+from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.lora.adapter import merge
 from jaxllama.lora.overrides import open_vocabulary, sampling_with
 from jaxllama.lora.peft_format import read_adapter
-from jaxllama.utils.files import PathLike, as_path
-
-from . import verification
-from .casting import DTYPES, cast_floats
+from jaxllama.utils.files import PathLike, progress_bar, real_path
 
 
 def convert(
@@ -44,39 +53,82 @@ def convert(
             f"transformers cannot read what --quantize={quantize} writes, so it does not go with "
             "--to=hf. Leave one of them out."
         )
-    output = _real_path(output)
-    inputs = [_real_path(path) for path in (source, adapter, tokenizer_path, cache_dir) if path]
+    output = real_path(output)
+    inputs = [real_path(path) for path in (source, adapter, tokenizer_path, cache_dir) if path]
     # Checked once before any download, and again when the input's folder is known.
-    model_folder.check_output(output, overwrite, filter(os.path.exists, inputs))
-    checkpoint = open_checkpoint(source, revision=revision, cache_dir=cache_dir)
-    model_folder.check_output(output, overwrite, _linked_from(checkpoint.folder, output))
+    check_output(output, overwrite, filter(os.path.exists, inputs))
+    reader = open_reader(source, revision=revision, cache_dir=cache_dir)
+    checkpoint = reader.open()
+    # The input's links could point to files inside the output.
+    links = (real_path(path) for path in reader.folder.iterdir() if path.is_symlink())
+    check_output(output, overwrite, [reader.path, *(link for link in links if link != output)])
     lora = None if adapter is None else read_adapter(adapter, checkpoint.config)
-    config, tokenizer, _ = open_vocabulary(
-        checkpoint.config, checkpoint.folder, tokenizer_path, lora
-    )
+    config, tokenizer, _ = open_vocabulary(checkpoint.config, reader, tokenizer_path, lora)
     if lora:
         checkpoint = resize_vocabulary(checkpoint, config)
-        checkpoint = merge(checkpoint, lora, DTYPES[dtype] if dtype else None)
+        checkpoint = merge(checkpoint, lora, np.dtype(dtype) if dtype else None)
     checkpoint = quantize_checkpoint(checkpoint, quantize)
     if dtype is not None:
-        checkpoint = cast_floats(checkpoint, DTYPES[dtype])
-    sampling = sampling_with(lora, stated_sampling(checkpoint.folder))
+        tensors = {
+            name: x if isinstance(x, QuantizedTensor) else _Cast(name, x, np.dtype(dtype))
+            for name, x in checkpoint.tensors.items()
+        }
+        checkpoint = dataclasses.replace(checkpoint, tensors=tensors)
+    sampling = sampling_with(lora, reader.read_generation_config())
     contents = Contents(checkpoint, tokenizer, to, sampling)
 
-    with model_folder.staged(output, contents.size, overwrite) as folder:
+    with staged(output, contents.size, overwrite) as folder:
         if verify:
-            verification.check_checklist(checkpoint.folder)
+            check_checklist(reader.path)
         contents.write(folder, "Converting")
         if verify:
-            verification.compare(checkpoint, folder)
+            _compare(checkpoint, folder)
     return output
 
 
-def _real_path(path: PathLike) -> Path:
-    return Path(os.path.realpath(as_path(path)))
+class _Cast:
+    """Rounds to the nearest value of `dtype`, and refuses a value beyond its range."""
+
+    def __init__(self, name: str, tensor: LazyTensor, dtype: np.dtype) -> None:
+        self._name, self._tensor = name, tensor
+        self.shape, self.dtype = tensor.shape, dtype
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        block = self._tensor[index]
+        if block.dtype == self.dtype:
+            return block
+        with np.errstate(over="ignore", invalid="ignore"):
+            cast = block.astype(self.dtype)
+        sources = block[np.isinf(cast)]
+        if len(lost := sources[np.isfinite(sources)]):
+            raise SettingError(
+                f"--dtype={self.dtype.name} cannot hold {self._name}, which has the value "
+                f"{float(lost[0]):g}. Leave --dtype out to keep {block.dtype.name}."
+            )
+        return cast
 
 
-def _linked_from(folder: Path, output: Path) -> list[Path]:
-    """A folder and whatever its links point to, which could be files inside the output."""
-    links = (_real_path(path) for path in folder.iterdir() if path.is_symlink())
-    return [folder, *(link for link in links if link != output)]
+def _compare(source: Checkpoint, folder: Path) -> None:
+    """Reads `folder` back, as `load` would, and requires the same config and bits."""
+
+    def mismatch(name: str) -> CheckpointError:
+        return CheckpointError(
+            f"The output differs from the input in {name}, so it was discarded. "
+            "Check the disk, and convert again."
+        )
+
+    manifest.check_settings(folder)
+    reader = find_reader(folder)  # `open_reader` refuses a folder that is not yet in place
+    assert reader
+    written = reader.open()
+    if not written_without_tokenizer(folder):
+        open_tokenizer(folder, written.config)
+    if changed := differences(source.config, written.config):
+        raise mismatch(changed[0])
+    # With int4 codes unpacked, so that a fault in packing them shows too.
+    expected, found = (packed.flatten(each.tensors, paired=False) for each in (source, written))
+    with progress_bar("Verifying", n_bytes(*expected.values())) as bar:
+        for name, array in expected.items():
+            if name not in found or not identical(array, found[name]):
+                raise mismatch(name)
+            bar.update(n_bytes(array))

@@ -27,7 +27,7 @@ from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.llm import LLM
 from jaxllama.lora.adapter import Adapter
 from jaxllama.model import PAGE_SIZE, Transformer
-from jaxllama.model_loader.weights import Source, Weights, open_guesser, open_weights
+from jaxllama.model_loader.weights import Source, Weights, open_draft_model, open_weights
 from jaxllama.planner import mesh_search
 from jaxllama.planner.memory import DraftModel, Workload
 from jaxllama.sampling.defaults import Defaults
@@ -214,7 +214,7 @@ def _open_guesser(
     if draft is None or draft == "lookup":
         return Lookup() if draft else None
     with error_context("draft"):
-        return open_guesser(Source(draft, cache_dir=cache_dir), target, quantize)
+        return open_draft_model(Source(draft, cache_dir=cache_dir), target, quantize)
 
 
 def _backend(

@@ -67,6 +67,13 @@ def run_command(capsys, *arguments):
     return stop.value.code, *capsys.readouterr()
 
 
+def run_converter(*arguments):
+    """`jaxllama convert` in this process: its status."""
+    with pytest.raises(SystemExit) as stop:
+        cli.main(["convert", *arguments])
+    return stop.value.code
+
+
 def with_devices(count):
     """The tests' `XLA_FLAGS`, for a process with another number of CPU devices."""
     return os.environ["XLA_FLAGS"].replace("device_count=8", f"device_count={count}")

@@ -1,4 +1,4 @@
-"""One reader per format, all giving the same lazy, named tensors."""
+"""Finds, reads and writes models' files. Every format opens as the same lazy, named tensors."""
 
 from jaxllama.checkpoint.base import (
     Checkpoint,
@@ -10,6 +10,7 @@ from jaxllama.checkpoint.base import (
 from jaxllama.checkpoint.sources import (
     locate,
     open_checkpoint,
+    open_reader,
     open_tokenizer,
     read_config,
     read_tokenizer,
@@ -22,6 +23,7 @@ __all__ = [
     "format_name",
     "locate",
     "open_checkpoint",
+    "open_reader",
     "open_tokenizer",
     "read_config",
     "read_tokenizer",

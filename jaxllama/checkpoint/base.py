@@ -39,6 +39,7 @@ class QuantizedTensor:
 
 
 Tensor = LazyTensor | QuantizedTensor
+Formats = dict[str, "QuantFormat"]  # of each quantised matrix, by its name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Checkpoint:
 
     config: ModelConfig
     tensors: Mapping[str, Tensor]  # exactly `config.tensor_shapes()`
-    folder: Path
+    path: Path  # its folder or file
     context_is_guessed: bool = False  # where no file states it
 
     def floats(self, name: str) -> LazyTensor:
@@ -57,8 +58,7 @@ class Checkpoint:
         return tensor
 
 
-def stored_formats(checkpoint: Checkpoint) -> dict[str, "QuantFormat"]:
-    """The format of each matrix that is quantised."""
+def stored_formats(checkpoint: Checkpoint) -> Formats:
     return {n: t.format for n, t in checkpoint.tensors.items() if isinstance(t, QuantizedTensor)}
 
 

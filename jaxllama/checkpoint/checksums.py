@@ -1,8 +1,9 @@
-"""Compares a folder's files with every checksum that is stored for them."""
+"""Verifies a model's files against any checksums they came with: ours, Meta's or the hub's."""
 
 import dataclasses
 import functools
 import hashlib
+import itertools
 import re
 import zipfile
 from collections.abc import Callable, Iterator
@@ -10,11 +11,13 @@ from pathlib import Path
 
 from jaxllama.checkpoint import manifest
 from jaxllama.checkpoint.manifest import Advance
+from jaxllama.checkpoint.readers.meta import CHECKLIST, shard_paths
 from jaxllama.errors import CheckpointError
-from jaxllama.utils.files import read_text
+from jaxllama.utils.files import progress_bar, read_text
 
 _CHECKLIST_LINE = re.compile(r"([0-9a-fA-F]{32})\s+\*?(?:\./)?([^/\0]+)")
 _HUB_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_WEIGHT_SUFFIXES = (".safetensors", ".pth", ".bin")
 _DOWNLOAD = "Download it again."
 
 
@@ -40,14 +43,49 @@ class Check:
             return f"Cannot read {self.path}: {e.strerror}. {self.advice}"
 
 
-def stored_checks(folder: Path) -> list[Check]:
+def has_checksum_list(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (manifest.NAME, CHECKLIST))
+
+
+def stored_checks(path: Path) -> list[Check]:
     """One for each file that has a record. Of several, the one that is quickest to compare."""
+    if path.is_file():
+        return [check for check in stored_checks(path.parent) if check.path == path]
     checks: dict[Path, Check] = {}
     for find in (_from_manifest, _from_meta, _from_hub, _from_archives):
-        for check in find(folder):
+        for check in find(path):
             if check.path not in checks or not checks[check.path].matches:
                 checks[check.path] = check
     return list(checks.values())
+
+
+def find_faults(checks: list[Check]) -> Iterator[str]:
+    """Reads the files, and gives a message for each that is lost or damaged."""
+    with progress_bar("Checking", sum(check.size for check in checks)) as bar:
+        yield from filter(None, (check.fault(bar.update) for check in checks))
+
+
+def unchecked_files(path: Path, checks: list[Check]) -> dict[Path, bool]:
+    """The files of a model that have no checksum, each with whether it may hold weights."""
+    present = {check.path for check in checks} | set(path.iterdir() if path.is_dir() else [path])
+    return {
+        file: file.suffix in _WEIGHT_SUFFIXES or file.parent != path
+        for file in sorted(present - {check.path for check in checks if check.matches})
+        if file.is_file()
+        and not (file.name.startswith((".", manifest.NAME)) or file.suffix == ".chk")
+    }
+
+
+def check_checklist(folder: Path) -> None:
+    """Refuses a download of Meta's that does not match its MD5 sums, if it has any."""
+    if not (checklist := folder / CHECKLIST).exists():
+        return
+    checks = list(_from_checklist(checklist))
+    for path in shard_paths(folder):
+        if all(check.path != path for check in checks):
+            raise CheckpointError(f"{checklist} does not list {path.name}. Download both again.")
+    if faults := list(itertools.islice(find_faults(checks), 1)):
+        raise CheckpointError(faults[0])
 
 
 def _from_manifest(folder: Path) -> Iterator[Check]:
@@ -60,14 +98,14 @@ def _from_manifest(folder: Path) -> Iterator[Check]:
 def _from_meta(folder: Path) -> Iterator[Check]:
     """Llama 2's tokenizer lies in the parent, with a list of its own."""
     beside_tokenizer = folder
-    if (folder / "checklist.chk").exists() and not (folder / "tokenizer.model").exists():
+    if (folder / CHECKLIST).exists() and not (folder / "tokenizer.model").exists():
         beside_tokenizer = folder.absolute().parent
-    for checklist in (folder / "checklist.chk", beside_tokenizer / "tokenizer_checklist.chk"):
+    for checklist in (folder / CHECKLIST, beside_tokenizer / "tokenizer_checklist.chk"):
         if checklist.exists():
-            yield from from_checklist(checklist)
+            yield from _from_checklist(checklist)
 
 
-def from_checklist(checklist: Path) -> Iterator[Check]:
+def _from_checklist(checklist: Path) -> Iterator[Check]:
     """Meta's MD5 sums."""
     for number, line in enumerate(read_text(checklist, CheckpointError).splitlines(), 1):
         if match := _CHECKLIST_LINE.fullmatch(line.strip()):
@@ -102,8 +140,8 @@ def _has_hub_hash(path: Path, expected: str, advance: Advance) -> bool:
 
 def _has_digest(path: Path, algorithm: str, prefix: bytes, expected: str, advance: Advance) -> bool:
     digest = hashlib.new(algorithm, prefix, usedforsecurity=False)
-    for piece in manifest.pieces(path, advance):
-        digest.update(piece)
+    for chunk in manifest.read_chunks(path, advance):
+        digest.update(chunk)
     return digest.hexdigest() == expected
 
 

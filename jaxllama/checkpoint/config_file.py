@@ -72,6 +72,15 @@ class ConfigFile:
             raise _wrong(key, value, "a token id or a list of them")
         return tuple(token for token in ids if token >= 0)  # some configs write -1 for none
 
+    def format_version(self, newest: int, fix: str, default: int | None = None) -> int:
+        """For a file that jaxllama wrote. One from a later release is refused."""
+        if (version := self.size("format_version", default)) > newest:
+            raise CheckpointError(
+                f"format_version is {version}, and this jaxllama reads up to {newest}. "
+                f"Upgrade jaxllama, or {fix}."
+            )
+        return version
+
     def require(self, key: str, *supported: object) -> None:
         """Refuses a key that is present with any other value."""
         if key in self and self.values[key] not in supported:
@@ -98,6 +107,7 @@ def read_config_file(path: Path) -> Iterator[ConfigFile]:
 
 
 def show(value: object) -> str:
+    """A value as JSON writes it, shortened for a message."""
     return json.dumps(value)[:80]
 
 
@@ -105,8 +115,8 @@ def _wrong(key: str, value: object, wanted: str) -> CheckpointError:
     return CheckpointError(f"{key} must be {wanted}, got {show(value)}.")
 
 
-def stated_sampling(folder: Path) -> dict[str, Any]:
-    """All the file's settings, so that a saved model keeps even those that we cannot honour."""
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    """All of its settings, so that a saved model keeps even those that we cannot honour."""
     path = folder / GENERATION_CONFIG
     values = read_json(path, CheckpointError) if path.exists() else {}
     return {key: x for key, x in values.items() if x is not None and key not in _NO_SETTINGS}

@@ -120,11 +120,7 @@ class Blocks:
 
 def read(folder: Path) -> Manifest:
     with read_config_file(folder / NAME) as stored:
-        if (version := stored.size("format_version", 1)) > FORMAT_VERSION:
-            raise CheckpointError(
-                f"format_version is {version}, and this jaxllama reads up to {FORMAT_VERSION}. "
-                "Upgrade jaxllama, or copy the file again."
-            )
+        stored.format_version(FORMAT_VERSION, "copy the file again", default=1)
         # Or damage to a key would turn the checks off.
         if unknown := sorted(stored.values.keys() - {*_SECTIONS, *_OTHER_KEYS}):
             raise CheckpointError(f"{unknown[0]!r} is no key of a manifest. {ADVICE}")
@@ -168,12 +164,12 @@ def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
-def pieces(path: Path, advance: Advance) -> Iterator[bytes]:
+def read_chunks(path: Path, advance: Advance) -> Iterator[bytes]:
     """Read and not mapped, so that a bad sector raises an error where a map would crash."""
     with path.open("rb") as file:
-        while piece := file.read(_READ_BYTES):
-            yield piece
-            advance(len(piece))
+        while chunk := file.read(_READ_BYTES):
+            yield chunk
+            advance(len(chunk))
 
 
 def damaged(path: Path) -> str:
@@ -193,12 +189,12 @@ def missing(path: Path) -> str:
 def _measure(path: Path, advance: Advance) -> tuple[str, int, str]:
     """A file's checksum, its size and its blocks' checksums."""
     whole, size, blocks = xxhash.xxh3_64(), 0, []
-    for piece in pieces(path, advance):
+    for chunk in read_chunks(path, advance):
         if size % BLOCK_BYTES == 0:
             blocks.append(xxhash.xxh3_64())
-        whole.update(piece)
-        blocks[-1].update(piece)
-        size += len(piece)
+        whole.update(chunk)
+        blocks[-1].update(chunk)
+        size += len(chunk)
     return whole.hexdigest(), size, "".join(block.hexdigest() for block in blocks)
 
 

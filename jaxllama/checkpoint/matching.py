@@ -108,7 +108,7 @@ def tie_if_equal(checkpoint: Checkpoint, warn: bool) -> Checkpoint:
     ):
         if warn:
             warnings.warn(
-                f"{checkpoint.folder} is marked as tied, but stores an output matrix that differs "
+                f"{checkpoint.path} is marked as tied, but stores an output matrix that differs "
                 "from its embedding. Using the stored matrix.",
                 stacklevel=2,
             )

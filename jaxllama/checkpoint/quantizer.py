@@ -45,7 +45,7 @@ def quantize_checkpoint(checkpoint: Checkpoint, quantize: str | None) -> Checkpo
         return checkpoint
     if stored := format_name(stored_formats(checkpoint)):
         raise SettingError(
-            f"{checkpoint.folder} is already quantised to {stored}, so quantize={quantize} would "
+            f"{checkpoint.path} is already quantised to {stored}, so quantize={quantize} would "
             "round it twice. Leave quantize out, or use the model's 16-bit release."
         )
     for name in (name for name in specs if name not in formats):

@@ -9,17 +9,97 @@ from pathlib import Path
 from jaxllama.checkpoint import manifest
 from jaxllama.checkpoint.base import Checkpoint
 from jaxllama.checkpoint.presets import PRESETS
-from jaxllama.checkpoint.readers import detection, meta
-from jaxllama.checkpoint.readers.base import GGUF_ADVICE
+from jaxllama.checkpoint.readers import READERS, find_config_file, find_reader
+from jaxllama.checkpoint.readers.base import GGUF_ADVICE, Reader, load_tokenizer_files, not_a_model
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, SettingError, TokenizerError
 from jaxllama.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from jaxllama.utils.arithmetic import ceil_div
-from jaxllama.utils.files import PathLike, as_path, set_aside
+from jaxllama.utils.files import PathLike, as_path, is_path, real_path, set_aside
 
 # The converter works in a folder whose name ends so, and renames it when it is whole.
 UNFINISHED_SUFFIX = ".jaxllama-unfinished"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+def open_reader(
+    source: PathLike,
+    *,
+    revision: str | None = None,
+    cache_dir: PathLike | None = None,
+    weights: bool = True,
+) -> Reader:
+    """The reader of a path, a hub id or a preset. The arguments are those of `locate`."""
+    path = locate(source, revision=revision, cache_dir=cache_dir, weights=weights)
+    manifest.check_settings(path)
+    reader = find_reader(path)
+    assert reader, "locate refuses any other path"
+    return reader
+
+
+def open_checkpoint(
+    source: PathLike, *, revision: str | None = None, cache_dir: PathLike | None = None
+) -> Checkpoint:
+    """Maps and checks a model's weights, in whichever format they are."""
+    return open_reader(source, revision=revision, cache_dir=cache_dir).open()
+
+
+def read_config(
+    source: PathLike, *, revision: str | None = None, cache_dir: PathLike | None = None
+) -> ModelConfig:
+    """A model's config. No weights need be there, and for a preset no files at all."""
+    if preset := preset_name(source):
+        return PRESETS[preset]
+    return open_reader(source, revision=revision, cache_dir=cache_dir, weights=False).read_config()
+
+
+def read_tokenizer(
+    source: PathLike, *, revision: str | None = None, cache_dir: PathLike | None = None
+) -> Tokenizer:
+    """The tokenizer of a file, a folder, a hub id or a preset. No model need be beside it."""
+    if not as_path(source).exists():
+        source = locate(source, revision=revision, cache_dir=cache_dir, weights=False)
+    return load_checked_tokenizer(source)
+
+
+def load_checked_tokenizer(path: PathLike) -> Tokenizer:
+    """The tokenizer of a local model, or that of a tokenizer's own file or folder."""
+    if not is_path(path):
+        return load_tokenizer(path)  # which refuses it
+    reader = None
+    with contextlib.suppress(OSError):  # `load_tokenizer` says what is wrong with the path
+        reader = find_reader(as_path(path))
+    return reader.read_tokenizer() if reader else load_tokenizer_files(as_path(path))
+
+
+def written_without_tokenizer(folder: Path) -> bool:
+    """True for saved random weights. A tokenizer in the parent is then some other model's."""
+    found = find_tokenizer(folder)
+    if (found and found.parent.samefile(folder)) or not (folder / manifest.NAME).is_file():
+        return False
+    return not any("tokenizer" in name for name in manifest.read(folder).files)
+
+
+def open_tokenizer(path: PathLike, config: ModelConfig) -> Tokenizer:
+    """The tokenizer at a local `path`, checked against the embedding.
+
+    Many published tokenizers end in a few unused tokens, such as a <pad>, that have no row.
+    """
+    tokenizer = load_checked_tokenizer(path)
+    rows = config.vocab_size
+    if tokenizer.vocab_size > rows + ceil_div(rows, 100):
+        raise TokenizerError(
+            f"The tokenizer at {path} has {tokenizer.vocab_size} tokens, more than the "
+            f"{rows} rows of the model's embedding. Pass the model's own tokenizer."
+        )
+    bos_id = tokenizer.bos_id if tokenizer.settings.add_bos else None
+    for token in filter(None, (bos_id, *tokenizer.eos_ids[:1])):
+        if token >= rows:
+            raise TokenizerError(
+                f"The tokenizer at {path} starts or ends a text with token {token}, but the "
+                f"model's embedding has only {rows} rows. Pass the model's own tokenizer."
+            )
+    return tokenizer
 
 
 def locate(
@@ -29,7 +109,7 @@ def locate(
     cache_dir: PathLike | None = None,
     weights: bool = True,
 ) -> Path:
-    """The folder of a model. An existing path wins over a preset or hub id of the same name.
+    """The folder or file of a model. An existing path wins over a preset or a hub id.
 
     A hub id is downloaded; with `weights=False`, only its config and tokenizer are.
     """
@@ -47,9 +127,10 @@ def locate(
     if revision is not None:
         raise SettingError(f"revision applies to a hub id, and {path} is local. Leave it out.")
     try:
-        return _model_folder(path)
+        _check_is_model(path)
     except OSError as e:
         raise CheckpointError(f"Cannot read {e.filename}: {e.strerror}.") from None
+    return path
 
 
 def unfinished(output: Path) -> Path:
@@ -60,14 +141,14 @@ def unfinished(output: Path) -> Path:
 def _stepped_aside(path: Path) -> Path | None:
     """A file system that cannot swap two folders leaves the name empty for an instant."""
     try:
-        old = set_aside(unfinished(Path(os.path.realpath(path))))
+        old = set_aside(unfinished(real_path(path)))
         return old if old.is_dir() else None
     except (OSError, ValueError):  # a name that no folder can have
         return None
 
 
 def preset_name(source: PathLike) -> str | None:
-    """The key of `PRESETS` that a source spells, in either case, unless it is an existing path."""
+    """The key of `PRESETS` that a source names, in either case, unless it is an existing path."""
     name = next((name for name in PRESETS if name.lower() == str(source).lower()), None)
     return None if name is None or Path(source).exists() else name
 
@@ -83,7 +164,7 @@ def hub_id(source: str) -> str | None:
 
 
 def _as_path(source: PathLike) -> Path:
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+    if not is_path(source):
         raise SettingError(f"Expected a folder, a hub id or a preset, got {source!r}.")
     return as_path(source)
 
@@ -112,103 +193,24 @@ def _not_found(path: Path) -> CheckpointError:
     return CheckpointError(f"{path} does not exist. {example or advice}")
 
 
-def _model_folder(path: Path) -> Path:
+def _check_is_model(path: Path) -> None:
+    if path.resolve().name.endswith(UNFINISHED_SUFFIX):
+        raise CheckpointError(f"{path} is an unfinished conversion. Convert the model again.")
+    if find_reader(path):
+        return
     if path.is_file():
         with path.open("rb") as file:
             if file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf":
                 raise CheckpointError(f"{path} is a GGUF file. {GGUF_ADVICE}")
         # Going on with the folder could load other weights than the file that was meant.
         raise CheckpointError(f"{path} is a file. Pass the model's folder: {path.parent}")
-    if path.resolve().name.endswith(UNFINISHED_SUFFIX):
-        raise CheckpointError(f"{path} is an unfinished conversion. Convert the model again.")
     names = [child.name for child in path.iterdir()]
-    if any(name in names for name in detection.CONFIG_FILES):
-        return path
     inner = sorted(
         config.parent
-        for name in detection.CONFIG_FILES
-        for pattern in (f"*/{name}", f"snapshots/*/{name}")
-        for config in path.glob(pattern)
+        for kind in READERS
+        for below in ("*", "snapshots/*")
+        for config in path.glob(f"{below}/{kind.config_pattern}")
     )
-    if inner:
+    if inner and not find_config_file(names):
         raise CheckpointError(f"{path} is not a model's folder. Pass one inside it: {inner[0]}")
-    raise detection.not_a_model(str(path), names)
-
-
-def open_checkpoint(
-    source: PathLike, *, revision: str | None = None, cache_dir: PathLike | None = None
-) -> Checkpoint:
-    """Opens and checks a Meta, Hugging Face or converted folder, a hub id or a preset."""
-    folder = locate(source, revision=revision, cache_dir=cache_dir)
-    manifest.check_settings(folder)
-    return detection.reader_for(folder).open_folder(folder)
-
-
-def read_config(
-    source: PathLike, *, revision: str | None = None, cache_dir: PathLike | None = None
-) -> ModelConfig:
-    """A model's config. No weights need be there, and for a preset no files at all."""
-    if preset := preset_name(source):
-        return PRESETS[preset]
-    folder = locate(source, revision=revision, cache_dir=cache_dir, weights=False)
-    manifest.check_settings(folder)
-    reader = detection.reader_for(folder)
-    if reader is not meta:
-        return reader.read_config(folder)
-    if meta.states_vocab_size(folder):
-        return meta.read_config(folder, default_vocab_size=1)
-    if meta.shard_paths(folder):
-        return meta.open_folder(folder).config
-    return meta.read_config(folder, load_tokenizer(folder).vocab_size)
-
-
-def read_tokenizer(
-    source: PathLike, *, revision: str | None = None, cache_dir: PathLike | None = None
-) -> Tokenizer:
-    """The tokenizer of a file, a folder, a hub id or a preset. No model need be beside it."""
-    if as_path(source).exists():
-        return load_checked_tokenizer(source)
-    return load_checked_tokenizer(
-        locate(source, revision=revision, cache_dir=cache_dir, weights=False)
-    )
-
-
-def load_checked_tokenizer(path: PathLike) -> Tokenizer:
-    """A tokenizer may be taken from a folder whose model is not opened."""
-    if isinstance(path, str | os.PathLike) and os.fspath(path):
-        with contextlib.suppress(OSError):  # `load_tokenizer` says what is wrong with the path
-            given = as_path(path)
-            if file := (given if given.is_file() else find_tokenizer(given)):
-                manifest.check_settings(file.parent)
-    return load_tokenizer(path)
-
-
-def written_without_tokenizer(folder: Path) -> bool:
-    """So it is for saved random weights. A tokenizer in the parent is then some other model's."""
-    found = find_tokenizer(folder)
-    if (found and found.parent.samefile(folder)) or not (folder / manifest.NAME).is_file():
-        return False
-    return not any("tokenizer" in name for name in manifest.read(folder).files)
-
-
-def open_tokenizer(folder: Path, config: ModelConfig, path: PathLike | None = None) -> Tokenizer:
-    """The tokenizer at `path`, or else the model's own, checked against the embedding.
-
-    Many published tokenizers end in a few unused tokens, such as a <pad>, that have no row.
-    """
-    where = folder if path is None else path
-    tokenizer = load_checked_tokenizer(where)
-    rows = config.vocab_size
-    if tokenizer.vocab_size > rows + ceil_div(rows, 100):
-        raise TokenizerError(
-            f"The tokenizer at {where} has {tokenizer.vocab_size} tokens, more than the "
-            f"{rows} rows of the model's embedding. Pass the model's own tokenizer."
-        )
-    bos_id = tokenizer.bos_id if tokenizer.settings.add_bos else None
-    for token in filter(None, (bos_id, *tokenizer.eos_ids[:1])):
-        if token >= rows:
-            raise TokenizerError(
-                f"The tokenizer at {where} starts or ends a text with token {token}, but the "
-                f"model's embedding has only {rows} rows. Pass the model's own tokenizer."
-            )
-    return tokenizer
+    raise not_a_model(path, names)

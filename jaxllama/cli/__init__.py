@@ -17,6 +17,7 @@ COMMANDS = {
     "bench": "Times prefill and decode.",
     "plan": "Lists the meshes on which a model fits.",
     "ngrams": "Builds an n-gram store for superposed decoding.",
+    "convert": "Writes a checkpoint as an Orbax folder, or exports it for transformers.",
     "verify": "Compares a model's files with their stored checksums.",
     "info": "Shows versions, devices and the kernels in use.",
 }

@@ -96,7 +96,7 @@ def _model(prepared: "Prepared", rounded: bool) -> tuple[str, str, dict[str, str
     if stored is None:
         return f"random {fingerprint(config, (), dtype)}", f"random {sample(config, {})}", {}
     if rounded:  # rounding is slow, and its ties fall differently on other processors
-        stored, dtype = open_checkpoint(stored.folder), np.dtype(np.float32)
+        stored, dtype = open_checkpoint(stored.path), np.dtype(np.float32)
     config, tensors = stored.config, stored.tensors
     # Of two keys that give one config, the earlier is the one that counts.
     ignored = {sample(old, tensors): key for key, old in reversed(list(older_readings(config)))}

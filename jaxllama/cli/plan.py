@@ -11,12 +11,11 @@ from absl.flags import FlagValues
 from jaxllama.cli import shared_flags
 from jaxllama.cli.terminal import shown
 from jaxllama.engine.limits import DEFAULT_CONTEXT, LARGEST
-from jaxllama.errors import CheckpointError, SettingError
+from jaxllama.errors import SettingError
 from jaxllama.utils.arithmetic import bucket, ceil_div
 from jaxllama.utils.checks import checked_integer
 
 if TYPE_CHECKING:
-    from jaxllama.config import ModelConfig
     from jaxllama.planner.memory import MemoryEstimate, Workload
 
 GB = 10**9
@@ -137,6 +136,7 @@ def _reserved_fraction() -> float:
 def _workload(flags: FlagValues) -> "Workload":
     from jaxllama import checkpoint, ops
     from jaxllama.checkpoint.quantizer import planned_formats
+    from jaxllama.checkpoint.sources import preset_name
     from jaxllama.loading import warn_past_context
     from jaxllama.planner.memory import Workload
 
@@ -144,38 +144,18 @@ def _workload(flags: FlagValues) -> "Workload":
     assert dtype is not None
     int8_cache = ops.is_int8_cache(flags.cache_dtype, dtype)
     where = {"revision": flags.revision, "cache_dir": flags.cache_dir}
-    config = checkpoint.read_config(flags.model, **where)
+    reader = None
+    if not preset_name(flags.model):
+        reader = checkpoint.open_reader(flags.model, weights=False, **where)
+    config = reader.read_config() if reader else checkpoint.read_config(flags.model)
     formats = planned_formats(config, flags.quantize)
-    if stored := _stored_formats(flags.model, config, where):
+    if reader and (stored := reader.stored_formats()):
         if formats:
             raise SettingError(f"{flags.model} is already quantised. Leave --quantize out.")
         formats = stored
     length = flags.max_seq_len or min(config.context_length, DEFAULT_CONTEXT)
     warn_past_context(length, config)
     return Workload(config, formats, dtype, length, flags.max_batch_size, int8_cache=int8_cache)
-
-
-def _stored_formats(source: str, config: "ModelConfig", where: dict[str, Any]) -> dict[str, Any]:
-    from jaxllama import checkpoint
-    from jaxllama.checkpoint.quantizer import planned_formats
-    from jaxllama.checkpoint.readers import converted, detection, huggingface
-    from jaxllama.checkpoint.sources import preset_name
-
-    if preset_name(source):
-        return {}
-    folder = checkpoint.locate(source, weights=False, **where)
-    reader = detection.reader_for(folder)
-    if reader is converted:
-        if not (folder / converted.MANIFEST).exists():
-            raise CheckpointError(
-                f"Only the weights' files say whether {source} is quantised, and they are not "
-                "here. Download it, or plan the model that it was converted from."
-            )
-        return checkpoint.stored_formats(converted.open_folder(folder))
-    if reader is huggingface and huggingface.read_scheme(folder):
-        int4 = planned_formats(config, "int4")
-        return {name: format for name, format in int4.items() if name.startswith("blocks.")}
-    return {}
 
 
 def _describe(footprint: "MemoryEstimate", workload: "Workload", device: _Device) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.utils.files import as_path
 
 UNCHECKED_STATUS = 3  # apart from damage (1), so that a script can accept it
-_WEIGHT_SUFFIXES = (".safetensors", ".pth", ".bin")
 
 
 def define(flags: FlagValues) -> None:
@@ -24,13 +23,10 @@ def define(flags: FlagValues) -> None:
 def main(flags: FlagValues) -> None:
     from jaxllama.checkpoint import checksums, open_checkpoint
     from jaxllama.lora.folder import CONFIG
-    from jaxllama.utils.files import progress_bar
 
     folder = _find_folder(flags)
     checks = checksums.stored_checks(folder)
-    with progress_bar("Checking", sum(check.size for check in checks)) as bar:
-        faults = [fault for check in checks if (fault := check.fault(bar.update))]
-    if faults:
+    if faults := list(checksums.find_faults(checks)):
         print(*faults, sep="\n")
         raise CheckpointError(f"{len(faults)} of {len(checks)} files in {folder} failed the check.")
     # Some losses only the reader notices: a shard that no checksum lists, or a file cut short.
@@ -40,31 +36,24 @@ def main(flags: FlagValues) -> None:
     checked = {check.path for check in checks if check.matches}
     if not checked:
         _stop_unverified(f"{folder} has no checksums")
-    present = {*(check.path for check in checks), *filter(Path.is_file, folder.iterdir())}
-    unchecked = [path for path in sorted(present - checked) if not _is_record(path)]
+    unchecked = checksums.unchecked_files(folder, checks)
     for path in unchecked:
         print(f"{path} has no checksum.")
-    if any(path.suffix in _WEIGHT_SUFFIXES or path.parent != folder for path in unchecked):
+    if any(unchecked.values()):
         _stop_unverified(f"Some weights in {folder} have no checksum")
     print(f"Verified {folder}: every checksum matches ({len(checked)} in all).")
 
 
 def _find_folder(flags: FlagValues) -> Path:
-    from jaxllama.checkpoint import locate, manifest
+    from jaxllama.checkpoint import checksums, locate
 
     if not flags.model:
         raise SettingError("--model is required: the folder to check.")
     # `locate` would stop at a lost config, before the other files are checked.
     folder = as_path(flags.model)
-    if not flags.revision and any((folder / n).exists() for n in (manifest.NAME, "checklist.chk")):
+    if not flags.revision and checksums.has_checksum_list(folder):
         return folder
     return locate(flags.model, revision=flags.revision, cache_dir=flags.cache_dir)
-
-
-def _is_record(path: Path) -> bool:
-    from jaxllama.checkpoint import manifest
-
-    return path.name == manifest.NAME or path.suffix == ".chk" or path.name.startswith(".")
 
 
 def _stop_unverified(reason: str) -> NoReturn:

@@ -41,7 +41,7 @@ class Adapter:
     dropout: float = 0.0
     sketch: np.ndarray | None = None  # of the base that it was made for; see `sketch_index`
     name: str = "The adapter"  # for errors
-    folder: Path | None = None  # where it was read, until it is known to suit a model's vocabulary
+    folder: Path | None = None  # where it was read
     tokenizer: Tokenizer | None = None  # to be saved with it, where it has tokens of its own
     generation_config: dict[str, Any] = dataclasses.field(default_factory=dict)  # to be saved too
 
@@ -124,7 +124,7 @@ def merge(base: Checkpoint, adapter: Adapter, dtype: np.dtype | None = None) -> 
     for name in changed:
         if isinstance(tensor := tensors[name], QuantizedTensor):
             raise SettingError(
-                f"{base.folder} is quantised, so merging would round it twice. Merge into the "
+                f"{base.path} is quantised, so merging would round it twice. Merge into the "
                 "16-bit model and add --quantize, or load this one with the adapter unmerged."
             )
         lora = adapter.loras.get(name.removesuffix(".weight"))
@@ -158,6 +158,6 @@ class _Merged:
             rounded = block.astype(self.dtype)
         if self.dtype == np.float16 and np.isinf(rounded).any():
             raise SettingError(
-                f"With the adapter, {self._name} is too large for float16. Pass --dtype=bfloat16."
+                f"With the adapter, {self._name} is too large for float16. Use the dtype bfloat16."
             )
         return rounded

@@ -15,7 +15,7 @@ from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts, sharding
 from jaxllama.errors import CheckpointError
 from jaxllama.lora.adapter import Adapter, LowRank, matrices, param_specs, sketch_index
-from jaxllama.lora.overrides import check_swap, generation_config, saved_tokenizer
+from jaxllama.lora.overrides import overrides_to_save
 from jaxllama.model import Transformer
 from jaxllama.model.lora import Adaptable, Patch
 from jaxllama.model.module import Scope
@@ -73,7 +73,6 @@ def attach(model: Transformer, adapter: Adapter | None) -> None:
     """Replaces the model's adapter. If this raises, the model is as it was."""
     if hosts.count() > 1:
         hosts.agree(adapter=adapter and adapter.digest())
-    check_swap(model.config, model.loaded_tokens, adapter)
     if adapter is None:
         model.set_patches({}, None)
         return
@@ -112,14 +111,9 @@ def carried(model: Transformer) -> Adapter | None:
                 tensors = zip(names, _collect(patch, variable), variable.replaces, strict=False)
                 saved |= {f"{name}.{leaf}": tensor for name, tensor, real in tensors if real}
     dropout = float(to_host(model.dropout_rate[...]))
-    loaded = model.loaded_tokens
+    tokenizer, sampling = overrides_to_save(model.loaded_tokens)
     return Adapter(
-        loras,
-        saved,
-        dropout,
-        sketch(model),
-        tokenizer=saved_tokenizer(loaded),
-        generation_config=generation_config(loaded),
+        loras, saved, dropout, sketch(model), tokenizer=tokenizer, generation_config=sampling
     )
 
 

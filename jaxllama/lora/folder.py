@@ -18,9 +18,9 @@ from pathlib import Path
 
 from jaxllama.checkpoint import manifest
 from jaxllama.checkpoint.config_file import GENERATION_CONFIG
+from jaxllama.checkpoint.readers.base import TOKENIZER_FILES
 from jaxllama.checkpoint.sources import UNFINISHED_SUFFIX
 from jaxllama.errors import CheckpointError, SettingError
-from jaxllama.tokenizer.settings import SETTINGS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 from jaxllama.utils.files import (
     PARTIAL_SUFFIX,
     exchange,
@@ -35,17 +35,7 @@ from jaxllama.utils.interrupts import uninterrupted
 
 CONFIG, WEIGHTS, PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 # What else is read as part of an adapter.
-_SETTINGS = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    GENERATION_CONFIG,
-    SETTINGS_FILE,
-    TEMPLATE_FILE,
-    TOOL_TEMPLATE_FILE,
-)
+_SETTINGS = (*TOKENIZER_FILES, GENERATION_CONFIG)
 _SCRATCH, _NEXT = f"adapter{PARTIAL_SUFFIX}", "adapter.next"
 
 

@@ -15,6 +15,7 @@ import safetensors
 
 from jaxllama.checkpoint import manifest
 from jaxllama.checkpoint.config_file import GENERATION_CONFIG, ConfigFile, read_config_file
+from jaxllama.checkpoint.readers import find_reader
 from jaxllama.checkpoint.readers.pth import read_pth
 from jaxllama.checkpoint.readers.safetensors_file import read_safetensors
 from jaxllama.checkpoint.sources import hub_id
@@ -24,7 +25,7 @@ from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.lora.adapter import Adapter, LowRank, matrices, param_specs, peft_path
 from jaxllama.lora.folder import CONFIG, PICKLED, WEIGHTS, holding_adapter, kept_settings, staged
 from jaxllama.tokenizer import export_for_transformers
-from jaxllama.utils.files import PathLike, as_path, write_json
+from jaxllama.utils.files import PathLike, as_path, is_path, write_json
 
 PREFIX = "base_model.model."
 # peft ignores what we add to the safetensors header under this key.
@@ -52,7 +53,7 @@ def saved_key(config: ModelConfig, name: str, has_lora: bool) -> str:
 
 
 def as_folder(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+    if not is_path(path):
         raise SettingError(f"Expected the path of an adapter's folder, got {path!r:.60}.")
     return as_path(path)
 
@@ -249,7 +250,7 @@ def write_adapter(
     notes = {"format_version": FORMAT_VERSION, "base": sketch}
     metadata: dict[str, Any] = {METADATA_KEY: json.dumps(notes)}
     try:
-        if (folder / "config.json").exists() or (folder / "params.json").exists():
+        if folder.is_dir() and find_reader(folder):
             raise SettingError(f"{folder} holds a model. Give the adapter a folder of its own.")
         old = holding_adapter(folder)
         if not overwrite and any((old / name).exists() for name in (WEIGHTS, PICKLED, CONFIG)):

@@ -1,9 +1,8 @@
-"""`LLM.save`: shows the weights on the mesh to the converter's writers as a checkpoint."""
+"""`LLM.save`: gathers the weights from the mesh as a lazy checkpoint, and writes that."""
 
 import contextlib
 import dataclasses
 import functools
-import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -29,17 +28,8 @@ from jaxllama.lora.adapter import Adapter, merge
 from jaxllama.model import Transformer
 from jaxllama.ops.quantized import Quantized
 from jaxllama.utils.checks import check_flag
-from jaxllama.utils.files import PathLike, as_path
+from jaxllama.utils.files import PathLike, is_path, real_path
 
-# The writers' errors name the converter's flags.
-_ARGUMENTS = {
-    "an --output": "a folder",
-    "--output": "folder",
-    "--overwrite": "overwrite=True",
-    "--to=orbax": "to='orbax'",
-    "Pass --dtype=bfloat16": "Load the model with dtype='bfloat16'",
-    "Another conversion": "Another program",
-}
 _STRUCTURE_ADVICE = "Only the values of weights can be saved. Undo that change first."
 
 
@@ -48,19 +38,19 @@ def save(engine: LLMEngine, folder: PathLike, to: str, overwrite: bool) -> None:
 
     A loaded model reads no file, so it may replace the folder that it came from.
     """
-    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+    if not is_path(folder):
         raise SettingError(f"folder must be a path, got {folder!r}. Name a new or empty folder.")
     if not isinstance(to, str) or to not in FORMATS:
         raise SettingError(f"to must be {' or '.join(map(repr, FORMATS))}, got {to!r}.")
     check_flag("overwrite", overwrite)
-    output, model = Path(os.path.realpath(as_path(folder))), engine.programs.snapshot().model
+    output, model = real_path(folder), engine.programs.snapshot().model
     weights = _Weights(model)
     hosts.agree(saving=to, adapter=model.dropout_rate is not None)
-    hosts.from_first(_in_our_words(output)(lambda: model_folder.check_output(output, overwrite)))
+    hosts.from_first(_writing(output)(lambda: model_folder.check_output(output, overwrite)))
     attaching.check_even(model)
     adapter = attaching.carried(model)
 
-    @_in_our_words(output)
+    @_writing(output)
     def write() -> None:
         checkpoint = Checkpoint(model.config, weights.tensors(), output)
         checkpoint = _with_floats(checkpoint, adapter, to, model.backend.dtype)
@@ -69,7 +59,7 @@ def save(engine: LLMEngine, folder: PathLike, to: str, overwrite: bool) -> None:
         with model_folder.staged(output, contents.size, overwrite) as new:
             contents.write(new, "Saving")
 
-    weights.lend(write)
+    weights.serve(write)
 
 
 class _Weights:
@@ -80,7 +70,7 @@ class _Weights:
         self._values = _checked_values(model, self._parameters)
         self._latest: dict[str, list[Tensor]] = {}
 
-    def lend(self, read: Callable[[], None]) -> None:
+    def serve(self, read: Callable[[], None]) -> None:
         """Process 0 calls `read`. The others take part in gathering what it asks for."""
         if hosts.index() > 0:
             while name := hosts.from_first(lambda: None):
@@ -198,12 +188,9 @@ def _with_floats(base: Checkpoint, adapter: Adapter | None, to: str, dtype: np.d
 
 
 @contextlib.contextmanager
-def _in_our_words(output: Path) -> Iterator[None]:
+def _writing(output: Path) -> Iterator[None]:
     try:
         yield
-    except SettingError as e:
-        message = re.sub("|".join(_ARGUMENTS), lambda found: _ARGUMENTS[found[0]], str(e))
-        raise SettingError(message) from None
     except OSError as e:
         raise SettingError(f"Cannot write {output}: {e.strerror}. Choose another folder.") from None
 

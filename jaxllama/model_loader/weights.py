@@ -3,17 +3,17 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxllama import checkpoint
 from jaxllama.checkpoint import Checkpoint, fingerprint, placement
-from jaxllama.checkpoint.config_file import stated_sampling
 from jaxllama.checkpoint.lazy import resize_vocabulary
+from jaxllama.checkpoint.presets import PRESETS
 from jaxllama.checkpoint.quantizer import planned_formats, quantize_checkpoint
 from jaxllama.checkpoint.random_weights import place_random
+from jaxllama.checkpoint.readers.base import Reader
 from jaxllama.checkpoint.sources import preset_name
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts
@@ -26,7 +26,7 @@ from jaxllama.model import Transformer
 from jaxllama.model.lora import LoadedTokens
 from jaxllama.ops import Backend
 from jaxllama.quantization import QuantFormat
-from jaxllama.tokenizer import Tokenizer, find_tokenizer
+from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
 from jaxllama.utils.files import PathLike
 
@@ -43,6 +43,7 @@ class Weights:
     base_sampling: dict[str, Any]  # the same, without the adapter's
 
     def place(self, backend: Backend) -> Transformer:
+        """Reads the weights onto the devices, and builds the model around them."""
         if self.stored is None:
             tensors = jax.block_until_ready(place_random(self.config, backend, self.formats))
         else:
@@ -64,48 +65,61 @@ class Source(NamedTuple):
     cache_dir: PathLike | None = None
     adapter: PathLike | None = None
 
-    @property
-    def on_hub(self) -> dict[str, Any]:
-        return {"revision": self.revision, "cache_dir": self.cache_dir}
+    def reader(self, weights: bool) -> Reader:
+        return checkpoint.open_reader(
+            self.path, revision=self.revision, cache_dir=self.cache_dir, weights=weights
+        )
 
 
-def open_weights(source: Source, quantize: str | None, random: bool) -> Weights:
+def open_weights(
+    source: Source, quantize: str | None, random: bool, keep_quantized: bool = False
+) -> Weights:
+    """With `keep_quantized`, `quantize` is ignored for a checkpoint that is already quantised."""
+    stored, reader = None, None
     if not random:
         with _failing_together():
-            stored = checkpoint.open_checkpoint(source.path, **source.on_hub)
-        return _from_checkpoint(stored, source, quantize)
-    folder = None
-    if not preset_name(source.path):  # located once, so that a hub's files are of one commit
-        folder = checkpoint.locate(source.path, **source.on_hub, weights=False)
-        source = source._replace(path=folder, revision=None)
-    config = checkpoint.read_config(source.path)
-    hosts.agree(**vars(config))
-    own = None if source.tokenizer else _own_tokenizer(source)
-    return _with_vocabulary(config, None, planned_formats(config, quantize), own, source, folder)
-
-
-def open_guesser(source: Source, target: Weights, quantize: str | None) -> Weights:
-    """A smaller model is random if its target is, and is quantised like it unless it already is."""
-    if target.stored is None:
-        guesser = open_weights(source, quantize, random=True)
+            reader = source.reader(weights=True)
+            stored = reader.open()
+            sample = fingerprint.sample(stored.config, stored.tensors) if hosts.count() > 1 else ""
+        hosts.agree(**vars(stored.config), weights=sample)
+        if not (keep_quantized and checkpoint.stored_formats(stored)):
+            stored = quantize_checkpoint(stored, quantize)
+        base, sampling = stored.config, reader.read_generation_config()
+    elif preset := preset_name(source.path):
+        base, sampling = PRESETS[preset], {}
+        with contextlib.suppress(CheckpointError):  # its files are needed only for a tokenizer
+            reader = source.reader(weights=False)
     else:
-        stored = checkpoint.open_checkpoint(source.path, **source.on_hub)
-        quantize = None if checkpoint.stored_formats(stored) else quantize
-        guesser = _from_checkpoint(stored, source, quantize)
-    if difference := _vocabulary_difference(guesser, target):
+        reader = source.reader(weights=False)
+        base, sampling = reader.read_config(), reader.read_generation_config()
+    if random:
+        hosts.agree(**vars(base))
+        reader = reader if reader and reader.has_tokenizer() else None
+    formats = checkpoint.stored_formats(stored) if stored else planned_formats(base, quantize)
+    adapter = None if source.adapter is None else read_adapter(source.adapter, base)
+    config, tokenizer, loaded = open_vocabulary(base, reader, source.tokenizer, adapter)
+    stated = sampling_with(adapter, sampling)
+    return Weights(config, stored, formats, tokenizer, loaded, adapter, stated, sampling)
+
+
+def open_draft_model(source: Source, target: Weights, quantize: str | None) -> Weights:
+    """It is random if its target is, and is quantised like it unless it already is."""
+    draft = open_weights(source, quantize, random=target.stored is None, keep_quantized=True)
+    if difference := _vocabulary_difference(draft, target):
         raise SettingError(
             f"{source.path} has another vocabulary: {difference}. Use a smaller model of the same "
             "family, or 'lookup'."
         )
-    # Rows of zeros only make for poor guesses of the tokens that the target's adapter added.
-    config = dataclasses.replace(guesser.config, vocab_size=target.config.vocab_size, n_tokens=None)
-    is_same = guesser.config.vocab_size == config.vocab_size
-    return guesser if is_same else dataclasses.replace(guesser, config=config)
+    if draft.config.vocab_size == target.config.vocab_size:
+        return draft
+    # Rows of zeros only make for poor drafts of the tokens that the target's adapter added.
+    config = dataclasses.replace(draft.config, vocab_size=target.config.vocab_size, n_tokens=None)
+    return dataclasses.replace(draft, config=config)
 
 
 @contextlib.contextmanager
 def _failing_together() -> Iterator[None]:
-    """A process checks only what it reads, so it tells the others of damage, lest they wait."""
+    """A process checks only what it reads, so it tells the others of damage, or they would wait."""
     try:
         yield
     except CheckpointError as e:
@@ -116,56 +130,22 @@ def _failing_together() -> Iterator[None]:
             raise CheckpointError(f"Process {number} cannot load the model: {fault}")
 
 
-def _from_checkpoint(stored: Checkpoint, source: Source, quantize: str | None) -> Weights:
-    if hosts.count() > 1:
-        with _failing_together():
-            sample = fingerprint.sample(stored.config, stored.tensors)
-        hosts.agree(**vars(stored.config), weights=sample)
-    stored = quantize_checkpoint(stored, quantize)
-    formats = checkpoint.stored_formats(stored)
-    return _with_vocabulary(stored.config, stored, formats, stored.folder, source, stored.folder)
-
-
-def _with_vocabulary(
-    base: ModelConfig,
-    stored: Checkpoint | None,
-    formats: dict[str, QuantFormat],
-    own_tokenizer: Path | None,
-    source: Source,
-    folder: Path | None,
-) -> Weights:
-    adapter = None if source.adapter is None else read_adapter(source.adapter, base)
-    config, tokenizer, loaded = open_vocabulary(base, own_tokenizer, source.tokenizer, adapter)
-    bases = stated_sampling(folder) if folder else {}
-    stated = sampling_with(adapter, bases)
-    adapter = adapter and dataclasses.replace(adapter, folder=None)
-    return Weights(config, stored, formats, tokenizer, loaded, adapter, stated, bases)
-
-
-def _vocabulary_difference(guesser: Weights, target: Weights) -> str | None:
-    own = guesser.config.vocab_size
+def _vocabulary_difference(draft: Weights, target: Weights) -> str | None:
+    own = draft.config.vocab_size
     # Sizes of one family may pad their embeddings differently, as Qwen2.5's do.
-    sizes = [each.tokenizer and each.tokenizer.vocab_size for each in (guesser, target)]
+    sizes = [each.tokenizer and each.tokenizer.vocab_size for each in (draft, target)]
     differ_in_padding = sizes[0] is not None and sizes[0] == sizes[1]
     if (
         own not in (target.config.vocab_size, target.loaded_tokens.base_rows)
         and not differ_in_padding
     ):
         return f"{own} tokens, where the model has {target.config.vocab_size}"
-    if guesser.tokenizer is None or target.tokenizer is None:
+    if draft.tokenizer is None or target.tokenizer is None:
         return None
-    for token in range(min(guesser.tokenizer.vocab_size, target.tokenizer.vocab_size, own)):
+    for token in range(min(draft.tokenizer.vocab_size, target.tokenizer.vocab_size, own)):
         ours, theirs = (
-            t.vocabulary.token_bytes(token, MID_TEXT) for t in (guesser.tokenizer, target.tokenizer)
+            t.vocabulary.token_bytes(token, MID_TEXT) for t in (draft.tokenizer, target.tokenizer)
         )
         if ours != theirs and None not in (ours, theirs):
             return f"token {token} is {ours!r}, where the model has {theirs!r}"
     return None
-
-
-def _own_tokenizer(source: Source) -> Path | None:
-    try:
-        folder = checkpoint.locate(source.path, **source.on_hub, weights=False)
-    except CheckpointError:  # a preset with no files
-        return None
-    return find_tokenizer(folder)

@@ -14,10 +14,11 @@ from jaxllama.errors import SettingError
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.lora import attaching
 from jaxllama.lora.adapter import Adapter
-from jaxllama.lora.overrides import Vocabulary, check_settings
+from jaxllama.lora.overrides import Vocabulary, check_compatible, needs_reload, sampling_with
 from jaxllama.lora.peft_format import read_adapter, write_adapter
 from jaxllama.model import Transformer
 from jaxllama.model.lora import Patch
+from jaxllama.sampling.defaults import Defaults
 from jaxllama.training.examples import numbered
 from jaxllama.training.options import Finetuning, TrainingOptions
 from jaxllama.training.plan import fresh, make_plan
@@ -60,8 +61,13 @@ def set_adapter(engine: LLMEngine, path: PathLike | None) -> None:
     check_not_aside(engine, "set_adapter")
     reader, loaded = engine.input_processor, engine.programs.model.loaded_tokens
     adapter = None if path is None else read_adapter(path, reader.config)
-    current = Vocabulary(reader.config, reader.tokenizer, loaded)
-    check_settings(current, reader.defaults, engine.base_sampling, adapter)
+    check_compatible(Vocabulary(reader.config, reader.tokenizer, loaded), adapter)
+    sampling, current = sampling_with(adapter, engine.base_sampling), reader.defaults
+    if (
+        Defaults.of(sampling, reader.config.vocab_size, current.eos_ids).effect()
+        != current.effect()
+    ):
+        raise needs_reload(adapter, "generation_config.json")
     _install(engine, adapter)
 
 

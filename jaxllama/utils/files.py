@@ -26,9 +26,18 @@ _ZERO_BYTES = (
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+def is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and bool(os.fspath(value))
+
+
 def as_path(path: PathLike) -> Path:
     """With `~` expanded. `Path.expanduser` would raise on a name such as `~draft.txt`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def real_path(path: PathLike) -> Path:
+    """With links resolved. `Path.resolve` would raise on a loop of them."""
+    return Path(os.path.realpath(as_path(path)))
 
 
 def cache_folder() -> Path:

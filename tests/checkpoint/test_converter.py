@@ -16,11 +16,10 @@ from checkpoint_files import (
     random_meta_weights,
     write_meta,
 )
-from support import REFERENCE, ROOT, TINY
+from support import REFERENCE, ROOT, TINY, run_converter
 
 import jaxllama
 from convert import convert
-from convert.cli import main
 from jaxllama.checkpoint import open_checkpoint, open_tokenizer
 from jaxllama.checkpoint.writers import folder as model_folder
 from jaxllama.checkpoint.writers import hf_writer, orbax_writer
@@ -40,7 +39,7 @@ def test_to_orbax_and_on_to_hf_keeps_every_bit(name, tmp_path, monkeypatch):
     orbax = convert(REFERENCE / name, tmp_path / "orbax", verify=True)
     exported = convert(orbax, tmp_path / "hf", to="hf", verify=True)
     assert open_checkpoint(orbax).config == source.config
-    expected_ids = open_tokenizer(source.folder, source.config).encode("the cat sat")
+    expected_ids = open_tokenizer(source.path, source.config).encode("the cat sat")
     for folder in (orbax, exported):
         assert_same_bits(arrays(open_checkpoint(folder)), arrays(source))
         assert open_tokenizer(folder, source.config).encode("the cat sat") == expected_ids
@@ -200,7 +199,7 @@ def test_ctrl_c_keeps_the_earlier_output(tmp_path, monkeypatch):
     output = shutil.copytree(VERSION_1, tmp_path / "out")
     before = contents(tmp_path)
     monkeypatch.setattr(orbax_writer, "write_weights", interrupt)
-    assert main([f"--input={TINY}", f"--output={output}", "--overwrite"]) == 130
+    assert run_converter(f"--input={TINY}", f"--output={output}", "--overwrite") == 130
     assert contents(tmp_path) == before
 
 
@@ -235,7 +234,7 @@ convert(*sys.argv[1:], to="hf")
     ],
 )
 def test_a_mistake_gets_one_line(flag, message, tmp_path, capsys):
-    assert main([f"--input={TINY}", f"--output={tmp_path / 'out'}", flag])
+    assert run_converter(f"--input={TINY}", f"--output={tmp_path / 'out'}", flag)
     printed = capsys.readouterr()
     (line,) = printed.err.splitlines()
     assert message in line
@@ -251,7 +250,7 @@ def test_the_command_shows_only_progress_and_the_result(tmp_path):
     assert done.stdout == f"Wrote and verified {output}\n"
     assert "Converting" in done.stderr
     assert all(not line.strip() or "%|" in line for line in done.stderr.splitlines())
-    assert json.loads((output / "config.json").read_text())["format_version"] == 1
+    assert json.loads((output / "config.json").read_text())["format_version"] == 2
 
 
 @pytest.mark.slow

@@ -126,10 +126,10 @@ def test_a_push_during_a_download_mixes_no_commits(pushed_at, served, hub, monke
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     checkpoint = open_checkpoint(REPO)
-    assert list(checkpoint.folder.parent.iterdir()) == [checkpoint.folder.with_name(served)]
+    assert list(checkpoint.path.parent.iterdir()) == [checkpoint.path.with_name(served)]
     assert_same_bits(arrays(checkpoint), arrays(open_checkpoint(hub.folder(served))))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert open_checkpoint(REPO).folder == checkpoint.folder
+    assert open_checkpoint(REPO).path == checkpoint.path
 
 
 def test_autogptqs_files_are_fetched_unless_their_config_is_refused(hub, tmp_path, monkeypatch):
@@ -160,10 +160,10 @@ def test_revision_and_cache_dir_are_honoured(hub, tmp_path):
 def test_the_cache_serves_when_the_network_fails_or_is_off(hub, monkeypatch):
     folder = locate(REPO)
     hub.fault = ConnectionError("no route")
-    assert open_checkpoint(REPO).folder == folder
+    assert open_checkpoint(REPO).path == folder
     hub.requests.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert open_checkpoint(REPO).folder == folder
+    assert open_checkpoint(REPO).path == folder
     with pytest.raises(jaxllama.Error, match="HF_HUB_OFFLINE"):
         open_checkpoint(REPO, revision="v2")
     assert not hub.requests
@@ -216,8 +216,8 @@ def test_a_real_model_matches_safetensors_and_opens_again_offline(monkeypatch):
 
     checkpoint = open_checkpoint(SMOL)
     assert checkpoint.config.n_params == 134_515_008
-    with safetensors.safe_open(checkpoint.folder / "model.safetensors", "pt") as file:
+    with safetensors.safe_open(checkpoint.path / "model.safetensors", "pt") as file:
         expected = file.get_tensor("model.layers.29.self_attn.k_proj.weight").float().numpy()
     assert (checkpoint.tensors["blocks.29.attention.k.weight"][:, :] == expected).all()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert open_checkpoint(SMOL).folder == checkpoint.folder
+    assert open_checkpoint(SMOL).path == checkpoint.path

@@ -18,3 +18,12 @@ def test_reading_a_tokenizer_and_a_config_needs_no_jax():
     )
     assert "sentencepiece" in modules
     assert "jax" not in modules
+
+
+def test_the_converters_help_needs_no_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "convert", "--help"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert "--quantize" in done.stdout
+    modules = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "absl.flags" in modules
+    assert "jax" not in modules

@@ -81,7 +81,7 @@ def test_llama_32_scales_rope_by_32_and_31_by_8():
 def test_a_preset_is_found_under_the_model_folder(place, tmp_path, monkeypatch):
     shutil.copytree(TINY, tmp_path / place)
     monkeypatch.setenv("JAXLLAMA_MODEL_DIR", str(tmp_path))
-    assert open_checkpoint("7B").folder == tmp_path / place
+    assert open_checkpoint("7B").path == tmp_path / place
     with pytest.raises(jaxllama.Error, match="llama/13B"):
         open_checkpoint("13B")
 

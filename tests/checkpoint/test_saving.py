@@ -139,7 +139,7 @@ def test_random_weights_with_no_tokenizer_load_again(tmp_path, to):
 
 def test_a_model_may_replace_the_folder_that_it_came_from(tmp_path):
     llm, weights = load(convert(TINY, tmp_path / "out")), stored(TINY)
-    with pytest.raises(jaxllama.Error, match=r"^folder=.* exists. Pass overwrite=True"):
+    with pytest.raises(jaxllama.Error, match=r"exists. Pass .*overwrite=True"):
         llm.save(tmp_path / "out")
     for to in ("hf", "orbax"):
         llm.model.norm.weight[...] *= 2

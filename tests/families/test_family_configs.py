@@ -7,7 +7,7 @@ import shutil
 import types
 
 import pytest
-from family_models import FULL, ROWS, SLIDING, YARN, options
+from family_models import FULL, SLIDING, YARN, options
 from recording import recorded
 from small_models import IDS, write_model
 from support import ROOT, TINY, assert_close, load
@@ -178,22 +178,15 @@ def test_metas_shards_open_beside_a_consolidated_safetensors(tmp_path):
 
 
 @pytest.mark.parametrize("name", PRESETS)
-def test_a_preset_survives_both_formats_and_only_new_families_need_version_2(name, tmp_path):
+def test_a_preset_survives_both_formats(name, tmp_path):
     config = PRESETS[name]
     described = converted.describe(config)
-    assert described["format_version"] == (2 if config.family in ROWS else 1)
+    assert described["format_version"] == 2
     (tmp_path / "config.json").write_text(json.dumps(described))
     assert read_config(tmp_path) == config
     family = FAMILIES[config.family]
     exported = family.read(ConfigFile(family.write(config)))
     assert exported == dataclasses.replace(config, eos_ids=(), n_tokens=None)
-
-
-def test_version_1_is_written_with_its_own_fields_alone():
-    released = json.loads((VERSION_2.with_name("converted-v1") / "config.json").read_text())
-    assert converted.describe(PRESETS["olmo-1b"])["model"].keys() == released["model"].keys()
-    windowed = dataclasses.replace(PRESETS["7B"], layer_pattern=(Layer(window=8),))
-    assert converted.describe(windowed)["format_version"] == 2
 
 
 def test_a_folder_of_version_2_still_opens():

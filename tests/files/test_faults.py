@@ -14,9 +14,8 @@ import orbax.checkpoint as ocp
 import pytest
 from absl.flags import FlagValues
 from jax.experimental.compilation_cache import compilation_cache
-from support import ROOT, TINY
+from support import ROOT, TINY, run_converter
 
-from convert.cli import main as convert_command
 from jaxllama.checkpoint import read_config
 from jaxllama.checkpoint.writers.orbax_writer import save_arrays
 from jaxllama.cli import running
@@ -84,7 +83,7 @@ def test_ctrl_c_during_a_conversion(tmp_path, capsys, monkeypatch, ctrl_c):
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "rmtree", press_again)
         for output in (earlier, tmp_path / "new" / "parent" / "out"):
-            assert convert_command([f"--input={TINY}", f"--output={output}", "--overwrite"]) == 130
+            assert run_converter(f"--input={TINY}", f"--output={output}", "--overwrite") == 130
             assert messages(capsys) == ["Interrupted."]
             assert contents(tmp_path) == before
 
@@ -129,9 +128,7 @@ def test_a_full_disk_during_a_conversion(limit, to, tmp_path, capsys):
     output = shutil.copytree(ROOT / "tests/data/converted-v1", tmp_path / "out")
     before = contents(tmp_path)
     with files_limited_to(limit):
-        status = convert_command(
-            [f"--input={TINY}", f"--output={output}", f"--to={to}", "--overwrite"]
-        )
+        status = run_converter(f"--input={TINY}", f"--output={output}", f"--to={to}", "--overwrite")
     (line,) = messages(capsys)
     assert status == 1
     assert line.startswith(f"Error: Cannot write {output}: File too large. Free some space")

@@ -12,11 +12,10 @@ from quantized_files import (
     random_llama,
     write_folder,
 )
-from support import REFERENCE, ROOT, TINY, assert_close, load
+from support import REFERENCE, ROOT, TINY, assert_close, load, run_converter
 
 import jaxllama
 from convert import convert
-from convert.cli import main
 from jaxllama.checkpoint import open_checkpoint, stored_formats
 from jaxllama.checkpoint.quantizer import planned_formats, quantize_checkpoint
 from jaxllama.checkpoint.readers import packed
@@ -32,7 +31,7 @@ def test_a_stored_model_equals_one_quantised_at_load(quantize, mesh, tmp_path, m
     monkeypatch.setattr(orbax_writer, "GROUP_BYTES", 40_000)
     source, output = write_folder(tmp_path / "in", *random_llama(bias=True)), tmp_path / "out"
     flags = [f"--input={source}", f"--output={output}", f"--quantize={quantize}", "--verify"]
-    assert not main(flags)
+    assert not run_converter(*flags)
     expected = dequantized(quantize_checkpoint(open_checkpoint(source), quantize))
     stored = open_checkpoint(output)
     assert stored_formats(stored) == planned_formats(stored.config, quantize)
@@ -85,7 +84,7 @@ def test_a_quantised_folder_is_not_quantised_again_or_exported(tmp_path):
         load(VERSION_1, quantize="int8")
     for source, settings, message in [
         (VERSION_1, {"quantize": "int4"}, "already quantised"),
-        (VERSION_1, {"to": "hf"}, "is quantised, and --to=hf"),
+        (VERSION_1, {"to": "hf"}, "is quantised, and the hf format"),
         (TINY, {"to": "hf", "quantize": "int8"}, r"--quantize=int8 .* --to=hf"),
         ("/no/such/model", {"quantize": "int3"}, "must be int8 or int4"),
     ]:

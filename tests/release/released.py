@@ -18,7 +18,6 @@ from support import REFERENCE, load, random_ids
 
 import convert
 import jaxllama
-from convert import cli as converter_cli
 from jaxllama import tokenizer
 from jaxllama.cli import COMMANDS
 
@@ -58,10 +57,11 @@ def members(path, kind):
 
 
 def flags():
-    commands = {"jaxllama-convert": converter_cli._define_flags()}
+    commands = {}
     for name in COMMANDS:
         commands[f"jaxllama {name}"] = values = FlagValues()
         importlib.import_module(f"jaxllama.cli.{name}").define(values)
+    commands["jaxllama-convert"] = commands["jaxllama convert"]
     return {
         f"{command} --{name}": [values[name].flag_type(), values[name].default_as_str]
         for command, values in commands.items()

@@ -76,7 +76,9 @@ def test_a_changed_signature_is_noticed(new, accepted):
 
 def test_flags_and_their_defaults(release):
     now = released.flags()
-    assert {name: now.get(name) for name in release["flags"]} == release["flags"]
+    for name, (kind, default) in release["flags"].items():
+        # A plain string takes every value that an enum took.
+        assert now.get(name) in ([kind, default], [kind.removesuffix(" enum"), default]), name
 
 
 @pytest.mark.parametrize("name", quick_only(released.RESULTS, *QUICK))

@@ -38,7 +38,7 @@ def test_groups_that_a_mesh_cuts_and_reorders_give_the_same(mesh, tmp_path):
     *files, _ = packed_llama("gptq", group_size=48, act_order=True)
     stored = open_checkpoint(write_folder(tmp_path / "model", *files))
     expected = fingerprint(stored.config, stored.tensors.items(), np.dtype(np.float32))
-    assert of(load(stored.folder, mesh=mesh)) == expected
+    assert of(load(stored.path, mesh=mesh)) == expected
 
 
 def test_an_edit_of_one_value_in_any_weight_counts():

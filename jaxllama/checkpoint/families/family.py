@@ -67,10 +67,14 @@ def divisor(key: str, field: str) -> Setting:
 class Family:
     name: str  # the model_type
     architectures: tuple[str, ...]  # an export names the first
-    settings: tuple[Setting, ...]  # beside the sizes and tying, which all families spell alike
+    settings: tuple[Setting, ...]  # beside the sizes and tying, whose keys all families share
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # that no key states
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of absent keys
     renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)  # unlike Llama's modules
+    # Other model_types that mean this family, each if config.json has all of these keys.
+    aliases: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    # Text models that were cut out of larger ones keep keys such as vision_config, to no effect.
+    ignores_other_modalities: bool = False
 
     @property
     def keys(self) -> set[str]:

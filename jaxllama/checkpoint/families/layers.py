@@ -54,7 +54,7 @@ def _read_olmo3(file: ConfigFile, config: ModelConfig) -> Values:
             f'rope_parameters does not say which layers it is for. Put it under "{FULL}", '
             f'"{SLIDING}" or both.'
         )
-    # The old spelling reaches only the layers without a window.
+    # rope_scaling applies only to the layers without a window.
     section = ConfigFile(by_type.section(FULL).values | file.section("rope_scaling").values)
     full = rope.parse(section, file, config, file.number("rope_theta", _OLMO3_ROPE.theta))
     sliding = rope.parse(by_type.section(SLIDING), file, config, _OLMO3_ROPE.theta)
@@ -66,7 +66,7 @@ def _read_olmo3(file: ConfigFile, config: ModelConfig) -> Values:
 def _windows(
     file: ConfigFile, usually_slides: Sequence[bool], is_on: bool = True
 ) -> list[int | None]:
-    """Each layer's. `layer_types` overrides the family's usual pattern."""
+    """Each layer's sliding window. `layer_types` overrides the family's usual pattern."""
     usual = [SLIDING if slides else FULL for slides in usually_slides]
     types = file.per_layer("layer_types", usual, FULL, SLIDING)
     if SLIDING in types and not (is_on and "sliding_window" in file):
@@ -84,7 +84,7 @@ def _windows(
 
 
 def _pattern(layers: Sequence[Layer]) -> Values:
-    """The shortest that repeats to give them."""
+    """The shortest `layer_pattern` that repeats to give these layers."""
     count = len(layers)
     period = next(n for n in range(1, count + 1) if layers[n:] == layers[: count - n])
     return {"layer_pattern": tuple(layers[:period])}
@@ -121,8 +121,8 @@ def _write_smollm3(config: ModelConfig) -> Values:
 def _write_olmo3(config: ModelConfig) -> Values:
     full = Rope(theta=config.rope_theta, scaling=config.rope_scaling)
     sliding = next((layer.rope for layer in config.layers if isinstance(layer.rope, Rope)), full)
-    by_type = {FULL: rope.new_spelling(full), SLIDING: rope.new_spelling(sliding)}
-    return _write_types(config) | rope.old_spelling(config) | {"rope_parameters": by_type}
+    by_type = {FULL: rope.v5_parameters(full), SLIDING: rope.v5_parameters(sliding)}
+    return _write_types(config) | rope.v4_keys(config) | {"rope_parameters": by_type}
 
 
 _SWITCHED_KEYS = (*_TYPE_KEYS, "use_sliding_window")

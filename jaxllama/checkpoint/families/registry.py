@@ -8,7 +8,6 @@ import warnings
 from jaxllama.checkpoint.config_file import ConfigFile, show
 from jaxllama.checkpoint.families import layers
 from jaxllama.checkpoint.families.family import Family, divisor, flag, number
-from jaxllama.checkpoint.families.layers import FULL
 from jaxllama.checkpoint.families.rope import one_rope
 from jaxllama.errors import CheckpointError
 
@@ -38,6 +37,7 @@ _RECORDS = (
         name="llama",
         architectures=("LlamaForCausalLM",),
         settings=(one_rope(), _EPS, _ATTENTION_BIAS, _MLP_BIAS, layers.LLAMA),
+        ignores_other_modalities=True,
     ),
     Family(
         name="olmo",
@@ -45,6 +45,8 @@ _RECORDS = (
         settings=(one_rope(), _ATTENTION_BIAS, number("clip_qkv", "clip_qkv"), layers.LLAMA),
         fields={"norm": "layer", "norm_weight": False},
         defaults={"vocab_size": 50304},
+        aliases={"hf_olmo": ()},
+        ignores_other_modalities=True,
     ),
     Family(
         name="olmo2",
@@ -73,6 +75,7 @@ _RECORDS = (
         architectures=("MinistralForCausalLM", "MistralForCausalLM"),
         settings=(one_rope(), _EPS, layers.MINISTRAL),
         defaults=_MISTRAL_DEFAULTS,
+        aliases={"mistral": ("layer_types",)},  # as in transformers
     ),
     Family(
         name="qwen2",
@@ -118,12 +121,12 @@ FAMILIES = {family.name: family for family in _RECORDS}
 
 SUPPORTED = f"Use a dense text model whose model_type is one of: {', '.join(FAMILIES)}."
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
-_OTHER_INPUTS = ("vision_config", "audio_config")
+_OTHER_MODALITIES = ("vision_config", "audio_config")
 # Keys that change some model's results, each with the value that changes nothing. One that adds
 # tensors need not be here, since the tensors are checked.
 _NEUTRAL = {
     "sliding_window": None,
-    "layer_types": FULL,
+    "layer_types": layers.FULL,
     "no_rope_layers": 1,
     "clip_qkv": None,
     "embedding_multiplier": 1,
@@ -137,19 +140,20 @@ _NEUTRAL = {
     "use_bidirectional_attention": False,
     "use_mrope": False,
 }
-# Text models that were cut out of larger ones keep such keys, which change no text's result.
-_WITH_LEFT_OVERS = ("llama", "olmo")
 
 
 def recognize(file: ConfigFile) -> Family:
+    """The family of a config.json, by its model_type. Any other kind of model is refused."""
     if "model_type" not in file:
         raise CheckpointError(f"model_type is missing. {SUPPORTED}")
     name = file.values["model_type"]
-    if kind := _other_kind(file):
+    family = FAMILIES.get(str(name))
+    for other in FAMILIES.values():
+        if (keys := other.aliases.get(str(name))) is not None and all(key in file for key in keys):
+            family = other
+    if kind := _other_kind(file, family):
         raise CheckpointError(f"This {show(name)} is {kind}, which is not supported. {SUPPORTED}")
-    if name == "mistral" and "layer_types" in file:  # as in transformers
-        name = "ministral"
-    if (family := FAMILIES.get("olmo" if name == "hf_olmo" else str(name))) is None:
+    if family is None:
         raise CheckpointError(f"model_type is {show(name)}, which is not supported. {SUPPORTED}")
     architectures = file.values.get("architectures", [])
     for given in architectures if isinstance(architectures, list) else [architectures]:
@@ -161,17 +165,18 @@ def recognize(file: ConfigFile) -> Family:
     return family
 
 
-def _other_kind(file: ConfigFile) -> str | None:
+def _other_kind(file: ConfigFile, family: Family | None) -> str | None:
     for key in _EXPERT_COUNTS:
         if file.values.get(key, 1) not in (0, 1):
             return f"a mixture of experts ({key})"
-    for key in _OTHER_INPUTS:
-        if file.values.get(key) and file.values["model_type"] not in _WITH_LEFT_OVERS:
+    for key in _OTHER_MODALITIES:
+        if file.values.get(key) and not (family and family.ignores_other_modalities):
             return f"a vision or audio model ({key})"
     return None
 
 
 def check_honoured(file: ConfigFile, family: Family) -> None:
+    """Refuses a key that would change the results, and that this family does not read."""
     file.require("hidden_act", "silu", "swish")
     file.require("partial_rotary_factor", 1)
     file.require("is_causal", True)

@@ -1,4 +1,4 @@
-"""RoPE's keys in a config.json, in transformers' old and new spellings."""
+"""RoPE's keys in a config.json, as transformers 4 and 5 write them."""
 
 import math
 
@@ -33,13 +33,13 @@ def one_rope(default_theta: float = 1e4) -> Setting:
     """The same for all layers."""
 
     def read(file: ConfigFile, config: ModelConfig) -> Values:
-        # Where a file has both, the old spelling wins in all that it states.
+        # Where a file has both, the keys of transformers 4 win in all that they state.
         old, new = file.section("rope_scaling"), file.section("rope_parameters")
         theta = file.number("rope_theta", new.number("rope_theta", default_theta))
         rope = parse(old if old.values else new, file, config, theta)
         return {"rope_theta": rope.theta, "rope_scaling": rope.scaling}
 
-    return Setting(KEYS, read, old_spelling)
+    return Setting(KEYS, read, v4_keys)
 
 
 def parse(section: ConfigFile, file: ConfigFile, config: ModelConfig, default_theta: float) -> Rope:
@@ -47,13 +47,13 @@ def parse(section: ConfigFile, file: ConfigFile, config: ModelConfig, default_th
     return Rope(theta=section.number("rope_theta", default_theta), scaling=scaling)
 
 
-def old_spelling(config: ModelConfig) -> Values:
-    """Which both transformers 4 and 5 read."""
+def v4_keys(config: ModelConfig) -> Values:
+    """`rope_theta` and `rope_scaling`, which transformers 5 reads too."""
     scaling = config.rope_scaling and _describe_scaling(config.rope_scaling)
     return {"rope_theta": config.rope_theta, "rope_scaling": scaling}
 
 
-def new_spelling(rope: Rope) -> Values:
+def v5_parameters(rope: Rope) -> Values:
     scaling = _describe_scaling(rope.scaling) if rope.scaling else {"rope_type": "default"}
     return scaling | {"rope_theta": rope.theta}
 

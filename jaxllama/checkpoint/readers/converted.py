@@ -6,6 +6,7 @@ Mapping those files reads any block alone, and spares the seconds that importing
 
 import dataclasses
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,29 +14,67 @@ import ml_dtypes
 import numpy as np
 
 from jaxllama.checkpoint import manifest, matching
-from jaxllama.checkpoint.base import Checkpoint
+from jaxllama.checkpoint.base import Checkpoint, Formats
 from jaxllama.checkpoint.config_file import ConfigFile, read_config_file
 from jaxllama.checkpoint.families import FAMILIES
 from jaxllama.checkpoint.readers import packed
+from jaxllama.checkpoint.readers.base import Reader
 from jaxllama.config import Layer, ModelConfig, Rope, RopeScaling
 from jaxllama.errors import CheckpointError
 
 WEIGHTS = "weights"
-MANIFEST = manifest.NAME
 _DTYPES: dict[str, np.dtype] = {n: np.dtype(n) for n in ("<f2", "<f4", "<f8", "|i1", "|u1", "<i4")}
 _DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
 
 FORMAT_VERSION = 2
-_NEW_IN_2 = (
-    "family",
-    "norm_after",
-    "qk_norm",
-    "qkv_bias",
-    "embed_scale",
-    "branch_scale",
-    "attention_scale",
-    "layer_pattern",
-)
+_CHUNK = re.compile(r"0(\.0)*")
+
+
+class ConvertedReader(Reader):
+    config_pattern = "config.json"
+
+    def matches(self) -> bool:
+        return "format_version" in self.peek("config.json")
+
+    def read_config(self) -> ModelConfig:
+        with read_config_file(self.folder / "config.json") as config_file:
+            version = config_file.format_version(FORMAT_VERSION, "convert the model again")
+            try:
+                return _parse(config_file.section("model"), version)
+            except TypeError as e:  # an unknown or missing field
+                raise CheckpointError(f"{e}. {manifest.ADVICE}") from None
+
+    def open(self) -> Checkpoint:
+        folder, config = self.folder, self.read_config()
+        _check_present(folder / manifest.NAME)
+        listing = manifest.read(folder)
+        for name in listing.files:
+            _check_present(folder / name)
+        # A chunk, such as 0.0, is checked as it is read.
+        listing.check(name for name in listing.files if not _CHUNK.fullmatch(Path(name).name))
+        arrays = [Path(name).parent for name in listing.files if name.endswith("/.zarray")]
+        stored = {name.name: _StoredTensor(listing, name) for name in arrays}
+        shapes = config.tensor_shapes()
+        tensors = packed.unflatten(folder, stored, config.param_specs())
+        matching.check_tensors(folder, tensors, shapes)
+        return Checkpoint(config, {name: tensors[name] for name in shapes}, folder)
+
+    def stored_formats(self) -> Formats:
+        if manifest.NAME not in self.names:
+            raise CheckpointError(
+                f"Only the weights' files say whether {self.folder} is quantised, and they are not "
+                "here. Download it, or plan the model that it was converted from."
+            )
+        return super().stored_formats()
+
+    def weight_files(self) -> list[str]:
+        self.read_config()
+        return manifest.read(self.fetch(manifest.NAME).parent).files
+
+
+def describe(config: ModelConfig) -> dict[str, Any]:
+    """The contents of a converted folder's config.json."""
+    return {"format_version": FORMAT_VERSION, "model": dataclasses.asdict(config)}
 
 
 class _StoredTensor:
@@ -67,27 +106,6 @@ class _StoredTensor:
         return self._blocks.checked(view, file) if self._blocks else view
 
 
-def open_folder(folder: Path) -> Checkpoint:
-    config = read_config(folder)
-    _check_present(folder / MANIFEST)
-    listing = manifest.read(folder)
-    for name in listing.files:
-        _check_present(folder / name)
-    # A chunk, such as 0.0, is checked as it is read.
-    listing.check(name for name in listing.files if not name.endswith(("/0", "/0.0")))
-    arrays = [Path(name).parent for name in listing.files if name.endswith("/.zarray")]
-    stored = {name.name: _StoredTensor(listing, name) for name in arrays}
-    shapes = config.tensor_shapes()
-    tensors = packed.unflatten(folder, stored, config.param_specs())
-    matching.check_tensors(folder, tensors, shapes)
-    return Checkpoint(config, {name: tensors[name] for name in shapes}, folder)
-
-
-def listed_files(folder: Path) -> list[str]:
-    """The files that the converter wrote, by their paths within the folder."""
-    return manifest.read(folder).files
-
-
 def _check_present(path: Path) -> None:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing. {manifest.ADVICE}")
@@ -100,29 +118,6 @@ def _check_size(path: Path, size: int) -> None:
             f"{path} is truncated or damaged: it has {found:,} bytes, not {size:,}. "
             f"{manifest.ADVICE}"
         )
-
-
-def describe(config: ModelConfig) -> dict[str, Any]:
-    """In the oldest version that holds the model, so that older releases open what they can run."""
-    fields = dataclasses.asdict(config)
-    first = {name: value for name, value in fields.items() if name not in _NEW_IN_2}
-    if _parse(ConfigFile(first | {"eos_ids": list(config.eos_ids)}), version=1) == config:
-        return {"format_version": 1, "model": first}
-    return {"format_version": 2, "model": fields}
-
-
-def read_config(folder: Path) -> ModelConfig:
-    with read_config_file(folder / "config.json") as config_file:
-        version = config_file.size("format_version")
-        if version > FORMAT_VERSION:
-            raise CheckpointError(
-                f"format_version is {version}, and this jaxllama reads up to {FORMAT_VERSION}. "
-                "Upgrade jaxllama, or convert the model again."
-            )
-        try:
-            return _parse(config_file.section("model"), version)
-        except TypeError as e:  # an unknown or missing field
-            raise CheckpointError(f"{e}. {manifest.ADVICE}") from None
 
 
 def _parse(model: ConfigFile, version: int) -> ModelConfig:

@@ -20,7 +20,8 @@ _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of eight neighbours lies in
 _EIGHTS = 0x88888888
 _ADVICE = "Use a 4-bit GPTQ or AWQ release, or the 16-bit one with quantize."
 
-SIDE_FILES = ("quantize_config.json", "quant_config.json")
+# AutoGPTQ's and AutoAWQ's own, from before config.json had a place for their settings.
+CONFIG_FILES = ("quantize_config.json", "quant_config.json")
 _OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
@@ -186,23 +187,23 @@ class _Changed:
         return self._change(self._tensor[index])
 
 
-def read_completed(folder: Path) -> ConfigFile:
-    """config.json, whose quantization_config also holds what only the side file says."""
+def read_merged_config(folder: Path) -> ConfigFile:
+    """config.json, whose quantization_config also holds what only the quantiser's own file says."""
     with read_config_file(folder / "config.json") as config_file:
         stated = config_file.section("quantization_config").values
-    if not (side := _read_side_file(folder)):
+    if not (own := _read_own_config(folder)):
         return config_file
-    method = str(side["quant_method"]).lower()
+    method = str(own["quant_method"]).lower()
     if str(stated.get("quant_method", method)).lower() != method:
         return config_file
-    return ConfigFile(config_file.values | {"quantization_config": side | stated})
+    return ConfigFile(config_file.values | {"quantization_config": own | stated})
 
 
-def _read_side_file(folder: Path) -> dict[str, Any]:
-    path = next((folder / name for name in SIDE_FILES if (folder / name).exists()), None)
+def _read_own_config(folder: Path) -> dict[str, Any]:
+    path = next((folder / name for name in CONFIG_FILES if (folder / name).exists()), None)
     if path is None:
         return {}
-    with read_config_file(path) as side:
-        values = {_OLD_KEYS.get(key, key): value for key, value in side.values.items()}
-    is_awq = "w_bit" in side or "zero_point" in side or "version" in side
+    with read_config_file(path) as own:
+        values = {_OLD_KEYS.get(key, key): value for key, value in own.values.items()}
+    is_awq = "w_bit" in own or "zero_point" in own or "version" in own
     return {"quant_method": "awq" if is_awq else "gptq"} | values

@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from jaxllama.checkpoint import matching
-from jaxllama.checkpoint.base import Checkpoint, LazyTensor
+from jaxllama.checkpoint.base import Checkpoint, Formats, LazyTensor
 from jaxllama.checkpoint.config_file import ConfigFile, read_config_file
 from jaxllama.checkpoint.lazy import EvenRowsFirst, Joined, identical
+from jaxllama.checkpoint.readers.base import Reader
 from jaxllama.checkpoint.readers.pth import read_pth
 from jaxllama.config import ModelConfig, RopeScaling
 from jaxllama.errors import CheckpointError
 
 SHARD = re.compile(r"consolidated\.(\d\d)\.pth")
+CHECKLIST = "checklist.chk"
 MODULES = {
     "embed": "tok_embeddings",
     "blocks.{}.attention_norm": "layers.{}.attention_norm",
@@ -38,49 +40,66 @@ _LLAMA_30B_AND_65B = {(6656, 60), (8192, 80)}
 _Shard = Mapping[str, LazyTensor]
 
 
+class MetaReader(Reader):
+    config_pattern = "params.json"
+
+    def matches(self) -> bool:
+        """Mistral's releases have a params.json too."""
+        has_shards = any(name.endswith(".pth") for name in self.names)
+        return has_shards or "consolidated.safetensors" not in self.names
+
+    def read_config(self) -> ModelConfig:
+        config = self._parse_params()
+        if self.peek("params.json").get("vocab_size") not in (None, -1):
+            return config
+        if shard_paths(self.folder):
+            return self.open().config
+        return self._parse_params(self.read_tokenizer().vocab_size)
+
+    def open(self) -> Checkpoint:
+        config = self._parse_params()
+        shards = _read_shards(self.folder, config)
+        rows, columns = _embedding_shape(*next(iter(shards.items())))
+        embedding_axis = int(columns < config.dim)
+        vocab_size = rows if embedding_axis else rows * len(shards)
+        config = self._parse_params(vocab_size, _is_llama_2_7b(shards))
+        tied = config.tied
+        config = matching.as_stored(config, any("output.weight" in s for s in shards.values()))
+        if len(shards) > config.n_kv_heads and config.n_heads % len(shards) == 0:
+            # A shard cannot hold less than one head, so the heads must have been repeated.
+            config = dataclasses.replace(config, n_kv_heads=len(shards))
+
+        split_axes = {name: _split_axis(spec.axes) for name, spec in config.param_specs().items()}
+        split_axes["embed.weight"] = embedding_axis
+        parts = _checked_parts(config, shards, split_axes)
+        config = _drop_repeated_kv_heads(config, parts)
+
+        tensors: dict[str, LazyTensor] = {}
+        for name, axis in split_axes.items():
+            tensors[name] = parts[name][0] if axis is None else Joined(parts[name], axis)
+            if name.endswith((".q.weight", ".k.weight")):
+                tensors[name] = EvenRowsFirst(tensors[name], config.head_dim)
+        context_is_guessed = self.peek("params.json").get("max_seq_len") is None
+        checkpoint = Checkpoint(config, tensors, self.folder, context_is_guessed)
+        return matching.tie_if_equal(checkpoint, warn=False) if tied else checkpoint
+
+    def stored_formats(self) -> Formats:
+        return {}
+
+    def weight_files(self) -> list[str]:
+        self._parse_params()
+        return [name for name in self.names if SHARD.fullmatch(name) or name == CHECKLIST]
+
+    def _parse_params(self, default_vocab_size: int = 1, is_llama_2: bool = False) -> ModelConfig:
+        with read_config_file(self.folder / "params.json") as params:
+            return _parse(params, default_vocab_size, is_llama_2)
+
+
 def shard_paths(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if SHARD.fullmatch(path.name))
 
 
-def read_config(folder: Path, default_vocab_size: int) -> ModelConfig:
-    with read_config_file(folder / "params.json") as params:
-        return _parse(params, default_vocab_size)
-
-
-def states_vocab_size(folder: Path) -> bool:
-    with read_config_file(folder / "params.json") as params:
-        return params.values.get("vocab_size", -1) != -1
-
-
-def open_folder(folder: Path) -> Checkpoint:
-    config = read_config(folder, default_vocab_size=1)
-    shards = _read_shards(folder, config)
-    rows, columns = _embedding_shape(*next(iter(shards.items())))
-    embedding_axis = int(columns < config.dim)
-    vocab_size = rows if embedding_axis else rows * len(shards)
-    with read_config_file(folder / "params.json") as params:
-        config = _parse(params, vocab_size, _is_llama_2_7b(shards))
-    tied = config.tied
-    config = matching.as_stored(config, any("output.weight" in s for s in shards.values()))
-    if len(shards) > config.n_kv_heads and config.n_heads % len(shards) == 0:
-        # A shard cannot hold less than one head, so the heads must have been repeated.
-        config = dataclasses.replace(config, n_kv_heads=len(shards))
-
-    split_axes = {name: _split_axis(spec.axes) for name, spec in config.param_specs().items()}
-    split_axes["embed.weight"] = embedding_axis
-    parts = _checked_parts(config, shards, split_axes)
-    config = _drop_repeated_kv_heads(config, parts)
-
-    tensors: dict[str, LazyTensor] = {}
-    for name, axis in split_axes.items():
-        tensors[name] = parts[name][0] if axis is None else Joined(parts[name], axis)
-        if name.endswith((".q.weight", ".k.weight")):
-            tensors[name] = EvenRowsFirst(tensors[name], config.head_dim)
-    checkpoint = Checkpoint(config, tensors, folder, "max_seq_len" not in params)
-    return matching.tie_if_equal(checkpoint, warn=False) if tied else checkpoint
-
-
-def _parse(params: ConfigFile, default_vocab_size: int, is_llama_2: bool = False) -> ModelConfig:
+def _parse(params: ConfigFile, default_vocab_size: int, is_llama_2: bool) -> ModelConfig:
     if unknown := sorted(params.values.keys() - _KEYS):
         raise CheckpointError(
             f"{', '.join(unknown)}: not supported. Only Meta's unquantised Llama text models are; "

@@ -1,18 +1,16 @@
-"""OLMo's original layout: its own config keys, and matrices fused by rows."""
+"""Reads OLMo's original layout: a Hugging Face folder with other keys, and fused matrices."""
 
-from collections.abc import Mapping
-from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from jaxllama.checkpoint import matching
-from jaxllama.checkpoint.base import LazyTensor
+from jaxllama.checkpoint.base import Checkpoint
 from jaxllama.checkpoint.config_file import ConfigFile
+from jaxllama.checkpoint.families import Family
+from jaxllama.checkpoint.readers.huggingface import HuggingFaceReader
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError
 
 _PREFIX = "model.transformer."
-OUTPUT = f"{_PREFIX}ff_out.weight"
 _MODULES = {
     "embed": "wte",
     "blocks.{}.attention_norm": "blocks.{}.attn_norm",
@@ -29,7 +27,41 @@ _MODULES = {
 }
 
 
-def parse_config(config_file: ConfigFile) -> ModelConfig:
+class OlmoReader(HuggingFaceReader):
+    def matches(self) -> bool:
+        config = self.peek("config.json")
+        return config.get("model_type") in ("olmo", "hf_olmo") and config.get("d_model") is not None
+
+    def parse_config(self, config_file: ConfigFile, family: Family) -> ModelConfig:
+        return _parse(config_file)
+
+    def parse_scheme(self, config_file: ConfigFile) -> None:
+        if super().parse_scheme(config_file):
+            raise CheckpointError(
+                "GPTQ and AWQ are not supported in OLMo's original layout. "
+                "Use a release in transformers' layout, or the 16-bit one with quantize."
+            )
+
+    def match_tensors(
+        self, config: ModelConfig, found: dict[str, Any], scheme: object
+    ) -> Checkpoint:
+        config = matching.as_stored(config, f"{_PREFIX}ff_out.weight" in found)
+        shapes = config.tensor_shapes()
+        stored_shapes: dict[str, tuple[int, ...]] = {}
+        places = {}
+        # Up comes before gate in the file, and after it in the model.
+        for name in sorted(shapes, key=lambda name: ".gate." in name):
+            stored = _PREFIX + matching.stored_name(name, _MODULES)
+            start = stored_shapes.get(stored, (0,))[0]
+            stop = start + shapes[name][0]
+            stored_shapes[stored] = (stop, *shapes[name][1:])
+            places[name] = stored, slice(start, stop)
+        matching.check_tensors(self.folder, found, stored_shapes)
+        tensors = {name: found[places[name][0]][places[name][1]] for name in shapes}
+        return Checkpoint(config, tensors, self.folder)
+
+
+def _parse(config_file: ConfigFile) -> ModelConfig:
     for key in ("alibi", "attention_layer_norm", "embedding_layer_norm", "norm_after"):
         config_file.require(key, False)
     if not config_file.flag("rope"):
@@ -75,20 +107,3 @@ def parse_config(config_file: ConfigFile) -> ModelConfig:
         logit_scale=dim**-0.5 if config_file.flag("scale_logits") else 1.0,
         rope_theta=config_file.number("rope_theta", 10000),
     )
-
-
-def split_tensors(
-    folder: Path, config: ModelConfig, found: Mapping[str, np.ndarray]
-) -> dict[str, LazyTensor]:
-    shapes = config.tensor_shapes()
-    stored_shapes: dict[str, tuple[int, ...]] = {}
-    places = {}
-    # Up comes before gate in the file, and after it in the model.
-    for name in sorted(shapes, key=lambda name: ".gate." in name):
-        stored = _PREFIX + matching.stored_name(name, _MODULES)
-        start = stored_shapes.get(stored, (0,))[0]
-        stop = start + shapes[name][0]
-        stored_shapes[stored] = (stop, *shapes[name][1:])
-        places[name] = stored, slice(start, stop)
-    matching.check_tensors(folder, found, stored_shapes)
-    return {name: found[places[name][0]][places[name][1]] for name in shapes}

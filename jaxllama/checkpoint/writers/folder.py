@@ -28,14 +28,18 @@ from jaxllama.utils.files import (
 from jaxllama.utils.interrupts import uninterrupted
 
 FORMATS = ("orbax", "hf")
+DTYPES = ("bfloat16", "float16", "float32")
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_ROOM_ADVICE = "Free some space, or choose an --output on another disk."
+_ROOM_ADVICE = "Free some space, or choose a folder on another disk."
 _ROOM_FOR_SMALL_FILES = 2**25
 
 
 class Contents:
-    """Refuses at once a model that the format cannot express. No weight is read until `write`."""
+    """All that goes into a model's folder, in the format `to`.
+
+    A model that the format cannot express is refused at once. No weight is read until `write`.
+    """
 
     def __init__(
         self,
@@ -66,34 +70,37 @@ class Contents:
         # Last, so that no other library takes a half-written folder for a model either.
         for name, values in self._configs.items():
             write_json(folder / name, values)
-        write_manifest(folder)
+        size = sum((folder / name).stat().st_size for name in manifest.files_in(folder))
+        with progress_bar("Taking checksums", size) as bar:
+            manifest.write(folder, bar.update)
 
 
 def check_output(output: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+    """Refuses a place where writing would fail, or would cost an input or a user's file."""
     if output.name.endswith(UNFINISHED_SUFFIX):
-        raise SettingError(f"--output must not end in {UNFINISHED_SUFFIX}. Choose another name.")
+        raise SettingError(f"The output must not end in {UNFINISHED_SUFFIX}. Choose another name.")
     if not output.exists():
         if not (above := next(path for path in output.parents if path.exists())).is_dir():
-            raise SettingError(f"--output={output} lies under the file {above}. Choose another.")
+            raise SettingError(f"The output {output} is under the file {above}. Choose another.")
         return
     for path in (path.resolve() for path in inputs):
         # By identity, not by name: some file systems ignore case.
         if any(place.exists() and place.samefile(output) for place in (path, *path.parents)):
-            raise SettingError(f"--output={output} is or holds the input. Choose another folder.")
+            raise SettingError(f"The output {output} is or holds the input. Choose another.")
     if not output.is_dir():
-        raise SettingError(f"--output={output} is a file. Choose a new or empty folder.")
+        raise SettingError(f"The output {output} is a file. Choose a new or empty folder.")
     if output.is_mount() or output.samefile(os.curdir):
         raise SettingError(
-            f"--output={output} is a mount point or the current folder, so it cannot be replaced "
-            "in one step. Choose a new folder inside it."
+            f"The output {output} is a mount point or the current folder, so it cannot be "
+            "replaced in one step. Choose a new folder inside it."
         )
     if foreign := _foreign_files(output):
         raise SettingError(
-            f"--output={output} holds {foreign[0]}, which the converter did not write, so even "
-            "--overwrite will not replace it. Choose a new or empty folder."
+            f"The output {output} holds {foreign[0]}, which the converter did not write, "
+            "so it is never overwritten. Choose a new or empty folder."
         )
     if any(output.iterdir()) and not overwrite:
-        raise SettingError(f"--output={output} exists. Pass --overwrite to replace it.")
+        raise SettingError(f"{output} exists. Pass --overwrite, or overwrite=True, to replace it.")
 
 
 @contextlib.contextmanager
@@ -101,7 +108,7 @@ def staged(output: Path, size: int, overwrite: bool) -> Iterator[Path]:
     """An empty folder with room for `size` bytes, which becomes `output` if the block succeeds."""
     new = unfinished(output)
     workspace = new.parent
-    busy = SettingError(f"Another conversion is writing {output}. Wait for it.")
+    busy = SettingError(f"Another conversion or save is writing {output}. Wait for it.")
     with _naming_a_full_disk(output), made_folder(workspace), locked(workspace / "lock", busy):
         put_back(new, output)
         try:
@@ -117,13 +124,6 @@ def staged(output: Path, size: int, overwrite: bool) -> Iterator[Path]:
                 # What is set aside is needless only once a model has the name.
                 is_only_copy = set_aside(new).exists() and not (output / manifest.NAME).exists()
                 shutil.rmtree(new if is_only_copy else workspace, ignore_errors=True)
-
-
-def write_manifest(folder: Path) -> None:
-    """By which a reader notices loss or damage, and --overwrite a file of the user's."""
-    size = sum((folder / name).stat().st_size for name in manifest.files_in(folder))
-    with progress_bar("Taking checksums", size) as bar:
-        manifest.write(folder, bar.update)
 
 
 @contextlib.contextmanager

@@ -25,17 +25,17 @@ def describe(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> dict[str, d
     """The config files by name. A model that transformers cannot express is refused."""
     if stored_formats(checkpoint):
         raise SettingError(
-            f"{checkpoint.folder} is quantised, and --to=hf writes only float weights. "
-            "Use --to=orbax, or convert the model's 16-bit release."
+            f"{checkpoint.path} is quantised, and the hf format holds only float weights. "
+            "Use the orbax format, or convert the model's 16-bit release."
         )
     config = checkpoint.config
     family = FAMILIES[config.family]
-    # In the old spelling, which both transformers 4 and 5 read.
+    # transformers 5 calls it dtype, and reads this key too.
     values = family.write(config) | {"torch_dtype": checkpoint.floats("embed.weight").dtype.name}
     if lost := differences(config, family.read(ConfigFile(values))):
         raise SettingError(
             f"transformers' {family.architectures[0]} cannot express this model's "
-            f"{', '.join(lost)}. Use --to=orbax."
+            f"{', '.join(lost)}. Use the orbax format."
         )
     bos_id, own_ends = (tokenizer.bos_id, tokenizer.eos_ids) if tokenizer else (None, ())
     ends = list(dict.fromkeys((*plausible_ends(config.eos_ids, bos_id, own_ends), *own_ends)))

@@ -27,7 +27,7 @@ from jaxllama.errors import Error, PromptError, SettingError, TokenizerError
 from jaxllama.superposed.ngrams.index import Index, build_index, token_dtype
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
-from jaxllama.utils.files import PathLike, as_path, written_whole
+from jaxllama.utils.files import PathLike, as_path, is_path, written_whole
 
 MAX_ORDER = 6
 
@@ -152,7 +152,7 @@ def _encoded(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[in
 
 
 def _checked_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+    if not is_path(path):
         raise SettingError(f"{path!r:.60} is not a path. Give the name of the store's file.")
     return as_path(path)
 

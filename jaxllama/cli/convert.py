@@ -1,0 +1,39 @@
+"""`jaxllama convert`: writes a checkpoint as an Orbax folder, or exports it for transformers."""
+
+from absl.flags import FlagValues
+
+from jaxllama.cli.shared_flags import Definer
+from jaxllama.errors import SettingError
+from jaxllama.utils.interrupts import uninterrupted
+
+
+def define(flags: FlagValues) -> None:
+    # NumPy would report a Ctrl-C during its import as a broken installation.
+    with uninterrupted():
+        from jaxllama.checkpoint.writers.folder import DTYPES, FORMATS
+
+    add = Definer(flags)
+    add.string("input", None, "A Meta, Hugging Face or converted folder, a hub id or a preset.")
+    add.string("output", None, "The folder to write.")
+    add.enum("to", "orbax", FORMATS, "The format to write.")
+    add.enum("dtype", None, DTYPES, "By default, the input's.")
+    add.string("quantize", None, "int8 or int4: quantises the matrices.")
+    add.string("adapter", None, "A PEFT LoRA folder to merge into the weights.")
+    add.string("tokenizer_path", None, "By default, the one in the input folder or its parent.")
+    add.bool("verify", False, "Checks the input's checklist.chk, and the output against the input.")
+    add.bool("overwrite", False, "Replaces the output of an earlier conversion.")
+    add.string("revision", None, "A hub model's branch, tag or commit.")
+    add.string("cache_dir", None, "Where hub files are kept.")
+
+
+def main(flags: FlagValues) -> None:
+    for name in ("input", "output"):
+        if not flags[name].value:
+            raise SettingError(f"--{name} is missing. Pass --input=SOURCE --output=FOLDER.")
+    # JAX's compiled modules abort if Ctrl-C stops their import.
+    with uninterrupted():
+        from jaxllama_convert import convert
+
+    options = flags.flag_values_dict()
+    folder = convert(options.pop("input"), options.pop("output"), **options)
+    print(f"Wrote{' and verified' if flags.verify else ''} {folder}")
