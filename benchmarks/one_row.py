@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import jaxllama
 from benchmarks.llama_bench_peer import Rates
@@ -19,7 +20,6 @@ from jaxllama.cli.bench import (
     random_prompts,
 )
 from jaxllama.ops.memory import read_bandwidth
-from jaxllama.sampling.options import Keywords
 
 PEER_KINDS = {"bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 PROMPT = 512
@@ -110,7 +110,7 @@ def int8_cache(bench: Bench, context: int = 4096) -> None:
 
 def _decoder(llm: jaxllama.LLM, prompt: list[int]) -> Callable[[], float]:
     """The prompt stays in the cache from one run to the next."""
-    options: Keywords = {"max_gen_len": TOKENS, "temperature": 0, "ignore_eos": True}
+    options: dict[str, Any] = {"max_gen_len": TOKENS, "temperature": 0, "ignore_eos": True}
     return lambda: llm.generate(prompt, **options).timing.tokens_per_s
 
 

@@ -1,19 +1,15 @@
-"""`LLM`: what a user holds. It checks arguments and delegates."""
-
-# To a type checker, a string is also a list of prompts. The first overload that fits is right.
-# mypy: disable-error-code="overload-overlap"
+"""`LLM`: a loaded model, and the one way into it for programs, the server and the commands."""
 
 import contextlib
 from collections.abc import (
     AsyncGenerator,
-    Callable,
     Generator,
     Iterable,
     Iterator,
     Mapping,
     Sequence,
 )
-from typing import Any, Protocol, Self, Unpack, overload
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -25,40 +21,47 @@ from jaxllama.distributed.progress import progress_bar
 from jaxllama.errors import PromptError, SettingError, error_context
 from jaxllama.frontend import passes, scoring, stepping
 from jaxllama.frontend.generation import CallOptions, Generation
-from jaxllama.frontend.input_processor import Prompt, as_batch
+from jaxllama.frontend.input_processor import as_batch
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.frontend.outputs import Chunk, Completion, Score
+from jaxllama.frontend.signatures import (
+    Conversation,
+    IdArray,
+    Prompt,
+    Prompts,
+    async_one_or_many,
+    one_or_many,
+    one_or_many_chats,
+    one_or_many_pairs,
+    takes_options,
+)
 from jaxllama.frontend.stepping import Cache
-from jaxllama.hooks.hook import Hook
 from jaxllama.hooks.positions import Extent
 from jaxllama.hooks.site_names import checked_sites
 from jaxllama.hooks.traced import trace_processor
 from jaxllama.hooks.tracing import trace_hooks
 from jaxllama.model import Transformer
 from jaxllama.model_loader import saving
-from jaxllama.sampling.options import Keywords, Options
+from jaxllama.sampling.options import Hooks, Options
 from jaxllama.superposed.drafting import superpose
-from jaxllama.superposed.options import SuperposedKeywords, SuperposedOptions
+from jaxllama.superposed.options import SuperposedOptions
 from jaxllama.superposed.results import Drafts
-from jaxllama.tokenizer import Message, Tokenizer
+from jaxllama.tokenizer import Tokenizer
 from jaxllama.training import calls as training
-from jaxllama.training.options import Finetuning, TrainingKeywords
+from jaxllama.training.options import FinetuneArguments, Finetuning
 from jaxllama.utils import display
 from jaxllama.utils.checks import check_flag, checked_integer
 from jaxllama.utils.files import PathLike
 
-
-class IdArray(Protocol):
-    """A NumPy or JAX array. Only its number of axes tells one prompt from several."""
-
-    def tolist(self) -> Any: ...
-
-
-Several = Iterable[Prompt | IdArray]
-Prompts = Prompt | Several | IdArray
-Hooks = Mapping[str, Callable[[Any], Any] | Hook] | None
 Sites = str | Iterable[str]
 Activations = dict[str, np.ndarray]
+
+
+class Stats(NamedTuple):
+    running_rows: int  # those that hold pages
+    cache_pages: int
+    cache_pages_held: int
+    compile_s: float  # spent compiling or loading programs
 
 
 class LLM:
@@ -68,10 +71,9 @@ class LLM:
     options of its own. One prompt gives one result, and a list gives a list in the same order.
     """
 
-    def __init__(self, engine: LLMEngine, source: str, fallback: Options | None = None) -> None:
+    def __init__(self, engine: LLMEngine, source: str) -> None:
         self._engine, self._source = engine, source
-        self._fallback = fallback or Options()  # for what neither a call nor the model states
-        self._reader = engine.input_processor
+        self._input_processor = engine.input_processor
 
     @property
     def model(self) -> Transformer:
@@ -89,198 +91,84 @@ class LLM:
     @property
     def tokenizer(self) -> Tokenizer | None:
         """None only for random weights that were given no tokenizer."""
-        return self._reader.tokenizer
+        return self._input_processor.tokenizer
 
     @property
     def max_seq_len(self) -> int:
         """The longest row: a prompt and its continuation together."""
-        return self._reader.max_seq_len
+        return self._input_processor.max_seq_len
 
-    @overload
-    def generate(
-        self, prompts: Prompt, *, progress: bool = ..., **options: Unpack[Keywords]
-    ) -> Completion: ...
-    @overload
-    def generate(
-        self, prompts: IdArray, *, progress: bool = ..., **options: Unpack[Keywords]
-    ) -> Any: ...
-    @overload
-    def generate(
-        self, prompts: Several, *, progress: bool = ..., **options: Unpack[Keywords]
-    ) -> list[Completion]: ...
-    def generate(
-        self, prompts: Prompts, *, progress: bool = False, **options: Unpack[Keywords]
-    ) -> Completion | list[Completion]:
+    @property
+    def max_batch_size(self) -> int:
+        """How many rows decode at once."""
+        return self._engine.shapes.capacity.rows
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        """The tokens that end a completion, from the model's files and its tokenizer's."""
+        return self._input_processor.eos_ids
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """The ids that `generate` would give the model, even if they overflow its context."""
+        self._input_processor.check_size(prompt)
+        return self._input_processor.encode(prompt)
+
+    @one_or_many
+    @takes_options(Options)
+    def generate(self, prompts: Prompts, **options: Any) -> Completion | list[Completion]:
         """A `Completion` for each prompt. A new setting, seed, stop or limit compiles nothing.
 
-        What the model's generation_config.json states takes the place of the defaults below.
-
-        Args:
-            max_gen_len: new tokens at most (256). None runs to the end of the context.
-            max_length: tokens at most, prompt included.
-            min_gen_len: no end token comes before this many tokens.
-            temperature: 0.8 by default. 0 is greedy.
-            top_k: keeps this many of the best tokens. 0, the default, is off.
-            top_p: keeps the fewest best tokens with this mass (0.95). 1 is off.
-            min_p: drops tokens less likely than this times the best (0).
-            repetition_penalty: above 1, the default, discourages tokens that the row holds.
-            presence_penalty, frequency_penalty: OpenAI's, over the generated tokens (0).
-            logit_bias: `{id: amount}`, added before the penalties.
-            seed: the first prompt's, from which the others' are derived. Random by default.
-            stop: a string or several, of which no part reaches the text.
-            stop_token_ids: more end tokens.
-            ignore_eos: goes on past the model's own end tokens.
-            ignore_generation_config: takes only the end tokens from that file.
-            choices, regex, json_schema, grammar: one at most. Text that stops matches it.
-            tools, tool_choice: in OpenAI's shapes. Calls go into `Completion.tool_calls`.
-            template_args: more variables for the chat template.
-            continue_final_message: goes on with the assistant's last turn.
-            special_in_messages: lets special tokens that a user or a tool spells be tokens.
-            top_logprobs: reports this many of the best tokens at each step.
-            full_logprobs: reports every token's log-probability at each step.
-            use_cache: False recomputes the whole row at each step, as a check on the cache.
-            logits_processor: `fn(logits, tokens, length)` changes one row's logits.
-            hooks: `{site: Hook}`, or `{site: fn}`, replaces the values at a site.
-            capture: sites whose values go into `Completion.activations`.
-            progress: shows a bar.
-
-        The last five hold for the whole call. The rest may differ by prompt.
+        What the model's generation_config.json states takes the place of an option's default.
+        The options from `use_cache` on hold for the whole call. The rest may differ by prompt.
         """
         batch, single = as_batch(prompts)
-        chunks = self._generation(batch, options, progress).chunks(streaming=False)
-        return _completions(chunks, single)
+        return _completions(self._generation(batch, options).chunks(streaming=False), single)
 
-    @overload
-    async def agenerate(
-        self, prompts: Prompt, *, progress: bool = ..., **options: Unpack[Keywords]
-    ) -> Completion: ...
-    @overload
-    async def agenerate(
-        self, prompts: IdArray, *, progress: bool = ..., **options: Unpack[Keywords]
-    ) -> Any: ...
-    @overload
-    async def agenerate(
-        self, prompts: Several, *, progress: bool = ..., **options: Unpack[Keywords]
-    ) -> list[Completion]: ...
-    async def agenerate(
-        self, prompts: Prompts, *, progress: bool = False, **options: Unpack[Keywords]
-    ) -> Completion | list[Completion]:
-        """`generate`, with its options, for asyncio. Cancelling the task frees its rows."""
+    @async_one_or_many
+    @takes_options(Options)
+    async def agenerate(self, prompts: Prompts, **options: Any) -> Completion | list[Completion]:
+        """`generate` for asyncio. Cancelling the task frees its rows."""
         batch, single = as_batch(prompts)
-        chunks = self._generation(batch, options, progress).async_chunks(streaming=False)
+        chunks = self._generation(batch, options).async_chunks(streaming=False)
         return _completions([chunk async for chunk in chunks], single)
 
-    def stream(
-        self, prompts: Prompts, *, progress: bool = False, **options: Unpack[Keywords]
-    ) -> Generator[Chunk, None, None]:
-        """Chunks from all the prompts as they come, with `generate`'s options.
+    @takes_options(Options)
+    def stream(self, prompts: Prompts, **options: Any) -> Generator[Chunk, None, None]:
+        """Chunks from all the prompts as they come. It is safe to stop iterating at any time."""
+        return self._generation(as_batch(prompts)[0], options).chunks()
 
-        It is safe to stop iterating at any time.
-        """
-        return self._generation(as_batch(prompts)[0], options, progress).chunks()
+    @takes_options(Options)
+    def astream(self, prompts: Prompts, **options: Any) -> AsyncGenerator[Chunk, None]:
+        """`stream` for `async for`."""
+        return self._generation(as_batch(prompts)[0], options).async_chunks()
 
-    def astream(
-        self, prompts: Prompts, *, progress: bool = False, **options: Unpack[Keywords]
-    ) -> AsyncGenerator[Chunk, None]:
-        """`stream`, with `generate`'s options, for `async for`."""
-        return self._generation(as_batch(prompts)[0], options, progress).async_chunks()
-
-    @overload
+    @one_or_many_chats
+    @takes_options(Options)
     def chat(
-        self, messages: Sequence[Message], *, progress: bool = ..., **options: Unpack[Keywords]
-    ) -> Completion: ...
-    @overload
-    def chat(
-        self,
-        messages: Sequence[Sequence[Message]],
-        *,
-        progress: bool = ...,
-        **options: Unpack[Keywords],
-    ) -> list[Completion]: ...
-    def chat(
-        self,
-        messages: Sequence[Message] | Sequence[Sequence[Message]],
-        *,
-        progress: bool = False,
-        **options: Unpack[Keywords],
+        self, messages: Conversation | Sequence[Conversation], **options: Any
     ) -> Completion | list[Completion]:
-        """The assistant's next turn in each conversation, with `generate`'s options."""
+        """The assistant's next turn in each conversation."""
         first = messages[0] if isinstance(messages, list | tuple) and messages else None
         if isinstance(first, list | tuple):
-            conversations = [{"messages": turns} for turns in messages]
-            return self.generate(conversations, progress=progress, **options)
-        return self.generate({"messages": messages}, progress=progress, **options)
+            return self.generate([{"messages": turns} for turns in messages], **options)
+        return self.generate({"messages": messages}, **options)
 
-    @overload
+    @one_or_many
+    @takes_options(SuperposedOptions)
     def superpose(
-        self,
-        prompts: Prompt,
-        n_drafts: int = ...,
-        *,
-        progress: bool = ...,
-        **options: Unpack[SuperposedKeywords],
-    ) -> Drafts: ...
-    @overload
-    def superpose(
-        self,
-        prompts: IdArray,
-        n_drafts: int = ...,
-        *,
-        progress: bool = ...,
-        **options: Unpack[SuperposedKeywords],
-    ) -> Any: ...
-    @overload
-    def superpose(
-        self,
-        prompts: Several,
-        n_drafts: int = ...,
-        *,
-        progress: bool = ...,
-        **options: Unpack[SuperposedKeywords],
-    ) -> list[Drafts]: ...
-    def superpose(
-        self,
-        prompts: Prompts,
-        n_drafts: int = SuperposedOptions.n_drafts,
-        *,
-        progress: bool = False,
-        **options: Unpack[SuperposedKeywords],
+        self, prompts: Prompts, n_drafts: int = SuperposedOptions.n_drafts, **options: Any
     ) -> Drafts | list[Drafts]:
-        """`Drafts` for each prompt, from one pass.
-
-        Args:
-            n_drafts: from 1 to 1,024.
-            max_gen_len: new tokens at most (10).
-            temperature: above 0 (0.06).
-            n_token_sample: candidates at each step (3 x n_drafts).
-            ngrams: an `NGrams`, which smooths the scores.
-            smoothing: "geom", "all" or None. "auto", the default, is "geom" with ngrams.
-            alpha: the n-grams' share of a score (0.54).
-            penalty: stands for their term where they know none of a draft's candidates (200).
-            ngram_weights: by order.
-            hidden_states: fills each result's `states`.
-            progress: shows a bar.
-        """
-        check_flag("progress", progress)
+        """`Drafts` for each prompt, from one pass. A prompt may set max_gen_len and temperature."""
         batch, single = as_batch(prompts)
         chosen = SuperposedOptions.of({"n_drafts": n_drafts, **options})
-        requests, results = chosen.requests(self._reader, batch), []
-        with progress_bar(progress, len(batch), "prompt") as advance:
+        requests, results = chosen.requests(self._input_processor, batch), []
+        with progress_bar(chosen.progress, len(batch), "prompt") as advance:
             for drafts in superpose(self._engine, requests, chosen):
                 results.append(drafts)
                 advance(1)
         return results[0] if single else results
 
-    @overload
-    def logits(
-        self, prompts: Prompt, *, hooks: Hooks = ..., progress: bool = ...
-    ) -> np.ndarray: ...
-    @overload
-    def logits(self, prompts: IdArray, *, hooks: Hooks = ..., progress: bool = ...) -> Any: ...
-    @overload
-    def logits(
-        self, prompts: Several, *, hooks: Hooks = ..., progress: bool = ...
-    ) -> list[np.ndarray]: ...
+    @one_or_many
     def logits(
         self, prompts: Prompts, *, hooks: Hooks = None, progress: bool = False
     ) -> np.ndarray | list[np.ndarray]:
@@ -290,18 +178,7 @@ class LLM:
             results = scoring.logits(rows)
         return results[0] if single else results
 
-    @overload
-    def hidden_states(
-        self, prompts: Prompt, *, hooks: Hooks = ..., progress: bool = ...
-    ) -> np.ndarray: ...
-    @overload
-    def hidden_states(
-        self, prompts: IdArray, *, hooks: Hooks = ..., progress: bool = ...
-    ) -> Any: ...
-    @overload
-    def hidden_states(
-        self, prompts: Several, *, hooks: Hooks = ..., progress: bool = ...
-    ) -> list[np.ndarray]: ...
+    @one_or_many
     def hidden_states(
         self, prompts: Prompts, *, hooks: Hooks = None, progress: bool = False
     ) -> np.ndarray | list[np.ndarray]:
@@ -311,18 +188,7 @@ class LLM:
             results = passes.hidden_states(rows)
         return results[0] if single else results
 
-    @overload
-    def activations(
-        self, prompts: Prompt, sites: Sites, hooks: Hooks = ..., *, progress: bool = ...
-    ) -> Activations: ...
-    @overload
-    def activations(
-        self, prompts: IdArray, sites: Sites, hooks: Hooks = ..., *, progress: bool = ...
-    ) -> Any: ...
-    @overload
-    def activations(
-        self, prompts: Several, sites: Sites, hooks: Hooks = ..., *, progress: bool = ...
-    ) -> list[Activations]: ...
+    @one_or_many
     def activations(
         self, prompts: Prompts, sites: Sites, hooks: Hooks = None, *, progress: bool = False
     ) -> Activations | list[Activations]:
@@ -335,46 +201,7 @@ class LLM:
             results = passes.activations(rows, sites)
         return results[0] if single else results
 
-    @overload
-    def score(
-        self,
-        prompts: Prompt,
-        continuations: Prompt | None = ...,
-        *,
-        top_logprobs: int = ...,
-        hooks: Hooks = ...,
-        progress: bool = ...,
-    ) -> Score: ...
-    @overload
-    def score(
-        self,
-        prompts: IdArray,
-        continuations: Prompts | None = ...,
-        *,
-        top_logprobs: int = ...,
-        hooks: Hooks = ...,
-        progress: bool = ...,
-    ) -> Any: ...
-    @overload
-    def score(
-        self,
-        prompts: Prompt,
-        continuations: IdArray,
-        *,
-        top_logprobs: int = ...,
-        hooks: Hooks = ...,
-        progress: bool = ...,
-    ) -> Any: ...
-    @overload
-    def score(
-        self,
-        prompts: Prompts,
-        continuations: Prompts | None = ...,
-        *,
-        top_logprobs: int = ...,
-        hooks: Hooks = ...,
-        progress: bool = ...,
-    ) -> list[Score]: ...
+    @one_or_many_pairs
     def score(
         self,
         prompts: Prompts,
@@ -416,30 +243,13 @@ class LLM:
         """Logits `(batch, n, vocab)` for ids `(batch, n)`, and the cache to use from now on."""
         return stepping.step(self._engine, tokens, cache, hooks)
 
-    def finetune(
-        self,
-        examples: Iterable[Mapping[str, Any]],
-        *,
-        held_out: Iterable[Mapping[str, Any]] | float | None = None,
-        output: PathLike | None = None,
-        **options: Unpack[TrainingKeywords],
-    ) -> Finetuning:
+    @takes_options(FinetuneArguments)
+    def finetune(self, examples: Iterable[Mapping[str, Any]], **options: Any) -> Finetuning:
         """Trains a LoRA adapter, which the model then carries.
 
-        Args:
-            examples: each has `text`, `prompt` and `completion`, or `messages`.
-            held_out: examples, or a share of those above. By default a tenth, at most 256.
-            output: a folder for the adapter, the log and the checkpoints.
-            rank, alpha, targets, dropout, seed: of a new adapter, as in `add_adapter`.
-            steps: updates. By default, one pass over the data.
-            batch_size, micro_batch_size: examples in each update (4), and at a time.
-            learning_rate, warmup_steps, weight_decay, max_grad_norm: of AdamW and its schedule.
-            max_length: truncates longer examples. Without it, one over `max_seq_len` is refused.
-            checkpointing: recomputes activations. By default, if memory is short.
-            eval_every, save_every: steps between held-out losses, and between checkpoints (50).
-            resume: continues the run in `output`.
-            progress: shows a bar, as it does by default.
+        Each example has `text`, `prompt` and `completion`, or `messages`.
         """
+        held_out, output = options.pop("held_out", None), options.pop("output", None)
         return training.finetune(self._engine, self._source, examples, held_out, output, options)
 
     def add_adapter(
@@ -475,6 +285,17 @@ class LLM:
         """
         saving.save(self._engine, folder, to, overwrite)
 
+    def stats(self) -> Stats:
+        """What the engine holds now. Any thread may ask, and none is held up."""
+        scheduler = self._engine.loop.core.scheduler
+        pages = scheduler.capacity.pages * scheduler.capacity.replicas
+        held = pages - sum(own.available for own in scheduler.pages)
+        return Stats(len(scheduler.running), pages, held, self._engine.programs.compile_s)
+
+    def sync(self) -> None:
+        """Waits for one more turn of the engine, in which all processes learn of ended calls."""
+        self._engine.loop.run(lambda: None)
+
     def close(self) -> None:
         """Frees the weights and the cache."""
         self._engine.close()
@@ -506,15 +327,14 @@ class LLM:
         }
         return display.table(rows.items())
 
-    def _generation(self, batch: list[Any], given: Mapping[str, Any], progress: bool) -> Generation:
+    def _generation(self, batch: list[Any], given: Mapping[str, Any]) -> Generation:
         if "n_drafts" in given:
             raise SettingError(
                 "n_drafts belongs to superpose, which cannot stream: a draft's earlier tokens can "
                 "change until its last step. Call llm.superpose."
             )
-        check_flag("progress", progress)
-        options = self._fallback.updated(given)
-        requests = self._reader.requests(batch, options)
+        options = Options().updated(given)
+        requests = self._input_processor.requests(batch, options)
         capture = () if options.capture is None else checked_sites(options.capture, self.config)
         with self._engine.programs.guard.tracing():
             processor = trace_processor(options.logits_processor, self.config, self.max_seq_len)
@@ -526,7 +346,7 @@ class LLM:
             hooks=trace_hooks(self._engine, options.hooks, extent),
             capture=capture,
             processor=processor,
-            progress=progress,
+            progress=options.progress,
         )
         return Generation(self._engine, requests, whole_call)
 
@@ -535,10 +355,10 @@ class LLM:
         rows, firsts = [], []
         for index, (prompt, ending) in enumerate(zip(batch, endings, strict=True)):
             with error_context(index=index if len(batch) > 1 else None):
-                self._reader.check_size([prompt, ending])
-                ids, first = self._reader.join(prompt, ending)
+                self._input_processor.check_size([prompt, ending])
+                ids, first = self._input_processor.join(prompt, ending)
                 # A continuation's last token is scored but never fed, so it takes no room.
-                self._reader.check_length(ids, spare=0 if ending is None else -1)
+                self._input_processor.check_length(ids, spare=0 if ending is None else -1)
             rows.append(ids)
             firsts.append(first)
         hosts.agree(prompts=(rows, firsts))

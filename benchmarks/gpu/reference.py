@@ -58,7 +58,7 @@ def _load(folder: Path, chosen: Choices) -> LLM:
         prepared = prepare(folder, mesh="tensor=1", dtype=_FLOAT32, max_seq_len=256)
     backend = GpuBackend(mesh=prepared.backend.mesh, dtype=_FLOAT32, kernels=chosen)
     prepared = dataclasses.replace(prepared, backend=backend, max_batch_size=2)
-    return LLM(prepared.start(), prepared.source)
+    return prepared.start()
 
 
 def _errors(llm: LLM, folder: Path, decodes: bool) -> Iterator[tuple[str, float]]:

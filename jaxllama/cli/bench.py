@@ -11,8 +11,8 @@ from absl.flags import FlagValues
 
 from jaxllama.cli import shared_flags
 from jaxllama.distributed import hosts
-from jaxllama.engine.limits import LARGEST
 from jaxllama.errors import SettingError
+from jaxllama.load_options import MOST_ROWS, MOST_SEQ_LEN
 from jaxllama.sampling.options import Options
 from jaxllama.utils import strict_json
 from jaxllama.utils.checks import checked_integer
@@ -45,8 +45,8 @@ def define(flags: FlagValues) -> None:
 def main(flags: FlagValues) -> None:
     shared_flags.join_processes(flags)
     for name, least in (("prompt_len", 1), ("context_len", 1), ("max_gen_len", 2)):
-        checked_integer(name, flags[name].value, least, LARGEST["max_seq_len"])
-    checked_integer("batch_size", flags.batch_size, 1, LARGEST["max_batch_size"])
+        checked_integer(name, flags[name].value, least, MOST_SEQ_LEN)
+    checked_integer("batch_size", flags.batch_size, 1, MOST_ROWS)
     checked_integer("repeats", flags.repeats, 1, _MOST_REPEATS)
     sampling = {"temperature": flags.temperature, "top_p": flags.top_p}
     Options().updated(sampling)
@@ -61,10 +61,9 @@ def main(flags: FlagValues) -> None:
             "your own, with it and without."
         )
     prepared = shared_flags.prepare_model(flags, max_batch_size=flags.batch_size)
-    reader = prepared.input_processor
     prompt_len = flags.prompt_len
     if not flags["prompt_len"].present:
-        prompt_len = min(prompt_len, reader.max_seq_len - 1)
+        prompt_len = min(prompt_len, prepared.input_processor.max_seq_len - 1)
     _check_room(flags, prepared, prompt_len)
     llm = shared_flags.load_model(prepared)
 
@@ -100,16 +99,16 @@ def _check_room(flags: FlagValues, prepared: "Prepared", prompt_len: int) -> Non
     """Rows that had to wait for each other would not be a batch."""
     from jaxllama.model import PAGE_SIZE, pages_for
 
-    reader, row = prepared.input_processor, flags.context_len + flags.max_gen_len
+    input_processor, row = prepared.input_processor, flags.context_len + flags.max_gen_len
     pages, step = pages_for(row), prepared.backend.buckets.prefill[-1]
-    if reader.window:
-        pages = min(pages, reader.window.pages(step))
+    if input_processor.window:
+        pages = min(pages, input_processor.window.pages(step))
     cache = flags.batch_size * pages * PAGE_SIZE
     for cause, name, needed, given in (
-        ("--context_len and --max_gen_len need", "max_seq_len", row, reader.max_seq_len),
-        ("--prompt_len needs", "max_seq_len", prompt_len + 1, reader.max_seq_len),
+        ("--context_len and --max_gen_len need", "max_seq_len", row, input_processor.max_seq_len),
+        ("--prompt_len needs", "max_seq_len", prompt_len + 1, input_processor.max_seq_len),
         ("--batch_size needs", "max_batch_size", flags.batch_size, prepared.max_batch_size),
-        ("--batch_size needs", "cache_tokens", cache, reader.cache_tokens or cache),
+        ("--batch_size needs", "cache_tokens", cache, input_processor.cache_tokens or cache),
     ):
         if needed > given:
             raise SettingError(f"{cause} --{name} of {needed} or more, not {given}. Change either.")

@@ -3,17 +3,22 @@
 import bisect
 import re
 import textwrap
+from typing import TYPE_CHECKING
 
 from absl.flags import FlagValues
 
 from jaxllama.cli import shared_flags, terminal
-from jaxllama.cli.running import report
+from jaxllama.cli.terminal import report
 from jaxllama.errors import PromptError
-from jaxllama.frontend.input_processor import InputProcessor
-from jaxllama.sampling.options import Options
+from jaxllama.sampling.options import PROMPT_OPTIONS, Options
+
+if TYPE_CHECKING:
+    from jaxllama.loading import Prepared
 
 Turns = list[dict[str, str]]
 
+# Their results would have nowhere to show, and the last turn is always the user's.
+_NOT_FOR_CHAT = ("tools", "tool_choice", "top_logprobs", "full_logprobs", "continue_final_message")
 _HELP = """\
 /help   lists these commands
 /reset  forgets the conversation
@@ -23,25 +28,24 @@ _COMMAND = re.compile(r"/+([A-Za-z]+|\?)")  # alone on its line, unlike a path o
 
 
 def define(flags: FlagValues) -> None:
-    shared_flags.Definer(flags).string("system", None, "A system message, which is never dropped.")
+    add = shared_flags.Definer(flags)
+    add.string("system", None, "A system message, which is never dropped.")
     shared_flags.define_model_flags(flags)
-    shared_flags.define_sampling_flags(flags)
+    add.options(Options, [name for name in PROMPT_OPTIONS if name not in _NOT_FOR_CHAT])
 
 
 def main(flags: FlagValues) -> None:
     shared_flags.join_processes(flags)
-    options = shared_flags.sampling_options(flags)
+    given = shared_flags.given_options(flags, Options)
+    options = Options().updated(given)
     prepared = shared_flags.prepare_model(flags, max_batch_size=1)
     system = [] if flags.system is None else [{"role": "system", "content": flags.system}]
     # Without a chat format there is no use in loading the weights.
-    prepared.input_processor.request(
-        {"messages": [*system, {"role": "user", "content": "Hi"}]}, options, 0, 0
-    )
+    prepared.check({"messages": [*system, {"role": "user", "content": "Hi"}]}, options)
     llm = shared_flags.load_model(prepared)
     if interactive := terminal.is_interactive():
         report("Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands.")
 
-    given = {name: getattr(options, name) for name in options.given}
     turns: Turns = []
     for line in terminal.lines("> "):
         match line.strip().lower() if _COMMAND.fullmatch(line.strip()) else None:
@@ -59,12 +63,7 @@ def main(flags: FlagValues) -> None:
                 report(f"There is no command {unknown}, and nothing was sent.\n{_HELP}")
                 continue
         try:
-            kept = _fit(
-                system,
-                [*turns, {"role": "user", "content": line}],
-                prepared.input_processor,
-                options,
-            )
+            kept = _fit(system, [*turns, {"role": "user", "content": line}], prepared, options)
             stream = llm.stream({"messages": system + kept}, **given)
             reasoning, reply = terminal.show_stream(terminal.until_ctrl_c(stream))
             thought = {"reasoning": reasoning} if reasoning else {}
@@ -77,16 +76,19 @@ def main(flags: FlagValues) -> None:
             report("\nStopped; that turn is forgotten.")
 
 
-def _fit(system: Turns, turns: Turns, reader: InputProcessor, options: Options) -> Turns:
+def _fit(system: Turns, turns: Turns, prepared: "Prepared", options: Options) -> Turns:
     """Drops the oldest exchanges until a reply has room, and says which."""
-    used = reader.defaults.unless_given(options)
-    limit = min(reader.longest_cached(used), used.max_length or reader.max_seq_len)
+    input_processor = prepared.input_processor
+    used = input_processor.defaults.unless_given(options)
+    limit = min(
+        input_processor.longest_cached(used), used.max_length or input_processor.max_seq_len
+    )
     room = limit - min(used.max_gen_len or limit, limit // 4)
-    reader.request({"messages": system + turns[-1:]}, options, 0, 0)  # too long even alone?
+    prepared.check({"messages": system + turns[-1:]}, options)  # too long even alone?
 
     def fits(dropped: int) -> bool:
         prompt = {"messages": system + turns[2 * dropped :]}
-        return len(reader.encode(prompt, options)) <= room
+        return len(input_processor.encode(prompt, options)) <= room
 
     # A long line can push out hundreds of exchanges, and each try tokenizes all that is left.
     dropped = 0 if fits(0) else bisect.bisect_left(range(len(turns) // 2), True, key=fits)

@@ -14,7 +14,7 @@ from jaxllama.cli import shared_flags
 from jaxllama.cli.terminal import shown
 from jaxllama.distributed import hosts
 from jaxllama.errors import Error, SettingError
-from jaxllama.evaluation import perplexity, text_file
+from jaxllama.evaluation import perplexity
 from jaxllama.utils import strict_json
 from jaxllama.utils.checks import checked_integer
 from jaxllama.utils.files import as_path
@@ -58,7 +58,7 @@ def main(flags: FlagValues) -> None:
 
 def _score_text(flags: FlagValues) -> tuple[Any, str]:
     most_tokens = flags.max_windows and flags.max_windows * flags.window + perplexity.MARGIN
-    own = text_file.beginnings(as_path(flags.text_file), most_tokens)
+    own = perplexity.beginnings(as_path(flags.text_file), most_tokens)
     later = iter(lambda: hosts.from_first(lambda: next(own, None)), None)
     # The first is read now, so that a fault in the file shows before a model is fetched.
     texts = itertools.chain([next(later)], later)

@@ -6,18 +6,17 @@ from collections.abc import Iterator
 
 from absl.flags import FlagValues
 
-from jaxllama.cli.running import report
 from jaxllama.cli.shared_flags import Definer
+from jaxllama.cli.terminal import report
 from jaxllama.errors import Error, SettingError
+from jaxllama.load_options import LoadOptions
 from jaxllama.utils.files import as_path
 
 
 def define(flags: FlagValues) -> None:
     add = Definer(flags)
     add.string("model", None, "A folder, a hub id or a preset. Only its tokenizer is read.")
-    add.string("tokenizer_path", None, "A tokenizer to use in place of the model's.")
-    add.string("revision", None, "A hub model's branch, tag or commit.")
-    add.string("cache_dir", None, "Where hub files are kept.")
+    add.options(LoadOptions, ["tokenizer", "revision", "cache_dir"])
     add.multi_string(
         "input",
         None,

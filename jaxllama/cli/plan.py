@@ -10,8 +10,8 @@ from absl.flags import FlagValues
 
 from jaxllama.cli import shared_flags
 from jaxllama.cli.terminal import shown
-from jaxllama.engine.limits import DEFAULT_CONTEXT, LARGEST
 from jaxllama.errors import SettingError
+from jaxllama.load_options import DEFAULT_CONTEXT, LoadOptions
 from jaxllama.utils.arithmetic import bucket, ceil_div
 from jaxllama.utils.checks import checked_integer
 
@@ -44,14 +44,10 @@ def define(flags: FlagValues) -> None:
     add.float("device_bandwidth_gb_s", None, "That card's memory bandwidth, for the ceiling.")
     add.string("mesh", None, "Plans this mesh alone, such as stage=2,tensor=4.")
     add.string("dtype", "bfloat16", "bfloat16, float16 or float32.")
-    add.string("quantize", None, "int8 or int4.")
-    add.string("cache_dtype", None, "int8 nearly halves a 16-bit cache. By default, --dtype.")
-    add.integer("max_seq_len", None, "The longest row. By default, the context up to 8,192.")
     add.integer("max_batch_size", 1, "Rows of that length which the cache must serve at once.")
     add.bool("compile", False, "Adds XLA's figures for the best mesh of H100s. Needs jax[cuda12].")
     add.bool("json", False, "Prints the plan as JSON.")
-    add.string("revision", None, "A hub model's branch, tag or commit.")
-    add.string("cache_dir", None, "Where hub files are kept.")
+    add.options(LoadOptions, ["quantize", "cache_dtype", "max_seq_len", "revision", "cache_dir"])
 
 
 def main(flags: FlagValues) -> None:
@@ -60,9 +56,8 @@ def main(flags: FlagValues) -> None:
     for name in ("devices", "devices_per_host"):
         if flags[name].value is not None:
             checked_integer(name, flags[name].value, 1)
-    for name, most in (("max_seq_len", LARGEST["max_seq_len"]), ("max_batch_size", _MOST_ROWS)):
-        if flags[name].value is not None:
-            checked_integer(name, flags[name].value, 1, most)
+    LoadOptions(flags.model, max_seq_len=flags.max_seq_len)  # which checks it
+    checked_integer("max_batch_size", flags.max_batch_size, 1, _MOST_ROWS)
     device = _device(flags)
     if flags.compile and device.name != "h100":
         raise SettingError("--compile knows only the H100. Use --device=h100, or leave it out.")

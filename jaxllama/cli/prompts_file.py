@@ -1,37 +1,50 @@
-"""Reads prompts from a file, each with its own options, or one from standard input."""
+"""Reads prompts from a file, each with its own options, or one from standard input.
+
+It also says how the cells of a table are parsed, for prompts and for training examples.
+"""
 
 import dataclasses
 import difflib
+import json
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxllama.cli.cells import OPTION_TYPES, PROMPT_COLUMNS
 from jaxllama.data.data_files import read_at_most, read_records
-from jaxllama.data.record_shapes import as_prompt, is_alpaca, is_empty
+from jaxllama.data.record_shapes import as_prompt, is_alpaca
 from jaxllama.distributed import hosts
 from jaxllama.errors import PromptError, error_context
-from jaxllama.sampling.options import OPTIONS
-from jaxllama.utils.checks import NOT_OFFERED, OTHER_NAMES
+from jaxllama.sampling.options import OPTIONS, PROMPT_OPTIONS
+from jaxllama.utils import strict_json
+from jaxllama.utils.checks import NOT_OFFERED, OTHER_NAMES, is_empty
 from jaxllama.utils.files import decode_text
 
 MOST_PIPED_BYTES = 2**26
 
+# These three are ordinary names for data, and no record could set them as options.
+_OPTIONS = [name for name in OPTIONS if name not in ("progress", "defaults", "cache_salt")]
 _LIMITS = ("max_gen_len", "max_length")
-_INTEGERS = [n for n, kind in OPTION_TYPES.items() if kind in (int, int | None, tuple[int, ...])]
+_INTEGERS = ["stop_token_ids", *(n for n in PROMPT_OPTIONS if OPTIONS[n].type in (int, int | None))]
 _STRUCTURED = ("choices", "json_schema", "tools", "template_args", "logit_bias")
-_MEANINGS = {
-    **{name: name for name in (*OPTIONS, "system")},
-    **OTHER_NAMES,
-    "num_samples": "the flag --num_samples",
+# What to write for each name that a user may have meant, which is here without underscores.
+_MEANT = {
+    name.replace("_", ""): meant
+    for name, meant in {
+        **{name: name for name in (*_OPTIONS, "system")},
+        **OTHER_NAMES,
+        "num_samples": "the flag --num_samples",
+    }.items()
 }
-_SPELLINGS = {name.replace("_", ""): meant for name, meant in _MEANINGS.items()}
+_NOT_OFFERED = {name.replace("_", "") for name in NOT_OFFERED}
+# Ordinary names for data, which happen to be a letter or a word from an option.
+_DATA_KEYS = ("speed", "logprobs", "choice", "tool", "ntokens")
 # Data sets have keys such as `choice_a`, `templates` and `new_tokens`, so a key that only begins
 # or ends like one of these options is no reason to refuse a file.
 _LIKE_DATA = (*_STRUCTURED, "regex", "grammar", "tool_choice", "min_gen_len", "capture")
-_NOT_OFFERED = {name.replace("_", "") for name in NOT_OFFERED}
+_TRUTHS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -75,7 +88,7 @@ def _standard_input() -> str:
 
 def _entry(record: Any, place: str, lifted_by_none: tuple[str, ...]) -> Entry:
     prompt, meta = as_prompt(record)
-    for name in filter(meta.__contains__, OPTIONS):
+    for name in filter(meta.__contains__, _OPTIONS):
         if name in _STRUCTURED and (is_empty(meta[name]) or meta[name] == "[]"):
             continue  # as a data set has it for a record with none
         value = meta.pop(name)
@@ -100,17 +113,18 @@ def _whole(value: Any) -> Any:
 def _check_own_key(key: str) -> None:
     """Objects to a key that is another library's option, or a misspelling of ours."""
     letters = re.sub(r"[\s_-]", "", key.lower())
+    close = difflib.get_close_matches(letters, _MEANT, 1, cutoff=0.85)
     if letters in _NOT_OFFERED:
         fix = "Remove it"
-    elif (meant := _option_like(letters)) is None:
-        return
-    elif meant in _LIKE_DATA and not _is_slip(letters):
-        warnings.warn(
-            f"{key!r} is passed on under meta. If you meant the option, write {meant}.",
-            stacklevel=1,
-        )
+    elif not close or letters in _DATA_KEYS:
         return
     else:
+        meant = _MEANT[close[0]]
+        is_typo = letters[-1] == close[0][-1] and abs(len(letters) - len(close[0])) < 2
+        if meant in _LIKE_DATA and not is_typo:
+            message = f"{key!r} is passed on under meta. If you meant the option, write {meant}."
+            warnings.warn(message, stacklevel=1)
+            return
         fix = f"Use {meant}"
     raise PromptError(
         f"{key!r} is not an option. {fix}, or, if the key is your own, give it a name "
@@ -118,20 +132,84 @@ def _check_own_key(key: str) -> None:
     )
 
 
-def _is_slip(letters: str) -> bool:
-    """Whether it is an option but for a slip inside it. A name for data has another ending."""
-    alike = [s for s in _SPELLINGS if abs(len(s) - len(letters)) < 2 and s[-1] == letters[-1]]
-    return bool(difflib.get_close_matches(letters, alike, 1, cutoff=0.85)) or any(
-        sorted(name) == sorted(letters) for name in _SPELLINGS
-    )
+# Each function below parses a cell. It gives "" for one without a value, and its ValueError says
+# what the cell must be.
 
 
-def _option_like(letters: str) -> str | None:
-    # These are ordinary names for data, which happen to be a letter or a word from an option.
-    if letters in ("speed", "logprobs", "choice", "tool", "ntokens"):
-        return None
-    swapped = [
-        name for name in _SPELLINGS if sorted(name) == sorted(letters) and name[0] == letters[0]
-    ]
-    close = swapped or difflib.get_close_matches(letters, _SPELLINGS, 1, cutoff=0.85)
-    return _SPELLINGS[close[0]] if close else None
+def _trimmed(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    return lambda cell: read(cell.strip()) if cell.strip() else ""
+
+
+def _integer(cell: str) -> int:
+    # 1.000 may be one or a thousand, and 1.2E+11 is a seed whose digits a spreadsheet has lost.
+    if not (match := re.fullmatch(r"([+-]?[0-9]{1,30})([.,]00?)?", cell)):
+        raise ValueError("a whole number in plain digits, such as 1000")
+    return int(match[1])
+
+
+def _limit(cell: str) -> int | str | None:
+    if cell.lower() == "null":  # as databases export a gap
+        return ""
+    return None if cell.lower() == "none" else _integer(cell)
+
+
+def _number(cell: str) -> float:
+    is_number = re.fullmatch(r"[+-]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]+)?", cell)
+    if not is_number or re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", cell):
+        raise ValueError("a plain number, such as 0.7")
+    return float(cell.replace(",", "."))
+
+
+def _truth(cell: str) -> bool:
+    if cell.lower() not in _TRUTHS:
+        raise ValueError("TRUE or FALSE")
+    return _TRUTHS[cell.lower()]
+
+
+def _json(cell: str) -> Any:
+    try:
+        return json.loads(cell, object_pairs_hook=strict_json.marking_repeats)
+    except (ValueError, RecursionError) as e:
+        raise ValueError(f"JSON, with double quotes around its strings ({e})") from None
+
+
+def _stop(cell: str) -> Any:
+    if re.match(r"""\s*\[\s*["'\]]""", cell):  # unlike a string such as [INST]
+        return _json(cell)
+    # A backslash may be meant as itself, and spaces or NULL as an empty cell.
+    if re.search(r"\\[nt]", cell) or cell.strip(" ").lower() in ("", "null", "none", "nan"):
+        raise ValueError(r'a JSON list such as ["\n", " "], to be unambiguous')
+    return cell
+
+
+def _ids(cell: str) -> Any:
+    return _json(cell) if cell.startswith("[") else _integer(cell)
+
+
+def _tool_choice(cell: str) -> Any:
+    return _json(cell) if cell.startswith("{") else cell
+
+
+_BY_TYPE: dict[Any, Callable[[str], Any]] = {
+    int: _trimmed(_integer),
+    int | None: _trimmed(_limit),
+    float: _trimmed(_number),
+    bool: _trimmed(_truth),
+    str | None: str,
+}
+_SHARED: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys(("prompt", "instruction", "input", "context", "system", "system_prompt"), str),
+    **dict.fromkeys(("messages", "conversations", "history", "tools"), _trimmed(_json)),
+}
+PROMPT_COLUMNS = {
+    **_SHARED,
+    **{name: _BY_TYPE.get(OPTIONS[name].type, _trimmed(_json)) for name in PROMPT_OPTIONS},
+    "stop": _stop,
+    "stop_token_ids": _trimmed(_ids),
+    "tool_choice": _trimmed(_tool_choice),
+}
+EXAMPLE_COLUMNS = {
+    **_SHARED,
+    **dict.fromkeys(("text", "completion", "output", "response"), str),
+    "special_in_messages": _trimmed(_truth),
+}

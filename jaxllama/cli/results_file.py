@@ -1,7 +1,12 @@
-"""Results as JSON lines, in a file that a killed run can continue."""
+"""Results as JSON lines, in a file that a killed run can continue.
+
+Each line's `made_by` holds all that must stay the same for that. The mesh, the batch, the cache's
+size and a draft model are left out, since they change only the rounding.
+"""
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -12,14 +17,20 @@ import numpy as np
 
 from jaxllama.distributed import hosts
 from jaxllama.errors import Error
+from jaxllama.sampling.options import CONSTRAINT_OPTIONS, PROMPT_OPTIONS, Options
+from jaxllama.superposed.ngrams import store
+from jaxllama.superposed.options import SuperposedOptions
 from jaxllama.utils.files import locked
 
 if TYPE_CHECKING:
-    from jaxllama.frontend.outputs import Completion
+    from jaxllama import Completion, Draft, Drafts
+    from jaxllama.checkpoint import Checkpoint
+    from jaxllama.loading import CheckedPrompt, Prepared
 
 FORMAT_VERSION = 2  # 1 has weaker digests in `made_by`, and lines with none have no `made_by`
 _OPENING = b'{"index": '
 _CHECKED = ("index", "sample", "prompt_tokens", "seed", "format_version", "made_by")
+_DIGESTED = (*CONSTRAINT_OPTIONS, "logit_bias", "tools", "template_args")  # since they may be long
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -28,17 +39,30 @@ def completion_fields(completion: "Completion") -> dict[str, Any]:
     del fields["_shades"], fields["activations"]
     fields["timing"] = dataclasses.asdict(completion.timing)
     fields["tool_calls"] = list(map(dataclasses.asdict, completion.tool_calls))
-    fields["logprobs"] = [json_logprob(x) for x in completion.logprobs]
+    fields["logprobs"] = [_json_logprob(x) for x in completion.logprobs]
     if completion.top_logprobs is not None:
         fields["top_logprobs"] = [
-            {token: json_logprob(x) for token, x in top.items()} for top in completion.top_logprobs
+            {token: _json_logprob(x) for token, x in top.items()} for top in completion.top_logprobs
         ]
     if completion.full_logprobs is not None:
         fields["full_logprobs"] = np.maximum(completion.full_logprobs, _LOWEST).tolist()
     return fields
 
 
-def json_logprob(logprob: float) -> float:
+def drafts_fields(drafts: "Drafts") -> dict[str, Any]:
+    def public(draft: "Draft") -> dict[str, Any]:
+        fields = {name: value for name, value in vars(draft).items() if name != "_shades"}
+        return fields | {"score": _json_logprob(draft.score)}
+
+    return {
+        "alive": [public(draft) for draft in drafts.alive],
+        "finished": [public(draft) for draft in drafts.finished],
+        "prompt_tokens": drafts.prompt_tokens,
+        "ngram_s": drafts.ngram_s,
+    }
+
+
+def _json_logprob(logprob: float) -> float:
     """JSON has no -inf. Unlike null, the lowest float still sorts last and has probability 0."""
     return _LOWEST if logprob < _LOWEST else logprob
 
@@ -143,3 +167,130 @@ class ResultsFile:
         with self._held:
             if self._is_new and self._keep is not None:
                 self._path.unlink()  # an empty file would stand in the way of the next try
+
+
+class Provenance:
+    """Makes each result's `made_by`, and compares a stored one with it."""
+
+    def __init__(
+        self, prepared: "Prepared", options: Options | SuperposedOptions, old: bool
+    ) -> None:
+        """`old` says that the file may have lines of version 1."""
+        from jaxllama.checkpoint import format_name
+
+        tokenizer = prepared.input_processor.tokenizer
+        self._version_1 = _Version1(prepared, options) if old else None
+        self._per_prompt = PROMPT_OPTIONS
+        self._shared: dict[str, Any] = {
+            "quantize": format_name(prepared.weights.formats),
+            "dtype": prepared.backend.dtype.name,
+            "model": hosts.from_first(lambda: _fingerprint(prepared)),
+            "tokenizer": f"#{store.fingerprint(tokenizer)[:12]}" if tokenizer else None,
+            "eos_ids": sorted(prepared.input_processor.eos_ids),
+            "adapter": prepared.adapter.digest() if prepared.adapter else None,
+        }
+        if prepared.backend.int8_cache:
+            self._shared["cache_dtype"] = "int8"
+        if prepared.backend.reproducible:
+            self._shared["reproducible"] = True
+        if isinstance(options, SuperposedOptions):
+            index = options.ngrams and store.index_for(options.ngrams, tokenizer)
+            self._shared |= {
+                "ngrams": f"#{index.checksum}" if index else None,
+                "smoothing": options.mode,
+            }
+            self._shared |= _values(options, ("n_drafts", "n_token_sample", "alpha", "penalty"))
+            self._per_prompt = ("max_gen_len", "temperature")
+
+    def of(self, request: "CheckedPrompt") -> dict[str, Any]:
+        """As it reads back from JSON."""
+        context = request.end if request.cut_by_context else None  # else it changes nothing
+        return self._shared | _values(request.options, self._per_prompt) | {"max_seq_len": context}
+
+    def difference(self, stored: dict[str, Any], request: "CheckedPrompt") -> str | None:
+        # A file from before an option existed was made with its default.
+        stored, ours = _DEFAULTS | stored, _DEFAULTS | self.of(request)
+        if self._version_1:
+            if key := self._version_1.ignored_key(stored, request):
+                return (
+                    f"was made without the config's {key}, which older releases ignored. Remove "
+                    "that key to go on without it"
+                )
+            stored = self._version_1.upgraded(stored, ours)
+        for name in (*self._shared, *ours, *stored):
+            if stored.get(name) != ours.get(name):
+                was, now = (json.dumps(values.get(name)) for values in (stored, ours))
+                return f"differs in {name}: it has {was:.80}, and this run {now:.80}"
+        return None
+
+
+def _fingerprint(prepared: "Prepared") -> str:
+    from jaxllama.checkpoint.fingerprint import fingerprint
+
+    if (stored := _unrounded(prepared)) is None:
+        return f"random {fingerprint(prepared.weights.config, (), prepared.backend.dtype)}"
+    dtype = np.dtype(np.float32) if prepared.options.quantize else prepared.backend.dtype
+    return fingerprint(stored.config, stored.tensors.items(), dtype)
+
+
+def _unrounded(prepared: "Prepared") -> "Checkpoint | None":
+    """Before --quantize, which is slow, and whose ties fall differently on other processors."""
+    from jaxllama.checkpoint import open_checkpoint
+
+    stored = prepared.weights.stored
+    return open_checkpoint(stored.path) if stored and prepared.options.quantize else stored
+
+
+def _values(options: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    values = {name: getattr(options, name) for name in names}
+    return {name: _as_stored(name, value) for name, value in values.items()}
+
+
+def _as_stored(name: str, value: Any) -> Any:
+    if name in _DIGESTED and value is not None:
+        return f"#{hashlib.blake2b(json.dumps(value).encode(), digest_size=6).hexdigest()}"
+    return list(value) if isinstance(value, tuple) else value
+
+
+_DEFAULTS = _values(Options(), PROMPT_OPTIONS)
+
+
+class _Version1:
+    """Reads a `made_by` of version 1, whose digests are of samples of the weights and n-grams."""
+
+    def __init__(self, prepared: "Prepared", options: Options | SuperposedOptions) -> None:
+        from jaxllama.checkpoint.legacy import ignored_window
+
+        self._window = ignored_window(prepared.weights.config) or 0
+        self._models: dict[str, str | None] = hosts.from_first(lambda: self._digests(prepared))
+        self._ngrams = None
+        if isinstance(options, SuperposedOptions) and options.ngrams:
+            index = store.index_for(options.ngrams, prepared.input_processor.tokenizer)
+            counts = str(options.ngrams).encode() + index.starts.tobytes()  # of each token
+            digest = hashlib.blake2b(counts + index.followers[-1024:].tobytes(), digest_size=6)
+            self._ngrams = f"#{digest.hexdigest()}"
+
+    @staticmethod
+    def _digests(prepared: "Prepared") -> dict[str, str | None]:
+        """Each digest that this model may have had, with the config's key that was then ignored."""
+        from jaxllama.checkpoint.fingerprint import sample
+        from jaxllama.checkpoint.legacy import older_readings
+
+        if (stored := _unrounded(prepared)) is None:
+            return {f"random {sample(prepared.weights.config, {})}": None}
+        # Of two keys that give one config, the earlier is the one that counts.
+        readings = [(None, stored.config), *older_readings(stored.config)]
+        return {sample(config, stored.tensors): key for key, config in reversed(readings)}
+
+    def ignored_key(self, stored: dict[str, Any], request: "CheckedPrompt") -> str | None:
+        """The config's key that the line was made without, if that changes its result."""
+        key = self._models.get(str(stored.get("model")))
+        return None if key == "sliding_window" and request.end <= self._window else key
+
+    def upgraded(self, stored: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
+        """With today's digests in place of the old ones that match."""
+        if str(stored.get("model")) in self._models:
+            stored = stored | {"model": ours["model"]}
+        if self._ngrams and stored.get("ngrams") == self._ngrams:
+            stored = stored | {"ngrams": ours["ngrams"]}
+        return stored

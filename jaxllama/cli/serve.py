@@ -8,12 +8,13 @@ import warnings
 from absl.flags import FlagValues
 
 from jaxllama.cli import shared_flags
-from jaxllama.cli.running import report
+from jaxllama.cli.terminal import report
 from jaxllama.distributed import hosts
 from jaxllama.errors import Error, SettingError
 from jaxllama.sampling.defaults import Defaults
+from jaxllama.sampling.options import Options
 from jaxllama.server import listening
-from jaxllama.server.limits import ServerLimits
+from jaxllama.server.listening import ServerLimits
 from jaxllama.utils.checks import brief
 
 KEY_VARIABLE = "JAXLLAMA_API_KEY"
@@ -21,16 +22,13 @@ _EXTRA = ("starlette", "uvicorn", "prometheus_client", "pydantic")
 
 
 def define(flags: FlagValues) -> None:
-    add, default = shared_flags.Definer(flags), ServerLimits()
+    add = shared_flags.Definer(flags)
     add.string("host", "127.0.0.1", "The address to listen on. 0.0.0.0 lets other machines in.")
     add.integer("port", 8000, "0 takes any that is free.")
     add.string("api_key", None, f"Clients must send it. {KEY_VARIABLE} keeps it out of `ps`.")
     add.string("model_name", None, "What clients call the model. By default, --model.")
-    add.integer("max_requests", default.max_requests, "Open at once. More get a 429.")
-    add.integer("max_body_bytes", default.max_body_bytes, "A larger request gets a 413.")
-    add.float("stall_timeout_s", default.stall_timeout_s, "Drops a client that stalls this long.")
-    add.float("shutdown_timeout_s", default.shutdown_timeout_s, "For open requests after SIGTERM.")
-    shared_flags.define_ignore_generation_config(flags)
+    add.options(ServerLimits)
+    add.options(Options, ["ignore_generation_config"])
     shared_flags.define_model_flags(flags)
 
 
@@ -38,7 +36,7 @@ def main(flags: FlagValues) -> None:
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
         raise Error(f"serve needs {', '.join(missing)}. Install the extra: pip install '.[serve]'")
     api_key = _take_key(flags)
-    limits = ServerLimits(**{name: getattr(flags, name) for name in vars(ServerLimits())})
+    limits = ServerLimits(**shared_flags.given_options(flags, ServerLimits))
     shared_flags.join_processes(flags)
     # Before the weights, so that a port in use is found at once.
     listener = _listen(flags, limits, api_key) if hosts.index() == 0 else None
@@ -48,15 +46,15 @@ def main(flags: FlagValues) -> None:
             "serve needs a tokenizer, and this model has none. Give --tokenizer_path."
         )
 
-    from jaxllama.server import lifetime
-    from jaxllama.server.jobs import OPENAI_SAMPLING
-    from jaxllama.server.service import Service
+    from jaxllama.server import app
+    from jaxllama.server.protocol import OPENAI_SAMPLING
+    from jaxllama.server.serving import Service
 
     name = flags.model_name or flags.model
     fallback = OPENAI_SAMPLING | {"ignore_generation_config": flags.ignore_generation_config}
-    service = Service(shared_flags.start_engine(prepared), name, fallback, limits)
+    service = Service(shared_flags.load_model(prepared), name, fallback, limits)
     if listener is None:
-        lifetime.follow(service)
+        app.follow(service)
         return
     defaults = Defaults() if flags.ignore_generation_config else prepared.input_processor.defaults
     used = {**OPENAI_SAMPLING, **defaults.options}
@@ -64,7 +62,7 @@ def main(flags: FlagValues) -> None:
     for fault in defaults.faults:
         report(f"Some requests will be refused. {defaults.refusal(fault)}")
     where = f"Serving {name} at {listening.url(listener)}/v1"
-    lifetime.lead(service, listener, api_key, ready=lambda: report(where))
+    app.run(service, listener, api_key, ready=lambda: report(where))
 
 
 def _take_key(flags: FlagValues) -> str | None:

@@ -1,19 +1,46 @@
-"""Asks for lines, and shows a stream as it comes."""
+"""The commands' input and output: messages, lines from a user, and a reply as it streams."""
 
 import contextlib
+import os
+import re
 import signal
 import sys
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
-from jaxllama.cli.running import report, shown_on
 from jaxllama.distributed import hosts
 from jaxllama.errors import PromptError
 
 if TYPE_CHECKING:
-    from jaxllama.frontend.outputs import Chunk
+    from jaxllama import Chunk
 
 _LONGEST_LINE = 2**26  # characters; a pipe that never ends its line would fill the memory
+
+# All of C0, DEL and C1 but tabs and line ends. A carriage return alone would overwrite its line.
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+
+
+def shown_on(stream: TextIO, text: str) -> str:
+    """A terminal would obey control characters, so it gets their escapes."""
+    if not stream.isatty():
+        return text
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def report(message: str) -> None:
+    """Everything but results goes to standard error."""
+    print(shown_on(sys.stderr, message), file=sys.stderr, flush=True)
+
+
+def keep_output_to_first_process() -> None:
+    """Python's own streams are replaced, because Gloo writes its greetings to descriptor 1."""
+    sys.stdout.flush()
+    results = os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    if hosts.index() == 0:
+        sys.stdout = os.fdopen(results, "w", 1, sys.stdout.encoding, sys.stdout.errors)
+    else:
+        sys.stderr = sys.stdout
 
 
 def shown(text: str) -> str:
@@ -60,7 +87,7 @@ def _piped_line() -> str:
     return line
 
 
-def spell(tokens: list[int]) -> str:
+def format_ids(tokens: list[int]) -> str:
     return " ".join(map(str, tokens))
 
 
@@ -76,12 +103,12 @@ def show_stream(
 ) -> tuple[str, str]:
     """Prints one reply, after `lead` if a person is watching. Gives its reasoning and its text."""
     shows_lead = lead and not as_ids and sys.stdout.isatty() and sys.stderr.isatty()
-    pieces: list[str] = []
+    texts: list[str] = []
     thoughts: list[str] = []
     completion, held, is_thinking = None, "", False
     with contextlib.closing(stream):
         for chunk in stream:
-            if shows_lead and not pieces:  # after any word of compiling
+            if shows_lead and not texts:  # after any word of compiling
                 show_aside(lead)
             if chunk.reasoning:
                 thoughts.append(chunk.reasoning)
@@ -90,8 +117,8 @@ def show_stream(
             if is_thinking and chunk.text:
                 show_aside("\n\n")
                 is_thinking = False
-            pieces.append(" " * bool(pieces) + spell(chunk.tokens) if as_ids else chunk.text)
-            text = held + pieces[-1]
+            texts.append(" " * bool(texts) + format_ids(chunk.tokens) if as_ids else chunk.text)
+            text = held + texts[-1]
             held = "\r" if text.endswith("\r") else ""  # the next chunk may make it a line end
             print(shown(text.removesuffix(held)), end="", flush=True)
             completion = chunk.completion
@@ -101,16 +128,20 @@ def show_stream(
         ending = ", up to the limit" if completion.finish_reason == "length" else ""
         reused = f" ({timing.cached_tokens} from the cache)" if timing.cached_tokens else ""
         rate = timing.acceptance_rate
-        guessed = "" if rate is None else f"{rate:.0%} of {timing.guessed_tokens} guesses stood. "
+        drafted = (
+            ""
+            if rate is None
+            else f"{rate:.0%} of {timing.guessed_tokens} draft tokens were accepted. "
+        )
         report(
             f"{len(completion.prompt_tokens)} prompt tokens{reused} in "
             f"{timing.first_token_s:.2f} s, then {len(completion.tokens)} at "
-            f"{timing.tokens_per_s:.1f} tokens/s{ending}. {guessed}"
+            f"{timing.tokens_per_s:.1f} tokens/s{ending}. {drafted}"
             f"Compiling took {timing.compile_s:.1f} s. Seed {completion.seed}."
         )
     else:
         report("Stopped.")
-    return "".join(thoughts), "".join(pieces)
+    return "".join(thoughts), "".join(texts)
 
 
 def until_ctrl_c(stream: Generator["Chunk", None, None]) -> Generator["Chunk", None, None]:

@@ -8,6 +8,7 @@ from absl.flags import FlagValues
 
 from jaxllama.cli.shared_flags import Definer
 from jaxllama.errors import CheckpointError, SettingError
+from jaxllama.load_options import LoadOptions
 from jaxllama.utils.files import as_path
 
 UNCHECKED_STATUS = 3  # apart from damage (1), so that a script can accept it
@@ -16,8 +17,7 @@ UNCHECKED_STATUS = 3  # apart from damage (1), so that a script can accept it
 def define(flags: FlagValues) -> None:
     add = Definer(flags)
     add.string("model", None, "A model's or an adapter's folder, a hub id, or a preset.")
-    add.string("revision", None, "A hub model's branch, tag or commit.")
-    add.string("cache_dir", None, "Where hub files are kept.")
+    add.options(LoadOptions, ["revision", "cache_dir"])
 
 
 def main(flags: FlagValues) -> None:

@@ -4,13 +4,12 @@ A key that could change one is honoured or refused. The functions here take the 
 honour out of a copy of the record, and what remains is checked last.
 """
 
-import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from jaxllama.errors import PromptError
-from jaxllama.utils.checks import brief
+from jaxllama.utils.checks import brief, is_empty
 
 Record = dict[str, Any]
 
@@ -43,15 +42,6 @@ _UNSUPPORTED_IN_TRAINING = {
 # An example that has a reply may carry these as notes. Beside a text they may be its other half.
 _ASKING_BESIDE_TEXT = {"question", "query"}
 _ANSWERING_BESIDE_TEXT = {"answer", "reply", "targets", "solution"}
-
-
-def is_empty(value: Any) -> bool:
-    """Whether a value is what tables put where a record has none."""
-    if isinstance(value, float):
-        return math.isnan(value)
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or (isinstance(value, list | tuple | dict) and not value)
 
 
 def as_prompt(record: Any) -> tuple[Record, Record]:

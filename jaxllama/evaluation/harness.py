@@ -11,10 +11,10 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from jaxllama.engine.limits import DEFAULT_CONTEXT
 from jaxllama.errors import PromptError, SettingError
-from jaxllama.frontend.input_processor import InputProcessor, continuation_start
 from jaxllama.llm import LLM
+from jaxllama.load_options import DEFAULT_CONTEXT
+from jaxllama.utils.arithmetic import shared_length
 
 __all__ = ["HarnessModel"]
 
@@ -25,7 +25,7 @@ _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 class _Chat(str):
     """The text of a chat, which the harness passes around, with the turns that it came from.
 
-    The text alone could not say which of its spellings are special tokens.
+    The text alone could not say which of the special tokens in it are the template's.
     """
 
     messages: list[dict[str, str]]
@@ -44,8 +44,9 @@ class HarnessModel(TemplateLM):
         is_short_by_default = llm.max_seq_len == DEFAULT_CONTEXT < llm.config.context_length
         self._may_cut = truncate or not is_short_by_default
         self._llm, self._seeds = llm, itertools.count(seed)
-        self._reader = InputProcessor(llm.config, llm.tokenizer, llm.max_seq_len)
-        self._tokenizer = self._reader.need_tokenizer()
+        if llm.tokenizer is None:
+            raise SettingError("The harness needs a tokenizer. Load the model with one.")
+        self._tokenizer = llm.tokenizer
 
     @property
     def max_length(self) -> int:
@@ -53,11 +54,11 @@ class HarnessModel(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
-        return self._reader.eos_ids[0]
+        return self._llm.eos_ids[0]
 
     @property
     def prefix_token_id(self) -> int:
-        return self._reader.start_token()
+        return self._llm.tokenize([])[0]  # what an empty prompt starts from
 
     @property
     def tokenizer_name(self) -> str:
@@ -98,12 +99,12 @@ class HarnessModel(TemplateLM):
         # Its published scores count a context's last white space with the answer, so this does too.
         if isinstance(context, _Chat):
             ids = self._encode_chat(context, continuation)
-            first = continuation_start(self._encode_chat(context), ids)
+            first = shared_length(self._encode_chat(context), ids)
             while first > 1 and self._tokenizer.decode(ids[first - 1 : first]).isspace():
                 first -= 1
         else:
-            prompt = context.rstrip()
-            ids, first = self._reader.join(prompt, context[len(prompt) :] + continuation)
+            ids = self._tokenizer.encode(context + continuation)
+            first = shared_length(self._tokenizer.encode(context.rstrip()), ids)
         return ids[:first], ids[first:]
 
     def _encode_chat(self, chat: _Chat, reply: str = "") -> list[int]:

@@ -16,11 +16,10 @@ from jaxtyping import Array
 
 from jaxllama.engine.input_batch import Batch, BatchShape, Piece, pack
 from jaxllama.engine.turns import Borrowed, Turns
-from jaxllama.frontend.input_processor import shared_length
 from jaxllama.hooks.traced_hooks import Bound, Params, TracedHooks, changes
 from jaxllama.model import PAGE_SIZE, Pool, Transformer, pages_for
 from jaxllama.model.sites import layers_needed
-from jaxllama.utils.arithmetic import bucket, ceil_div
+from jaxllama.utils.arithmetic import bucket, ceil_div, shared_length
 
 _LENGTHS = (512,)  # the buckets of the longest row
 _MOST_PIECES = 64  # in a step

@@ -1,17 +1,17 @@
-"""Turns what a user passes as prompts into checked token ids and limits. No weights are needed."""
+"""Turns a user's prompts and options into the engine's requests: checked token ids and limits.
+
+It needs no weights, so a command can check all its prompts before it loads them.
+"""
 
 import dataclasses
 import numbers
-import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxllama.chat.reasoning import ReasoningStart
 from jaxllama.config import ModelConfig
-from jaxllama.data.record_shapes import is_empty
 from jaxllama.distributed import hosts
 from jaxllama.engine.request import Request
 from jaxllama.engine.window import CachedWindow, reading_history
@@ -20,24 +20,23 @@ from jaxllama.sampling.defaults import Defaults
 from jaxllama.sampling.options import (
     CHAT_OPTIONS,
     CONSTRAINT_OPTIONS,
-    PROMPT_OPTIONS,
     Options,
     derived_seed,
 )
 from jaxllama.structured.matcher import Matcher, start_matcher
 from jaxllama.structured.request import request_constraint
 from jaxllama.tokenizer import Tokenizer
+from jaxllama.utils.arithmetic import shared_length
 from jaxllama.utils.cancellation import check_cancelled
-from jaxllama.utils.checks import brief, no_such_option
+from jaxllama.utils.checks import brief, check_names, is_empty
 from jaxllama.utils.text import count_characters, plain_data
-
-Prompt = str | Sequence[int] | Mapping[str, Any]
 
 # A prompt's limit, which holds before any time goes into tokenizing it. Prose has about 4.
 CHARACTERS_PER_TOKEN = 32
 LEAST_CHARACTER_LIMIT = 1_000_000
 
 _DEFAULTS = Options()
+_LENGTHS = ("max_gen_len", "max_length")
 
 
 def as_batch(prompts: Any) -> tuple[list[Any], bool]:
@@ -52,13 +51,14 @@ def as_batch(prompts: Any) -> tuple[list[Any], bool]:
     return items, False
 
 
-def continuation_start(prompt: Sequence[int], whole: Sequence[int]) -> int:
-    """Where what follows a prompt starts, from the prompt's ids alone and those of both.
+def own_options(prompt: Any) -> dict[str, Any]:
+    """The options that a prompt carries, if it is a mapping."""
+    given = prompt if isinstance(prompt, Mapping) else {}
+    return {key: value for key, value in given.items() if key not in ("prompt", "messages")}
 
-    The one rule for scores, training and the harness: the two are tokenized as one text, as the
-    model saw text in training, and a token that straddles the boundary belongs to what follows.
-    """
-    return shared_length(prompt, whole)
+
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, Mapping) and "messages" in prompt
 
 
 def _check_keys(prompt: Mapping[str, Any]) -> None:
@@ -68,14 +68,8 @@ def _check_keys(prompt: Mapping[str, Any]) -> None:
             "A conversation goes to chat(), or under 'messages'."
         )
     # Scoring ignores a prompt's other keys, but these would change its tokens.
-    for key in ("system", "documents"):
-        if not is_empty(prompt.get(key)):
-            raise no_such_option(key, PROMPT_OPTIONS)
-
-
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """How many tokens two rows have in common at their start."""
-    return len(os.path.commonprefix([a, b]))  # type: ignore[list-item]  # noqa: RUF071
+    unsupported = [key for key in ("system", "documents") if not is_empty(prompt.get(key))]
+    check_names(Options, unsupported, of_one_prompt=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,82 +111,66 @@ class InputProcessor:
         return None if self.window is None or reading_history(options) else self.window
 
     def requests(self, prompts: list[Any], options: Options) -> list[Request]:
-        seed = hosts.fresh_seed() if options.seed is None else options.seed
+        call_seed = hosts.fresh_seed() if options.seed is None else options.seed
         requests: list[Request] = []
         for index, prompt in enumerate(prompts):
             check_cancelled()
-            has_seed = isinstance(prompt, Mapping) and prompt.get("seed") is not None
-            if index and prompt is prompts[index - 1] and not has_seed:
+            seed, own_seed = derived_seed(call_seed, index), own_options(prompt).get("seed")
+            if index and prompt is prompts[index - 1] and own_seed is None:
                 # The samples of one prompt render, tokenize and check it once.
-                last, own_seed = requests[-1], derived_seed(seed, index)
-                ids = list(last.prompt)
-                requests.append(dataclasses.replace(last, index=index, prompt=ids, seed=own_seed))
-                continue
-            with error_context(index=index if len(prompts) > 1 else None):
-                requests.append(self.request(prompt, options, index, derived_seed(seed, index)))
+                ids = list(requests[-1].prompt)
+                request = dataclasses.replace(requests[-1], index=index, prompt=ids, seed=seed)
+            else:
+                with error_context(index=index if len(prompts) > 1 else None):
+                    request = self.request(prompt, options, index, seed)
+            requests.append(request)
         return requests
 
     def request(self, prompt: Any, options: Options, index: int, seed: int) -> Request:
-        """`seed` serves unless the prompt has its own."""
-        self.check_size(prompt)
-        if isinstance(prompt, Mapping):
-            _check_keys(prompt)
-            own = {key: value for key, value in prompt.items() if key not in ("prompt", "messages")}
-            options = options.updated(own, PROMPT_OPTIONS)
-            if own.get("seed") is not None:
-                seed = int(own["seed"])
-        ids = self.encode(prompt, options)
-        if options.tools:  # which are read again later, when their owner may have changed them
-            own = {
-                name: plain_data(getattr(options, name), name) for name in ("tools", "tool_choice")
-            }
-            options = options.updated(own)
-        if options.stop and self.tokenizer is None:
-            raise SettingError("stop needs a tokenizer. Pass one, or use stop_token_ids.")
-        with error_context("stop_token_ids"):
-            self.checked_ids(options.stop_token_ids)
-        with error_context("logit_bias"):
-            self.checked_ids(list(options.logit_bias or ()))
-        self.check_length(ids, spare=1)
-        constraint, reasoning = None, self._reasoning_start(prompt, ids, options)
-        if options.tools or any(getattr(options, name) is not None for name in CONSTRAINT_OPTIONS):
-            constraint, reasoning = request_constraint(options, self.tokenizer, ids, reasoning)
-        can_stop = constraint is None and self.tokenizer is not None
-        before, options = options, self.defaults.apply(options, len(ids), can_stop)
+        """`seed` serves unless the prompt has its own.
 
-        asked = [] if options.max_gen_len is None else [len(ids) + options.max_gen_len]
-        if options.max_length is not None:
-            if options.max_length <= len(ids):
-                raise PromptError(
-                    f"max_length={options.max_length} leaves no room: it includes the prompt's "
-                    f"{len(ids)} tokens. Raise it, or shorten the prompt."
-                )
-            asked.append(options.max_length)
-        end = min([*asked, self.max_seq_len])
-        if (options.max_gen_len, options.max_length) != (before.max_gen_len, before.max_length):
-            # The file knows nothing of this cache, so its length is no reason to refuse the call.
-            end = min(end, max(self.longest_cached(options), len(ids) + 1))
-        if options.use_cache and end > self.longest_cached(options):
-            share = f"a replica's share (1/{self.replicas}) of " if self.replicas > 1 else ""
-            raise PromptError(
-                f"The prompt's {len(ids)} tokens and up to {end - len(ids)} more do not fit in "
-                f"{share}cache_tokens={self.cache_tokens}. Raise cache_tokens, or lower "
-                f"max_gen_len.{self._why_no_window(options)}"
-            )
+        A prompt may also be a request that was made before the weights were loaded. Only the
+        cache's size can have changed since then.
+        """
+        if isinstance(prompt, Request):
+            self._check_fits_cache(len(prompt.prompt), prompt.end, prompt.options)
+            return dataclasses.replace(prompt, index=index)
+        with error_context(field="messages" if _is_chat(prompt) else "prompt"):
+            self.check_size(prompt)
+            if isinstance(prompt, Mapping):
+                _check_keys(prompt)
+                options = options.updated(own := own_options(prompt), of_one_prompt=True)
+                seed = seed if own.get("seed") is None else int(own["seed"])
+            ids = self.encode(prompt, options)
+            options = self._checked_against_model(options)
+            self.check_length(ids, spare=1)
+            constraint = reasoning = None
+            if _is_chat(prompt):  # a plain prompt's continuation is all text
+                last, goes_on = prompt["messages"][-1], options.continue_final_message
+                reasoning = self.need_tokenizer().reasoning_start(ids, last, goes_on)
+            if options.has_constraint:
+                with error_context(field=_constraint_field(options)):
+                    constraint, reasoning = request_constraint(
+                        options, self.tokenizer, ids, reasoning
+                    )
+            can_stop = constraint is None and self.tokenizer is not None
+            given, options = options, self.defaults.apply(options, len(ids), can_stop)
+            end, cut_by_context = self._end(len(ids), options, given)
         request = Request(
             index=index,
             prompt=ids,
             options=options,
             seed=seed,
             end=end,
-            cut_by_context=end not in asked,
+            cut_by_context=cut_by_context,
             end_ids=self._end_ids(options),
             constraint=constraint,
             reasoning=reasoning,
             window=self._window_with(options),
         )
-        if matcher := self.new_matcher(request):
-            matcher.check_start()
+        with error_context(field=_constraint_field(options)):
+            if matcher := self.new_matcher(request):
+                matcher.check_start()
         return request
 
     def new_matcher(self, request: Request) -> Matcher | None:
@@ -206,14 +184,51 @@ class InputProcessor:
             prompt=request.prompt,
         )
 
-    def _reasoning_start(
-        self, prompt: Any, ids: list[int], options: Options
-    ) -> ReasoningStart | None:
-        """Only a chat has a reply. A plain prompt's continuation is all text."""
-        if not (isinstance(prompt, Mapping) and "messages" in prompt):
-            return None
-        last = prompt["messages"][-1]
-        return self.need_tokenizer().reasoning_start(ids, last, options.continue_final_message)
+    def _checked_against_model(self, options: Options) -> Options:
+        if options.stop and self.tokenizer is None:
+            message = "stop needs a tokenizer. Pass one, or use stop_token_ids."
+            raise SettingError(message, field="stop")
+        for name, ids in (("stop_token_ids", options.stop_ids), ("logit_bias", options.logit_bias)):
+            with error_context(name, field=name):
+                self.checked_ids(list(ids or ()))
+        if not options.tools:
+            return options
+        # They are read again later, when their owner may have changed them.
+        names = ("tools", "tool_choice")
+        return options.updated({name: plain_data(getattr(options, name), name) for name in names})
+
+    def _end(self, length: int, options: Options, given: Options) -> tuple[int, bool]:
+        """The row's length at which it stops, and whether that is short of what was asked for.
+
+        `given` is `options` before generation_config.json was applied.
+        """
+        asked = [] if options.max_gen_len is None else [length + options.max_gen_len]
+        if options.max_length is not None:
+            if options.max_length <= length:
+                raise PromptError(
+                    f"max_length={options.max_length} leaves no room: it includes the prompt's "
+                    f"{length} tokens. Raise it, or shorten the prompt."
+                )
+            asked.append(options.max_length)
+        end = min([*asked, self.max_seq_len])
+        # A default, the file's or the call's, knows nothing of this cache. So its length is no
+        # reason to refuse the call.
+        defaulted = (options.defaults or {}).keys() - options.given
+        if any(n in defaulted or getattr(options, n) != getattr(given, n) for n in _LENGTHS):
+            end = min(end, max(self.longest_cached(options), length + 1))
+        self._check_fits_cache(length, end, options)
+        return end, end not in asked
+
+    def _check_fits_cache(self, length: int, end: int, options: Options) -> None:
+        if options.use_cache and end > (cached := self.longest_cached(options)):
+            share = f"a replica's share (1/{self.replicas}) of " if self.replicas > 1 else ""
+            fix = "lower max_gen_len" if length < cached else "shorten the prompt"
+            raise PromptError(
+                f"The prompt's {length} tokens and up to {end - length} more do not fit in "
+                f"{share}cache_tokens={self.cache_tokens}. Raise cache_tokens, or {fix}."
+                f"{self._why_no_window(options)}",
+                field="max_gen_len" if length < cached else None,
+            )
 
     def _why_no_window(self, options: Options) -> str:
         """For a refusal, where the model's window might have been expected to prevent it."""
@@ -228,54 +243,59 @@ class InputProcessor:
 
     def _end_ids(self, options: Options) -> tuple[int, ...]:
         if options.ignore_eos:
-            return options.stop_token_ids
+            return options.stop_ids
         after_call = self.need_tokenizer().chat_format.call_end_ids if options.tools else ()
-        return *options.stop_token_ids, *self.eos_ids, *after_call
+        return *options.stop_ids, *self.eos_ids, *after_call
 
     def encode(self, prompt: Any, options: Options = _DEFAULTS) -> list[int]:
         """Of `options`, those for chats serve unless the prompt has its own."""
         return self._encode(prompt, "", options)
 
     def join(self, prompt: Any, continuation: Any) -> tuple[list[int], int]:
-        """The ids of a prompt with its continuation, and the index of the first one to score."""
+        """The ids of a prompt with its continuation, and the index of the first one to score.
+
+        The two are tokenized as one text, as the model saw text in training, and a token that
+        straddles the boundary belongs to the continuation. Training and the harness do the same.
+        """
         ids = self.encode(prompt)
         if continuation is None:
             return ids, 1
         if not isinstance(continuation, str):
             return ids + self.checked_ids(continuation), len(ids)
         whole = self._encode(prompt, continuation, _DEFAULTS)
-        first = continuation_start(ids, whole)
+        first = shared_length(ids, whole)
         return (whole, first) if first else ([self.start_token(), *whole], 1)
 
     def _encode(self, prompt: Any, continuation: str, options: Options) -> list[int]:
         own = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
         _check_keys(own)
         chat = {name: own.get(name, getattr(options, name)) for name in CHAT_OPTIONS}
-        self.check_size([chat["tools"], chat["template_args"]])
         if "messages" in own:
+            self.check_size([chat["tools"], chat["template_args"]])
             special = own.get("special_in_messages", options.special_in_messages)
             ids = self.need_tokenizer().encode_chat(
                 own["messages"], special_in_messages=special, reply=continuation, **chat
             )
-            return self._with_rows(ids)
+            return self._within_embedding(ids)
         for name in (name for name, x in chat.items() if x is not False and not is_empty(x)):
-            raise PromptError(f"{name} applies only to a chat. Give messages, or leave it out.")
+            message = f"{name} applies only to a chat. Give messages, or leave it out."
+            raise PromptError(message, field=name)
         prompt = own["prompt"]
         if isinstance(prompt, str):
-            ids = self._with_rows(self.need_tokenizer().encode(prompt + continuation))
+            ids = self._within_embedding(self.need_tokenizer().encode(prompt + continuation))
         elif continuation:
             raise PromptError("Text cannot be tokenized together with ids. Give both in one form.")
         else:
             ids = self.checked_ids(prompt)
         return ids or [self.start_token()]
 
-    def _with_rows(self, ids: list[int]) -> list[int]:
+    def _within_embedding(self, ids: list[int]) -> list[int]:
         """A tokenizer can have more tokens than the model, such as a padding added later."""
         if (token := max(ids, default=0)) >= self.config.vocab_size:
             added = self.need_tokenizer().vocabulary.added.by_id.get(token)
-            spelling = f" ({added.content!r})" if added else ""
+            text = f" ({added.content!r})" if added else ""
             raise PromptError(
-                f"The text has token {token}{spelling}, but the model's embedding has only "
+                f"The text has token {token}{text}, but the model's embedding has only "
                 f"{self.config.vocab_size} rows. Leave that token out."
             )
         return ids
@@ -316,7 +336,8 @@ class InputProcessor:
     def check_size(self, prompt: Any) -> None:
         """Refuses what is far too long to fit, without tokenizing it."""
         limit = max(CHARACTERS_PER_TOKEN * self.max_seq_len, LEAST_CHARACTER_LIMIT)
-        if (size := count_characters(prompt)) > limit:
+        size = len(prompt) if isinstance(prompt, str) else count_characters(prompt)
+        if size > limit:
             raise PromptError(
                 f"The prompt has {size:,} characters, over the limit of {limit:,} for a context "
                 f"of {self.max_seq_len} tokens. Shorten it."
@@ -335,6 +356,12 @@ class InputProcessor:
                 f"The prompt has {len(ids)} tokens, but a context of {self.max_seq_len} has room "
                 f"for {self.max_seq_len - spare}. Shorten it{fix}."
             )
+
+
+def _constraint_field(options: Options) -> str:
+    return next(
+        (name for name in CONSTRAINT_OPTIONS if getattr(options, name) is not None), "tools"
+    )
 
 
 def _is_integer(token: Any) -> bool:

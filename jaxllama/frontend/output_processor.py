@@ -63,7 +63,7 @@ class OutputProcessor:
         special_ids, tool_parser = tokenizer.special_ids if tokenizer else {}, None
         if tokenizer and options.tools:
             tool_parser = tokenizer.tool_parser(options.tools, options.tool_choice)
-        self._reply = ReplyParser(special_ids, request.reasoning, tool_parser, options.stop)
+        self._reply = ReplyParser(special_ids, request.reasoning, tool_parser, options.stop_strings)
         self._reasoning_starts: list[int] = []  # of each token's part of the reasoning
         self._pieces: list[str] = []  # as each token is spelled
         self._texts: list[str] = []  # without reasoning, calls and stop strings
@@ -128,7 +128,7 @@ class OutputProcessor:
         self.finish_reason = "stop" if ended or self._reply.stopped else "length" if full else None
         if self.finish_reason:
             text += self._reply.end_calls()
-        if ended and token not in options.stop_token_ids:
+        if ended and token not in options.stop_ids:
             text += self._reply.end_turn()
         self._texts.append(text)
 

@@ -12,12 +12,12 @@ from jaxtyping import Array, Float
 
 from jaxllama.distributed import hosts, sharding
 from jaxllama.engine.input_batch import Batch, BatchShape, Piece, pack
-from jaxllama.engine.limits import LARGEST
 from jaxllama.errors import PromptError, SettingError
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.hooks.positions import Extent
 from jaxllama.hooks.traced_hooks import Bound, Params, changes
 from jaxllama.hooks.tracing import trace_hooks
+from jaxllama.load_options import MOST_ROWS
 from jaxllama.model import Pool, Transformer, pages_for, pool_allocator
 from jaxllama.model.sites import NORM
 from jaxllama.utils.arithmetic import bucket, ceil_div, round_up
@@ -60,7 +60,7 @@ class Cache:
 
 
 def new_cache(engine: LLMEngine, batch_size: int) -> Cache:
-    batch_size = checked_integer("batch_size", batch_size, 1, LARGEST["max_batch_size"])
+    batch_size = checked_integer("batch_size", batch_size, 1, MOST_ROWS)
     model, max_seq_len = engine.turns().model, engine.input_processor.max_seq_len
     pages = ceil_div(batch_size, model.backend.replicas) * pages_for(max_seq_len)
     # Free memory cannot decide this beforehand, because a CPU's cache takes only what is written.

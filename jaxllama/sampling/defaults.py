@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxllama.errors import SettingError
-from jaxllama.sampling.options import CONSTRAINT_OPTIONS, Options
+from jaxllama.sampling.options import OPTIONS, Options
 from jaxllama.utils.checks import brief, check_flag, checked_integer
 
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -18,7 +18,7 @@ _FILTERS = ("top_p", "top_k", "min_p")
 _COUNTS = ("top_k", "max_length", "max_gen_len", "min_gen_len")
 _BIASES = ("sequence_bias", "bad_words_ids", "suppress_tokens")
 # Each key that we honour, and its option. Of two keys for one option, the later one wins.
-_OPTIONS = {
+_OPTION_FOR_KEY = {
     **{name: name for name in ("temperature", *_FILTERS, *_PENALTIES, "max_length")},
     "do_sample": "temperature",
     "max_new_tokens": "max_gen_len",
@@ -50,7 +50,7 @@ _UNSUPPORTED: dict[str, Any] = {
 }
 # The options that are off by default, in Python and in the server alike.
 _OFF = {
-    name: getattr(Options(), name)
+    name: OPTIONS[name].default
     for name in (*_PENALTIES, "top_k", "min_p", "min_gen_len", "stop", "logit_bias")
 }
 
@@ -62,6 +62,8 @@ class Fault(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Defaults:
+    """What the file means: the options that it sets, and its keys that cannot be honoured."""
+
     stated: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # as the file has them
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     faults: tuple[Fault, ...] = ()
@@ -75,8 +77,8 @@ class Defaults:
             for key, off in _UNSUPPORTED.items()
             if stated.get(key, off) != off
         ]
-        for key in filter(stated.__contains__, _OPTIONS):
-            name, value = _OPTIONS[key], stated[key]
+        for key in filter(stated.__contains__, _OPTION_FOR_KEY):
+            name, value = _OPTION_FOR_KEY[key], stated[key]
             try:
                 if key in _BIASES:
                     biases = _biases(key, value, eos_ids).items()
@@ -91,7 +93,7 @@ class Defaults:
                 elif isinstance(value, float) and value.is_integer() and name in _COUNTS:
                     value = int(value)
                 value = 0 if key == "top_k" and value == -1 else value  # vLLM's way to say off
-                options[name] = getattr(Options().updated({name: value}), name)
+                options[name] = OPTIONS[name].checked(value)
             except SettingError as e:
                 faults.append(Fault(key, str(e)))
         if "max_gen_len" in options:  # as in transformers
@@ -120,25 +122,22 @@ class Defaults:
             values["min_gen_len"] = max(values["min_gen_len"] - prompt_length, 0)
         if not can_stop:
             values = {n: x for n, x in values.items() if n not in ("stop", "min_gen_len")}
-            is_constrained = options.tools or any(
-                getattr(options, name) is not None for name in CONSTRAINT_OPTIONS
-            )
-            if is_constrained and (biases := values.get("logit_bias")):
+            if options.has_constraint and (biases := values.get("logit_bias")):
                 # Once a constraint is met, an end token may be all that it allows.
                 ends = set(self.eos_ids) - set(options.logit_bias or ())
                 values["logit_bias"] = {t: x for t, x in biases.items() if t not in ends} or None
         filled = dataclasses.replace(options, **values) if values else options
         for fault in self.faults:
             if self._would_change(fault.key, filled, prompt_length):
-                raise SettingError(self.refusal(fault))
+                raise SettingError(self.refusal(fault), field="ignore_generation_config")
         return filled
 
     def refusal(self, fault: Fault) -> str:
         ways = ["ignore_generation_config", "or take the key out of that file"]
         if fault.key in _SAMPLING_ONLY:
             ways.insert(0, "temperature=0")
-        elif fault.key in _OPTIONS and fault.key not in _BIASES:
-            ways.insert(0, _OPTIONS[fault.key])
+        elif fault.key in _OPTION_FOR_KEY and fault.key not in _BIASES:
+            ways.insert(0, _OPTION_FOR_KEY[fault.key])
         return (
             f"The model's generation_config.json sets {fault.key} to "
             f"{brief(self.stated[fault.key])}. {fault.cause} To go on, set {', '.join(ways)}."
@@ -172,7 +171,7 @@ class Defaults:
             "max_gen_len" in options.given or "max_gen_len" in self.options
         ):
             return False
-        return key in _BIASES or _OPTIONS.get(key) not in options.given
+        return key in _BIASES or _OPTION_FOR_KEY.get(key) not in options.given
 
 
 def _biases(key: str, value: Any, eos_ids: tuple[int, ...]) -> dict[int, float]:

@@ -1,11 +1,24 @@
-"""The routes, and the key that guards them."""
+"""The server's routes and the key that guards them, run by uvicorn until a signal stops it."""
 
+import asyncio
+import contextlib
+import gc
 import hashlib
 import hmac
+import logging
 import os
+import resource
+import signal
+import socket
+import sys
+import threading
 import time
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import prometheus_client as prometheus
+import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -13,27 +26,37 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from jaxllama.server.exchange import Endpoint
-from jaxllama.server.refusals import Refusal
-from jaxllama.server.service import Service
+from jaxllama.distributed import hosts
+from jaxllama.server.protocol import APIError
+from jaxllama.server.serving import Endpoint, Service
 
 _USAGE = "POST /v1/completions or /v1/chat/completions, or GET /v1/models, /health or /metrics"
+_SEND_ERRORS_S = 2  # for the errors of unfinished requests to be sent
+_EXIT_S = 10  # after the shutdown's timeout, when the process ends whatever it is doing
+# Longer than clients and proxies keep an idle connection. Were the server to close it first, a
+# request that was already on its way would be lost.
+_KEEP_ALIVE_S = 620
+# The engine's thread lets go of Python's lock many times in a step. Beside a thread that reads a
+# large request, it waits this long each time to get it back.
+_SWITCH_INTERVAL_S = 0.0002
+
+_log = logging.getLogger(__name__)
 
 
 def make_app(service: Service, api_key: str | None) -> ASGIApp:
     card = {
-        "id": service.jobs.name,
+        "id": service.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "jaxllama",
-        "max_model_len": service.jobs.reader.max_seq_len,
+        "max_model_len": service.llm.max_seq_len,
     }
 
     async def models(request: Request) -> Response:
         return JSONResponse({"object": "list", "data": [card]})
 
     async def model(request: Request) -> Response:
-        service.jobs.check_name(request.path_params["name"])
+        service.check_name(request.path_params["name"])
         return JSONResponse(card)
 
     async def health(request: Request) -> Response:
@@ -51,18 +74,21 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
         Route("/health", health),
         Route("/metrics", metrics),
     ]
-    app = Starlette(routes=routes, exception_handlers={HTTPException: _refuse, Refusal: _refuse})
-    return app if api_key is None else _Guard(app, api_key)
+    app = Starlette(
+        routes=routes,
+        exception_handlers={HTTPException: _error_response, APIError: _error_response},
+    )
+    return app if api_key is None else _RequireKey(app, api_key)
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = Refusal(f"{error.detail}. Use {_USAGE}.", status=error.status_code)
-    assert isinstance(error, Refusal)
+        error = APIError(f"{error.detail}. Use {_USAGE}.", status=error.status_code)
+    assert isinstance(error, APIError)
     return error.response()
 
 
-class _Guard:
+class _RequireKey:
     """Only /health needs no key."""
 
     def __init__(self, app: ASGIApp, api_key: str) -> None:
@@ -75,9 +101,87 @@ class _Guard:
             await self._app(scope, receive, send)
             return
         message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
-        await Refusal(message, status=401, code="invalid_api_key").response()(scope, receive, send)
+        await APIError(message, status=401, code="invalid_api_key").response()(scope, receive, send)
 
 
 def _digest(key: bytes) -> bytes:
     """Digests have one length, so the time to compare them does not even tell the key's."""
     return hashlib.sha256(key).digest()
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn's own would die of the signal before the other processes have been let go."""
+        yield
+
+
+def run(
+    service: Service, listener: socket.socket, api_key: str | None, ready: Callable[[], None]
+) -> None:
+    """Serves requests. SIGTERM lets the open ones finish, and Ctrl-C does not."""
+    _prepare(service)
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    # Each idle connection is an open file, and the usual soft limit is 1,024.
+    with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    patience = service.limits.shutdown_timeout_s
+    config = uvicorn.Config(
+        make_app(service, api_key),
+        lifespan="off",
+        ws="none",
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=int(patience) + 1 + _SEND_ERRORS_S,
+    )
+    server = _Server(config)
+
+    def stop(within_s: float) -> None:
+        server.should_exit = True
+        asyncio.get_running_loop().call_later(within_s, service.out_of_time.set)
+        _exit_after(within_s + _EXIT_S)
+
+    async def serve() -> None:
+        loop = asyncio.get_running_loop()
+        # No request waits for another's thread, nor for one whose client has just left.
+        loop.set_default_executor(ThreadPoolExecutor(2 * service.limits.max_requests + 8))
+        loop.add_signal_handler(signal.SIGTERM, stop, patience)
+        if hosts.count() == 1:  # otherwise Ctrl-C ends every process at once
+            loop.add_signal_handler(signal.SIGINT, stop, 0)
+        ready()
+        await server.serve([listener])
+        await service.calls.close()
+
+    asyncio.run(serve())
+
+
+def follow(service: Service) -> None:
+    """In any process but the first, which alone decides when to stop."""
+    # A scheduler signals every process, and open requests need them all to finish.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    _prepare(service)
+    asyncio.run(service.calls.follow())
+
+
+def _prepare(service: Service) -> None:
+    # The client learns of it from finish_reason.
+    warnings.filterwarnings("ignore", "The output was cut short")
+    service.calls.warm()
+    # A full collection would otherwise go through all that JAX has made, while every stream waits.
+    gc.collect()
+    gc.freeze()
+
+
+def _exit_after(seconds: float) -> None:
+    """A thread that compiles or scores cannot be stopped, and an ordinary exit waits for it."""
+
+    def leave() -> None:
+        _log.error("The shutdown has run out of time, so the server exits with work unfinished.")
+        os._exit(1)
+
+    timer = threading.Timer(seconds, leave)
+    timer.daemon = True
+    timer.start()

@@ -2,15 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
+from jaxllama import Chunk, Score
 from jaxllama.distributed import hosts
-from jaxllama.frontend.llm_engine import LLMEngine
-from jaxllama.frontend.outputs import Chunk, Score
 from jaxllama.llm import LLM
-from jaxllama.sampling.options import Options
-from jaxllama.server.jobs import Job
+from jaxllama.server.protocol import Job
 
 Result = TypeVar("Result")
 
@@ -51,18 +50,17 @@ class Stream:
 class Calls:
     """Process 0 uses `stream`, `score` and at last `close`. The others only `follow`."""
 
-    def __init__(self, engine: LLMEngine, name: str) -> None:
-        self._engine, self._name = engine, name
-        self._llm = LLM(engine, name, Options(ignore_generation_config=True))
+    def __init__(self, llm: LLM) -> None:
+        self._llm = llm
         self._in_order = asyncio.Lock() if hosts.count() > 1 else contextlib.nullcontext()
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def warm(self) -> None:
         """A full batch brings the programs for every smaller one. Every process must call this."""
-        rows = self._engine.shapes.capacity.rows
-        self._llm.generate([[0]] * max(rows, 2), max_gen_len=2, ignore_eos=True, seed=0)
-        if self._engine.input_processor.eos_ids:  # the first constraint reads the vocabulary
-            self._llm.generate([0], regex=".*", max_gen_len=1, seed=0)
+        generate = functools.partial(self._llm.generate, seed=0, ignore_generation_config=True)
+        generate([[0]] * max(self._llm.max_batch_size, 2), max_gen_len=2, ignore_eos=True)
+        if self._llm.eos_ids:  # the first constraint reads the vocabulary
+            generate([0], regex=".*", max_gen_len=1)
 
     @contextlib.asynccontextmanager
     async def stream(self, job: Job) -> AsyncIterator[Stream]:
@@ -84,37 +82,34 @@ class Calls:
         """Lets the other processes go, once every call has ended."""
         while self._tasks:
             await asyncio.wait(self._tasks)
-        await _tell(None)
-        await self._meet()
+        await _broadcast(None)
+        await self._sync()
 
     async def follow(self) -> None:
         """Makes process 0's calls until it closes. That process reports their errors."""
-        while order := await _tell(None):
+        while order := await _broadcast(None):
             with contextlib.suppress(Exception):
                 match order:
                     case ["stream", job]:
                         self._keep(_discard(await self._begin(Job(*job))))
                     case ["score", rows, top_logprobs]:
                         await self._score(rows, top_logprobs)
-        await self._meet()
+        await self._sync()
 
     async def _lead_stream(self, job: Job) -> Stream:
         async with self._in_order:
-            await _tell(["stream", job])
+            await _broadcast(["stream", job])
             return await self._begin(job)
 
     async def _lead_score(self, rows: list[list[int]], top_logprobs: int) -> list[Score]:
         async with self._in_order:
-            await _tell(["score", rows, top_logprobs])
+            await _broadcast(["score", rows, top_logprobs])
             return await self._score(rows, top_logprobs)
 
     async def _begin(self, job: Job) -> Stream:
         prompts = [p for p in job.prompts for _ in range(job.n)]
-        given = {name: job.options[name] for name in job.given}
-        fallback = Options(**{name: x for name, x in job.options.items() if name not in given})
-        llm = LLM(self._engine, self._name, fallback)
         # `astream` tokenizes, renders the template and checks the schema before it returns.
-        stream = Stream(await asyncio.to_thread(llm.astream, prompts, **given))
+        stream = Stream(await asyncio.to_thread(self._llm.astream, prompts, **job.options))
         self._track(stream.task)
         if hosts.count() > 1:  # where a stream joins the batch before it first suspends
             await asyncio.sleep(0)
@@ -123,10 +118,10 @@ class Calls:
     async def _score(self, rows: list[list[int]], top_logprobs: int) -> list[Score]:
         return await asyncio.to_thread(lambda: self._llm.score(rows, top_logprobs=top_logprobs))
 
-    async def _meet(self) -> None:
+    async def _sync(self) -> None:
         """One more turn of the engine, in which the others learn of the last cancellations."""
         if hosts.count() > 1:
-            await asyncio.to_thread(self._engine.loop.run, lambda: None)
+            await asyncio.to_thread(self._llm.sync)
 
     def _keep(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         task = asyncio.create_task(work)
@@ -138,7 +133,7 @@ class Calls:
         task.add_done_callback(self._tasks.discard)
 
 
-async def _tell(order: Any) -> Any:
+async def _broadcast(order: Any) -> Any:
     """Process 0's order, in every process."""
     return await asyncio.to_thread(hosts.from_first, lambda: order) if hosts.count() > 1 else order
 

@@ -1,15 +1,31 @@
-"""The server's socket."""
+"""The server's socket, and the limits on its connections. Neither needs the extra `serve`."""
 
+import dataclasses
 import ipaddress
 import socket
 
 from jaxllama.errors import SettingError
-from jaxllama.server.limits import ServerLimits
-from jaxllama.utils.checks import checked_integer
+from jaxllama.utils.checks import check_options, checked_integer, integer, number, option
 
 # Left to itself, the system would buffer megabytes for a client that has stopped reading.
 _SEND_BUFFER_BYTES = 2**16
 _BACKLOG = 2048
+_DAY_S = 86_400
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ServerLimits:
+    max_requests: int = option(256, "Open at once. More get a 429.", integer(1))
+    max_body_bytes: int = option(4 * 2**20, "A larger request gets a 413.", integer(1))
+    stall_timeout_s: float = option(
+        30.0, "Drops a client that stalls this long.", number(0.1, _DAY_S, "seconds")
+    )
+    shutdown_timeout_s: float = option(
+        20.0, "For open requests after SIGTERM.", number(0, _DAY_S, "seconds")
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
 
 
 def listen(host: str, port: int, limits: ServerLimits) -> socket.socket:

@@ -22,20 +22,20 @@ class Scored(Protocol):
     def top_logprobs(self) -> list[dict[int, float]] | None: ...
 
 
-class Spelling(NamedTuple):
+class TokenText(NamedTuple):
     text: str
     data: list[int] | None  # None for a token that adds no text
 
 
-class Speller:
+class LogprobsFormatter:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self._specials = {token: text for text, token in tokenizer.special_ids.items()}
-        self.spell = functools.cache(self._spell)
+        self.token_text = functools.cache(self._token_text)
 
     def for_chat(self, scored: Scored, with_top: bool) -> dict[str, Any]:
         def entry(token: int, logprob: float) -> dict[str, Any]:
-            text, data = self.spell(token)
+            text, data = self.token_text(token)
             return {"token": text, "logprob": max(logprob, _LOWEST), "bytes": data}
 
         content = [
@@ -46,7 +46,7 @@ class Speller:
 
     def for_text(self, scored: Scored, with_top: bool, offsets: list[int]) -> dict[str, list[Any]]:
         return {
-            "tokens": [self.spell(token).text for token in scored.tokens],
+            "tokens": [self.token_text(token).text for token in scored.tokens],
             "token_logprobs": [max(logprob, _LOWEST) for logprob in scored.logprobs],
             "top_logprobs": [
                 self._by_text(top | {token: logprob})
@@ -60,28 +60,28 @@ class Speller:
         decoder, offsets, at = self.tokenizer.stream([]), [], 0
         for token in tokens:
             offsets.append(at)
-            piece = decoder.push(token) if token < self.tokenizer.vocab_size else ""
-            piece += self._specials.get(token, "")
+            added = decoder.push(token) if token < self.tokenizer.vocab_size else ""
+            added += self._specials.get(token, "")
             # SentencePiece adds a space after a special token.
-            at += next((len(p) for p in (piece, piece[1:]) if text.startswith(p, at)), 0)
+            at += next((len(p) for p in (added, added[1:]) if text.startswith(p, at)), 0)
         return offsets
 
     def _by_text(self, top: dict[int, float]) -> dict[str, float]:
         """Of two tokens with one text, the likelier stands."""
         best: dict[str, float] = {}
         for token, logprob in sorted(top.items(), key=lambda item: -item[1]):
-            best.setdefault(self.spell(token).text, max(logprob, _LOWEST))
+            best.setdefault(self.token_text(token).text, max(logprob, _LOWEST))
         return best
 
-    def _spell(self, token: int) -> Spelling:
+    def _token_text(self, token: int) -> TokenText:
         is_known = token < self.tokenizer.vocab_size
         data = self.tokenizer.vocabulary.token_bytes(token, MID_TEXT) if is_known else None
         if data is None:
-            return Spelling(self._specials.get(token, f"token_id:{token}"), None)
+            return TokenText(self._specials.get(token, f"token_id:{token}"), None)
         try:
-            return Spelling(data.decode(), list(data))
+            return TokenText(data.decode(), list(data))
         except UnicodeDecodeError:
-            return Spelling("bytes:" + "".join(f"\\x{byte:02x}" for byte in data), list(data))
+            return TokenText("bytes:" + "".join(f"\\x{byte:02x}" for byte in data), list(data))
 
 
 class Offsets:

@@ -1,20 +1,23 @@
-"""One request's reply in OpenAI's shape, whole or as events."""
+"""One request's reply in OpenAI's shape, whole or as events, and its encoding as bytes."""
 
 import abc
 import json
 import secrets
 import string
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxllama.frontend.outputs import Chunk, Completion, Score
-from jaxllama.server.bodies import Body, ChatBody, CompletionBody
-from jaxllama.server.jobs import Job, prompts_of
-from jaxllama.server.logprobs import Offsets, Speller
+from jaxllama import Chunk, Completion, Score
+from jaxllama.server.logprobs import LogprobsFormatter, Offsets
+from jaxllama.server.protocol import BaseRequest, ChatRequest, CompletionRequest, Job
+from jaxllama.utils import strict_json
 
 Json = dict[str, Any]
 
+DONE = b"data: [DONE]\n\n"
+BLOCK_BYTES = 2**16  # only the last block is shorter
+_ITEMS_AT_ONCE = 256
 _CALL_ID_LENGTH = 9  # Mistral's templates take no other, and only letters and digits
 
 
@@ -23,8 +26,9 @@ class Reply(abc.ABC):
     whole_kind: str
     event_kind: str
 
-    def __init__(self, body: Body, job: Job, model: str) -> None:
+    def __init__(self, body: BaseRequest, job: Job, model: str) -> None:
         self.job, self.streams = job, body.stream
+        self.only_echoes = isinstance(body, CompletionRequest) and body.max_tokens == 0
         self.done: dict[int, Completion] = {}
         self._head = {
             "id": f"{self.prefix}-{secrets.token_hex(12)}",
@@ -84,32 +88,37 @@ class TextReply(Reply):
     prefix, whole_kind, event_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(
-        self, body: CompletionBody, job: Job, model: str, speller: Speller, scores: Sequence[Score]
+        self,
+        body: CompletionRequest,
+        job: Job,
+        model: str,
+        formatter: LogprobsFormatter,
+        scores: Sequence[Score],
     ) -> None:
         """`scores` are the prompts', if they are echoed with log-probabilities."""
         super().__init__(body, job, model)
-        self._body, self._speller = body, speller
+        self._body, self._formatter = body, formatter
         self._echoes = [
             self._echo(given, ids, scores[i] if scores else None)
-            for i, (given, ids) in enumerate(zip(prompts_of(body), job.prompts, strict=True))
+            for i, (given, ids) in enumerate(zip(body.prompts, job.prompts, strict=True))
         ]
         self._offsets: dict[int, Offsets] = {}
 
     def _echo(self, given: str | list[int], ids: list[int], score: Score | None) -> Json:
-        speller, tokenizer, text, logprobs = self._speller, self._speller.tokenizer, "", None
+        formatter, tokenizer, text, logprobs = self._formatter, self._formatter.tokenizer, "", None
         if self._body.echo:
             known = [token for token in ids if token < tokenizer.vocab_size]
             text = given if isinstance(given, str) else tokenizer.decode(known)
         if score:
-            start, *offsets = speller.offsets_in(text, ids)
+            start, *offsets = formatter.offsets_in(text, ids)
             first = {
-                "tokens": [speller.spell(ids[0]).text],
+                "tokens": [formatter.token_text(ids[0]).text],
                 "token_logprobs": [None],
                 "top_logprobs": [None],
                 "text_offset": [start],
             }
-            logprobs = _joined(first, speller.for_text(score, bool(self._body.logprobs), offsets))
-        reason = "length" if self._body.max_tokens == 0 else None
+            logprobs = _joined(first, formatter.for_text(score, bool(self._body.logprobs), offsets))
+        reason = "length" if self.only_echoes else None
         return {"text": text, "logprobs": logprobs, "finish_reason": reason}
 
     def _choice(self, index: int) -> Json:
@@ -149,17 +158,19 @@ class TextReply(Reply):
         if index not in self._offsets:
             number = index // self.job.n
             prompt, start = self.job.prompts[number], len(self._echoes[number]["text"])
-            self._offsets[index] = Offsets(self._speller.tokenizer, prompt, start)
+            self._offsets[index] = Offsets(self._formatter.tokenizer, prompt, start)
         offsets = self._offsets[index].of(scored.tokens)
-        return self._speller.for_text(scored, bool(self._body.logprobs), offsets)
+        return self._formatter.for_text(scored, bool(self._body.logprobs), offsets)
 
 
 class ChatReply(Reply):
     prefix, whole_kind, event_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, job: Job, model: str, speller: Speller) -> None:
+    def __init__(
+        self, body: ChatRequest, job: Job, model: str, formatter: LogprobsFormatter
+    ) -> None:
         super().__init__(body, job, model)
-        self._body, self._speller = body, speller
+        self._body, self._formatter = body, formatter
 
     def _choice(self, index: int) -> Json:
         done = self.done[index]
@@ -192,7 +203,7 @@ class ChatReply(Reply):
 
     def _logprobs(self, scored: Chunk | Completion) -> Json | None:
         body = self._body
-        return self._speller.for_chat(scored, bool(body.top_logprobs)) if body.logprobs else None
+        return self._formatter.for_chat(scored, bool(body.top_logprobs)) if body.logprobs else None
 
     def _calls(self, done: Completion) -> list[Json]:
         calls = done.tool_calls if self._body.parallel_tool_calls else done.tool_calls[:1]
@@ -225,3 +236,52 @@ def _call(name: str, arguments: Mapping[str, Any]) -> Json:
         "type": "function",
         "function": {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)},
     }
+
+
+def encode_events(small: Iterable[Json]) -> bytes:
+    return "".join(f"data: {strict_json.dumps(event)}\n\n" for event in small).encode()
+
+
+def encode_whole(reply: Reply) -> Iterator[bytes]:
+    """With log-probabilities a reply can have gigabytes, so it is encoded a block at a time.
+
+    `json.dumps` holds Python's lock until it returns, and every other request would wait for it.
+    """
+    yield from _gathered(_parts(reply.whole()))
+
+
+def encode_opening(reply: Reply) -> Iterator[bytes]:
+    """A stream's first events, which may echo every prompt."""
+    each = (("data: ", *_parts(event), "\n\n") for event in reply.first_events())
+    yield from _gathered(part for parts in each for part in parts)
+
+
+def _gathered(parts: Iterable[str]) -> Iterator[bytes]:
+    block = bytearray()
+    for part in parts:
+        block += part.encode()
+        if len(block) >= BLOCK_BYTES:
+            yield bytes(block)
+            block.clear()
+    yield bytes(block)
+
+
+def _parts(value: Any, key: str = "") -> Iterator[str]:
+    """Apart from the choices, a long list has a small item for each token."""
+    if isinstance(value, dict):
+        yield "{"
+        for i, (name, item) in enumerate(value.items()):
+            yield f"{', ' if i else ''}{strict_json.dumps(name)}: "
+            yield from _parts(item, name)
+        yield "}"
+    elif isinstance(value, list):
+        yield "["
+        for i in range(0, len(value), 1 if key == "choices" else _ITEMS_AT_ONCE):
+            yield ", " if i else ""
+            if key == "choices":
+                yield from _parts(value[i])
+            else:
+                yield strict_json.dumps(value[i : i + _ITEMS_AT_ONCE])[1:-1]
+        yield "]"
+    else:
+        yield strict_json.dumps(value)

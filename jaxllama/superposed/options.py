@@ -1,64 +1,109 @@
-"""The settings of superposed decoding, checked as they are given. No weights are needed."""
+"""The options of superposed decoding, and the requests that it makes of prompts."""
 
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 from jaxllama.engine.request import Request
 from jaxllama.errors import SettingError, error_context
-from jaxllama.frontend.input_processor import InputProcessor
+from jaxllama.frontend.input_processor import InputProcessor, own_options
 from jaxllama.sampling.options import OPTIONS, Options
 from jaxllama.superposed.ngrams.store import NGrams, check_order
-from jaxllama.utils.checks import check_flag, check_number, checked_integer, no_such_option
+from jaxllama.utils.checks import (
+    brief,
+    check_names,
+    check_number,
+    check_options,
+    declared_options,
+    integer,
+    number,
+    option,
+)
 
 WEIGHTS = {2: 0.01, 3: 0.04, 4: 0.15, 5: 0.18, 6: 0.12}
 _MOST_DRAFTS = 1024  # the search weighs 3 * n_drafts**2 pairs at each step
 MOST_PAIRS = 2**25  # of a draft and a candidate, over all the prompts of a step
-_PER_PROMPT = ("max_gen_len", "temperature")
-_UNREAD = {
+# The options that have no effect under each kind of smoothing.
+_UNUSED = {
     None: ("alpha", "penalty", "ngram_weights"),
     "geom": (),
     "all": ("temperature", "n_token_sample", "alpha", "penalty"),
 }
 
 
-class SuperposedKeywords(TypedDict, total=False):
-    """`SuperposedOptions` as `superpose` takes them, for type checkers."""
-
-    max_gen_len: int | None
-    temperature: float
-    n_token_sample: int | None
-    ngrams: NGrams | None
-    smoothing: Literal["auto", "geom", "all"] | None
-    alpha: float
-    penalty: float
-    ngram_weights: Mapping[int, float]
-    hidden_states: bool
+def _checked_ngrams(name: str, given: Any) -> NGrams:
+    if not isinstance(given, NGrams):
+        raise SettingError(
+            f"{name} must come from NGrams.build or NGrams.load, got {brief(given)}."
+        )
+    return given
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+def _checked_smoothing(name: str, given: Any) -> str | None:
+    if given not in ("auto", *_UNUSED):
+        raise SettingError(f"{name} must be 'auto', 'geom', 'all' or None, got {brief(given)}.")
+    return given
+
+
+def _checked_weights(name: str, given: Any) -> Mapping[int, float]:
+    if not isinstance(given, Mapping):
+        raise SettingError(f"{name} must map orders to weights, as {WEIGHTS}, got {brief(given)}.")
+    for order, weight in given.items():
+        check_order(f"An order in {name}", order)
+        check_number(f"{name}[{order}]", weight, 0, math.inf, "0 leaves the order out")
+    if not any(given.values()):
+        raise SettingError(f"{name} has no weight above 0. Give one, or leave it out.")
+    return given
+
+
+@dataclasses.dataclass(frozen=True)
 class SuperposedOptions:
-    """docs/superposed.md describes each. The defaults are the paper's."""
+    """The defaults are the paper's."""
 
-    n_drafts: int = 3
-    max_gen_len: int | None = 10
-    temperature: float = 0.06
-    n_token_sample: int | None = None
-    ngrams: NGrams | None = None
-    smoothing: str | None = "auto"
-    alpha: float = 0.54
-    penalty: float = 200.0
-    ngram_weights: Mapping[int, float] = dataclasses.field(default_factory=WEIGHTS.copy)
-    hidden_states: bool = False
+    n_drafts: int = option(3, "Drafts for each prompt.", integer(1, _MOST_DRAFTS), per_call=True)
+    _: dataclasses.KW_ONLY
+    max_gen_len: int | None = option(10, "New tokens at most.", integer(1))
+    temperature: float = option(
+        0.06,
+        "Above 0.",
+        number(1e-20, math.inf, "superposed decoding needs it above 0; n_drafts=1 is greedy"),
+    )
+    n_token_sample: int | None = option(
+        None, "Candidates at each step. By default 3 x n_drafts.", integer(1), per_call=True
+    )
+    ngrams: NGrams | None = option(
+        None, "An n-gram store, which smooths the scores.", _checked_ngrams, per_call=True
+    )
+    smoothing: Literal["auto", "geom", "all"] | None = option(
+        "auto", "geom, all or None. auto is geom with ngrams.", _checked_smoothing, per_call=True
+    )
+    alpha: float = option(
+        0.54,
+        "The n-grams' share of a draft's score, from 0 to 1.",
+        number(0, 1, "the n-grams' share of a score"),
+        per_call=True,
+    )
+    penalty: float = option(
+        200.0,
+        "Stands for the n-grams' term where they know none of a draft's candidates.",
+        number(0, math.inf, "it is taken from the score"),
+        per_call=True,
+    )
+    ngram_weights: Mapping[int, float] = option(
+        WEIGHTS, "The weight of each order.", _checked_weights, per_call=True
+    )
+    hidden_states: bool = option(False, "Fills each result's `states`.", per_call=True)
+    progress: bool = option(False, "Shows a progress bar.", per_call=True)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        self._check_mode()
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "SuperposedOptions":
-        _check_names(given, SUPERPOSED_OPTIONS)
-        options = cls(**given)
-        options._check_values()
-        options._check_mode()
-        return options
+        _check_names(given)
+        return cls(**given)
 
     @property
     def mode(self) -> str | None:
@@ -67,27 +112,26 @@ class SuperposedOptions:
         return self.smoothing
 
     def n_candidates(self, vocab_size: int) -> int:
-        count = int(min(self.n_token_sample or 3 * self.n_drafts, vocab_size))
-        if int(self.n_drafts) * count > MOST_PAIRS:
+        count = min(self.n_token_sample or 3 * self.n_drafts, vocab_size)
+        if self.n_drafts * count > MOST_PAIRS:
             raise SettingError(
                 f"n_drafts={self.n_drafts} times n_token_sample={self.n_token_sample} is over its "
                 f"limit of {MOST_PAIRS:,}. Lower either."
             )
         return count
 
-    def requests(self, reader: InputProcessor, prompts: list[Any]) -> list[Request]:
+    def requests(self, input_processor: InputProcessor, prompts: list[Any]) -> list[Request]:
         requests = []
         for index, prompt in enumerate(prompts):
             with error_context(index=index if len(prompts) > 1 else None):
-                requests.append(self.request(reader, prompt, index))
+                requests.append(self.request(input_processor, prompt, index))
         return requests
 
-    def request(self, reader: InputProcessor, prompt: Any, index: int) -> Request:
-        self.n_candidates(reader.config.vocab_size)  # which refuses too many
-        if isinstance(prompt, Mapping):
-            own = {key: value for key, value in prompt.items() if key not in ("prompt", "messages")}
-            _check_names(own, _PER_PROMPT)
-            self.of(vars(self) | own)
+    def request(self, input_processor: InputProcessor, prompt: Any, index: int) -> Request:
+        self.n_candidates(input_processor.config.vocab_size)  # which refuses too many
+        if own := own_options(prompt):
+            _check_names(own, of_one_prompt=True)
+            dataclasses.replace(self, **own)  # which checks them
         # It searches, so the model's advice on sampling is not for it.
         options = Options(
             max_gen_len=self.max_gen_len,
@@ -95,46 +139,16 @@ class SuperposedOptions:
             ignore_generation_config=True,
         )
         # Its rows borrow pages for their whole length, whatever the model's window.
-        return dataclasses.replace(reader, window=None).request(prompt, options, index, 0)
-
-    def _check_values(self) -> None:
-        if checked_integer("n_drafts", self.n_drafts, 1) > _MOST_DRAFTS:
-            raise SettingError(f"n_drafts must be {_MOST_DRAFTS} or less, got {self.n_drafts}.")
-        for name in ("max_gen_len", "n_token_sample"):
-            if getattr(self, name) is not None:
-                checked_integer(name, getattr(self, name), 1)
-        hint = "superposed decoding needs it above 0; n_drafts=1 is greedy"
-        check_number("temperature", self.temperature, 1e-20, math.inf, hint)
-        check_number("alpha", self.alpha, 0, 1, "the n-grams' share of a score")
-        check_number("penalty", self.penalty, 0, math.inf, "it is taken from the score")
-        check_flag("hidden_states", self.hidden_states)
-        if not isinstance(self.ngram_weights, Mapping):
-            raise SettingError(
-                f"ngram_weights must map orders to weights, as in {WEIGHTS}, "
-                f"got {self.ngram_weights!r:.60}."
-            )
-        for order, weight in self.ngram_weights.items():
-            check_order("An order in ngram_weights", order)
-            check_number(f"ngram_weights[{order}]", weight, 0, math.inf, "0 leaves the order out")
-        if not any(self.ngram_weights.values()):
-            raise SettingError("ngram_weights has no weight above 0. Give one, or leave it out.")
-        if not isinstance(self.ngrams, NGrams | None):
-            raise SettingError(
-                f"ngrams must come from NGrams.build or NGrams.load, got {self.ngrams!r:.60}."
-            )
+        return dataclasses.replace(input_processor, window=None).request(prompt, options, index, 0)
 
     def _check_mode(self) -> None:
-        if self.smoothing not in ("auto", *_UNREAD):
-            raise SettingError(
-                f"smoothing must be 'auto', 'geom', 'all' or None, got {self.smoothing!r}."
-            )
         if self.mode and self.ngrams is None:
             raise SettingError(
                 f"smoothing={self.mode!r} needs ngrams. Build a store with `jaxllama ngrams` or "
                 "NGrams.build and pass it, or leave smoothing out."
             )
-        for name in _UNREAD[self.mode]:
-            if getattr(self, name) != getattr(SuperposedOptions(), name):
+        for name in _UNUSED[self.mode]:
+            if getattr(self, name) != SUPERPOSED_OPTIONS[name].default:
                 cause = f"with smoothing={self.mode!r}" if self.ngrams else "without ngrams"
                 raise SettingError(
                     f"{name} has no effect {cause}. Leave it out, or use ngrams with "
@@ -149,15 +163,12 @@ class SuperposedOptions:
                 )
 
 
-SUPERPOSED_OPTIONS = tuple(field.name for field in dataclasses.fields(SuperposedOptions))
+SUPERPOSED_OPTIONS = declared_options(SuperposedOptions)
 
 
-def _check_names(names: Iterable[str], allowed: tuple[str, ...]) -> None:
+def _check_names(names: Iterable[str], of_one_prompt: bool = False) -> None:
     for name in names:
-        if name in allowed:
-            continue
-        if name in SUPERPOSED_OPTIONS:
-            raise SettingError(f"{name} holds for a whole call. Pass it beside the prompts.")
-        if name in OPTIONS:
-            raise SettingError(f"{name} does not apply to superposed decoding. Leave it out.")
-        raise no_such_option(name, allowed)
+        if name in OPTIONS and name not in SUPERPOSED_OPTIONS:
+            message = f"{name} does not apply to superposed decoding. Leave it out."
+            raise SettingError(message, field=name)
+    check_names(SuperposedOptions, names, of_one_prompt)

@@ -15,8 +15,9 @@ from jaxllama.chat.messages import (
     reasoning_of,
 )
 from jaxllama.errors import Error, PromptError
-from jaxllama.frontend.input_processor import InputProcessor, continuation_start, shared_length
+from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.tokenizer import Message
+from jaxllama.utils.arithmetic import shared_length
 from jaxllama.utils.checks import brief
 
 _QUESTION = {"role": "user", "content": "?"}
@@ -114,7 +115,7 @@ class _Finder:
         ids, changed = (self._encode([*before, turn, after]) for turn in (reply, other))
 
         prompt = self._encode(before)
-        first = continuation_start(prompt, ids)
+        first = shared_length(prompt, ids)
         # Only the prompt's last token can join the reply's first.
         if first < len(prompt) - 1 or ids == changed:
             raise PromptError(
@@ -136,7 +137,7 @@ class _Finder:
             final = self._encode([*before, reply], continue_final_message=True)
         except PromptError:  # it has calls, or the template cannot leave it open
             return ids, span
-        if not span.start <= continuation_start(final, ids) < len(final) - 1:
+        if not span.start <= shared_length(final, ids) < len(final) - 1:
             return ids, span
         closing = ids[-1:] if ids[-1] in self._reader.eos_ids else []
         return final + closing, range(span.start, len(final + closing))

@@ -1,97 +1,82 @@
-"""The options of a fine-tuning run, checked as they are given, and the record that it leaves."""
+"""The options of a fine-tuning run, and the record that it leaves."""
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypedDict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
-from jaxllama.errors import SettingError
-from jaxllama.utils.checks import check_number, checked_integer, no_such_option
+from jaxllama.utils.checks import check_names, check_options, integer, number, option
+from jaxllama.utils.files import PathLike
 
 RANK, TARGETS = 16, ("attention", "mlp")
-# The model bounds rank and max_length, and these two bound warmup_steps and micro_batch_size.
-_MOST = {"steps": 10**7, "batch_size": 2**16}
 
-
-class TrainingKeywords(TypedDict, total=False):
-    """`TrainingOptions` as `finetune` takes them, for type checkers."""
-
-    rank: int | None
-    alpha: float | None
-    targets: str | Sequence[str] | None
-    dropout: float | None
-    seed: int
-    steps: int | None
-    batch_size: int
-    learning_rate: float
-    warmup_steps: int | None
-    weight_decay: float
-    max_grad_norm: float
-    max_length: int | None
-    micro_batch_size: int | None
-    checkpointing: bool | None
-    eval_every: int
-    save_every: int
-    resume: bool
-    progress: bool
+_ZERO_IS_OFF = number(0, math.inf, "0 is off")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingOptions:
-    """docs/finetuning.md describes each, and what None stands for."""
+    """The model bounds rank and max_length. steps and batch_size bound the sizes within them."""
 
-    rank: int | None = None
-    alpha: float | None = None
-    targets: str | Sequence[str] | None = None
-    dropout: float | None = None
-    seed: int = 0
-    steps: int | None = None
-    batch_size: int = 4
-    learning_rate: float = 2e-4
-    warmup_steps: int | None = None
-    weight_decay: float = 0.0
-    max_grad_norm: float = 1.0
-    max_length: int | None = None
+    rank: int | None = option(None, f"Of a new adapter. By default {RANK}.", integer(1))
+    alpha: float | None = option(
+        None,
+        "The adapter is scaled by alpha / rank. By default twice the rank.",
+        number(1e-6, 1e6, "twice the rank is usual"),
+    )
+    targets: str | Sequence[str] | None = option(
+        None,
+        "From attention (or q,k,v,out), mlp (or gate,up,down), embed and unembed. "
+        f"By default {','.join(TARGETS)}.",
+    )
+    dropout: float | None = option(
+        None,
+        "The share of the adapter's inputs to drop. By default 0.",
+        number(0, 0.99, "0 is off"),
+    )
+    seed: int = option(0, "For the adapter's start, the data's order and dropout.", integer(0))
+    steps: int | None = option(None, "Updates. By default, one pass.", integer(1, 10**7))
+    batch_size: int = option(4, "Examples in each update.", integer(1, 2**16))
+    learning_rate: float = option(
+        2e-4, "AdamW's, at its peak.", number(1e-12, math.inf, "2e-4 is usual")
+    )
+    warmup_steps: int | None = option(
+        None, "Before the cosine decay. By default a tenth of the steps.", integer(0)
+    )
+    weight_decay: float = option(0.0, "AdamW's.", _ZERO_IS_OFF)
+    max_grad_norm: float = option(1.0, "Clips the gradient. 0 is off.", _ZERO_IS_OFF)
+    max_length: int | None = option(
+        None, "Truncates longer examples. Without it, one over max_seq_len is refused.", integer(2)
+    )
     # The rest leave the result as it is, so a resumed run may change them, but for the first
     # where there is dropout.
-    micro_batch_size: int | None = None
-    checkpointing: bool | None = None
-    eval_every: int = 50
-    save_every: int = 50
-    resume: bool = False
-    progress: bool = True
+    micro_batch_size: int | None = option(
+        None, "Examples at a time, if a whole batch does not fit.", integer(1)
+    )
+    checkpointing: bool | None = option(
+        None, "Recomputes activations. By default, if memory is short."
+    )
+    eval_every: int = option(50, "Steps between held-out losses.", integer(1))
+    save_every: int = option(50, "Steps between checkpoints.", integer(1))
+    resume: bool = option(False, "Continues the run in the output folder from its last checkpoint.")
+    progress: bool = option(True, "Shows a progress bar.")
 
     def __post_init__(self) -> None:
-        optional = {field.name for field in dataclasses.fields(self) if field.default is None}
-
-        def given(*names: str) -> list[str]:
-            return [n for n in names if n not in optional or getattr(self, n) is not None]
-
-        least = dict.fromkeys(["rank", "steps", "batch_size", "micro_batch_size"], 1)
-        least |= {"eval_every": 1, "save_every": 1, "seed": 0, "warmup_steps": 0, "max_length": 2}
-        for name in given(*least):
-            bounds = (least[name], _MOST[name]) if name in _MOST else (least[name],)
-            object.__setattr__(self, name, checked_integer(name, getattr(self, name), *bounds))
-        ranges = {
-            "alpha": (1e-6, 1e6, "twice the rank is usual"),
-            "dropout": (0, 0.99, "0 is off"),
-            "learning_rate": (1e-12, math.inf, "2e-4 is usual"),
-            "weight_decay": (0, math.inf, "0 is off"),
-            "max_grad_norm": (0, math.inf, "0 is off"),
-        }
-        for name in given(*ranges):
-            check_number(name, getattr(self, name), *ranges[name])
-            object.__setattr__(self, name, float(getattr(self, name)))
-        for name in given("checkpointing", "resume", "progress"):
-            if not isinstance(value := getattr(self, name), bool):
-                raise SettingError(f"{name} must be true or false, got {value!r}.")
+        check_options(self)
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in given.keys() - known:
-            raise no_such_option(name, [*known, "held_out", "output"])
+        check_names(FinetuneArguments, given)
         return cls(**given)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FinetuneArguments(TrainingOptions):
+    """All of `finetune`'s keywords: how to train, and also what to test on and where to write."""
+
+    held_out: Iterable[Mapping[str, Any]] | float | None = option(
+        None, "Examples, or the share of the data to set aside. By default a tenth, at most 256."
+    )
+    output: PathLike | None = option(None, "A new folder for the adapter, log and checkpoints.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

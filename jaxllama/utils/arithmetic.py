@@ -1,5 +1,6 @@
-"""Rounding sizes up, so that they divide or take one of a few static shapes."""
+"""Arithmetic on sizes: rounding them up to static shapes, and measuring a shared prefix."""
 
+import os
 from collections.abc import Sequence
 
 
@@ -14,3 +15,8 @@ def round_up(size: int, multiple: int) -> int:
 def bucket(size: int, buckets: Sequence[int]) -> int:
     """The smallest bucket that holds `size`. Past the last, they double."""
     return next((b for b in buckets if b >= size), None) or bucket(size, (2 * buckets[-1],))
+
+
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """How many tokens two rows have in common at their start."""
+    return len(os.path.commonprefix([a, b]))  # type: ignore[list-item]  # noqa: RUF071

@@ -9,8 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import jaxllama
-from jaxllama.cli.cells import EXAMPLE_COLUMNS, PROMPT_COLUMNS
-from jaxllama.cli.prompts_file import read_prompts
+from jaxllama.cli.prompts_file import EXAMPLE_COLUMNS, PROMPT_COLUMNS, read_prompts
 from jaxllama.data import data_files
 from jaxllama.superposed.ngrams import corpus
 

@@ -15,9 +15,10 @@ from support import REFERENCE, TINY, run_command
 from convert import convert
 from jaxllama.checkpoint import open_checkpoint
 from jaxllama.checkpoint.fingerprint import fingerprint, sample
-from jaxllama.cli import drafts, generate, shared_flags
-from jaxllama.cli.results_file import completion_fields
+from jaxllama.cli import generate, shared_flags
+from jaxllama.cli.results_file import completion_fields, drafts_fields
 from jaxllama.frontend.outputs import Completion, Timing
+from jaxllama.sampling.options import Options
 from jaxllama.superposed.results import Draft, Drafts
 from jaxllama.utils import strict_json
 
@@ -44,13 +45,13 @@ def run(capsys, monkeypatch, tmp_path):
 def no_model(monkeypatch):
     """Writes results that hold only what `--resume` reads, so that nothing compiles."""
 
-    def write(engine, job, options, flags):
+    def write(llm, job, flags):
         for request in job.requests:
-            seed = {} if drafts.options(flags) else {"seed": request.seed}
+            seed = {"seed": request.seed} if isinstance(job.options, Options) else {}
             job.put(request, {"prompt_tokens": request.prompt, **seed})
 
-    monkeypatch.setattr(shared_flags, "start_engine", lambda prepared: None)
-    monkeypatch.setattr(generate, "_generate", write)
+    monkeypatch.setattr(shared_flags, "load_model", lambda prepared: None)
+    monkeypatch.setattr(generate, "_run", write)
 
 
 def records(path):
@@ -194,7 +195,7 @@ def test_results_are_valid_json_whatever_their_numbers():
 
     draft = Draft(text="", tokens=[], score=-np.inf, perplexity=np.inf)
     found = Drafts(alive=[draft], finished=[], prompt_tokens=[], ngram_s=0, states=None)
-    (alive,) = written(drafts._fields(found))["alive"]
+    (alive,) = written(drafts_fields(found))["alive"]
     assert (alive["score"], alive["perplexity"]) == (expected[0], None)
 
 

@@ -13,9 +13,8 @@ import jaxllama
 from convert import convert
 from jaxllama.loading import prepare
 from jaxllama.sampling.options import Options
-from jaxllama.server.bodies import CompletionBody
 from jaxllama.server.calls import Calls
-from jaxllama.server.jobs import OPENAI_SAMPLING, JobMaker
+from jaxllama.server.protocol import OPENAI_SAMPLING, CompletionRequest
 from jaxllama.superposed.options import SuperposedOptions
 
 PROMPT = [1, 7, 9]
@@ -49,15 +48,13 @@ def request(folder, prompt=PROMPT, settings=(), **given):
 def served(folder, *bodies):
     """The completion that each body gets, by way of the server's own calls."""
 
-    async def answer(engine, body):
-        job = JobMaker("m", engine.input_processor, OPENAI_SAMPLING).completion(
-            CompletionBody(**body)
-        )
-        async with Calls(engine, "m").stream(job) as stream:
+    async def answer(llm, body):
+        job = CompletionRequest(**body).job(llm, OPENAI_SAMPLING)
+        async with Calls(llm).stream(job) as stream:
             return [chunk async for chunks in stream for chunk in chunks][-1].completion
 
-    engine = prepare(folder, **SETTINGS).start()
-    return [asyncio.run(answer(engine, {"prompt": "The cat"} | body)) for body in bodies]
+    llm = load(folder)
+    return [asyncio.run(answer(llm, {"prompt": "The cat"} | body)) for body in bodies]
 
 
 def test_the_file_is_the_default_in_all_three(stating, plain, capsys):

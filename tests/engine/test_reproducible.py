@@ -179,7 +179,7 @@ def test_with_all_of_xlas_optimisations_and_three_threads(biased):
 
 
 def test_it_is_refused_before_any_file_is_read(monkeypatch):
-    with pytest.raises(jaxllama.Error, match="reproducible must be True or False, got 'no'"):
+    with pytest.raises(jaxllama.Error, match="reproducible must be true or false, got 'no'"):
         load("missing", reproducible="no")
     monkeypatch.setenv("JAXLLAMA_CPU_KERNELS", "none")
     with pytest.raises(jaxllama.Error, match=r"reproducible=True needs the C\+\+ kernels"):

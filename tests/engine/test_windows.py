@@ -17,8 +17,8 @@ from jaxllama.checkpoint import read_config
 from jaxllama.config import Layer
 from jaxllama.loading import prepare
 from jaxllama.planner.memory import DraftModel, Workload
-from jaxllama.server.bodies import ChatBody
-from jaxllama.server.jobs import JobMaker
+from jaxllama.sampling.options import Options
+from jaxllama.server.protocol import ChatRequest
 
 N_TOKENS = 500  # of the tokenizer; later ids are never sampled
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -118,14 +118,18 @@ def test_the_cache_bounds_the_context_only_if_rows_cannot_slide_in_it(folder):
 
 
 def test_a_servers_reply_runs_past_the_cache_unless_it_has_a_penalty(folder):
-    reader = prepare(folder, mesh="tensor=1", cache_tokens=96).input_processor
+    prepared = prepare(folder, mesh="tensor=1", cache_tokens=96)
+    model = prepared.input_processor  # which has all that a request asks of an LLM
 
-    def max_length(defaults, **fields):
-        body = ChatBody(messages=[{"role": "user", "content": "Hi"}], **fields)
-        return JobMaker("m", reader, defaults).chat(body).options.get("max_length")
+    def end(defaults, **fields):
+        job = ChatRequest(messages=[{"role": "user", "content": "Hi"}], **fields).job(
+            model, defaults
+        )
+        return prepared.check(job.prompts[0], Options().updated(job.options)).end
 
-    assert max_length({}) is max_length({"repetition_penalty": 2}, repetition_penalty=1) is None
-    assert max_length({}, presence_penalty=1) == max_length({"repetition_penalty": 2}) == 96
+    assert end({}) == end({"repetition_penalty": 2}, repetition_penalty=1) == model.max_seq_len > 96
+    assert end({}, presence_penalty=1) == end({"repetition_penalty": 2}) == 96
+    assert end({}, presence_penalty=1, max_tokens=500) == 96
 
 
 def test_the_planner_counts_the_window_if_every_layer_has_one(folder, capsys):

@@ -16,9 +16,9 @@ from absl.flags import FlagValues
 from jax.experimental.compilation_cache import compilation_cache
 from support import ROOT, TINY, run_converter
 
+from jaxllama import cli
 from jaxllama.checkpoint import read_config
 from jaxllama.checkpoint.writers.orbax_writer import save_arrays
-from jaxllama.cli import running
 from jaxllama.distributed.compilation_cache import use_compilation_cache
 from jaxllama.errors import Error
 from jaxllama.lora.peft_format import read_adapter, write_adapter
@@ -105,7 +105,7 @@ def test_a_ctrl_c_that_python_would_drop_still_ends_a_command(ctrl_c, capsys):
         for _ in range(3000):
             time.sleep(0.01)
 
-    assert running.run(command, FlagValues(), [], "") == 130
+    assert cli.run(command, FlagValues(), [], "") == 130
     assert messages(capsys) == ["Interrupted."]
 
 

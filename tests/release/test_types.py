@@ -9,10 +9,11 @@ import sys
 import pytest
 from support import ROOT
 
-from jaxllama import LLM
-from jaxllama.sampling.options import Keywords, Options
-from jaxllama.superposed.options import SuperposedKeywords, SuperposedOptions
-from jaxllama.training.options import TrainingKeywords, TrainingOptions
+from jaxllama import LLM, load
+from jaxllama.load_options import LoadOptions
+from jaxllama.sampling.options import Options
+from jaxllama.superposed.options import SuperposedOptions
+from jaxllama.training.options import FinetuneArguments
 
 PROGRAM = """
 from typing import assert_type
@@ -36,6 +37,8 @@ assert_type(llm.logits("a"), np.ndarray)
 assert_type(llm.hidden_states(["a"]), list[np.ndarray])
 assert_type(llm.superpose("a", 2, alpha=0.5), Drafts)
 llm.generate(np.arange(3)).text
+llm.finetune([], held_out=0.1, output="run").losses
+llm.activations("a", "blocks.0")["blocks.0"].shape
 
 async def main() -> None:
     assert_type(await llm.agenerate("a"), Completion)
@@ -49,6 +52,9 @@ llm.stream("a", max_tokens=3)  # wrong
 llm.superpose("a", top_p=0.5)  # wrong
 llm.finetune([], steps="many")  # wrong
 jaxllama.load("a", max_seq_len="long")  # wrong
+llm.chat([turn], top_k=0.5)  # wrong
+llm.agenerate("a", sed=1)  # wrong
+llm.score("a", top_k=1)  # wrong
 jaxllama.laod  # wrong
 """
 
@@ -64,15 +70,15 @@ def test_mypy_knows_each_result_and_finds_each_mistake(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("method", "keywords", "options"),
+    ("function", "options"),
     [
-        (LLM.generate, Keywords, Options),
-        (LLM.superpose, SuperposedKeywords, SuperposedOptions),
-        (LLM.finetune, TrainingKeywords, TrainingOptions),
+        (LLM.generate, Options),
+        (LLM.superpose, SuperposedOptions),
+        (LLM.finetune, FinetuneArguments),
+        (load, LoadOptions),
     ],
 )
-def test_every_option_is_typed_and_in_its_docstring(method, keywords, options):
-    names = {field.name for field in dataclasses.fields(options)} - {"cache_salt", "given"}
-    assert keywords.__annotations__.keys() == names - inspect.signature(method).parameters.keys()
-    described = re.findall(r"\w+", " ".join(re.findall(r"^ +([\w, ]+): ", method.__doc__, re.M)))
-    assert names <= set(described)
+def test_help_shows_every_option(function, options):
+    names = {field.name for field in dataclasses.fields(options)} - {"given", "source"}
+    assert names <= inspect.signature(function).parameters.keys()
+    assert names == set(re.findall(r"^    (\w+): ", function.__doc__, re.M))

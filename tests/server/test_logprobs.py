@@ -5,7 +5,7 @@ import types
 from support import TINY
 
 import jaxllama
-from jaxllama.server.logprobs import Speller
+from jaxllama.server.logprobs import LogprobsFormatter
 
 
 def test_of_two_tokens_with_one_text_the_likelier_stands():
@@ -14,4 +14,4 @@ def test_of_two_tokens_with_one_text_the_likelier_stands():
     scored = types.SimpleNamespace(
         tokens=[byte], logprobs=[-3.0], top_logprobs=[{letter: -1.0, byte: -3.0}]
     )
-    assert Speller(tokenizer).for_text(scored, True, [0])["top_logprobs"] == [{"a": -1.0}]
+    assert LogprobsFormatter(tokenizer).for_text(scored, True, [0])["top_logprobs"] == [{"a": -1.0}]

@@ -7,7 +7,7 @@ import types
 import pytest
 from served import CONTEXT, ENDLESS, MOST_REQUESTS, answer, post, wait_until_idle
 
-from jaxllama.server import encoding
+from jaxllama.server import replies
 
 SHORT = {"prompt": "Hi", "max_tokens": 4}
 
@@ -39,10 +39,10 @@ def test_a_large_reply_is_the_same_json_in_small_pieces():
     reply = types.SimpleNamespace(
         whole=lambda: whole, first_events=lambda: [whole, {"choices": []}]
     )
-    pieces = list(encoding.whole_in_pieces(reply))
+    pieces = list(replies.encode_whole(reply))
     assert b"".join(pieces) == json.dumps(whole).encode()
-    assert max(map(len, pieces)) < 2 * encoding.PIECE_BYTES
-    assert b"".join(encoding.opening_in_pieces(reply)) == encoding.events(reply.first_events())
+    assert max(map(len, pieces)) < 2 * replies.BLOCK_BYTES
+    assert b"".join(replies.encode_opening(reply)) == replies.encode_events(reply.first_events())
 
 
 @pytest.mark.slow

@@ -19,8 +19,8 @@ def no_key(monkeypatch):
     ("flag", "message"),
     [
         ("--port=70000", "--port is over"),
-        ("--max_requests=0", "--max_requests must"),
-        ("--shutdown_timeout_s=nan", "--shutdown_timeout_s must"),
+        ("--max_requests=0", "max_requests must"),
+        ("--shutdown_timeout_s=nan", "shutdown_timeout_s must"),
         ("--api_key=", "API key is empty"),
         ("--api_key=a secret", "white space"),
     ],

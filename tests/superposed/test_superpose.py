@@ -217,7 +217,7 @@ def test_top_k_by_blocks_equals_a_stable_sort(levels):
         ({"temperature": math.nan}, "temperature"),
         ({"n_drafts": 0}, "n_drafts .* 1 or more"),
         ({"n_drafts": 2.5}, "n_drafts .* whole"),
-        ({"n_drafts": 10**6}, "n_drafts .* 1024 or less"),
+        ({"n_drafts": 10**6}, "n_drafts .* limit of 1,024"),
         ({"n_token_sample": 0}, "n_token_sample"),
         ({"max_gen_len": 0}, "max_gen_len"),
         ({"smoothing": "geom"}, "'geom' needs ngrams"),

@@ -19,8 +19,8 @@ from tokenizer_samples import HI
 
 from jaxllama.chat.reasoning import Phase, ReasoningParser, ReasoningStart
 from jaxllama.server.app import make_app
-from jaxllama.server.limits import ServerLimits
-from jaxllama.server.service import Service
+from jaxllama.server.listening import ServerLimits
+from jaxllama.server.serving import Service
 from jaxllama.structured.call_grammar import call_constraint
 from jaxllama.structured.constraints import checked_constraint
 from jaxllama.structured.request import after_reasoning
@@ -264,7 +264,7 @@ def test_the_server_sends_reasoning_and_takes_it_back(models):
     assert done.text
     assert done.tokens.index(closing) + 1 == done.reasoning_tokens
 
-    app = make_app(Service(llm._engine, "tiny", {}, ServerLimits()), None)
+    app = make_app(Service(llm, "tiny", {}, ServerLimits()), None)
     with TestClient(app) as http:
         client = openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="none", http_client=http)
         request = {"model": "tiny", "messages": [*HI, begun], "max_tokens": 60, **options}

@@ -1,0 +1,79 @@
+"""The arguments of `load`, which vLLM calls `EngineArgs`. Checking them here needs no JAX."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+from jaxllama.errors import SettingError
+from jaxllama.utils.checks import check_options, integer, option
+from jaxllama.utils.files import PathLike
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+    from jax.typing import DTypeLike
+
+DEFAULT_CONTEXT = 8192  # max_seq_len, unless it is given or the model's context is shorter
+MOST_SEQ_LEN = 2**24
+MOST_ROWS = 2**16
+# Each row has a table of pages for its whole length, however small the cache is.
+_MOST_ROW_TOKENS = 2**32
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadOptions:
+    source: PathLike
+    _: dataclasses.KW_ONLY
+    tokenizer: PathLike | None = option(
+        None, "A path. By default, the one in the model's folder or in its parent."
+    )
+    mesh: "str | Mesh | None" = option(
+        None, "Such as data=2,stage=2,tensor=2. By default, the best over all devices."
+    )
+    dtype: "DTypeLike | None" = option(
+        None, "bfloat16 (the default where the hardware has it), float16 or float32."
+    )
+    quantize: str | None = option(
+        None, "int8 or int4 rounds the matrices as they load. A quantised folder needs neither."
+    )
+    adapter: PathLike | None = option(
+        None,
+        "A PEFT LoRA folder. It stays apart from the base, which may be quantised. Its own tokens, "
+        "chat template, end tokens and sampling win over the base's.",
+    )
+    draft: PathLike | None = option(
+        None, "For speculative decoding: a smaller model with the same vocabulary, or lookup."
+    )
+    max_seq_len: int | None = option(
+        None,
+        "The longest row. By default, the model's context up to 8,192.",
+        integer(1, MOST_SEQ_LEN),
+    )
+    max_batch_size: int | None = option(
+        None,
+        "Rows that decode at once. By default, 8 for each replica on CPUs and 32 on GPUs.",
+        integer(1, MOST_ROWS),
+    )
+    cache_tokens: int | None = option(
+        None,
+        "The KV cache's size over all rows. By default, what max_batch_size rows need, but at most "
+        "half of the free memory. Where every layer has a window, most rows need little more.",
+        integer(1, 2**30),
+    )
+    cache_dtype: "DTypeLike | None" = option(
+        None, "int8 nearly halves a 16-bit KV cache. By default, the model's dtype."
+    )
+    random_weights: bool = option(False, "Makes up the weights. A preset then needs no files.")
+    revision: str | None = option(None, "A hub model's branch, tag or commit.")
+    cache_dir: PathLike | None = option(None, "Where hub files are kept.")
+    reproducible: bool = option(
+        False,
+        "A token's logits are then the same bits in any batch, chunking or call. Only for CPUs, "
+        "and prompts take longer.",
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if (self.max_seq_len or 1) * (self.max_batch_size or 1) > _MOST_ROW_TOKENS:
+            raise SettingError(
+                f"max_batch_size x max_seq_len is over its limit of {_MOST_ROW_TOKENS:,}. Lower "
+                "either."
+            )
