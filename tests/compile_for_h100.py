@@ -76,7 +76,7 @@ class Case:
 
     @property
     def backend(self):
-        return aot.absent_backend(self.workload, self.sizes, self.card)
+        return aot.deviceless_backend(self.workload, self.sizes, self.card)
 
     @property
     def workload(self):
@@ -311,7 +311,7 @@ def test_every_candidate_compiles_with_no_spills(card, kernel, int8_cache, tmp_p
         ours = [ptx for ptx in step.ptx if re.search(rf"\.entry ({PALLAS_KERNELS})", ptx)]
         assert ours and {"h100": "sm_90", "a100": "sm_80"}[card] in ours[0]
         assert [spilt_bytes(ptx, tmp_path) for ptx in ours] == [0] * len(ours), tiles
-        if "product" in kernel or "attention" in kernel:
+        if "matmul" in kernel or "attention" in kernel:
             assert any("mma" in ptx for ptx in ours), "no tensor cores"
 
 
@@ -319,7 +319,7 @@ def test_every_candidate_compiles_with_no_spills(card, kernel, int8_cache, tmp_p
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_odd_shapes_compile(card, dtype):
     dtype = jnp.dtype(dtype)
-    backend = aot.absent_backend(Workload(Case().config, {}, dtype, 8192), Case().sizes, card)
+    backend = aot.deviceless_backend(Workload(Case().config, {}, dtype, 8192), Case().sizes, card)
     widths = Widths(dim=576, ffn=1000, heads=6, kv_heads=2, head_dim=80, dtype=dtype)
     trials = [trial for kernel, trial in TRIALS.items() if kernel != Kernel.CUDNN]
     inputs = [trial.inputs(widths, np.random.default_rng(0)) for trial in trials]
@@ -386,7 +386,7 @@ def test_prefill_through_stages(quantize):
 
 
 def training_step(config, checkpointing):
-    backend = aot.absent_backend(Workload(config, {}, BFLOAT16, CHUNK), Case().sizes)
+    backend = aot.deviceless_backend(Workload(config, {}, BFLOAT16, CHUNK), Case().sizes)
     model, whole = Transformer(config, backend, describe(config, backend, {})), {}
     sizes, placed = config.axis_sizes() | {"rank": 16}, sharding.placed(backend.mesh)
 

@@ -168,7 +168,7 @@ def _describe(footprint: "MemoryEstimate", workload: "Workload", device: _Device
 def _compile(workload: "Workload", footprint: "MemoryEstimate") -> dict[str, Any]:
     from jaxllama.planner import aot
 
-    backend = aot.absent_backend(workload, footprint.sizes)
+    backend = aot.deviceless_backend(workload, footprint.sizes)
     rows, found = ceil_div(workload.rows, footprint.sizes["data"]), {}
     sizes = backend.buckets.prefill
     shapes = {

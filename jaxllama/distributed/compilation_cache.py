@@ -1,4 +1,4 @@
-"""Keeps compiled programs on disk, where that is safe."""
+"""Turns on JAX's persistent compilation cache, where its folder is safe to use."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Makes the mesh that a user asks for."""
+"""Makes the device mesh from a setting such as "stage=2,tensor=4"."""
 
 import math
 import re

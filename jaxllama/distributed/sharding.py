@@ -1,4 +1,7 @@
-"""The one table of partition rules, and the padding that makes any model divide."""
+"""The table that maps logical axes to mesh axes, and the part of each tensor that a device holds.
+
+Where an axis does not divide, its shards are padded with zeros, so any model fits any mesh.
+"""
 
 import dataclasses
 import functools
@@ -63,8 +66,8 @@ def from_host(array: np.ndarray, target: NamedSharding) -> jax.Array:
 
 def global_shape(local: tuple[int, ...], split: PartitionSpec, mesh: Mesh) -> tuple[int, ...]:
     names = [n if isinstance(n, tuple) else (n,) if n else () for n in split]
-    pieces = [math.prod(mesh.shape[name] for name in axis) for axis in names]
-    return (*(size * n for size, n in zip(local, pieces, strict=False)), *local[len(pieces) :])
+    counts = [math.prod(mesh.shape[name] for name in axis) for axis in names]
+    return (*(size * n for size, n in zip(local, counts, strict=False)), *local[len(counts) :])
 
 
 def in_shard_map() -> bool:
@@ -72,7 +75,7 @@ def in_shard_map() -> bool:
 
 
 def shard_index(axis: str) -> jax.Array:
-    """Inside `shard_map`: which piece of a logical axis this device holds."""
+    """Inside `shard_map`: which shard of a logical axis this device holds."""
     return jax.lax.axis_index(RULES[axis])
 
 

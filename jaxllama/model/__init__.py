@@ -1,4 +1,4 @@
-"""One set of Flax NNX modules for every family."""
+"""The model: one set of Flax NNX modules for every family. Start at transformer.py."""
 
 from jaxllama.model.cache import PAGE_SIZE, Pool, pages_for, pool_allocator, pool_specs, token_bytes
 from jaxllama.model.module import repeat_kv, specs

@@ -112,7 +112,7 @@ def rotation(
 def frequencies(rope: Rope | None, head_dim: int) -> np.ndarray:
     """Radians per position for each pair. Scaling slows the slow pairs and spares the fast."""
     pairs = np.arange(head_dim // 2)
-    if rope is None:  # turning by 0 changes nothing, and keeps the kernels that fuse RoPE
+    if rope is None:  # rotating by 0 changes nothing, and keeps the kernels that fuse RoPE
         return np.zeros(len(pairs))
     plain = rope.theta ** (-2 * pairs / head_dim)
     if (scaling := rope.scaling) is None:

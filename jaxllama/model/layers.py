@@ -15,18 +15,18 @@ class Linear(Adaptable):
 
 
 def column_parallel(x: Float[Array, "*batch dim"], *layers: Linear) -> list[Array]:
-    """Each layer's local outputs. Nothing crosses devices."""
-    products = _products(x, *layers)
-    return [layer.add_bias(y) for layer, y in zip(layers, products, strict=True)]
+    """For layers that are split by output: each one's local outputs. Nothing crosses devices."""
+    outputs = _matmuls(x, *layers)
+    return [layer.add_bias(y) for layer, y in zip(layers, outputs, strict=True)]
 
 
 def row_parallel(x: Array, layer: Linear) -> Float[Array, "*batch dim"]:
-    """The whole output from local inputs, for one all-reduce."""
-    (partial,) = _products(x, layer)
+    """For a layer that is split by input: its whole output, after one all-reduce."""
+    (partial,) = _matmuls(x, layer)
     return layer.add_bias(layer.backend.sum_shards(partial, layer.weight.axes[-1]))
 
 
-def _products(x: Array, *layers: Linear) -> list[Array]:
+def _matmuls(x: Array, *layers: Linear) -> list[Array]:
     weights = [layer.tensor("weight") for layer in layers]
     return add_low_rank(x, layers, layers[0].backend.matmul(x, weights))
 

@@ -1,4 +1,4 @@
-"""What an adapter does to one module: it adds a low-rank product, or replaces a tensor."""
+"""What a LoRA adapter does to one module: it adds a low-rank update, or replaces a tensor."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class LoadedTokens:
 
 class Patch(Module):
     """Adds `scale * b @ a` to the weight. `a` is split like its columns and `b` like its rows, so
-    the product joins the weight's own all-reduce. All three are float32, whatever the model is.
+    the update joins the weight's own all-reduce. All three are float32, whatever the model is.
 
     `weight` and `bias` stand in for the module's, which stay as they are. Any part may be None.
     """
@@ -72,10 +72,10 @@ class Adaptable(Module):
         return self.patch if self.patch is not None and self.patch.a is not None else None
 
 
-def add_low_rank(x: Array, layers: Sequence[Adaptable], products: Sequence[Array]) -> list[Array]:
-    """Adds each layer's LoRA of `x`, if it has one, to its product with `x`."""
+def add_low_rank(x: Array, layers: Sequence[Adaptable], bases: Sequence[Array]) -> list[Array]:
+    """Adds each layer's LoRA of `x`, if it has one, to the output of its base weight."""
     loras = {i: layer.lora for i, layer in enumerate(layers) if layer.lora is not None}
-    outputs, dropping = dict(enumerate(products)), any(p.dropout for p in loras.values())
+    outputs, dropping = dict(enumerate(bases)), any(p.dropout for p in loras.values())
     # Decoding pays for each call, so layers share one unless each drops its own inputs.
     for group in filter(None, [[i] for i in loras] if dropping else [list(loras)]):
         own, factors = loras[group[0]].dropped(x), [loras[i].factors() for i in group]

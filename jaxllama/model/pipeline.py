@@ -1,4 +1,4 @@
-"""Passes microbatches through the stages, inside the step's `shard_map`."""
+"""Pipeline parallelism: passes microbatches through the stages, inside the step's `shard_map`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -43,18 +43,18 @@ def microbatches(
 
 
 def run_pipeline(
-    run_stage: Stage, stages: list[range], pieces: Microbatches, pool: Pool | None
+    run_stage: Stage, stages: list[range], batches: Microbatches, pool: Pool | None
 ) -> tuple[Outputs, Pool | None]:
     """Every layer's outputs, on every stage. Only those that are used are ever sent."""
     axis, me, last = sharding.RULES["layers"], sharding.shard_index("layers"), len(stages) - 1
-    count = len(pieces.x)
+    count = len(batches.x)
 
     def tick(state: tuple[Array, Pool | None], now: Array) -> tuple[tuple, Outputs]:
         received, pool = state
         # An idle stage gets zeros and empty rows, so it writes nothing. `lax.cond` would copy the
         # cache.
         busy = (now >= me) & (now - me < count)
-        x, rows, places = jax.tree.map(lambda a: a[jnp.clip(now - me, 0, count - 1)], pieces)
+        x, rows, places = jax.tree.map(lambda a: a[jnp.clip(now - me, 0, count - 1)], batches)
         rows = rows and rows._replace(size=rows.size * busy)
         places = places and places._replace(is_real=places.is_real & busy)
         given = jnp.where(busy, jnp.where(me == 0, x, received), 0)
@@ -63,7 +63,7 @@ def run_pipeline(
         return (sent, pool), outputs
 
     ticks = jnp.arange(count + last)
-    (_, pool), by_tick = jax.lax.scan(tick, (jnp.zeros_like(pieces.x[0]), pool), ticks)
+    (_, pool), by_tick = jax.lax.scan(tick, (jnp.zeros_like(batches.x[0]), pool), ticks)
 
     def from_stage(stage: int, j: int) -> dict[str, Array]:
         own = {part: x[stage : stage + count] for part, x in by_tick[j].items()}

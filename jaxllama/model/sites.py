@@ -1,4 +1,7 @@
-"""Sites: the named activations that a pass can read and change, the same on any mesh."""
+"""Sites (hook points): the named activations that a forward pass can read and change.
+
+They have the same shapes and values on any mesh.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -46,7 +49,7 @@ def layers_needed(config: ModelConfig, sites: Collection[str]) -> int:
 
 
 def places_of(tokens: Int[Array, "batch seq"], rows: Ragged | None) -> Places:
-    """Shaped like `tokens`, which are one flat line that `rows` divides, or else whole rows."""
+    """Shaped like `tokens`, which are one flat batch that `rows` divides, or else whole rows."""
     if rows is None:
         row, position = jnp.indices(tokens.shape)
         return Places(row, position, is_real=tokens >= 0)

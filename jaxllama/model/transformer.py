@@ -108,7 +108,7 @@ class Transformer(Module):
     ) -> tuple[list[Stream], Pool | None]:
         """Inside `shard_map`: from embeddings, the stream before each block and after the last.
 
-        With a pool, x is one flat line of tokens, (1, tokens, dim), which `rows` divides. Without,
+        With a pool, x is a flat batch, (1, tokens, dim), which `rows` divides. Without one,
         it is whole rows that start at position 0.
         A gradient computes each `checkpointed` block again, and keeps only its input meanwhile.
         """
@@ -124,8 +124,8 @@ class Transformer(Module):
         if (count := len(self._stages)) == 1:
             outputs, pool = stage(x, pool, rows, probe.places)
         else:
-            pieces = microbatches(x, rows, probe.places, count, self.backend.buckets.prefill[0])
-            outputs, pool = run_pipeline(stage, self._stages, pieces, pool)
+            batches = microbatches(x, rows, probe.places, count, self.backend.buckets.prefill[0])
+            outputs, pool = run_pipeline(stage, self._stages, batches, pool)
             outputs = jax.tree.map(lambda y: y.reshape(*x.shape[:2], *y.shape[3:]), outputs)
         for layer, parts in enumerate(outputs):
             probe.found |= {f"blocks.{layer}{part}": value for part, value in parts.items()}

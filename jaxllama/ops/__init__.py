@@ -1,12 +1,12 @@
-"""All that differs by hardware, behind one protocol. No other package asks which one it has."""
+"""All that differs by hardware, behind one class, `Backend`. No other package asks which it has."""
 
 from jaxllama.ops.backend import Backend, Buckets, Rotation
 from jaxllama.ops.choose import (
     DTYPES,
-    absent_gpu_backend,
     check_reproducible,
     choose_backend,
     default_dtype,
+    deviceless_gpu_backend,
     is_int8_cache,
     parse_dtype,
     runs_gpu_kernels,
@@ -22,10 +22,10 @@ __all__ = [
     "LayerCache",
     "Ragged",
     "Rotation",
-    "absent_gpu_backend",
     "check_reproducible",
     "choose_backend",
     "default_dtype",
+    "deviceless_gpu_backend",
     "free_bytes",
     "int4_search",
     "is_int8_cache",

@@ -1,25 +1,37 @@
-"""What a back end provides. There are three: `reference`, `cpu` and `gpu`."""
+"""`Backend`: every operation that may differ by hardware, in plain `jax.numpy`.
 
+These are the reference implementations. `CpuBackend` and `GpuBackend` override some with fast
+kernels, each of which is tested against its reference, falls back to it and takes its gradient from
+it. The settings here suit a CPU, where this class serves when the C++ kernels were not built.
+"""
+
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jaxllama.distributed.sharding import Split
-from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
+from jaxllama.distributed import sharding
+from jaxllama.ops import paged_attention
+from jaxllama.ops.common import einsum, with_reference
+from jaxllama.ops.paged_attention import LayerCache, Ragged, Window, is_visible
 from jaxllama.ops.quantized import Quantized
+from jaxllama.utils.arithmetic import ceil_div
 
 Weight = Float[Array, "out in"] | Quantized
 Factors = tuple[Float[Array, "rank in"], Float[Array, "out rank"], Float[Array, "1"]]
+_GRADIENT_BLOCK = 512  # queries
 
 
 class Buckets(NamedTuple):
-    """The totals to which one replica's tokens in a step are padded."""
+    """The sizes to which one replica's tokens in a step are padded. Each is compiled."""
 
     decode: tuple[int, ...]  # the last is the default size of a batch
-    prefill: tuple[int, ...]  # for a step with any piece of a prompt; the last is its budget
+    prefill: tuple[int, ...]  # for a step with any chunk of a prompt; the last is its budget
     mixed_budget: int  # that a step spends while decoding rows wait for its end
 
 
@@ -29,7 +41,7 @@ class Rotation(NamedTuple):
 
 
 class Arena:
-    """Aligned arrays, cut from blocks of at least `block_bytes`."""
+    """Host memory for weights: aligned arrays, cut from blocks of at least `block_bytes`."""
 
     def __init__(self, block_bytes: int) -> None:
         self._block_bytes = block_bytes
@@ -49,46 +61,45 @@ class Arena:
         return out
 
 
-class Backend(Protocol):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Backend:
     """Hashable, and static in every compiled program. Its operations see one device's shards."""
 
-    def __hash__(self) -> int: ...
+    mesh: Mesh
+    dtype: np.dtype  # of the weights, the cache and each matmul's input; all else is float32
+    int8_cache: bool = False  # whether `new_cache` holds int8 in place of `dtype`
+
+    # Whether each token's results are the same bits in any shape and by any operation.
+    reproducible = False
+    buckets = Buckets(decode=(1, 8), prefill=(32, 64, 256), mixed_budget=168)
+    # What one more token adds to a step, as a share of a step of one. A rough constant, not a
+    # measurement, so that every process makes the same choices with it.
+    extra_token_cost = 0.2
+    # Whether a step of decoding rows samples in the same program: on a GPU, one CUDA graph.
+    samples_in_decode = False
+    # How many tokens should pass together in training. A CPU gains nothing from more, and the
+    # system clears the pages for their activations anew at every step.
+    training_tokens = 256.0
+    # The bits of a threshold that each pass of `keep_best` settles. A CPU pays for each comparison.
+    search_bits = 1
 
     @property
-    def mesh(self) -> Mesh: ...
+    def replicas(self) -> int:
+        return self.mesh.shape["data"]
 
     @property
-    def dtype(self) -> np.dtype:
-        """Of the weights, the cache and each product's input. All else is float32."""
-
-    @property
-    def int8_cache(self) -> bool:
-        """Whether `new_cache` holds int8 in place of `dtype`."""
-
-    @property
-    def reproducible(self) -> bool:
-        """Whether each token's results are the same bits in any shape and by any operation."""
-
-    @property
-    def replicas(self) -> int: ...
-
-    @property
-    def buckets(self) -> Buckets: ...
-
-    @property
-    def extra_token_cost(self) -> float:
-        """What one more token adds to a step, as a share of a step of one. A rough constant, not a
-        measurement, so that every process makes the same choices with it."""
-
-    @property
-    def samples_in_decode(self) -> bool:
-        """Whether a step of decoding rows samples in the same program: on a GPU, one CUDA graph."""
+    def float_cache_dtype(self) -> np.dtype:
+        # To write one token to a 16-bit float array, XLA's CPU back end converts all of it.
+        return np.dtype(np.uint16) if self.dtype.itemsize == 2 else self.dtype
 
     def steps_ahead(self, weight_bytes: int) -> int:
-        """How many steps a lone row takes in one launch: several where they are short."""
+        """How many decode steps a lone row takes in one launch (multi-step decoding)."""
+        # A launch costs a millisecond or two, and reading this much takes some tens.
+        return next((steps for steps in (8, 4, 2) if steps * weight_bytes <= 2.2e9), 1)
 
     def describe(self) -> dict[str, Any]:
         """The kernels in use, for `jaxllama info`."""
+        return {"kernels": "XLA alone"}
 
     # Attention
 
@@ -102,23 +113,99 @@ class Backend(Protocol):
     ) -> tuple[Float[Array, "tokens heads dim"], LayerCache]:
         """Stores every row's keys and values, and then attends causally over each row's pages.
 
-        Queries and keys are first turned by `angles`, which have a batch of 1.
+        Queries and keys are first rotated by `angles`, which have a batch of 1.
         Pages behind the `window` are not read. Padding stores nothing and gets zeros.
         A NaN reaches only the queries that see its token, so the pages before it stay good.
         """
+        q, cache = self.rotate_and_write(qkv, angles, cache, rows)
+        return self.attend_written(q, cache, rows, window), cache
+
+    def rotate_and_write(
+        self, qkv: Sequence[Array], angles: Rotation | None, cache: LayerCache, rows: Ragged
+    ) -> tuple[Array, LayerCache]:
+        q, k, v = self._rotated(qkv, angles)
+        return q, paged_attention.write(cache, k, v, rows, self.dtype)
+
+    def attend_written(
+        self, q: Array, cache: LayerCache, rows: Ragged, window: Window | None
+    ) -> Array:
+        return paged_attention.attend(q, cache, rows, self.dtype, window)
+
+    def _rotated(self, qkv: Sequence[Array], angles: Rotation | None) -> Sequence[Array]:
+        if angles is None:
+            return qkv
+        q, k = self.rotate([x[None] for x in qkv[:2]], *angles)
+        return q[0], k[0], qkv[2]
 
     def attend(
         self, q: Array, k: Array, v: Array, window: Window | None = None
     ) -> Float[Array, "batch seq heads dim"]:
         """Causal attention within whole rows. Unlike `attend_paged`, it can be differentiated."""
+        return with_reference(self._attend_forward, self._attend_in_blocks)(q, k, v, window)
+
+    def _attend_forward(self, q: Array, k: Array, v: Array, window: Window | None) -> Array:
+        """Serves where no gradient is taken, and never holds the square of scores."""
+        if window:  # a whole row as one tile would read every key
+            return self._attend_in_blocks(q, k, v, window)
+        cache, rows = self._temporary_cache(k)
+        k, v = (jax.lax.collapse(x, 0, 2) for x in (k, v))
+        cache = paged_attention.write(cache, k, v, rows, self.dtype)
+        return paged_attention.attend_tiles(q, cache, rows, self.dtype)
+
+    def _temporary_cache(self, k: Array) -> tuple[LayerCache, Ragged]:
+        """An empty cache just large enough for whole rows, and their place in it."""
+        batch, width = k.shape[:2]
+        page_size = min(width, 64)
+        pages = batch * ceil_div(width, page_size)
+        pool = jnp.zeros((pages, page_size, *k.shape[2:]), self.float_cache_dtype)
+        table = jnp.arange(pages).reshape(batch, -1)
+        rows = Ragged.rectangle(table, jnp.zeros(batch, jnp.int32), jnp.full(batch, width), width)
+        return LayerCache(pool, pool), rows
+
+    def _attend_in_blocks(self, q: Array, k: Array, v: Array, window: Window | None) -> Array:
+        """For gradients and windows. A backward pass computes each block's scores again."""
+        (batch, width, kv_heads, dim), dtype = k.shape, self.dtype
+        k, v = k.astype(dtype), v.astype(dtype)
+
+        def attend_block(block: tuple[Array, Array]) -> Array:
+            queries, position = block
+            reach = min(width, window.widest + len(position) - 1) if window else width
+            first = jnp.clip(position[-1] + 1 - reach, 0, width - reach)
+            keys, values = (jax.lax.dynamic_slice_in_dim(x, first, reach, axis=1) for x in (k, v))
+            grouped = queries.reshape(batch, len(position), kv_heads, -1, dim).astype(dtype)
+            scores = einsum("bqhgd,bkhd->bhgqk", grouped, keys) * dim**-0.5
+            visible = is_visible(position, first + jnp.arange(reach), window)
+            weights = jax.nn.softmax(jnp.where(visible, scores, paged_attention.HIDDEN))
+            mixed = einsum("bhgqk,bkhd->bqhgd", weights.astype(dtype), values)
+            return mixed.reshape(queries.shape)
+
+        if (count := ceil_div(width, _GRADIENT_BLOCK)) == 1:
+            return attend_block((q, jnp.arange(width)))
+        positions = jnp.arange(count * ceil_div(width, count)).reshape(count, -1)
+        blocks = jnp.take(q, positions, axis=1, mode="clip").swapaxes(0, 1)
+        mixed = jax.lax.map(jax.checkpoint(attend_block), (blocks, positions))
+        return jax.lax.collapse(mixed.swapaxes(0, 1), 1, 3)[:, :width]
 
     def as_cached(self, k: Array, v: Array) -> Sequence[Array]:
         """For `attend`: rounded as an int8 cache would hold them, unless `attend` does that itself.
 
         Gradients pass unchanged.
         """
+        if not self.int8_cache:
+            return k, v
+        rounded = paged_attention.from_int8(paged_attention.to_int8(k, v))
+        return [x + jax.lax.stop_gradient(y - x) for x, y in zip((k, v), rounded, strict=True)]
 
-    def new_cache(self, shape: tuple[int, ...], layers: int) -> list[LayerCache]: ...
+    def new_cache(self, shape: tuple[int, ...], layers: int) -> list[LayerCache]:
+        return jax.tree.map(jnp.zeros_like, [self._layer_cache(shape)] * layers)
+
+    def _layer_cache(self, shape: tuple[int, ...]) -> LayerCache:
+        """With a shape and a dtype in the place of each array."""
+        like: Any = jax.ShapeDtypeStruct
+        if not self.int8_cache:
+            return LayerCache(*[like(shape, self.float_cache_dtype)] * 2)
+        codes = like(shape, jnp.int8)
+        return LayerCache(codes, codes, like((*shape[:-1], 2), jnp.float32))
 
     # Weights
 
@@ -126,81 +213,141 @@ class Backend(Protocol):
         self, x: Float[Array, "*batch in"], weights: Sequence[Weight]
     ) -> list[Float[Array, "*batch out"]]:
         """`x @ w.T` for each weight, with float32 sums."""
+        x = x.astype(jnp.float32)
+        return [
+            self._quantized_matmul(x, w)
+            if isinstance(w, Quantized)
+            else einsum("...i,oi->...o", x.astype(w.dtype), w)
+            for w in weights
+        ]
+
+    def _quantized_matmul(self, x: Array, weight: Quantized) -> Array:
+        return weight.matmul(x, self.dtype)
 
     def take_rows(
         self, table: Weight, ids: Int[Array, "*batch"], width: int
     ) -> Float[Array, "*batch width"]:
         """Rows as float32. An id outside the table gives the nearest row."""
+        if isinstance(table, Quantized):
+            return table.take_rows(ids, width)
+        return jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
 
     def repack(self, weight: Quantized) -> Quantized:
         """The weight in the layout that this back end's kernel for its format reads."""
+        return weight
 
     def new_arena(self) -> Arena:
-        """Host memory in which to make weights for these devices."""
+        # A CPU device adopts the memory as it is, and blocks this large get huge pages.
+        return Arena(64 << 20)
 
-    # The steps between products
+    # The steps between matmuls
 
     def sum_shards(self, x: Array, axis: str) -> Array:
         """Inside `shard_map`: adds up the partial sums over a logical axis."""
+        return sharding.sum_shards(x, axis, self.dtype)
 
     def center(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
         """Each row less its mean."""
+        return x - x.mean(-1, keepdims=True)
 
-    def rms_norm(self, x: Array, gain: Float[Array, " dim"], eps: float) -> Array: ...
+    def rms_norm(self, x: Array, gain: Float[Array, " dim"], eps: float) -> Array:
+        scale = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
+        return x * scale * gain.astype(jnp.float32)
 
-    def normalize_shards(self, x: Array, axis: str, split: Split, eps: float) -> Array:
+    def normalize_shards(self, x: Array, axis: str, split: sharding.Split, eps: float) -> Array:
         """Inside `shard_map`: `rms_norm` with no gain, over a logical axis that is split."""
+        count = jnp.array(split.counts)[sharding.shard_index(axis)]
+        own = jnp.where(jnp.arange(split.width) < count, jnp.square(x), 0).sum(-1, keepdims=True)
+        return x * jax.lax.rsqrt(sharding.sum_shards(own, axis) / sum(split.counts) + eps)
 
     def scaled(self, x: Array, factor: float) -> Array:
-        """`x * factor`."""
+        return x if factor == 1 else x * factor
 
     def add_and_norm(self, x: Array, branch: Array, gain: Array, eps: float) -> tuple[Array, Array]:
         """`x + branch`, and its `rms_norm`, which may already be rounded to `dtype`."""
+        total = x + branch
+        return total, self.rms_norm(total, gain, eps)
 
     def gated(self, gate: Array, up: Array) -> Array:
-        """`silu(gate) * up`."""
+        return jax.nn.silu(gate) * up
 
     def rotation(self, angles: Float[Array, "batch seq 1 half"], gain: float) -> Rotation:
         """Their cosines and sines, times `gain`."""
+        return Rotation(jnp.cos(angles) * gain, jnp.sin(angles) * gain)
 
     def rotate(
         self, arrays: Sequence[Float[Array, "batch seq _heads dim"]], cos: Array, sin: Array
     ) -> list[Array]:
-        """Turns feature i of each head with feature i + dim / 2."""
+        """Rotates feature i of each head with feature i + dim / 2."""
+        halves = (jnp.split(x, 2, axis=-1) for x in arrays)
+        return [jnp.concat([a * cos - b * sin, a * sin + b * cos], axis=-1) for a, b in halves]
 
     def add_low_rank(
         self, x: Array, outputs: Sequence[Array], factors: Sequence[Factors]
     ) -> list[Array]:
         """`y + scale * x @ a.T @ b.T` for each output y and its `(a, b, scale)`, in float32."""
+        x, outputs, factors = jax.tree.map(lambda a: a.astype(jnp.float32), (x, outputs, factors))
+        return [
+            y + einsum("...r,or->...o", einsum("...i,ri->...r", x, a) * scale, b)
+            for y, (a, b, scale) in zip(outputs, factors, strict=True)
+        ]
 
     def add_low_rank_rows(
         self, rows: Float[Array, "*batch out"], ids: Int[Array, "*batch"], factors: Factors
     ) -> Float[Array, "*batch out"]:
         """`rows + scale * (b @ a).T[ids]`, for an embedding. Ids are as in `take_rows`."""
+        a, b, scale = factors
+        return rows + einsum("r...,or->...o", jnp.take(a, ids, axis=1, mode="clip") * scale, b)
 
     # After the logits
 
-    def log_softmax(self, logits: Float[Array, "*batch vocab"]) -> Float[Array, "*batch vocab"]: ...
+    def log_softmax(self, logits: Float[Array, "*batch vocab"]) -> Float[Array, "*batch vocab"]:
+        return jax.nn.log_softmax(logits)
 
     def logprobs_of(
         self, logits: Float[Array, "*batch vocab"], ids: Int[Array, "*batch"]
     ) -> Float[Array, "*batch"]:
         """One entry from each row of `log_softmax`, which need not make the others."""
+        # Unlike a gather's, this gradient fuses with that of the sum.
+        chosen = jnp.where(jnp.arange(logits.shape[-1]) == ids[..., None], logits, 0).sum(-1)
+        return chosen - jax.nn.logsumexp(logits, -1)
 
     def keep_best(self, scores: Array, weights: Array, top_k: Array, top_p: Array) -> Array:
         """Zeroes each row's weights outside top-k (0 is off), then outside top-p of what is left.
 
         `scores` are at most 0 and `weights` are their exponentials. Ties go to the lower id.
+        It searches for each threshold, since a sort would cost more than a CPU's whole decode step.
         """
+        # Floats of one sign are ordered like their bits, so the best token has the smallest rank.
+        ranks, bits = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.uint32), self.search_bits
+        in_top_k = _best_prefix(ranks, jnp.ones_like(weights), top_k.astype(jnp.float32), bits)
+        weights = jnp.where(in_top_k | (top_k == 0)[:, None], weights, 0)
+        in_top_p = _best_prefix(ranks, weights, top_p * weights.sum(-1), bits)
+        return jnp.where(in_top_p | (top_p >= 1)[:, None], weights, 0)
 
     # Training
 
-    @property
-    def training_tokens(self) -> float:
-        """How many tokens should pass together."""
-
     def with_frozen_base(self) -> "Backend":
         """For reverse-mode gradients that leave the base's weights out, which may be faster."""
+        return self
 
     def widens_for_gradient(self, weight: Weight) -> bool:
         """Whether a backward pass keeps a float32 copy of this weight."""
+        return True
+
+
+def _best_prefix(ranks: Array, weights: Array, goal: Float[Array, " batch"], bits: int) -> Array:
+    """Marks the fewest best-ranked tokens whose weights reach the goal, and at least one."""
+    goal = jnp.maximum(goal, 1e-30)[:, None]
+
+    def mass_below(bounds: Array) -> Array:
+        return jnp.where(ranks[:, None] < bounds[..., None], weights[:, None], 0).sum(-1)
+
+    # The rank of the last token needed, found a few bits at a time from the top.
+    last = jnp.zeros((len(ranks), 1), jnp.uint32)
+    for shift in range(32 - bits, -1, -bits):
+        bounds = last + (jnp.arange(1, 2**bits, dtype=jnp.uint32) << shift)
+        last += (mass_below(bounds) < goal).sum(-1, keepdims=True, dtype=jnp.uint32) << shift
+    tied = ranks == last
+    ahead = jnp.cumsum(tied, axis=-1) - 1
+    return (ranks < last) | (tied & (mass_below(last) + ahead * weights < goal))

@@ -14,7 +14,6 @@ from jaxllama.errors import SettingError
 from jaxllama.ops import cpu
 from jaxllama.ops.backend import Backend
 from jaxllama.ops.cpu import CpuBackend, ReproducibleBackend
-from jaxllama.ops.reference import ReferenceBackend
 
 DTYPES = ("bfloat16", "float16", "float32")
 _AMPERE = 8  # the first generation with bfloat16, Triton and cuDNN's attention
@@ -45,11 +44,15 @@ def choose_backend(
     if mesh.local_devices[0].platform == "cpu":
         if variant := cpu.choose_variant():
             return CpuBackend(**settings, variant=variant)
-        return ReferenceBackend(**settings)
+        return Backend(**settings)
     from jaxllama.ops import gpu  # Pallas is slow to import
 
-    twin = gpu.GpuBackend(**settings)
-    return gpu.tuned_backend(config, twin, "int4" in formats) if runs_gpu_kernels(mesh) else twin
+    reference = gpu.GpuBackend(**settings)
+    return (
+        gpu.tuned_backend(config, reference, "int4" in formats)
+        if runs_gpu_kernels(mesh)
+        else reference
+    )
 
 
 def runs_gpu_kernels(mesh: Mesh) -> bool:
@@ -79,14 +82,14 @@ def _reproducible_variant(mesh: Mesh) -> str:
     return variant
 
 
-def absent_gpu_backend(
+def deviceless_gpu_backend(
     config: ModelConfig, mesh: Mesh, dtype: np.dtype, int8_cache: bool = False
 ) -> Backend:
     """For recent GPUs that can be compiled for but not run on, so that no kernel can be tried."""
     from jaxllama.ops import gpu
 
-    twin = gpu.GpuBackend(mesh=mesh, dtype=dtype, int8_cache=int8_cache)
-    return gpu.untried_backend(config, twin)
+    reference = gpu.GpuBackend(mesh=mesh, dtype=dtype, int8_cache=int8_cache)
+    return gpu.untried_backend(config, reference)
 
 
 def parse_dtype(dtype: DTypeLike | None) -> np.dtype | None:

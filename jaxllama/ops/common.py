@@ -19,22 +19,22 @@ Result = TypeVar("Result")
 
 
 def with_reference(
-    fast: Callable[..., Result], twin: Callable[..., Result]
+    fast: Callable[..., Result], reference: Callable[..., Result]
 ) -> Callable[..., Result]:
-    """`fast`, except that under `jax.grad` or `jax.jvp` the twin runs in its place."""
+    """`fast`, except that under `jax.grad` or `jax.jvp` `reference` runs in its place."""
     function = jax.custom_jvp(fast)
 
     def derivative(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
-        # Frozen arguments, such as weights, stay out, or each would cost a product with zeros.
+        # Frozen arguments, such as weights, stay out, or each would cost a matmul with zeros.
         values, tree = jax.tree.flatten(primals)
         changes = jax.tree.leaves(tangents)
         moving = [i for i, change in enumerate(changes) if not isinstance(change, SymbolicZero)]
 
-        def partial_twin(*moved: jax.Array) -> Result:
+        def partial_reference(*moved: jax.Array) -> Result:
             merged = dict(enumerate(values)) | dict(zip(moving, moved, strict=True))
-            return twin(*jax.tree.unflatten(tree, merged.values()))
+            return reference(*jax.tree.unflatten(tree, merged.values()))
 
-        return jax.jvp(partial_twin, [values[i] for i in moving], [changes[i] for i in moving])
+        return jax.jvp(partial_reference, [values[i] for i in moving], [changes[i] for i in moving])
 
     function.defjvp(derivative, symbolic_zeros=True)
     return function

@@ -27,12 +27,24 @@ from jaxllama.engine.model_runner import ModelRunner, Recipe
 from jaxllama.engine.shapes import Limits, Shapes
 from jaxllama.errors import SettingError
 from jaxllama.model import Transformer, repeat_kv
-from jaxllama.ops import Backend, absent_gpu_backend
+from jaxllama.ops import Backend, deviceless_gpu_backend
 from jaxllama.planner.memory import Workload
 from jaxllama.sampling.sampler import TOP_LOGPROBS, Rules
 from jaxllama.utils.arithmetic import ceil_div
 
 COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
+# These only order or group other thunks.
+_NO_LAUNCH = {"AsyncStart", "AsyncDone", "Sequential", "WaitForStreams", "DynamicSliceFusion"}
+
+
+class Counts(NamedTuple):
+    launches: int = 0  # kernels, copies and collectives
+    host_waits: int = 0  # places where the host needs a result before it can go on
+    graphs: int = 0  # CUDA graphs
+
+    @classmethod
+    def total(cls, parts: Iterable["Counts"]) -> "Counts":
+        return cls(*map(sum, zip(*parts, strict=True)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,11 +62,11 @@ class CompiledStep:
     text: str = dataclasses.field(repr=False)
 
 
-def absent_backend(workload: Workload, sizes: Mapping[str, int], card: str = "h100") -> Backend:
+def deviceless_backend(workload: Workload, sizes: Mapping[str, int], card: str = "h100") -> Backend:
     """A mesh of H100s or A100s that XLA can compile for, though not run on."""
     devices = np.reshape(_cards(card, math.prod(sizes.values())), tuple(sizes.values()))
     mesh = make_mesh(Mesh(devices, tuple(sizes)))
-    return absent_gpu_backend(workload.config, mesh, workload.dtype, workload.int8_cache)
+    return deviceless_gpu_backend(workload.config, mesh, workload.dtype, workload.int8_cache)
 
 
 @functools.cache
@@ -164,23 +176,9 @@ def _collectives(text: str) -> dict[str, list[int]]:
     return dict(found)
 
 
-# These only order or group other thunks.
-_NO_LAUNCH = {"AsyncStart", "AsyncDone", "Sequential", "WaitForStreams", "DynamicSliceFusion"}
-
-
-class Counts(NamedTuple):
-    launches: int = 0  # kernels, copies and collectives
-    host_waits: int = 0  # places where the host needs a result before it can go on
-    graphs: int = 0  # CUDA graphs
-
-    @classmethod
-    def total(cls, parts: Iterable["Counts"]) -> "Counts":
-        return cls(*map(sum, zip(*parts, strict=True)))
-
-
 @dataclasses.dataclass
 class _Node:
-    """A thunk, or a label such as `body`."""
+    """A thunk (XLA's word for one launch, copy or loop), or a label such as `body`."""
 
     kind: str
     indent: int
@@ -216,7 +214,7 @@ def _parse(text: str) -> _Node:
 
 
 def _count(node: _Node, trips: Iterator[int | None], in_graph: bool) -> Counts:
-    turns = next(trips) if node.kind == "While" else None
+    repeats = next(trips) if node.kind == "While" else None
     parts = [_count(c, trips, in_graph or node.kind == "CommandBuffer") for c in node.children]
     wait = Counts(host_waits=int(not in_graph))
     if node.kind == "CommandBuffer":
@@ -224,6 +222,6 @@ def _count(node: _Node, trips: Iterator[int | None], in_graph: bool) -> Counts:
     if node.kind == "Conditional":
         return Counts.total([min(parts), wait])
     if node.kind == "While":
-        return Counts.total([*parts, wait] if turns is None else [parts[-1]] * turns)
+        return Counts.total([*parts, wait] if repeats is None else [parts[-1]] * repeats)
     is_launch = node.kind[0].isupper() and node.kind not in _NO_LAUNCH
     return Counts.total([*parts, Counts(launches=int(is_launch))])

@@ -1,4 +1,4 @@
-"""The bytes that a model takes on each device of a mesh, from its config alone."""
+"""Estimates the memory that a model takes on each device of a mesh, from its config alone."""
 
 import collections
 import dataclasses
@@ -15,7 +15,7 @@ from jaxllama.ops.paged_attention import BLOCK_TOKENS, MOST_PAIRS
 from jaxllama.quantization import QuantFormat
 from jaxllama.utils.arithmetic import ceil_div
 
-_CHUNK = 2048  # the widest piece of a prompt that is prefilled at once
+_CHUNK = 2048  # the widest chunk of a prompt that is prefilled at once
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -149,7 +149,7 @@ class Workload:
         # A cache that is given as one long row is really many.
         longest = min(self._padded_length, self.config.context_length)
         activations = 4 * chunk * (4 * dim + 3 * ffn)
-        # Attention's twin, which serves where the kernel does not, holds a block of scores.
+        # The reference attention, which serves where no kernel does, holds a block of scores.
         heads = widths["heads"].width // self.config.head_dim
         scores = 4 * heads * min(chunk * longest, MOST_PAIRS)
         unpacked = 3 * itemsize * dim * ffn if self.formats else 0

@@ -49,7 +49,7 @@ def to_int4(rows: np.ndarray, importance: np.ndarray) -> list[np.ndarray]:
     by_group = importance.reshape(-1, GROUP)
     weights = (by_group / by_group.sum(1, keepdims=True)).astype(np.float32)
     kernel = ops.int4_search()
-    codes, *rest = _by_kernel(rows, weights, kernel) if kernel else _by_twin(rows, weights)
+    codes, *rest = _by_kernel(rows, weights, kernel) if kernel else _by_reference(rows, weights)
     return [codes[:, :width], *rest]
 
 
@@ -68,7 +68,7 @@ def _by_kernel(rows: np.ndarray, weights: np.ndarray, kernel: Callable) -> list[
     return found
 
 
-def _by_twin(rows: np.ndarray, by_group: np.ndarray) -> list[np.ndarray]:
+def _by_reference(rows: np.ndarray, by_group: np.ndarray) -> list[np.ndarray]:
     groups, step, per_row = rows.reshape(-1, GROUP), _CHUNK // GROUP, len(by_group)
     weights = np.tile(by_group.T, step // per_row + 2)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import load, pairs_first
 
-from jaxllama.ops.reference import ReferenceBackend
+from jaxllama.ops.backend import Backend
 from jaxllama.sampling.options import Options
 from jaxllama.sampling.sampler import Sampling, draw, weigh
 
@@ -19,7 +19,7 @@ def sample(request):
         if request.param == "twins":
             patch.setenv("JAXLLAMA_CPU_KERNELS", "none")
         backend = load().model.backend
-    assert request.param == "kernels" or type(backend) is ReferenceBackend
+    assert request.param == "kernels" or type(backend) is Backend
     logits = np.tile(LOGITS, (DRAWS, 1))
     return jax.jit(lambda sampling, at: draw(weigh(backend, logits, sampling), sampling, at))
 

@@ -218,7 +218,7 @@ def int4_matrix(rng, rows, groups, columns=None):
         (64, [40], 200, "float32", 2),
     ],
 )
-def test_int4_products(device, check_accesses, n_tokens, heights, width, dtype, candidate):
+def test_int4_matmuls(device, check_accesses, n_tokens, heights, width, dtype, candidate):
     rng, backend = np.random.default_rng(0), backend_for(device, dtype, candidate)
     weights, dense = zip(*(int4_matrix(rng, n, -(-width // 32)) for n in heights), strict=True)
     x = rounded(rng.standard_normal((1, n_tokens, width)), dtype)

@@ -12,12 +12,12 @@ from support import slow
 
 from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import LayerCache, Ragged, cpu
+from jaxllama.ops.backend import Backend
 from jaxllama.ops.gpu import GpuBackend
 from jaxllama.ops.gpu.kernels import Kernel, untried
 from jaxllama.ops.paged_attention import Window
-from jaxllama.ops.reference import ReferenceBackend
 
-KINDS = [*cpu.variants(), "twin", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)]
+KINDS = [*cpu.variants(), "reference", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture(params=KINDS)
@@ -32,8 +32,8 @@ def backend_in(request):
         settings = {"mesh": mesh, "dtype": jnp.dtype(dtype), "int8_cache": True}
         if kind in ("interpreted", "gpu"):
             return GpuBackend(**settings, kernels=untried(list(Kernel), settings["dtype"]))
-        if kind == "twin":
-            return ReferenceBackend(**settings)
+        if kind == "reference":
+            return Backend(**settings)
         return cpu.CpuBackend(**settings, variant=kind)
 
     with jax.default_device(device):

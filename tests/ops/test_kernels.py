@@ -1,4 +1,4 @@
-"""Every CPU variant, and the plain twins, against NumPy in float64 on odd shapes."""
+"""Every CPU variant, and the reference implementations, against NumPy in float64 on odd shapes."""
 
 import dataclasses
 import functools
@@ -14,10 +14,10 @@ from support import assert_close, pairs_first, slow
 
 from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import LayerCache, Ragged, cpu
+from jaxllama.ops.backend import Backend
 from jaxllama.ops.cpu import library
 from jaxllama.ops.gpu import GpuBackend
 from jaxllama.ops.paged_attention import Window
-from jaxllama.ops.reference import ReferenceBackend
 
 DTYPES = ["float32", "bfloat16", "float16"]
 variants = pytest.mark.parametrize("variant", [*cpu.variants(), None])
@@ -33,7 +33,7 @@ def on_the_cpu():
 def backend_for(variant, dtype):
     mesh = make_mesh(jax.sharding.Mesh(jax.devices("cpu")[:1], ("tensor",)))
     if variant is None:
-        return ReferenceBackend(mesh=mesh, dtype=jnp.dtype(dtype))
+        return Backend(mesh=mesh, dtype=jnp.dtype(dtype))
     if variant == "gpu":
         return GpuBackend(mesh=mesh, dtype=jnp.dtype(dtype))
     return cpu.CpuBackend(mesh=mesh, dtype=jnp.dtype(dtype), variant=variant)
@@ -85,8 +85,8 @@ def test_matmul(variant, dtype):
     got = jax.jit(lambda *all: [backend.matmul(*pair) for pair in zip(*all, strict=True)])(
         xs, weights
     )
-    for x, matrices, products in zip(xs, weights, got, strict=True):
-        for w, y in zip(matrices, products, strict=True):
+    for x, matrices, outputs in zip(xs, weights, got, strict=True):
+        for w, y in zip(matrices, outputs, strict=True):
             np.testing.assert_allclose(y, rounded(x, dtype) @ w.astype(np.float64).T, atol=5e-5)
 
 
@@ -156,7 +156,7 @@ def test_quantized_matmul(variant, dtype, bits, has_gains):
 
 @pytest.mark.parametrize("variant", cpu.variants())
 @pytest.mark.parametrize(("bits", "code"), [(8, 127), (8, -128), (4, 15)])
-def test_the_largest_products_do_not_overflow(variant, bits, code):
+def test_the_largest_sums_do_not_overflow(variant, bits, code):
     codes = np.full((16, 32), code, np.int8 if bits == 8 else np.uint8)
     scales = np.ones((16, 1), np.float32 if bits == 8 else np.float16)
     weight = pack(codes, scales, None if bits == 8 else codes[:, :1] * 0, tiled=True)
@@ -169,7 +169,7 @@ def test_the_largest_products_do_not_overflow(variant, bits, code):
 
 @pytest.mark.parametrize("variant", cpu.variants())
 @pytest.mark.parametrize("bits", [8, 4])
-def test_a_quantized_product_is_the_same_in_any_company(variant, bits):
+def test_a_quantized_matmul_is_the_same_in_any_company(variant, bits):
     rng, backend = np.random.default_rng(0), backend_for(variant, "bfloat16")
     weight, x = random_quantized(rng, bits, 48, 96, tiled=True)[0], inputs(rng, 15, 96)
     (together,) = backend.matmul(x, [weight])
@@ -261,7 +261,7 @@ def test_attention_over_scattered_pages(variant, dtype, sizes, heads, kv_heads, 
     for row, (at, first, n) in enumerate(zip(offset, start, size, strict=True)):
         keys, values = (rounded(x[row, : first + n], dtype) for x in (k, v))
         expected[at : at + n] = attention_in_numpy(q[at : at + n], keys, values, window)
-    # Only the twin rounds the queries and the softmax to 16 bits.
+    # Only the reference rounds the queries and the softmax to 16 bits.
     assert_close(out, expected, 2e-2 if variant is None and dtype != "float32" else 1e-5)
     assert not np.asarray(out)[expected == 0].any()
 
@@ -372,7 +372,7 @@ def test_keep_best_equals_a_stable_sort(variant):
 
 @variants
 @pytest.mark.parametrize("shape", [(1, 1, 1, 2), (3, 5, 2, 22), (2, 19, 3, 70)])
-def test_the_steps_between_products(variant, shape):
+def test_the_steps_between_matmuls(variant, shape):
     rng, backend = np.random.default_rng(0), backend_for(variant, "bfloat16")
     batch, width, _, dim = shape
     x, gain, y, a, b = (
@@ -419,7 +419,7 @@ def test_the_fused_steps(variant, shape):
 
 @pytest.mark.parametrize("variant", cpu.variants())
 @dtypes
-def test_the_gradient_of_a_product_with_frozen_weights(variant, dtype):
+def test_the_gradient_of_a_matmul_with_frozen_weights(variant, dtype):
     rng = np.random.default_rng(0)
     backend = backend_for(variant, dtype).with_frozen_base()
     for tokens, rows, depth in [(1, 1, 1), (5, 67, 35), (21, 3301, 17)]:

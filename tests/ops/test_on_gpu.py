@@ -28,7 +28,7 @@ def devices(request, monkeypatch):
         return jax.devices()
 
     def choose(config, mesh, dtype, formats, int8_cache, reproducible):
-        return ops.absent_gpu_backend(config, mesh, dtype, int8_cache)
+        return ops.deviceless_gpu_backend(config, mesh, dtype, int8_cache)
 
     def attention(q, k, v, **options):
         wide = (x.astype(jnp.float32) for x in (q, k, v))

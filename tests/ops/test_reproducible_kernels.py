@@ -91,7 +91,7 @@ def test_low_rank(variant):
     assert_close(got, y + scale * (b.astype("f8") @ a).T[ids.clip(0, 69)], 1e-5)
 
 
-def test_the_steps_between_products(variant):
+def test_the_steps_between_matmuls(variant):
     backend, x, gain = backend_for(variant), normal(TOKENS, 37) + 1, normal(37)
     whole = {"mesh": backend.mesh, "in_specs": PartitionSpec(), "out_specs": PartitionSpec()}
     norm = jax.shard_map(

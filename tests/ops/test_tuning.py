@@ -44,7 +44,7 @@ def choose(*kernels, widths=WIDTHS):
 
 
 def set_times(monkeypatch, *seconds):
-    """For whatever is right, in the order of the trials: a twin, and then its candidates."""
+    """For whatever is right, in the order of the trials: a reference, and then its candidates."""
     times = iter(seconds)
     monkeypatch.setattr(tuning, "_seconds", lambda _: next(times))
 
@@ -64,7 +64,7 @@ def test_every_candidate_passes_its_trial(monkeypatch, records, kernel):
     assert [error for _, error, _ in json.loads(record.read_text()) if error] == []
 
 
-def test_a_faster_twin_is_kept_without_a_warning(monkeypatch):
+def test_a_faster_reference_is_kept_without_a_warning(monkeypatch):
     set_times(monkeypatch, 1, 2)
     assert choose(NORM) == {}
 
@@ -110,7 +110,7 @@ def test_faults_fall_back_with_one_warning(monkeypatch, records):
 
 def test_a_nan_is_wrong(monkeypatch):
     monkeypatch.setattr(norm, "add_and_norm", lambda x, branch, *_, **__: (x + branch, x * jnp.nan))
-    with pytest.warns(UserWarning, match="differs from its twin by nan"):
+    with pytest.warns(UserWarning, match="differs from the reference implementation by nan"):
         assert choose(NORM) == {}
 
 
@@ -127,7 +127,7 @@ def test_a_kernel_that_is_wrong_with_one_size_of_tile_is_trusted_with_none(monke
     outcome = tuning.Outcome
     own = [outcome(9), outcome(difference=0.7), outcome(2), outcome(3)]
     monkeypatch.setattr(tuning, "_recall_or_try", lambda *_: own)
-    with pytest.warns(UserWarning, match="differs from its twin"):
+    with pytest.warns(UserWarning, match="differs from the reference implementation"):
         assert choose(ROW) == {}
 
 

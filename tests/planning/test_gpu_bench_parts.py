@@ -55,7 +55,7 @@ def test_each_kernel_has_its_reason_and_a_fault_fails_the_part(job, trials, caps
         f"{Kernel.ROW_ATTENTION}: the kernel, because it gives XLA's result and is 3.00 times",
         f"{Kernel.BATCH_ATTENTION}: XLA, because the kernel is at best 0.50 times as fast",
         f"{Kernel.CACHE_WRITE}: XLA, because the kernel failed (no ptxas)",
-        f"{Kernel.NORM}: XLA, because the kernel differs from its twin by 0.5",
+        f"{Kernel.NORM}: XLA, because the kernel differs from the reference implementation by 0.5",
     ]:
         assert line in out
 

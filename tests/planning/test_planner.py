@@ -16,7 +16,7 @@ from jaxllama.checkpoint.presets import PRESETS
 from jaxllama.checkpoint.quantizer import planned_formats, quantize_checkpoint
 from jaxllama.distributed.mesh import make_mesh, parse_mesh
 from jaxllama.model import pool_allocator
-from jaxllama.ops.reference import ReferenceBackend
+from jaxllama.ops.backend import Backend
 from jaxllama.planner.memory import Workload
 from jaxllama.planner.mesh_search import Hardware, check_fits, choose_mesh, format_mesh, ranked
 
@@ -49,7 +49,7 @@ def bytes_on_each_device(tree):
 )
 def test_the_plan_is_the_bytes_that_are_placed(name, mesh, dtype, quantize):
     opened = quantize_checkpoint(checkpoint.open_checkpoint(REFERENCE / name), quantize)
-    config, backend = opened.config, ReferenceBackend(mesh=make_mesh(mesh), dtype=jnp.dtype(dtype))
+    config, backend = opened.config, Backend(mesh=make_mesh(mesh), dtype=jnp.dtype(dtype))
     workload = Workload(config, checkpoint.stored_formats(opened), backend.dtype, 40, rows=3)
     plan = workload.on(parse_mesh(mesh))
 

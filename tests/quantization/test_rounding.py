@@ -64,7 +64,7 @@ def test_awkward_groups_are_still_close(each_search):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "float16"])
-def test_the_kernel_finds_what_its_twin_finds(dtype, monkeypatch):
+def test_the_kernel_finds_what_its_reference_finds(dtype, monkeypatch):
     rows, importance = normal(301, 150).astype(dtype), np.linspace(0.1, 9, 150, dtype=np.float32)
     found = through_int4(rows[::-1], importance)[::-1]
     monkeypatch.setenv("JAXLLAMA_CPU_KERNELS", "none")

@@ -13,7 +13,7 @@ from jaxllama.checkpoint.random_weights import describe
 from jaxllama.config import ModelConfig, ParamSpec, Role
 from jaxllama.distributed import sharding
 from jaxllama.distributed.mesh import make_mesh
-from jaxllama.ops.reference import ReferenceBackend
+from jaxllama.ops.backend import Backend
 from jaxllama.planner.memory import Workload
 
 NAME = "blocks.{}.mlp.experts.weight"
@@ -41,7 +41,7 @@ def test_experts_are_sharded_placed_counted_and_unsharded(quantize):
     formats = stored_formats(stored)
     assert name not in formats and ("blocks.0.mlp.up.weight" in formats) == bool(quantize)
 
-    backend = ReferenceBackend(mesh=make_mesh("stage=2,tensor=3"), dtype=jnp.dtype("bfloat16"))
+    backend = Backend(mesh=make_mesh("stage=2,tensor=3"), dtype=jnp.dtype("bfloat16"))
     placed = placement.place(stored, backend)[name]
     shard = placed.addressable_data(0)
     assert (shard.shape, shard.dtype) == ((EXPERTS, 101, config.dim), jnp.bfloat16)

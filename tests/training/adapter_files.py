@@ -14,7 +14,7 @@ from jaxllama.checkpoint.lazy import whole
 from jaxllama.checkpoint.quantizer import quantize_checkpoint
 from jaxllama.distributed.mesh import make_mesh
 from jaxllama.model import Transformer
-from jaxllama.ops.reference import ReferenceBackend
+from jaxllama.ops.backend import Backend
 
 DATA = ROOT / "tests" / "data"
 TIED = REFERENCE / "olmo-tied"
@@ -68,7 +68,7 @@ def merged_model(products, scale, base=TINY, replaced=None):
     tensors |= replaced or {}
     for module, product in products.items():
         tensors[f"{module}.weight"] = tensors[f"{module}.weight"] + scale(module) * product
-    backend = ReferenceBackend(mesh=make_mesh("tensor=1"), dtype=np.dtype("float32"))
+    backend = Backend(mesh=make_mesh("tensor=1"), dtype=np.dtype("float32"))
     arrays = {name: jax.device_put(tensor.astype("f4")) for name, tensor in tensors.items()}
     return Transformer(dataclasses.replace(stored.config, tied=False), backend, arrays)
 

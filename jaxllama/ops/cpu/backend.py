@@ -18,11 +18,10 @@ from jaxllama.ops.common import einsum, with_reference, with_transpose
 from jaxllama.ops.cpu.library import kernel, like, thread_count
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
 from jaxllama.ops.quantized import PANEL, Grouped, Int4Weight, Int8Weight, Quantized
-from jaxllama.ops.reference import ReferenceBackend
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CpuBackend(ReferenceBackend):
+class CpuBackend(Backend):
     variant: str  # the instruction set
     frozen_base: bool = False  # the kernels then serve the backward pass too
 
@@ -45,7 +44,7 @@ class CpuBackend(ReferenceBackend):
         window: Window | None = None,
         angles: Rotation | None = None,
     ) -> tuple[Array, LayerCache]:
-        qkv = self._turned(qkv, angles)
+        qkv = self._rotated(qkv, angles)
         pools = jax.tree.leaves(cache)
         results = [like(x) for x in (qkv[0], *pools)]
         integers = (x.astype(jnp.int32) for x in (rows.table, rows.offset, rows.size, rows.start))
@@ -67,7 +66,7 @@ class CpuBackend(ReferenceBackend):
 
     def _attend_forward(self, q: Array, k: Array, v: Array, window: Window | None) -> Array:
         flat = [jax.lax.collapse(x, 0, 2) for x in (q, k, v)]
-        return self.attend_paged(flat, *self._passing_cache(k), window)[0].reshape(q.shape)
+        return self.attend_paged(flat, *self._temporary_cache(k), window)[0].reshape(q.shape)
 
     def new_cache(self, shape: tuple[int, ...], layers: int) -> list[LayerCache]:
         """Its memory is taken from the system only as it is written."""
@@ -76,17 +75,17 @@ class CpuBackend(ReferenceBackend):
 
     def matmul(self, x: Array, weights: Sequence[Weight]) -> list[Array]:
         """The kernels skip rows of x that are all zero, which makes padding nearly free."""
-        x, products = x.astype(jnp.float32), []
+        x, outputs = x.astype(jnp.float32), []
         # Neighbours that take the same input share a call.
         for _, alike in itertools.groupby(weights, _input_kind):
             group: list[Any] = list(alike)
             if _is_tiled(group[0]):
-                products += self._multiply_codes(x, group)
+                outputs += self._multiply_codes(x, group)
             elif not isinstance(group[0], Quantized) and self._has_kernel_for(group[0]):
-                products += self._multiply_floats(x, group)
+                outputs += self._multiply_floats(x, group)
             else:
-                products += super().matmul(x, group)
-        return products
+                outputs += super().matmul(x, group)
+        return outputs
 
     def _has_kernel_for(self, weight: Array) -> bool:
         return weight.dtype == self.dtype
@@ -208,7 +207,7 @@ def _kernel_arrays(w: Grouped) -> tuple[Array, ...]:
 
 
 def _attention_backward(kept: tuple[Array, ...], d_out: Array) -> tuple[Array, Array, Array]:
-    """Makes the scores again, and never transposes them as the twin's derivative would."""
+    """Makes the scores again, and never transposes them as the reference's derivative would."""
     (q, k, v, out), d_out = jax.lax.optimization_barrier((kept, d_out))
     (batch, width, kv_heads, dim), shape = k.shape, q.shape
     q, k, v, out, d_out = (

@@ -1,4 +1,4 @@
-"""The CPU's back end with one order of arithmetic for each token, whatever its company.
+"""The CPU's back end with one order of arithmetic for each token, whatever else is in its batch.
 
 XLA picks the order of a sum, and what it fuses, by an array's shape. So it is left only the steps
 that can round in just one way, such as adding two arrays, and kernels do all the rest.
@@ -24,7 +24,7 @@ from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReproducibleBackend(CpuBackend):
-    reproducible = True  # which makes the products of many tokens round as those of a few do
+    reproducible = True  # which makes the matmuls of many tokens round as those of a few do
 
     def attend_paged(
         self,
@@ -48,11 +48,11 @@ class ReproducibleBackend(CpuBackend):
         return with_reference(self._attend_forward, plain)(q, k, v, window)
 
     def as_cached(self, k: Array, v: Array) -> Sequence[Array]:
-        """Leaves them to `attend`, whose passing cache rounds them exactly as the real one does."""
+        """Leaves them to `attend`, whose temporary cache rounds them just as the real one does."""
         return k, v
 
-    def _passing_cache(self, k: Array) -> tuple[LayerCache, Ragged]:
-        cache, rows = super()._passing_cache(k)
+    def _temporary_cache(self, k: Array) -> tuple[LayerCache, Ragged]:
+        cache, rows = super()._temporary_cache(k)
         return jax.tree.map(jnp.zeros_like, self._layer_cache(cache.keys.shape)), rows
 
     def _has_kernel_for(self, weight: Array) -> bool:
@@ -75,7 +75,7 @@ class ReproducibleBackend(CpuBackend):
         return sharding.own_share(self.rms_norm(whole, jnp.ones(whole.shape[-1]), eps), axis, split)
 
     def scaled(self, x: Array, factor: float) -> Array:
-        # XLA may or may not fuse a product with the sum that follows, and so round once or twice.
+        # XLA may fuse a multiplication with the sum that follows, and so round once or twice.
         def fast(x: Array) -> Array:
             return kernel("scale", like(x))(x, factor=np.float32(factor))
 

@@ -16,29 +16,29 @@ __all__ = ["GpuBackend", "tuned_backend", "untried_backend", "usable_kernels"]
 _VARIABLE = "JAXLLAMA_GPU_KERNELS"
 
 
-def tuned_backend(config: ModelConfig, twin: GpuBackend, int4: bool) -> GpuBackend:
-    """`twin`, which has no kernels, with those that prove right and faster."""
-    kernels = usable_kernels(config, twin, int4)
+def tuned_backend(config: ModelConfig, reference: GpuBackend, int4: bool) -> GpuBackend:
+    """`reference`, which has no kernels, with those that prove right and faster."""
+    kernels = usable_kernels(config, reference, int4)
     hosts.agree(**{_VARIABLE: bool(kernels)})
-    chosen = tuning.choose(twin, kernels, Widths.of(config, twin))
-    return dataclasses.replace(twin, kernels=chosen)
+    chosen = tuning.choose(reference, kernels, Widths.of(config, reference))
+    return dataclasses.replace(reference, kernels=chosen)
 
 
-def untried_backend(config: ModelConfig, twin: GpuBackend) -> GpuBackend:
+def untried_backend(config: ModelConfig, reference: GpuBackend) -> GpuBackend:
     """For recent GPUs that can be compiled for but not run on."""
-    kernels = usable_kernels(config, twin, int4=True)
-    return dataclasses.replace(twin, kernels=untried(kernels, twin.dtype))
+    kernels = usable_kernels(config, reference, int4=True)
+    return dataclasses.replace(reference, kernels=untried(kernels, reference.dtype))
 
 
-def usable_kernels(config: ModelConfig, twin: GpuBackend, int4: bool) -> list[Kernel]:
+def usable_kernels(config: ModelConfig, reference: GpuBackend, int4: bool) -> list[Kernel]:
     setting = os.environ.get(_VARIABLE, "").strip().lower()
     if setting == "none":
         return []
     if setting:
         raise SettingError(f"{_VARIABLE}={setting} is not understood. Use none, or leave it unset.")
     unused = set() if int4 else set(INT4_KERNELS)
-    if not cudnn.supports(twin.dtype, config.head_dim):
+    if not cudnn.supports(reference.dtype, config.head_dim):
         unused.add(Kernel.CUDNN)
-    if twin.int8_cache:
+    if reference.int8_cache:
         unused.add(Kernel.CACHE_WRITE)
     return [kernel for kernel in Kernel if kernel not in unused]

@@ -1,4 +1,4 @@
-"""Gives each job to the kernel that was chosen for it, or else to its twin."""
+"""The GPU's back end. Each operation runs its chosen kernel, or else its reference."""
 
 import dataclasses
 import functools
@@ -11,19 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxllama.ops import reference
-from jaxllama.ops.backend import Arena, Buckets, Rotation, Weight
+from jaxllama.ops.backend import Arena, Backend, Buckets, Rotation, Weight
 from jaxllama.ops.common import with_reference
 from jaxllama.ops.gpu import attention, cache_write, cudnn, int4, norm
 from jaxllama.ops.gpu.kernels import Choices, Kernel
 from jaxllama.ops.gpu.pallas import SMALLEST_TILE, Tiles
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
 from jaxllama.ops.quantized import GROUP, ZERO_STEPS, Int4Weight, Quantized
-from jaxllama.ops.reference import ReferenceBackend
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GpuBackend(ReferenceBackend):
+class GpuBackend(Backend):
     kernels: Choices = ()
     frozen_base: bool = False  # cuDNN then serves the backward pass too
 
@@ -31,6 +29,7 @@ class GpuBackend(ReferenceBackend):
     extra_token_cost = 0.03
     samples_in_decode = True
     training_tokens = math.inf
+    search_bits = 4  # a GPU pays for each pass
 
     @property
     def float_cache_dtype(self) -> np.dtype:
@@ -94,8 +93,8 @@ class GpuBackend(ReferenceBackend):
 
         def fast(x: Array, weights: list[Int4Weight]) -> list[Array]:
             flat = weights[0].arrange_input(x).reshape(n_tokens, -1)
-            products = int4.matmul(flat.astype(self.dtype), weights, tiles)
-            return [y.reshape(*x.shape[:-1], -1) for y in products]
+            outputs = int4.matmul(flat.astype(self.dtype), weights, tiles)
+            return [y.reshape(*x.shape[:-1], -1) for y in outputs]
 
         return with_reference(fast, super().matmul)(x.astype(jnp.float32), packed)
 
@@ -130,10 +129,6 @@ class GpuBackend(ReferenceBackend):
             return plain(x, branch, gain)
         fast = functools.partial(norm.add_and_norm, eps=eps, dtype=self.dtype, tiles=tiles)
         return with_reference(fast, plain)(x, branch, gain)
-
-    def keep_best(self, scores: Array, weights: Array, top_k: Array, top_p: Array) -> Array:
-        # A GPU pays for each pass.
-        return reference.keep_best_by_search(scores, weights, top_k, top_p, bits=4)
 
     def with_frozen_base(self) -> Self:
         return dataclasses.replace(self, frozen_base=True)

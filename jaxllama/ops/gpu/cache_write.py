@@ -21,7 +21,7 @@ def rotate_and_write(
     (n_tokens, _, _), shape = qkv[0].shape, cache.keys.shape
     page, in_page = rows.slots(n_tokens, *shape[:2])
     slots = (page * shape[1] + in_page).astype(jnp.int32)
-    # XLA ends each product with a launch of its own, unless their results go to one array.
+    # XLA ends each matmul with a launch of its own, unless their results go to one array.
     joined = jnp.concat([x.reshape(n_tokens, -1) for x in qkv], axis=1)
     pools = [jax.lax.collapse(pool, 0, 2) for pool in (cache.keys, cache.values)]
     results = [jax.ShapeDtypeStruct(x.shape, cache.keys.dtype) for x in (*pools, qkv[0])]
@@ -33,12 +33,12 @@ def rotate_and_write(
 
 
 def _rotate_and_write(*refs: Ref) -> None:
-    _, _, joined, cosines, sines, slots, keys, values, turned_q = refs
+    _, _, joined, cosines, sines, slots, keys, values, rotated_q = refs
     token, half = pl.program_id(0), cosines.shape[1]
     feature, is_feature = (x[None] for x in pallas.lanes(half))
     cos, sin = (pallas.load(ref, (token, feature), is_feature) for ref in (cosines, sines))
 
-    heads, kv_heads = turned_q.shape[1], keys.shape[1]
+    heads, kv_heads = rotated_q.shape[1], keys.shape[1]
 
     def read(first: int, count: int) -> list[Array]:
         head, is_head = (x[:, None] for x in pallas.lanes(count))
@@ -50,11 +50,11 @@ def _rotate_and_write(*refs: Ref) -> None:
         for skip, x in zip((0, half), halves, strict=True):
             pallas.store(ref, (place, head, feature + skip), x, is_head & is_feature & wanted)
 
-    def turn(a: Array, b: Array) -> list[Array]:
+    def rotate(a: Array, b: Array) -> list[Array]:
         return [a * cos - b * sin, a * sin + b * cos]
 
     q, k, v = read(0, heads), read(heads, kv_heads), read(heads + kv_heads, kv_heads)
-    write(turned_q, token, turn(*q), True)
+    write(rotated_q, token, rotate(*q), True)
 
     # As in `paged_attention.write`, a value that is not finite is stored as a NaN in its key.
     new_values = [x.astype(values.dtype).astype(jnp.float32) for x in v]
@@ -62,5 +62,5 @@ def _rotate_and_write(*refs: Ref) -> None:
     finite = ((faults[0] + faults[1]).sum(1) == 0)[:, None]
     slot = pallas.load(slots, (token,))
     in_pool = (slot >= 0) & (slot < keys.shape[0])  # padding has a slot past the last
-    write(keys, slot, [jnp.where(finite, x, jnp.nan) for x in turn(*k)], in_pool)
+    write(keys, slot, [jnp.where(finite, x, jnp.nan) for x in rotate(*k)], in_pool)
     write(values, slot, [jnp.where(finite, x, 0) for x in new_values], in_pool)

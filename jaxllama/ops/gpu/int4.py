@@ -1,4 +1,4 @@
-"""Products of a few tokens with int4 matrices, on tensor cores.
+"""Matmuls of a few tokens with int4 matrices, on tensor cores.
 
 A program unpacks a tile of one matrix's rows, once for all of its tokens. Matrices that take the
 same input share a launch.
@@ -19,7 +19,7 @@ from jaxllama.ops.gpu.pallas import SMALLEST_TILE, Grid, Ref, Tiles, divide
 from jaxllama.ops.quantized import GROUP, ZERO_STEPS, Int4Weight
 from jaxllama.utils.arithmetic import ceil_div
 
-MOST_TOKENS = 64  # with more, unpacking a whole matrix for XLA's product repays its cost
+MOST_TOKENS = 64  # with more, unpacking a whole matrix for XLA's matmul repays its cost
 _TOKEN_TILE = 32  # at most
 _MOST_SPLITS = 8
 _BYTES = GROUP // 2  # in a group
@@ -74,7 +74,7 @@ def _add_block(
     is_group = (row < n_rows) & (group < n_groups)
     scale = pallas.load(scales, (row, group), is_group).astype(jnp.float32)
     zero = pallas.load(zeros, (row, group), is_group).astype(jnp.float32) / ZERO_STEPS
-    # These have so few bits that every step is exact, and the weights are the twin's.
+    # These have so few bits that every step is exact, and the weights are the reference's.
     scale, shift = (_for_each_byte(a) for a in (scale, -(zero + 128) * scale))
 
     byte = block * groups * _BYTES + jnp.arange(groups * _BYTES, dtype=jnp.int32)[None]

@@ -1,4 +1,4 @@
-"""The jobs that a kernel can take from its twin, and the tiles that are tried for each."""
+"""The operations that have a GPU kernel, and the tile sizes that are tried for each."""
 
 import enum
 
@@ -14,13 +14,13 @@ class Kernel(enum.StrEnum):
     CUDNN = "cuDNN's attention over whole rows"
     CACHE_WRITE = "RoPE and the cache's write"
     NORM = "residual and norm"
-    FEW_INT4 = "int4 product of up to 16 tokens"
-    MORE_INT4 = "int4 product of up to 64 tokens"
+    FEW_INT4 = "int4 matmul of up to 16 tokens"
+    MORE_INT4 = "int4 matmul of up to 64 tokens"
 
 
 INT4_KERNELS = (Kernel.FEW_INT4, Kernel.MORE_INT4)
 
-Choices = tuple[tuple[Kernel, Tiles], ...]  # a job that is not among them is left to its twin
+Choices = tuple[tuple[Kernel, Tiles], ...]  # the others are left to the reference
 
 _DECODE = (
     Tiles(depth=64, programs=512),

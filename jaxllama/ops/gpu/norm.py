@@ -15,7 +15,7 @@ from jaxllama.ops.gpu.pallas import Grid, Ref, Tiles
 def add_and_norm(
     x: Array, branch: Array, gain: Array, *, eps: float, dtype: np.dtype, tiles: Tiles
 ) -> tuple[Array, Array]:
-    """The sum, and its norm rounded to `dtype` as the products that follow would round it."""
+    """The sum, and its norm rounded to `dtype` as the matmuls that follow would round it."""
     terms = [term.reshape(-1, x.shape[-1]) for term in (x, branch)]
     results = [jax.ShapeDtypeStruct(terms[0].shape, kind) for kind in (jnp.float32, dtype)]
     grid = Grid((len(terms[0]),), results)

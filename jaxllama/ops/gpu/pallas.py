@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from jaxllama.utils.arithmetic import ceil_div
 
-SMALLEST_TILE = 16  # on each side of a product on tensor cores
+SMALLEST_TILE = 16  # on each side of a matmul on tensor cores
 
 Ref = Any
 
@@ -25,10 +25,10 @@ class Tiles(NamedTuple):
     """How a kernel's work is cut up. Its result does not depend on this, but for rounding."""
 
     rows: int = SMALLEST_TILE  # of the result, in one program
-    depth: int = 64  # terms of a sum that one turn of a program's loop takes
+    depth: int = 64  # terms of a sum that one iteration of a program's loop takes
     programs: int = 1  # sums are split between programs until there are about this many
     warps: int = 4
-    stages: int = 3  # turns of the loop whose loads are under way at once
+    stages: int = 3  # iterations of the loop whose loads are under way at once
     interpret: bool = False  # on a CPU
 
     def sizes(self) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""For each kernel, a piece of work at a model's shapes that shows whether it is right and fast."""
+"""For each kernel, a workload at a model's shapes that shows whether it is right and fast."""
 
 import functools
 from collections.abc import Callable
@@ -114,7 +114,7 @@ def _int4_inputs(n_tokens: int, widths: Widths, rng: np.random.Generator) -> tup
         return Int4Weight(codes=parts[0], scales=parts[1], zeros=parts[2], rows=rows)
 
     heads, kv_heads = widths.heads * widths.head_dim, widths.kv_heads * widths.head_dim
-    products = [
+    matmuls = [
         (widths.dim, [heads, kv_heads, kv_heads]),
         (heads, [widths.dim]),
         (widths.dim, [widths.ffn, widths.ffn]),
@@ -122,12 +122,12 @@ def _int4_inputs(n_tokens: int, widths: Widths, rng: np.random.Generator) -> tup
     ]
     return tuple(
         (_normal(rng, n_tokens, columns), [weight(rows, columns) for rows in heights])
-        for columns, heights in products
+        for columns, heights in matmuls
     )
 
 
-def _multiply(backend: GpuBackend, *products: tuple[Array, list[Int4Weight]]) -> Any:
-    return [backend.matmul(x, weights) for x, weights in products]
+def _multiply(backend: GpuBackend, *matmuls: tuple[Array, list[Int4Weight]]) -> Any:
+    return [backend.matmul(x, weights) for x, weights in matmuls]
 
 
 TRIALS = {

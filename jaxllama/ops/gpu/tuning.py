@@ -1,4 +1,4 @@
-"""Tries each kernel beside its twin on this card, and keeps the fastest that is right."""
+"""Tries each kernel against its reference implementation, and keeps the fastest that is right."""
 
 import contextlib
 import dataclasses
@@ -30,19 +30,19 @@ from jaxllama.utils import files
 class Outcome(NamedTuple):
     seconds: float = math.inf
     error: str | None = None  # that kept it from running
-    difference: float = 0.0  # from the twin's result, as a share of that
+    difference: float = 0.0  # from the reference's result, as a share of that
 
 
 class Decision(NamedTuple):
     kernel: Kernel
-    tiles: Tiles | None  # None leaves the job to the twin
-    seconds: list[float]  # the twin's and then each candidate's, in the slowest process
+    tiles: Tiles | None  # None leaves the job to the reference
+    seconds: list[float]  # the reference's, then each candidate's, in the slowest process
     fault: str | None  # that rules out every candidate
 
 
-def choose(twin: GpuBackend, kernels: list[Kernel], widths: Widths) -> Choices:
+def choose(reference: GpuBackend, kernels: list[Kernel], widths: Widths) -> Choices:
     """Every process must call this, and all get the same answer."""
-    decisions = decide(twin, kernels, widths)
+    decisions = decide(reference, kernels, widths)
     if faults := [f"{each.kernel} {each.fault}" for each in decisions if each.fault]:
         warnings.warn(
             f"Some GPU kernels are not used, which is slower: {'; '.join(faults)}. "
@@ -52,9 +52,9 @@ def choose(twin: GpuBackend, kernels: list[Kernel], widths: Widths) -> Choices:
     return tuple((each.kernel, each.tiles) for each in decisions if each.tiles)
 
 
-def decide(twin: GpuBackend, kernels: list[Kernel], widths: Widths) -> list[Decision]:
+def decide(reference: GpuBackend, kernels: list[Kernel], widths: Widths) -> list[Decision]:
     """What `choose` chooses, with its reasons."""
-    own = [_recall_or_try(twin, kernel, widths) for kernel in kernels]
+    own = [_recall_or_try(reference, kernel, widths) for kernel in kernels]
     decisions = []
     for kernel, *by_process in zip(kernels, *hosts.gather(own), strict=True):
         outcomes = [[Outcome(*fields) for fields in each] for each in zip(*by_process, strict=True)]
@@ -69,21 +69,21 @@ def _fault(outcomes: list[list[Outcome]]) -> str | None:
     """One size of tile may well be too large for a card, but none should be wrong."""
     flat = [outcome for each in outcomes for outcome in each]
     if wrong := [o.difference for o in flat if o.seconds == math.inf and not o.error]:
-        return f"differs from its twin by {wrong[0]:.2g}"
+        return f"differs from the reference implementation by {wrong[0]:.2g}"
     if all(any(outcome.error for outcome in each) for each in outcomes):
         return f"failed ({next(outcome.error for outcome in flat if outcome.error)})"
     return None
 
 
-def _recall_or_try(twin: GpuBackend, kernel: Kernel, widths: Widths) -> list[Outcome]:
-    """The twin's outcome, and then each candidate's."""
-    path = _record_path(twin, kernel, widths)
+def _recall_or_try(reference: GpuBackend, kernel: Kernel, widths: Widths) -> list[Outcome]:
+    """The reference's outcome, and then each candidate's."""
+    path = _record_path(reference, kernel, widths)
     with contextlib.suppress(OSError, ValueError, TypeError):  # no record, or a damaged one
         kept = [Outcome(float(s), e, float(d)) for s, e, d in json.loads(path.read_bytes())]
         if len(kept) == 1 + len(candidates(kernel, widths.dtype)):
             return kept
     announce(f"Trying GPU kernels: {kernel}...")
-    outcomes = _try(twin, kernel, widths)
+    outcomes = _try(reference, kernel, widths)
     # Where all failed, the cause may pass, as a lack of memory does.
     if not all(outcome.error for outcome in outcomes[1:]):
         with contextlib.suppress(OSError):
@@ -93,9 +93,9 @@ def _recall_or_try(twin: GpuBackend, kernel: Kernel, widths: Widths) -> list[Out
     return outcomes
 
 
-def _record_path(twin: GpuBackend, kernel: Kernel, widths: Widths) -> Path:
+def _record_path(reference: GpuBackend, kernel: Kernel, widths: Widths) -> Path:
     """Named for all that could change an outcome, the code of this package included."""
-    device = twin.mesh.local_devices[0]
+    device = reference.mesh.local_devices[0]
     versions = [metadata.version("jax"), metadata.version("jaxlib"), device.client.platform_version]
     digest = hashlib.sha256(repr((kernel, widths, device.device_kind, versions)).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
@@ -103,8 +103,8 @@ def _record_path(twin: GpuBackend, kernel: Kernel, widths: Widths) -> Path:
     return files.cache_folder() / "kernels" / f"{digest.hexdigest()[:32]}.json"
 
 
-def _try(twin: GpuBackend, kernel: Kernel, widths: Widths) -> list[Outcome]:
-    trial, device = TRIALS[kernel], twin.mesh.local_devices[0]
+def _try(reference: GpuBackend, kernel: Kernel, widths: Widths) -> list[Outcome]:
+    trial, device = TRIALS[kernel], reference.mesh.local_devices[0]
 
     @functools.cache
     def inputs() -> Any:
@@ -112,7 +112,7 @@ def _try(twin: GpuBackend, kernel: Kernel, widths: Widths) -> list[Outcome]:
 
     @functools.cache
     def program(tiles: Tiles | None) -> Callable[[], Any]:
-        backend = dataclasses.replace(twin, kernels=((kernel, tiles),) if tiles else ())
+        backend = dataclasses.replace(reference, kernels=((kernel, tiles),) if tiles else ())
         repeated = _repeated(functools.partial(trial.run, backend), trial.repeats)
         # Other processes may have a record, and would then never do their share of autotuning.
         alone = {"xla_gpu_shard_autotuning": False}

@@ -1,4 +1,4 @@
-// Rounds weights to int4. Included by variant.h; quantization/rounding.py has the twin, and the
+// Rounds weights to int4. Included by variant.h; quantization/rounding.py has the reference, and the
 // method. Rows lie along the lanes, so each row's result depends on that row alone.
 
 constexpr float kTopCode = 15;

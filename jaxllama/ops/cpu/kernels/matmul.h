@@ -4,7 +4,7 @@ constexpr int64_t kFewTokens = 8;  // up to here, reading the weights is the cos
 constexpr int kDotTokens = kLanes == 16 ? 4 : 2;
 constexpr int64_t kPrefetchBytes = 1536;  // ahead, in each stream of weights
 
-// The tokens that are not all zero. The others are padding, whose product is written here.
+// The tokens that are not all zero. The others are padding, whose result is written here.
 inline std::vector<int64_t> LiveTokens(const Matmul& op) {
   std::vector<int64_t> live;
   for (int64_t t = 0; t < op.tokens; ++t) {
@@ -254,7 +254,7 @@ void MultiplyManyAsFew(const Matmul& op, const std::vector<int64_t>& live) {
   });
 }
 
-// The form follows the padded count, so that a token's rounding does not depend on its company.
+// The form follows the padded count, so that a token's rounding does not depend on its batch.
 // Where it must not depend on that count either, both forms round alike.
 template <class Math, class W>
 void Multiply(const Matmul& op, const std::vector<int64_t>& live) {

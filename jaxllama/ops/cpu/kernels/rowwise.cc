@@ -1,4 +1,4 @@
-// The small steps between a block's products. They take no time as plain loops, where XLA would
+// The small steps between a block's matmuls. They take no time as plain loops, where XLA would
 // make several fusions of each, wake its threads for them and compute RoPE's sines in every layer.
 
 #include <numeric>

@@ -1,4 +1,4 @@
-// The register tile behind every product with many tokens. Included by variant.h.
+// The register tile behind every matmul of many tokens. Included by variant.h.
 //
 // Tokens lie along the lanes and the other operand is broadcast, so weights are used as they are
 // stored and no sum crosses lanes. A token's result does not depend on its place in the tile.

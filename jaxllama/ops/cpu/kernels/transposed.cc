@@ -1,5 +1,5 @@
-// x @ weights, for the gradient of x @ weights.T. Beside a product with many tokens, turning a
-// stretch of the matrix round for the usual kernel costs little.
+// x @ weights, for the gradient of x @ weights.T. Beside a matmul of many tokens, transposing a
+// stretch of the matrix for the usual kernel costs little.
 
 #include "kernels.h"
 
