@@ -12,11 +12,11 @@ class _Markup(str):
     """Already escaped."""
 
 
-def shades(pieces: Iterable[str], logprobs: Iterable[float], length: int) -> Shades:
-    """The pieces up to `length` characters in all, which leaves out a stop string."""
+def shades(texts: Iterable[str], logprobs: Iterable[float], length: int) -> Shades:
+    """The texts up to `length` characters in all, which leaves out a stop string."""
     kept = []
-    for piece, logprob in zip(pieces, logprobs, strict=True):
-        kept.append((piece[:length], logprob))
+    for text, logprob in zip(texts, logprobs, strict=True):
+        kept.append((text[:length], logprob))
         length -= len(kept[-1][0])
     return tuple(kept)
 

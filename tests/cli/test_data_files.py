@@ -166,7 +166,7 @@ def test_too_many_records_are_refused_before_any_is_built(
     assert len(read(name, start + between.join([record] * 2) + end, encoding)) == 2
     for builder in (
         "data.data_files.read_lines",
-        "data.tables._record",
+        "data.data_files._record",
         "utils.strict_json.marking_repeats",
     ):
         monkeypatch.setattr(f"jaxllama.{builder}", lambda *_: pytest.fail("A record was built."))

@@ -146,6 +146,14 @@ def test_a_key_that_cannot_be_honoured_refuses_the_calls_it_would_change(
         assert request(folder, **unchanged).options == Options(**unchanged)
 
 
+def test_a_calls_defaults_give_way_to_the_file_and_to_its_own_options(stating):
+    defaults = {"top_k": 3, "top_p": 0.5, "min_p": 0.2}
+    options = request(stating(top_k=7), defaults=defaults, top_p=0.9).options
+    assert (options.top_k, options.top_p, options.min_p) == (7, 0.9, 0.2)
+    with pytest.raises(jaxllama.Error, match="hooks holds for a whole call"):
+        Options(defaults={"hooks": {}})
+
+
 def test_such_a_key_leaves_scores_and_drafts_alone(stating, plain):
     llm = load(stating(num_beams=4, max_new_tokens=1))
     assert llm.score(PROMPT).total == plain.score(PROMPT).total

@@ -61,15 +61,17 @@ def test_piped_lines_are_read_up_to_the_limit_and_no_further(monkeypatch):
 @pytest.mark.parametrize("words", [1, 500, 900])
 def test_a_chat_finds_what_to_drop_in_a_few_tries(capsys, monkeypatch, words):
     prepared = prepare(TINY, mesh="tensor=1", max_seq_len=2048)
-    reader = prepared.input_processor
+    input_processor = prepared.input_processor
     turns = [{"role": role, "content": "a"} for _ in range(64) for role in ("user", "assistant")]
     turns.append({"role": "user", "content": "the " * words})
     expected = turns
-    while len(expected) > 1 and len(reader.encode({"messages": expected})) > 2048 - 256:
+    while len(expected) > 1 and len(input_processor.encode({"messages": expected})) > 2048 - 256:
         expected = expected[2:]
 
-    tries, encode = [], type(reader).encode
-    monkeypatch.setattr(type(reader), "encode", lambda *given: tries.append(1) or encode(*given))
+    tries, encode = [], type(input_processor).encode
+    monkeypatch.setattr(
+        type(input_processor), "encode", lambda *given: tries.append(1) or encode(*given)
+    )
     assert chat._fit([], turns, prepared, Options()) == expected
     assert capsys.readouterr().err.count("dropping") == (len(turns) - len(expected)) // 2
     assert len(tries) <= 9

@@ -43,6 +43,11 @@ PICTURE = {"type": "image_url", "image_url": {"url": "picture.png"}}
         ({"repetition_penalty": 0, "n": 2}, "repetition_penalty"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 2**70}, "max_tokens"),
+        ({"min_tokens": -1}, "min_tokens"),
+        ({"ignore_eos": "yes"}, "ignore_eos"),
+        ({"cache_salt": "another client's"}, "cache_salt"),
+        ({"defaults": {"grammar": "start: /a/"}}, "defaults"),
+        ({"regex": "(", "n": 2}, "regex"),
         ({"logprobs": 21}, "logprobs"),
         ({"stop": [""], "stream": True}, "stop"),
         ({"stop_token_ids": [10**6], "n": 2}, "stop_token_ids"),
@@ -107,6 +112,17 @@ def test_a_body_that_is_not_plain_json_is_refused(server, data, cause):
     status, body = answer(post(server, data))
     assert status == 400
     assert cause in body["error"]["message"]
+
+
+def test_a_refusal_uses_the_requests_own_names_and_numbers(server):
+    def message(**fields):
+        return answer(post(server, {"prompt": "Hi"} | fields))[1]["error"]["message"]
+
+    assert message(min_tokens=-1).startswith("min_tokens must be")
+    assert message(stop_token_ids=[10**6], n=2).startswith("stop_token_ids: ")
+    assert message(prompt=[[5], [10**6]], n=2).startswith("Prompt 1: ")
+    schema = {"type": "json_schema", "json_schema": {"schema": {"type": "date"}}}
+    assert "json_schema is response_format here" in message(response_format=schema)
 
 
 def test_fields_that_change_nothing_are_taken(server):
