@@ -8,7 +8,7 @@ from jaxllama.cli import shared_flags
 from jaxllama.cli.prompts_file import EXAMPLE_COLUMNS
 from jaxllama.cli.terminal import report
 from jaxllama.data.data_files import read_records
-from jaxllama.data.record_shapes import as_example
+from jaxllama.data.dataset_formats import as_example
 from jaxllama.errors import SettingError, error_context
 from jaxllama.training.options import FinetuneArguments, TrainingOptions
 from jaxllama.utils.files import as_path

@@ -26,7 +26,7 @@ from jaxllama.cli.results_file import (
     drafts_fields,
 )
 from jaxllama.cli.terminal import report
-from jaxllama.data.record_shapes import MOST_RECORDS, without_chat
+from jaxllama.data.dataset_formats import MOST_RECORDS, without_chat
 from jaxllama.distributed import hosts
 from jaxllama.errors import Error, SettingError, error_context
 from jaxllama.sampling.options import OPTIONS, PROMPT_OPTIONS, Options, derived_seed

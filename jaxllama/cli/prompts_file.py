@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxllama.data.data_files import read_at_most, read_records
-from jaxllama.data.record_shapes import as_prompt, is_alpaca
+from jaxllama.data.dataset_formats import as_prompt, is_alpaca
 from jaxllama.distributed import hosts
 from jaxllama.errors import PromptError, error_context
 from jaxllama.sampling.options import OPTIONS, PROMPT_OPTIONS

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from jaxllama.data.record_shapes import MOST_RECORDS
+from jaxllama.data.dataset_formats import MOST_RECORDS
 from jaxllama.distributed import hosts
 from jaxllama.errors import PromptError, error_context
 from jaxllama.utils import strict_json

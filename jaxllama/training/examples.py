@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxllama.data.record_shapes import (
+from jaxllama.data.dataset_formats import (
     EXAMPLE_FORMS,
     MOST_RECORDS,
     as_example,

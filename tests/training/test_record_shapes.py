@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import REFERENCE, TINY, run_command
 
 import jaxllama
-from jaxllama.data.record_shapes import as_example, as_prompt
+from jaxllama.data.dataset_formats import as_example, as_prompt
 from jaxllama.loading import prepare
 from jaxllama.training import examples
 
