@@ -5,24 +5,21 @@ from collections.abc import (
     AsyncGenerator,
     Generator,
     Iterable,
-    Iterator,
     Mapping,
     Sequence,
 )
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxllama.config import ModelConfig
-from jaxllama.distributed import hosts
-from jaxllama.distributed.progress import progress_bar
-from jaxllama.errors import PromptError, SettingError, error_context
-from jaxllama.frontend import passes, scoring, stepping
-from jaxllama.frontend.generation import CallOptions, Generation
+from jaxllama.errors import SettingError
+from jaxllama.frontend import scoring, stepping
+from jaxllama.frontend.generation import Generation
 from jaxllama.frontend.input_processor import as_batch
-from jaxllama.frontend.llm_engine import LLMEngine
+from jaxllama.frontend.llm_engine import LLMEngine, Stats
 from jaxllama.frontend.outputs import Chunk, Completion, Score
 from jaxllama.frontend.signatures import (
     Conversation,
@@ -36,10 +33,6 @@ from jaxllama.frontend.signatures import (
     takes_options,
 )
 from jaxllama.frontend.stepping import Cache
-from jaxllama.hooks.positions import Extent
-from jaxllama.hooks.site_names import checked_sites
-from jaxllama.hooks.traced import trace_processor
-from jaxllama.hooks.tracing import trace_hooks
 from jaxllama.model import Transformer
 from jaxllama.model_loader import saving
 from jaxllama.sampling.options import Hooks, Options
@@ -50,18 +43,10 @@ from jaxllama.tokenizer import Tokenizer
 from jaxllama.training import calls as training
 from jaxllama.training.options import FinetuneArguments, Finetuning
 from jaxllama.utils import display
-from jaxllama.utils.checks import check_flag, checked_integer
 from jaxllama.utils.files import PathLike
 
 Sites = str | Iterable[str]
 Activations = dict[str, np.ndarray]
-
-
-class Stats(NamedTuple):
-    running_rows: int  # those that hold pages
-    cache_pages: int
-    cache_pages_held: int
-    compile_s: float  # spent compiling or loading programs
 
 
 class LLM:
@@ -101,7 +86,7 @@ class LLM:
     @property
     def max_batch_size(self) -> int:
         """How many rows decode at once."""
-        return self._engine.shapes.capacity.rows
+        return self._engine.shapes.scheduler.max_rows
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
@@ -162,7 +147,7 @@ class LLM:
         batch, single = as_batch(prompts)
         chosen = SuperposedOptions.of({"n_drafts": n_drafts, **options})
         requests, results = chosen.requests(self._input_processor, batch), []
-        with progress_bar(chosen.progress, len(batch), "prompt") as advance:
+        with self._engine.progress_bar(chosen.progress, len(batch), "prompt") as advance:
             for drafts in superpose(self._engine, requests, chosen):
                 results.append(drafts)
                 advance(1)
@@ -174,8 +159,7 @@ class LLM:
     ) -> np.ndarray | list[np.ndarray]:
         """A float32 array `(tokens, vocab)` for each prompt. The options are as in `generate`."""
         batch, single = as_batch(prompts)
-        with self._passes(self._encode(batch, [None] * len(batch))[0], hooks, progress) as rows:
-            results = scoring.logits(rows)
+        results = scoring.logits(self._engine, batch, hooks, progress)
         return results[0] if single else results
 
     @one_or_many
@@ -184,8 +168,7 @@ class LLM:
     ) -> np.ndarray | list[np.ndarray]:
         """`(layers + 1, tokens, dim)`: the embeddings, then each block's output, not normed."""
         batch, single = as_batch(prompts)
-        with self._passes(self._encode(batch, [None] * len(batch))[0], hooks, progress) as rows:
-            results = passes.hidden_states(rows)
+        results = scoring.hidden_states(self._engine, batch, hooks, progress)
         return results[0] if single else results
 
     @one_or_many
@@ -193,12 +176,8 @@ class LLM:
         self, prompts: Prompts, sites: Sites, hooks: Hooks = None, *, progress: bool = False
     ) -> Activations | list[Activations]:
         """`{site: array}` for each prompt, tokens first. A hooked site has its hook's result."""
-        if not (sites := checked_sites(sites, self.config, patterns=True)):
-            raise SettingError("Name at least one site, such as 'blocks.0'.")
-        hosts.agree(sites=sites)
         batch, single = as_batch(prompts)
-        with self._passes(self._encode(batch, [None] * len(batch))[0], hooks, progress) as rows:
-            results = passes.activations(rows, sites)
+        results = scoring.activations(self._engine, batch, sites, hooks, progress)
         return results[0] if single else results
 
     @one_or_many_pairs
@@ -216,21 +195,13 @@ class LLM:
         One prompt may have many continuations, and many prompts one. The options are as in
         `generate`.
         """
-        top_logprobs = checked_integer("top_logprobs", top_logprobs, 0)
-        hosts.agree(top_logprobs=top_logprobs)
         batch, single = as_batch(prompts)
         endings, one_ending = as_batch(continuations)
         if one_ending:
             endings *= len(batch)
         elif single:
             batch *= len(endings)
-        elif len(batch) != len(endings):
-            raise PromptError(
-                f"There are {len(batch)} prompts and {len(endings)} continuations. Give one each."
-            )
-        rows, firsts = self._encode(batch, endings)
-        with self._passes(rows, hooks, progress) as checked:
-            scores = scoring.score(checked, firsts, top_logprobs)
+        scores = scoring.score(self._engine, batch, endings, top_logprobs, hooks, progress)
         return scores[0] if single and one_ending else scores
 
     def new_cache(self, batch_size: int = 1) -> Cache:
@@ -287,14 +258,11 @@ class LLM:
 
     def stats(self) -> Stats:
         """What the engine holds now. Any thread may ask, and none is held up."""
-        scheduler = self._engine.loop.core.scheduler
-        pages = scheduler.capacity.pages * scheduler.capacity.replicas
-        held = pages - sum(own.available for own in scheduler.pages)
-        return Stats(len(scheduler.running), pages, held, self._engine.programs.compile_s)
+        return self._engine.stats()
 
     def sync(self) -> None:
         """Waits for one more turn of the engine, in which all processes learn of ended calls."""
-        self._engine.loop.run(lambda: None)
+        self._engine.sync()
 
     def close(self) -> None:
         """Frees the weights and the cache."""
@@ -334,47 +302,7 @@ class LLM:
                 "change until its last step. Call llm.superpose."
             )
         options = Options().updated(given)
-        requests = self._input_processor.requests(batch, options)
-        capture = () if options.capture is None else checked_sites(options.capture, self.config)
-        with self._engine.programs.guard.tracing():
-            processor = trace_processor(options.logits_processor, self.config, self.max_seq_len)
-        lengths = [len(request.prompt) for request in requests]
-        longest = max((request.end for request in requests), default=0)
-        extent = Extent(lengths, longest, whole_rows=not options.use_cache)
-        whole_call = CallOptions(
-            use_cache=options.use_cache,
-            hooks=trace_hooks(self._engine, options.hooks, extent),
-            capture=capture,
-            processor=processor,
-            progress=options.progress,
-        )
-        return Generation(self._engine, requests, whole_call)
-
-    def _encode(self, batch: list[Any], endings: list[Any]) -> tuple[list[list[int]], list[int]]:
-        """Each row's ids, and the index of the first to score."""
-        rows, firsts = [], []
-        for index, (prompt, ending) in enumerate(zip(batch, endings, strict=True)):
-            with error_context(index=index if len(batch) > 1 else None):
-                self._input_processor.check_size([prompt, ending])
-                ids, first = self._input_processor.join(prompt, ending)
-                # A continuation's last token is scored but never fed, so it takes no room.
-                self._input_processor.check_length(ids, spare=0 if ending is None else -1)
-            rows.append(ids)
-            firsts.append(first)
-        hosts.agree(prompts=(rows, firsts))
-        return rows, firsts
-
-    @contextlib.contextmanager
-    def _passes(
-        self, rows: list[list[int]], hooks: Hooks, progress: bool
-    ) -> Iterator[passes.Passes]:
-        check_flag("progress", progress)
-        turns = self._engine.turns()
-        lengths = list(map(len, rows))
-        extent = Extent(lengths, max(lengths, default=0), whole_rows=True)
-        traced = trace_hooks(self._engine, hooks, extent)
-        with progress_bar(progress, len(rows), "prompt") as advance:
-            yield passes.Passes(turns, rows, traced, advance)
+        return Generation(self._engine, self._input_processor.requests(batch, options), options)
 
 
 def _completions(chunks: Iterable[Chunk], single: bool) -> Completion | list[Completion]:

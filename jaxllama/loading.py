@@ -15,10 +15,8 @@ from jaxllama.distributed import hosts
 from jaxllama.distributed.compilation_cache import use_compilation_cache
 from jaxllama.distributed.mesh import make_mesh
 from jaxllama.distributed.sharding import stage_layers
-from jaxllama.engine.request import Request
-from jaxllama.engine.shapes import Limits
-from jaxllama.engine.speculation import Lookup
-from jaxllama.engine.window import CachedWindow
+from jaxllama.engine.request import CachedWindow, Request
+from jaxllama.engine.speculation import NgramProposer
 from jaxllama.errors import error_context
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.frontend.llm_engine import LLMEngine
@@ -46,7 +44,7 @@ class Prepared:
     input_processor: InputProcessor
     backend: ops.Backend
     weights: Weights
-    proposer: Weights | Lookup | None
+    proposer: Weights | NgramProposer | None
     workload: Workload  # of one row
     max_batch_size: int
     options: LoadOptions
@@ -74,11 +72,17 @@ class Prepared:
         cache_tokens = input_processor.cache_tokens or self._default_cache_tokens()
         if input_processor.cache_tokens is None:
             input_processor = _within_default_cache(input_processor, cache_tokens)
-        limits = Limits(self.max_batch_size, cache_tokens)
-        engine = LLMEngine(model, input_processor, limits, proposer, self.weights.base_sampling)
+        engine = LLMEngine(
+            model,
+            input_processor,
+            max_batch_size=self.max_batch_size,
+            cache_tokens=cache_tokens,
+            draft=proposer,
+            base_sampling=self.weights.base_sampling,
+        )
         return LLM(engine, self.source)
 
-    def _place_proposer(self) -> Transformer | Lookup | None:
+    def _place_proposer(self) -> Transformer | NgramProposer | None:
         if not isinstance(self.proposer, Weights):
             return self.proposer
         # Draft tokens change no result, so this model need not be reproducible.
@@ -204,9 +208,9 @@ def _within_default_cache(input_processor: InputProcessor, cache_tokens: int) ->
 
 def _open_proposer(
     draft: PathLike | None, target: Weights, quantize: str | None, cache_dir: PathLike | None
-) -> Weights | Lookup | None:
+) -> Weights | NgramProposer | None:
     if draft is None or draft == "lookup":
-        return Lookup() if draft else None
+        return NgramProposer() if draft else None
     with error_context("draft"):
         return open_draft_model(Source(draft, cache_dir=cache_dir), target, quantize)
 

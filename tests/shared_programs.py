@@ -13,7 +13,7 @@ import threading
 import jax
 
 from jaxllama.engine.programs import Computation
-from jaxllama.hooks.traced import Traced
+from jaxllama.hooks.tracing import TracedFunction
 
 REQUESTED_EVENT = "/tests/program_requested"
 
@@ -64,7 +64,7 @@ def _shared(computation, model):
 
 def _request(computation, model):
     # A user's function must be traced when the call is made, and may refer to anything.
-    has_processor = any(isinstance(x, Traced) for x in jax.tree.leaves(computation.static))
+    has_processor = any(isinstance(x, TracedFunction) for x in jax.tree.leaves(computation.static))
     if computation.hooks or has_processor:
         return _compile(computation, model)
     jax.monitoring.record_event_duration_secs(REQUESTED_EVENT, 0)

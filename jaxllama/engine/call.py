@@ -1,100 +1,102 @@
-"""One call's rows and results, as the engine's loop keeps them."""
+"""A call: the requests that one `generate`, `score` or the like gives the engine, and its outputs.
 
+The caller's thread makes it, and after that only sets `cancelled`. frontend/ has the subclasses.
+"""
+
+import abc
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from jaxllama.engine.model_runner import StepPrograms
-from jaxllama.engine.request import Queue, Row
-from jaxllama.frontend.input_processor import InputProcessor
-from jaxllama.frontend.output_processor import OutputProcessor, Samples
-from jaxllama.frontend.outputs import Chunk
+from jaxllama.engine.model_runner import ModelRunner, ModelRunnerOutput, StepPrograms
+from jaxllama.engine.request import Request, RequestQueue, Row
+from jaxllama.engine.scheduler import SchedulerOutput
+
+Output = TypeVar("Output")
 
 # A stream whose reader has fallen this far behind gives up its place in the batch.
 _MOST_UNREAD_STEPS = 16
 # Every row of a step waits for each call's work on the host, such as a grammar's masks. A call that
 # takes longer than this in one step then leaves the steps to others, for a multiple of the excess.
 _FREE_HOST_S = 0.02
-_REST_FACTOR = 9
+_THROTTLE_FACTOR = 9
 
 
-class CallPrograms(NamedTuple):
-    model: StepPrograms
-    guesser: StepPrograms
-
-
-class Call:
-    """Its caller's thread makes it, and after that only sets `cancelled`."""
-
-    def __init__(
-        self, queue: Queue, programs: CallPrograms, reader: InputProcessor, streaming: bool
-    ) -> None:
-        self.queue, self.programs = queue, programs
+class Call(Generic[Output]):
+    def __init__(self, queue: RequestQueue, requests: Iterable[Request]) -> None:
+        queue.waiting.extend(Row(request, queue) for request in requests)
+        self.queue, self.unfinished = queue, len(queue.waiting)
         self.cancelled = False
         self.error: Exception | None = None
-        self.unfinished = len(queue.waiting)
-        self._reader, self._streaming = reader, streaming
-        self._transcripts: dict[Row, OutputProcessor] = {}
-        self._unread: list[Chunk] = []
+        self.unread: list[Output] = []
         self._unread_steps = 0
-        self._began = time.perf_counter()
-        self._host_s = self._rests_until = 0.0
+        self._host_s = self._throttled_until = 0.0
+
+    def take_outputs(self) -> tuple[list[Output], bool] | None:
+        """What is new and whether that is the end, or None if the caller must wait."""
+        if self.unread or self.cancelled or not self.unfinished:
+            outputs, self.unread, self._unread_steps = self.unread, [], 0
+            return outputs, self.cancelled or not self.unfinished
+        if self.error:
+            raise self.error
+        return None
 
     @property
-    def is_neglected(self) -> bool:
+    def is_unread(self) -> bool:
         return self._unread_steps >= _MOST_UNREAD_STEPS
 
     @property
-    def is_resting(self) -> bool:
-        return time.perf_counter() < self._rests_until
+    def is_throttled(self) -> bool:
+        return time.perf_counter() < self._throttled_until
 
     @contextlib.contextmanager
-    def charged(self) -> Iterator[None]:
-        """Counts processor time, so that a call is not blamed for a busy machine."""
+    def timing_host_work(self) -> Iterator[None]:
+        """Counts processor time, so that a call is not throttled for a busy machine."""
         before = time.thread_time()
         yield
         self._host_s += time.thread_time() - before
 
-    def begin(self, row: Row) -> None:
-        """Reads the prompt's text, which is best done while the device works on its tokens."""
-        if row not in self._transcripts:
-            compile_s = sum(programs.compile_s for programs in self.programs)
-            transcript = OutputProcessor(row.request, self._reader, compile_s, row.guessing)
-            transcript.cached_tokens = row.cached_tokens
-            self._transcripts[row] = transcript
-
-    def count_step(self) -> None:
-        self._unread_steps += bool(self._unread)
+    def end_step(self) -> None:
+        self._unread_steps += bool(self.unread)
         if (excess := self._host_s - _FREE_HOST_S) > 0:
-            self._rests_until = time.perf_counter() + _REST_FACTOR * excess
+            self._throttled_until = time.perf_counter() + _THROTTLE_FACTOR * excess
         self._host_s = 0.0
 
-    def is_open(self, row: Row) -> bool:
-        return row in self._transcripts
 
-    def fill_masks(self, row: Row, guesses: Sequence[int], masks: np.ndarray) -> None:
-        """For the token after a constrained row's last, and after each of its guesses."""
-        matcher = self._transcripts[row].matcher
-        assert matcher is not None
-        matcher.fill_draft_bitmasks(masks, guesses)
+class SamplingCall(Call[Output], abc.ABC):
+    """Its rows generate tokens with the model runner's programs, in steps that calls share."""
 
-    def accept(self, row: Row, samples: Samples, indices: range) -> None:
-        transcript = self._transcripts[row]
-        transcript.extend(samples, indices, time.perf_counter() - self._began)
-        if self._streaming or transcript.finish_reason:
-            self._unread.append(transcript.next_chunk())
-        if transcript.finish_reason:
-            del self._transcripts[row]
-            self.unfinished -= 1
+    programs: StepPrograms
+    draft_programs: StepPrograms
 
-    def take_chunks(self) -> list[Chunk] | None:
-        """What has come since the last time, or None if its reader must wait."""
-        if self._unread or self.cancelled:
-            chunks, self._unread, self._unread_steps = self._unread, [], 0
-            return chunks
-        if self.error:
-            raise self.error
-        return None
+    @abc.abstractmethod
+    def start_row(self, row: Row) -> None:
+        """Called in each of the row's steps, while the device works."""
+
+    @abc.abstractmethod
+    def fill_bitmasks(self, row: Row, draft_tokens: Sequence[int], masks: np.ndarray) -> None:
+        """For the token after a constrained row's last, and after each of its draft tokens."""
+
+    @abc.abstractmethod
+    def process_samples(self, row: Row, output: ModelRunnerOutput, indices: range) -> bool:
+        """Takes the row's new tokens, and says whether it has finished."""
+
+
+class ForwardCall(Call[Output], abc.ABC):
+    """Its rows sample nothing, like vLLM's pooling requests. It brings a program of its own.
+
+    So it shares no step with other calls, and takes turns with them.
+    """
+
+    needs_last_output = False  # whether a step's inputs depend on the step before
+
+    @abc.abstractmethod
+    def launch(self, runner: ModelRunner, step: SchedulerOutput) -> Any:
+        """The step's outputs, without waiting for them."""
+
+    @abc.abstractmethod
+    def process_outputs(self, step: SchedulerOutput, outputs: Any) -> list[Row]:
+        """Takes those outputs as NumPy arrays, and gives the rows that have finished."""

@@ -1,41 +1,49 @@
-"""Takes every call's rows through steps: plans one, launches it, and reads the one before.
+"""The engine's step: schedule, launch, and then process the outputs of the step before.
 
-So the device never waits for the host. A row that turns out to have ended has only written to its
-own pages. Only a step that checks guesses is read at once. A step with constrained rows is launched
-in two halves: their masks are made from the last step's tokens while its layers run.
+So the device never waits for the host, as with vLLM's asynchronous scheduling. A row that turns out
+to have finished has only written to its own pages. Two kinds of step differ:
+
+- One that verifies draft tokens is read at once, since it decides where its rows go on.
+- One with structured outputs is launched in two halves. Its bitmasks are made from the last step's
+  tokens while its layers run.
 """
 
 import contextlib
+import functools
+import operator
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
 
-from jaxllama.engine.call import Call
-from jaxllama.engine.model_runner import Guesses, Launched, ModelRunner, StepPrograms
-from jaxllama.engine.programs import Program
-from jaxllama.engine.request import Lease, Queue, Row
-from jaxllama.engine.scheduler import Plan, Scheduler, Segment
-from jaxllama.engine.speculation import Guesser
-from jaxllama.frontend.output_processor import Samples
+from jaxllama.engine.call import Call, ForwardCall, SamplingCall
+from jaxllama.engine.model_runner import DraftTokens, ModelRunner, ModelRunnerOutput, PendingOutput
+from jaxllama.engine.request import RequestQueue, Row
+from jaxllama.engine.scheduler import ScheduledRow, Scheduler, SchedulerOutput
+from jaxllama.engine.speculation import DraftModelProposer, Proposer, record_acceptance
 
 
-class CacheLost(Exception):
-    """A step failed, and took the donated pool with it."""
+class _CacheLost(Exception):
+    """A step failed, and took the donated KV cache with it."""
+
+
+class _InFlight(NamedTuple):
+    step: SchedulerOutput
+    outputs: Any  # a `PendingOutput`, or what a `ForwardCall` launched
 
 
 class EngineCore:
-    """Only the loop's thread may use it."""
+    """Only the engine's thread may use it."""
 
     def __init__(
-        self, runner: ModelRunner, guesser: Guesser | None, extra_token_cost: float
+        self, runner: ModelRunner, proposer: Proposer | None, extra_token_cost: float
     ) -> None:
-        self.runner, self.guesser = runner, guesser
-        self.scheduler = Scheduler(runner.shapes.capacity)
-        self.calls: dict[Queue, Call] = {}  # oldest first
+        self.runner, self.proposer = runner, proposer
+        self.scheduler = Scheduler(runner.shapes.scheduler)
+        self.calls: dict[RequestQueue, Call] = {}  # oldest first
         self._extra_token_cost = extra_token_cost
-        self._in_flight: Launched | None = None
+        self._in_flight: _InFlight | None = None
 
     def add(self, call: Call) -> None:
         self.calls[call.queue] = call
@@ -49,142 +57,164 @@ class EngineCore:
     def step(self) -> bool:
         """Says whether there was anything to do."""
         was_busy = self._in_flight is not None
-        try:
-            if self.guesser and any(map(self._guess_count, self.scheduler.running)):
-                self._read_in_flight()  # guesses follow a row's last token
-            plan = self.scheduler.plan(self._guess_count if self.guesser else None)
-            launched = self._launch(plan) if plan else None
-            self._read_in_flight()
-            if launched and launched.plan.awaits_masks:
-                launched = self._sample_with_masks(launched)
-            self._in_flight = launched
-            if launched and launched.guesses:
-                self._read_in_flight()
-        except CacheLost:
-            return True
-        return was_busy or plan is not None
+        with contextlib.suppress(_CacheLost):
+            if self.proposer and any(map(self._num_draft_tokens, self.scheduler.running)):
+                self._process_in_flight()  # draft tokens follow a row's last token
+            step = self.scheduler.schedule(self._num_draft_tokens if self.proposer else None)
+            if step is None:
+                self._process_in_flight()
+                return was_busy
+            call = self.calls[step.rows[0].row.queue]
+            try:
+                if isinstance(call, ForwardCall):
+                    outputs, must_wait = call.launch(self.runner, step), call.needs_last_output
+                else:
+                    outputs = self._launch_sampling(step)
+                    must_wait = bool(outputs.draft_tokens)
+            except Exception as e:
+                self._process_in_flight()  # whose own failure may be the cause
+                self._fail(step, e)
+            self._process_in_flight()
+            if step.needs_bitmasks:
+                self._sample_with_bitmasks(step, outputs)
+            self._in_flight = _InFlight(step, outputs)
+            if must_wait:
+                self._process_in_flight()
+        return True
 
-    def run_on_pool(self, lease: Lease, program: Program, *inputs: Any) -> Any:
-        """The outputs of a program that uses the lease's pages, once they are ready."""
-        self._read_in_flight()  # lest its failure be taken for this program's
-        if lease.ended:
-            raise CacheLost
-        try:
-            self.runner.allocate()
-            self.runner.pool, outputs = program(self.runner.pool, *inputs)
-            return jax.block_until_ready(outputs)
-        except Exception:
-            self.forget_cache()
-            raise
-
-    def let_go_of_ended_rows(self) -> None:
+    def drop_finished_rows(self) -> None:
         """Their hooks may refer to the model, which this thread would then keep alive."""
         if self.calls:
             return
-        if self._in_flight:  # which is still read, in case it fails
-            self._in_flight = Launched(Plan(None, 0, []), self._in_flight.receipt)
+        if self._in_flight:  # which is still waited for, in case it fails
+            outputs = self._in_flight.outputs
+            outputs = outputs.receipt if isinstance(outputs, PendingOutput) else outputs
+            self._in_flight = _InFlight(SchedulerOutput(None, 0, []), outputs)
         self.runner.forget_rows()
 
-    def forget_cache(self) -> None:
+    def reset_cache(self) -> None:
         self._in_flight = None
-        self.scheduler.forget_cache()
+        self.scheduler.reset_cache()
         self.runner.free()
-        if self.guesser:
-            self.guesser.free()
+        if isinstance(self.proposer, DraftModelProposer):
+            self.proposer.runner.free()
 
-    def _guess_count(self, row: Row) -> int:
-        if self.guesser is None or row.queue.paused or row.length == len(row.request.prompt):
+    def _num_draft_tokens(self, row: Row) -> int:
+        has_begun = row.length > len(row.request.prompt)
+        if self.proposer is None or row.queue.paused or not (row.queue.samples and has_begun):
             return 0
-        # In a batch, a plain step already makes many tokens, so a guess has more to repay.
-        capacity, extra = self.scheduler.capacity, self._extra_token_cost
-        rows = min(len(self.scheduler.running), capacity.rows) / capacity.replicas
-        return self.guesser.count(row, extra * rows / (1 + extra * max(rows - 1, 0)))
+        # In a batch, a plain step already makes many tokens, so a draft token has more to repay.
+        config, extra = self.scheduler.config, self._extra_token_cost
+        rows = min(len(self.scheduler.running), config.max_rows) / config.replicas
+        return self.proposer.num_draft_tokens(row, extra * rows / (1 + extra * max(rows - 1, 0)))
 
-    def _launch(self, plan: Plan) -> Launched:
-        alike = [call.programs for queue, call in self.calls.items() if queue.key == plan.key]
-        guesses: Guesses = {}
+    def _launch_sampling(self, step: SchedulerOutput) -> PendingOutput:
+        """With the programs of all the calls that can share it: each compiled its own sizes."""
+        calls = [
+            call
+            for call in self.calls.values()
+            if isinstance(call, SamplingCall) and call.queue.batch_key == step.batch_key
+        ]
+        draft_tokens: DraftTokens = {}
+        if self.proposer and any(scheduled.num_draft_tokens for scheduled in step.rows):
+            programs = functools.reduce(operator.or_, (call.draft_programs for call in calls))
+            draft_tokens = self.proposer.propose(step, programs)
+        programs = functools.reduce(operator.or_, (call.programs for call in calls))
+        pending = self.runner.execute_model(step, programs, draft_tokens)
+        for scheduled in step.rows:
+            if call := self._sampling_call(scheduled.row):
+                with self._on_host(call):
+                    call.start_row(scheduled.row)
+        return pending
+
+    def _sample_with_bitmasks(self, step: SchedulerOutput, pending: PendingOutput) -> None:
+        def fill(row: Row, masks: np.ndarray) -> None:
+            if call := self._sampling_call(row):
+                with self._on_host(call):
+                    call.fill_bitmasks(row, pending.draft_tokens.get(row, ()), masks)
+
         try:
-            self.runner.allocate()
-            if self.guesser:
-                self.guesser.allocate()
-                if any(segment.guesses for segment in plan.all_segments()):
-                    programs = StepPrograms.union([each.guesser for each in alike])
-                    guesses = self.guesser.guess(plan, programs)
-            programs = StepPrograms.union([each.model for each in alike])
-            launched = self.runner.launch(plan, programs, guesses)
+            self.runner.sample_tokens(step, pending, fill)
         except Exception as e:
-            self._read_in_flight()  # whose own failure may be the cause
-            self._fail(plan, e)
-        for segment in plan.all_segments():
-            if call := self.calls.get(segment.row.queue):
-                with self._failing_alone(call):
-                    call.begin(segment.row)
-        return launched
+            self._fail(step, e)
+
+    def _process_in_flight(self) -> None:
+        if self._in_flight is None:
+            return
+        (step, outputs), self._in_flight = self._in_flight, None
+        try:
+            if not isinstance(outputs, PendingOutput):
+                on_host = jax.device_get(outputs)
+            elif outputs.sampled is None:  # no prompt in it has reached its end
+                jax.block_until_ready(outputs.receipt)
+                return
+            else:
+                on_host = ModelRunnerOutput(outputs.sampled, outputs.captured, len(step.by_replica))
+        except Exception as e:
+            self._fail(step, e)
+        if isinstance(outputs, PendingOutput):
+            for scheduled in step.rows:
+                self._process_samples(scheduled, outputs, on_host)
+        elif step.rows:
+            self._process_forward_outputs(step, on_host)
+        for call in self.calls.values():
+            call.end_step()
+
+    def _process_samples(
+        self, scheduled: ScheduledRow, pending: PendingOutput, output: ModelRunnerOutput
+    ) -> None:
+        """A draft token is accepted only if it is the token that was sampled in its place.
+
+        That sample has the noise of plain decoding, so the tokens do not depend on the drafts.
+        """
+        row = scheduled.row
+        if not (scheduled.ends_row and (call := self._sampling_call(row))):
+            return
+        first, drafts, accepted = pending.first_sample[row], pending.draft_tokens.get(row, ()), 0
+        while accepted < len(drafts) and drafts[accepted] == output.tokens[first + accepted]:
+            accepted += 1
+        if self.proposer and scheduled.decoding:
+            record_acceptance(row.draft, len(drafts), accepted)
+        end = first + 1 + accepted + scheduled.extra_steps
+        self.scheduler.update_from_output(scheduled, output.tokens[first:end])
+        with self._on_host(call):
+            if call.process_samples(row, output, range(first, end)):
+                self._finish(call, row)
+
+    def _process_forward_outputs(self, step: SchedulerOutput, outputs: Any) -> None:
+        call = self.calls.get(step.rows[0].row.queue)
+        if not isinstance(call, ForwardCall):  # it has been cancelled
+            return
+        for scheduled in step.rows:
+            if scheduled.ends_row:  # the scheduler counts tokens, so any id will do
+                self.scheduler.update_from_output(scheduled, [0])
+        with self._on_host(call):
+            for row in call.process_outputs(step, outputs):
+                self._finish(call, row)
+
+    def _sampling_call(self, row: Row) -> SamplingCall | None:
+        """None if the row or its call has ended since the step was scheduled."""
+        call = None if row.is_finished else self.calls.get(row.queue)
+        return call if isinstance(call, SamplingCall) else None
+
+    def _finish(self, call: Call, row: Row) -> None:
+        self.scheduler.finish(row)
+        call.unfinished -= 1
+        if not call.unfinished:
+            self.remove(call)
 
     @contextlib.contextmanager
-    def _failing_alone(self, call: Call) -> Iterator[None]:
-        """For work on the host, whose failure leaves the cache and the other calls as they were."""
+    def _on_host(self, call: Call) -> Iterator[None]:
+        """For a call's work on the host, whose failure leaves the cache and other calls alone."""
         try:
-            with call.charged():
+            with call.timing_host_work():
                 yield
         except Exception as e:
             self.remove(call, e)
 
-    def _sample_with_masks(self, launched: Launched) -> Launched:
-        def fill(row: Row, masks: np.ndarray) -> None:
-            call = self.calls.get(row.queue)
-            if call and call.is_open(row):
-                with self._failing_alone(call):
-                    call.fill_masks(row, launched.guesses.get(row, ()), masks)
-
-        try:
-            return self.runner.sample(launched, fill)
-        except Exception as e:
-            self._fail(launched.plan, e)
-
-    def _read_in_flight(self) -> None:
-        launched, self._in_flight = self._in_flight, None
-        if launched is None:
-            return
-        try:
-            if launched.sampled is None:
-                jax.block_until_ready(launched.receipt)
-                return
-            samples = Samples(launched.sampled, launched.captured, len(launched.plan.segments))
-        except Exception as e:
-            self._fail(launched.plan, e)
-        for segment in launched.plan.all_segments():
-            call = self.calls.get(segment.row.queue)
-            if segment.ends_row and call and call.is_open(segment.row):
-                self._deliver(call, segment, launched, samples)
-        for call in self.calls.values():
-            call.count_step()
-
-    def _deliver(self, call: Call, segment: Segment, launched: Launched, samples: Samples) -> None:
-        """Each position was sampled with the noise that plain decoding would use there, and a guess
-        stands only if it is that sample. So the tokens do not depend on what was guessed."""
-        row, first = segment.row, launched.first_sample[segment.row]
-        guesses, right = launched.guesses.get(row, ()), 0
-        while right < len(guesses) and guesses[right] == samples.tokens[first + right]:
-            right += 1
-        if segment.decoding:
-            row.guessing.record(len(guesses), right)
-        end = first + 1 + right + segment.extra_steps
-        self.scheduler.accept(segment, samples.tokens[first:end])
-        try:
-            with call.charged():
-                call.accept(row, samples, range(first, end))
-        except Exception as e:
-            self.remove(call, e)
-            return
-        if not call.is_open(row):
-            self.scheduler.finish(row)
-        if not call.unfinished:
-            self.remove(call)
-
-    def _fail(self, plan: Plan, error: Exception) -> NoReturn:
+    def _fail(self, step: SchedulerOutput, error: Exception) -> NoReturn:
         """Ends the calls that were in the step. The others' rows are computed again."""
-        for queue in {segment.row.queue for segment in plan.all_segments()} & self.calls.keys():
+        for queue in {scheduled.row.queue for scheduled in step.rows} & self.calls.keys():
             self.remove(self.calls[queue], error)
-        self.forget_cache()
-        raise CacheLost from error
+        self.reset_cache()
+        raise _CacheLost from error

@@ -1,7 +1,8 @@
-"""The engine's thread. It alone touches the batch, so no caller's Ctrl-C can leave that half done.
+"""The engine's thread, which runs `EngineCore.step` in a loop and takes messages from callers.
 
-It launches steps only while somebody waits for it. So a lone caller's own programs fall between the
-same steps in every process.
+It alone touches the scheduler, so no caller's Ctrl-C can leave that half changed. It launches steps
+only while somebody waits for it, so a caller's own programs fall between the same steps in every
+process. With several processes, process 0 decides each turn of the loop and tells the others.
 """
 
 import asyncio
@@ -16,8 +17,8 @@ from typing import Any, NamedTuple, TypeVar
 from jaxllama.distributed import hosts
 from jaxllama.engine.call import Call
 from jaxllama.engine.core import EngineCore
-from jaxllama.engine.reentry import ENGINE_THREAD
 from jaxllama.errors import ClosedError, Error
+from jaxllama.hooks.tracing import ENGINE_THREAD
 
 Result = TypeVar("Result")
 
@@ -67,11 +68,11 @@ class _Turn(NamedTuple):
     takes_step: bool
 
 
-class Loop:
+class EngineLoop:
     """Any thread may call its methods."""
 
-    def __init__(self, batcher: EngineCore) -> None:
-        self.core = batcher
+    def __init__(self, core: EngineCore) -> None:
+        self.core = core
         self._inbox: queue.SimpleQueue[_Command | _Wait | None] = queue.SimpleQueue()
         self._commands: collections.deque[_Command] = collections.deque()
         self._waits: list[_Wait] = []
@@ -134,7 +135,7 @@ class Loop:
             error = e
         self._stopped = True
         self._receive(block=False)
-        self.core.forget_cache()
+        self.core.reset_cache()
         self.core.calls.clear()
         for _, reply in (*self._commands, *self._waits):
             reply(_Outcome(error=error))
@@ -147,7 +148,7 @@ class Loop:
             self._receive(block=is_idle and not self._commands)
             self._answer_waits()
             is_idle = not self._take_turn()
-            self.core.let_go_of_ended_rows()
+            self.core.drop_finished_rows()
             self._answer_waits()
 
     def _receive(self, block: bool) -> None:
@@ -187,12 +188,12 @@ class Loop:
         return stepped or turn.commands > 0 or not leads
 
     def _decide(self, calls: list[Call]) -> _Turn:
-        resting = {call for call in calls if call.is_resting}
-        if all(call in resting or call.is_neglected or call.cancelled for call in calls):
-            resting.clear()  # nobody would gain by it
+        throttled = {call for call in calls if call.is_throttled}
+        if all(call in throttled or call.is_unread or call.cancelled for call in calls):
+            throttled.clear()  # nobody would gain by it
         return _Turn(
             cancelled=[number for number, call in enumerate(calls) if call.cancelled],
-            paused=[n for n, call in enumerate(calls) if call.is_neglected or call in resting],
+            paused=[n for n, call in enumerate(calls) if call.is_unread or call in throttled],
             commands=len(self._commands),
             takes_step=bool(self._waits),
         )

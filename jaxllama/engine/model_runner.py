@@ -1,143 +1,185 @@
-"""Owns one model's cache on the devices. Turns a plan into arrays, and launches its step."""
+"""Owns one model's KV cache on the devices. Turns a scheduled step into arrays, and launches it."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxllama.distributed import sharding
-from jaxllama.engine import step
-from jaxllama.engine.input_batch import Batch, Piece, pack
-from jaxllama.engine.programs import Computation, Program, Programs, Snapshot
+from jaxllama.engine import step as functions
+from jaxllama.engine.input_batch import (
+    BatchRow,
+    BatchShape,
+    build_batch,
+    build_sampling_metadata,
+)
+from jaxllama.engine.programs import Computation, Program, ProgramCache, Snapshot
 from jaxllama.engine.request import Row
-from jaxllama.engine.sampling_metadata import FillMasks, LineMaker, Lines
-from jaxllama.engine.scheduler import Plan, Segment
+from jaxllama.engine.scheduler import ScheduledRow, SchedulerOutput
 from jaxllama.engine.shapes import Shapes, Sizes
-from jaxllama.hooks.traced_hooks import Params, TracedHooks, pack_params
+from jaxllama.hooks.activation_hooks import TracedHooks
 from jaxllama.model import PAGE_SIZE, Pool, Transformer, pages_for, pool_allocator
-from jaxllama.sampling.sampler import Rules, Sampled
+from jaxllama.sampling.sampler import (
+    LogitAdjustments,
+    SamplerConfig,
+    SamplerOutput,
+    SamplingMetadata,
+)
 
-Guesses = Mapping[Row, Sequence[int]]
+DraftTokens = Mapping[Row, Sequence[int]]
+FillBitmasks = Callable[[Row, np.ndarray], None]  # writes a mask for each of a row's samples
 
 
-class Recipe(NamedTuple):
+class StepConfig(NamedTuple):
     """What is compiled into a step, beside its shapes."""
 
-    rules: Rules
+    sampler: SamplerConfig
     hooks: TracedHooks = TracedHooks()
     capture: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class StepPrograms:
-    """For one recipe and one version of the weights, by size."""
+    """The compiled programs for one `StepConfig` and one version of the weights, by size."""
 
-    forward: Mapping[int, Program]
-    sample: Mapping[int, Program]
-    param_shapes: Sequence[jax.ShapeDtypeStruct] = ()  # that `forward` takes for each row's hooks
+    forward: Mapping[int, Program] = dataclasses.field(default_factory=dict)
+    sample: Mapping[int, Program] = dataclasses.field(default_factory=dict)
+    hook_params: Sequence[jax.ShapeDtypeStruct] = ()  # that `forward` takes for each row
 
     @property
     def compile_s(self) -> float:
         return sum(program.compile_s for program in (*self.forward.values(), *self.sample.values()))
 
-    @classmethod
-    def union(cls, parts: Sequence["StepPrograms"]) -> "StepPrograms":
-        forward: dict[int, Program] = {}
-        sample: dict[int, Program] = {}
-        for part in parts:
-            forward |= part.forward
-            sample |= part.sample
-        return cls(forward, sample, parts[0].param_shapes)
+    def __or__(self, other: "StepPrograms") -> "StepPrograms":
+        forward, sample = {**self.forward, **other.forward}, {**self.sample, **other.sample}
+        return StepPrograms(forward, sample, self.hook_params)
 
 
-@dataclasses.dataclass(frozen=True)
-class Launched:
-    """A step that the device may still be working on."""
+@dataclasses.dataclass
+class PendingOutput:
+    """A launched step's outputs, which the device may still be working on."""
 
-    plan: Plan
-    receipt: jax.Array
-    guesses: Guesses = dataclasses.field(default_factory=dict)
-    captured: step.Captured = dataclasses.field(default_factory=dict)
-    first_sample: Mapping[Row, int] = dataclasses.field(default_factory=dict)  # of rows with any
-    sampled: Sampled | None = None
-    samplers: Mapping[int, Program] = dataclasses.field(default_factory=dict)  # until then
+    receipt: jax.Array  # any of them, to wait on
+    programs: StepPrograms
+    draft_tokens: DraftTokens
+    captured: functions.Activations
+    sampled: SamplerOutput | None = None  # None until the sampler is launched, if it is at all
+    first_sample: Mapping[Row, int] = dataclasses.field(default_factory=dict)  # a row's index in it
+
+
+class ModelRunnerOutput:
+    """A step's samples on the host. Making it waits for them. Few rows want the larger parts."""
+
+    def __init__(self, sampled: SamplerOutput, captured: Mapping[str, Any], replicas: int) -> None:
+        self._sampled, self._replicas = sampled, replicas
+        self._captured = {site: np.asarray(values) for site, values in captured.items()}
+        self.tokens: list[int] = np.asarray(sampled.token).tolist()
+        self.logprobs: list[float] = np.asarray(sampled.logprob).tolist()
+
+    @functools.cached_property
+    def top(self) -> list[np.ndarray]:
+        """The best tokens' log-probabilities, and their ids."""
+        return [np.asarray(part) for part in self._sampled.top or ()]
+
+    @functools.cached_property
+    def full(self) -> np.ndarray:
+        return np.asarray(self._sampled.full)
+
+    def activations(self, index: int) -> dict[str, np.ndarray]:
+        """A replica may have captured more positions than it sampled."""
+        replica, own = divmod(index, len(self.tokens) // self._replicas)
+        return {
+            site: values[replica * len(values) // self._replicas + own].copy()
+            for site, values in self._captured.items()
+        }
 
 
 class ModelRunner:
-    """Only the loop's thread launches steps. Any thread may compile them."""
+    """Only the engine's thread launches steps. Any thread may compile them."""
 
     def __init__(self, model: Transformer, shapes: Shapes) -> None:
         self.shapes = shapes
-        self.pool: Pool | None = None
-        self._carry: step.Carry | None = None
-        self._last_samples: Mapping[Row, int] = {}
-        self._replicas, self._most_samples = shapes.capacity.replicas, shapes.every_size.samples[-1]
-        self._steps_ahead = shapes.capacity.steps_ahead
-        self._widest_decode = shapes.widest_sampling
-        self._lines = LineMaker(model)
-        self._new_pool = pool_allocator(model.config, model.backend, shapes.capacity.pages)
+        self.pool: Pool | None = None  # the KV cache, once a step has needed it
+        self._carry: functions.Carry | None = None
+        self._last_samples: Mapping[Row, int] = {}  # each row's index in `Carry.tokens`
+        self._no_adjustments: dict[int, LogitAdjustments] = {}  # on the devices, by size
+        self._mesh, self._vocab_size = model.backend.mesh, model.config.vocab_size
+        self._replicas, self._multi_steps = shapes.scheduler.replicas, shapes.scheduler.multi_steps
+        self._most_samples = shapes.every_size.samples[-1]
+        self._new_pool = pool_allocator(model.config, model.backend, shapes.scheduler.pages)
         self.pool_shape = self._new_pool.eval_shape()
 
         def array(rows: int, *rest: int, dtype: Any = np.int32) -> Any:
-            split = sharding.placed(model.backend.mesh, "batch")
+            split = sharding.placed(self._mesh, "batch")
             return jax.ShapeDtypeStruct((self._replicas * rows, *rest), dtype, sharding=split)
 
-        self._carry_shape = step.Carry(
-            ids=array(shapes.capacity.pages, PAGE_SIZE),
+        self._carry_shape = functions.Carry(
+            ids=array(shapes.scheduler.pages, PAGE_SIZE),
             states=array(self._most_samples, model.config.dim, dtype=np.float32),
             lengths=array(self._most_samples),
             tables=array(self._most_samples, pages_for(shapes.max_seq_len)),
             tokens=array(self._most_samples),
         )
 
-    def forward_computation(self, tokens: int, recipe: Recipe) -> Computation:
-        shape, no_rows = self.shapes.batch(tokens), [()] * self._replicas
-        inputs: tuple[Any, ...] = pack(no_rows, shape), recipe.hooks.pack(no_rows, shape.rows)
-        zeros = np.zeros(self._replicas, np.int32)
-        wanted = zeros.repeat(self._most_samples)
-        static: dict[str, Any] = {"capture": recipe.capture}
-        function: Callable[..., Any]
-        if tokens == 1 and self._steps_ahead > 1:
-            function = step.run_ahead
-            inputs += self._lines.unused(1), zeros
-            static |= {"rules": recipe.rules, "most_steps": self._steps_ahead}
-        elif tokens <= self._widest_decode:
-            function = step.decode
-            inputs += wanted, self._lines.unused(min(tokens, self._most_samples))
-            static |= {"rules": recipe.rules}
+    def execute_model(
+        self, step: SchedulerOutput, programs: StepPrograms, draft_tokens: DraftTokens
+    ) -> PendingOutput:
+        """Launches the step, without waiting for the one before it.
+
+        One that needs bitmasks must be finished with `sample_tokens`.
+        """
+        self._allocate()
+        is_multi_step = step.is_single_decode and self._multi_steps > 1
+        size = 1 if is_multi_step else self.shapes.size_of(step, programs.forward)
+        by_replica = [
+            [self._batch_row(s, draft_tokens.get(s.row, ())) for s in own]
+            for own in step.by_replica
+        ]
+        batch = build_batch(by_replica, self._batch_shape(size, programs.hook_params))
+        self._last_samples = {row: i for own in _sampled_rows(step) for i, row in enumerate(own)}
+
+        inputs: tuple[Any, ...]
+        if is_multi_step:
+            sampling, first_sample = self._sampling_metadata(step, 1)
+            first_sample = {row: i * self._multi_steps for row, i in first_sample.items()}
+            steps = [sum(1 + s.extra_steps for s in own) for own in step.by_replica]
+            inputs = batch._replace(sampling=sampling), np.array(steps, np.int32)
         else:
-            function = step.forward
-            inputs += (wanted,)
-        state = self.pool_shape, self._carry_shape
-        return Computation(function, state, inputs, static, hooks=recipe.hooks.bound)
+            sampling, first_sample = None, {}
+            if size <= self.shapes.max_fused_tokens:
+                sampling, first_sample = self._sampling_metadata(step, size)
+            indices = self._logits_indices(step.by_replica, size)
+            inputs = (batch._replace(logits_indices=indices, sampling=sampling),)
+        state, (output, captured) = programs.forward[size]((self.pool, self._carry), *inputs)
+        self.pool, self._carry = state
 
-    def sample_computation(self, samples: int, recipe: Recipe) -> Computation:
-        inputs = (self._lines.unused(samples),)
-        static = {"rules": recipe.rules}
-        return Computation(step.sample, self._carry_shape, inputs, static, head_only=True)
-
-    def compile(
-        self, programs: Programs, snapshot: Snapshot, recipe: Recipe, sizes: Sizes
-    ) -> StepPrograms:
-        """The programs for `sizes`, and any others that earlier calls have left."""
-        every = self.shapes.every_size
-        forward = {size: self.forward_computation(size, recipe) for size in every.tokens}
-        sample = {size: self.sample_computation(size, recipe) for size in sizes.samples}
-        wanted = [*(forward[size] for size in sizes.tokens), *sample.values()]
-        compiled = iter(programs.compile(snapshot, wanted))
-        left = {n: found for n in forward if (found := programs.find(snapshot, forward[n]))}
-        return StepPrograms(
-            forward=left | {size: next(compiled) for size in sizes.tokens},
-            sample={size: next(compiled) for size in sizes.samples},
-            param_shapes=recipe.hooks.param_shapes,
+        pending = PendingOutput(
+            output.token if sampling else output, programs, draft_tokens, captured
         )
+        if sampling:
+            _start_transfer(pending, output, first_sample)
+        elif self._last_samples and not step.needs_bitmasks:
+            self.sample_tokens(step, pending)
+        return pending
 
-    def allocate(self) -> None:
-        if self.pool is None:
-            self._carry = jax.tree.map(_zeros, self._carry_shape)
-            self.pool = self._new_pool()
+    def sample_tokens(
+        self, step: SchedulerOutput, pending: PendingOutput, fill: FillBitmasks | None = None
+    ) -> None:
+        """Launches the second half of a step: logits, and the sampler."""
+        needed = max(map(len, _sampled_rows(step)))
+        size = min(size for size in pending.programs.sample if size >= needed)
+        sampling, first_sample = self._sampling_metadata(step, size, fill)
+        self._carry, sampled = pending.programs.sample[size](self._carry, sampling)
+        _start_transfer(pending, sampled, first_sample)
+
+    def execute_on_cache(self, program: Program, *inputs: Any) -> Any:
+        """Launches a step that samples nothing, and whose only state is the KV cache."""
+        self._allocate()
+        self.pool, outputs = program(self.pool, *inputs)
+        return outputs
 
     def free(self) -> None:
         self.pool, self._carry = None, None
@@ -146,100 +188,109 @@ class ModelRunner:
     def forget_rows(self) -> None:
         self._last_samples = {}
 
-    def launch(self, plan: Plan, programs: StepPrograms, guesses: Guesses) -> Launched:
-        """Queues the step without waiting for the one before it.
+    def compile(
+        self, cache: ProgramCache, snapshot: Snapshot, config: StepConfig, sizes: Sizes
+    ) -> StepPrograms:
+        """The programs for `sizes`, and any others that earlier calls have left."""
+        every = self.shapes.every_size
+        forward = {size: self.forward_computation(size, config) for size in every.tokens}
+        sample = {size: self.sample_computation(size, config) for size in sizes.samples}
+        wanted = [*(forward[size] for size in sizes.tokens), *sample.values()]
+        compiled = iter(cache.compile(snapshot, wanted))
+        left = {n: found for n in forward if (found := cache.find(snapshot, forward[n]))}
+        return StepPrograms(
+            forward=left | {size: next(compiled) for size in sizes.tokens},
+            sample={size: next(compiled) for size in sizes.samples},
+            hook_params=config.hooks.param_shapes,
+        )
 
-        One that awaits masks must be finished with `sample`.
-        """
-        if plan.is_lone and self._steps_ahead > 1:
-            return self._run_ahead(plan, programs)
-        size = self._size(plan, programs)
-        inputs = *self._batch(plan, size, programs, guesses), self._wanted(plan, size)
-        sampled_rows = _sampled_rows(plan)
-        self._last_samples = {row: i for own in sampled_rows for i, row in enumerate(own)}
-        forward, state = programs.forward[size], (self.pool, self._carry)
-        if size <= self._widest_decode:
-            lines = self._lines.of(sampled_rows, min(size, self._most_samples))
-            (self.pool, self._carry), (sampled, captured) = forward(state, *inputs, lines.settings)
-            return _with_samples(Launched(plan, sampled.token, guesses, captured), lines, sampled)
-        (self.pool, self._carry), (receipt, captured) = forward(state, *inputs)
-        launched = Launched(plan, receipt, guesses, captured, samplers=programs.sample)
-        return self.sample(launched) if any(sampled_rows) and not plan.awaits_masks else launched
+    def forward_computation(self, tokens: int, config: StepConfig) -> Computation:
+        """What `execute_model` launches for this many tokens, with inputs that are all padding."""
+        no_rows, hooks = [()] * self._replicas, config.hooks
+        batch = build_batch(no_rows, self._batch_shape(tokens, hooks.param_shapes))
+        state, static = (self.pool_shape, self._carry_shape), {"capture": config.capture}
+        sampled: dict[str, Any] = {**static, "config": config.sampler}
+        computation = functools.partial(Computation, state=state, hooks=hooks.bound)
+        if tokens == 1 and self._multi_steps > 1:
+            steps = np.zeros(self._replicas, np.int32)
+            inputs = batch._replace(sampling=self._unused_metadata(1)), steps
+            sampled["most_steps"] = self._multi_steps
+            return computation(functions.multi_step_decode, inputs=inputs, static=sampled)
+        batch = batch._replace(logits_indices=self._logits_indices(no_rows, tokens))
+        if tokens <= self.shapes.max_fused_tokens:
+            batch = batch._replace(sampling=self._unused_metadata(tokens))
+            return computation(functions.decode, inputs=(batch,), static=sampled)
+        return computation(functions.forward, inputs=(batch,), static=static)
 
-    def sample(self, launched: Launched, fill_masks: FillMasks | None = None) -> Launched:
-        """Queues the second half of a step."""
-        rows = _sampled_rows(launched.plan)
-        size = _smallest(launched.samplers, max(map(len, rows)))
-        lines = self._lines.of(rows, size, fill_masks)
-        self._carry, sampled = launched.samplers[size](self._carry, lines.settings)
-        return _with_samples(launched, lines, sampled)
+    def sample_computation(self, samples: int, config: StepConfig) -> Computation:
+        inputs, static = (self._unused_metadata(samples),), {"config": config.sampler}
+        return Computation(functions.sample, self._carry_shape, inputs, static, head_only=True)
 
-    def _run_ahead(self, plan: Plan, programs: StepPrograms) -> Launched:
-        lines, steps = self._lines.of(_sampled_rows(plan), 1), np.zeros(self._replicas, np.int32)
-        for segment in plan.all_segments():
-            steps[segment.row.replica] = 1 + segment.extra_steps
-        inputs = *self._batch(plan, 1, programs, {}), lines.settings, steps
-        state, (sampled, captured) = programs.forward[1]((self.pool, self._carry), *inputs)
-        (self.pool, self._carry), self._last_samples = state, dict.fromkeys(lines.first, 0)
-        lines = lines._replace(first={row: i * self._steps_ahead for row, i in lines.first.items()})
-        return _with_samples(Launched(plan, sampled.token, {}, captured), lines, sampled)
+    def _allocate(self) -> None:
+        if self.pool is None:
+            self._carry = jax.tree.map(
+                lambda like: sharding.from_host(np.zeros(like.shape, like.dtype), like.sharding),
+                self._carry_shape,
+            )
+            self.pool = self._new_pool()
 
-    def _size(self, plan: Plan, programs: StepPrograms) -> int:
-        fewest = plan.budget - min(map(plan.room, range(self._replicas)))
-        if not all(segment.decoding for segment in plan.all_segments()):
-            # On a CPU all these sizes round alike, so a prompt does too, however much is cached.
-            fewest = max(fewest, self.shapes.buckets.prefill[0])
-        if plan.awaits_masks:
-            fewest = max(fewest, self.shapes.fewest_for_masks)
-        return _smallest(programs.forward, fewest)
+    def _batch_shape(self, tokens: int, hook_params: Sequence[Any]) -> BatchShape:
+        rows = min(tokens, self.shapes.scheduler.rows_per_replica)
+        return BatchShape(tokens, rows, pages_for(self.shapes.max_seq_len), hook_params)
 
-    def _batch(
-        self, plan: Plan, size: int, programs: StepPrograms, guesses: Guesses
-    ) -> tuple[Batch, Params]:
-        shape = self.shapes.batch(size)
-        pieces = [[self._piece(s, guesses.get(s.row, ())) for s in own] for own in plan.segments]
-        params = [[s.row.hook_params for s in own] for own in plan.segments]
-        return pack(pieces, shape), pack_params(programs.param_shapes, params, shape.rows)
+    def _batch_row(self, scheduled: ScheduledRow, draft_tokens: Sequence[int]) -> BatchRow:
+        row, start = scheduled.row, scheduled.start
+        tokens = row.tokens[start : start + scheduled.size]
+        if len(tokens) < scheduled.size:
+            tokens.append(functions.placeholder_for(self._last_samples[row]))
+        tokens += draft_tokens
+        return BatchRow(row.request, tokens, start, row.pages, scheduled.decoding, row.pages_behind)
 
-    def _wanted(self, plan: Plan, size: int) -> np.ndarray:
-        wanted = np.full((self._replicas, self._most_samples), size, np.int32)
-        for indices, own in zip(wanted, plan.segments, strict=True):
-            found = _sampled_tokens(own)
-            indices[: len(found)] = found
-        return wanted.ravel()
+    def _logits_indices(self, by_replica: Sequence[Sequence[ScheduledRow]], size: int) -> Any:
+        """Among each replica's tokens, those after which one is sampled. `size` is padding."""
+        indices = np.full((self._replicas, self._most_samples), size, np.int32)
+        for own, rows in zip(indices, by_replica, strict=True):
+            found: list[int] = []
+            end = 0
+            for scheduled in rows:
+                end += scheduled.size + scheduled.num_draft_tokens
+                found += range(end - scheduled.num_samples, end)
+            own[: len(found)] = found
+        return indices.ravel()
 
-    def _piece(self, segment: Segment, guesses: Sequence[int]) -> Piece:
-        row = segment.row
-        tokens = row.tokens[segment.start : segment.start + segment.size]
-        if len(tokens) < segment.size:
-            tokens.append(step.last_steps_sample(self._last_samples[row]))
-        tokens += guesses
-        return Piece(tokens, segment.start, row.pages, segment.decoding, row.pages_behind)
+    def _sampling_metadata(
+        self, step: SchedulerOutput, size: int, fill: FillBitmasks | None = None
+    ) -> tuple[SamplingMetadata, dict[Row, int]]:
+        """For up to `size` samples in each replica, and the index of each row's first."""
+        size = min(size, self._most_samples)
+        owners: list[Any] = [
+            row for own in _sampled_rows(step) for row in (*own, *[None] * (size - len(own)))
+        ]
+        if size not in self._no_adjustments:
+            place = functools.partial(sharding.from_host, target=sharding.placed(self._mesh))
+            self._no_adjustments[size] = jax.tree.map(
+                place, self._unused_metadata(size).adjustments
+            )
+        metadata = build_sampling_metadata(
+            [row and row.request for row in owners],
+            self._vocab_size,
+            (lambda first, masks: fill(owners[first], masks)) if fill else None,
+            self._no_adjustments[size],
+        )
+        return metadata, {row: i for i, row in reversed(list(enumerate(owners))) if row}
+
+    def _unused_metadata(self, size: int) -> SamplingMetadata:
+        count = self._replicas * min(size, self._most_samples)
+        return build_sampling_metadata([None] * count, self._vocab_size)
 
 
-def _sampled_rows(plan: Plan) -> list[list[Row]]:
+def _sampled_rows(step: SchedulerOutput) -> list[list[Row]]:
     """For each replica, the row of each token that is drawn."""
-    return [[s.row for s in own for _ in range(s.samples)] for own in plan.segments]
+    return [[s.row for s in own for _ in range(s.num_samples)] for own in step.by_replica]
 
 
-def _with_samples(launched: Launched, lines: Lines, sampled: Sampled) -> Launched:
+def _start_transfer(
+    pending: PendingOutput, sampled: SamplerOutput, first_sample: Mapping[Row, int]
+) -> None:
     jax.copy_to_host_async((sampled.token, sampled.logprob))
-    return dataclasses.replace(launched, first_sample=lines.first, sampled=sampled, samplers={})
-
-
-def _sampled_tokens(segments: Sequence[Segment]) -> list[int]:
-    """The indices, among one replica's tokens, of those after which a token is drawn."""
-    indices: list[int] = []
-    end = 0
-    for segment in segments:
-        end += segment.size + segment.guesses
-        indices += range(end - segment.samples, end)
-    return indices
-
-
-def _smallest(sizes: Iterable[int], needed: int) -> int:
-    return min(size for size in sizes if size >= needed)
-
-
-def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
-    return sharding.from_host(np.zeros(like.shape, like.dtype), like.sharding)
+    pending.sampled, pending.first_sample = sampled, first_sample

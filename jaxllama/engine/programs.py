@@ -1,4 +1,7 @@
-"""Compiles functions of the model for the mesh, once for each shape."""
+"""Compiles the step functions for the mesh, once for each shape, and keeps the programs.
+
+The weights are arguments of a program, so changing them compiles nothing.
+"""
 
 import collections
 import dataclasses
@@ -13,13 +16,12 @@ import jax
 from jax.sharding import NamedSharding
 
 from jaxllama.distributed import hosts, sharding
-from jaxllama.distributed.progress import announce_compiling
-from jaxllama.engine.reentry import ReentryGuard
 from jaxllama.errors import ClosedError
-from jaxllama.hooks.traced import Traced
-from jaxllama.hooks.traced_hooks import Bound
+from jaxllama.hooks.activation_hooks import BoundHooks
+from jaxllama.hooks.tracing import ReentryGuard, TracedFunction
 from jaxllama.model import Transformer, pool_specs, repeat_kv, specs
 from jaxllama.ops import LayerCache
+from jaxllama.utils.display import announce
 
 MOST_PROGRAMS = 64  # a sweep over hooks would otherwise keep every program that it made
 
@@ -39,8 +41,8 @@ class Computation(NamedTuple):
     inputs: tuple[Any, ...]
     static: Mapping[str, Hashable]
     # Launching costs some microseconds for each array that a program takes, read or not.
-    head_only: bool = False
-    hooks: Bound | None = None  # a further keyword, of whose values every device has all
+    head_only: bool = False  # so one that needs only the output matrix is given no blocks
+    hooks: BoundHooks | None = None  # passed as a keyword. Every device has all of their values.
 
     def compile(self, model: Transformer) -> jax.stages.Compiled:
         return self.lower(model).compile()
@@ -59,7 +61,7 @@ class Computation(NamedTuple):
             is_leaf=lambda part: isinstance(part, LayerCache),
         )
 
-        def local(model: Transformer, hooks: Bound | None, state: Any, inputs: Any) -> Any:
+        def local(model: Transformer, hooks: BoundHooks | None, state: Any, inputs: Any) -> Any:
             keywords = {} if hooks is None else {"hooks": hooks}
             return self.function(model, state, *inputs, **self.static, **keywords)
 
@@ -115,7 +117,7 @@ class Snapshot:
         return jax.tree.leaves(self.model.head())
 
 
-class Programs:
+class ProgramCache:
     """Watches a model for changed weights, and keeps what has been compiled for it.
 
     Callers compile on their own threads, so the engine's loop never waits for the compiler.
@@ -176,7 +178,9 @@ class Programs:
         self.check_open()
         found = [self.find(snapshot, computation) for computation in computations]
         if missing := found.count(None):
-            announce_compiling(missing)
+            announce(
+                "Compiling a program..." if missing == 1 else f"Compiling {missing} programs..."
+            )
         return [
             program or self._compile(snapshot, computation)
             for program, computation in zip(found, computations, strict=True)
@@ -189,7 +193,7 @@ class Programs:
                 return program._replace(compile_s=time.perf_counter() - asked)
             began = time.perf_counter()
             parts = jax.tree.leaves(computation.static)
-            processors = [part for part in parts if isinstance(part, Traced)]
+            processors = [part for part in parts if isinstance(part, TracedFunction)]
             self._has_users_code |= bool(processors or computation.hooks)
             with self.guard.tracing():
                 for processor in processors:
@@ -221,7 +225,7 @@ def _key(snapshot: Snapshot, computation: Computation) -> Hashable:
     function, state, inputs, static, _, hooks = computation
     arrays, tree = jax.tree.flatten((state, inputs))
     # Not the user's functions themselves, which would keep all that they refer to alive.
-    static = jax.tree.map(lambda x: x.fingerprint if isinstance(x, Traced) else x, static)
+    static = jax.tree.map(lambda x: x.fingerprint if isinstance(x, TracedFunction) else x, static)
     shapes = (x.shape for x in arrays)
     hooked = (repr(hook.function) for hook in hooks or ())
     return function, snapshot.structure, tree, *shapes, *hooked, *static.items()

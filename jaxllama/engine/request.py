@@ -1,64 +1,116 @@
-"""A checked prompt, and what the engine keeps of its progress. Nothing here needs JAX."""
+"""A request, and its state while the scheduler runs it. Nothing here needs JAX."""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
 from jaxllama.chat.reasoning import ReasoningStart
-from jaxllama.engine.window import CachedWindow
 from jaxllama.sampling.options import Options
-from jaxllama.sampling.speculation import Guessing
 from jaxllama.structured.constraints import Constraint
+from jaxllama.utils.arithmetic import ceil_div
+
+_DEFAULTS = Options()
+_READ_HISTORY = ("repetition_penalty", "presence_penalty", "frequency_penalty", "logits_processor")
+
+
+class CachedWindow(NamedTuple):
+    """How much of a row the KV cache must keep when every layer has a sliding window."""
+
+    tokens: int  # that a query sees, itself included
+    page_size: int
+
+    @property
+    def looks_back(self) -> int:
+        """The tokens before a query that are kept. At least one, so that a row has a page."""
+        return max(self.tokens - 1, 1)
+
+    @property
+    def least_cache_tokens(self) -> int:
+        """The smallest cache in which a row of any length can run."""
+        return self.pages() * self.page_size
+
+    def pages(self, step: int = 0) -> int:
+        """Enough for the window and `step` more tokens, wherever in a page they begin."""
+        return ceil_div(self.tokens + step, self.page_size) + 1
+
+
+def reading_history(options: Options | Mapping[str, Any]) -> list[str]:
+    """The options in use for which the sampler reads all of a row's tokens from its pages."""
+    if isinstance(options, Options):
+        options = {name: getattr(options, name) for name in _READ_HISTORY}
+    return [n for n in _READ_HISTORY if options.get(n) not in (None, getattr(_DEFAULTS, n))]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
 class Request:
-    index: int
+    """One checked prompt, with every input that is its own. `InputBatch` is built from these."""
+
+    index: int  # among the prompts of its call
     prompt: list[int]
-    options: Options
-    seed: int
     end: int  # the row's length, prompt included, at which it stops
-    cut_by_context: bool  # whether `end` is short of what was asked for
-    end_ids: tuple[int, ...] = ()  # the tokens that end it
-    constraint: Constraint | None = None
+    options: Options = _DEFAULTS
+    seed: int = 0
+    cut_by_context: bool = False  # whether `end` is short of what was asked for
+    end_ids: tuple[int, ...] = ()  # the tokens that stop it
+    constraint: Constraint | None = None  # for structured outputs
     reasoning: ReasoningStart | None = None  # for a chat with a model that reasons
-    window: CachedWindow | None = None  # behind which it gives its pages back
+    hook_params: tuple[Any, ...] = ()  # its part of each `per_prompt` hook's params
+
+    # How it uses the KV cache.
+    salt: bytes = b""  # a digest of what else decides its keys and values, such as `hook_params`
+    window: CachedWindow | None = None  # it frees the pages behind this
+    max_cache_hit: int | None = None  # prefix caching skips at most this many of its tokens
+    max_cache_write: int | None = None  # and offers at most this many to later requests
+    is_recomputable: bool = True  # from its token ids, as it must be after a preemption
+    has_own_cache: bool = False  # the user's, so it needs none of the engine's pages
 
 
 @dataclasses.dataclass(eq=False)
-class Queue:
-    """The rows of one call."""
+class RequestQueue:
+    """The rows of one call, such as one `generate`. Calls get equal shares of each step."""
 
-    key: Hashable  # its weights and programs: rows with equal keys can share a step
-    salt: bytes  # rows with equal salts can share pages
-    budget: int  # the tokens of the widest step that is compiled for it
+    batch_key: Hashable  # stands for its weights and programs: rows with equal keys share a step
+    salt: bytes  # only rows with equal salts share cached prefixes
+    token_budget: int  # the tokens of the largest step that is compiled for it
+    samples: bool = True  # whether its steps draw the next token on the device
     waiting: collections.deque["Row"] = dataclasses.field(default_factory=collections.deque)
     paused: bool = False  # while nobody reads its results
     last_step: int = 0
 
 
-class Row:
-    """A request in the scheduler."""
+@dataclasses.dataclass
+class DraftState:
+    """What speculative decoding knows about one row."""
 
-    def __init__(
-        self, request: Request, queue: Queue, hook_params: tuple[Any, ...] = (), salt: bytes = b""
-    ) -> None:
+    proposed: int = 0
+    accepted: int = 0
+    # The same evidence with older rounds faded out, for the chance that the next token is accepted.
+    recent_accepted: float = 0.0
+    recent_rejected: float = 0.0
+    computed: int = 0  # the row's tokens that the draft model's cache holds
+    # For prompt lookup: where each n-gram among the row's first `indexed` tokens last ended.
+    ngram_ends: dict[tuple[int, ...], int] = dataclasses.field(default_factory=dict)
+    indexed: int = 0
+
+
+class Row:
+    """A request as it runs: one sequence of the batch, with its tokens and its pages."""
+
+    def __init__(self, request: Request, queue: RequestQueue) -> None:
         self.request, self.queue = request, queue
-        self.hook_params = hook_params  # its own, for which `salt` stands beside its queue's
-        self.salt = salt
-        self.pending = 0  # tokens that are being sampled, and follow `tokens`
+        self.pending = 0  # tokens after `tokens`, which steps in flight are sampling
         self.computed = 0  # tokens that its pages hold, once the steps in flight are done
-        self.cached_tokens = 0  # of the prompt, which it found in the cache
-        self.was_evicted = False
-        self.guessing = Guessing()
+        self.cached_tokens = 0  # of the prompt, which it found in the prefix cache
+        self.is_running = self.is_finished = self.was_preempted = False
+        self.draft = DraftState()
 
         self.replica = 0
-        self.pages_behind = 0  # its first pages, which have left its window
+        self.pages_behind = 0  # its first pages, which have left its window and been freed
         self.pages: list[int] = []  # those after them
-        self.keys: list[bytes] = []  # of its full pages
-        self.published = 0  # pages
+        self.page_hashes: list[bytes] = []  # of its full pages
+        self.cached_pages = 0  # how many of those it has put in the prefix cache
 
     @functools.cached_property
     def tokens(self) -> list[int]:
@@ -77,11 +129,7 @@ class Row:
     def needs_steps(self) -> bool:
         return self.length < self.request.end
 
-
-@dataclasses.dataclass(eq=False)
-class Lease:
-    """Pages for work that runs its own steps, such as scoring."""
-
-    size: int  # in each replica
-    pages: list[list[int]] | None = None  # for each replica, once it is granted
-    ended: bool = False  # by its holder, or by a failed step that took the cache with it
+    @property
+    def is_preemptible(self) -> bool:
+        """Any other row is admitted with all the pages that it can need."""
+        return self.request.is_recomputable and not self.was_preempted

@@ -1,203 +1,180 @@
 """Decides each step: which rows run, on which tokens, and in which pages. Nothing here needs JAX.
 
-A step spends a budget of tokens in each replica: one on each decoding row, then pieces of prompts,
-then guesses. The scheduler knows a row's position without seeing its last token, so a step can be
-planned while the one before it runs.
+This is continuous batching with chunked prefill. A step has a budget of tokens in each replica. It
+goes to decoding rows first, then to chunks of prompts, then to draft tokens. The scheduler knows a
+row's position without seeing its last token, so a step is scheduled while the one before it runs.
 
-Calls share a step's places evenly. A row that loses its place to another call keeps its pages.
+Calls share a step's rows evenly. A row that loses its place to another call keeps its pages.
 
-A row is evicted at most once, because it comes back with pages for all that it may generate, or
-for its window and a step. So no token is computed more than twice.
+When the KV cache is full, the latest row is preempted. That happens to it at most once, because it
+comes back with pages for all that it may generate. So no token is computed more than twice.
 """
 
 import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from jaxllama.engine.block_pool import Pages
 from jaxllama.engine.kv_cache_manager import KVCacheManager
-from jaxllama.engine.request import Lease, Queue, Row
+from jaxllama.engine.request import RequestQueue, Row
 from jaxllama.utils.arithmetic import ceil_div
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Capacity:
-    replicas: int
-    rows: int  # in a step, over all replicas
+class SchedulerConfig:
+    replicas: int  # the size of the mesh's `data` axis. Each has its own pages.
+    max_rows: int  # in a step, over all replicas
     pages: int  # in each replica
     page_size: int
-    mixed_budget: int | None = None  # for a step with decoding rows, which wait for its end
-    steps_ahead: int = 1  # that a row takes in one launch when it decodes alone
+    mixed_budget: int | None = None  # a lower budget for a step that decoding rows must wait for
+    multi_steps: int = 1  # that a row takes in one launch when it decodes alone
 
     @property
     def rows_per_replica(self) -> int:
-        return ceil_div(self.rows, self.replicas)
+        return ceil_div(self.max_rows, self.replicas)
 
 
 @dataclasses.dataclass(slots=True)
-class Segment:
-    """One row's part of a step."""
+class ScheduledRow:
+    """One row's part of a step: a chunk of its prompt, or the token that it decodes."""
 
     row: Row
-    start: int
-    size: int  # of the row's own tokens
+    start: int  # the position of its first token in this step
+    size: int  # without its draft tokens
     decoding: bool
-    ends_row: bool  # so that a token is sampled after it
-    guesses: int = 0  # that follow its tokens
+    ends_row: bool  # whether it reaches the row's last token, so that the next one is sampled
+    num_draft_tokens: int = 0  # that follow its own
     extra_steps: int = 0  # in each of which it is fed its last sample
 
     @property
-    def samples(self) -> int:
-        return self.ends_row + self.guesses
+    def num_samples(self) -> int:
+        return self.ends_row + self.num_draft_tokens
 
 
 @dataclasses.dataclass
-class Plan:
-    key: Hashable
-    budget: int
-    segments: list[list[Segment]]  # for each replica
-    awaits_masks: bool = False  # before it samples, which need the tokens of the step before
+class SchedulerOutput:
+    """One step."""
 
-    def all_segments(self) -> list[Segment]:
-        return [segment for own in self.segments for segment in own]
+    batch_key: Hashable
+    token_budget: int  # of each replica
+    by_replica: list[list[ScheduledRow]]
+    needs_bitmasks: bool = False  # for structured outputs. They follow from the step before.
 
     @property
-    def is_lone(self) -> bool:
-        """Whether it is only one decoding row, in each replica at most, that can run ahead."""
-        alone = all(len(own) <= 1 and all(s.decoding for s in own) for own in self.segments)
-        return alone and not self.awaits_masks
+    def rows(self) -> list[ScheduledRow]:
+        return [scheduled for own in self.by_replica for scheduled in own]
 
-    def room(self, replica: int) -> int:
-        return self.budget - sum(s.size + s.guesses for s in self.segments[replica])
+    @property
+    def is_single_decode(self) -> bool:
+        """Whether each replica has at most one row, which decodes and can take several steps."""
+        alone = all(len(own) <= 1 and all(s.decoding for s in own) for own in self.by_replica)
+        return alone and not self.needs_bitmasks
+
+    def num_tokens(self, replica: int) -> int:
+        return sum(s.size + s.num_draft_tokens for s in self.by_replica[replica])
+
+    def budget_left(self, replica: int) -> int:
+        return self.token_budget - self.num_tokens(replica)
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity) -> None:
-        self.capacity = capacity
-        self._holdings = KVCacheManager(capacity.replicas, capacity.pages, capacity.page_size)
-        self.running: list[Row] = []  # those that hold pages, oldest first
-        self._queues: collections.deque[Queue] = collections.deque()  # the next to admit first
-        self._leases: list[Lease] = []
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
+        self.kv_cache = KVCacheManager(config.replicas, config.pages, config.page_size)
+        self.running: list[Row] = []  # oldest first
+        self._queues: collections.deque[RequestQueue] = collections.deque()  # in order of admission
         # Only the first of these gets pages. Otherwise small rows would starve a large one.
-        self._short_of_pages: list[Queue | Lease] = []
+        self._short_of_pages: list[RequestQueue] = []
         self._steps = 0
 
-    @property
-    def pages(self) -> list[Pages]:
-        """For each replica."""
-        return self._holdings.pages
-
-    @property
-    def is_contested(self) -> bool:
-        """Whether anything is waiting for pages."""
-        return bool(self._short_of_pages)
-
-    def add(self, queue: Queue) -> None:
+    def add(self, queue: RequestQueue) -> None:
         queue.last_step = self._steps
         self._queues.append(queue)
 
-    def remove(self, queue: Queue) -> None:
-        """Ends all its rows. What they have computed stays cached."""
+    def remove(self, queue: RequestQueue) -> None:
+        """Ends all its rows. What they have computed stays in the prefix cache."""
         for row in [row for row in self.running if row.queue is queue]:
-            self._release(row)
+            self._free(row)
         queue.waiting.clear()
         self._queues.remove(queue)
-        self._leave_line(queue)
+        self._stop_waiting_for_pages(queue)
 
     def finish(self, row: Row) -> None:
-        if row.pages:
-            self._release(row)
-        else:  # it was evicted while its last token was in flight
+        row.is_finished = True
+        if row.is_running:
+            self._free(row)
+        else:  # it was preempted while its last token was in flight
             row.queue.waiting.remove(row)
 
-    def accept(self, segment: Segment, tokens: Sequence[int]) -> None:
-        """Takes what a step sampled: a token, and one more for each right guess or extra step."""
-        row = segment.row
+    def update_from_output(self, scheduled: ScheduledRow, tokens: Sequence[int]) -> None:
+        """Takes a row's new token, and one more for each accepted draft token or extra step."""
+        row = scheduled.row
         row.tokens += tokens
-        row.pending -= 1 + segment.extra_steps
-        row.computed += len(tokens) - 1 - segment.extra_steps
+        row.pending -= 1 + scheduled.extra_steps
+        row.computed += len(tokens) - 1 - scheduled.extra_steps
 
-    def request_lease(self, lease: Lease) -> bool:
-        """Says whether it has its pages at once. If not, a later `plan` grants them."""
-        self._leases.append(lease)
-        self._grant_leases()
-        return lease.pages is not None
-
-    def end_lease(self, lease: Lease) -> None:
-        lease.ended = True
-        if lease in self._leases:
-            self._leases.remove(lease)
-            self._leave_line(lease)
-            for pages, held in zip(self.pages, lease.pages or (), strict=False):
-                pages.release(held)
-
-    def forget_cache(self) -> None:
-        """After the pool is lost, and the steps in flight with it. Every row starts again."""
+    def reset_cache(self) -> None:
+        """After the KV cache is lost, and the steps in flight with it. Rows are computed again."""
         for row in self.running[::-1]:
-            self._release(row)
+            self._free(row)
             row.queue.waiting.appendleft(row)
+            if not row.request.is_recomputable:
+                del row.tokens[len(row.request.prompt) :]
         for queue in self._queues:
             for row in queue.waiting:
                 row.pending = 0
-        for lease in [lease for lease in self._leases if lease.pages]:
-            self.end_lease(lease)
-        self._holdings = KVCacheManager(
-            len(self.pages), self.capacity.pages, self.capacity.page_size
-        )
+        config = self.config
+        self.kv_cache = KVCacheManager(config.replicas, config.pages, config.page_size)
 
-    def plan(self, guesses: Callable[[Row], int] | None = None) -> Plan | None:
-        """The next step, if any row can run. Keys take turns, the longest unserved first.
+    def schedule(self, draft_tokens: Callable[[Row], int] | None = None) -> SchedulerOutput | None:
+        """The next step, if any row can run. Batch keys take turns, the longest unserved first.
 
-        `guesses` says how many a decoding row would like. The step must then be accepted before
-        the next is planned.
+        `draft_tokens` says how many a decoding row would like. If the step has any, its output
+        must be taken before the next step is scheduled.
         """
         for row in self.running:
             if window := row.request.window:
-                self._holdings.slide(row, window)
-        self._short_of_pages = [w for w in self._short_of_pages if _still_wants_pages(w)]
-        self._grant_leases()
-        was_contested = self.is_contested
+                self.kv_cache.slide_window(row, window)
+        self._short_of_pages = list(filter(_wants_admission, self._short_of_pages))
+        was_short = bool(self._short_of_pages)
         in_turn = sorted(self._queues, key=lambda queue: queue.last_step)
-        for key in dict.fromkeys(queue.key for queue in in_turn):
-            queues = [queue for queue in in_turn if queue.key == key]
-            budget = max(queue.budget for queue in queues)
-            plan = Plan(key, budget, [[] for _ in self.pages])
+        for key in dict.fromkeys(queue.batch_key for queue in in_turn):
+            queues = [queue for queue in in_turn if queue.batch_key == key]
+            budget = max(queue.token_budget for queue in queues)
+            step = SchedulerOutput(key, budget, [[] for _ in range(self.config.replicas)])
             rows, openings = self._share_places(key)
-            self._continue_rows(plan, rows, openings)
-            self._admit_rows(plan, openings)
-            if guesses:
-                self._add_guesses(plan, guesses)
-            elif plan.is_lone:
-                self._add_extra_steps(plan)
-            if any(plan.segments):
+            self._schedule_running(step, rows, openings)
+            self._schedule_waiting(step, openings)
+            if draft_tokens:
+                self._add_draft_tokens(step, draft_tokens)
+            elif step.is_single_decode and queues[0].samples:
+                self._add_extra_steps(step)
+            if any(step.by_replica):
                 self._steps += 1
                 for queue in queues:
                     queue.last_step = self._steps
-                return plan
+                return step
         # Paused rows may now have to run, to free their pages.
-        return self.plan(guesses) if self.is_contested and not was_contested else None
+        return self.schedule(draft_tokens) if self._short_of_pages and not was_short else None
 
-    def _share_places(self, key: Hashable) -> tuple[list[Row], collections.Counter[Queue]]:
-        """The running rows that go on, oldest first, and how many rows each call may add.
+    def _share_places(self, key: Hashable) -> tuple[list[Row], collections.Counter[RequestQueue]]:
+        """The running rows that get a place in the step, and how many rows each call may add.
 
         Every call gets a first place before any gets a second, and so on.
         """
-        running: dict[Queue, list[Row]] = collections.defaultdict(list)
+        running: dict[RequestQueue, list[Row]] = collections.defaultdict(list)
         for row in self.running:
-            if self._may_run(row, key):
+            if row.queue.batch_key == key and self._may_run(row):
                 running[row.queue].append(row)
-        waiting = [
-            queue for queue in self._queues if queue.key == key and _still_wants_pages(queue)
-        ]
-        if self.is_contested:  # no place is kept for a row that may get no pages
-            openings, waiting = collections.Counter(dict.fromkeys(waiting, self.capacity.rows)), []
-        else:
-            openings = collections.Counter()
-        going_on, taken, free, rank = set(), [0] * len(self.pages), self.capacity.rows, 0
+        waiting = [q for q in self._queues if q.batch_key == key and _wants_admission(q)]
+        openings: collections.Counter[RequestQueue] = collections.Counter()
+        if self._short_of_pages:  # no place is kept for a row that may get no pages
+            openings.update(dict.fromkeys(waiting, self.config.max_rows))
+            waiting = []
+        chosen, taken, free, rank = set(), [0] * self.config.replicas, self.config.max_rows, 0
         while free and (running or waiting):
             for own in running.values():
                 if free and self._has_place(taken, own[rank].replica):
-                    going_on.add(own[rank])
+                    chosen.add(own[rank])
                     taken[own[rank].replica] += 1
                     free -= 1
             for queue in [queue for queue in waiting if queue not in running][:free]:
@@ -206,129 +183,126 @@ class Scheduler:
             rank += 1
             running = {queue: own for queue, own in running.items() if len(own) > rank}
             waiting = [queue for queue in waiting if len(queue.waiting) > openings[queue]]
-        return [row for row in self.running if row in going_on], openings
+        return [row for row in self.running if row in chosen], openings
 
-    def _continue_rows(self, plan: Plan, rows: list[Row], joining: Iterable[Queue]) -> None:
-        for row in rows:
-            self._grow(row)
-        if self.capacity.mixed_budget and any(row.is_decoding for row in rows):
-            most = max(collections.Counter(row.replica for row in rows).values())
-            plan.budget = min(plan.budget, max(self.capacity.mixed_budget, 2 * most))
-        prompts = [row for row in rows if row.pages and not row.is_decoding]
-        for row in rows:
-            if row.pages and row.is_decoding and plan.room(row.replica):
-                self._schedule(plan, row, plan.room(row.replica))
-        for i, row in enumerate(prompts):
-            if room := plan.room(row.replica):
-                later = [*prompts[i + 1 :], *(queue.waiting[0] for queue in joining)]
-                shares = any(_may_overtake(other, row) for other in later)
-                self._schedule(plan, row, ceil_div(room, 2) if shares else room)
-
-    def _may_run(self, row: Row, key: Hashable) -> bool:
-        resting = row.queue.paused and not self.is_contested
-        return row.queue.key == key and row.needs_steps and not resting
+    def _may_run(self, row: Row) -> bool:
+        """A paused row runs all the same while others wait for pages, so that it frees its own."""
+        return row.needs_steps and (not row.queue.paused or bool(self._short_of_pages))
 
     def _has_place(self, taken: Sequence[int], replica: int) -> bool:
-        return taken[replica] < self.capacity.rows_per_replica and sum(taken) < self.capacity.rows
+        return taken[replica] < self.config.rows_per_replica and sum(taken) < self.config.max_rows
 
-    def _grow(self, row: Row) -> None:
-        """Finds a page for the row's next token, by evicting the latest rows if it must."""
-        pages = self.pages[row.replica]
-        while row.pages and self._holdings.reach(row) == row.computed:
-            if pages.available:
-                row.pages += pages.take(1)
+    def _schedule_running(
+        self, step: SchedulerOutput, rows: list[Row], joining: Iterable[RequestQueue]
+    ) -> None:
+        for row in rows:
+            self._allocate_or_preempt(row)
+        if self.config.mixed_budget and any(row.is_decoding for row in rows):
+            most = max(collections.Counter(row.replica for row in rows).values())
+            step.token_budget = min(step.token_budget, max(self.config.mixed_budget, 2 * most))
+        prefilling = [row for row in rows if row.is_running and not row.is_decoding]
+        for row in rows:
+            if row.is_running and row.is_decoding and step.budget_left(row.replica):
+                self._schedule_row(step, row, 1)
+        for i, row in enumerate(prefilling):
+            if left := step.budget_left(row.replica):
+                later = [*prefilling[i + 1 :], *(queue.waiting[0] for queue in joining)]
+                leaves_half = any(_may_overtake(other, row) for other in later)
+                self._schedule_row(step, row, ceil_div(left, 2) if leaves_half else left)
+
+    def _allocate_or_preempt(self, row: Row) -> None:
+        """Finds a page for the row's next token, by preempting the latest rows if it must."""
+        while row.is_running and self.kv_cache.allocated_length(row) == row.computed:
+            if self.kv_cache.pools[row.replica].num_free:
+                self.kv_cache.extend(row, row.computed + 1)
                 continue
             victim = next(
                 other
                 for other in reversed(self.running)
-                if other.replica == row.replica and other.needs_steps and not other.was_evicted
+                if other.replica == row.replica
+                and other.pages
+                and other.needs_steps
+                and other.is_preemptible
             )
-            self._release(victim)
-            victim.was_evicted = True
+            self._free(victim)
+            victim.was_preempted = True
             victim.queue.waiting.appendleft(victim)
 
-    def _schedule(self, plan: Plan, row: Row, most_tokens: int) -> None:
-        end = min(row.length, self._holdings.reach(row))
+    def _schedule_row(self, step: SchedulerOutput, row: Row, most_tokens: int) -> None:
+        end = min(row.length, self.kv_cache.allocated_length(row))
         size = min(end - row.computed, most_tokens)
         ends_row = row.computed + size == row.length
-        segment = Segment(row, row.computed, size, row.is_decoding, ends_row)
-        plan.segments[row.replica].append(segment)
-        plan.awaits_masks |= ends_row and row.request.constraint is not None
+        scheduled = ScheduledRow(row, row.computed, size, row.is_decoding, ends_row)
+        step.by_replica[row.replica].append(scheduled)
+        step.needs_bitmasks |= ends_row and row.request.constraint is not None
         row.computed += size
         row.pending += ends_row
         # Steps run in order, and a layer stores all of a step's keys before any row attends. So
         # even a row later in this step can share these pages.
-        self._holdings.publish(row)
+        self.kv_cache.cache_full_pages(row)
 
-    def _admit_rows(self, plan: Plan, openings: collections.Counter[Queue]) -> None:
+    def _schedule_waiting(
+        self, step: SchedulerOutput, openings: collections.Counter[RequestQueue]
+    ) -> None:
         """Calls take turns, a row at a time, so that a long list delays no other call."""
         while queue := next(
-            (q for q in self._queues if openings[q] and self._admit(plan, q)), None
+            (q for q in self._queues if openings[q] and self._admit(step, q)), None
         ):
             openings[queue] -= 1
 
-    def _admit(self, plan: Plan, queue: Queue) -> bool:
+    def _admit(self, step: SchedulerOutput, queue: RequestQueue) -> bool:
         if not queue.waiting or queue.waiting[0].pending:
             return False
-        taken = [len(own) for own in plan.segments]
-        replicas = [r for r in range(len(taken)) if self._has_place(taken, r) and plan.room(r)]
+        taken = [len(own) for own in step.by_replica]
+        replicas = [
+            r for r in range(len(taken)) if self._has_place(taken, r) and step.budget_left(r)
+        ]
         if not replicas:
             return False
-        row = queue.waiting[0]
+        row, short = queue.waiting[0], self._short_of_pages
         replicas.sort(key=taken.__getitem__)
-        if not (self._is_first_in_line(queue) and self._holdings.admit(row, replicas)):
-            self._join_line(queue)
+        has_turn = not short or short[0] is queue or row.request.has_own_cache
+        if not (has_turn and self.kv_cache.allocate(row, replicas)):
+            if queue not in short:
+                short.append(queue)
             return False
-        self._leave_line(queue)
+        self._stop_waiting_for_pages(queue)
         self._queues.remove(queue)
         self._queues.append(queue)
+        row.is_running = True
         self.running.append(queue.waiting.popleft())
-        self._schedule(plan, row, plan.room(row.replica))
+        self._schedule_row(step, row, step.budget_left(row.replica))
         return True
 
-    def _add_guesses(self, plan: Plan, guesses: Callable[[Row], int]) -> None:
-        for segment in plan.all_segments():
-            row = segment.row
-            if segment.decoding and row.pending == 1:
-                segment.guesses = self._make_room(row, min(guesses(row), plan.room(row.replica)))
+    def _add_draft_tokens(self, step: SchedulerOutput, wanted: Callable[[Row], int]) -> None:
+        for scheduled in step.rows:
+            row = scheduled.row
+            if scheduled.decoding and row.pending == 1:
+                count = min(wanted(row), step.budget_left(row.replica))
+                scheduled.num_draft_tokens = self._allocate_ahead(row, count)
 
-    def _add_extra_steps(self, plan: Plan) -> None:
-        for segment in plan.all_segments():
-            row = segment.row
-            segment.extra_steps = self._make_room(row, self.capacity.steps_ahead - 1)
-            row.computed += segment.extra_steps
-            row.pending += segment.extra_steps
+    def _add_extra_steps(self, step: SchedulerOutput) -> None:
+        for scheduled in step.rows:
+            row = scheduled.row
+            scheduled.extra_steps = self._allocate_ahead(row, self.config.multi_steps - 1)
+            row.computed += scheduled.extra_steps
+            row.pending += scheduled.extra_steps
 
-    def _make_room(self, row: Row, tokens: int) -> int:
-        """For as many of these further tokens as its limit allows, in pages that nothing wants."""
+    def _allocate_ahead(self, row: Row, tokens: int) -> int:
+        """For as many of these further tokens as its limit allows, in pages that nobody wants."""
         tokens = min(tokens, row.request.end - row.length)
-        if not self.is_contested:
-            self._holdings.extend(row, row.computed + tokens)
-        return min(tokens, self._holdings.reach(row) - row.computed)
+        if not self._short_of_pages:
+            self.kv_cache.extend(row, row.computed + tokens)
+        return min(tokens, self.kv_cache.allocated_length(row) - row.computed)
 
-    def _grant_leases(self) -> None:
-        for lease in filter(_still_wants_pages, self._leases):
-            fits = all(pages.available >= lease.size for pages in self.pages)
-            if fits and self._is_first_in_line(lease):
-                lease.pages = [pages.take(lease.size) for pages in self.pages]
-                self._leave_line(lease)
-            else:
-                self._join_line(lease)
+    def _stop_waiting_for_pages(self, queue: RequestQueue) -> None:
+        if queue in self._short_of_pages:
+            self._short_of_pages.remove(queue)
 
-    def _is_first_in_line(self, waiter: Queue | Lease) -> bool:
-        return not self._short_of_pages or self._short_of_pages[0] is waiter
-
-    def _join_line(self, waiter: Queue | Lease) -> None:
-        if waiter not in self._short_of_pages:
-            self._short_of_pages.append(waiter)
-
-    def _leave_line(self, waiter: Queue | Lease) -> None:
-        if waiter in self._short_of_pages:
-            self._short_of_pages.remove(waiter)
-
-    def _release(self, row: Row) -> None:
-        self._holdings.release(row)
+    def _free(self, row: Row) -> None:
+        self.kv_cache.free(row)
         self.running.remove(row)
+        row.is_running = False
 
 
 def _may_overtake(short: Row, long: Row) -> bool:
@@ -337,7 +311,5 @@ def _may_overtake(short: Row, long: Row) -> bool:
     return short.queue is not long.queue and 2 * left < long.length - long.computed
 
 
-def _still_wants_pages(waiter: Queue | Lease) -> bool:
-    if isinstance(waiter, Lease):
-        return waiter.pages is None
-    return bool(waiter.waiting) and not waiter.paused
+def _wants_admission(queue: RequestQueue) -> bool:
+    return bool(queue.waiting) and not queue.paused

@@ -1,23 +1,19 @@
-"""The few static shapes that steps are padded to, and which of them a call can need."""
+"""The few static shapes that steps are padded to, and which of them a call can need.
+
+XLA compiles a program for each shape, so these play the part of vLLM's CUDA graph sizes.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jaxllama.engine.input_batch import BatchShape
 from jaxllama.engine.request import Request
-from jaxllama.engine.scheduler import Capacity
+from jaxllama.engine.scheduler import SchedulerConfig, SchedulerOutput
 from jaxllama.model import PAGE_SIZE, Transformer, pages_for
 from jaxllama.ops import Buckets
-from jaxllama.sampling.speculation import MOST_GUESSES
 from jaxllama.utils.arithmetic import bucket, ceil_div
 
-
-class Limits(NamedTuple):
-    """Over all replicas."""
-
-    max_batch_size: int
-    cache_tokens: int
+MAX_DRAFT_TOKENS = 7  # with the row's last token, they fill a step of 8
 
 
 class Sizes(NamedTuple):
@@ -30,43 +26,46 @@ class Sizes(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Shapes:
     buckets: Buckets
-    capacity: Capacity
+    scheduler: SchedulerConfig
     max_seq_len: int
     samples_per_row: int  # at most
-    widest_sampling: int  # the tokens of the widest `forward` that samples too, or 0
+    max_fused_tokens: int  # steps of up to this many tokens sample in the program that runs them
 
     @classmethod
-    def of(cls, model: Transformer, limits: Limits, max_seq_len: int, guessing: bool) -> "Shapes":
+    def of(
+        cls,
+        model: Transformer,
+        *,
+        max_seq_len: int,
+        max_batch_size: int,
+        cache_tokens: int,
+        speculative: bool = False,
+    ) -> "Shapes":
         backend = model.backend
-        capacity = Capacity(
+        scheduler = SchedulerConfig(
             replicas=backend.replicas,
-            rows=limits.max_batch_size,
-            pages=pages_for(ceil_div(limits.cache_tokens, backend.replicas)),
+            max_rows=max_batch_size,
+            pages=pages_for(ceil_div(cache_tokens, backend.replicas)),
             page_size=PAGE_SIZE,
             mixed_budget=backend.buckets.mixed_budget,
-            # With a guesser, each token may be the start of a guess.
-            steps_ahead=1 if guessing else backend.steps_ahead(model.nbytes),
+            # The proposer must see each token before the next step.
+            multi_steps=1 if speculative else backend.steps_ahead(model.nbytes),
         )
         return cls(
             buckets=backend.buckets,
-            capacity=capacity,
+            scheduler=scheduler,
             max_seq_len=max_seq_len,
-            samples_per_row=1 + MOST_GUESSES if guessing else 1,
-            widest_sampling=backend.buckets.decode[-1] if backend.samples_in_decode else 0,
+            samples_per_row=1 + MAX_DRAFT_TOKENS if speculative else 1,
+            max_fused_tokens=backend.buckets.decode[-1] if backend.samples_in_decode else 0,
         )
 
     @property
     def every_size(self) -> Sizes:
-        rows = self.capacity.rows_per_replica
+        rows = self.scheduler.rows_per_replica
         decode, prefill = self.buckets.decode, self.buckets.prefill
-        widest = max(self._roomy(rows), prefill[-1])
+        largest = max(self._budget_for(rows), prefill[-1])
         samples = bucket(rows * self.samples_per_row, decode)
-        return Sizes(_up_to(widest, decode + prefill), _up_to(samples, decode))
-
-    @property
-    def fewest_for_masks(self) -> int:
-        """Smaller steps sample in the same program, and so would have to wait for their masks."""
-        return max(self.widest_sampling, 1) + 1
+        return Sizes(_up_to(largest, decode + prefill), _up_to(samples, decode))
 
     def sizes_for(self, requests: Sequence[Request], rows: int, frugal: bool) -> Sizes:
         """Enough for every step of these requests, among `rows` rows in all.
@@ -74,28 +73,38 @@ class Shapes:
         A step takes the smallest size that is compiled, and the largest is its budget. So a batch
         is fastest with every size, unless it is `frugal` because its programs may serve only once.
         """
-        rows = min(rows, self.capacity.rows_per_replica)
+        rows = min(rows, self.scheduler.rows_per_replica)
         decode, prefill = self.buckets.decode, self.buckets.prefill
         most_samples = rows * self.samples_per_row
         samples = _up_to(bucket(most_samples, decode), decode)
         if rows > 1 and not frugal:
             return Sizes(self.every_size.tokens, samples)
         lengths = {len(request.prompt) for request in requests}
-        pieces = {min(n, prefill[-1]) for n in lengths} | {n % prefill[-1] for n in lengths} - {0}
-        tokens = {bucket(size, prefill) for size in pieces}
-        tokens.add(max(*tokens, self._roomy(rows)))
+        chunks = {min(n, prefill[-1]) for n in lengths} | {n % prefill[-1] for n in lengths} - {0}
+        tokens = {bucket(size, prefill) for size in chunks}
+        tokens.add(max(*tokens, self._budget_for(rows)))
         if any(request.end > len(request.prompt) + 1 for request in requests):
-            widest = bucket(most_samples, decode + prefill)
-            tokens |= {size for size in self.every_size.tokens if size <= widest}
+            largest = bucket(most_samples, decode + prefill)
+            tokens |= {size for size in self.every_size.tokens if size <= largest}
             if any(request.constraint for request in requests):
-                tokens.add(bucket(self.fewest_for_masks, decode + prefill))
+                tokens.add(bucket(self._fewest_unfused_tokens, decode + prefill))
         return Sizes(sorted(tokens), samples)
 
-    def batch(self, tokens: int) -> BatchShape:
-        rows = min(tokens, self.capacity.rows_per_replica)
-        return BatchShape(tokens, rows, pages_for(self.max_seq_len))
+    def size_of(self, step: SchedulerOutput, compiled: Iterable[int]) -> int:
+        """The number of tokens that a step is padded to."""
+        fewest = max(map(step.num_tokens, range(self.scheduler.replicas)))
+        if not all(scheduled.decoding for scheduled in step.rows):
+            # On a CPU all these sizes round alike, so a prompt does too, however much is cached.
+            fewest = max(fewest, self.buckets.prefill[0])
+        if step.needs_bitmasks:  # which are made while the layers run
+            fewest = max(fewest, self._fewest_unfused_tokens)
+        return min(size for size in compiled if size >= fewest)
 
-    def _roomy(self, rows: int) -> int:
+    @property
+    def _fewest_unfused_tokens(self) -> int:
+        return max(self.max_fused_tokens, 1) + 1
+
+    def _budget_for(self, rows: int) -> int:
         """A budget of which decoding rows leave at least half to prompts."""
         return bucket(2 * rows, self.buckets.prefill)
 

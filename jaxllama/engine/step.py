@@ -1,58 +1,80 @@
-"""The two functions that make a step: `forward` over flat tokens, and then `sample`.
+"""What the devices run in a step. Each function here is compiled as one program.
 
-They are compiled apart, so that the model's layers are compiled once for each total of tokens,
-however many of those are sampled from and in whatever way. Only decoding rows join them.
+`forward` and `sample` are compiled apart, so that the model's layers are compiled once for each
+number of tokens, however many of those are sampled from. Steps that only decode may join the two.
 """
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxllama.engine.input_batch import PADDING, Batch
-from jaxllama.hooks.traced_hooks import Bound, Params, changes
+from jaxllama.engine.input_batch import PADDING, InputBatch
+from jaxllama.hooks.activation_hooks import BoundHooks, site_changes
 from jaxllama.model import Pool, Transformer
-from jaxllama.model.sites import NORM
-from jaxllama.sampling.sampler import Histories, Rules, Sampled, Settings, choose
+from jaxllama.model.sites import NORM, layers_needed
+from jaxllama.sampling import sampler
+from jaxllama.sampling.sampler import SamplerConfig, SamplerOutput, SamplingMetadata, TokenHistory
 
-Captured = dict[str, Array]  # by site, with a first axis over the tokens that are sampled after
+Activations = dict[str, Array]  # by site
 
 
 class Carry(NamedTuple):
-    """What one function leaves on the device for the next."""
+    """What one program leaves on the device for the next."""
 
     ids: Int[Array, "pages slots"]  # the token whose keys and values each slot holds
+    # For each token after which one is sampled:
     states: Float[Array, "samples dim"]  # the last norm's output
-    lengths: Int[Array, " samples"]  # of the row so far
-    tables: Int[Array, "samples pages"]  # the row's pages
+    lengths: Int[Array, " samples"]  # of its row so far
+    tables: Int[Array, "samples pages"]  # its row's pages
     tokens: Int[Array, " samples"]  # what was sampled
 
 
-def last_steps_sample(index: int) -> int:
-    """Stands in a batch for a token that the host has not yet seen."""
-    return PADDING - 1 - index
+def placeholder_for(sample: int) -> int:
+    """Stands in a batch for a token that the last step sampled, and the host has not yet seen."""
+    return PADDING - 1 - sample
+
+
+def run_model(
+    model: Transformer,
+    pool: Pool | None,
+    batch: InputBatch,
+    *,
+    hooks: BoundHooks,
+    sites: tuple[str, ...],
+) -> tuple[Pool | None, Activations]:
+    """The forward pass, for every token's values at `sites`. Scoring runs this alone."""
+    tokens = batch.tokens if batch.rows is None else batch.tokens[None]
+    changes = site_changes(hooks, batch.hook_params)
+    found, filled = model.read_sites(tokens, sites, changes, pool, batch.rows)
+    if pool and filled and model.backend.mesh.shape["stage"] == 1:
+        # Once nothing keeps their keys, the compiler leaves out the layers after the last site.
+        depth = layers_needed(model.config, sites)
+        filled = filled[:depth] + pool[depth:]
+    return filled, found
 
 
 def forward(
     model: Transformer,
     state: tuple[Pool, Carry],
-    batch: Batch,
-    params: Params,
-    wanted: Int[Array, " samples"],
+    batch: InputBatch,
     *,
-    hooks: Bound,
+    hooks: BoundHooks,
     capture: tuple[str, ...],
-) -> tuple[tuple[Pool | None, Carry], tuple[Array, Captured]]:
-    """Runs the blocks, and keeps the output of the `wanted` tokens. An index past the last is none.
+) -> tuple[tuple[Pool | None, Carry], tuple[Array, Activations]]:
+    """Runs the model, and leaves the states at `batch.logits_indices` for `sample`.
 
-    Its own first output is only something for the host to wait on.
+    Its first output is only something for the host to wait on.
     """
-    (pool, carry), (tokens, rows) = state, batch
-    sampled = carry.tokens.at[PADDING - 1 - tokens].get(mode="clip")
-    tokens = jnp.where(tokens < PADDING, sampled, tokens)
-    sites = (*capture, NORM)
-    found, filled = model.read_sites(tokens[None], sites, changes(hooks, params), pool, rows)
+    (pool, carry), rows, wanted = state, batch.rows, batch.logits_indices
+    assert rows is not None
+    sampled = carry.tokens.at[PADDING - 1 - batch.tokens].get(mode="clip")
+    tokens = jnp.where(batch.tokens < PADDING, sampled, batch.tokens)
+    batch = batch._replace(tokens=tokens)
+    filled, found = run_model(model, pool, batch, hooks=hooks, sites=(*capture, NORM))
+    # An index past the last token is padding.
     kept = {site: x[0].at[wanted].get(mode="fill", fill_value=0) for site, x in found.items()}
 
     row, position, _ = rows.locate(len(tokens))
@@ -66,55 +88,72 @@ def forward(
 
 
 def sample(
-    model: Transformer, carry: Carry, settings: Settings, *, rules: Rules
-) -> tuple[Carry, Sampled]:
-    """Draws a token after as many of the wanted ones as `settings` has lines for."""
-    count = len(settings.sampling.temperature)
-    histories = Histories(carry.ids, carry.tables[:count], carry.lengths[:count])
+    model: Transformer, carry: Carry, metadata: SamplingMetadata, *, config: SamplerConfig
+) -> tuple[Carry, SamplerOutput]:
+    """Makes logits from as many of the carried states as `metadata` covers, and draws tokens."""
+    count = len(metadata.tensors.temperature)
+    history = TokenHistory(carry.ids, carry.tables[:count], carry.lengths[:count])
     logits = model.unembed(carry.states[:count])
-    sampled = choose(model.backend, logits, histories, settings, rules)
-    return carry._replace(tokens=carry.tokens.at[:count].set(sampled.token)), sampled
+    output = sampler.sample(model.backend, logits, history, metadata, config)
+    return carry._replace(tokens=carry.tokens.at[:count].set(output.token)), output
 
 
 def decode(
     model: Transformer,
     state: tuple[Pool, Carry],
-    batch: Batch,
-    params: Params,
-    wanted: Int[Array, " samples"],
-    settings: Settings,
+    batch: InputBatch,
     *,
-    rules: Rules,
-    **probing: Any,
-) -> tuple[tuple[Pool | None, Carry], tuple[Sampled, Captured]]:
+    config: SamplerConfig,
+    **keywords: Any,
+) -> tuple[tuple[Pool | None, Carry], tuple[SamplerOutput, Activations]]:
     """`forward`, with its keywords, and then `sample`."""
-    (pool, carry), (_, captured) = forward(model, state, batch, params, wanted, **probing)
-    carry, sampled = sample(model, carry, settings, rules=rules)
-    return (pool, carry), (sampled, captured)
+    assert batch.sampling is not None
+    (pool, carry), (_, captured) = forward(model, state, batch, **keywords)
+    carry, output = sample(model, carry, batch.sampling, config=config)
+    return (pool, carry), (output, captured)
 
 
-def run_ahead(
+def multi_step_decode(
     model: Transformer,
     state: tuple[Pool, Carry],
-    batch: Batch,
-    params: Params,
-    settings: Settings,
+    batch: InputBatch,
     steps: Int[Array, " 1"],
     *,
     most_steps: int,
-    **decoding: Any,
-) -> tuple[tuple[Pool, Carry], tuple[Sampled, Captured]]:
-    """Several steps of one decoding row, which share the cost of a launch. A sample for each."""
-    wanted = jnp.arange(len(state[1].tokens))  # of which only the first is a token of the step
+    **keywords: Any,
+) -> tuple[tuple[Pool, Carry], tuple[SamplerOutput, Activations]]:
+    """Several `decode`s of one row, which share the cost of a launch. Each gives a sample."""
 
     def one_step(state: tuple[Pool, Carry], i: Array) -> tuple[Any, Any]:
+        assert batch.rows is not None
         is_real, before = i < steps, state[1].tokens
-        tokens = jnp.where(is_real, jnp.where(i == 0, batch.tokens, before[:1]), PADDING)
-        rows = batch.rows._replace(size=is_real.astype(jnp.int32), start=batch.rows.start + i)
-        (pool, carry), outputs = decode(
-            model, state, Batch(tokens, rows), params, wanted, settings, **decoding
+        own = batch._replace(
+            tokens=jnp.where(is_real, jnp.where(i == 0, batch.tokens, before[:1]), PADDING),
+            rows=batch.rows._replace(size=is_real.astype(jnp.int32), start=batch.rows.start + i),
+            logits_indices=jnp.arange(len(before)),  # of which all but the first are padding
         )
+        (pool, carry), outputs = decode(model, state, own, **keywords)
         carry = carry._replace(tokens=jnp.where(is_real, carry.tokens, before))
         return (pool, carry), jax.tree.map(lambda x: x[0], outputs)
 
     return jax.lax.scan(one_step, state, jnp.arange(most_steps))
+
+
+def decode_uncached(
+    model: Transformer,
+    state: None,
+    batch: InputBatch,
+    *,
+    hooks: BoundHooks,
+    config: SamplerConfig,
+    capture: tuple[str, ...],
+) -> tuple[None, tuple[SamplerOutput, Activations]]:
+    """For `use_cache=False`: the token after one whole row."""
+    assert batch.sampling is not None
+    _, found = run_model(model, None, batch, hooks=hooks, sites=(*capture, NORM))
+    length = (batch.tokens != PADDING).sum(1)
+    last = {site: x[0, length - 1] for site, x in found.items()}
+    one_page: Any = np.zeros((1, 1), np.int32)  # which holds the whole row
+    carry = Carry(batch.tokens, last[NORM], length, one_page, tokens=length)
+    _, output = sample(model, carry, batch.sampling, config=config)
+    return None, (output, {site: last[site] for site in capture})

@@ -1,162 +1,231 @@
-"""A call to generate, on its caller's side: it compiles, joins the batch and reads the results."""
+"""`generate` on the caller's side: it compiles, joins the batch and reads the results."""
 
 import asyncio
 import contextlib
 import operator
+import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from jaxllama.distributed import hosts
-from jaxllama.distributed.progress import progress_bar
-from jaxllama.engine import uncached
-from jaxllama.engine.call import Call, CallPrograms
-from jaxllama.engine.model_runner import Recipe, StepPrograms
-from jaxllama.engine.request import Queue, Request, Row
-from jaxllama.frontend.llm_engine import LLMEngine
+from jaxllama.engine.call import SamplingCall
+from jaxllama.engine.input_batch import (
+    BatchRow,
+    BatchShape,
+    build_sampling_metadata,
+    build_uncached_batch,
+)
+from jaxllama.engine.model_runner import ModelRunnerOutput, StepConfig, StepPrograms
+from jaxllama.engine.programs import Computation
+from jaxllama.engine.request import Request, RequestQueue, Row
+from jaxllama.engine.step import decode_uncached
+from jaxllama.frontend.input_processor import InputProcessor
+from jaxllama.frontend.llm_engine import LLMEngine, with_hook_params
+from jaxllama.frontend.output_processor import OutputProcessor
 from jaxllama.frontend.outputs import Chunk
-from jaxllama.hooks.traced import Traced
-from jaxllama.hooks.traced_hooks import TracedHooks
-from jaxllama.sampling.options import PROMPT_OPTIONS
-from jaxllama.sampling.sampler import TOP_LOGPROBS, Rules
-from jaxllama.utils.arithmetic import bucket
+from jaxllama.hooks.activation_hooks import CallLengths, checked_sites
+from jaxllama.hooks.tracing import trace_processor
+from jaxllama.sampling.options import PROMPT_OPTIONS, Options
+from jaxllama.sampling.sampler import SamplerConfig, top_logprobs_size
 
 Result = TypeVar("Result")
 
 
-class CallOptions(NamedTuple):
-    """Those that hold for a whole call."""
-
-    use_cache: bool = True
-    hooks: TracedHooks = TracedHooks()
-    capture: tuple[str, ...] = ()
-    processor: Traced | None = None
-    progress: bool = False
-
-
 class Generation:
-    """Takes the weights as they are now, and generates as it is iterated, once."""
+    """Takes the weights and hooks as they are now, and generates as it is iterated, once.
+
+    Of `options`, it reads those that hold for a whole call. Each request has its own others.
+    """
 
     def __init__(
-        self, engine: LLMEngine, requests: Sequence[Request], options: CallOptions
+        self,
+        engine: LLMEngine,
+        requests: Sequence[Request],
+        options: Options,
     ) -> None:
-        self._engine, self._requests, self._options = engine, requests, options
-        self._turns, reader = engine.turns(), engine.input_processor
+        inputs, processor = engine.input_processor, None
+        capture = () if options.capture is None else checked_sites(options.capture, inputs.config)
+        if options.logits_processor is not None:
+            with engine.programs.guard.tracing():
+                processor = trace_processor(
+                    options.logits_processor, inputs.config.vocab_size, inputs.max_seq_len
+                )
+        longest = max((request.end for request in requests), default=0)
+        lengths = CallLengths([len(r.prompt) for r in requests], longest, not options.use_cache)
+        hooks = engine.trace_hooks(options.hooks, lengths)
         top = max((request.options.top_logprobs for request in requests), default=0)
-        rules = Rules(
-            n_tokens=reader.n_tokens,
-            eos_ids=reader.eos_ids,
-            max_seq_len=reader.max_seq_len,
-            top_logprobs=min(bucket(top, (TOP_LOGPROBS,)), reader.config.vocab_size),
+        sampler = SamplerConfig(
+            n_tokens=inputs.n_tokens,
+            eos_ids=inputs.eos_ids,
+            max_seq_len=inputs.max_seq_len,
+            top_logprobs=top_logprobs_size(top, inputs.config.vocab_size),
             full_logprobs=any(request.options.full_logprobs for request in requests),
-            processor=options.processor,
+            processor=processor,
         )
-        self._recipe = Recipe(rules, options.hooks, options.capture)
-        self._batch_key = self._turns.snapshot.version, self._recipe
-        self._unfinished = len(requests)
-        self._cut = {request.index for request in requests if request.cut_by_context}
+        self._engine, self._requests = engine, with_hook_params(requests, hooks)
+        self._snapshot, self._config = (
+            engine.programs.snapshot(),
+            StepConfig(sampler, hooks, capture),
+        )
+        self._use_cache, self._progress = options.use_cache, options.progress
         if hosts.count() > 1:
             options_of = operator.attrgetter(*PROMPT_OPTIONS, "use_cache")
             hosts.agree(
                 prompts=[request.prompt for request in requests],
                 options=[(request.seed, options_of(request.options)) for request in requests],
-                capture=options.capture,
-                logits_processor=bool(options.processor),
+                capture=capture,
+                logits_processor=bool(processor),
             )
 
     def chunks(self, streaming: bool = True) -> Generator[Chunk, None, None]:
         """Unless `streaming`, there may be no more than each prompt's last chunk."""
-        loop = self._engine.loop
-        with self._open() as note:
-            if not self._options.use_cache:
-                yield from map(note, self._uncached())
-            elif self._unfinished:
-                call = self._prepare(streaming)
-                try:
-                    loop.submit(call)
-                    while self._unfinished:
-                        yield from map(note, loop.wait(call.take_chunks))
-                finally:
-                    loop.cancel(call)
+        with self._open() as report:
+            if not self._use_cache:
+                yield from map(report, self._uncached_chunks())
+            elif self._requests:
+                with contextlib.closing(self._engine.outputs(self._call(streaming))) as chunks:
+                    yield from map(report, chunks)
 
     async def async_chunks(self, streaming: bool = True) -> AsyncGenerator[Chunk, None]:
-        loop = self._engine.loop
-        with self._open() as note:
-            if not self._options.use_cache:
-                chunks = self._uncached()
-                while chunk := await _off_the_event_loop(lambda: next(chunks, None)):
-                    yield note(chunk)
-            elif self._unfinished:
-                call = await _off_the_event_loop(lambda: self._prepare(streaming))
-                try:
-                    loop.submit(call)
-                    while self._unfinished:
-                        for chunk in await loop.wait_async(call.take_chunks):
-                            yield note(chunk)
-                finally:
-                    loop.cancel(call)
+        with self._open() as report:
+            if not self._use_cache:
+                uncached = self._uncached_chunks()
+                while chunk := await _off_the_event_loop(lambda: next(uncached, None)):
+                    yield report(chunk)
+            elif self._requests:
+                call = await _off_the_event_loop(lambda: self._call(streaming))
+                async with contextlib.aclosing(self._engine.async_outputs(call)) as chunks:
+                    async for chunk in chunks:
+                        yield report(chunk)
+
+    @property
+    def _batch_key(self) -> tuple[int, StepConfig]:
+        return self._snapshot.version, self._config
 
     @property
     def _counts_tokens(self) -> bool:
-        """A bar counts prompts, unless there is only one."""
-        return self._options.progress and len(self._requests) == 1
+        """A progress bar counts prompts, unless there is only one."""
+        return self._progress and len(self._requests) == 1
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Callable[[Chunk], Chunk]]:
-        """Gives a function through which every chunk must pass."""
-        total, unit = len(self._requests), "prompt"
+        """Gives a function that shows progress and warnings for each chunk."""
+        requests, engine = self._requests, self._engine
+        total, unit = len(requests), "prompt"
         if self._counts_tokens:
-            total, unit = self._requests[0].end - len(self._requests[0].prompt), "token"
+            total, unit = requests[0].end - len(requests[0].prompt), "token"
+        may_be_cut = {request.index for request in requests if request.cut_by_context}
 
-        def note(chunk: Chunk) -> Chunk:
+        def report(chunk: Chunk) -> Chunk:
             done = chunk.completion
             advance(len(chunk.tokens) if self._counts_tokens else done is not None)
-            self._unfinished -= done is not None
-            if done and done.finish_reason == "length" and chunk.index in self._cut:
-                self._cut.clear()  # one warning for a call, however many prompts it has
-                self._engine.input_processor.warn_of_cut(stacklevel=3)
+            if done and done.finish_reason == "length" and chunk.index in may_be_cut:
+                may_be_cut.clear()  # one warning for a call, however many prompts it has
+                engine.input_processor.warn_of_cut(stacklevel=3)
             return chunk
 
-        open_rows = self._engine.open_rows
         try:
-            open_rows[id(self)] = self._batch_key, len(self._requests)
-            with progress_bar(self._options.progress, total, unit) as advance:
-                yield note
+            engine.open_rows[id(self)] = self._batch_key, len(requests)
+            with engine.progress_bar(self._progress, total, unit) as advance:
+                yield report
         finally:
-            open_rows.pop(id(self), None)
+            engine.open_rows.pop(id(self), None)
 
-    def _uncached(self) -> Iterator[Chunk]:
-        return uncached.generate(
-            self._turns, self._requests, self._recipe, self._engine.input_processor
-        )
-
-    def _prepare(self, streaming: bool) -> Call:
+    def _call(self, streaming: bool) -> "GenerationCall":
         """Compiles all that its rows can need, alone or among the rows of the calls now open.
 
         A later call does the same for the larger batch. So none waits once it has begun.
         """
-        engine, snapshot, recipe = self._engine, self._turns.snapshot, self._recipe
+        engine, config = self._engine, self._config
         rows = sum(n for key, n in engine.open_rows.copy().values() if key == self._batch_key)
         agreed_rows = hosts.from_first(lambda: max(rows, 1))
-        hooks = recipe.hooks
-        sizes = engine.shapes.sizes_for(self._requests, agreed_rows, bool(hooks or recipe.capture))
-        own = engine.runner.compile(engine.programs, snapshot, recipe, sizes)
-        guesser = engine.guesser.compile(recipe, sizes) if engine.guesser else StepPrograms({}, {})
-        queue = Queue(
-            key=self._batch_key,
-            salt=repr((snapshot.version, hooks.identity)).encode(),
-            budget=max(own.forward),
+        frugal = bool(config.hooks.identity or config.capture)
+        sizes = engine.shapes.sizes_for(self._requests, agreed_rows, frugal)
+        programs = engine.runner.compile(engine.programs, self._snapshot, config, sizes)
+        draft = engine.proposer.compile(config, sizes) if engine.proposer else StepPrograms()
+        salt = repr((self._snapshot.version, config.hooks.identity)).encode()
+        queue = RequestQueue(self._batch_key, salt, token_budget=max(programs.forward))
+        streaming = streaming or self._counts_tokens
+        return GenerationCall(
+            queue, self._requests, programs, draft, engine.input_processor, streaming
         )
-        queue.waiting.extend(
-            Row(
-                request,
-                queue,
-                hooks.params(request.index),
-                hooks.salt(request.index) + request.options.cache_salt.encode(),
-            )
-            for request in self._requests
+
+    def _uncached_chunks(self) -> Iterator[Chunk]:
+        """`use_cache=False`: a pass over the whole row for each token, as a check on the cache."""
+        engine, inputs, (sampler, hooks, capture) = (
+            self._engine,
+            self._engine.input_processor,
+            self._config,
         )
-        programs = CallPrograms(own, guesser)
-        return Call(queue, programs, engine.input_processor, streaming or self._counts_tokens)
+        replicas = engine.shapes.scheduler.replicas  # of which only the first counts
+
+        def computation(request: Request, tokens: list[int], matcher: Any = None) -> Computation:
+            width = hooks.width(len(tokens))
+            shape = BatchShape(width, 1, 0, hooks.param_shapes)
+            batch = build_uncached_batch([BatchRow(request, tokens)] * replicas, replicas, shape)
+            fill = matcher and (lambda _, masks: matcher.fill_bitmask(masks[0]))
+            sampling = build_sampling_metadata([request] * replicas, inputs.config.vocab_size, fill)
+            static = {"config": sampler, "capture": capture}
+            batch, bound = batch._replace(sampling=sampling), hooks.for_width(width)
+            return Computation(decode_uncached, None, (batch,), static, hooks=bound)
+
+        # Where each length has a program of its own, few may ever be reached.
+        ahead = () if hooks.for_length else self._requests
+        widths = sorted({hooks.width(n) for r in ahead for n in range(len(r.prompt), r.end)})
+        examples = [computation(self._requests[0], [0] * width) for width in widths]
+        compile_s = sum(
+            each.compile_s for each in engine.programs.compile(self._snapshot, examples)
+        )
+
+        began = time.perf_counter()
+        for request in self._requests:
+            processor = OutputProcessor(Row(request, RequestQueue(None, b"", 0)), inputs, compile_s)
+            while not processor.finish_reason:
+                step = computation(request, request.prompt + processor.tokens, processor.matcher)
+                _, (sampled, captured) = engine.run(self._snapshot, step)
+                output = ModelRunnerOutput(sampled, captured, replicas)
+                processor.extend(output, range(1), time.perf_counter() - began)
+                yield processor.next_chunk()
+
+
+class GenerationCall(SamplingCall[Chunk]):
+    """The engine's thread hands each row's tokens to its `OutputProcessor` through this."""
+
+    def __init__(
+        self,
+        queue: RequestQueue,
+        requests: Sequence[Request],
+        programs: StepPrograms,
+        draft_programs: StepPrograms,
+        input_processor: InputProcessor,
+        streaming: bool,
+    ) -> None:
+        super().__init__(queue, requests)
+        self.programs, self.draft_programs = programs, draft_programs
+        self._inputs, self._streaming = input_processor, streaming
+        self._processors: dict[Row, OutputProcessor] = {}
+        self._began = time.perf_counter()
+
+    def start_row(self, row: Row) -> None:
+        if row not in self._processors:
+            compile_s = self.programs.compile_s + self.draft_programs.compile_s
+            self._processors[row] = OutputProcessor(row, self._inputs, compile_s)
+
+    def fill_bitmasks(self, row: Row, draft_tokens: Sequence[int], masks: np.ndarray) -> None:
+        matcher = self._processors[row].matcher
+        assert matcher is not None
+        matcher.fill_draft_bitmasks(masks, draft_tokens)
+
+    def process_samples(self, row: Row, output: ModelRunnerOutput, indices: range) -> bool:
+        processor = self._processors[row]
+        processor.extend(output, indices, time.perf_counter() - self._began)
+        if self._streaming or processor.finish_reason:
+            self.unread.append(processor.next_chunk())
+        if processor.finish_reason:
+            del self._processors[row]
+        return processor.finish_reason is not None
 
 
 async def _off_the_event_loop(work: Callable[[], Result]) -> Result:

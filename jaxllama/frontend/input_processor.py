@@ -13,8 +13,7 @@ import numpy as np
 
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts
-from jaxllama.engine.request import Request
-from jaxllama.engine.window import CachedWindow, reading_history
+from jaxllama.engine.request import CachedWindow, Request, reading_history
 from jaxllama.errors import PromptError, SettingError, error_context
 from jaxllama.sampling.defaults import Defaults
 from jaxllama.sampling.options import (

@@ -1,42 +1,69 @@
-"""The engine: one for a model's life, shared by every call, thread and task."""
+"""The engine as its callers see it: one for a model's life, shared by every thread and task."""
 
+import contextlib
+import dataclasses
 import weakref
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Generator, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+import jax
+
+from jaxllama.distributed import hosts
+from jaxllama.engine.call import Call
 from jaxllama.engine.core import EngineCore
-from jaxllama.engine.loop import Loop
+from jaxllama.engine.loop import EngineLoop
 from jaxllama.engine.model_runner import ModelRunner
-from jaxllama.engine.programs import Programs
-from jaxllama.engine.shapes import Limits, Shapes
-from jaxllama.engine.speculation import Guesser, Lookup, SmallerModel
-from jaxllama.engine.turns import Turns
+from jaxllama.engine.programs import Computation, ProgramCache, Snapshot
+from jaxllama.engine.request import Request
+from jaxllama.engine.shapes import Shapes
+from jaxllama.engine.speculation import DraftModelProposer, NgramProposer, Proposer
 from jaxllama.frontend.input_processor import InputProcessor
+from jaxllama.hooks.activation_hooks import CallLengths, TracedHooks, trace_hooks
 from jaxllama.model import Transformer
+from jaxllama.utils.cancellation import check_cancelled
+
+Output = TypeVar("Output")
+
+
+class Stats(NamedTuple):
+    running_rows: int
+    cache_pages: int
+    cache_pages_held: int
+    compile_s: float  # spent compiling programs, or loading them from JAX's cache
 
 
 class LLMEngine:
     def __init__(
         self,
         model: Transformer,
-        reader: InputProcessor,
-        limits: Limits,
-        guesser: Transformer | Lookup | None,
+        input_processor: InputProcessor,
+        *,
+        max_batch_size: int,
+        cache_tokens: int,
+        draft: Transformer | NgramProposer | None,
         base_sampling: dict[str, Any],
     ) -> None:
-        self.input_processor = reader
-        self.stated_sampling = reader.defaults.stated
+        self.input_processor = input_processor
+        self.stated_sampling = input_processor.defaults.stated
         self.base_sampling = base_sampling  # what is stated without any adapter
-        self.programs = Programs(model)
-        self.shapes = Shapes.of(model, limits, reader.max_seq_len, guessing=guesser is not None)
-        self.runner = ModelRunner(model, self.shapes)
-        self.guesser: Guesser | None = (
-            SmallerModel(guesser, model, self.shapes)
-            if isinstance(guesser, Transformer)
-            else guesser
+        self.programs = ProgramCache(model)
+        self.shapes = Shapes.of(
+            model,
+            max_seq_len=input_processor.max_seq_len,
+            max_batch_size=max_batch_size,
+            cache_tokens=cache_tokens,
+            speculative=draft is not None,
         )
-        self.open_rows: dict[int, tuple[Hashable, int]] = {}  # each open call's key and rows
-        self.loop = Loop(EngineCore(self.runner, self.guesser, model.backend.extra_token_cost))
+        self.runner = ModelRunner(model, self.shapes)
+        self.proposer: Proposer | None = (
+            DraftModelProposer(draft, model, self.shapes)
+            if isinstance(draft, Transformer)
+            else draft
+        )
+        # The batch key and the rows of each generation that is open, whose programs must fit all.
+        self.open_rows: dict[int, tuple[Hashable, int]] = {}
+        core = EngineCore(self.runner, self.proposer, model.backend.extra_token_cost)
+        self.loop = EngineLoop(core)
         # The loop does not refer to the engine, so dropping a model ends its thread. So does exit.
         self._stop_loop = weakref.finalize(self, self.loop.stop)
 
@@ -46,11 +73,87 @@ class LLMEngine:
         device = backend.mesh.local_devices[0].device_kind
         return f"{config.n_params:,} parameters in {backend.dtype} on the mesh {mesh} ({device})"
 
-    def turns(self) -> Turns:
-        return Turns(self.programs, self.loop)
+    def outputs(self, call: Call[Output]) -> Generator[Output, None, None]:
+        """Gives the call to the scheduler, and its outputs as they come. Closing it aborts it."""
+        is_done = not call.unfinished
+        try:
+            if not is_done:
+                self.loop.submit(call)
+            while not is_done:
+                check_cancelled()
+                outputs, is_done = self.loop.wait(call.take_outputs)
+                yield from outputs
+        finally:
+            self.loop.cancel(call)
+
+    async def async_outputs(self, call: Call[Output]) -> AsyncGenerator[Output, None]:
+        is_done = False
+        try:
+            self.loop.submit(call)
+            while not is_done:
+                outputs, is_done = await self.loop.wait_async(call.take_outputs)
+                for output in outputs:
+                    yield output
+        finally:
+            self.loop.cancel(call)
+
+    def ordered_outputs(self, call: Call[tuple[int, Output]]) -> Iterator[Output]:
+        """For a call that numbers its outputs from 0, and whose requests finish in any order."""
+        ready: dict[int, Output] = {}
+        wanted = 0
+        for number, output in self.outputs(call):
+            ready[number] = output
+            while wanted in ready:
+                yield ready.pop(wanted)
+                wanted += 1
+
+    def run(self, snapshot: Snapshot, computation: Computation) -> tuple[Any, Any]:
+        """Runs a program that needs no KV cache between two steps, for its state and outputs."""
+        check_cancelled()
+        (program,) = self.programs.compile(snapshot, [computation])
+        state, inputs = computation.state, computation.inputs
+        return self.loop.run(lambda: jax.block_until_ready(program(state, *inputs)))
+
+    def trace_hooks(self, hooks: Any, lengths: CallLengths) -> TracedHooks:
+        if hooks is None:
+            hosts.agree(hooks=[])
+            return TracedHooks()
+        return trace_hooks(hooks, lengths, self.programs.model, self.programs.guard)
+
+    @contextlib.contextmanager
+    def progress_bar(self, shown: bool, total: int, unit: str) -> Iterator[Callable[[int], Any]]:
+        """Gives the function that advances it. Only the first process shows it."""
+        if not shown or hosts.index() > 0:
+            yield lambda _: None
+            return
+        from tqdm import tqdm
+
+        with tqdm(total=total, unit=unit) as bar:
+            yield bar.update
+
+    def stats(self) -> Stats:
+        """It reads only lengths, which is safe beside the engine's thread."""
+        scheduler = self.loop.core.scheduler
+        pages = scheduler.config.pages * scheduler.config.replicas
+        free = sum(pool.num_free for pool in scheduler.kv_cache.pools)
+        return Stats(len(scheduler.running), pages, pages - free, self.programs.compile_s)
+
+    def sync(self) -> None:
+        """Waits for one turn of the loop, in which other processes learn of aborted calls."""
+        self.loop.run(lambda: None)
 
     def close(self) -> None:
         self._stop_loop()
         self.programs.close()
-        if self.guesser:
-            self.guesser.close()
+        if isinstance(self.proposer, DraftModelProposer):
+            self.proposer.programs.close()
+
+
+def with_hook_params(requests: Sequence[Request], hooks: TracedHooks) -> list[Request]:
+    """Gives each request its own part of the `per_prompt` hooks' parameters."""
+    if not hooks.tables:
+        return list(requests)
+    return [
+        dataclasses.replace(r, hook_params=hooks.params(r.index), salt=hooks.salt(r.index))
+        for r in requests
+    ]

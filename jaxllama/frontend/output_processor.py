@@ -1,61 +1,29 @@
-"""One prompt's results: its tokens and text so far, and when it is finished."""
+"""Turns one row's sampled tokens into text, chunks and a `Completion`, and says when it stops."""
 
-import functools
 import itertools
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxllama.engine.request import Request
+from jaxllama.engine.model_runner import ModelRunnerOutput
+from jaxllama.engine.request import Row
 from jaxllama.errors import NumericalError
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.frontend.outputs import Chunk, Completion, Timing
-from jaxllama.sampling.sampler import Sampled
-from jaxllama.sampling.speculation import Guessing
 from jaxllama.tokenizer.detokenizer import ReplyParser
 from jaxllama.utils import display
 
 
-class Samples:
-    """A step's results on the host. Making it waits for them. Few rows want the larger parts."""
-
-    def __init__(self, sampled: Sampled, captured: Mapping[str, Any], replicas: int) -> None:
-        self._sampled, self._replicas = sampled, replicas
-        self._captured = {site: np.asarray(values) for site, values in captured.items()}
-        self.tokens: list[int] = np.asarray(sampled.token).tolist()
-        self.logprobs: list[float] = np.asarray(sampled.logprob).tolist()
-
-    @functools.cached_property
-    def top(self) -> list[np.ndarray]:
-        """The log-probabilities and the ids."""
-        return [np.asarray(part) for part in self._sampled.top or ()]
-
-    @functools.cached_property
-    def full(self) -> np.ndarray:
-        return np.asarray(self._sampled.full)
-
-    def activations(self, index: int) -> dict[str, np.ndarray]:
-        """A replica may have captured more lines than it sampled."""
-        replica, line = divmod(index, len(self.tokens) // self._replicas)
-        return {
-            site: values[replica * len(values) // self._replicas + line].copy()
-            for site, values in self._captured.items()
-        }
-
-
 class OutputProcessor:
-    def __init__(
-        self, request: Request, reader: InputProcessor, compile_s: float, guessing: Guessing
-    ) -> None:
+    def __init__(self, row: Row, inputs: InputProcessor, compile_s: float) -> None:
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
-        self.cached_tokens = 0
-        self._request, self._compile_s, self._guessing = request, compile_s, guessing
+        request = self._request = row.request
+        self._compile_s, self._cached_tokens, self._draft = compile_s, row.cached_tokens, row.draft
 
-        options, tokenizer = request.options, reader.tokenizer
-        self.matcher = reader.new_matcher(request)
+        options, tokenizer = request.options, inputs.tokenizer
+        self.matcher = inputs.new_matcher(request)
         self._end_ids = set(request.end_ids)
         self._n_text = tokenizer.vocab_size if tokenizer else 0
         prompt = [token for token in request.prompt if token < self._n_text]
@@ -74,7 +42,7 @@ class OutputProcessor:
         self._times: list[float] = []
         self._in_chunks = 0  # tokens
 
-    def extend(self, samples: Samples, indices: range, now: float) -> None:
+    def extend(self, samples: ModelRunnerOutput, indices: range, now: float) -> None:
         """Takes these samples, which arrived at `now`, up to any that ends the row."""
         before = len(self.tokens)
         for index in indices:
@@ -89,7 +57,7 @@ class OutputProcessor:
         completion = self._completion(self.finish_reason) if self.finish_reason else None
         return Chunk(index=self._request.index, completion=completion, **self._since(first))
 
-    def _append(self, samples: Samples, index: int) -> None:
+    def _append(self, samples: ModelRunnerOutput, index: int) -> None:
         token, logprob = samples.tokens[index], samples.logprobs[index]
         request, options = self._request, self._request.options
         position = len(request.prompt) + len(self.tokens)
@@ -146,7 +114,7 @@ class OutputProcessor:
 
     def _completion(self, finish_reason: str) -> Completion:
         step_s = [later - earlier for earlier, later in itertools.pairwise(self._times)]
-        timed = step_s or self._times
+        timed, proposed = step_s or self._times, self._draft.proposed
         is_all_text = self._decoder and not (self._reply.calls or self._reply.reasoning_tokens)
         shown = sum(map(len, self._texts if is_all_text else self._pieces))
         return Completion(
@@ -163,8 +131,8 @@ class OutputProcessor:
                 step_s=step_s,
                 tokens_per_s=len(timed) / max(sum(timed), 1e-9),
                 compile_s=self._compile_s,
-                cached_tokens=self.cached_tokens,
-                guessed_tokens=self._guessing.tried,
-                acceptance_rate=self._guessing.acceptance_rate,
+                cached_tokens=self._cached_tokens,
+                guessed_tokens=proposed,
+                acceptance_rate=self._draft.accepted / proposed if proposed else None,
             ),
         )

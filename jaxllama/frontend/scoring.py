@@ -1,112 +1,223 @@
-"""What a model makes of given tokens: logits and log-probabilities."""
+"""`score`, `logits`, `hidden_states` and `activations`: what a model makes of given prompts."""
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
-from jaxllama.errors import NumericalError
+from jaxllama.distributed import hosts
+from jaxllama.engine.programs import Computation, Snapshot
+from jaxllama.engine.request import Request
+from jaxllama.errors import NumericalError, PromptError, SettingError, error_context
+from jaxllama.frontend.forward import Values, site_values
+from jaxllama.frontend.llm_engine import LLMEngine, with_hook_params
 from jaxllama.frontend.outputs import Score
-from jaxllama.frontend.passes import Passes, site_values, whole_rows
+from jaxllama.hooks.activation_hooks import CallLengths, checked_sites
 from jaxllama.model import Transformer
-from jaxllama.model.sites import NORM
-from jaxllama.sampling.sampler import TOP_LOGPROBS
-from jaxllama.utils.arithmetic import bucket, round_up
+from jaxllama.model.sites import EMBED, NORM
+from jaxllama.sampling.sampler import top_logprobs_size
+from jaxllama.utils.arithmetic import round_up
+from jaxllama.utils.checks import check_flag, checked_integer
 
-_LOGIT_ROWS = 128  # at a time: all of a long prompt's logits would take gigabytes
+Tag = TypeVar("Tag")
+
+LOGIT_ROWS = 128  # at a time: all of a long prompt's logits would take gigabytes
 _FEW_LOGIT_ROWS = 16  # at a time, where the above would add over an eighth to a call's results
 
 
-def logits(passes: Passes) -> list[np.ndarray]:
-    turns = passes.turns
-    # Each pass reads the whole output matrix, and its rows are held beside the results.
-    is_large = sum(map(len, passes.rows)) >= 8 * _LOGIT_ROWS
-    size = round_up(_LOGIT_ROWS if is_large else _FEW_LOGIT_ROWS, turns.capacity.replicas)
-    found = [np.empty((len(row), turns.model.config.vocab_size), np.float32) for row in passes.rows]
-    # Positions from many rows share a pass over the output matrix.
-    wanted = (
-        (state, target)
-        for i, values in whole_rows(passes, (NORM,))
-        for state, target in zip(values[NORM], found[i], strict=True)
+class _Prompts:
+    """A call's prompts as checked ids, with its hooks and the weights as they are now."""
+
+    def __init__(
+        self,
+        engine: LLMEngine,
+        prompts: Sequence[Any],
+        hooks: Any,
+        progress: bool,
+        continuations: Sequence[Any] | None = None,
+    ) -> None:
+        check_flag("progress", progress)
+        self._engine, self._progress, inputs = engine, progress, engine.input_processor
+        self.ids: list[list[int]] = []
+        self.first_scored: list[int] = []
+        for index, prompt in enumerate(prompts):
+            ending = None if continuations is None else continuations[index]
+            with error_context(index=index if len(prompts) > 1 else None):
+                inputs.check_size([prompt, ending])
+                ids, first = inputs.join(prompt, ending)
+                # A continuation's last token is scored but never fed, so it takes no room.
+                inputs.check_length(ids, spare=0 if ending is None else -1)
+            self.ids.append(ids)
+            self.first_scored.append(first)
+        hosts.agree(prompts=(self.ids, self.first_scored))
+        self.snapshot, lengths = engine.programs.snapshot(), list(map(len, self.ids))
+        call_lengths = CallLengths(lengths, max(lengths, default=0), whole_rows=True)
+        self.hooks = engine.trace_hooks(hooks, call_lengths)
+
+    def values(
+        self, sites: tuple[str, ...], end: int | None = None
+    ) -> contextlib.closing[Generator[tuple[int, Values], None, None]]:
+        """Each prompt's index and its values at `sites` up to `end`, in any order."""
+
+        def counted() -> Generator[tuple[int, Values], None, None]:
+            fed = [ids[:end] for ids in self.ids]
+            requests = [Request(index=i, prompt=ids, end=len(ids)) for i, ids in enumerate(fed)]
+            requests = with_hook_params(requests, self.hooks)
+            with self._engine.progress_bar(self._progress, len(fed), "prompt") as advance:
+                advance(fed.count([]))
+                for found in site_values(self._engine, self.snapshot, requests, self.hooks, sites):
+                    advance(1)
+                    yield found
+
+        return contextlib.closing(counted())
+
+
+def activations(
+    engine: LLMEngine, prompts: Sequence[Any], sites: Any, hooks: Any, progress: bool
+) -> list[Values]:
+    if not (sites := checked_sites(sites, engine.input_processor.config, patterns=True)):
+        raise SettingError("Name at least one site, such as 'blocks.0'.")
+    hosts.agree(sites=sites)
+    with _Prompts(engine, prompts, hooks, progress).values(sites) as found:
+        by_index = {i: {site: values[site] for site in sites} for i, values in found}
+    return [by_index[i] for i in range(len(prompts))]
+
+
+def hidden_states(
+    engine: LLMEngine, prompts: Sequence[Any], hooks: Any, progress: bool
+) -> list[np.ndarray]:
+    sites = (EMBED, *(f"blocks.{i}" for i in range(engine.input_processor.config.n_layers)))
+    with _Prompts(engine, prompts, hooks, progress).values(sites) as found:
+        by_index = {i: np.stack([values[site] for site in sites]) for i, values in found}
+    return [by_index[i] for i in range(len(prompts))]
+
+
+def logits(
+    engine: LLMEngine, prompts: Sequence[Any], hooks: Any, progress: bool
+) -> list[np.ndarray]:
+    call, vocab_size = (
+        _Prompts(engine, prompts, hooks, progress),
+        engine.input_processor.config.vocab_size,
     )
-    while group := list(itertools.islice(wanted, size)):
-        states, targets = zip(*group, strict=True)
-        _copy_rows(turns.run(_logits, _padded(np.stack(states), size)), targets)
-    return found
-
-
-def _copy_rows(source: Array, targets: Sequence[np.ndarray]) -> None:
-    for target, row in zip(targets, np.asarray(source), strict=False):
-        target[:] = row
-
-
-def score(passes: Passes, firsts: list[int], top_logprobs: int) -> list[Score]:
-    """Scores each row's tokens from its index in `firsts` on."""
-    turns, rows = passes.turns, passes.rows
-    size = round_up(_LOGIT_ROWS, turns.capacity.replicas)
-    logprobs: list[list[float]] = [[] for _ in rows]
-    greedy = [True] * len(rows)
-    tops: list[list[dict[int, float]]] = [[] for _ in rows]
-    top = top_logprobs and min(bucket(top_logprobs, (TOP_LOGPROBS,)), turns.model.config.vocab_size)
-    # The last token decides nothing, unless a hook sees the whole row, as it does in `logits`.
-    fed = rows if passes.hooks.for_length else [row[:-1] for row in rows]
-    with contextlib.closing(site_values(passes._replace(rows=fed), (NORM,))) as found:
-        # Positions from many rows share a pass over the output matrix. Each is a copy, because a
-        # view would keep all the states of its row.
-        wanted = (
-            (i, own[NORM][at - 1].copy(), rows[i][at])
-            for i, own in found
-            for at in range(firsts[i], len(rows[i]))
+    results = [np.empty((len(ids), vocab_size), np.float32) for ids in call.ids]
+    # Each block reads the whole output matrix, and is held beside the results.
+    size = LOGIT_ROWS if sum(map(len, call.ids)) >= 8 * LOGIT_ROWS else _FEW_LOGIT_ROWS
+    with call.values((NORM,)) as found:
+        positions = (
+            (result, state, 0)
+            for i, values in found
+            for result, state in zip(results[i], values[NORM], strict=True)
         )
-        while group := list(itertools.islice(wanted, size)):
-            owners, states, targets = zip(*group, strict=True)
-            x, ids = _padded(np.stack(states), size), _padded(np.array(targets, np.int32), size)
-            outputs = [np.asarray(out).tolist() for out in turns.run(_logprobs, x, ids, top=top)]
-            for i, value, is_best, top_values, top_ids in zip(owners, *outputs, strict=False):
+        for targets, block in compute_logits(engine, call.snapshot, positions, size):
+            for target, row in zip(targets, np.asarray(block), strict=False):
+                target[:] = row
+            del block, row  # before the next is made
+    return results
+
+
+def score(
+    engine: LLMEngine,
+    prompts: Sequence[Any],
+    continuations: Sequence[Any],
+    top_logprobs: int,
+    hooks: Any,
+    progress: bool,
+) -> list[Score]:
+    """Scores each continuation after its prompt, or where it is None the prompt itself."""
+    top_logprobs = checked_integer("top_logprobs", top_logprobs, 0)
+    hosts.agree(top_logprobs=top_logprobs)
+    if len(prompts) != len(continuations):
+        raise PromptError(
+            f"There are {len(prompts)} prompts and {len(continuations)} continuations. "
+            "Give one each."
+        )
+    call = _Prompts(engine, prompts, hooks, progress, continuations)
+    top = top_logprobs and top_logprobs_size(top_logprobs, engine.input_processor.config.vocab_size)
+    logprobs: list[list[float]] = [[] for _ in prompts]
+    tops: list[list[dict[int, float]]] = [[] for _ in prompts]
+    is_greedy = [True] * len(prompts)
+    # The last token decides nothing, unless a hook sees the whole prompt, as it does in `logits`.
+    with call.values((NORM,), end=None if call.hooks.for_length else -1) as found:
+        # Each state is a copy, because a view would keep all the states of its prompt.
+        positions = (
+            (i, values[NORM][at - 1].copy(), call.ids[i][at])
+            for i, values in found
+            for at in range(call.first_scored[i], len(call.ids[i]))
+        )
+        for owners, block in compute_logits(engine, call.snapshot, positions, LOGIT_ROWS, top):
+            columns = (np.asarray(part).tolist() for part in block)
+            for i, value, is_best, top_values, top_ids in zip(owners, *columns, strict=False):
                 if np.isnan(value):
                     raise NumericalError(
                         f"The logits for prompt {i} are NaN or infinite. Load the model in a wider "
                         "dtype, and check any changed weights or hooks."
                     )
                 logprobs[i].append(value)
-                greedy[i] &= is_best
+                is_greedy[i] &= is_best
                 if top:
                     tops[i].append(dict(zip(top_ids[:top_logprobs], top_values, strict=False)))
     return [
         Score(
-            tokens=row[firsts[i] :],
+            tokens=ids[call.first_scored[i] :],
             logprobs=logprobs[i],
             total=float(sum(logprobs[i])),
-            is_greedy=greedy[i],
+            is_greedy=is_greedy[i],
             top_logprobs=tops[i] if top else None,
         )
-        for i, row in enumerate(rows)
+        for i, ids in enumerate(call.ids)
     ]
 
 
-def _padded(x: np.ndarray, size: int) -> np.ndarray:
-    padded = np.zeros((size, *x.shape[1:]), x.dtype)
-    padded[: len(x)] = x
-    return padded
+def compute_logits(
+    engine: LLMEngine,
+    snapshot: Snapshot,
+    positions: Iterable[tuple[Tag, np.ndarray, int]],
+    size: int,
+    top: int | None = None,
+) -> Iterator[tuple[Sequence[Tag], Any]]:
+    """Runs the output matrix over blocks of `size` positions, which may be from many prompts.
+
+    Args:
+        positions: for each, a tag, the last norm's output and the token that is to be scored.
+        top: None gives the logits. A number gives `_logprobs` with that many of the best tokens.
+
+    Yields:
+        Each block's tags, and its results on the devices, which end with padding.
+    """
+    size, positions = round_up(size, engine.shapes.scheduler.replicas), iter(positions)
+    while block := list(itertools.islice(positions, size)):
+        tags, states, targets = zip(*block, strict=True)
+        padding = size - len(block)
+        x = np.pad(np.stack(states), ((0, padding), (0, 0)))
+        inputs = x, np.pad(np.array(targets, np.int32), (0, padding))
+        computation = Computation(_output_head, None, inputs, {"top": top}, head_only=True)
+        yield tags, engine.run(snapshot, computation)[1]
 
 
-def _logits(model: Transformer, state: None, x: Array) -> tuple[None, Array]:
-    return None, model.unembed(x)
+def _output_head(
+    model: Transformer,
+    state: None,
+    x: Float[Array, "positions dim"],
+    targets: Int[Array, " positions"],
+    *,
+    top: int | None,
+) -> tuple[None, Any]:
+    logits = model.unembed(x)
+    return None, logits if top is None else _logprobs(model, logits, targets, top)
 
 
-def _logprobs(
-    model: Transformer, state: None, x: Array, targets: Array, *, top: int
-) -> tuple[None, tuple[Array, ...]]:
+def _logprobs(model: Transformer, logits: Array, targets: Array, top: int) -> tuple[Array, ...]:
     """The targets' log-probabilities, whether each is the best, and the `top` values and ids."""
-    logits, lines = model.unembed(x), jnp.arange(len(targets))
-    is_best = logits[lines, targets] >= logits.max(-1)
+    rows = jnp.arange(len(targets))
+    is_best = logits[rows, targets] >= logits.max(-1)
     if not top:
         chosen = model.backend.logprobs_of(logits, targets)
-        return None, (chosen, is_best, *jnp.zeros((2, len(targets), 0)))
+        return chosen, is_best, *jnp.zeros((2, len(targets), 0))
     # From one array, because clients tell a greedy token by its equality with the best value.
     logprobs = model.backend.log_softmax(logits)
-    return None, (logprobs[lines, targets], is_best, *jax.lax.top_k(logprobs, top))
+    return logprobs[rows, targets], is_best, *jax.lax.top_k(logprobs, top)

@@ -1,7 +1,8 @@
-"""A cache of the user's own, and single steps over it."""
+"""`llm.step`: forward passes over a KV cache that the user holds, for a loop of their own."""
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,18 +12,21 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxllama.distributed import hosts, sharding
-from jaxllama.engine.input_batch import Batch, BatchShape, Piece, pack
+from jaxllama.engine.input_batch import BatchShape
+from jaxllama.engine.programs import Computation
+from jaxllama.engine.request import Request
 from jaxllama.errors import PromptError, SettingError
-from jaxllama.frontend.llm_engine import LLMEngine
-from jaxllama.hooks.positions import Extent
-from jaxllama.hooks.traced_hooks import Bound, Params, changes
-from jaxllama.hooks.tracing import trace_hooks
+from jaxllama.frontend.forward import Branch, PackedCall
+from jaxllama.frontend.llm_engine import LLMEngine, with_hook_params
+from jaxllama.frontend.scoring import LOGIT_ROWS, compute_logits
+from jaxllama.hooks.activation_hooks import CallLengths
 from jaxllama.load_options import MOST_ROWS
 from jaxllama.model import Pool, Transformer, pages_for, pool_allocator
 from jaxllama.model.sites import NORM
 from jaxllama.utils.arithmetic import bucket, ceil_div, round_up
 from jaxllama.utils.checks import brief, checked_integer
 
+_LOGIT_BLOCKS = (1, 8, 32, LOGIT_ROWS)
 _COPIED_PAGES = (4,)  # the buckets of a row's pages in use
 
 
@@ -42,14 +46,18 @@ class Cache:
             raise SettingError(f"select takes a list of at least one row, got {brief(rows)}.")
         chosen = [checked_integer("A selected row", i, 0, len(self.lengths) - 1) for i in given]
         hosts.agree(rows=chosen)
-        turns, new = self._owner.turns(), new_cache(self._owner, len(chosen))
-        sources = np.zeros(round_up(len(chosen), turns.capacity.replicas), np.int32)
+        engine, new = self._owner, new_cache(self._owner, len(chosen))
+        sources = np.zeros(round_up(len(chosen), engine.shapes.scheduler.replicas), np.int32)
         sources[: len(chosen)] = chosen
-        pages = pages_for(self._owner.input_processor.max_seq_len)
-        used = min(bucket(pages_for(self.lengths[0]), _COPIED_PAGES), pages)
-        (self._pool, pool), _ = turns.run_with_state(
-            _copy_rows, (self._pool, new._pool), sources, pages=pages, used=used
+        pages = pages_for(engine.shapes.max_seq_len)
+        static = {
+            "pages": pages,
+            "used": min(bucket(pages_for(self.lengths[0]), _COPIED_PAGES), pages),
+        }
+        copying = Computation(
+            _copy_rows, (self._pool, new._pool), (sources,), static, head_only=True
         )
+        (self._pool, pool), _ = engine.run(engine.programs.snapshot(), copying)
         return Cache(tuple(self.lengths[i] for i in chosen), pool, self._owner)
 
     def _check_unused(self) -> None:
@@ -61,7 +69,7 @@ class Cache:
 
 def new_cache(engine: LLMEngine, batch_size: int) -> Cache:
     batch_size = checked_integer("batch_size", batch_size, 1, MOST_ROWS)
-    model, max_seq_len = engine.turns().model, engine.input_processor.max_seq_len
+    model, max_seq_len = engine.programs.snapshot().model, engine.input_processor.max_seq_len
     pages = ceil_div(batch_size, model.backend.replicas) * pages_for(max_seq_len)
     # Free memory cannot decide this beforehand, because a CPU's cache takes only what is written.
     try:
@@ -77,7 +85,7 @@ def new_cache(engine: LLMEngine, batch_size: int) -> Cache:
 
 
 def step(engine: LLMEngine, tokens: Any, cache: Cache, given_hooks: Any) -> tuple[jax.Array, Cache]:
-    turns, reader = engine.turns(), engine.input_processor
+    snapshot, inputs = engine.programs.snapshot(), engine.input_processor
     if not isinstance(cache, Cache) or cache._owner is not engine:
         raise SettingError("The cache must come from this model's new_cache() or step().")
     cache._check_unused()
@@ -86,57 +94,68 @@ def step(engine: LLMEngine, tokens: Any, cache: Cache, given_hooks: Any) -> tupl
     if ids.ndim != 2 or len(ids) != batch or not ids.size:
         raise PromptError(f"This cache takes ids shaped ({batch}, n), got {ids.shape}.")
     size = ids.shape[1]
-    if done + size > reader.max_seq_len:
+    if done + size > inputs.max_seq_len:
         raise PromptError(
-            f"The cache holds {done} of {reader.max_seq_len} tokens and has no room for {size} "
+            f"The cache holds {done} of {inputs.max_seq_len} tokens and has no room for {size} "
             "more. Start a new cache, or raise max_seq_len."
         )
-    ids = np.array([reader.checked_ids(row) for row in ids], np.int32)
-    hosts.agree(tokens=ids.tolist())
-    hooks = trace_hooks(engine, given_hooks, Extent([size] * batch, done + size, whole_rows=False))
-    params = hooks.pack([range(batch)], round_up(batch, turns.capacity.replicas))
-    replicas, widths = turns.capacity.replicas, turns.model.backend.buckets.prefill
-    each, pages = ceil_div(batch, replicas), pages_for(reader.max_seq_len)
-    whole = sharding.placed(turns.model.backend.mesh)
-    result = jnp.zeros((batch, size, reader.config.vocab_size), jnp.float32, device=whole)
-    pool, cache._pool = cache._pool, None
-    for first in range(0, size, widths[-1]):
-        part = ids[:, first : first + widths[-1]]
-        count = part.shape[1]
-        pieces = [
-            Piece(row, done + first, range(i % each * pages, (i % each + 1) * pages), count == 1)
-            for i, row in enumerate(part)
+    rows = [inputs.checked_ids(row) for row in ids]
+    hosts.agree(tokens=rows)
+    hooks = engine.trace_hooks(
+        given_hooks, CallLengths([size] * batch, done + size, whole_rows=False)
+    )
+    requests = [Request(index=i, prompt=row, end=size) for i, row in enumerate(rows)]
+    shape, packs = _pack_by_replica(engine, with_hook_params(requests, hooks), done)
+    call = PackedCall(engine, snapshot, packs, shape, hooks, (NORM,), own_pool=cache._pool)
+    cache._pool = None
+    branches = itertools.chain.from_iterable(list(engine.ordered_outputs(call)))
+
+    whole = sharding.placed(snapshot.model.backend.mesh)
+    result = jnp.zeros((batch, size, inputs.config.vocab_size), jnp.float32, device=whole)
+    states = (state for branch in branches for state in branch.values[NORM])
+    positions = ((i, state, 0) for i, state in enumerate(states))
+    block_size = bucket(min(batch * size, LOGIT_ROWS), _LOGIT_BLOCKS)
+    for indices, logits in compute_logits(engine, snapshot, positions, block_size):
+        result = _filled(result, logits, indices[0])
+        del logits  # before the next block's are made
+    return result, Cache((done + size,) * batch, call.own_pool, engine)
+
+
+def _pack_by_replica(
+    engine: LLMEngine, requests: list[Request], start: int
+) -> tuple[BatchShape, list[tuple[Request, list[Branch]]]]:
+    """One packed request for each replica's rows of the cache, whose pages are fixed."""
+    shapes, size, packs = engine.shapes, len(requests[0].prompt), []
+    each, pages = ceil_div(len(requests), shapes.scheduler.replicas), pages_for(shapes.max_seq_len)
+    for replica, first in enumerate(range(0, len(requests), each)):
+        branches = [
+            Branch(r, r.prompt, start, i * size, np.arange(pages) + i * pages, replica=replica)
+            for i, r in enumerate(requests[first : first + each])
         ]
-        by_replica = [pieces[r * each : (r + 1) * each] for r in range(replicas)]
-        # Padding has logits too. Many short rows share one bucket, and long ones take one each.
-        padded = min(bucket(each * count, widths), each * bucket(count, (1, *widths)))
-        shape = BatchShape(padded, each, pages)
-        inputs = pack(by_replica, shape), params
-        pool, logits = turns.run_with_state(_logits, pool, *inputs, hooks=hooks.bound)
-        result = _filled(result, logits, first, each, count)
-        del logits  # before the next part's are made
-    return result, Cache((done + size,) * batch, pool, engine)
+        length = len(branches) * size
+        packed = Request(
+            index=replica,
+            prompt=[0] * length,
+            end=length + 1,
+            max_cache_hit=0,
+            max_cache_write=0,
+            has_own_cache=True,
+        )
+        packs.append((packed, branches))
+    tokens = bucket(min(each * size, shapes.buckets.prefill[-1]), shapes.buckets.prefill)
+    if size == 1:  # a loop takes many such steps, so they get a program with no padding
+        tokens = min(tokens, each)
+    return BatchShape(tokens, min(each, tokens), pages), packs
 
 
-@functools.partial(jax.jit, donate_argnames="result", static_argnames=("each", "count"))
+@functools.partial(jax.jit, donate_argnames="result")
 def _filled(
-    result: Float[Array, "batch n vocab"],
-    logits: Float[Array, "replicas padded vocab"],
-    first: int,
-    each: int,
-    count: int,
+    result: Float[Array, "batch n vocab"], logits: Float[Array, "block vocab"], first: int
 ) -> Float[Array, "batch n vocab"]:
-    """Writes in place, because joining the parts at the end would hold all of them twice."""
-    rows = logits[:, : each * count].reshape(-1, count, logits.shape[-1])[: len(result)]
-    return jax.lax.dynamic_update_slice_in_dim(result, rows, first, axis=1)
-
-
-def _logits(
-    model: Transformer, pool: Pool, batch: Batch, params: Params, *, hooks: Bound
-) -> tuple[Pool | None, Array]:
-    tokens, rows = batch
-    found, filled = model.read_sites(tokens[None], (NORM,), changes(hooks, params), pool, rows)
-    return filled, model.unembed(found[NORM])
+    """Writes in place, because joining the blocks at the end would hold all of them twice."""
+    return result.at[jnp.divmod(first + jnp.arange(len(logits)), result.shape[1])].set(
+        logits, mode="drop"
+    )
 
 
 def _copy_rows(

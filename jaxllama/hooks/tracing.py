@@ -1,180 +1,217 @@
-"""Checks and traces a call's hooks."""
+"""Traces a user's hook or logits processor, checks it, and compares it by what it computes."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import hashlib
+import re
+import secrets
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
-from jaxtyping import Array
+import xxhash
+from jax.extend import core
 
-from jaxllama.distributed import hosts, sharding
-from jaxllama.errors import SettingError
-from jaxllama.frontend.llm_engine import LLMEngine
-from jaxllama.hooks import traced
-from jaxllama.hooks.hook import Hook
-from jaxllama.hooks.lifting import calls_python, host_copy, lift, restorer
-from jaxllama.hooks.positions import Extent, treats_rows_alike, treats_tokens_alike
-from jaxllama.hooks.site_names import checked_sites
-from jaxllama.hooks.traced_hooks import Bound, HookFunction, TracedHook, TracedHooks, digest
-from jaxllama.model.sites import site_shapes
-from jaxllama.utils.checks import brief
+from jaxllama.errors import Error, SettingError
 
-_USE_A_HOOK = (
-    " To tell positions apart, use jaxllama.Hook(lambda x, position, params: ..., params)."
-)
+ENGINE_THREAD = "jaxllama-engine"
 
 
-class _Site(NamedTuple):
-    name: str
-    shape: tuple[int, ...]  # of one token's value
+class ReentryGuard(threading.local):
+    """Refuses a call to a model from inside its own step, which would wait for itself."""
 
-    @property
-    def hook(self) -> str:
-        return f"The hook on {self.name}"
+    _is_tracing = False
 
-    def example(self, *leading: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((*leading, *self.shape), jnp.float32)
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Around anything that runs a user's hook or processor on this thread."""
+        before, self._is_tracing = self._is_tracing, True
+        try:
+            yield
+        finally:
+            self._is_tracing = before
 
-
-class _Prepared(NamedTuple):
-    """A hook whose values are still on the host."""
-
-    function: HookFunction
-    values: Sequence[np.ndarray] = ()
-    tables: Sequence[np.ndarray] = ()
-    calls_python: bool = False
-
-
-def trace_hooks(engine: LLMEngine, hooks: Any, extent: Extent) -> TracedHooks:
-    if hooks is not None and not isinstance(hooks, Mapping):
-        raise SettingError(f"hooks must be a mapping such as {{'blocks.0': fn}}, got {hooks!r}.")
-    shapes = site_shapes(engine.input_processor.config) if hooks else {}
-    names = sorted(checked_sites(hooks, engine.input_processor.config)) if hooks else []
-    if not (hooks and extent.lengths):
-        hosts.agree(hooks=[])
-        return TracedHooks()
-    prepared, by_length = [], {}
-    with engine.programs.guard.tracing():
-        for site in (_Site(name, shapes[name]) for name in names):
-            hook = hooks[site.name]
-            if isinstance(hook, Hook):
-                prepared.append(_for_each_token(site, hook, len(extent.lengths)))
-            elif plain := _plain(site, hook, extent):
-                prepared.append(plain)
-            else:
-                by_length[site] = hook
-    values = [digest(each.values) for each in prepared]
-    hosts.agree(hooks=[names, values, [digest(each.tables) for each in prepared]])
-    bound = tuple(_on_devices(engine, each) for each in prepared)
-
-    def for_length(length: int) -> Bound:
-        with engine.programs.guard.tracing():
-            own = [_for_each_row(site, hook, length) for site, hook in by_length.items()]
-        return bound + tuple(_on_devices(engine, each) for each in own)
-
-    return TracedHooks(
-        identity=repr((names, values, [each.function for each in prepared])).encode(),
-        bound=bound,
-        tables=tuple(table for each in prepared for table in each.tables),
-        calls_python=any(each.calls_python for each in prepared),
-        for_length=functools.lru_cache(maxsize=1)(for_length) if by_length else None,
-    )
+    def check(self, has_callbacks: bool) -> None:
+        if self._is_tracing or (has_callbacks and _is_in_callback()):
+            raise SettingError(
+                "A hook or logits_processor has called the model, whose step is waiting for it. "
+                "Make that call beforehand, and give the hook its result."
+            )
 
 
-def _for_each_token(site: _Site, hook: Hook, prompts: int) -> _Prepared:
-    leaves, tree = jax.tree.flatten(hook.params)
-    params = [_checked_param(site, leaf, prompts if hook.per_prompt else None) for leaf in leaves]
-    restore, skipped = restorer(leaves), 1 if hook.per_prompt else 0
-    shapes = tuple(jax.ShapeDtypeStruct(each.shape[skipped:], each.dtype) for each in params)
-    examples = site.example(), jax.ShapeDtypeStruct((), jnp.int32), *shapes
-
-    def one_token(x: Array, position: Array, *params: Array) -> Any:
-        return hook.fn(x, position, jax.tree.unflatten(tree, restore(params)))
-
-    jaxpr = traced.trace_checked(site.hook, one_token, *examples)
-    lifted, closure = lift(jaxpr)
-    count = len(closure)
-
-    def apply(values: list[Array], own: list[Array], x: Array, position: Array) -> Array:
-        def token(own: list[Array], x: Array, position: Array) -> Array:
-            return lifted(values[:count], x, position, *values[count:], *own)
-
-        return jax.vmap(jax.vmap(token))(own, x, position)
-
-    if has_callback := calls_python(jaxpr):  # which JAX cannot always make for several tokens
-        pairs = [jax.ShapeDtypeStruct((2, *each.shape), each.dtype) for each in examples]
-        traced.trace_checked(site.hook, jax.vmap(one_token), *pairs)
-    name = traced.fingerprint(lifted, closure, *examples)
-    function = HookFunction(site.name, name, shapes if hook.per_prompt else (), apply)
-    values, tables = (closure, params) if hook.per_prompt else (closure + params, [])
-    return _Prepared(function, values, tables, has_callback)
+def _is_in_callback() -> bool:
+    """XLA runs a callback on the engine's thread, or on one of its own, where JAX calls first."""
+    *_, (outermost, _) = traceback.walk_stack(None)
+    began_in_jax = outermost.f_globals.get("__name__", "").startswith("jax.")
+    return began_in_jax or threading.current_thread().name == ENGINE_THREAD
 
 
-def _checked_param(site: _Site, leaf: Any, prompts: int | None) -> np.ndarray:
-    if not isinstance(leaf, jax.Array) and np.asarray(leaf).dtype.kind in "OSU":
+@dataclasses.dataclass(frozen=True)
+class TracedFunction:
+    """TracedFunction again for each shape, with what it closes over compiled in.
+
+    It equals another when both lower to the same program. Comparing the functions themselves would
+    recompile for every new lambda, and would reuse a stale program after a variable that one closes
+    over has changed.
+    """
+
+    fingerprint: bytes
+    name: str = dataclasses.field(compare=False, repr=False)
+    function: Callable[..., Any] = dataclasses.field(compare=False, repr=False)
+    examples: tuple[jax.ShapeDtypeStruct, ...] = dataclasses.field(compare=False, repr=False)
+
+    def __call__(self, *args: Any) -> jax.Array:
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args]
+        traced = trace_checked(self.name, self.function, *shapes)
+        return jax.core.eval_jaxpr(traced.jaxpr, jax.device_get(traced.consts), *args)[0]
+
+    def check_unchanged(self) -> None:
+        """A stream compiles when first read, and must not file a new program under the old name."""
+        text = _lowered_text(self, self.examples)
+        if not _has_callback(text) and _digest(text) != self.fingerprint:
+            raise SettingError(
+                f"{self.name} has changed since its call began. Keep what it closes over fixed "
+                "until the stream ends, as in `lambda x, v=v: x + v`."
+            )
+
+
+def trace_processor(function: Any, vocab_size: int, max_seq_len: int) -> TracedFunction:
+    logits = jax.ShapeDtypeStruct((vocab_size,), jnp.float32)
+    tokens, length = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((max_seq_len,), ()))
+    return trace("logits_processor", function, logits, tokens, length)
+
+
+def trace(name: str, function: Any, *examples: jax.ShapeDtypeStruct) -> TracedFunction:
+    unnamed = TracedFunction(b"", name, function, examples)
+    return dataclasses.replace(unnamed, fingerprint=fingerprint(unnamed, *examples))
+
+
+def trace_checked(name: str, function: Any, *examples: Any, advice: str = "") -> core.ClosedJaxpr:
+    """`function` must give an array shaped like its first argument."""
+    if not callable(function):
+        raise SettingError(f"{name} must be a function, got {function!r}.")
+    shape = examples[0].shape
+    try:
+        # It may close over arrays on the mesh, such as the model's weights, which `shard_map`
+        # cannot index. So it is traced as if outside, and is later given copies. An inner jit would
+        # keep such arrays to itself. JAX has not seen this lambda, so it traces it afresh.
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), jax.disable_jit():
+            traced, output = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*examples)
+    except Error:
+        raise
+    except (TypeError, ValueError, AttributeError, LookupError, NotImplementedError) as e:
+        cause = str(e).partition("\n")[0]
         raise SettingError(
-            f"{site.hook} has {brief(leaf)} among its params, which must be arrays or numbers. "
-            "Let its function close over anything else."
-        )
-    if prompts is not None and np.shape(leaf)[:1] != (prompts,):
+            f"{name} cannot be traced on an array shaped {shape}. Check its arguments and shapes, "
+            f"write it with jax.numpy, and branch with jnp.where.{advice} "
+            f"{type(e).__name__}: {cause}"
+        ) from e
+    if (returned := getattr(output, "shape", None)) != shape:
         raise SettingError(
-            f"{site.hook} is per_prompt, so each of its params must be an array with a first axis "
-            f"of {prompts}, the number of prompts. One is shaped {np.shape(leaf)}."
+            f"{name} must return an array shaped like its input: given {shape}, "
+            f"it returned {returned}."
         )
-    copy = host_copy(leaf)
-    if not isinstance(leaf, jax.Array) and copy.dtype.kind in "iu" and np.any(copy != leaf):
-        raise SettingError(f"{site.hook} has {brief(leaf)} among its params, past 32-bit integers.")
-    return copy
-
-
-def _plain(site: _Site, function: Any, extent: Extent) -> _Prepared | None:
-    """None if it needs each row whole."""
-
-    @functools.cache
-    def trace(batch: int, seq: int) -> ClosedJaxpr:
-        example = site.example(batch, seq)
-        return traced.trace_checked(site.hook, function, example, advice=_USE_A_HOOK)
-
-    trace(1, extent.lengths[0])  # so that a fault is reported for a shape that its author knows
-    if treats_tokens_alike(trace, extent):
-        if calls_python(trace(1, 1)):
-            return _for_each_pass(site, function)
-        return _for_each_token(site, Hook(lambda x, *_: function(x[None, None])[0, 0]), 0)
-    if not extent.whole_rows:
+    if any(equation.primitive.name == "shard_map" for equation in all_equations(traced.jaxpr)):
         raise SettingError(
-            f"{site.hook} treats some tokens differently from others, but here it would see pieces "
-            f"of several rows.{_USE_A_HOOK}"
+            f"{name} calls a module that runs on the mesh, which cannot be done inside the step. "
+            "Call it beforehand and close over the result, or use its weights directly."
         )
-    if not treats_rows_alike(trace, extent):
-        raise SettingError(
-            f"{site.hook} picks or mixes the rows of its batch, but it sees one prompt at a time. "
-            "Use jaxllama.Hook(fn, params, per_prompt=True), with values from llm.activations."
-        )
-    return None
+    return traced
 
 
-def _for_each_row(site: _Site, function: Any, length: int) -> _Prepared:
-    example = site.example(1, length)
-    jaxpr = traced.trace_checked(site.hook, function, example, advice=_USE_A_HOOK)
-    lifted, closure = lift(jaxpr)
-
-    def apply(values: list[Array], own: list[Array], x: Array, position: Array) -> Array:
-        return jax.lax.map(lambda row: lifted(values, row[None])[0], x)
-
-    name = traced.fingerprint(lifted, closure, example)
-    return _Prepared(HookFunction(site.name, name, (), apply), closure)
+def fingerprint(function: Callable[..., Any], *examples: Any) -> bytes:
+    text = _lowered_text(function, examples)
+    # What Python will do in a callback is not in the text, so such a function is like no other.
+    return secrets.token_bytes(16) if _has_callback(text) else _digest(text)
 
 
-def _for_each_pass(site: _Site, function: Any) -> _Prepared:
-    """For a callback, which would take very long if it were made once for each token."""
-    whole = traced.trace(site.hook, function, site.example(1, 1))
-    hook = HookFunction(site.name, whole.fingerprint, (), lambda _, __, x, ___: whole(x))
-    return _Prepared(hook, calls_python=True)
+def _lowered_text(function: Callable[..., Any], examples: tuple[Any, ...]) -> str:
+    return jax.jit(lambda *args: function(*args), keep_unused=True).lower(*examples).as_text()
 
 
-def _on_devices(engine: LLMEngine, hook: _Prepared) -> TracedHook:
-    whole = sharding.placed(engine.programs.model.backend.mesh)
-    return TracedHook(hook.function, [sharding.from_host(x, whole) for x in hook.values])
+def _has_callback(text: str) -> bool:
+    return re.search(r"custom_call @\w*callback", text) is not None
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=16).digest()
+
+
+class Lifted(NamedTuple):
+    function: Callable[..., Any]  # takes `values`, and then the original's arguments
+    values: list[np.ndarray]
+
+
+def lift(traced: core.ClosedJaxpr) -> Lifted:
+    """Turns the values that a function closes over into arguments, so new ones compile nothing.
+
+    Plain numbers count too: in `x + 2.0 * vector`, both do.
+    """
+    variables, values = list(traced.jaxpr.constvars), list(traced.consts)
+
+    def variable_for(operand: Any) -> Any:
+        if not isinstance(operand, core.Literal):
+            return operand
+        variables.append(core.Var(operand.aval))
+        values.append(np.asarray(operand.val, operand.aval.dtype))  # type: ignore[attr-defined]
+        return variables[-1]
+
+    equations = [
+        equation.replace(invars=list(map(variable_for, equation.invars)))
+        for equation in traced.eqns
+    ]
+    jaxpr = traced.jaxpr.replace(constvars=variables, eqns=equations)
+    restore = restorer(values)
+
+    def function(values: Sequence[jax.Array], *arguments: jax.Array) -> jax.Array:
+        return jax.core.eval_jaxpr(jaxpr, restore(values), *arguments)[0]
+
+    return Lifted(function, list(map(host_copy, values)))
+
+
+def host_copy(value: Any) -> np.ndarray:
+    """In the dtype that JAX would give it. A random key becomes its integers."""
+    array = np.asarray(jax.random.key_data(value) if _is_key(value) else value)
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def restorer(originals: Sequence[Any]) -> Callable[[Sequence[jax.Array]], list[jax.Array]]:
+    """Undoes `host_copy` inside a program."""
+    wraps = [
+        functools.partial(jax.random.wrap_key_data, impl=jax.random.key_impl(value))
+        if _is_key(value)
+        else None
+        for value in originals
+    ]
+    return lambda copies: [w(x) if w else x for w, x in zip(wraps, copies, strict=True)]
+
+
+def all_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Those in its branches, loops and calls too."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.tree.leaves(equation.params):
+            if isinstance(inner, core.Jaxpr | core.ClosedJaxpr):
+                yield from all_equations(inner)  # type: ignore[arg-type]
+
+
+def calls_python(traced: core.ClosedJaxpr) -> bool:
+    names = (equation.primitive.name for equation in all_equations(traced.jaxpr))
+    return any(name.endswith("callback") or name == "debug_print" for name in names)
+
+
+def _is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def digest(arrays: Sequence[np.ndarray]) -> bytes:
+    total = xxhash.xxh3_128()
+    for array in arrays:
+        total.update(f"{array.dtype}{array.shape}".encode())
+        total.update(np.ravel(array).view(np.uint8).data)
+    return total.digest()

@@ -23,13 +23,13 @@ from jax.sharding import Mesh
 
 from jaxllama.checkpoint.random_weights import describe
 from jaxllama.distributed.mesh import make_mesh
-from jaxllama.engine.model_runner import ModelRunner, Recipe
-from jaxllama.engine.shapes import Limits, Shapes
+from jaxllama.engine.model_runner import ModelRunner, StepConfig
+from jaxllama.engine.shapes import Shapes
 from jaxllama.errors import SettingError
 from jaxllama.model import Transformer, repeat_kv
 from jaxllama.ops import Backend, deviceless_gpu_backend
 from jaxllama.planner.memory import Workload
-from jaxllama.sampling.sampler import TOP_LOGPROBS, Rules
+from jaxllama.sampling.sampler import TOP_LOGPROBS, SamplerConfig
 from jaxllama.utils.arithmetic import ceil_div
 
 COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
@@ -99,18 +99,22 @@ def compile_step(
     model = Transformer(config, backend, describe(config, backend, workload.formats))
     shardings = jax.tree.map(lambda x: x.sharding, model)
     model = jax.jit(repeat_kv, out_shardings=shardings).eval_shape(model)
-    limits = Limits(shape.rows * replicas, workload.on(backend.mesh.shape).cache_tokens * replicas)
-    shapes = Shapes.of(model, limits, workload.max_seq_len, guessing=False)
+    shapes = Shapes.of(
+        model,
+        max_seq_len=workload.max_seq_len,
+        max_batch_size=shape.rows * replicas,
+        cache_tokens=workload.on(backend.mesh.shape).cache_tokens * replicas,
+    )
     top_logprobs = min(TOP_LOGPROBS, config.vocab_size)
-    recipe = Recipe(Rules(config.vocab_size, (), workload.max_seq_len, top_logprobs))
+    step = StepConfig(SamplerConfig(config.vocab_size, (), workload.max_seq_len, top_logprobs))
     runner = ModelRunner(model, shapes)
-    computation = runner.forward_computation(shape.tokens, recipe)
+    computation = runner.forward_computation(shape.tokens, step)
     forward = examine(computation.lower(model), with_ptx)
-    if "rules" in computation.static:  # it samples too
+    if "config" in computation.static:  # it samples too
         steps = cast(int, computation.static.get("most_steps", 1))
         counts = Counts(*(ceil_div(count, steps) for count in forward.counts))
         return dataclasses.replace(forward, counts=counts, compile_s=time.perf_counter() - began)
-    sample = examine(runner.sample_computation(shape.rows, recipe).lower(model), with_ptx)
+    sample = examine(runner.sample_computation(shape.rows, step).lower(model), with_ptx)
 
     # `forward` is not given the weights that only `sample` reads.
     head = jax.tree.leaves(None if config.tied else model.unembed)

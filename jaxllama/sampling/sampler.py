@@ -1,8 +1,8 @@
 """From logits to a token. Every setting is a traced value per row, so none recompiles."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,18 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxllama.ops import Backend
-from jaxllama.sampling.adjustments import Adjustments
-from jaxllama.sampling.options import Options
+from jaxllama.sampling.options import MOST_BIASES, Options
+from jaxllama.utils.arithmetic import bucket, ceil_div
 
-Rows = Float[Array, "batch vocab"]
+Logits = Float[Array, "batch vocab"]
 
 # Calls that ask for up to this many share their programs, and so their batch, with all others.
 TOP_LOGPROBS = 32
+_ALWAYS = 2**31 - 1
 _COLDEST = 1e-20  # below this, a temperature is 0: dividing by it would overflow
 
 
-class Rules(NamedTuple):
+class SamplerConfig(NamedTuple):
     """What is compiled into the sampler."""
 
     n_tokens: int  # later ids are never sampled, unless they are among `eos_ids`
@@ -31,14 +32,14 @@ class Rules(NamedTuple):
     processor: Callable[..., Array] | None = None
 
 
-class Sampling(NamedTuple):
-    """Each row's settings, in two arrays because each costs a transfer to the device."""
+class SamplingTensors(NamedTuple):
+    """Each row's temperature, seed and so on, in two arrays because each costs a transfer."""
 
     integers: UInt32[Array, "batch 4"]
     floats: Float[Array, "batch 4"]
 
     @classmethod
-    def of(cls, rows: Sequence[tuple[Options, int]]) -> "Sampling":
+    def of(cls, rows: Sequence[tuple[Options, int]]) -> "SamplingTensors":
         """From each row's options and seed."""
         # A greedy row has no use for filters, and the CPU's kernel skips those that are off.
         integers = [
@@ -84,12 +85,75 @@ class Sampling(NamedTuple):
         return self.floats[:, 3]
 
 
-class Settings(NamedTuple):
-    sampling: Sampling
-    adjustments: Adjustments
+class LogitAdjustments(NamedTuple):
+    """What few rows ask for: biases, penalties for repeats, and bitmasks over the vocabulary.
+
+    They are NumPy arrays while the host fills them in. Zeros change nothing.
+    """
+
+    prompt_length: Int[Any, " batch"]  # 0 for a row that has no adjustment
+    penalties: Float[Any, "batch 2"]  # for presence and for frequency
+    bias_ids: Int[Any, "batch most"]
+    biases: Float[Any, "batch most"]
+    masked_until: Int[Any, " batch"]  # the row's length from which its mask no longer counts
+    masks: Int[Any, "batch words"]  # bit t % 32 of word t // 32 allows token t
+
+    @classmethod
+    def zeros(cls, batch: int, vocab_size: int) -> "LogitAdjustments":
+        return cls(
+            prompt_length=np.zeros(batch, np.int32),
+            penalties=np.zeros((batch, 2), np.float32),
+            bias_ids=np.zeros((batch, MOST_BIASES), np.int32),
+            biases=np.zeros((batch, MOST_BIASES), np.float32),
+            masked_until=np.zeros(batch, np.int32),
+            masks=np.zeros((batch, ceil_div(vocab_size, 32)), np.int32),
+        )
+
+    def set(self, rows: slice, options: Options, prompt_length: int, ends: Collection[int]) -> None:
+        self.prompt_length[rows] = prompt_length
+        self.penalties[rows] = options.presence_penalty, options.frequency_penalty
+        if biases := options.logit_bias:
+            self.bias_ids[rows, : len(biases)] = list(biases)
+            self.biases[rows, : len(biases)] = list(biases.values())
+        if options.min_gen_len:
+            allowed = np.ones(32 * self.masks.shape[1], bool)
+            allowed[list(ends)] = False
+            self.masks[rows] = np.packbits(allowed, bitorder="little").view(np.int32)
+            self.masked_until[rows] = min(prompt_length + options.min_gen_len, _ALWAYS)
+
+    def constrain(self, rows: slice) -> np.ndarray:
+        """These rows' masks, which allow every token until they are filled in."""
+        self.masked_until[rows], self.masks[rows] = _ALWAYS, -1
+        return self.masks[rows]
+
+    @property
+    def in_use(self) -> Bool[Array, ""]:
+        return self.prompt_length.any()
+
+    def add_biases(self, logits: Float[Array, "batch vocab"]) -> Array:
+        return logits.at[jnp.arange(len(logits))[:, None], self.bias_ids].add(self.biases)
+
+    def penalize(self, logits: Array, held: Int[Array, "batch width"]) -> Array:
+        """OpenAI's penalties, which count generated tokens only. `held` is padded past the ids."""
+        is_generated = jnp.arange(held.shape[1]) >= self.prompt_length[:, None]
+        rows = jnp.arange(len(logits))[:, None]
+        counts = jnp.zeros_like(logits).at[rows, held].add(is_generated, mode="drop")
+        return logits - (counts > 0) * self.penalties[:, :1] - counts * self.penalties[:, 1:]
+
+    def mask(self, logits: Array, lengths: Int[Array, " batch"]) -> Array:
+        bits = self.masks[:, :, None] >> jnp.arange(32, dtype=jnp.int32) & 1
+        allowed = bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1
+        return jnp.where(allowed | (lengths >= self.masked_until)[:, None], logits, -jnp.inf)
 
 
-class Histories(NamedTuple):
+class SamplingMetadata(NamedTuple):
+    """All that the sampler takes from the host, for each token that it draws."""
+
+    tensors: SamplingTensors
+    adjustments: LogitAdjustments
+
+
+class TokenHistory(NamedTuple):
     """Each row's tokens so far, which lie in pages as its keys do."""
 
     ids: Int[Array, "pages slots"]
@@ -103,52 +167,63 @@ class Histories(NamedTuple):
         return jnp.where(position < self.lengths[:, None], ids, padding)
 
 
-class Sampled(NamedTuple):
+class SamplerOutput(NamedTuple):
     token: Int[Array, " batch"]
     logprob: Float[Array, " batch"]  # NaN if the logits were unusable
     top: tuple[Float[Array, "batch k"], Int[Array, "batch k"]] | None  # zeros if no row wants it
-    full: Rows | None
+    full: Logits | None
 
 
-def choose(
-    backend: Backend, logits: Rows, histories: Histories, settings: Settings, rules: Rules
-) -> Sampled:
+def top_logprobs_size(wanted: int, vocab_size: int) -> int:
+    """How many of the best tokens a program reports, when a row asks for `wanted`."""
+    return min(bucket(wanted, (TOP_LOGPROBS,)), vocab_size)
+
+
+def sample(
+    backend: Backend,
+    logits: Logits,
+    history: TokenHistory,
+    metadata: SamplingMetadata,
+    config: SamplerConfig,
+) -> SamplerOutput:
     """Each row's next token. A stage that no row has asked for is skipped."""
-    logprobs, lengths = backend.log_softmax(logits), histories.lengths
-    sampling = settings.sampling
-    if rules.processor:
-        tokens = histories.padded(rules.max_seq_len, 0)
-        logits = jax.vmap(rules.processor)(logits, tokens, lengths).astype(jnp.float32)
-    logits = hide_padding(logits, rules.n_tokens, rules.eos_ids)
+    logprobs, lengths = backend.log_softmax(logits), history.lengths
+    sampling = metadata.tensors
+    if config.processor:
+        tokens = history.padded(config.max_seq_len, 0)
+        logits = jax.vmap(config.processor)(logits, tokens, lengths).astype(jnp.float32)
+    logits = hide_padding(logits, config.n_tokens, config.eos_ids)
     logits = jax.lax.cond(
-        (sampling.penalty != 1).any() | settings.adjustments.in_use,
-        lambda x: _adjust(x, histories, settings, rules),
+        (sampling.penalty != 1).any() | metadata.adjustments.in_use,
+        lambda x: _adjust(x, history, metadata, config),
         lambda x: x,
         logits,
     )
     token = jax.lax.cond(
         (sampling.temperature >= _COLDEST).any(),
-        lambda x: draw(weigh(backend, x, sampling), sampling, lengths),
+        lambda x: draw(filtered_weights(backend, x, sampling), sampling, lengths),
         lambda x: x.argmax(-1).astype(jnp.int32),
         logits,
     )
     usable = jnp.isfinite(logits.max(-1)) & ~jnp.isnan(logits).any(-1)
-    return Sampled(
+    return SamplerOutput(
         token=token,
         logprob=jnp.where(usable, logprobs[jnp.arange(len(token)), token], jnp.nan),
-        top=_top(logprobs, rules.top_logprobs, sampling) if rules.top_logprobs else None,
-        full=logprobs if rules.full_logprobs else None,
+        top=_top(logprobs, config.top_logprobs, sampling) if config.top_logprobs else None,
+        full=logprobs if config.full_logprobs else None,
     )
 
 
-def _adjust(logits: Rows, histories: Histories, settings: Settings, rules: Rules) -> Rows:
-    sampling, adjustments = settings
-    held = histories.padded(rules.max_seq_len, logits.shape[1])
+def _adjust(
+    logits: Logits, history: TokenHistory, metadata: SamplingMetadata, config: SamplerConfig
+) -> Logits:
+    sampling, adjustments = metadata
+    held = history.padded(config.max_seq_len, logits.shape[1])
     logits = penalize(adjustments.add_biases(logits), held, sampling)
-    return adjustments.mask(adjustments.penalize(logits, held), histories.lengths)
+    return adjustments.mask(adjustments.penalize(logits, held), history.lengths)
 
 
-def _top(logprobs: Rows, k: int, sampling: Sampling) -> tuple[Array, Array]:
+def _top(logprobs: Logits, k: int, sampling: SamplingTensors) -> tuple[Array, Array]:
     shape = len(logprobs), k
     return jax.lax.cond(
         sampling.wants_top_logprobs.any(),
@@ -158,14 +233,14 @@ def _top(logprobs: Rows, k: int, sampling: Sampling) -> tuple[Array, Array]:
     )
 
 
-def penalize(logits: Rows, held: Int[Array, "batch width"], sampling: Sampling) -> Rows:
+def penalize(logits: Logits, held: Int[Array, "batch width"], sampling: SamplingTensors) -> Logits:
     """Makes the tokens that a row holds less likely, whatever the sign of their logits."""
     rows, penalty = jnp.arange(len(logits))[:, None], sampling.penalty[:, None]
     seen = jnp.zeros(logits.shape, bool).at[rows, held].set(True, mode="drop")
     return jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
 
 
-def weigh(backend: Backend, logits: Rows, sampling: Sampling) -> Rows:
+def filtered_weights(backend: Backend, logits: Logits, sampling: SamplingTensors) -> Logits:
     """Probabilities, up to a factor, after temperature, top-k, top-p and min-p."""
     peak = logits.max(-1, keepdims=True)
     scores = (logits - peak) / jnp.maximum(sampling.temperature, _COLDEST)[:, None]
@@ -173,7 +248,9 @@ def weigh(backend: Backend, logits: Rows, sampling: Sampling) -> Rows:
     return jnp.where(weights < sampling.min_p[:, None], 0, weights)
 
 
-def draw(weights: Rows, sampling: Sampling, position: Int[Array, " batch"]) -> Int[Array, " batch"]:
+def draw(
+    weights: Logits, sampling: SamplingTensors, position: Int[Array, " batch"]
+) -> Int[Array, " batch"]:
     """Samples with noise that depends only on a row's seed and position.
 
     Gumbel noise picks a block of the vocabulary, then a token in it. That needs few random

@@ -1,4 +1,4 @@
-"""One prompt's drafts, as the host keeps them between steps."""
+"""The beam search of superposed decoding: one prompt's drafts, which the host keeps."""
 
 import copy
 import time
@@ -13,7 +13,7 @@ from jaxllama.superposed.ngrams import MAX_ORDER
 from jaxllama.superposed.ngrams.index import Index
 from jaxllama.superposed.options import SuperposedOptions
 from jaxllama.superposed.results import Draft, Drafts, States
-from jaxllama.superposed.step import Best, Candidates, Pairs
+from jaxllama.superposed.step import Candidates
 
 
 class _Path(NamedTuple):
@@ -23,56 +23,61 @@ class _Path(NamedTuple):
 
 
 class Beam:
-    """The arrays that it takes and gives are one row of the step's."""
-
-    def __init__(self, request: Request, options: SuperposedOptions, index: Index | None) -> None:
-        self.request, self._options, self._index = request, options, index
+    def __init__(
+        self,
+        request: Request,
+        options: SuperposedOptions,
+        index: Index | None,
+        eos_ids: tuple[int, ...],
+    ) -> None:
+        self.request, self._options, self._index, self._eos_ids = request, options, index, eos_ids
         self.length = len(request.prompt)  # of the prompt and a live draft
         self.alive = [_Path([], 0.0)]  # at first all drafts are the same, so there is one
         self.finished: list[_Path] = []
+        self._set_mix(request.prompt[-1:], np.ones(1))
         self._ngram_s = 0.0
-        self._input = [request.prompt[-1]], [1.0]
         self._states: list[tuple[np.ndarray, ...]] = []
 
     @property
     def running(self) -> bool:
         return bool(self.alive) and self.length < self.request.end
 
-    def offer(self, candidates: Candidates) -> Pairs:
-        """Takes the model's answer to the last input, and adds what the n-grams say of it."""
+    def advance(self, candidates: Candidates) -> None:
+        """Extends each draft by each of the model's candidates, and keeps the best."""
         if np.isnan(candidates.logprobs).any():
             raise NumericalError(
                 f"The logits for token {self.length} of prompt {self.request.index} are NaN or "
                 "infinite. Load the model in a wider dtype (bfloat16 has float32's range, "
                 "float16 does not), and check any changed weights."
             )
-        options, live = self._options, len(self.alive)
-        if options.hidden_states:
-            self._record(candidates)
-        pairs = empty_pairs(options, len(candidates.tokens))
+        if self._options.hidden_states:
+            self._states.append((*self.mix, *map(np.array, candidates[2:])))
+        k, earlier = self._options.n_drafts, self.alive
+        tokens, gains = self._score(candidates)
         # Float32 is enough for the differences between scores, but not for a long draft's sum.
-        pairs["scores"][:live] = [path.score - self.alive[0].score for path in self.alive]
-        if options.mode != "all":
-            pairs["tokens"][:], pairs["log_p"][:] = candidates.tokens, candidates.logprobs
-        if self._index:
-            began = time.perf_counter()
-            self._look_up(self._index, pairs["tokens"][:live], pairs["log_g"][:live])
-            self._ngram_s += time.perf_counter() - began
-        return Pairs(**pairs)  # type: ignore[arg-type]
-
-    def accept(self, best: Best, eos_ids: tuple[int, ...]) -> None:
-        earlier, self.alive = self.alive, []
-        for parent, token, gain, goes_on, _ in zip(*(x.tolist() for x in best), strict=True):
-            if gain > -np.inf and (goes_on or token in eos_ids):
-                tokens, score, gains = earlier[parent]
-                path = _Path([*tokens, token], score + gain, (*gains, gain))
-                (self.alive if goes_on else self.finished).append(path)
-        self.finished = _best_first(self.finished)[: self._options.n_drafts]
-        self._input = best.tokens[best.goes_on].tolist(), best.weights[best.goes_on].tolist()
+        scores = np.array([path.score - earlier[0].score for path in earlier], np.float32)
+        totals = scores[:, None] + gains
+        self.alive, kept = [], []
+        for parent, column in zip(*np.divmod(_best(totals, 2 * k), totals.shape[1]), strict=True):
+            token, gain, old = (
+                int(tokens[parent, column]),
+                float(gains[parent, column]),
+                earlier[parent],
+            )
+            path = _Path([*old.tokens, token], old.score + gain, (*old.gains, gain))
+            if token in self._eos_ids:
+                self.finished.append(path)
+            elif len(self.alive) < k:
+                self.alive.append(path)
+                kept.append(totals[parent, column])
+        self.finished = _best_first(self.finished)[:k]
         self.length += 1
+        if self.alive:
+            weights = np.exp(np.array(kept) - kept[0])
+            self._set_mix([path.tokens[-1] for path in self.alive], weights / weights.sum())
 
-    def result(self, reader: InputProcessor) -> Drafts:
-        tokenizer, prompt = reader.tokenizer, self.request.prompt
+    def result(self, inputs: InputProcessor) -> Drafts:
+        tokenizer, prompt = inputs.tokenizer, self.request.prompt
         n_text = tokenizer.vocab_size if tokenizer else 0
         after_prompt = tokenizer and tokenizer.stream([t for t in prompt if t < n_text])
 
@@ -82,7 +87,7 @@ class Beam:
                 # A copy, lest a long prompt be decoded again for each draft.
                 shared = {id(tokenizer.vocabulary): tokenizer.vocabulary}
                 stream = copy.deepcopy(after_prompt, shared)
-                pieces = ["" if t in reader.eos_ids else stream.push(t) for t in path.tokens]
+                pieces = ["" if t in inputs.eos_ids else stream.push(t) for t in path.tokens]
                 pieces[-1] += stream.flush()
                 text = "".join(pieces)
             with np.errstate(over="ignore"):
@@ -107,44 +112,57 @@ class Beam:
             states=states,
         )
 
-    def _look_up(self, index: Index, tokens: np.ndarray, log_g: np.ndarray) -> None:
-        """Fills `log_g`, and for "all" `tokens` too."""
+    def _score(self, candidates: Candidates) -> tuple[np.ndarray, np.ndarray]:
+        """For each live draft, the tokens that may follow it, and what each adds to its score."""
+        options, shape = self._options, (len(self.alive), len(candidates.tokens))
+        tokens, log_p = (np.broadcast_to(x, shape) for x in candidates[:2])
+        if self._index is None or options.mode is None:
+            return tokens, log_p
+        began = time.perf_counter()
+        tokens, log_g = self._look_up(self._index, tokens)
+        self._ngram_s += time.perf_counter() - began
+        if options.mode == "all":
+            return tokens, log_g
+        alpha = np.float32(options.alpha)
+        own = _times(1 - alpha, log_p)
+        smoothed = own + _times(alpha, log_g)
+        is_known = (smoothed > -np.inf).any(-1, keepdims=True)
+        return tokens, np.where(is_known, smoothed, own - np.float32(options.penalty))
+
+    def _look_up(self, index: Index, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The n-grams' log-probabilities of `tokens`, or for "all" of their own best tokens."""
         before, weights = self.request.prompt[-MAX_ORDER:], self._options.ngram_weights
         contexts = [before + path.tokens[-MAX_ORDER:] for path in self.alive]
         if self._options.mode == "geom":
             with np.errstate(divide="ignore"):
-                log_g[:] = np.log(index.probabilities(contexts, weights, tokens[0].tolist()))
-            return
-        log_g[:] = -np.inf
+                log_g = np.log(index.probabilities(contexts, weights, tokens[0].tolist()))
+            return tokens, log_g.astype(np.float32)
+        shape = len(contexts), 2 * self._options.n_drafts  # no more of one draft's can be kept
+        tokens, log_g = np.zeros(shape, np.int32), np.full(shape, -np.inf, np.float32)
         for i, context in enumerate(contexts):
             (g,) = index.probabilities([context], weights)
-            seen = np.flatnonzero(g)
-            best = seen[np.argsort(-g[seen], kind="stable")[: tokens.shape[1]]]
+            best = _best(np.where(g > 0, g, -np.inf), shape[1])
             tokens[i, : len(best)], log_g[i, : len(best)] = best, np.log(g[best])
+        return tokens, log_g
 
-    def _record(self, candidates: Candidates) -> None:
-        k, (tokens, weights) = self._options.n_drafts, self._input
-        padded = np.full(k, -1, np.int32), np.zeros(k, np.float32)
-        padded[0][: len(tokens)], padded[1][: len(tokens)] = tokens, weights
-        self._states.append((*padded, *map(np.array, candidates[2:])))
+    def _set_mix(self, tokens: list[int], weights: np.ndarray) -> None:
+        """The model's next input, padded to the number of drafts."""
+        k = self._options.n_drafts
+        self.mix = np.full(k, -1, np.int32), np.zeros(k, np.float32)
+        self.mix[0][: len(tokens)], self.mix[1][: len(tokens)] = tokens, weights
 
 
-def empty_pairs(options: SuperposedOptions, n_candidates: int) -> dict[str, np.ndarray]:
-    """The fields of one row of `Pairs`, with no draft."""
-    k = options.n_drafts
-    alpha, penalty, width = {
-        None: (0, 0, n_candidates),
-        "geom": (options.alpha, options.penalty, n_candidates),
-        "all": (1, np.inf, 2 * k),  # of the whole vocabulary, only a draft's best 2k can be kept
-    }[options.mode]
-    return {
-        "scores": np.full(k, -np.inf, np.float32),
-        "tokens": np.zeros((k, width), np.int32),
-        "log_p": np.zeros((k, width), np.float32),
-        "log_g": np.zeros((k, width), np.float32),
-        "alpha": np.array(alpha, np.float32),
-        "penalty": np.array(penalty, np.float32),
-    }
+def _best(scores: np.ndarray, count: int) -> np.ndarray:
+    """The flat indices of the highest finite scores, best first. A tie goes to the lower index."""
+    scores = scores.ravel()
+    least = np.partition(scores, -count)[-count] if count < len(scores) else -np.inf
+    found = np.flatnonzero((scores >= least) & (scores > -np.inf))
+    return found[np.argsort(-scores[found], kind="stable")[:count]]
+
+
+def _times(share: np.floating, logs: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):  # 0 * -inf is NaN
+        return np.where(logs > -np.inf, share * logs, -np.inf)
 
 
 def _best_first(paths: list[_Path]) -> list[_Path]:

@@ -1,6 +1,7 @@
-"""Runs groups of prompts through the step, each group in pages that it borrows from the cache."""
+"""Runs superposed decoding as requests of the engine's scheduler, one row for each prompt."""
 
-import itertools
+import dataclasses
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,147 +9,118 @@ import jax
 import numpy as np
 
 from jaxllama.distributed import hosts
-from jaxllama.engine.input_batch import Batch, BatchShape, Piece, pack
-from jaxllama.engine.request import Request
-from jaxllama.engine.turns import Borrowed, Turns
+from jaxllama.engine.call import ForwardCall
+from jaxllama.engine.input_batch import PADDING, BatchRow, BatchShape, build_batch
+from jaxllama.engine.model_runner import ModelRunner
+from jaxllama.engine.programs import Computation
+from jaxllama.engine.request import Request, RequestQueue, Row
+from jaxllama.engine.scheduler import ScheduledRow, SchedulerOutput
 from jaxllama.errors import SettingError
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.model import pages_for
-from jaxllama.superposed import step
-from jaxllama.superposed.beam import Beam, empty_pairs
+from jaxllama.superposed.beam import Beam
 from jaxllama.superposed.ngrams.store import index_for
-from jaxllama.superposed.options import MOST_PAIRS, SuperposedOptions
+from jaxllama.superposed.options import SuperposedOptions
 from jaxllama.superposed.results import Drafts
-from jaxllama.utils.arithmetic import bucket, ceil_div
+from jaxllama.superposed.step import Candidates, Mixes, SearchConfig, superposed_step
+from jaxllama.utils.arithmetic import bucket
 
 
 def superpose(
     engine: LLMEngine, requests: list[Request], options: SuperposedOptions
 ) -> Iterator[Drafts]:
     """The results in order."""
-    if engine.guesser is not None:
+    if engine.proposer is not None:
         raise SettingError(
             "Superposed decoding cannot use a speculative draft. Load the model without draft."
         )
-    reader, turns = engine.input_processor, engine.turns()
-    index = index_for(options.ngrams, reader.tokenizer) if options.ngrams else None
+    engine.programs.check_open()
     hosts.agree(
-        prompts=[
-            (request.prompt, request.end, request.options.temperature) for request in requests
-        ],
-        **vars(options),
+        prompts=[(r.prompt, r.end, r.options.temperature) for r in requests], **vars(options)
     )
-    rules = step.SearchRules(
-        n_tokens=reader.n_tokens,
-        eos_ids=reader.eos_ids,
-        n_candidates=options.n_candidates(reader.config.vocab_size),
-        states=bool(options.hidden_states),
-    )
-    rows = _rows_per_replica(turns, requests, int(options.n_drafts) * rules.n_candidates)
-    shape = BatchShape(tokens=rows, rows=rows, pages=pages_for(reader.max_seq_len))
-    size = min(rows * turns.capacity.replicas, turns.capacity.rows)
-    done, warned = 0, False
-    while group := requests[done : done + size]:
-        beams = [Beam(request, options, index if options.mode else None) for request in group]
-        pages = min(rows, len(group)) * pages_for(max(request.end for request in group))
-        with turns.borrow(pages) as borrowed:
-            _Group(turns, borrowed, beams, shape, rules).run(options)
-        if any(beam.running for beam in beams):  # the cache was lost
-            continue
-        done += len(group)
-        if not warned and any(beam.alive and beam.request.cut_by_context for beam in beams):
-            warned = True
-            reader.warn_of_cut(stacklevel=3)
-        yield from (beam.result(reader) for beam in beams)
+    if not requests:
+        return
+    has_warned = False
+    for beam in engine.ordered_outputs(SuperposedCall(engine, requests, options)):
+        if beam.alive and beam.request.cut_by_context and not has_warned:
+            has_warned = True
+            engine.input_processor.warn_of_cut(stacklevel=3)
+        yield beam.result(engine.input_processor)
 
 
-def _rows_per_replica(turns: Turns, requests: list[Request], pairs: int) -> int:
-    capacity, longest = turns.capacity, max((request.end for request in requests), default=1)
-    wanted = bucket(ceil_div(len(requests), capacity.replicas), turns.model.backend.buckets.decode)
-    searched = max(1, MOST_PAIRS // (pairs * capacity.replicas))
-    return min(wanted, searched, capacity.rows_per_replica, capacity.pages // pages_for(longest))
-
-
-class _Group:
-    """Beam i is row i of every step, counting through the replicas."""
+class SuperposedCall(ForwardCall[tuple[int, Beam]]):
+    needs_last_output = True
 
     def __init__(
-        self,
-        turns: Turns,
-        borrowed: Borrowed,
-        beams: list[Beam],
-        shape: BatchShape,
-        rules: step.SearchRules,
+        self, engine: LLMEngine, requests: Sequence[Request], options: SuperposedOptions
     ) -> None:
-        self._turns, self._borrowed, self._beams = turns, borrowed, beams
-        self._shape, self._rules = shape, rules
-        self._rows = shape.rows * turns.capacity.replicas
-        self._temperature = np.ones(self._rows, np.float32)
-        self._temperature[: len(beams)] = [beam.request.options.temperature for beam in beams]
-        free = [iter(pages) for pages in borrowed.pages]
-        self._pages = [
-            list(itertools.islice(free[i // shape.rows], pages_for(beam.request.end)))
-            for i, beam in enumerate(beams)
+        inputs, shapes, snapshot = engine.input_processor, engine.shapes, engine.programs.snapshot()
+        self._options, self._shapes, self._eos_ids = options, shapes, inputs.eos_ids
+        self._index = index_for(options.ngrams, inputs.tokenizer) if options.ngrams else None
+        self._beams: dict[Row, Beam] = {}
+        rows = bucket(len(requests), shapes.buckets.decode)
+        self._most_rows = min(rows, shapes.scheduler.rows_per_replica)
+
+        n_candidates = options.n_candidates(inputs.config.vocab_size)
+        config = SearchConfig(
+            inputs.n_tokens, inputs.eos_ids, n_candidates, bool(options.hidden_states)
+        )
+        sizes = shapes.sizes_for(requests, len(requests), frugal=True).tokens
+        no_rows, pool = [()] * shapes.scheduler.replicas, engine.runner.pool_shape
+        computations = [
+            Computation(superposed_step, pool, self._inputs(no_rows, size), {"config": config})
+            for size in sizes
         ]
+        self._programs = dict(
+            zip(sizes, engine.programs.compile(snapshot, computations), strict=True)
+        )
 
-    def run(self, options: SuperposedOptions) -> None:
-        answers = self._prefill()
-        idle = empty_pairs(options, self._rules.n_candidates).values()
-        while running := {i: beam for i, beam in enumerate(self._beams) if beam.running}:
-            offers = {i: beam.offer(answers[i]) for i, beam in running.items()}
-            fields = zip(*(offers.get(i, idle) for i in range(self._rows)), strict=True)
-            pairs = step.Pairs(*map(np.stack, fields))  # type: ignore[arg-type]
-            # A draft's last token is chosen, but never fed. The mix stands in for the token here.
-            fed = {
-                i: Piece([0], beam.length, self._pages[i], decoding=True)
-                for i, beam in running.items()
-                if beam.length + 1 < beam.request.end
-            }
-            if fed:
-                best, candidates = self._call(
-                    step.advance, pairs, self._pack(fed, self._shape).rows
+        salt = f"superposed {snapshot.version}".encode()
+        # After its prompt, a row's cache holds mixes of tokens, which no ids describe.
+        rows_of_mixes = (
+            dataclasses.replace(r, index=i, is_recomputable=False, max_cache_write=len(r.prompt))
+            for i, r in enumerate(requests)
+        )
+        self._requests = requests
+        super().__init__(RequestQueue(object(), salt, max(sizes), samples=False), rows_of_mixes)
+
+    def launch(self, runner: ModelRunner, step: SchedulerOutput) -> Any:
+        size = self._shapes.size_of(step, self._programs)
+        return runner.execute_on_cache(self._programs[size], *self._inputs(step.by_replica, size))
+
+    def process_outputs(self, step: SchedulerOutput, outputs: Candidates) -> list[Row]:
+        finished, rows = [], len(outputs.tokens) // len(step.by_replica)
+        for replica, own in enumerate(step.by_replica):
+            for i, scheduled in enumerate(own, replica * rows):
+                row = scheduled.row
+                if not scheduled.ends_row:
+                    continue
+                if not scheduled.decoding:  # its prompt is done, perhaps again after a lost cache
+                    request = self._requests[row.request.index]
+                    self._beams[row] = Beam(request, self._options, self._index, self._eos_ids)
+                self._beams[row].advance(jax.tree.map(operator.itemgetter(i), outputs))
+                if not self._beams[row].running:
+                    self.unread.append((row.request.index, self._beams.pop(row)))
+                    finished.append(row)
+        return finished
+
+    def _inputs(self, by_replica: Sequence[Sequence[ScheduledRow]], size: int) -> tuple[Any, Mixes]:
+        shape = BatchShape(size, min(size, self._most_rows), pages_for(self._shapes.max_seq_len))
+        count, k = len(by_replica) * shape.rows, self._options.n_drafts
+        mixes: Any = Mixes(
+            np.full((count, k), PADDING, np.int32),  # type: ignore[arg-type]
+            np.zeros((count, k), np.float32),  # type: ignore[arg-type]
+            np.ones(count, np.float32),  # type: ignore[arg-type]
+        )
+        batch_rows: list[list[BatchRow]] = [[] for _ in by_replica]
+        for replica, own in enumerate(by_replica):
+            for i, scheduled in enumerate(own, replica * shape.rows):
+                row, start, decoding = scheduled.row, scheduled.start, scheduled.decoding
+                tokens = row.tokens[start : start + scheduled.size]
+                batch_rows[replica].append(
+                    BatchRow(row.request, tokens, start, row.pages, decoding)
                 )
-                answers = {i: _row(candidates, i) for i in fed}
-            else:
-                best = jax.device_get(self._turns.run(step.search, pairs, rules=self._rules))
-            for i, beam in running.items():
-                beam.accept(_row(best, i), self._rules.eos_ids)
-
-    def _prefill(self) -> dict[int, step.Candidates]:
-        """By row, the answer to its prompt's last token."""
-        sizes = self._turns.model.backend.buckets.prefill
-        prompts = [beam.request.prompt for beam in self._beams]
-        done = [0] * len(prompts)
-        answers: dict[int, step.Candidates] = {}
-        while fed := self._next_pieces(prompts, done, sizes[-1]):
-            totals = [0] * self._turns.capacity.replicas
-            for i, piece in fed.items():
-                done[i] += len(piece.tokens)
-                totals[i // self._shape.rows] += len(piece.tokens)
-            shape = self._shape._replace(tokens=bucket(max(totals), sizes))
-            candidates = self._call(step.prefill, self._pack(fed, shape))
-            answers |= {i: _row(candidates, i) for i in fed}
-        return answers
-
-    def _next_pieces(
-        self, prompts: Sequence[list[int]], done: Sequence[int], budget: int
-    ) -> dict[int, Piece]:
-        room, pieces = [budget] * self._turns.capacity.replicas, {}
-        for i, (prompt, start) in enumerate(zip(prompts, done, strict=True)):
-            replica = i // self._shape.rows
-            if tokens := prompt[start : start + room[replica]]:
-                pieces[i] = Piece(tokens, start, self._pages[i])
-                room[replica] -= len(tokens)
-        return pieces
-
-    def _pack(self, fed: dict[int, Piece], shape: BatchShape) -> Batch:
-        pieces = [fed.get(i, Piece()) for i in range(self._rows)]
-        return pack([pieces[i : i + shape.rows] for i in range(0, self._rows, shape.rows)], shape)
-
-    def _call(self, function: Any, *inputs: Any) -> Any:
-        outputs = self._borrowed.run(function, *inputs, self._temperature, rules=self._rules)
-        return jax.device_get(outputs)
-
-
-def _row(batch: Any, i: int) -> Any:
-    return type(batch)(*(None if x is None else x[i] for x in batch))
+                mixes.temperature[i] = row.request.options.temperature
+                if decoding:
+                    mixes.tokens[i], mixes.weights[i] = self._beams[row].mix
+        return build_batch(batch_rows, shape), mixes

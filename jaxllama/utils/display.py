@@ -1,8 +1,9 @@
-"""HTML for notebooks. Every text that comes from a model, a prompt or a path is escaped here."""
+"""What a person sees: notes on a terminal, and HTML for notebooks, in which all text is escaped."""
 
 import html
 import math
 import re
+import sys
 from collections.abc import Iterable, Sequence
 
 Shades = tuple[tuple[str, float], ...]  # each token's text and log-probability
@@ -44,3 +45,9 @@ def table(rows: Iterable[Sequence[object]]) -> str:
 
 def _escape(text: str) -> str:
     return html.escape(re.sub(r"[\x00-\x08\x0b-\x1f]", "\ufffd", text))  # HTML has no such codes
+
+
+def announce(message: str) -> None:
+    """Tells a person on a terminal what a long call is doing."""
+    if sys.stderr is not None and sys.stderr.isatty():
+        print(message, file=sys.stderr, flush=True)

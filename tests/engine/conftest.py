@@ -4,13 +4,13 @@ from jaxllama.engine.model_runner import ModelRunner
 
 
 @pytest.fixture
-def plans(monkeypatch):
+def steps(monkeypatch):
     """Every step that any model launches, as it comes."""
-    seen, launch = [], ModelRunner.launch
+    seen, launch = [], ModelRunner.execute_model
 
-    def note(self, plan, *arguments):
-        seen.append(plan)
-        return launch(self, plan, *arguments)
+    def note(self, step, *arguments):
+        seen.append(step)
+        return launch(self, step, *arguments)
 
-    monkeypatch.setattr(ModelRunner, "launch", note)
+    monkeypatch.setattr(ModelRunner, "execute_model", note)
     return seen

@@ -44,10 +44,10 @@ def test_a_thousand_mixed_requests_compile_seven_programs():
         slow({"draft": TINY}, {"temperature": 0}),
         slow({}, {"use_cache": False, "max_gen_len": 40}),
     ],
-    ids=["evictions", "lookup", "model", "uncached"],
+    ids=["preemptions", "lookup", "model", "uncached"],
 )
 def test_nothing_compiles_after_a_streams_first_token(compiles, settings, options, monkeypatch):
-    monkeypatch.setattr("jaxllama.sampling.speculation.Guessing.worthwhile", lambda *_: 3)
+    monkeypatch.setattr("jaxllama.engine.speculation.worthwhile", lambda *_: 3)
     prompts = [random_ids(length) for length in (3, 40, 100)]
     stream = load(**settings).stream(prompts, **LONG | options)
     next(stream)
@@ -100,7 +100,7 @@ def test_a_stream_goes_on_while_another_call_compiles(monkeypatch):
 
 def test_two_calls_that_both_lack_a_program_compile_it_once(monkeypatch, compiles):
     llm, both_have_looked = load(), threading.Barrier(2, timeout=60)
-    monkeypatch.setattr(programs, "announce_compiling", lambda _: both_have_looked.wait())
+    monkeypatch.setattr(programs, "announce", lambda _: both_have_looked.wait())
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(lambda token: llm.generate([1, token], max_gen_len=1), (5, 6)))
     assert compiles.count(REQUESTED_EVENT) == len(llm._engine.programs.compiled)

@@ -11,8 +11,9 @@ import pytest
 from support import assert_close, load, log_softmax, random_ids, slow
 
 import jaxllama
-from jaxllama.engine.call import Call
 from jaxllama.engine.model_runner import ModelRunner
+from jaxllama.engine.shapes import Shapes
+from jaxllama.frontend.generation import GenerationCall
 
 SHORT = {"type": "string", "maxLength": 3}
 SCHEMAS = [
@@ -80,7 +81,7 @@ def test_frequencies_follow_the_masked_distribution(llm):
     assert chi_square < degrees + 4 * (2 * degrees) ** 0.5
 
 
-def test_all_kinds_of_row_share_steps_and_compile_nothing(llm, alone, plans, compiles):
+def test_all_kinds_of_row_share_steps_and_compile_nothing(llm, alone, steps, compiles):
     llm.generate([PROMPT] * 2, max_gen_len=2)
     compiles.clear()
     texts, finished = collections.defaultdict(str), {}
@@ -90,7 +91,7 @@ def test_all_kinds_of_row_share_steps_and_compile_nothing(llm, alone, plans, com
     assert [finished[i].tokens for i in range(len(MIXED))] == alone
     assert all(texts[i] == done.text for i, done in finished.items())
     assert re.fullmatch(MIXED[0]["regex"], texts[0])
-    assert max(len(plan.all_segments()) for plan in plans) == len(MIXED)
+    assert max(len(step.rows) for step in steps) == len(MIXED)
     assert llm.generate(MIXED[0], **HOT).tokens == alone[0]
     assert compiles == []
 
@@ -101,10 +102,19 @@ def test_masks_are_made_after_the_steps_layers_are_launched(llm, monkeypatch):
     def noted(method):
         return lambda *arguments: order.append(method.__name__) or method(*arguments)
 
-    for owner, name in ((ModelRunner, "launch"), (Call, "accept"), (Call, "fill_masks")):
+    for owner, name in (
+        (ModelRunner, "execute_model"),
+        (GenerationCall, "process_samples"),
+        (GenerationCall, "fill_bitmasks"),
+    ):
         monkeypatch.setattr(owner, name, noted(getattr(owner, name)))
     llm.generate(PROMPT, regex="[0-9]{9}", max_gen_len=3)
-    assert order == ["launch", "fill_masks", *["launch", "accept", "fill_masks"] * 2, "accept"]
+    assert order == [
+        "execute_model",
+        "fill_bitmasks",
+        *["execute_model", "process_samples", "fill_bitmasks"] * 2,
+        "process_samples",
+    ]
 
 
 def test_guesses_replicas_and_a_small_cache_change_no_token(alone):
@@ -220,7 +230,7 @@ def test_a_call_keeps_the_tools_that_it_was_made_with(llm):
 
 def test_a_lone_row_decodes_in_a_decoding_size(monkeypatch):
     """A prompt's size would give the same tokens, several times as slowly."""
-    llm, sizes, choose = load(), [], ModelRunner._size
-    monkeypatch.setattr(ModelRunner, "_size", lambda *a: sizes.append(choose(*a)) or sizes[-1])
+    llm, sizes, choose = load(), [], Shapes.size_of
+    monkeypatch.setattr(Shapes, "size_of", lambda *a: sizes.append(choose(*a)) or sizes[-1])
     llm.generate(PROMPT, regex="[0-9]{9}", max_gen_len=3)
     assert sizes == [32, 8, 8]

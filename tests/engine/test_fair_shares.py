@@ -9,7 +9,7 @@ import pytest
 from support import load, random_ids
 from test_scheduler import LONGEST, Simulation, alone
 
-from jaxllama.engine.turns import Borrowed
+from jaxllama.frontend.forward import PackedCall
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.structured.matcher import Matcher
 from jaxllama.tokenizer import detokenizer
@@ -120,8 +120,8 @@ def test_a_call_with_slow_masks_sits_out_anothers_steps(monkeypatch):
     assert first.text + "".join(chunk.text for chunk in chunks) == "a" * 200
 
 
-def test_scoring_ends_at_its_next_pass_when_its_caller_has_left(monkeypatch):
-    llm, run, passes, left = load(), Borrowed.run, [], threading.Event()
+def test_scoring_ends_within_a_few_steps_when_its_caller_has_left(monkeypatch):
+    llm, run, passes, left = load(), PackedCall.process_outputs, [], threading.Event()
 
     def counted(*args, **keywords):
         passes.append(run(*args, **keywords))
@@ -136,12 +136,12 @@ def test_scoring_ends_at_its_next_pass_when_its_caller_has_left(monkeypatch):
         left.set()
         await work
 
-    rows = [random_ids(100, seed) for seed in range(12)]
-    monkeypatch.setattr(Borrowed, "run", counted)
+    rows = [random_ids(100, seed) for seed in range(60)]
+    monkeypatch.setattr(PackedCall, "process_outputs", counted)
     with pytest.raises(Cancelled):
         asyncio.run(leave())
-    assert len(passes) == 1
-    assert len(llm.score(rows)) == 12
+    assert len(passes) < 9
+    assert len(llm.score(rows)) == 60
 
 
 def test_the_samples_of_a_prompt_encode_it_once(monkeypatch):

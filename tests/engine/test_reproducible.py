@@ -61,29 +61,29 @@ def crowd(seed):
 @pytest.mark.parametrize(
     ("quantize", "draft"), [(None, "lookup"), ("int4", TINY)], ids=["", "int4"]
 )
-def test_a_token_has_the_same_bits_however_it_is_reached(plans, monkeypatch, quantize, draft):
+def test_a_token_has_the_same_bits_however_it_is_reached(steps, monkeypatch, quantize, draft):
     settings = {"dtype": "bfloat16", "quantize": quantize, "max_seq_len": 400, "cache_tokens": 400}
     plain = load(reproducible=True, **settings)
     guessing = load(reproducible=True, draft=draft, **settings)
-    monkeypatch.setattr("jaxllama.sampling.speculation.Guessing.worthwhile", lambda *_: 3)
+    monkeypatch.setattr("jaxllama.engine.speculation.worthwhile", lambda *_: 3)
     for seed in range(2):
         requests = crowd(seed)
-        plans.clear()
+        steps.clear()
         alone = [plain.generate([request], **OPTIONS)[0] for request in requests]
-        assert any(s.extra_steps for plan in plans for s in plan.all_segments())
+        assert any(s.extra_steps for step in steps for s in step.rows)
         assert all(agrees_with_logits(plain, done) for done in alone)
         assert agree_with_scores(plain, alone)
 
         for llm in (plain, guessing):
-            plans.clear()
+            steps.clear()
             together = llm.generate(requests, **OPTIONS)
             for got, expected in zip(together, alone, strict=True):
                 assert len(got.tokens) == len(expected.tokens)
                 assert_same(got, expected)
-            steps = [plan.all_segments() for plan in plans]
-            assert any(s.row.was_evicted for step in steps for s in step)
-            assert any(not s.ends_row for step in steps for s in step)  # a prompt was cut
-            assert any(len({s.decoding for s in step}) == 2 for step in steps)
+            batches = [step.rows for step in steps]
+            assert any(s.row.was_preempted for step in batches for s in step)
+            assert any(not s.ends_row for step in batches for s in step)  # a prompt was cut
+            assert any(len({s.decoding for s in step}) == 2 for step in batches)
             assert any(done.timing.cached_tokens for done in together)
         assert any(done.timing.acceptance_rate for done in together)
 

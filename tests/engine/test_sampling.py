@@ -7,7 +7,7 @@ from support import load, pairs_first
 
 from jaxllama.ops.backend import Backend
 from jaxllama.sampling.options import Options
-from jaxllama.sampling.sampler import Sampling, draw, weigh
+from jaxllama.sampling.sampler import SamplingTensors, draw, filtered_weights
 
 DRAWS = 20_000
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 43).astype(np.float32)
@@ -21,7 +21,9 @@ def sample(request):
         backend = load().model.backend
     assert request.param == "kernels" or type(backend) is Backend
     logits = np.tile(LOGITS, (DRAWS, 1))
-    return jax.jit(lambda sampling, at: draw(weigh(backend, logits, sampling), sampling, at))
+    return jax.jit(
+        lambda sampling, at: draw(filtered_weights(backend, logits, sampling), sampling, at)
+    )
 
 
 def exact(options):
@@ -50,7 +52,7 @@ CASES = pairs_first(["kernels", "twins"], SETTINGS, ["seed", "position"])
 def test_frequencies_match_the_exact_distribution(sample, settings, varied):
     options, counter, fixed = Options(**settings), np.arange(DRAWS), np.full(DRAWS, 7)
     seeds, positions = (counter, fixed) if varied == "seed" else (fixed, counter)
-    tokens = sample(Sampling.of([(options, seed) for seed in seeds.tolist()]), positions)
+    tokens = sample(SamplingTensors.of([(options, seed) for seed in seeds.tolist()]), positions)
 
     counts, p = np.bincount(tokens, minlength=len(LOGITS)), exact(options)
     # Four and a half standard deviations, which for a filtered token is nothing.

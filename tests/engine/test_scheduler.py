@@ -10,14 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROOT, slow
 
-from jaxllama.engine.request import Lease, Queue, Request, Row
-from jaxllama.engine.scheduler import Capacity, Scheduler
-from jaxllama.engine.window import CachedWindow
-from jaxllama.sampling.options import Options
+from jaxllama.engine.request import CachedWindow, Request, RequestQueue, Row
+from jaxllama.engine.scheduler import Scheduler, SchedulerConfig
 
 PAGE = 2
 BUDGET = 12
 LONGEST = 40
+OWN_CACHE = {"has_own_cache": True, "max_cache_hit": 0, "max_cache_write": 0}
 
 
 def next_token(salt, tokens):
@@ -37,31 +36,33 @@ class Simulation:
     """Runs a step ahead of its results, as the engine does. A slot holds all that led up to it."""
 
     def __init__(
-        self, replicas=1, rows=3, pages=LONGEST // PAGE, guesses=0, steps_ahead=1, window=None
+        self, replicas=1, rows=3, pages=LONGEST // PAGE, drafts=0, multi_steps=1, window=None
     ):
         self.window = window and CachedWindow(window, PAGE)
-        self.capacity = Capacity(
-            replicas=replicas, rows=rows, pages=pages, page_size=PAGE, steps_ahead=steps_ahead
+        self.config = SchedulerConfig(
+            replicas=replicas, max_rows=rows, pages=pages, page_size=PAGE, multi_steps=multi_steps
         )
-        self.scheduler, self.guesses = Scheduler(self.capacity), guesses
+        self.scheduler, self.drafts = Scheduler(self.config), drafts
         self.slots, self.in_flight = {}, []
-        self.unfinished, self.finished, self.leases = {}, [], []
+        self.unfinished, self.finished = {}, []
         self.computed, self.steps = collections.Counter(), 0
 
-    def arrive(self, key, rows):
-        queue = Queue(key, salt=bytes([key]), budget=BUDGET)
+    def arrive(self, key, rows, kind=None):
+        queue = RequestQueue(key, salt=bytes([key]), token_budget=BUDGET)
         for prompt, more in rows:
             end = min(len(prompt) + more, LONGEST)
+            if kind == "superposed":  # which holds pages for its whole length
+                end = min(end, self.config.pages * PAGE)
+                prompt = prompt[: end - 1]
             # Some rows read their whole history, as those with a penalty do.
-            keeps_pages = more % 4 == 0 and end <= self.capacity.pages * PAGE
+            keeps_pages = more % 4 == 0 and end <= self.config.pages * PAGE
             request = Request(
                 index=0,
                 prompt=prompt,
-                options=Options(),
-                seed=0,
                 end=end,
-                cut_by_context=False,
-                window=None if keeps_pages else self.window,
+                window=None if keeps_pages or kind else self.window,
+                is_recomputable=kind != "superposed",
+                **(OWN_CACHE if kind == "own cache" else {}),
             )
             queue.waiting.append(Row(request, queue))
         self.unfinished[queue] = set(queue.waiting)
@@ -72,68 +73,63 @@ class Simulation:
         del self.unfinished[queue]
         self.scheduler.remove(queue)
 
-    def borrow(self, size):
-        self.leases.append(Lease(size))
-        self.scheduler.request_lease(self.leases[-1])
-        return self.leases[-1]
-
     def step(self):
-        if self.guesses and self.steps % 3:
+        if self.drafts and self.steps % 3:
             self.read()
-        plan = self.scheduler.plan((lambda row: self.guesses) if self.guesses else None)
-        for lease in self.leases:
-            for replica, pages in enumerate(() if lease.ended else lease.pages or ()):
-                self.slots |= dict.fromkeys(itertools.product([replica], pages, range(PAGE)))
-        launched = self.launch(plan) if plan else []
+        step = self.scheduler.schedule((lambda row: self.drafts) if self.drafts else None)
+        launched = self.launch(step) if step else []
         self.read()
         self.in_flight = launched
-        if any(segment.guesses for segment, _ in launched):
+        if any(scheduled.num_draft_tokens for scheduled, _ in launched):
             self.read()
         self.steps += 1
 
-    def launch(self, plan):
-        assert len(plan.all_segments()) <= self.capacity.rows
-        unread = {segment.row: tokens for segment, tokens in self.in_flight}
+    def launch(self, step):
+        assert len(step.rows) <= self.config.max_rows
+        unread = {scheduled.row: tokens for scheduled, tokens in self.in_flight}
         launched = []
-        for replica, segments in enumerate(plan.segments):
-            assert len(segments) <= self.capacity.rows_per_replica
-            assert plan.room(replica) >= 0
-            for segment in segments:
-                assert (segment.row.queue.key, segment.row.replica) == (plan.key, replica)
-                sampled = self.feed(segment, unread.get(segment.row, []))
-                launched += [(segment, sampled)] * segment.ends_row
+        for replica, own in enumerate(step.by_replica):
+            assert len(own) <= self.config.rows_per_replica
+            assert step.budget_left(replica) >= 0
+            for scheduled in own:
+                assert (scheduled.row.queue.batch_key, scheduled.row.replica) == (
+                    step.batch_key,
+                    replica,
+                )
+                sampled = self.feed(scheduled, unread.get(scheduled.row, []))
+                launched += [(scheduled, sampled)] * scheduled.ends_row
         return launched
 
-    def feed(self, segment, unread):
-        row, salt = segment.row, segment.row.queue.salt
-        own = (row.tokens + unread)[: segment.start + segment.size]
-        assert len(own) == segment.start + segment.size > segment.start
+    def feed(self, scheduled, unread):
+        row, salt = scheduled.row, scheduled.row.queue.salt
+        own = (row.tokens + unread)[: scheduled.start + scheduled.size]
+        assert len(own) == scheduled.start + scheduled.size > scheduled.start
         sampled = [next_token(salt, own)]
-        while len(sampled) <= segment.extra_steps:
+        while len(sampled) <= scheduled.extra_steps:
             sampled.append(next_token(salt, own + sampled))
-        tokens = own + sampled[:-1] + [0] * segment.guesses
+        tokens = own + sampled[:-1] + [0] * scheduled.num_draft_tokens
         assert len(tokens) < row.request.end
         table, first = dict(enumerate(row.pages, row.pages_behind)), 0
         if window := row.request.window:
-            first = max(0, segment.start + 1 - window.tokens)
+            first = max(0, scheduled.start + 1 - window.tokens)
             assert row.pages_behind >= (first - 1) // PAGE
             assert len(row.pages) <= window.pages(BUDGET)
-        for at in range(first, len(tokens)):
+        for at in range(first, 0 if row.request.has_own_cache else len(tokens)):
             slot, meaning = (row.replica, table[at // PAGE], at % PAGE), (salt, tokens[: at + 1])
-            if at >= segment.start:
+            if at >= scheduled.start:
                 self.slots[slot] = meaning
             assert self.slots[slot] == meaning
-        self.computed[row] += segment.size
-        while len(sampled) <= segment.guesses and sampled[-1] == 0:
+        self.computed[row] += scheduled.size
+        while len(sampled) <= scheduled.num_draft_tokens and sampled[-1] == 0:
             sampled.append(next_token(salt, own + sampled))
         return sampled
 
     def read(self):
         launched, self.in_flight = self.in_flight, []
-        for segment, tokens in launched:
-            row = segment.row
+        for scheduled, tokens in launched:
+            row = scheduled.row
             if row in self.unfinished.get(row.queue, ()):
-                self.scheduler.accept(segment, tokens)
+                self.scheduler.update_from_output(scheduled, tokens)
                 if 3 in tokens or len(row.tokens) == row.request.end:
                     self.scheduler.finish(row)
                     if 3 in tokens:
@@ -144,7 +140,7 @@ class Simulation:
                         self.leave(row.queue)
 
     def lose_the_cache(self):
-        self.scheduler.forget_cache()
+        self.scheduler.reset_cache()
         self.slots, self.in_flight = {}, []
         self.computed.clear()
 
@@ -158,15 +154,15 @@ PROMPTS = st.builds(
 CALLS = st.tuples(
     st.integers(0, 1), st.lists(st.tuples(PROMPTS, st.integers(1, 39)), min_size=1, max_size=6)
 )
-KINDS = ["arrive"] * 8 + ["leave", "pause", "pause", "borrow", "give back", "give back", "fail"]
+KINDS = ["arrive"] * 8 + ["leave", "pause", "pause", "superposed", "own cache", "fail"]
 EVENTS = st.tuples(st.sampled_from(KINDS), CALLS, st.integers(0, 99), st.integers(0, 12))
 SIMULATIONS = st.builds(
     Simulation,
     replicas=st.integers(1, 3),
     rows=st.integers(1, 6),
     pages=st.sampled_from([20, 21, 30, 45, 200]),
-    guesses=st.sampled_from([0, 0, 3]),
-    steps_ahead=st.sampled_from([1, 4]),
+    drafts=st.sampled_from([0, 0, 3]),
+    multi_steps=st.sampled_from([1, 4]),
 )
 
 
@@ -179,8 +175,8 @@ def windowed_simulations(draw):
         rows=draw(st.integers(1, 6)),
         pages=CachedWindow(window, PAGE).pages()
         + draw(st.sampled_from([0, 1, 5, 12, 20, 30, 200])),
-        guesses=draw(st.sampled_from([0, 0, 3])),
-        steps_ahead=draw(st.sampled_from([1, 4])),
+        drafts=draw(st.sampled_from([0, 0, 3])),
+        multi_steps=draw(st.sampled_from([1, 4])),
         window=window,
     )
 
@@ -210,10 +206,8 @@ def check_through(simulation, events):
             simulation.leave(queue)
         elif kind == "pause" and queue:
             queue.paused = not queue.paused
-        elif kind == "borrow":
-            simulation.borrow(1 + choice % simulation.capacity.pages)
-        elif kind == "give back" and simulation.leases:
-            simulation.scheduler.end_lease(simulation.leases.pop(0))
+        elif kind in ("superposed", "own cache"):
+            simulation.arrive(*call, kind)
         elif kind == "fail":
             simulation.lose_the_cache()
         for _ in range(steps):
@@ -221,27 +215,27 @@ def check_through(simulation, events):
 
     # What is paused stays so, and must hold nothing else up.
     most_steps = simulation.steps + 2 * LONGEST * sum(map(len, simulation.unfinished.values())) + 50
-    while simulation.leases or not all(queue.paused for queue in simulation.unfinished):
+    while not all(queue.paused for queue in simulation.unfinished):
         simulation.step()
-        for lease in [lease for lease in simulation.leases if lease.pages]:
-            simulation.scheduler.end_lease(lease)
-            simulation.leases.remove(lease)
         assert simulation.steps < most_steps
     for queue in list(simulation.unfinished):
         simulation.leave(queue)
 
-    assert {pages.available for pages in simulation.scheduler.pages} == {simulation.capacity.pages}
+    assert {pool.num_free for pool in simulation.scheduler.kv_cache.pools} == {
+        simulation.config.pages
+    }
     for row in simulation.finished:
         assert row.tokens == alone(row.queue.salt, row.request.prompt, row.request.end)
+        assert row.request.is_recomputable or not row.was_preempted
         assert simulation.computed[row] <= 2 * len(row.tokens)
 
 
-def test_a_crowd_in_a_small_pool_is_evicted_and_still_finishes():
+def test_a_crowd_in_a_small_pool_is_preempted_and_still_finishes():
     simulation = Simulation(rows=6)
     simulation.arrive(0, [([1, i, i, 1], 39) for i in range(12)])
     while simulation.unfinished:
         simulation.step()
-    assert any(row.was_evicted for row in simulation.finished)
+    assert any(row.was_preempted for row in simulation.finished)
     assert sum(simulation.computed.values()) <= 2 * sum(len(r.tokens) for r in simulation.finished)
 
 
@@ -255,25 +249,25 @@ def run_to_the_end(simulation):
     return most
 
 
-@pytest.mark.parametrize("first_was_evicted", [False, True])
+@pytest.mark.parametrize("first_was_preempted", [False, True])
 @pytest.mark.parametrize("pages", range(22, 60, 7))
-def test_evicted_rows_are_never_short_of_pages_for_having_shared_some(pages, first_was_evicted):
+def test_preempted_rows_are_never_short_of_pages_for_having_shared_some(pages, first_was_preempted):
     simulation = Simulation(rows=6, pages=pages, window=16)
     prompt = next([i] * 17 for i in itertools.count(4) if 3 not in alone(b"\0", [i] * 17, LONGEST))
     rows = simulation.arrive(0, [(prompt, 39)] * 6).waiting
     for row in rows:
-        row.was_evicted = first_was_evicted or row is not rows[0]
+        row.was_preempted = first_was_preempted or row is not rows[0]
     run_to_the_end(simulation)
     assert [row.tokens for row in simulation.finished] == [alone(b"\0", prompt, LONGEST)] * 6
 
 
 def test_nor_do_they_offer_a_page_that_they_will_have_to_trade():
     simulation, prompt = Simulation(pages=200, window=7), list(range(4, 13))
-    (evicted,) = simulation.arrive(0, [(prompt, 39)]).waiting
-    evicted.was_evicted = True
+    (preempted,) = simulation.arrive(0, [(prompt, 39)]).waiting
+    preempted.was_preempted = True
     (later,) = simulation.arrive(0, [(prompt, 39)]).waiting
     simulation.step()
-    assert evicted.pages and later.pages and not set(evicted.pages) & set(later.pages)
+    assert preempted.pages and later.pages and not set(preempted.pages) & set(later.pages)
 
 
 def test_a_window_lets_more_rows_run_in_a_pool():
@@ -293,17 +287,17 @@ def test_a_prefix_is_reused_when_only_its_window_is_still_cached():
     assert [row.cached_tokens for row in simulation.finished] == [0, 30]
 
 
-@given(st.sampled_from(["row", "other key", "lease"]), st.integers(0, 9))
+@given(st.sampled_from(["row", "other key", "superposed"]), st.integers(0, 9))
 def test_what_needs_the_whole_pool_gets_it_though_small_rows_never_stop_coming(kind, delay):
     simulation, large = Simulation(), None
     for step in range(delay + 40):
         simulation.arrive(0, [([1, step], 5)])
-        if step == delay and kind == "lease":
-            large = simulation.borrow(simulation.capacity.pages)
+        if step == delay and kind == "superposed":
+            large = simulation.arrive(1, [([2] * (LONGEST - 3), 3)], kind)
         elif step == delay:
             large = simulation.arrive(int(kind == "other key"), [([2] * (LONGEST - 1), 1)])
         simulation.step()
-    assert large.pages if kind == "lease" else large not in simulation.unfinished
+    assert large not in simulation.unfinished
 
 
 def test_a_call_does_not_wait_behind_anothers_long_list():
@@ -321,7 +315,7 @@ def test_decoding_rows_go_first_and_prompts_share_the_rest_of_the_budget():
     simulation.arrive(0, [([1], 9)])
     simulation.step()
     simulation.arrive(0, [([2] * 3, 1), ([0] * 30, 1)])
-    sizes = [(s.size, s.decoding, s.ends_row) for s in simulation.scheduler.plan().all_segments()]
+    sizes = [(s.size, s.decoding, s.ends_row) for s in simulation.scheduler.schedule().rows]
     assert sizes == [(1, True, True), (3, False, True), (8, False, False)]
 
 

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from support import assert_close, load, log_softmax, random_ids, slow
 
 from jaxllama import ops
-from jaxllama.engine import loop
-from jaxllama.engine import model_runner as runner
-from jaxllama.frontend import generation
+from jaxllama.engine import loop, model_runner
+from jaxllama.frontend import generation, llm_engine
 from jaxllama.ops.gpu import GpuBackend
 
 STEM = random_ids(70)
@@ -60,9 +59,7 @@ def completions(chunks):
 
 def assert_no_page_is_held(llm):
     llm.generate([1], max_gen_len=1)
-    scheduler = llm._engine.loop.core.scheduler
-    free = llm._engine.loop.run(lambda: {pages.available for pages in scheduler.pages})
-    assert free == {scheduler.capacity.pages}
+    assert llm._engine.loop.run(llm._engine.stats).cache_pages_held == 0
 
 
 REQUESTS = st.builds(
@@ -164,7 +161,10 @@ def test_an_abandoned_stream_frees_its_pages(small, taken):
 
 def interrupt_at(line, call):
     """Raises KeyboardInterrupt before the engine's nth line, and says whether it got so far."""
-    files, counter = {m.__file__ for m in (generation, loop, runner)}, itertools.count()
+    files, counter = (
+        {m.__file__ for m in (generation, llm_engine, loop, model_runner)},
+        itertools.count(),
+    )
 
     def trace(frame, event, _):
         if event == "line" and next(counter) == line:

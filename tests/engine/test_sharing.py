@@ -12,9 +12,10 @@ import pytest
 from support import assert_close, load, log_softmax, random_ids, slow
 
 import jaxllama
-from jaxllama.engine import model_runner as runner
+from jaxllama.engine import model_runner
 from jaxllama.engine.core import EngineCore
-from jaxllama.engine.scheduler import Scheduler
+from jaxllama.engine.model_runner import ModelRunner
+from jaxllama.frontend.generation import GenerationCall
 
 LONG = {"max_gen_len": 150, "ignore_eos": True, "seed": 1}
 SHORT = {"max_gen_len": 6, "ignore_eos": True, "seed": 1}
@@ -33,8 +34,7 @@ def llm():
 
 
 def held_pages(llm):
-    scheduler = llm._engine.loop.core.scheduler
-    return llm._engine.loop.run(lambda: scheduler.capacity.pages - scheduler.pages[0].available)
+    return llm._engine.loop.run(llm._engine.stats).cache_pages_held
 
 
 def last(chunks):
@@ -59,10 +59,10 @@ def together(monkeypatch):
 
 
 @pytest.mark.parametrize(("cache_tokens", "rows"), [(None, 8), slow(3 * 192, 3)])
-def test_rows_from_eight_threads_equal_their_runs_alone(alone, plans, together, cache_tokens, rows):
+def test_rows_from_eight_threads_equal_their_runs_alone(alone, steps, together, cache_tokens, rows):
     expected = [alone.generate(prompt, **LONG) for prompt in PROMPTS]
     llm = load(cache_tokens=cache_tokens)
-    plans.clear()
+    steps.clear()
     together(8)
     with ThreadPoolExecutor(8) as threads:
         results = list(threads.map(lambda prompt: llm.generate(prompt, **LONG), PROMPTS))
@@ -70,17 +70,17 @@ def test_rows_from_eight_threads_equal_their_runs_alone(alone, plans, together, 
     for got, own in zip(results, expected, strict=True):
         assert got.tokens == own.tokens
         assert_close(got.logprobs, own.logprobs)
-    assert max(len(plan.all_segments()) for plan in plans) >= rows
-    segments = [segment for plan in plans for segment in plan.all_segments()]
+    assert max(len(step.rows) for step in steps) >= rows
+    segments = [segment for step in steps for segment in step.rows]
     assert sum(not segment.decoding and segment.ends_row for segment in segments) <= 2 * 16
     assert sum(s.size for s in segments) <= 1.5 * sum(len(prompt) + 150 for prompt in PROMPTS)
 
 
-def test_tasks_share_steps_whatever_their_settings(alone, llm, plans, together):
+def test_tasks_share_steps_whatever_their_settings(alone, llm, steps, together):
     settings = [{"temperature": 0}, {"top_logprobs": 3}, {"repetition_penalty": 1.5}]
     expected = [alone.generate(PROMPTS[0], **SHORT, **own) for own in settings]
     whole = alone.generate(PROMPTS[1], **SHORT)
-    plans.clear()
+    steps.clear()
     together(4)
 
     async def streamed():
@@ -96,7 +96,7 @@ def test_tasks_share_steps_whatever_their_settings(alone, llm, plans, together):
     assert [list(top) for top in results[1].top_logprobs] == [
         list(top) for top in expected[1].top_logprobs
     ]
-    assert max(len(plan.all_segments()) for plan in plans) == 4
+    assert max(len(step.rows) for step in steps) == 4
 
 
 def test_async_calls_take_what_the_others_take(alone, llm):
@@ -110,7 +110,7 @@ def test_async_calls_take_what_the_others_take(alone, llm):
         llm.astream("a", temprature=1)
 
 
-def test_a_cancelled_task_frees_its_rows_and_leaves_their_prefixes(alone, plans):
+def test_a_cancelled_task_frees_its_rows_and_leaves_their_prefixes(alone, steps):
     llm, prompt = load(), random_ids(40)
     expected = alone.generate(PROMPTS[0], **LONG).tokens
 
@@ -118,7 +118,7 @@ def test_a_cancelled_task_frees_its_rows_and_leaves_their_prefixes(alone, plans)
         victim = asyncio.create_task(llm.agenerate([prompt] * 500, **LONG))
         chunks = llm.astream(PROMPTS[0], **LONG)
         tokens = []
-        while not any(s.row.request.prompt == prompt for p in plans[-9:] for s in p.all_segments()):
+        while not any(s.row.request.prompt == prompt for p in steps[-9:] for s in p.rows):
             await asyncio.sleep(0.01)
         async for chunk in chunks:
             tokens += chunk.tokens
@@ -180,48 +180,51 @@ def test_a_step_that_fails_ends_only_its_own_call(alone, llm, call):
 def test_scoring_and_drafting_start_again_when_the_cache_is_lost(alone, llm, monkeypatch):
     rows = [random_ids(200, seed) for seed in range(3)]
     expected = alone.score(rows), alone.superpose(PROMPTS[0], temperature=1)
-    run, turns = EngineCore.run_on_pool, itertools.count()
+    step, turns = EngineCore.step, itertools.count()
 
-    def losing_it_twice(self, *arguments):
-        if next(turns) in (1, 7):
-            self.forget_cache()
-        return run(self, *arguments)
+    def losing_it_twice(self):
+        if self.calls and next(turns) in (2, 11):
+            self.reset_cache()
+        return step(self)
 
-    monkeypatch.setattr(EngineCore, "run_on_pool", losing_it_twice)
+    monkeypatch.setattr(EngineCore, "step", losing_it_twice)
     assert_close([s.logprobs for s in llm.score(rows)], [s.logprobs for s in expected[0]])
-    assert next(turns) < 7
+    assert 2 < next(turns) < 9
     drafts = llm.superpose(PROMPTS[0], temperature=1)
+    assert next(turns) > 12
     assert [d.tokens for d in drafts.alive] == [d.tokens for d in expected[1].alive]
     assert held_pages(llm) == 0
 
 
-def test_a_long_prompt_joins_a_stream_in_pieces(plans):
+def test_a_long_prompt_joins_a_stream_in_chunks(steps):
     llm = load(max_seq_len=1024)
     stream = llm.stream(PROMPTS[0], **LONG)
     next(stream)
-    plans.clear()
+    steps.clear()
     llm.generate(random_ids(900), max_gen_len=1)
-    with_pieces = [p.all_segments() for p in plans if not p.all_segments()[-1].decoding]
-    assert max(step[-1].size for step in with_pieces) == 167
-    assert all([segment.decoding for segment in step] == [True, False] for step in with_pieces)
+    with_chunks = [p.rows for p in steps if not p.rows[-1].decoding]
+    assert max(step[-1].size for step in with_chunks) == 167
+    assert all([segment.decoding for segment in step] == [True, False] for step in with_chunks)
 
 
 def test_the_batch_shrinks_with_the_rows_that_run(llm, monkeypatch):
-    sizes, pack = [], runner.pack
+    sizes, pack = [], model_runner.build_batch
     rows = [{"prompt": [1, i], "max_gen_len": limit} for i, limit in enumerate((4, 4, 13))]
     stream = llm.stream(rows, ignore_eos=True)
     next(stream)
-    monkeypatch.setattr(runner, "pack", lambda *args: sizes.append(args[1].tokens) or pack(*args))
+    monkeypatch.setattr(
+        model_runner, "build_batch", lambda *args: sizes.append(args[1].tokens) or pack(*args)
+    )
     list(stream)
     assert sizes == [8, 8, 1, 1]  # and a lone row takes up to eight steps in each
 
 
-def test_a_stream_that_nobody_reads_gives_up_its_place(alone, plans):
+def test_a_stream_that_nobody_reads_gives_up_its_place(alone, steps):
     llm = load(max_batch_size=1)
     idle = llm.stream(PROMPTS[0], **LONG)
     next(idle)
     llm.generate(PROMPTS[1], **SHORT)
-    assert len(plans) < 40
+    assert len(steps) < 40
     assert last(idle).tokens == alone.generate(PROMPTS[0], **LONG).tokens
 
 
@@ -234,7 +237,7 @@ def test_other_work_takes_turns_with_a_stream_inside_the_cache(alone, kind, monk
     }[kind]
     expected, tokens = work(alone), alone.generate(PROMPTS[0], **LONG).tokens
     order, began, ended = [], threading.Event(), threading.Event()
-    run, finish = EngineCore.run_on_pool, Scheduler.finish
+    run, finish = ModelRunner.execute_on_cache, GenerationCall.process_samples
 
     def note_work(self, *arguments):
         order.append("work")
@@ -245,8 +248,10 @@ def test_other_work_takes_turns_with_a_stream_inside_the_cache(alone, kind, monk
                 pass
         return run(self, *arguments)
 
-    monkeypatch.setattr(EngineCore, "run_on_pool", note_work)
-    monkeypatch.setattr(Scheduler, "finish", lambda *args: order.append("row") or finish(*args))
+    monkeypatch.setattr(ModelRunner, "execute_on_cache", note_work)
+    monkeypatch.setattr(
+        GenerationCall, "process_samples", lambda *args: finish(*args) and not order.append("row")
+    )
     with ThreadPoolExecutor(1) as thread:
         found = thread.submit(work, llm)
         began.wait()

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from support import REFERENCE, SMOL, TINY, assert_close, load, log_softmax, random_ids, slow
 
 import jaxllama
-from jaxllama.sampling.speculation import MOST_GUESSES, Guessing
+from jaxllama.engine.request import DraftState
+from jaxllama.engine.shapes import MAX_DRAFT_TOKENS
+from jaxllama.engine.speculation import look_up
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +21,7 @@ def plain(family):
 
 
 @pytest.fixture(scope="module", params=["model", "lookup"])
-def guessing(request, family):
+def speculative(request, family):
     draft = family[1] if request.param == "model" else "lookup"
     return load(family[0], draft=draft, max_seq_len=400, max_batch_size=2, cache_tokens=400)
 
@@ -38,10 +40,10 @@ def same(got, expected):
 
 @pytest.mark.parametrize("length", [3, slow(270)])
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.05, "top_k": 5}])
-def test_tokens_and_logprobs_are_those_of_plain_decoding(plain, guessing, sampling, length):
+def test_tokens_and_logprobs_are_those_of_plain_decoding(plain, speculative, sampling, length):
     options = {"max_gen_len": 60, "seed": 1, "ignore_eos": True, **sampling}
     prompt = looping(plain, length)
-    chunks = list(guessing.stream(prompt, **options))
+    chunks = list(speculative.stream(prompt, **options))
     got = chunks[-1].completion
     same(got, plain.generate(prompt, **options))
     assert "".join(chunk.text for chunk in chunks) == got.text
@@ -51,25 +53,25 @@ def test_tokens_and_logprobs_are_those_of_plain_decoding(plain, guessing, sampli
 
 def test_a_draft_that_is_its_target_is_always_right(monkeypatch):
     """A wrong position or cache in the draft would change no token, and only cost speed."""
-    monkeypatch.setattr(Guessing, "worthwhile", lambda *_: 3)
+    monkeypatch.setattr("jaxllama.engine.speculation.worthwhile", lambda *_: 3)
     done = load(draft=TINY).generate(random_ids(9), seed=0, max_gen_len=30, ignore_eos=True)
     assert (done.timing.guessed_tokens > 15, done.timing.acceptance_rate) == (True, 1)
 
 
-def test_stops_and_limits_inside_a_run_of_guesses(plain, guessing):
+def test_stops_and_limits_inside_a_run_of_draft_tokens(plain, speculative):
     prompt, greedy = looping(plain, 3), {"temperature": 0, "ignore_eos": True}
     whole = plain.generate(prompt, max_gen_len=30, **greedy)
     ends = [{"max_gen_len": n} for n in range(1, 12)]
     ends += [{"stop_token_ids": [token]} for token in whole.tokens[:12]]
     ends += [{"stop": whole.text[at : at + 3]} for at in range(0, 20, 4)]
     for end in ends:
-        same(guessing.generate(prompt, **greedy, **end), plain.generate(prompt, **greedy, **end))
+        same(speculative.generate(prompt, **greedy, **end), plain.generate(prompt, **greedy, **end))
 
 
 @pytest.mark.slow
-def test_a_crowded_batch_with_a_penalty_and_a_processor(plain, guessing, monkeypatch):
+def test_a_crowded_batch_with_a_penalty_and_a_processor(plain, speculative, monkeypatch):
     # At a GPU's cost, guesses pay in a batch.
-    monkeypatch.setattr(guessing._engine.loop.core, "_extra_token_cost", 0.03)
+    monkeypatch.setattr(speculative._engine.loop.core, "_extra_token_cost", 0.03)
     prompts = [looping(plain, 100 + seed, seed) for seed in range(3)]
     options = {
         "temperature": 0,
@@ -80,7 +82,7 @@ def test_a_crowded_batch_with_a_penalty_and_a_processor(plain, guessing, monkeyp
         # It would see a guess that leaked into the row's padding.
         "logits_processor": lambda logits, ids, n: logits + 9.0 * (ids[n] > 0) * logits,
     }
-    results = guessing.generate(prompts, **options)
+    results = speculative.generate(prompts, **options)
     for got, expected in zip(results, plain.generate(prompts, **options), strict=True):
         same(got, expected)
         assert [list(top) for top in got.top_logprobs] == [list(t) for t in expected.top_logprobs]
@@ -99,7 +101,7 @@ def test_on_a_mesh_of_all_three_axes(plain, family):
 
 
 @pytest.mark.slow
-def test_sampled_frequencies_pass_a_chi_square_test(plain, guessing):
+def test_sampled_frequencies_pass_a_chi_square_test(plain, speculative):
     prompt, steps, draws = looping(plain, 3), 4, 500
     exact = {(): 1.0}
     for _ in range(steps):
@@ -112,7 +114,7 @@ def test_sampled_frequencies_pass_a_chi_square_test(plain, guessing):
         exact = longer
 
     options = {"temperature": 0.5, "top_k": 2, "top_p": 1, "max_gen_len": steps, "ignore_eos": True}
-    results = [guessing.generate(prompt, seed=seed, **options) for seed in range(draws)]
+    results = [speculative.generate(prompt, seed=seed, **options) for seed in range(draws)]
     counts = collections.Counter(tuple(done.tokens) for done in results)
     assert counts.keys() <= exact.keys()
     assert {0.0, 1.0} <= {done.timing.acceptance_rate for done in results}
@@ -123,7 +125,7 @@ def test_sampled_frequencies_pass_a_chi_square_test(plain, guessing):
 @pytest.mark.slow
 def test_it_backs_off_from_a_draft_that_is_always_wrong(family):
     llm = load(family[0], draft=family[1])
-    draft = llm._engine.guesser.programs.model
+    draft = llm._engine.proposer.programs.model
     draft.unembed.weight[...] *= -1
     timing = llm.generate([1, 5], temperature=0, max_gen_len=200, ignore_eos=True).timing
     assert timing.acceptance_rate == 0
@@ -132,16 +134,16 @@ def test_it_backs_off_from_a_draft_that_is_always_wrong(family):
 
 @given(st.lists(st.integers(0, 2), max_size=30), st.integers(0, 30))
 def test_lookup_continues_the_latest_of_the_longest_matches(tokens, seen_before):
-    index = Guessing()
-    index.look_up(tokens[:seen_before])
+    index = DraftState()
+    look_up(index, tokens[:seen_before])
     matches = [
         (size, end)
         for size, end in itertools.product((2, 3, 6), range(len(tokens)))
         if end >= size and tokens[end - size : end] == tokens[-size:]
     ]
     size, end = max(matches, default=(0, len(tokens)))
-    expected = list(itertools.islice(itertools.cycle(tokens[end:]), MOST_GUESSES))
-    assert index.look_up(tokens) == (expected, size)
+    expected = list(itertools.islice(itertools.cycle(tokens[end:]), MAX_DRAFT_TOKENS))
+    assert look_up(index, tokens) == (expected, size)
 
 
 @pytest.mark.parametrize(

@@ -61,11 +61,11 @@ def check(name, completion):
     assert_close(completion.logprobs, theirs(name)["logprobs"])
 
 
-def test_rows_longer_than_the_cache_run_together(llm, plans):
+def test_rows_longer_than_the_cache_run_together(llm, steps):
     results = llm.generate(list(TOGETHER.values()), max_gen_len=130, **GREEDY)
     for name, got in zip(TOGETHER, results, strict=True):
         check(name, got)
-    assert any(sum(s.start + 1 for s in plan.all_segments()) > 2 * 160 for plan in plans)
+    assert any(sum(s.start + 1 for s in step.rows) > 2 * 160 for step in steps)
 
 
 def test_a_prefix_longer_than_the_cache_is_reused(llm):
@@ -147,7 +147,7 @@ def test_the_planner_counts_the_window_if_every_layer_has_one(folder, capsys):
 
 def test_the_default_cache_has_a_window_for_each_row_and_room_for_a_whole_one(folder):
     def pages(rows):
-        return load(folder, max_seq_len=8192, max_batch_size=rows)._engine.shapes.capacity.pages
+        return load(folder, max_seq_len=8192, max_batch_size=rows)._engine.shapes.scheduler.pages
 
     assert (pages(1), pages(8)) == (512, 8 * 131)
 

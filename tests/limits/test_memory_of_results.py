@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 from support import assert_close, load, random_ids, slow
 
-from jaxllama.engine.turns import Turns
-from jaxllama.superposed import drafting
+from jaxllama.frontend.llm_engine import LLMEngine
 
 VOCAB, DIM = 128_256, 32
 
@@ -27,14 +26,14 @@ def llm(tmp_path_factory):
 @pytest.fixture
 def outputs(monkeypatch):
     """The bytes that each program gives. They are XLA's, which tracemalloc does not see."""
-    sizes, run = [], Turns.run_with_state
+    sizes, run = [], LLMEngine.run
 
     def note(*arguments, **static):
         state, found = run(*arguments, **static)
         sizes.append(sum(array.nbytes for array in jax.tree.leaves(found)))
         return state, found
 
-    monkeypatch.setattr(Turns, "run_with_state", note)
+    monkeypatch.setattr(LLMEngine, "run", note)
     return sizes
 
 
@@ -79,19 +78,3 @@ def test_a_step_pads_its_rows_together(llm, outputs):
 def test_superposed_states_own_their_memory(llm):
     drafts, _ = llm.superpose([[5, 6], [7]], max_gen_len=2, hidden_states=True)
     assert all(array.flags.owndata for array in vars(drafts.states).values())
-
-
-def test_a_wide_search_takes_fewer_prompts_at_a_time(llm, monkeypatch):
-    prompts, groups, group = [[5, 6], [7], [8]], [], drafting._Group
-    together = llm.superpose(prompts, max_gen_len=2)
-
-    def note(turns, borrowed, beams, *rest):
-        groups.append(len(beams))
-        return group(turns, borrowed, beams, *rest)
-
-    monkeypatch.setattr(drafting, "_Group", note)
-    monkeypatch.setattr(drafting, "MOST_PAIRS", 2 * 3 * 9)
-    apart = llm.superpose(prompts, max_gen_len=2)
-    assert groups == [2, 1]
-    for ours, theirs in zip(apart, together, strict=True):
-        assert [draft.tokens for draft in ours.alive] == [draft.tokens for draft in theirs.alive]

@@ -8,7 +8,6 @@ from support import REFERENCE, TINY, assert_close, load, log_softmax, random_ids
 from training.adapter_files import dequantized, merged_model, write_peft
 
 import jaxllama
-from jaxllama.sampling.speculation import Guessing
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +38,9 @@ def test_batches_streams_and_drafts_are_right(features, tmp_path, monkeypatch):
     quantize = "int4" if "quantisation" in features else None
     products = write_peft(tmp_path, base) if "adapter" in features else {}
     reference = merged_model(products, lambda _: 2, base, quantize and dequantized(base, quantize))
-    monkeypatch.setattr(Guessing, "worthwhile", lambda *_: 3)  # though the draft is no smaller
+    monkeypatch.setattr(
+        "jaxllama.engine.speculation.worthwhile", lambda *_: 3
+    )  # though the draft is no smaller
     llm = load(
         base,
         mesh=",".join(f"{axis}={1 + (axis in features)}" for axis in AXES),

@@ -6,6 +6,8 @@ import math
 import numpy as np
 from support import log_softmax
 
+from jaxllama.engine.programs import Computation
+
 WEIGHTS = {2: 0.01, 3: 0.04, 4: 0.15, 5: 0.18, 6: 0.12}
 
 
@@ -61,7 +63,8 @@ def superpose(
     for _ in range(max_gen_len):
         x = np.zeros((1, 320, llm.config.dim), np.float32)
         x[0, : len(inputs)] = inputs
-        logits, streams = llm._engine.turns().run(_whole_pass, x)
+        whole_pass = Computation(_whole_pass, None, (x,), {})
+        _, (logits, streams) = llm._engine.run(llm._engine.programs.snapshot(), whole_pass)
         logits = np.asarray(logits, np.float64)[0, len(inputs) - 1]
         streams = np.array(streams)[:, 0, len(inputs) - 1]
         states.append((*mix, streams, np.exp(log_softmax(logits))))

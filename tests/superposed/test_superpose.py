@@ -11,7 +11,7 @@ import pytest
 from support import REFERENCE, TINY, assert_close, load, random_ids
 
 import jaxllama
-from jaxllama.engine.scheduler import Scheduler
+from jaxllama.superposed.drafting import SuperposedCall
 from jaxllama.superposed.ngrams.index import build_index
 from jaxllama.superposed.ngrams.store import fingerprint
 from jaxllama.superposed.step import top_k
@@ -154,16 +154,15 @@ def test_new_settings_compile_nothing(llm, ngrams):
     assert set(llm._engine.programs.compiled) == compiled
 
 
-@pytest.mark.parametrize(("cache_tokens", "rows"), [(None, 3), (48, 1)])
+@pytest.mark.parametrize(("cache_tokens", "rows"), [(None, 3), (48, 2)])
 def test_many_prompts_take_turns_in_a_bounded_cache(folder, monkeypatch, cache_tokens, rows):
     llm = load(folder, max_batch_size=3, max_seq_len=320, cache_tokens=cache_tokens)
-    sizes, request = [], Scheduler.request_lease
+    sizes, launch = [], SuperposedCall.launch
     monkeypatch.setattr(
-        Scheduler, "request_lease", lambda *args: sizes.append(args[1].size) or request(*args)
+        SuperposedCall, "launch", lambda *args: sizes.append(len(args[2].rows)) or launch(*args)
     )
     results = llm.superpose(PROMPTS * 3, max_gen_len=3)
-    assert len(sizes) == 12 // rows
-    assert max(sizes) == rows * 3  # pages, for the longest row
+    assert (sizes[0], max(sizes)) == (rows, 3)
     assert [got.prompt_tokens for got in results] == PROMPTS * 3
     assert [d.tokens for d in results[0].alive] == [d.tokens for d in results[8].alive]
 

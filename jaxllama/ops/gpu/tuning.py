@@ -19,12 +19,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllama.distributed import hosts
-from jaxllama.distributed.progress import announce
 from jaxllama.ops.gpu.backend import GpuBackend
 from jaxllama.ops.gpu.kernels import Choices, Kernel, candidates
 from jaxllama.ops.gpu.pallas import Tiles
 from jaxllama.ops.gpu.trials import TRIALS, Widths
 from jaxllama.utils import files
+from jaxllama.utils.display import announce
 
 
 class Outcome(NamedTuple):

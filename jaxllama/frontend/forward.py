@@ -1,0 +1,242 @@
+"""Runs the model over given tokens, for its values at some sites. Nothing is sampled.
+
+Scores, logits, activations and `step` all come from here. Prompts often share a beginning, as a
+question's choices do, and prefix caching would share only whole pages of it. So they are sorted,
+and neighbours are packed into one request: the first prompt, and then what is new in each of the
+others. The scheduler gives that request pages and chunks as it does any prompt. Each prompt's
+table lists single slots in those pages, so prompts can part at any token.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxllama.engine.call import ForwardCall
+from jaxllama.engine.input_batch import BatchRow, BatchShape, build_batch, build_uncached_batch
+from jaxllama.engine.model_runner import ModelRunner
+from jaxllama.engine.programs import Computation, Snapshot
+from jaxllama.engine.request import Request, RequestQueue, Row
+from jaxllama.engine.scheduler import SchedulerOutput
+from jaxllama.engine.step import run_model
+from jaxllama.frontend.llm_engine import LLMEngine
+from jaxllama.hooks.activation_hooks import TracedHooks
+from jaxllama.model import PAGE_SIZE, Pool
+from jaxllama.model.sites import PATTERN
+from jaxllama.utils.arithmetic import bucket, ceil_div, shared_length
+
+_LENGTHS = (512,)  # the buckets of the longest prompt
+_MOST_BRANCHES = 64  # in a step
+_STEPS_IN_A_PACK = 4  # so that its pages soon come free, and its values soon reach the caller
+
+Values = dict[str, np.ndarray]  # by site, with a first axis over a prompt's tokens
+
+
+@dataclasses.dataclass(eq=False)
+class Branch:
+    """One prompt's part of a packed request."""
+
+    request: Request
+    tokens: Sequence[int]  # those that are computed for it
+    start: int  # the position of the first of them in its prompt
+    offset: int  # and in the packed request
+    # The position in the packed request of each of its prompt's tokens. With a cache of the user's
+    # own, it is the row's pages there.
+    table: np.ndarray
+    shared: int = 0  # how many tokens it has in common with the prompt before it
+    replica: int | None = None  # that holds its row of the user's own cache
+    values: Values = dataclasses.field(default_factory=dict)  # for `tokens`
+
+
+def site_values(
+    engine: LLMEngine,
+    snapshot: Snapshot,
+    requests: Sequence[Request],
+    hooks: TracedHooks,
+    sites: tuple[str, ...],
+) -> Generator[tuple[int, Values], None, None]:
+    """The index and the values of each request that has any tokens. Close it after use."""
+    requests = [request for request in requests if request.prompt]
+    if not requests:
+        return
+    config, sizes = engine.shapes.scheduler, engine.shapes.buckets.prefill
+    lengths, capacity = [len(request.prompt) for request in requests], config.pages * PAGE_SIZE
+    has_pattern = any(site.endswith(PATTERN) for site in sites)
+    if max(lengths) > capacity or has_pattern or hooks.for_length or hooks.calls_python:
+        yield from _uncached_values(engine, snapshot, requests, hooks, sites)
+        return
+
+    work = max(*lengths, ceil_div(sum(lengths), config.replicas))
+    tokens = bucket(min(work, sizes[-1]), sizes)
+    shape, packs = plan_packs(requests, tokens, capacity, config.replicas)
+    call = PackedCall(engine, snapshot, packs, shape, hooks, sites)
+    previous: Values = {}
+    for pack in engine.ordered_outputs(call):
+        for branch in pack:
+            values, branch.values = branch.values, {}
+            if branch.shared:  # `previous` begins with the same tokens
+                new = {site: [x[branch.shared - branch.start :]] for site, x in values.items()}
+                values = {
+                    site: np.concatenate([previous[site][: branch.shared], *new.get(site, ())])
+                    for site in sites
+                }
+            previous = values
+            yield branch.request.index, values
+
+
+def plan_packs(
+    requests: Sequence[Request], step_tokens: int, capacity: int, replicas: int
+) -> tuple[BatchShape, list[tuple[Request, list[Branch]]]]:
+    """The shape of each step, and the packed requests, which have at most `capacity` tokens."""
+    ordered = sorted(requests, key=lambda request: (request.salt, request.prompt))
+    shared = [0, *itertools.starmap(_shared_length, itertools.pairwise(ordered))]
+    new_tokens = sum(len(request.prompt) for request in ordered) - sum(shared)
+    enough = min(_STEPS_IN_A_PACK * step_tokens, ceil_div(new_tokens, replicas))
+    # Each branch takes at least this many places, which bounds the number of them in a step.
+    least = max(4, step_tokens // _MOST_BRANCHES)
+
+    packs: list[list[Branch]] = []
+    sizes: list[int] = []
+    for request, common in zip(ordered, shared, strict=True):
+        new, start = len(request.prompt) - common, common
+        is_full = packs and (
+            sizes[-1] - packs[-1][0].shared >= enough or sizes[-1] + new > capacity
+        )
+        if not packs or (new and is_full):
+            packs.append([])
+            sizes.append(0)
+            start = 0  # it computes its whole prompt, or finds the beginning in the prefix cache
+        tokens, offset = request.prompt[start:], sizes[-1]
+        table = np.arange(offset, offset + len(tokens), dtype=np.int32)
+        if start:
+            table = np.concatenate([packs[-1][-1].table[:start], table])
+        packs[-1].append(Branch(request, tokens, start, offset, table, common))
+        sizes[-1] = min(offset + common - start + (new and max(new, least)), capacity)
+
+    packed = []
+    for number, (pack, size) in enumerate(zip(packs, sizes, strict=True)):
+        first, following = pack[0].request, packs[number + 1 : number + 2]
+        request = Request(
+            index=number,
+            prompt=first.prompt + [0] * (size - len(first.prompt)),
+            end=size + 1,
+            salt=first.salt,
+            # The values of these tokens have come with the pack before.
+            max_cache_hit=pack[0].shared,
+            max_cache_write=_shared_length(first, following[0][0].request) if following else 0,
+        )
+        packed.append((request, pack))
+    longest = bucket(max(len(request.prompt) for request in requests), _LENGTHS)
+    # A step may begin inside one branch and end inside another.
+    return BatchShape(step_tokens, step_tokens // least + 2, longest), packed
+
+
+def _shared_length(a: Request, b: Request) -> int:
+    """Prompts whose hooks differ share nothing."""
+    return shared_length(a.prompt, b.prompt) if a.salt == b.salt else 0
+
+
+class PackedCall(ForwardCall[tuple[int, list[Branch]]]):
+    """Gives each packed request's index and its branches, with their values filled in."""
+
+    def __init__(
+        self,
+        engine: LLMEngine,
+        snapshot: Snapshot,
+        packs: Sequence[tuple[Request, list[Branch]]],
+        shape: BatchShape,
+        hooks: TracedHooks,
+        sites: tuple[str, ...],
+        own_pool: Pool | None = None,
+    ) -> None:
+        # Layers after the last site are skipped, so a page serves only passes for the same sites.
+        salt = repr((snapshot.version, hooks.identity, sites)).encode()
+        queue = RequestQueue(object(), salt, shape.tokens, samples=False)
+        super().__init__(queue, (request for request, _ in packs))
+        self.own_pool, self._packs = own_pool, [pack for _, pack in packs]
+        self._shape = shape._replace(hook_params=hooks.param_shapes)
+        padding = self._batch([[]] * engine.shapes.scheduler.replicas)
+        state = own_pool or engine.runner.pool_shape
+        computation = Computation(run_model, state, (padding,), {"sites": sites}, hooks=hooks.bound)
+        (self._program,) = engine.programs.compile(snapshot, [computation])
+
+    def launch(self, runner: ModelRunner, step: SchedulerOutput) -> Any:
+        def batch_row(row: Row, branch: Branch, part: slice) -> BatchRow:
+            table = branch.table
+            if not self.own_pool:
+                page, slot = np.divmod(table[: branch.start + part.stop], PAGE_SIZE)
+                table = np.take(row.pages, page) * PAGE_SIZE + slot
+            is_decoding = bool(self.own_pool) and len(branch.tokens) == 1
+            start = branch.start + part.start
+            return BatchRow(branch.request, branch.tokens[part], start, table, is_decoding)
+
+        batch = self._batch([list(itertools.starmap(batch_row, own)) for own in self._parts(step)])
+        if not self.own_pool:
+            return runner.execute_on_cache(self._program, batch)
+        self.own_pool, outputs = self._program(self.own_pool, batch)
+        return outputs
+
+    def process_outputs(self, step: SchedulerOutput, outputs: Values) -> list[Row]:
+        for replica, own in enumerate(self._parts(step)):
+            end = 0
+            for _, branch, part in own:
+                start, end = end, end + part.stop - part.start
+                for site, x in outputs.items():
+                    if site not in branch.values:
+                        branch.values[site] = np.empty((len(branch.tokens), *x.shape[2:]), x.dtype)
+                    branch.values[site][part] = x[replica, start:end]
+        finished = [scheduled.row for scheduled in step.rows if scheduled.ends_row]
+        self.unread += [(row.request.index, self._packs[row.request.index]) for row in finished]
+        return finished
+
+    def _parts(self, step: SchedulerOutput) -> list[list[tuple[Row, Branch, slice]]]:
+        """For each replica, the branches in this step, and which of their tokens."""
+        parts: list[list[tuple[Row, Branch, slice]]] = [[] for _ in step.by_replica]
+        for replica, own in enumerate(step.by_replica):
+            for chunk in own:
+                for branch in self._packs[chunk.row.request.index]:
+                    start = chunk.start - branch.offset
+                    part = slice(max(start, 0), min(start + chunk.size, len(branch.tokens)))
+                    if part.start < part.stop:
+                        home = replica if branch.replica is None else branch.replica
+                        parts[home].append((chunk.row, branch, part))
+        return parts
+
+    def _batch(self, by_replica: Sequence[Sequence[BatchRow]]) -> Any:
+        batch = build_batch(by_replica, self._shape)
+        if self.own_pool or batch.rows is None:
+            return batch
+        slots = batch.rows.table.reshape(len(batch.rows.table), -1, PAGE_SIZE)
+        return batch._replace(rows=batch.rows._replace(table=slots))
+
+
+def _uncached_values(
+    engine: LLMEngine,
+    snapshot: Snapshot,
+    requests: Sequence[Request],
+    hooks: TracedHooks,
+    sites: tuple[str, ...],
+) -> Iterator[tuple[int, Values]]:
+    """Passes prompts whole, between two steps, for what needs all of one at once.
+
+    That is a prompt longer than the KV cache, an attention pattern, and some plain hooks.
+    """
+    replicas, budget = engine.shapes.scheduler.replicas, engine.shapes.buckets.prefill[-1]
+    ordered = sorted(requests, key=lambda request: len(request.prompt))
+    for width, alike in itertools.groupby(ordered, key=lambda r: hooks.width(len(r.prompt))):
+        rows = 1 if len(requests) == 1 else max(1, budget // width)
+        shape, bound = BatchShape(width, rows, 0, hooks.param_shapes), hooks.for_width(width)
+        while group := list(itertools.islice(alike, rows * replicas)):
+            batch = build_uncached_batch([BatchRow(r, r.prompt) for r in group], replicas, shape)
+            computation = Computation(run_model, None, (batch,), {"sites": sites}, hooks=bound)
+            _, padded = engine.run(snapshot, computation)
+            found: list[Values] = [{} for _ in group]
+            for site in sites:  # popped, so that each is freed once it is copied
+                for request, own, x in zip(
+                    group, found, np.asarray(padded.pop(site)), strict=False
+                ):
+                    n = len(request.prompt)
+                    own[site] = (x[:n, :, :n] if site.endswith(PATTERN) else x[:n]).copy()
+            yield from ((request.index, own) for request, own in zip(group, found, strict=True))
