@@ -1,32 +1,57 @@
-"""What a reply's text must match, checked and written as a grammar for llguidance.
+"""Turns `choices`, `regex`, `json_schema` or `grammar` into one checked Lark grammar.
 
-No tokenizer is needed until a row runs: see `matching`.
+No tokenizer is needed until a request runs: see `matcher`.
 """
 
 import dataclasses
 import functools
+import itertools
 import json
+import re
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from jaxllama.errors import SettingError, error_context
-from jaxllama.structured import compiling, lark_grammar
-from jaxllama.structured import json_schema as schemas
-from jaxllama.structured.grammar_limits import check_regex, check_size
+from jaxllama.structured import backend, json_schema
+from jaxllama.structured.backend import (
+    MAX_DEFINITIONS,
+    MAX_GRAMMAR_CHARACTERS,
+    MAX_SYMBOLS,
+    check_level,
+    check_regex,
+    check_size,
+)
+from jaxllama.structured.lark_writer import CanEnd, literal, never_ending
+from jaxllama.structured.schema_grammar import write_schema
 from jaxllama.utils.checks import brief
 from jaxllama.utils.text import check_text
+
+# The syntax of Lark.
+_TOKEN = re.compile(
+    r"""
+    (?P<skipped> [ \t\r]+ | (?://|\#).* )
+    | "(?:\\.|[^"\\\n])*"i? | /(?:\\.|[^/\\])+/[imslux]*
+    | ~\s*\d+(?:\s*\.\.\s*\d+)? | \{[\d\s,]*\} | -> | %?[\w-]+ | <[^\s<>]+> | [\s\S]
+    """,
+    re.VERBOSE,
+)
+_OPTIONAL = re.compile(r"[?*]|[~{]\s*(0+\b|,).*", re.DOTALL)
+_REPEATED = re.compile(r"\+|[~{]\s*\d.*", re.DOTALL)
+_CLOSINGS = {"(": ")", "[": "]"}
+_IGNORED_ATTRIBUTES = ("stop", "max_tokens", "temperature")
 
 
 @dataclasses.dataclass(frozen=True)
 class Constraint:
-    """`from_lark` gives the same one for a grammar that it has seen lately."""
+    """A grammar that a reply must match. `from_lark` caches them, with their compiled forms."""
 
-    option: str  # the one that it came from, for messages
+    option: str  # the option that it came from, for errors
     lark: str = dataclasses.field(repr=False)
 
     @functools.cached_property
     def compiled(self) -> weakref.WeakKeyDictionary[Any, Any]:
-        """By vocabulary. It lasts as long as any request does, so no row compiles in a step."""
+        """By vocabulary. It lives as long as its requests, so that none compiles in a step."""
         return weakref.WeakKeyDictionary()
 
 
@@ -34,10 +59,12 @@ def checked_constraint(**options: Any) -> Constraint | None:
     """From whichever of `choices`, `regex`, `json_schema` and `grammar` is set, if any."""
     given = [name for name in CONSTRAINT_WRITERS if options.get(name) is not None]
     if len(given) > 1:
-        raise SettingError(f"{' and '.join(given)} cannot be combined. Give one of them.")
+        raise SettingError(
+            f"{' and '.join(given)} cannot be combined. Give one of them.", field=given[0]
+        )
     if not given:
         return None
-    with error_context(option := given[0]):
+    with error_context(option := given[0], field=option):
         lark = CONSTRAINT_WRITERS[option](options[option])
         return from_lark(option, lark)
 
@@ -45,20 +72,14 @@ def checked_constraint(**options: Any) -> Constraint | None:
 @functools.lru_cache(maxsize=64)
 def from_lark(option: str, lark: str) -> Constraint:
     """For a grammar that jaxllama wrote or has read. Refuses one that llguidance cannot follow."""
-    lark = lark_grammar.with_schemas_written_out(lark) + compiling.OPTIONS
-    compiling.check(lark)
+    lark = _with_schemas_written_out(lark) + backend.OPTIONS
+    backend.validate(lark)
     return Constraint(option, lark)
 
 
 def matches(constraint: Constraint, text: str) -> bool:
-    """For one that names no token."""
-    state = compiling.compiled_for_bytes(constraint.lark)
-    return bool(state.consume_tokens(list(text.encode())) and state.is_accepting())
-
-
-def literal(text: str) -> str:
-    """As a Lark string, which is JSON's but for having to escape DEL."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    """For a constraint without special tokens."""
+    return backend.accepts(backend.compiled_for_bytes(constraint.lark), text)
 
 
 def _from_choices(choices: Any) -> str:
@@ -82,7 +103,7 @@ def _regex_grammar(regex: str) -> str:
     from llguidance import regex_to_lark
 
     lark = f"start: /{regex_to_lark(regex, 'dws') or '(?:)'}/"
-    if compiling.is_dead_end(lark):
+    if backend.is_dead_end(lark):
         raise SettingError("No text can match it. Mend it.")
     return lark
 
@@ -95,9 +116,111 @@ def _checked_text(text: Any) -> str:
     return text
 
 
+def _from_grammar(grammar: Any) -> str:
+    """Refuses what llguidance would not honour, and checks each JSON schema in the grammar."""
+    tokens = list(_tokens(_checked_text(grammar)))
+    definitions: dict[str, list[str]] = {}
+    symbols = [token for token, counts in tokens if counts]
+    check_size(len(symbols), MAX_SYMBOLS, "symbols")
+    for line in _lines(symbols):
+        if ":" in line and not line[0].startswith("%"):
+            head, body = line[: line.index(":")], line[line.index(":") + 1 :]
+            name, *attributes = [token for token in head if token not in ("?", "!")] or [""]
+            for attribute in sorted(set(attributes).intersection(_IGNORED_ATTRIBUTES)):
+                raise SettingError(f"{attribute}= in the rule {name} is not supported. Remove it.")
+            definitions[name] = body
+    check_size(len(definitions), MAX_DEFINITIONS, "definitions")
+    # llguidance would follow a definition that only endless text could match.
+    if endless := never_ending(definitions, lambda body, can_end: _ends(iter(body), can_end)):
+        raise SettingError(
+            f"Nothing can match {endless[-1]:.80}, because it recurses without end. Make the "
+            "recursion optional."
+        )
+    return "".join(token for token, _ in tokens)
+
+
+def _with_schemas_written_out(grammar: str) -> str:
+    """Replaces each checked `%json` with our rules. llguidance's forbid most of JSON's escapes."""
+    parts, at, size, objects = [], 0, 0, itertools.count()
+    while match := _TOKEN.match(grammar, at):
+        token, at = match[0], match.end()
+        if token in ("%json", "%regex"):
+            _, at = _json_after(match)
+            given = grammar[match.end() : at]
+            token = write_schema(given, objects) if token == "%json" else token + given
+        check_size(size := size + len(token), MAX_GRAMMAR_CHARACTERS, "characters as a grammar")
+        parts.append(token)
+    return "".join(parts)
+
+
+def _json_after(match: re.Match[str]) -> tuple[Any, int]:
+    """Its value and its end."""
+    start = len(match.string) - len(match.string[match.end() :].lstrip())
+    try:
+        return json.JSONDecoder().raw_decode(match.string, start)
+    except (ValueError, RecursionError) as e:
+        raise SettingError(f"{match[0]} must be followed by JSON ({e}). Mend it.") from None
+
+
+def _tokens(grammar: str) -> Iterator[tuple[str, bool]]:
+    """Each token of the grammar, and whether it is more than a space or a comment."""
+    at = level = 0
+    while match := _TOKEN.match(grammar, at):
+        token, at = match[0], match.end()
+        level = max(0, level + (token in _CLOSINGS) - (token in _CLOSINGS.values()))
+        check_level(level)
+        if token in ("%json", "%regex"):
+            value, at = _json_after(match)
+            token = json_schema.as_lark(value) if token == "%json" else grammar[match.start() : at]
+        elif token.startswith("%") and token not in ("%import", "%ignore"):
+            raise SettingError(f"{brief(token)} is not supported. Remove it.")
+        elif token.startswith("<") and token.endswith(">"):
+            raise SettingError(
+                f"{brief(token)} names a token, and a grammar matches only text. Put it in quotes."
+            )
+        elif token.startswith("/") and not match["skipped"]:
+            check_regex(token)
+        elif token == "~":
+            raise SettingError("~ as negation can match broken UTF-8. Use [^…] in a regex.")
+        yield token, not match["skipped"]
+
+
+def _lines(tokens: list[str]) -> list[list[str]]:
+    """A line that starts with | belongs to the one before it."""
+    lines: list[list[str]] = []
+    is_new = True
+    for token in tokens:
+        if token != "\n":
+            if not lines or (is_new and token != "|"):
+                lines.append([])
+            lines[-1].append(token)
+        is_new = token == "\n"
+    return lines
+
+
+def _ends(tokens: Iterator[str], can_end: CanEnd) -> bool:
+    """Whether some finite text matches the alternatives up to a closing bracket or the end."""
+    alternatives: list[list[bool]] = [[]]
+    for token in tokens:
+        items = alternatives[-1]
+        if token in _CLOSINGS.values():
+            break
+        if token == "|":
+            alternatives.append([])
+        elif token in _CLOSINGS:
+            items.append(_ends(tokens, can_end) or token == "[")
+        elif token == "->":
+            next(tokens, None)
+        elif _OPTIONAL.fullmatch(token):
+            items[-1:] = [True]
+        elif not _REPEATED.fullmatch(token):
+            items.append(can_end(token))
+    return any(map(all, alternatives))
+
+
 CONSTRAINT_WRITERS = {
     "choices": _from_choices,
     "regex": _from_regex,
-    "json_schema": lambda schema: f"start: {schemas.as_lark(schema)}",
-    "grammar": lambda grammar: lark_grammar.checked(_checked_text(grammar)),
+    "json_schema": lambda schema: f"start: {json_schema.as_lark(schema)}",
+    "grammar": _from_grammar,
 }

@@ -1,20 +1,84 @@
-"""Regexes for the JSON numbers in a range, with or without an exponent."""
+"""Terminals for the JSON numbers that fit a schema's bounds, with or without an exponent."""
 
 import functools
-from collections.abc import Iterator
+import json
+import math
+from collections.abc import Callable, Iterator
 from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+from jaxllama.structured.lark_writer import LarkWriter
 
 EXACT = 2**53  # most readers of JSON hold numbers as doubles
-LARGEST = Decimal("1e308")  # Much more would be read as infinity.
+_LARGEST = Decimal("1e308")  # Much more would be read as infinity.
 _SMALLEST_PLAIN = Decimal("1e-25")  # Each zero after the point nests the regex a level deeper.
 # With no bound to compare, an exponent may follow any number that it cannot make infinite.
 _ANY_MANTISSA = r"-?(?:0|[1-9][0-9]{0,199})(?:\.[0-9]+)?[eE](?:-[0-9]+|\+?0*[0-9]{1,2})"
 
 
+def number(
+    writer: LarkWriter,
+    every: Callable[[str], list[Any]],
+    values: list[float] | None,
+    is_integer: bool,
+) -> str | None:
+    """A terminal or a `%json`, or None if no number fits. `every` gives a keyword's values."""
+
+    def bounds(keyword: str, inward: int = 0) -> Iterator[Decimal]:
+        for bound in every(keyword):
+            # What lies in less of a range is valid, so one that could be rounded is narrowed.
+            widest = 2**64 if is_integer else 1e308
+            if every("multipleOf") or isinstance(bound, int) != is_integer:
+                widest = EXACT
+            bound = max(-widest, min(bound, widest))
+            if inward and is_integer and isinstance(bound, int):
+                bound += inward
+            elif inward:  # a text just inside an exclusive bound would be read as the bound
+                bound = math.nextafter(bound, inward * math.inf)
+            yield _decimal(bound)
+
+    low = max([*bounds("minimum"), *bounds("exclusiveMinimum", 1)], default=-_LARGEST)
+    high = min([*bounds("maximum"), *bounds("exclusiveMaximum", -1)], default=_LARGEST)
+    steps = [Fraction(_decimal(step)) for step in [*every("multipleOf"), *[1] * is_integer]]
+    if values is not None:
+        kept = [v for v in values if low <= _decimal(v) <= high]
+        kept = [v for v in kept if not any(Fraction(_decimal(v)) % step for step in steps)]
+        options = [_exactly(int(value) if is_integer else value) for value in kept]
+        return writer.terminal(" | ".join(options)) if options else None
+    if not every("multipleOf"):
+        if is_integer:
+            low, high = Decimal(math.ceil(low)), Decimal(math.floor(high))
+        return writer.terminal(f"/{_between(low, high, is_integer)}/") if low <= high else None
+    # Only llguidance can write an automaton that divides.
+    step = Fraction(
+        math.lcm(*(s.numerator for s in steps)), math.gcd(*(s.denominator for s in steps))
+    )
+    first, last = math.ceil(Fraction(low) / step), math.floor(Fraction(high) / step)
+    schema: dict[str, Any] = {"type": "integer" if is_integer else "number"}
+    as_json = int if step.denominator == 1 else float
+    schema["multipleOf"] = as_json(step)
+    if low > -_LARGEST:
+        schema["minimum"] = as_json(first * step)
+    if high < _LARGEST:
+        schema["maximum"] = as_json(last * step)
+    return f"%json {json.dumps(schema)}" if first <= last else None
+
+
+def _exactly(value: float) -> str:
+    if isinstance(value, int):
+        return f'"{value}"'
+    return f"/{_between(_decimal(value), _decimal(value), False)}/"
+
+
+def _decimal(value: float) -> Decimal:
+    return Decimal(repr(value))
+
+
 @functools.lru_cache(maxsize=256)
-def between(low: Decimal, high: Decimal, is_integer: bool) -> str:
-    """Both bounds count. An integer has only digits, so that every reader takes it for one."""
-    options = [_ANY_MANTISSA] if not is_integer and (low, high) == (-LARGEST, LARGEST) else []
+def _between(low: Decimal, high: Decimal, is_integer: bool) -> str:
+    """A regex, with both bounds included. An integer has only digits, so that it parses as one."""
+    options = [_ANY_MANTISSA] if not is_integer and (low, high) == (-_LARGEST, _LARGEST) else []
     for sign, least, most in _by_sign(low, high):
         options += [sign + own for own in _magnitudes(least, most, is_integer)]
     return "|".join(options)

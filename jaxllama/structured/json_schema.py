@@ -6,20 +6,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxllama.errors import SettingError
-from jaxllama.structured.grammar_limits import (
-    MOST_DEFINITIONS,
-    MOST_PROPERTIES,
-    MOST_REPEATS,
+from jaxllama.structured.backend import (
+    MAX_DEFINITIONS,
+    MAX_PROPERTIES,
+    MAX_REPEATS,
     check_level,
     check_regex,
     check_size,
 )
-from jaxllama.structured.json_formats import FORMATS
 from jaxllama.structured.json_numbers import EXACT
-from jaxllama.structured.schema_branches import KINDS
+from jaxllama.structured.json_strings import FORMATS
 from jaxllama.utils.checks import brief
 from jaxllama.utils.text import plain_data
 
+KINDS = ("null", "boolean", "integer", "number", "string", "array", "object")
 # These say nothing of which values are valid.
 ANNOTATIONS = (
     *("title", "description", "default", "examples", "example", "deprecated", "discriminator"),
@@ -48,11 +48,11 @@ def as_lark(schema: Any) -> str:
     schema = plain_data(schema, "#")
     check_size(len(json.dumps(schema, ensure_ascii=False)))
     schema.pop("$id", None)
-    walk = _Walk()
-    checked = walk.checked(schema, "#", 0)
-    for reference in sorted(walk.references - walk.places.keys()):
+    checker = _Checker()
+    checked = checker.checked(schema, "#", 0)
+    for reference in sorted(checker.references - checker.places.keys()):
         raise SettingError(f"$ref {brief(reference)} leads to no schema. Define it under $defs.")
-    check_size(len(walk.references | {"#"}), MOST_DEFINITIONS, "definitions")
+    check_size(len(checker.references | {"#"}), MAX_DEFINITIONS, "definitions")
     return f"%json {json.dumps(checked, ensure_ascii=False)}"
 
 
@@ -68,13 +68,13 @@ def _check_size(schema: Any) -> None:
             todo += [*value, *value.values()] if isinstance(value, Mapping) else value
 
 
-class _Walk:
+class _Checker:
     def __init__(self) -> None:
         self.places: dict[str, Any] = {}  # each schema, by its JSON pointer
         self.references: set[str] = set()
 
     def checked(self, schema: Any, place: str, level: int) -> Any:
-        """Without its annotations."""
+        """The schema without its annotations."""
         check_level(level)
         if isinstance(schema, dict):
             kept = (key for key in schema if key not in ANNOTATIONS)
@@ -116,8 +116,8 @@ class _Walk:
             raise SettingError(f"{key}: {shown} at {owner:.120} will not do. Make it {wanted}.")
         if key in _COUNTS:
             if key.startswith("min"):
-                check_size(value, MOST_REPEATS, f"for {key}")
-            return min(int(value), MOST_REPEATS)
+                check_size(value, MAX_REPEATS, f"for {key}")
+            return min(int(value), MAX_REPEATS)
         # Schemas often give the range of a 64-bit integer, which leaves all that is exact.
         if not ((key in _LOWER and value < 0) or (key in _UPPER and value > 0)):
             _check_exact(value, place)
@@ -170,7 +170,7 @@ def _check_exact(value: Any, place: str) -> None:
 
 def _check_property_count(schema: dict[str, Any], place: str) -> None:
     names = {*schema.get("properties", ()), *schema.get("required", ())}
-    check_size(len(names), MOST_PROPERTIES, "properties in an object")
+    check_size(len(names), MAX_PROPERTIES, "properties in an object")
     least = schema.get("minProperties", 0)
     if least > len(set(schema.get("required", ()))) + 1:
         raise SettingError(

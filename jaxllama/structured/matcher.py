@@ -1,6 +1,6 @@
-"""Follows a row's tokens through its constraint, and says which may come next.
+"""Follows a request's tokens through its grammar, and gives the bitmask of those allowed next.
 
-A mask is a row of int32, in which bit `t % 32` of word `t // 32` allows token `t`.
+A bitmask is a row of int32, in which bit `t % 32` of word `t // 32` allows token `t`.
 """
 
 import threading
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxllama.errors import SettingError, error_context
-from jaxllama.structured.compiling import cause, compiled, unenforceable
+from jaxllama.structured.backend import compiled, short_error, unenforceable
 from jaxllama.structured.constraints import Constraint
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
@@ -20,19 +20,23 @@ from jaxllama.utils.arithmetic import ceil_div
 _NOT_TEXT = b"\xff"  # in no UTF-8, and llguidance's mark of a special token
 
 
-def mask_words(vocab_size: int) -> int:
+def bitmask_words(vocab_size: int) -> int:
     return ceil_div(vocab_size, 32)
 
 
 class Matcher:
-    """One row's place in its constraint. Made by `start_matcher`, for one thread at a time.
+    """One request's place in its grammar. Made by `start_matcher`, for one thread at a time.
 
-    A mask allows each token after which the decoded text can still come to match, and the end
+    A bitmask allows each token after which the decoded text can still come to match, and the end
     tokens exactly where it does match. An end token is never text.
     """
 
     def __init__(
-        self, constraint: Constraint, table: "_Table", first: "_Table", end_ids: Collection[int]
+        self,
+        constraint: Constraint,
+        table: "_TokenTable",
+        first: "_TokenTable",
+        end_ids: Collection[int],
     ) -> None:
         self._option, self._table, self._end_ids = constraint.option, table, frozenset(end_ids)
         self._state = table.started(constraint)
@@ -41,7 +45,7 @@ class Matcher:
         self._first_state = self._state if first is table else first.started(constraint)
         self._at_start, self._ended = True, False
         ends = np.fromiter(self._end_ids, np.uint32)
-        self._ends = np.zeros(ends.max(initial=0) // 32 + 1, np.uint32)  # as the start of a mask
+        self._ends = np.zeros(ends.max(initial=0) // 32 + 1, np.uint32)  # as the start of a bitmask
         np.bitwise_or.at(self._ends, ends // 32, np.uint32(1) << ends % 32)
 
     @property
@@ -49,10 +53,10 @@ class Matcher:
         """Whether the text so far matches. It may still be able to go on."""
         return bool(self._state.is_accepting())
 
-    def fill_bitmask(self, mask: np.ndarray) -> None:
-        """Writes the mask for the next token. Raises `SettingError` if there is no way on."""
+    def fill_bitmask(self, bitmask: np.ndarray) -> None:
+        """Writes the bitmask for the next token. Raises `SettingError` if there is no way on."""
         table, state = self._current()
-        bits = mask.view(np.uint32)
+        bits = bitmask.view(np.uint32)
         words = min(len(bits), len(table.real))
         bits[:] = 0
         if not self._ended:
@@ -62,7 +66,7 @@ class Matcher:
                 bits[token // 32] |= np.uint32(1 << token % 32)
         start = bits[: len(self._ends)]
         start[:] = start | self._ends if self.is_complete else start & ~self._ends
-        # After a fault llguidance allows the end, which would pass off any text as a match.
+        # After an error llguidance allows the end, which would pass off any text as a match.
         if state.is_error() or not bits.any():
             raise self._dead_end(state)
 
@@ -72,30 +76,31 @@ class Matcher:
         self.fill_bitmask(np.empty(max(len(self._table.real), len(self._ends)), np.int32))
 
     def accept_token(self, token: int) -> None:
-        """Takes a token that the last mask allowed. Tokens after an end token are passed over."""
+        """Takes a token that the last bitmask allowed. Tokens after an end token are ignored."""
         if not self._ended and self._take(token) is None:
             if self._state.is_error():
                 raise self._dead_end(self._state)
             raise SettingError(
                 f"{self._option}: Token {token} does not fit. Check that no logits_processor "
-                "removes every token that does."
+                "removes every token that does.",
+                field=self._option,
             )
 
-    def fill_draft_bitmasks(self, masks: np.ndarray, guesses: Sequence[int]) -> int:
-        """Writes into `masks[i]` the mask after the first i guesses, and stays where it was.
+    def fill_draft_bitmasks(self, bitmasks: np.ndarray, draft: Sequence[int]) -> int:
+        """Writes into row i the bitmask after the first i draft tokens, without advancing.
 
-        Returns how many guesses fit, up to any end token. That many rows and one are written.
+        Returns how many draft tokens fit, up to any end token. One row more than that is written.
         """
-        self.fill_bitmask(masks[0])
+        self.fill_bitmask(bitmasks[0])
         start, taken, count = (self._at_start, self._first_state), 0, 0
         try:
-            for guess in () if self._ended else guesses:
-                if guess in self._end_ids or (steps := self._take(guess)) is None:
+            for token in () if self._ended else draft:
+                if token in self._end_ids or (steps := self._take(token)) is None:
                     break
                 taken += steps
-                self.fill_bitmask(masks[count + 1])
+                self.fill_bitmask(bitmasks[count + 1])
                 count += 1
-        except SettingError:  # only a guess has led there so far
+        except SettingError:  # only the draft has led there so far
             if self._state.is_error():
                 raise
         if taken:
@@ -104,13 +109,16 @@ class Matcher:
         return count
 
     def _dead_end(self, state: Any) -> SettingError:
-        why = cause(state.get_error()) or "no token fits, or only one that would end the reply"
+        why = (
+            short_error(state.get_error()) or "no token fits, or only one that would end the reply"
+        )
         return SettingError(
             f"{self._option}: The reply cannot go on ({why}). Simplify it, and check that the "
-            "tokenizer can spell it without stop_token_ids."
+            "tokenizer can spell it without stop_token_ids.",
+            field=self._option,
         )
 
-    def _current(self) -> tuple["_Table", Any]:
+    def _current(self) -> tuple["_TokenTable", Any]:
         return (self._first, self._first_state) if self._at_start else (self._table, self._state)
 
     def _take(self, token: int) -> int | None:
@@ -127,7 +135,7 @@ class Matcher:
         data, steps = table.tokens[token], [token]
         is_text = not data.startswith(_NOT_TEXT)
         if is_text and table is not self._table:
-            steps = self._table.speller(data)
+            steps = self._table.byte_tokenizer(data)
         if not self._state.consume_tokens(steps):
             return None
         if is_text:
@@ -138,8 +146,8 @@ class Matcher:
         return len(steps)
 
 
-class _Speller:
-    """What llguidance reads of a tokenizer. It spells any text byte by byte."""
+class _ByteTokenizer:
+    """What llguidance reads of a tokenizer. It encodes any text byte by byte."""
 
     bos_token_id = None
 
@@ -150,10 +158,10 @@ class _Speller:
         return [self._first_byte + byte for byte in data]
 
 
-class _Table:
+class _TokenTable:
     """A vocabulary as llguidance takes it: the bytes that each token adds to the decoded text.
 
-    After the real tokens come one for each byte and an end token, which no mask shows. So the
+    After the real tokens come one for each byte and an end token, which no bitmask shows. So the
     table serves any set of end ids. `blanks` add nothing at the start of a text, but use up the
     space that is dropped there.
     """
@@ -168,14 +176,14 @@ class _Table:
             for token, data in enumerate(tokens)
         )
         self.tokens = [*marked, *(bytes([byte]) for byte in range(255)), _NOT_TEXT + b"end"]
-        is_real = np.arange(32 * mask_words(self.size)) < self.size
+        is_real = np.arange(32 * bitmask_words(self.size)) < self.size
         self.real = np.packbits(is_real, bitorder="little").view(np.uint32)
-        self.speller = _Speller(self.tokens, self.size)
-        self._tokenizer = LLTokenizer(TokenizerWrapper(self.speller))
+        self.byte_tokenizer = _ByteTokenizer(self.tokens, self.size)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(self.byte_tokenizer))
 
     def started(self, constraint: Constraint) -> Any:
         if self not in constraint.compiled:
-            with error_context(constraint.option):
+            with error_context(constraint.option, field=constraint.option):
                 state = compiled(constraint.lark, self._tokenizer)
                 state.compute_bitmask()  # so that every copy has the automaton's first states
                 if state.is_error():
@@ -184,7 +192,7 @@ class _Table:
         return constraint.compiled[self].deep_copy()
 
 
-_tables: weakref.WeakKeyDictionary[Tokenizer, dict[tuple[int, int | None], _Table]] = (
+_tables: weakref.WeakKeyDictionary[Tokenizer, dict[tuple[int, int | None], _TokenTable]] = (
     weakref.WeakKeyDictionary()
 )
 _building = threading.Lock()
@@ -206,7 +214,8 @@ def start_matcher(
     if not end_ids:
         raise SettingError(
             f"{constraint.option} needs a token that ends the reply. Leave ignore_eos out, or give "
-            "stop_token_ids."
+            "stop_token_ids.",
+            field=constraint.option,
         )
     size, stream = min(n_tokens, tokenizer.vocab_size), tokenizer.stream([])
     for token in prompt:
@@ -217,23 +226,23 @@ def start_matcher(
     with _building:
         tables = _tables.setdefault(tokenizer, {})
         if (size, MID_TEXT) not in tables:
-            tables[size, MID_TEXT] = _Table(_token_bytes(tokenizer, size, MID_TEXT))
+            tables[size, MID_TEXT] = _TokenTable(_token_bytes(tokenizer, size, MID_TEXT))
         usual = tables[size, MID_TEXT]
         if (size, stream.before) not in tables:
             tables[size, stream.before] = _first_table(tokenizer, usual, stream.before)
     return Matcher(constraint, usual, tables[size, stream.before], end_ids)
 
 
-def _first_table(tokenizer: Tokenizer, usual: _Table, before: int | None) -> _Table:
+def _first_table(tokenizer: Tokenizer, usual: _TokenTable, before: int | None) -> _TokenTable:
     """For the first token of a text."""
     tokens = _token_bytes(tokenizer, usual.size, before)
     if tokens == usual.given:
         return usual
     emptied = [token for token, data in enumerate(tokens) if usual.given[token] and not data]
     blanks = [t for t in emptied if _token_bytes(tokenizer, usual.size, t) == usual.given]
-    return _Table(tokens, blanks)
+    return _TokenTable(tokens, blanks)
 
 
 def _token_bytes(tokenizer: Tokenizer, size: int, before: int | None) -> list[bytes | None]:
-    specials, spell = set(tokenizer.special_ids.values()), tokenizer.vocabulary.token_bytes
-    return [None if token in specials else spell(token, before) for token in range(size)]
+    specials, token_bytes = set(tokenizer.special_ids.values()), tokenizer.vocabulary.token_bytes
+    return [None if token in specials else token_bytes(token, before) for token in range(size)]

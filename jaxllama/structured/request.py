@@ -5,24 +5,20 @@ from typing import Any
 
 from jaxllama.chat.reasoning import MAX_LINE_ENDS, SPACE, Phase, ReasoningStart
 from jaxllama.errors import SettingError
-from jaxllama.structured.call_grammar import call_constraint
 from jaxllama.structured.constraints import (
     CONSTRAINT_WRITERS,
     Constraint,
     checked_constraint,
     from_lark,
-    literal,
     matches,
 )
-from jaxllama.structured.rules import Rules
+from jaxllama.structured.lark_writer import LarkWriter, literal
+from jaxllama.structured.tool_grammar import tool_constraint
 from jaxllama.tokenizer import Tokenizer
 
 
 def request_constraint(
-    options: Any,
-    tokenizer: Tokenizer | None,
-    prompt: list[int],
-    start: ReasoningStart | None,
+    options: Any, tokenizer: Tokenizer | None, prompt: list[int], start: ReasoningStart | None
 ) -> tuple[Constraint | None, ReasoningStart | None]:
     """The constraint for a whole reply, and the reasoning parser's start under it.
 
@@ -38,13 +34,9 @@ def request_constraint(
         return constraint, start
     if start.phase is Phase.ANSWER:
         return constraint, None
-    switch = start.markers.switch
-    is_unasked = switch and not (options.template_args or {}).get(switch)
-    if (
-        is_unasked
-        and start.phase is Phase.BEFORE
-        and start.markers.opening not in tokenizer.decode(prompt)
-    ):
+    markers, is_unopened = start.markers, start.phase is Phase.BEFORE
+    is_unasked = markers.switch and not (options.template_args or {}).get(markers.switch)
+    if is_unasked and is_unopened and markers.opening not in tokenizer.decode(prompt):
         return constraint, None  # kept from its prose, the model would reason as a way out
     # Only these can match the marker that closes an answer as a part of it.
     may_swallow = constraint.option in ("regex", "grammar")
@@ -58,44 +50,48 @@ def _answer_constraint(options: Any, tokenizer: Tokenizer | None) -> Constraint 
     tools, tool_choice = options.tools, options.tool_choice
     if tokenizer is None:
         if constraint:
-            raise SettingError(f"{constraint.option} needs a tokenizer. Pass one.")
+            raise SettingError(
+                f"{constraint.option} needs a tokenizer. Pass one.", field=constraint.option
+            )
         return None
     if constraint and tools and tool_choice != "none":
         raise SettingError(
             f"{constraint.option} would leave the reply no way to call tools. Leave one of them "
-            'out, or set tool_choice="none".'
+            'out, or set tool_choice="none".',
+            field=constraint.option,
         )
     source = constraint.option if constraint else "tools that are forced or strict"
-    constraint = constraint or call_constraint(tokenizer, tools, tool_choice)
+    constraint = constraint or tool_constraint(tokenizer, tools, tool_choice)
     for name in ("stop", "min_gen_len"):
         if constraint and getattr(options, name):
             raise SettingError(
                 f"{name} cannot be combined with {source}, since a constraint alone must decide "
-                f"where the reply ends. Leave {name} out."
+                f"where the reply ends. Leave {name} out.",
+                field=name,
             )
     return constraint
 
 
 def after_reasoning(
-    constraint: Constraint, start: ReasoningStart, specials: Mapping[str, int]
+    constraint: Constraint, start: ReasoningStart, special_ids: Mapping[str, int]
 ) -> Constraint:
-    """All that comes before the answer is lazy, so it is what `ReasoningParser` leaves out."""
-    markers, rules = start.markers, Rules(specials)
+    """The grammar with free reasoning before it, so that the engine needs no switch between them.
 
-    def marker(spelling: str) -> str:
-        is_special = spelling in specials
-        return rules.text(spelling) if is_special else rules.add(literal(spelling), lazy=True)
+    Every rule before the answer is lazy, and so matches just what `ReasoningParser` leaves out.
+    """
+    markers, writer = start.markers, LarkWriter(special_ids)
 
-    if markers.closing in specials:
-        thought = f"/(?s:.+)/? {marker(markers.closing)}"
-    else:
-        thought = rules.add(f"/(?s:.*)/ {literal(markers.closing)}", lazy=True)
+    def marker(text: str) -> str:
+        return writer.text(text) if text in special_ids else writer.lazy_rule(literal(text))
+
+    thought = writer.up_to(markers.closing)
     begun = thought if start.phase in (Phase.OPENED, Phase.INSIDE) else ""
-    answer = rules.add(f"%lark {{\n{constraint.lark}\n}}")
+    answer = writer.rule(f"%lark {{\n{constraint.lark}\n}}")
     if start.fits is None:  # the answer is free text, so any markers may come before it
-        leads = [f"{marker(markers.opening)} {thought}", rules.add(f"/{SPACE}/", lazy=True)]
+        leads = [f"{marker(markers.opening)} {thought}", writer.lazy_rule(f"/{SPACE}/")]
         leads += [marker(each) for each in (markers.closing, markers.answer_opening) if each]
-        return from_lark(constraint.option, rules.lark(f"{begun} ({' | '.join(leads)})* {answer}"))
+        whole = f"{begun} ({' | '.join(leads)})* {answer}"
+        return from_lark(constraint.option, writer.grammar(whole))
 
     gap = " ".join([marker("\n") + "?"] * MAX_LINE_ENDS)
     after = f"{gap} {answer}"
@@ -105,4 +101,4 @@ def after_reasoning(
     whole = f"{begun} {after}"
     if start.phase is Phase.BEFORE:
         whole = f"{answer} | {marker(markers.opening)} {thought} {after}"
-    return from_lark(constraint.option, rules.lark(whole))
+    return from_lark(constraint.option, writer.grammar(whole))

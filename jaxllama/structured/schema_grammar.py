@@ -4,17 +4,30 @@ Its text is one line with at most a space after a comma or a colon, which leaves
 A schema that no value fits gets no rule, so that a reply never walks into one.
 """
 
+import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+import urllib.parse
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from jaxllama.errors import SettingError
-from jaxllama.structured import json_patterns, json_scalars, json_strings
-from jaxllama.structured.grammar_limits import MOST_PROPERTIES, CanEnd, check_size, never_ending
-from jaxllama.structured.lark_writer import LarkWriter, repeated
-from jaxllama.structured.member_order import MOST_OBJECTS, Member, in_any_order
-from jaxllama.structured.schema_branches import Branch, Branching, Schema
+from jaxllama.structured import json_numbers, json_strings
+from jaxllama.structured.backend import MAX_PROPERTIES, check_size
+from jaxllama.structured.json_schema import KINDS
+from jaxllama.structured.lark_writer import (
+    MAX_UNORDERED_OBJECTS,
+    CanEnd,
+    LarkWriter,
+    Member,
+    never_ending,
+    repeated,
+)
 
+Schema = dict[str, Any] | bool
+
+_CONSTANTS: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
+_OPENED = ("$ref", "allOf", "anyOf", "oneOf", "enum", "const", "properties")
+_MAX_COMPARED_LEVELS = 4  # of required properties, in which a oneOf's options must differ
 _COMMA, _COLON = " /, ?/ ", " /: ?/ "
 
 
@@ -25,15 +38,46 @@ class _Option(NamedTuple):
     write: Callable[[CanEnd], str]
 
 
-def written(schema_text: str, objects: Iterator[int]) -> str:
+def write_schema(schema_text: str, objects: Iterator[int]) -> str:
     """The body of a rule. `objects` counts those with optional properties in the whole grammar."""
     return f"%lark {{\n{_Grammar(json.loads(schema_text), objects).text()}}}"
+
+
+class _Branch:
+    """Schemas that a value must all fit. Of an `enum` or a `const`, only "scalars" is left."""
+
+    def __init__(self, parts: Iterable[dict[str, Any]]) -> None:
+        self.parts = list({id(part): part for part in parts}.values())
+
+    def every(self, keyword: str) -> list[Any]:
+        return [part[keyword] for part in self.parts if keyword in part]
+
+    def names(self, keyword: str) -> list[str]:
+        return list(dict.fromkeys(itertools.chain(*self.every(keyword))))
+
+    def counts(self, least: str, most: str) -> tuple[int, int | None]:
+        return max(self.every(least), default=0), min(self.every(most), default=None)
+
+    @property
+    def kinds(self) -> list[str]:
+        """It has "integer" only without "number"."""
+        kinds = set(KINDS)
+        for given in self.every("type"):
+            own = {given} if isinstance(given, str) else set(given)
+            kinds &= own | ({"integer"} if "number" in own else set())
+        return [k for k in KINDS if k in kinds and not (k == "integer" and "number" in kinds)]
+
+    def values(self, kind: str) -> list[Any] | None:
+        """Those of that kind which every `enum` has, if there is one."""
+        lists = [[v for v in own if _is_a(v, kind)] for own in self.every("scalars")]
+        shared = set(lists[0]).intersection(*lists[1:]) if lists else ()
+        return [value for value in dict.fromkeys(lists[0]) if value in shared] if lists else None
 
 
 class _Grammar:
     def __init__(self, root: Schema, objects: Iterator[int]) -> None:
         self._writer, self._objects = LarkWriter(), objects
-        self._branching = Branching(root, self._writer)
+        self._expander = _Expander(root, self._writer)
         self._rules: dict[tuple[int, ...], str] = {}
         self._todo: list[tuple[str, Sequence[Schema]]] = []
         self._start = self._rule([root])
@@ -58,7 +102,7 @@ class _Grammar:
         for name, own in options.items():
             bodies = [option.write(fits) for option in own if option.is_possible(fits)]
             self._writer.define(name, " | ".join(dict.fromkeys(bodies)))
-        return self._writer.text(self._start)
+        return self._writer.grammar(self._start)
 
     def _rule(self, schemas: Sequence[Schema]) -> str:
         """For a value that fits them all."""
@@ -71,10 +115,10 @@ class _Grammar:
 
     def _options(self, schemas: Sequence[Schema]) -> list[_Option]:
         options, scalars = [], []
-        for branch in self._branching.branches(schemas):
+        for branch in self._expander.branches(schemas):
             for kind in branch.kinds:
                 if kind not in ("array", "object"):
-                    scalars.append(json_scalars.scalar(self._writer, branch, kind))
+                    scalars.append(self._scalar(branch, kind))
                 elif branch.values(kind) is None:
                     options.append((self._array if kind == "array" else self._object)(branch))
         found = list(dict.fromkeys(filter(None, scalars)))
@@ -83,7 +127,21 @@ class _Grammar:
             bodies.append(self._writer.terminal(" | ".join(terminals)))
         return [_Option(lambda _: True, lambda _: " | ".join(bodies))] * bool(bodies) + options
 
-    def _array(self, branch: Branch) -> _Option:
+    def _scalar(self, branch: _Branch, kind: str) -> str | None:
+        """A terminal or a `%json`, or None if no value of that kind fits."""
+        if (values := branch.values(kind)) == []:
+            return None
+        if kind in _CONSTANTS:
+            options = (f'"{json.dumps(value)}"' for value in values or _CONSTANTS[kind])
+            return self._writer.terminal(" | ".join(options))
+        if kind != "string":
+            return json_numbers.number(self._writer, branch.every, values, kind == "integer")
+        formats = [json_strings.FORMATS[name] for name in branch.every("format")]
+        patterns = [*branch.every("pattern"), *formats]
+        least, most = branch.counts("minLength", "maxLength")
+        return json_strings.string(self._writer, patterns, least, most, values)
+
+    def _array(self, branch: _Branch) -> _Option:
         least, most = branch.counts("minItems", "maxItems")
         lists = [(part.get("prefixItems", []), part.get("items", True)) for part in branch.parts]
         size = max((len(own) for own, _ in lists), default=0)
@@ -109,10 +167,10 @@ class _Grammar:
 
         return _Option(lambda fits: (end := longest(fits)) is None or least <= end, write)
 
-    def _object(self, branch: Branch) -> _Option:
+    def _object(self, branch: _Branch) -> _Option:
         required = set(branch.names("required"))
         names = list(dict.fromkeys(branch.names("properties") + branch.names("required")))
-        check_size(len(names), MOST_PROPERTIES, "properties in an object")
+        check_size(len(names), MAX_PROPERTIES, "properties in an object")
         named, others = self._values(branch, names)
         least, most = branch.counts("minProperties", "maxProperties")
         needs_more, room = least > len(required), None if most is None else most - len(required)
@@ -127,7 +185,7 @@ class _Grammar:
 
         def write(fits: CanEnd) -> str:
             members = [
-                Member(json_scalars.one_of(self._writer, [name]) + _COLON + rule, name in required)
+                Member(json_strings.one_of(self._writer, [name]) + _COLON + rule, name in required)
                 for name, rule in named.items()
                 if fits(rule) and (name in required or room != 0)
             ]
@@ -142,21 +200,20 @@ class _Grammar:
                 )
             one = self._writer.rule(" | ".join(extra)) if extra else ""
             is_free = optional and room is None and not needs_more
-            is_free = is_free and next(self._objects) < MOST_OBJECTS
-            if is_free and (free := in_any_order(members, _COMMA, self._writer.rule, one)):
+            is_free = is_free and next(self._objects) < MAX_UNORDERED_OBJECTS
+            if is_free and (free := self._writer.in_any_order(members, _COMMA, one)):
                 return f'"{{" {free} "}}"'
             if extra:
                 members.append(Member(one + _after_commas(one, 0, room and room - 1), False))
-            bodies = [] if needs_more else [_required(members)]
-            bodies += filter(None, [self._with_optional(members, only_one=room == 1)])
+            bodies = self._writer.in_order(members, _COMMA, needs_more, only_one=room == 1)
             return " | ".join(f'"{{" {body} "}}"' for body in bodies)
 
         return _Option(is_possible, write)
 
-    def _values(self, branch: Branch, names: list[str]) -> tuple[dict[str, str], dict[str, str]]:
+    def _values(self, branch: _Branch, names: list[str]) -> tuple[dict[str, str], dict[str, str]]:
         """The rule for each name's value, and for each terminal of other keys."""
         writer = self._writer
-        keys = {p: json_patterns.matches(writer, p) for p in branch.names("patternProperties")}
+        keys = {p: json_strings.containing(writer, p) for p in branch.names("patternProperties")}
         matched = {p: writer.matching(key, map(json.dumps, names)) for p, key in keys.items()}
 
         def rule(name: str | None, patterns: Sequence[str]) -> str:
@@ -169,8 +226,8 @@ class _Grammar:
             return self._rule(schemas)
 
         named = {n: rule(n, [p for p in keys if json.dumps(n) in matched[p]]) for n in names}
-        # However it is spelled, a name cannot come again with another value.
-        unnamed = f" & ~{json_scalars.one_of(writer, names)}" if names else ""
+        # However it is escaped, a name cannot come again with another value.
+        unnamed = f" & ~{json_strings.one_of(writer, names)}" if names else ""
         others: dict[str, str] = {}
         earlier: list[str] = []
         for pattern, key in keys.items():
@@ -179,29 +236,127 @@ class _Grammar:
             if writer.can_match(own := writer.terminal(key + unnamed)):
                 others[own] = rule(None, [pattern])
             earlier.append(key)
-        any_key = json_strings.quoted(writer, json_strings.character(writer) + "*")
+        any_key = json_strings.any_string(writer)
         rest = writer.terminal(any_key + unnamed + "".join(f" & ~{key}" for key in earlier))
         if not keys or writer.can_match(rest):
             others[rest] = rule(None, [])
         return named, others
 
-    def _with_optional(self, members: Sequence[Member], only_one: bool) -> str | None:
-        """The members in order, with at least one that is optional. Halving keeps it shallow."""
-        if all(member.is_required for member in members):
-            return None
-        if len(members) == 1:
-            return members[0].lark
-        left, right = members[: len(members) // 2], members[len(members) // 2 :]
-        first, second = (self._with_optional(half, only_one) for half in (left, right))
-        options = [(first, _required(right))] if first else []
-        options += [(_required(left), second)] if second else []
-        options += [(first, second)] if first and second and not only_one else []
-        return self._writer.rule(" | ".join(_COMMA.join(filter(None, own)) for own in options))
-
-
-def _required(members: Sequence[Member]) -> str:
-    return _COMMA.join(member.lark for member in members if member.is_required)
-
 
 def _after_commas(rule: str, least: int, most: int | None) -> str:
     return "" if most == 0 else " " + repeated(f"({_COMMA}{rule})", max(least, 0), most)
+
+
+class _Expander:
+    """Multiplies out `$ref`, `allOf`, `anyOf`, `oneOf` and `enum` into plain alternatives."""
+
+    def __init__(self, root: Schema, writer: LarkWriter) -> None:
+        self._root, self._writer = root, writer
+        # Schemas are told apart by identity, so those that are made here are made once.
+        self._listed: dict[tuple[int, str], list[Schema]] = {}
+        self._compared: set[int] = set()
+
+    def branches(self, schemas: Sequence[Schema]) -> Iterator[_Branch]:
+        """A value fits all the schemas if it fits one of these."""
+        for parts, choices in self._expanded(schemas):
+            for owner in choices:
+                self._check_disjoint(owner)
+            yield _Branch(parts)
+
+    def _expanded(self, schemas: Sequence[Schema]) -> Iterator[tuple[list[Any], list[Any]]]:
+        """Each branch's parts, in the order of their properties, and the oneOfs that led to it."""
+        # What is still to do: a schema, its keyword if it has been opened, and the $refs above it.
+        first: list[Any] = [(schema, None, ()) for schema in reversed(schemas)]
+        begun: list[tuple[list[Any], list[Any], list[Any]]] = [(first, [], [])]
+        while begun:
+            todo, parts, choices = begun.pop()
+            while todo:
+                self._writer.spend()
+                schema, key, above = todo.pop()
+                if schema is False or (key == "$ref" and id(schema) in above):
+                    break
+                if schema is True:
+                    continue
+                if key is None:
+                    keys = [*schema, *([] if "properties" in schema else ["properties"])]
+                    todo += [(schema, key, above) for key in reversed(keys) if key in _OPENED]
+                elif key == "properties":
+                    self._writer.spend(len(schema.get("scalars", ())))
+                    parts.append(schema)
+                elif key == "$ref":
+                    todo.append((self._target(schema[key]), None, (*above, id(schema))))
+                elif key == "allOf":
+                    todo += [(part, None, above) for part in reversed(schema[key])]
+                else:
+                    options = self._options(schema, key)
+                    choices = [*choices, schema] if key == "oneOf" else choices
+                    self._writer.spend(len(options) * (len(todo) + len(parts)))
+                    begun += [([*todo, (o, None, above)], [*parts], choices) for o in options[::-1]]
+                    break
+            else:
+                yield parts, choices
+
+    def _target(self, reference: str) -> Schema:
+        found: Any = self._root
+        for step in urllib.parse.unquote(reference).split("/")[1:]:
+            name = step.replace("~1", "/").replace("~0", "~")
+            found = found[int(name) if isinstance(found, list) else name]
+        return found
+
+    def _options(self, schema: dict[str, Any], key: str) -> list[Schema]:
+        if key in ("anyOf", "oneOf"):
+            return schema[key]
+        if (id(schema), key) not in self._listed:
+            values = [schema[key]] if key == "const" else schema[key]
+            scalars = [value for value in values if not isinstance(value, list | dict)]
+            exact = [_exactly(value) for value in values if isinstance(value, list | dict)]
+            self._listed[id(schema), key] = [{"scalars": scalars}] * bool(scalars) + exact
+        return self._listed[id(schema), key]
+
+    def _check_disjoint(self, owner: dict[str, Any]) -> None:
+        """Refuses a oneOf whose options may overlap. Any other is the same as an anyOf."""
+        if id(owner) in self._compared:
+            return
+        self._compared.add(id(owner))
+        options = owner["oneOf"]
+        beside = {key: x for key, x in owner.items() if key in ("type", "properties", "required")}
+        constants = [o.get("const") for o in options if isinstance(o, dict)]
+        if len({c for c in constants if isinstance(c, str | int | float)}) == len(options):
+            return
+        for pair in itertools.combinations(options, 2):
+            if self._may_fit([beside, *pair], 0):
+                raise SettingError(
+                    "It cannot be enforced (the options of a oneOf may overlap: use anyOf). Mend "
+                    "or simplify it."
+                )
+
+    def _may_fit(self, schemas: Sequence[Schema], level: int) -> bool:
+        """False only where surely no value fits."""
+
+        def may_be_object(branch: _Branch) -> bool:
+            named = branch.every("properties")
+            return level == _MAX_COMPARED_LEVELS or all(
+                self._may_fit([own[name] for own in named if name in own], level + 1)
+                for name in branch.names("required")
+            )
+
+        return any(
+            branch.values(kind) != [] and (kind != "object" or may_be_object(branch))
+            for branch in (_Branch(parts) for parts, _ in self._expanded(schemas))
+            for kind in branch.kinds
+        )
+
+
+def _exactly(value: list[Any] | dict[str, Any]) -> Schema:
+    if isinstance(value, list):
+        items = [{"const": item} for item in value]
+        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
+    named = {name: {"const": item} for name, item in value.items()}
+    closed = {"required": list(named), "additionalProperties": False}
+    return {"type": "object", "properties": named, **closed}
+
+
+def _is_a(value: Any, kind: str) -> bool:
+    if isinstance(value, bool | str) or value is None:
+        return kind == {bool: "boolean", str: "string"}.get(type(value), "null")
+    return kind == "number" or (kind == "integer" and value % 1 == 0)

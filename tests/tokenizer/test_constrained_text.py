@@ -15,9 +15,9 @@ from tokenizer_samples import HI, SMALL, sample
 from tool_samples import ADD, NOW, STYLES, TOOLS, reply_ids, styled, written
 
 from jaxllama.errors import SettingError
-from jaxllama.structured.call_grammar import call_constraint
 from jaxllama.structured.constraints import checked_constraint
-from jaxllama.structured.matcher import mask_words, start_matcher
+from jaxllama.structured.matcher import bitmask_words, start_matcher
+from jaxllama.structured.tool_grammar import tool_constraint
 from jaxllama.tokenizer import ToolCall
 
 PADDING = 70
@@ -67,7 +67,7 @@ def started(tokenizer, constraint, prompt, **changes):
 
 
 def new_masks(tokenizer, count):
-    return np.full((count, mask_words(tokenizer.vocab_size + PADDING)), -1, np.int32)
+    return np.full((count, bitmask_words(tokenizer.vocab_size + PADDING)), -1, np.int32)
 
 
 def allowed(tokenizer, matcher):
@@ -157,29 +157,29 @@ def test_a_mask_has_every_token_that_fits_and_no_other(kind, request):
 @pytest.mark.parametrize("style", ["plain", "mistral", "llama3"])
 def test_masks_for_guesses_are_those_of_single_steps(style):
     tokenizer = styled(style)
-    constraint, end = call_constraint(tokenizer, TOOLS, "required"), tokenizer.eos_ids[0]
+    constraint, end = tool_constraint(tokenizer, TOOLS, "required"), tokenizer.eos_ids[0]
     for prompt, tokens in walks(tokenizer, constraint, 3):
         plain, guessing = (started(tokenizer, constraint, prompt) for _ in range(2))
         expected = new_masks(tokenizer, len(tokens) + 1)
         for mask, token in zip(expected, [*tokens, end], strict=True):
-            plain.fill(mask)
-            plain.advance(token)
+            plain.fill_bitmask(mask)
+            plain.accept_token(token)
         for i, token in enumerate(tokens):
             right, masks = tokens[i : i + 3], new_masks(tokenizer, 6)
             wrong = end if i % 2 else tokenizer.bos_id
             assert guessing.fill_draft_bitmasks(masks, [*right, wrong, token]) == len(right)
             np.testing.assert_array_equal(masks[: len(right) + 1], expected[i : i + len(right) + 1])
-            guessing.advance(token)
+            guessing.accept_token(token)
         assert guessing.is_complete
 
 
 @pytest.mark.parametrize("style", STYLES)
 def test_a_forced_reply_is_a_valid_call(style):
     tokenizer, named = styled(style), {"type": "function", "function": {"name": "add"}}
-    assert call_constraint(tokenizer, TOOLS, "auto") is None
+    assert tool_constraint(tokenizer, TOOLS, "auto") is None
     for choice in ("required", named):
         assert tokenizer.encode_chat(HI, tools=TOOLS, tool_choice=choice)
-        for prompt, tokens in walks(tokenizer, call_constraint(tokenizer, TOOLS, choice)):
+        for prompt, tokens in walks(tokenizer, tool_constraint(tokenizer, TOOLS, choice)):
             content, calls = tokenizer.parse_calls(tokens, TOOLS, choice, prompt)
             assert (content, bool(calls)) == ("", True)
             assert choice == "required" or [call.name for call in calls] == ["add"]
@@ -191,7 +191,7 @@ def test_a_forced_reply_is_a_valid_call(style):
 @pytest.mark.parametrize("style", STYLES)
 def test_a_strict_tool_need_not_be_called_but_only_by_its_schema(style):
     tokenizer, strict = styled(style), ADD | {"function": ADD["function"] | {"strict": True}}
-    constraint = call_constraint(tokenizer, [strict, NOW], "auto")
+    constraint = tool_constraint(tokenizer, [strict, NOW], "auto")
     assert fits(tokenizer, constraint, "No call: 1 < {2}.")
     for said in [""] if style == "plain" else ["", "Let me see.\n"]:
         assert fits(tokenizer, constraint, said + written(style, [ToolCall("add", {"a": 99})]))
@@ -216,7 +216,7 @@ def test_rows_with_one_constraint_compile_it_once(monkeypatch):
 
     tokenizer = styled("llama3")
     first = started(tokenizer, checked_constraint(json_schema=SHORT), [97])
-    first.advance(ord('"'))
+    first.accept_token(ord('"'))
     monkeypatch.setattr(llguidance, "LLMatcher", None)
     monkeypatch.setattr(llguidance, "LLTokenizer", None)
     second = started(tokenizer, checked_constraint(json_schema=dict(SHORT)), [98], end_ids=[5])
@@ -295,12 +295,12 @@ def test_one_constraint_at_most_and_a_tools_fault_has_its_name():
         checked_constraint(choices=["a"], regex="a")
     tool = {"type": "function", "function": {"name": "f", "parameters": {"not": {}}}}
     with pytest.raises(SettingError, match=r"parameters of f: .*'not'"):
-        call_constraint(styled("plain"), [tool], "required")
+        tool_constraint(styled("plain"), [tool], "required")
 
 
 def test_importing_the_modules_loads_no_library_for_them():
     program = (
-        "import sys, jaxllama.structured.matcher, jaxllama.structured.call_grammar;"
+        "import sys, jaxllama.structured.matcher, jaxllama.structured.tool_grammar;"
         "assert not {'llguidance', 'pydantic'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -13,8 +13,8 @@ from tokenizer_samples import HI
 from jaxllama.errors import PromptError
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.loading import prepare
-from jaxllama.structured.call_grammar import call_constraint
 from jaxllama.structured.constraints import checked_constraint
+from jaxllama.structured.tool_grammar import tool_constraint
 from jaxllama.tokenizer import ToolCall
 from jaxllama.training.conversations import encode_conversation
 from jaxllama.utils.text import any_of
@@ -266,16 +266,30 @@ def test_a_strict_tool_is_held_to_its_schema_in_the_models_own_notation(name, li
         FAMILIES[name].write_calls,
         random.Random(2),
     )
-    constraints = [call_constraint(tokenizer, [STRICT], "auto")]
+    constraints = [tool_constraint(tokenizer, [STRICT], "auto")]
     assert fits(tokenizer, constraints[0], write([ToolCall("other", {"any": [1]})]))
     if FAMILIES[name].shows_tools:
-        constraints.append(call_constraint(tokenizer, [WIPE], "required"))
+        constraints.append(tool_constraint(tokenizer, [WIPE], "required"))
     for constraint in constraints:
         for calls in [some_calls(rng, least=1)[:1] for _ in range(3)]:
             assert fits(tokenizer, constraint, write(calls)), write(calls)
         for wrong in ({}, {"disk": "D", "passes": 10}, {"disk": "D", "more": 1}):
             assert not fits(tokenizer, constraint, write([ToolCall("wipe", wrong)]))
             assert not fits(tokenizer, constraint, write([*WIPE_D, ToolCall("wipe", wrong)]))
+
+
+@pytest.mark.parametrize("required", [[], ["d"]])
+@pytest.mark.parametrize("name", ["Qwen3-Coder", "3.2-3B"])
+def test_many_optional_keywords_come_in_the_schemas_order(name, required, licensed_data):
+    schema = {"properties": {key: {"type": "integer"} for key in "abcdefg"}, "required": required}
+    # The tool has the name of one of the grammar's own rules.
+    tools = [{"type": "function", "function": {"name": "r999", "parameters": schema}}]
+    tokenizer = tokenizer_of(name, licensed_data)
+    constraint = tool_constraint(tokenizer, tools, "required")
+    for keys in ("", "d", "ag", "adg", "da", "abcdefg"):
+        reply = FAMILIES[name].write_calls([ToolCall("r999", dict.fromkeys(keys, 1))])
+        is_valid = sorted(keys) == list(keys) and set(required) <= set(keys)
+        assert fits(tokenizer, constraint, reply) == is_valid, keys
 
 
 @pytest.mark.parametrize(
@@ -295,7 +309,7 @@ def test_a_strict_tool_is_held_to_its_schema_in_the_models_own_notation(name, li
 )
 def test_under_a_strict_tool_llama_may_answer_in_json(text, is_allowed, licensed_data):
     tokenizer = tokenizer_of("3.1-8B-I", licensed_data)
-    assert fits(tokenizer, call_constraint(tokenizer, [STRICT], "auto"), text) == is_allowed
+    assert fits(tokenizer, tool_constraint(tokenizer, [STRICT], "auto"), text) == is_allowed
 
 
 @pytest.mark.parametrize(
@@ -307,7 +321,7 @@ def test_under_a_strict_tool_llama_may_answer_in_json(text, is_allowed, licensed
 )
 def test_what_a_strict_tools_grammar_takes_for_text_is_no_call(text, licensed_data):
     tokenizer = tokenizer_of("3.1-8B-I", licensed_data)
-    assert fits(tokenizer, call_constraint(tokenizer, [STRICT], "auto"), text)
+    assert fits(tokenizer, tool_constraint(tokenizer, [STRICT], "auto"), text)
     assert parsed(tokenizer, text, tools=[STRICT]) == ("", text, [])
 
 
@@ -316,7 +330,7 @@ def test_whatever_a_forced_call_writes_is_valid(name, licensed_data):
     tokenizer = tokenizer_of(name, licensed_data)
     schema = SCHEMA | {"properties": PROPERTIES | {"disk": {"enum": ["1", "C"]}}}
     tools = [{"type": "function", "function": {"name": "wipe", "parameters": schema}}]
-    for prompt, tokens in walks(tokenizer, call_constraint(tokenizer, tools, "required"), 9):
+    for prompt, tokens in walks(tokenizer, tool_constraint(tokenizer, tools, "required"), 9):
         content, calls = tokenizer.parse_calls(tokens, tools, "required", prompt)
         assert (content, bool(calls)) == ("", True)
         for call in calls:
@@ -335,7 +349,7 @@ def test_a_tool_that_a_notation_cannot_hold_gets_json_in_it(name, call, choice, 
     schema = {"properties": {"é": {"type": "string", "maxLength": 1}}}
     look = {"type": "function", "function": {"name": "look", "strict": True, "parameters": schema}}
     tokenizer, tools = tokenizer_of(name, licensed_data), [look, STRICT]
-    constraint, reply = call_constraint(tokenizer, tools, choice), call.format('{"é": "a"}')
+    constraint, reply = tool_constraint(tokenizer, tools, choice), call.format('{"é": "a"}')
     assert fits(tokenizer, constraint, reply)
     assert parsed(tokenizer, reply, tools=tools)[2] == [ToolCall("look", {"é": "a"})]
     for arguments in ('{"é": "ab"}', "é=5", "<parameter=é>\nab\n</parameter>\n"):

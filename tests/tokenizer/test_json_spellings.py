@@ -14,10 +14,10 @@ from support import slow
 from tool_samples import styled
 
 from jaxllama.errors import SettingError
-from jaxllama.structured.call_grammar import call_constraint
-from jaxllama.structured.compiling import compiled_for_bytes
+from jaxllama.structured.backend import compiled_for_bytes
 from jaxllama.structured.constraints import checked_constraint, matches
-from jaxllama.structured.matcher import mask_words, start_matcher
+from jaxllama.structured.matcher import bitmask_words, start_matcher
+from jaxllama.structured.tool_grammar import tool_constraint
 
 TEXTS = ["", "a", "b", "ab", "Zürich", "a/b", '"\\', "\n\x01\x7f", "🦙", "a🦙", "\uffff", "É7"]
 NUMBERS = [0, 1, -1, 2, 7, 10, 99, 100, 0.5, -0.5, 1.25, 1e-5, 2.5e-7, -1e-30, 123.456, 1e22]
@@ -163,11 +163,11 @@ def test_escapes_are_allowed_in_a_schema_a_grammar_and_a_call(schema):
     assert takes(start_of(grammar=f'start: "%json " %json {json.dumps(holder)}'), "%json " + text)
     tool = {"type": "function", "function": {"name": "f", "parameters": holder}}
     tokenizer = styled("llama3")
-    constraint, ends = call_constraint(tokenizer, [tool], "required"), tokenizer.eos_ids
+    constraint, ends = tool_constraint(tokenizer, [tool], "required"), tokenizer.eos_ids
     size = tokenizer.vocab_size
     matcher = start_matcher(constraint, tokenizer, n_tokens=size, end_ids=ends, prompt=[97])
     for token in tokenizer.encode(f'{{"name": "f", "parameters": {text}}}', bos=False):
-        matcher.fill_bitmask(mask := np.zeros(mask_words(size), np.int32))
+        matcher.fill_bitmask(mask := np.zeros(bitmask_words(size), np.int32))
         assert mask[token // 32] >> token % 32 & 1
         matcher.accept_token(token)
     assert matcher.is_complete
@@ -245,7 +245,7 @@ def test_a_thousand_optional_properties_are_enforced():
         ends = tokenizer.eos_ids
         matcher = start_matcher(constraint, tokenizer, n_tokens=size, end_ids=ends, prompt=[97])
         for token in tokenizer.encode(json.dumps(value), bos=False):
-            matcher.fill_bitmask(mask := np.zeros(mask_words(size), np.int32))
+            matcher.fill_bitmask(mask := np.zeros(bitmask_words(size), np.int32))
             if not mask[token // 32] >> token % 32 & 1:
                 return False
             matcher.accept_token(token)

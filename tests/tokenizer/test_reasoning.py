@@ -21,9 +21,9 @@ from jaxllama.chat.reasoning import Phase, ReasoningParser, ReasoningStart
 from jaxllama.server.app import make_app
 from jaxllama.server.listening import ServerLimits
 from jaxllama.server.serving import Service
-from jaxllama.structured.call_grammar import call_constraint
 from jaxllama.structured.constraints import checked_constraint
 from jaxllama.structured.request import after_reasoning
+from jaxllama.structured.tool_grammar import tool_constraint
 
 CONTEXT = 2048
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -195,7 +195,7 @@ def test_drafts_may_run_from_the_reasoning_into_a_constrained_answer(licensed_da
 def test_a_strict_tool_is_held_wherever_the_answer_begins(lead, licensed_data):
     tokenizer = tokenizer_of("granite", licensed_data)
     start = ReasoningStart(tokenizer.chat_format.reasoning, Phase.BEFORE)
-    calls = call_constraint(tokenizer, [STRICT], "auto")
+    calls = tool_constraint(tokenizer, [STRICT], "auto")
     constraint = after_reasoning(calls, start, tokenizer.special_ids)
     reply = lead + '[{"name": "wipe", "arguments": {"disk": "D"}}]'
     assert parsed(tokenizer, reply, tools=[STRICT])[1:] == ("", WIPE_D)
