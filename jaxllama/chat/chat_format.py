@@ -34,7 +34,7 @@ from jaxllama.chat.tool_formats import (
     detect_tool_formats,
     markers_of,
 )
-from jaxllama.errors import PromptError, SettingError, error_context
+from jaxllama.errors import PromptError, SettingError
 from jaxllama.utils.checks import brief
 
 _TRUSTED_ROLES = ("system", "developer")  # whose text may name special tokens
@@ -129,27 +129,16 @@ class ChatFormat:
 
     def text(self, messages: Sequence[Message], continued: bool = False) -> str:
         """The prompt as one string, with special tokens by name."""
-        return self._render(messages, None, {}, continued, special_in_messages=False).text
+        return self.render(messages, None, {}, continued, special_in_messages=False).text
 
-    def render(
-        self,
-        messages: Sequence[Message],
-        toolset: Toolset | None,
-        template_args: Variables,
-        *,
-        continued: bool,
-        special_in_messages: bool,
-        reply: str,
-    ) -> list[int | Text]:
-        """The prompt as ids and as texts, each to be encoded alone. `reply` is added at its end."""
-        with error_context(field="messages"):
-            text = self._render(messages, toolset, template_args, continued, special_in_messages)
-        *parts, last = [text] if self.template else self._split_as_meta(text)
+    def split(self, prompt: Text, reply: str, continued: bool) -> list[int | Text]:
+        """A rendered prompt and the start of its reply, as ids and texts to encode one by one."""
+        *parts, last = [prompt] if self.template else self._split_as_meta(prompt)
         assert isinstance(last, Text)
         reply = reply if continued else self._after_gap(reply)
         return [*parts, last._replace(text=last.text + reply)]
 
-    def _render(
+    def render(
         self,
         messages: Sequence[Message],
         toolset: Toolset | None,
@@ -157,6 +146,10 @@ class ChatFormat:
         continued: bool,
         special_in_messages: bool,
     ) -> Text:
+        """The prompt for a reply, or for the rest of the last message if it is `continued`.
+
+        `variables` are the user's `template_args`.
+        """
         check_messages(messages)
         messages = [with_checked_calls(message, i) for i, message in enumerate(messages)]
         if continued and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):

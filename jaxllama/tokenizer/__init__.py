@@ -1,4 +1,4 @@
-"""Three kinds of tokenizer behind one interface, with incremental decoding and chat formats."""
+"""Three kinds of tokenizer behind one interface, with the detokenizer and chat encoding."""
 
 from jaxllama.chat.messages import Message, ToolCall
 from jaxllama.tokenizer.detokenizer import Detokenizer

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxllama.errors import TokenizerError
-from jaxllama.tokenizer.llama_pipeline import metaspace, sentencepiece_decoder
-from jaxllama.tokenizer.qwen_pipeline import has_qwens_steps
+from jaxllama.tokenizer.hf_settings import has_qwens_steps, metaspace, sentencepiece_decoder
 from jaxllama.tokenizer.sentencepiece_model import SentencePieceModel
 from jaxllama.tokenizer.settings import (
     AddedToken,
@@ -41,7 +40,7 @@ def export_for_transformers(
         for token in (*vocabulary.control_tokens(), *vocabulary.added.by_id.values())
     }
     if isinstance(vocabulary, SentencePieceModel):
-        # Normalising a token's spelling would put the leading space into it.
+        # Normalising an added token would put the leading space into it.
         added = {i: dataclasses.replace(token, normalized=False) for i, token in added.items()}
         backend = _from_sentencepiece(vocabulary, settings, added)
     elif isinstance(vocabulary, TiktokenRanks):
@@ -95,11 +94,11 @@ def _post_processor(backend: "tokenizers.Tokenizer", settings: TokenizerSettings
 
     if not settings.add_bos or settings.bos_id is None:
         return TemplateProcessing(single="$A", pair="$A $B:1")
-    spelling = backend.id_to_token(settings.bos_id)
+    content = backend.id_to_token(settings.bos_id)
     return TemplateProcessing(
         single="BOS $A",
         pair="BOS $A BOS:1 $B:1",
-        special_tokens=[{"id": "BOS", "ids": [settings.bos_id], "tokens": [spelling]}],
+        special_tokens=[{"id": "BOS", "ids": [settings.bos_id], "tokens": [content]}],
     )
 
 
@@ -112,8 +111,8 @@ def _splits(piece: str, known: Mapping[str, int]) -> Iterator[tuple[str, str]]:
 
 def _with_added(pieces: Sequence[str], added: Mapping[int, AddedToken]) -> dict[str, int]:
     """Added tokens go in the vocabulary too, which is the only way to fix their ids."""
-    spellings = dict(enumerate(pieces)) | {i: token.content for i, token in added.items()}
-    return {spelling: i for i, spelling in spellings.items()}
+    contents = dict(enumerate(pieces)) | {i: token.content for i, token in added.items()}
+    return {content: i for i, content in contents.items()}
 
 
 def _from_tiktoken(ranks: TiktokenRanks, added: Mapping[int, AddedToken]) -> "tokenizers.Tokenizer":

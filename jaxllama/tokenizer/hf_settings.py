@@ -1,12 +1,18 @@
-"""Gathers the settings that a Hugging Face folder spreads over several files."""
+"""Reads a Hugging Face tokenizer folder as transformers does, to give the same ids.
+
+The settings are spread over several files. For Llama and Qwen, the tokenizer class that they name
+also replaces the normalizer, pre-tokenizer and decoder of tokenizer.json.
+"""
 
 import dataclasses
+import json
 from pathlib import Path
 from typing import Any
 
 from jaxllama.chat.meta_formats import STEP
 from jaxllama.errors import TokenizerError
 from jaxllama.tokenizer.settings import (
+    MERGES_FILE,
     TEMPLATE_FILE,
     TOKEN_FLAGS,
     TOOL_TEMPLATE_FILE,
@@ -16,64 +22,33 @@ from jaxllama.tokenizer.settings import (
     plausible_ends,
     read_template_file,
 )
+from jaxllama.tokenizer.tokenizer_json import PREPEND_SPACE, TokenizerJson, steps_of
 from jaxllama.tokenizer.vocabulary import Vocabulary
-from jaxllama.utils.files import read_json
+from jaxllama.utils.files import read_json, read_text
 
 _CONFIG = "tokenizer_config.json"
 _TOKEN_MAP = "special_tokens_map.json"
 _ADDED_TOKENS = "added_tokens.json"
 _MODEL_CONFIGS = ("generation_config.json", "config.json")
-_NAMES = (
-    "bos_token",
-    "eos_token",
-    "unk_token",
-    "pad_token",
-    "sep_token",
-    "cls_token",
-    "mask_token",
-)
+_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "pad", "sep", "cls", "mask")]
 # For these types of model, transformers ignores the class that a config names.
 _TYPES_WITHOUT_CLASS = ("mistral", "ministral", "olmo2", "olmo3", "granite")
 
-
-def names_llamas_class(folder: Path) -> bool:
-    """Whether transformers would open the folder's tokenizer with its class for Llama."""
-    is_named = _named_class(folder) in ("llamatokenizer", "codellamatokenizer")
-    return is_named and _model_type(folder) not in _TYPES_WITHOUT_CLASS
-
-
-def names_qwens_class(folder: Path) -> bool:
-    """For a model of Qwen's, or for a tokenizer alone, such as an adapter's."""
-    is_named = _named_class(folder) == "qwen2tokenizer"
-    return is_named and _model_type(folder) in ("qwen2", "qwen3", None)
-
-
-def _named_class(folder: Path) -> str:
-    names = (_read(folder / file).get("tokenizer_class") for file in (_CONFIG, "config.json"))
-    return str(next(filter(None, names), "")).lower().removesuffix("fast")
-
-
-def _model_type(folder: Path) -> object:
-    return _read(folder / "config.json").get("model_type")
-
-
-def declared_space_prefix(folder: Path, adds_space: bool) -> SpacePrefix:
-    """`adds_space` is what the vocabulary's file does, which holds where the config is silent."""
-    config = _read(folder / _CONFIG)
-    if _model_type(folder) in _TYPES_WITHOUT_CLASS:
-        return "always" if _flag(folder, config, "legacy", True) else "first"
-    if not _flag(folder, config, "add_prefix_space", adds_space):
-        return "never"
-    # The class for Code Llama has no legacy mode.
-    has_legacy = not str(config.get("tokenizer_class")).startswith("CodeLlama")
-    return "where_missing" if has_legacy and _flag(folder, config, "legacy", False) else "first"
+_REPLACE_SPACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_PATTERN = (  # Qwen's, as are the steps below
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_NFC = {"type": "NFC"}
+_SPLIT = {"type": "Split", "pattern": {"Regex": _PATTERN}, "behavior": "Isolated", "invert": False}
+_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
 
 
 def gather_settings(folder: Path, vocabulary: Vocabulary) -> TokenizerSettings:
     """The vocabulary's own settings, overridden by those of the files beside it."""
     settings = vocabulary.defaults
     if settings.chat_format == "llama2" and vocabulary.token_id("[INST]") is not None:
-        # Mistral's, whose turns are marked by tokens that Llama 2's format would spell as text.
+        # Mistral's, whose turns are marked by tokens that Llama 2's format would write as text.
         settings = dataclasses.replace(settings, chat_format=None)
     config = _read(folder / _CONFIG)
     if any((folder / name).exists() for name in (_CONFIG, _ADDED_TOKENS, TEMPLATE_FILE)):
@@ -150,12 +125,12 @@ def _apply_tokenizer_config(
 ) -> TokenizerSettings:
     defaults = vocabulary.defaults
     named = dict(defaults.named_tokens)
-    named |= {name: _spelling(config[name]) for name in _NAMES if config.get(name)}
+    named |= {name: _content(config[name]) for name in _NAMES if config.get(name)}
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
     if isinstance(extra, dict):
-        named |= {name: _spelling(token) for name, token in extra.items()}
+        named |= {name: _content(token) for name, token in extra.items()}
         extra = []
-    added = _added_tokens(folder, config, vocabulary, [*named.values(), *map(_spelling, extra)])
+    added = _added_tokens(folder, config, vocabulary, [*named.values(), *map(_content, extra)])
     ids = {token.content: token.id for token in added}
 
     def named_id(name: str) -> int:
@@ -173,7 +148,7 @@ def _apply_tokenizer_config(
         )
     space_prefix = defaults.space_prefix
     if _read(folder / _CONFIG):
-        space_prefix = declared_space_prefix(folder, adds_space=True)
+        space_prefix = _space_prefix(folder, adds_space=True)
     templates = _templates(folder, config)
     # The token that the vocabulary file itself puts first is the one the model was trained on.
     keep_bos = not config.get("bos_token") or (defaults.add_bos and not vocabulary.controls)
@@ -189,11 +164,11 @@ def _apply_tokenizer_config(
     )
 
 
-def _spelling(token: Any) -> str:
-    spelling = token["content"] if isinstance(token, dict) else token
-    if not isinstance(spelling, str):
-        raise TypeError(f"a token is spelled {spelling!r}")
-    return spelling
+def _content(token: Any) -> str:
+    content = token["content"] if isinstance(token, dict) else token
+    if not isinstance(content, str):
+        raise TypeError(f"a token is {content!r}")
+    return content
 
 
 def _added_tokens(
@@ -238,3 +213,114 @@ def _templates(folder: Path, config: dict[str, Any]) -> dict[str, str | None]:
     if (for_tools := read_template_file(folder, TOOL_TEMPLATE_FILE)) is not None:
         templates["tool_use"] = for_tools
     return templates
+
+
+def names_qwens_class(folder: Path) -> bool:
+    """Whether transformers would use Qwen's class. An adapter's folder has no model type."""
+    is_named = _named_class(folder) == "qwen2tokenizer"
+    return is_named and _model_type(folder) in ("qwen2", "qwen3", None)
+
+
+def _named_class(folder: Path) -> str:
+    names = (_read(folder / file).get("tokenizer_class") for file in (_CONFIG, "config.json"))
+    return str(next(filter(None, names), "")).lower().removesuffix("fast")
+
+
+def _model_type(folder: Path) -> object:
+    return _read(folder / "config.json").get("model_type")
+
+
+def _space_prefix(folder: Path, adds_space: bool) -> SpacePrefix:
+    """`adds_space` is what the vocabulary's file does, which holds where the config is silent."""
+    config = _read(folder / _CONFIG)
+    if _model_type(folder) in _TYPES_WITHOUT_CLASS:
+        return "always" if _flag(folder, config, "legacy", True) else "first"
+    if not _flag(folder, config, "add_prefix_space", adds_space):
+        return "never"
+    # The class for Code Llama has no legacy mode.
+    has_legacy = not str(config.get("tokenizer_class")).startswith("CodeLlama")
+    return "where_missing" if has_legacy and _flag(folder, config, "legacy", False) else "first"
+
+
+def with_class_steps(vocabulary: TokenizerJson, folder: Path) -> TokenizerJson:
+    """The vocabulary with the steps that transformers' class for Llama or Qwen gives it.
+
+    A file with steps of another kind is neither's, whatever class its config names.
+    """
+    backend = vocabulary.backend
+    steps = steps_of(backend.normalizer) + steps_of(backend.pre_tokenizer)
+    is_byte_level = any(step["type"] == "ByteLevel" for step in steps_of(backend.pre_tokenizer))
+    if is_byte_level and names_qwens_class(folder):
+        if has_qwens_steps(backend) and _space_prefix(folder, adds_space=False) == "never":
+            return vocabulary
+        return _with_qwens_steps(json.loads(backend.to_str()), vocabulary.path)
+
+    kinds = {step["type"] for step in steps if step not in (PREPEND_SPACE, _REPLACE_SPACE)}
+    is_named = _named_class(folder) in ("llamatokenizer", "codellamatokenizer")
+    if (
+        not (is_named and steps)
+        or kinds - {"Metaspace"}
+        or _model_type(folder) in _TYPES_WITHOUT_CLASS
+    ):
+        return vocabulary
+    # Llama's files from 2023 add the leading space with a normalizer. That also changes each added
+    # token marked `normalized`, so that `</s>` is found only after a space, and a comma is decoded
+    # with one. transformers therefore ignores those steps, and builds its own from the config.
+    schemes = {"always" if step == PREPEND_SPACE else step.get("prepend_scheme") for step in steps}
+    prefix = _space_prefix(folder, adds_space=bool(schemes & {"always", "first"}))
+    rebuilt = {
+        "normalizer": None,
+        "pre_tokenizer": json.loads(metaspace(prefix).__getstate__()),
+        "decoder": json.loads(sentencepiece_decoder(prefix).__getstate__()),
+    }
+    # Through the text of the file, so that the added tokens are read anew, and it saves as is.
+    file = json.loads(backend.to_str())
+    if all(file[name] == step for name, step in rebuilt.items()):
+        return vocabulary
+    return TokenizerJson(json.dumps(file | rebuilt, ensure_ascii=False).encode(), vocabulary.path)
+
+
+def metaspace(prefix: SpacePrefix) -> Any:
+    from tokenizers import pre_tokenizers
+
+    scheme = "always" if prefix == "where_missing" else prefix
+    return pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
+def sentencepiece_decoder(prefix: SpacePrefix) -> Any:
+    from tokenizers import decoders
+
+    strip = [] if prefix == "never" else [decoders.Strip(" ", 1)]
+    return decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+    )
+
+
+def has_qwens_steps(backend: Any) -> bool:
+    # Offsets do not change the ids, and uploads differ in them.
+    splitting = [step | {"trim_offsets": True} for step in steps_of(backend.pre_tokenizer)]
+    return (
+        steps_of(backend.normalizer) == [_NFC]
+        and splitting == [_SPLIT | {"trim_offsets": True}, _BYTES]
+        and not getattr(backend.model, "ignore_merges", True)
+    )
+
+
+def from_vocab_and_merges(path: Path) -> TokenizerJson:
+    """Qwen's class needs only these two files, so many fine-tunes have no tokenizer.json."""
+    lines = read_text(path.with_name(MERGES_FILE), TokenizerError).splitlines()
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    model = {"type": "BPE", "vocab": read_json(path, TokenizerError), "merges": merges}
+    return _with_qwens_steps({"model": model}, path)
+
+
+def _with_qwens_steps(file: dict[str, Any], path: Path) -> TokenizerJson:
+    adds_space = _space_prefix(path.parent, adds_space=False) != "never"
+    splitting = [_SPLIT, _BYTES | {"add_prefix_space": adds_space}]
+    steps = {
+        "normalizer": _NFC,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitting},
+        "model": file["model"] | {"ignore_merges": False},
+        "decoder": _BYTES,
+    }
+    return TokenizerJson(json.dumps(file | steps, ensure_ascii=False).encode(), path)

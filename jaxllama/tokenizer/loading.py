@@ -1,4 +1,4 @@
-"""Finds a tokenizer's file and tells its kind from its content."""
+"""`load_tokenizer`: finds a model's tokenizer file, and detects its kind from its content."""
 
 import dataclasses
 import os
@@ -6,9 +6,12 @@ import re
 from pathlib import Path
 
 from jaxllama.errors import TokenizerError
-from jaxllama.tokenizer.hf_settings import gather_settings, names_qwens_class
-from jaxllama.tokenizer.llama_pipeline import mend_published
-from jaxllama.tokenizer.qwen_pipeline import from_vocab_and_merges, with_qwens_steps
+from jaxllama.tokenizer.hf_settings import (
+    from_vocab_and_merges,
+    gather_settings,
+    names_qwens_class,
+    with_class_steps,
+)
 from jaxllama.tokenizer.sentencepiece_model import SentencePieceModel
 from jaxllama.tokenizer.settings import (
     SETTINGS_FILE,
@@ -28,7 +31,7 @@ _NOT_READ = "Mistral's tekken.json is not read, nor is any vocab.json but Qwen's
 
 
 def find_tokenizer(folder: PathLike) -> Path | None:
-    """The tokenizer file in `folder`, else the one in its parent, as Meta lays Llama 2 out."""
+    """The tokenizer file in `folder`, else the one in its parent, where Meta puts Llama 2's."""
     # Not resolved at first: a link to a model's folder may have the tokenizer beside it.
     folder = Path(os.path.abspath(as_path(folder)))  # noqa: PTH100
     if not folder.is_dir():
@@ -64,7 +67,7 @@ def load_tokenizer(path: PathLike) -> Tokenizer:
                 f"There is no tokenizer in {given} or in its parent. {_NOT_READ} {_FIX}"
             )
         with file.open("rb") as opened:
-            # The kind comes first, lest gigabytes of weights be read only to be refused.
+            # The kind comes first, so that gigabytes of weights are not read only to be refused.
             start = opened.read(256)
             kind = _kind(start, file)
             data = start + opened.read()
@@ -75,14 +78,15 @@ def load_tokenizer(path: PathLike) -> Tokenizer:
     folder = file.parent
     if (folder / SETTINGS_FILE).exists():
         return _open_saved(folder, vocabulary)
-    vocabulary = with_qwens_steps(mend_published(vocabulary, folder), folder)
+    if isinstance(vocabulary, TokenizerJson):
+        vocabulary = with_class_steps(vocabulary, folder)
     return Tokenizer(vocabulary, gather_settings(folder, vocabulary))
 
 
 def _open_saved(folder: Path, vocabulary: Vocabulary) -> Tokenizer:
     settings = _corrected(read_settings(folder), vocabulary.defaults)
     if settings.chat_format and settings.chat_template is not None:
-        # A template added after saving spells out control tokens, so they must be recognised.
+        # A template added after saving names control tokens, so they must be recognised.
         added = vocabulary.control_tokens()
         settings = dataclasses.replace(settings, chat_format=None, added_tokens=added)
     tokenizer = Tokenizer(vocabulary, settings)

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxllama.chat.meta_formats import STEP
 from jaxllama.tokenizer.settings import TokenizerSettings
-from jaxllama.tokenizer.vocabulary import MID_TEXT, AddedTokens, Literals, Vocabulary
+from jaxllama.tokenizer.vocabulary import MID_TEXT, Literals, Vocabulary
 
 
 class SentencePieceModel(Vocabulary):
@@ -54,8 +54,7 @@ class SentencePieceModel(Vocabulary):
         return messages.ModelProto.FromString(self.data)
 
     def configure(self, settings: TokenizerSettings) -> None:
-        self.added = AddedTokens(settings.added_tokens)
-        self.size = max([self.size, *(i + 1 for i in self.added.by_id)])
+        super().configure(settings)
         self._space_prefix = settings.space_prefix
         if self._space_prefix == "never":
             self._model = self._without_space
@@ -69,7 +68,7 @@ class SentencePieceModel(Vocabulary):
 
     def encode(self, text: str, literals: Literals) -> list[int]:
         # The library itself finds the pieces that are declared in its file.
-        unwanted = {self.token_id(spelling): spelling for spelling in set(literals.values())}
+        unwanted = {self.token_id(content): content for content in set(literals.values())}
         unwanted.pop(self._model.unk_id(), None)
         ids: list[int] = []
         for part in self.added.split(text, literals):
@@ -78,7 +77,7 @@ class SentencePieceModel(Vocabulary):
                 continue
             model = self._model if self._gets_space(part, not ids) else self._without_space
             for token in model.encode(part):
-                ids += self._spelled_out(unwanted[token]) if token in unwanted else [token]
+                ids += self._letter_by_letter(unwanted[token]) if token in unwanted else [token]
         return ids
 
     def _gets_space(self, text: str, is_first: bool) -> bool:
@@ -87,8 +86,8 @@ class SentencePieceModel(Vocabulary):
         wanted = is_first or self._space_prefix == "where_missing"
         return wanted and not text.startswith((" ", "▁"))
 
-    def _spelled_out(self, spelling: str) -> list[int]:
-        return [token for letter in spelling for token in self._without_space.encode(letter)]
+    def _letter_by_letter(self, content: str) -> list[int]:
+        return [token for letter in content for token in self._without_space.encode(letter)]
 
     def token_bytes(self, token: int, before: int | None) -> bytes | None:
         model = self._model
@@ -105,9 +104,9 @@ class SentencePieceModel(Vocabulary):
         except UnicodeDecodeError:
             raise self.damaged(f"token {token} is not UTF-8") from None
 
-    def token_id(self, spelling: str) -> int | None:
-        token = self._model.piece_to_id(spelling)
-        return token if self._model.id_to_piece(token) == spelling else None
+    def token_id(self, content: str) -> int | None:
+        token = self._model.piece_to_id(content)
+        return token if self._model.id_to_piece(token) == content else None
 
 
 def _open(data: bytes) -> Any:

@@ -1,4 +1,4 @@
-"""What a vocabulary file leaves unsaid, and how a converted folder stores it."""
+"""A tokenizer's settings (BOS, end tokens, added tokens, chat template), and their saved form."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ SETTINGS_FILE = "jaxllama_tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"  # where transformers keeps it
 VOCAB_FILE, MERGES_FILE = "vocab.json", "merges.txt"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 2  # which added the values "codellama70b" and "where_missing"
 
 MetaFormat = Literal["llama2", "llama3", "codellama70b"]
 SpacePrefix = Literal["always", "where_missing", "first", "never"]
@@ -20,7 +20,7 @@ SpacePrefix = Literal["always", "where_missing", "first", "never"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AddedToken:
-    """A token that is recognised by its spelling, before the vocabulary sees the text."""
+    """A token that is recognised by its content, before the vocabulary sees the text."""
 
     id: int
     content: str
@@ -53,7 +53,7 @@ class TokenizerSettings:
     chat_format: MetaFormat | None = None
     chat_template: str | None = None
     tool_template: str | None = None  # takes its place in a chat with tools
-    # The spellings that a template sees as `bos_token`, `eos_token` and so on.
+    # The strings that a template sees as `bos_token`, `eos_token` and so on.
     named_tokens: Mapping[str, str] = dataclasses.field(default_factory=dict)
     added_tokens: tuple[AddedToken, ...] = ()
     # Which stretches of text between added tokens get SentencePiece's leading space. Only
@@ -113,9 +113,7 @@ def read_settings(folder: Path) -> TokenizerSettings:
 
 
 def write_settings(settings: TokenizerSettings, folder: Path) -> None:
-    # Version 2 added these two values. Without them, an older release can read the file too.
-    is_new = settings.chat_format == "codellama70b" or settings.space_prefix == "where_missing"
-    stored = {"format_version": 2 if is_new else 1, **dataclasses.asdict(settings)}
+    stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(settings)}
     write_template_file(stored.pop("chat_template"), folder)
     write_template_file(stored.pop("tool_template"), folder, TOOL_TEMPLATE_FILE)
     write_json(folder / SETTINGS_FILE, stored)
@@ -130,12 +128,7 @@ def write_template_file(template: str | None, folder: Path, name: str = TEMPLATE
 def prepare_folder(folder: Path) -> None:
     """Makes the folder. Another tokenizer's files in it would silently override the new ones."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name in (
-        "tokenizer.json",
-        "tokenizer.model",
-        SETTINGS_FILE,
-        TEMPLATE_FILE,
-        TOOL_TEMPLATE_FILE,
-    ):
+    vocabularies = "tokenizer.json", "tokenizer.model"
+    for name in (*vocabularies, SETTINGS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE):
         if (folder / name).exists():
             raise TokenizerError(f"{folder} already holds {name}. Write to another folder.")

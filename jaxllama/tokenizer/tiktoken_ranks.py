@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jaxllama.errors import TokenizerError
 from jaxllama.tokenizer.settings import TokenizerSettings
-from jaxllama.tokenizer.vocabulary import AddedTokens, Literals, Vocabulary
+from jaxllama.tokenizer.vocabulary import Literals, Vocabulary
 from jaxllama.utils.files import decode_text
 
 SPLIT_PATTERN = (
@@ -46,7 +46,7 @@ class TiktokenRanks(Vocabulary):
             path.name, pat_str=SPLIT_PATTERN, mergeable_ranks=self.ranks, special_tokens={}
         )
         self.size = len(self.tokens) + _SPECIAL_COUNT
-        self.controls = {name: len(self.tokens) + i for i, name in enumerate(_special_spellings())}
+        self.controls = {name: len(self.tokens) + i for i, name in enumerate(_special_names())}
         stops = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
         self.defaults = TokenizerSettings(
             bos_id=self.controls["<|begin_of_text|>"],
@@ -77,10 +77,6 @@ class TiktokenRanks(Vocabulary):
                 "short or belongs to another model. Download it again, or use a tokenizer.json."
             )
 
-    def configure(self, settings: TokenizerSettings) -> None:
-        self.added = AddedTokens(settings.added_tokens)
-        self.size = max([self.size, *(i + 1 for i in self.added.by_id)])
-
     def encode(self, text: str, literals: Literals) -> list[int]:
         ids: list[int] = []
         for part in self.added.split(text, literals):
@@ -96,11 +92,11 @@ class TiktokenRanks(Vocabulary):
             return None if added.special else added.content.encode()
         return self.tokens[token] if token < len(self.tokens) else None
 
-    def token_id(self, spelling: str) -> int | None:
-        return self.ranks.get(spelling.encode())
+    def token_id(self, content: str) -> int | None:
+        return self.ranks.get(content.encode())
 
 
-def _special_spellings() -> Iterator[str]:
+def _special_names() -> Iterator[str]:
     reserved = (f"reserved_special_token_{n}" for n in range(_SPECIAL_COUNT))
     for offset in range(_SPECIAL_COUNT):
         yield f"<|{_SPECIAL_NAMES.get(offset) or next(reserved)}|>"

@@ -108,16 +108,13 @@ class Tokenizer:
                     f"{brief(template_args)}."
                 )
             template_args = plain_data(template_args or {}, "template_args")
-        parts = self.chat_format.render(
-            messages,
-            checked_tools(tools, tool_choice),
-            template_args,
-            continued=continue_final_message,
-            special_in_messages=special_in_messages,
-            reply=reply,
-        )
+        chat, toolset = self.chat_format, checked_tools(tools, tool_choice)
+        with error_context(field="messages"):
+            prompt = chat.render(
+                messages, toolset, template_args, continue_final_message, special_in_messages
+            )
         ids: list[int] = []
-        for part in parts:
+        for part in chat.split(prompt, reply, continue_final_message):
             if isinstance(part, int):
                 ids.append(part)
             else:

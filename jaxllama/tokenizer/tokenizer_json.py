@@ -14,7 +14,7 @@ from jaxllama.tokenizer.settings import TOKEN_FLAGS, AddedToken, TokenizerSettin
 from jaxllama.tokenizer.vocabulary import MID_TEXT, AddedTokens, Literals, Vocabulary
 from jaxllama.utils.files import decode_text
 
-# Byte-level vocabularies spell a printable byte as itself and the others from U+0100 up.
+# Byte-level vocabularies write a printable byte as itself and the others from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_LETTERS = {b: chr(b) for b in _PRINTABLE} | {
@@ -22,7 +22,7 @@ BYTE_LETTERS = {b: chr(b) for b in _PRINTABLE} | {
 }
 _LETTER_BYTES = {letter: byte for byte, letter in BYTE_LETTERS.items()}
 _NON_ASCII_BYTE = re.compile("<0x([89A-F][0-9A-F])>")
-_ANY_ADDED_TOKEN = secrets.token_hex(16)  # which no text spells
+_ANY_ADDED_TOKEN = secrets.token_hex(16)  # which no text contains
 PREPEND_SPACE = {"type": "Prepend", "prepend": "▁"}
 
 
@@ -60,10 +60,10 @@ class TokenizerJson(Vocabulary):
                 f"{path}: the post_processor puts {len(prefix)} tokens before a text, and only "
                 "one BOS is supported. Use the tokenizer of a supported model."
             )
-        spelling = self._spelling(prefix[0]) if prefix else None
-        named = {"bos_token": spelling} if spelling else {}
+        content = self._content(prefix[0]) if prefix else None
+        named = {"bos_token": content} if content else {}
         # The file names no end token, but SentencePiece's go in a pair.
-        end = self.token_id("</s>") if spelling == "<s>" else None
+        end = self.token_id("</s>") if content == "<s>" else None
         self.defaults = TokenizerSettings(
             bos_id=prefix[0] if prefix else None,
             add_bos=bool(prefix),
@@ -71,8 +71,8 @@ class TokenizerJson(Vocabulary):
             named_tokens=named if end is None else named | {"eos_token": "</s>"},
         )
 
-    def _spelling(self, token: int) -> str | None:
-        """As it is typed. The library gives an added token's after normalizing."""
+    def _content(self, token: int) -> str | None:
+        """The token as it is typed. The library gives an added token's after normalizing."""
         added = self.backend.get_added_tokens_decoder().get(token)
         return added.content if added else self.backend.id_to_token(token)
 
@@ -137,11 +137,11 @@ class TokenizerJson(Vocabulary):
         backend, unwanted = self._without_added_tokens, set(literals.values())
         encoding = _encoding(backend, joined)
         ids: list[int] = []
-        for token, spelling in zip(encoding.ids, encoding.tokens, strict=True):
-            if spelling == _ANY_ADDED_TOKEN:
+        for token, content in zip(encoding.ids, encoding.tokens, strict=True):
+            if content == _ANY_ADDED_TOKEN:
                 ids.append(next(found))
-            elif spelling in unwanted:  # the vocabulary proper has it too
-                ids += [piece.id for letter in spelling for piece in backend.model.tokenize(letter)]
+            elif content in unwanted:  # the vocabulary proper has it too
+                ids += [piece.id for letter in content for piece in backend.model.tokenize(letter)]
             else:
                 ids.append(token)
         return ids
@@ -157,24 +157,24 @@ class TokenizerJson(Vocabulary):
         return backend
 
     def token_bytes(self, token: int, before: int | None) -> bytes | None:
-        spelling = self.backend.id_to_token(token)
-        if spelling is None or token in self._special_ids:
+        content = self.backend.id_to_token(token)
+        if content is None or token in self._special_ids:
             return None
         if "ByteLevel" in self._decoders and self._is_typed_text(token):
             return self.added.by_id[token].content.encode()
-        # The library decodes to whole characters only, so parts of one are read from the spelling.
-        if "ByteLevel" in self._decoders and all(c in _LETTER_BYTES for c in spelling):
-            data = bytes(_LETTER_BYTES[c] for c in spelling)
+        # The library decodes to whole characters only, so parts of one are read from the letters.
+        if "ByteLevel" in self._decoders and all(c in _LETTER_BYTES for c in content):
+            data = bytes(_LETTER_BYTES[c] for c in content)
             if not data.isascii():
                 return data
-        if "ByteFallback" in self._decoders and (byte := _NON_ASCII_BYTE.fullmatch(spelling)):
+        if "ByteFallback" in self._decoders and (byte := _NON_ASCII_BYTE.fullmatch(content)):
             return bytes.fromhex(byte[1])
         context = [] if before is None else self._stand_in if before == MID_TEXT else [before]
         decode = self.backend.decode
         return decode([*context, token]).removeprefix(decode(context)).encode()
 
     def _is_typed_text(self, token: int) -> bool:
-        """An added token is spelled as it is typed, so its "ë" is no letter for a byte.
+        """An added token is stored as it is typed, so its "ë" is no letter for a byte.
 
         The exception is one that the vocabulary proper has too, for a byte or for another text.
         """
@@ -186,8 +186,8 @@ class TokenizerJson(Vocabulary):
         data = bytes(_LETTER_BYTES[letter] for letter in letters)
         return len(data) > 1 and "\ufffd" in data.decode(errors="replace")
 
-    def token_id(self, spelling: str) -> int | None:
-        return self.backend.token_to_id(spelling)
+    def token_id(self, content: str) -> int | None:
+        return self.backend.token_to_id(content)
 
 
 def steps_of(stage: Any) -> list[dict[str, Any]]:

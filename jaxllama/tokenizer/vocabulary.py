@@ -1,4 +1,4 @@
-"""What each kind of vocabulary file provides, and what the kinds share."""
+"""The interface that SentencePiece, tiktoken and tokenizer.json each implement."""
 
 import abc
 import re
@@ -8,9 +8,9 @@ from pathlib import Path
 from jaxllama.errors import TokenizerError
 from jaxllama.tokenizer.settings import AddedToken, TokenizerSettings
 
-MID_TEXT = -1
+MID_TEXT = -1  # see `Vocabulary.token_bytes`
 
-Literals = Mapping[int, str]  # spellings of tokens that are to stay text, by where they start
+Literals = Mapping[int, str]  # names of tokens that must stay text, by their index in the text
 
 
 class Vocabulary(abc.ABC):
@@ -20,7 +20,7 @@ class Vocabulary(abc.ABC):
     size: int
     # The settings that hold when no other file lies beside this one.
     defaults: TokenizerSettings
-    # Tokens that no text encodes to, by spelling, unless they are declared as added tokens.
+    # Tokens that no text encodes to, by name, unless they are declared as added tokens.
     controls: Mapping[str, int]
     # Set by `configure`.
     added: "AddedTokens"
@@ -31,9 +31,10 @@ class Vocabulary(abc.ABC):
         self.data = data
         self.path = path
 
-    @abc.abstractmethod
     def configure(self, settings: TokenizerSettings) -> None:
         """Takes on the added tokens. Called once, before any encoding."""
+        self.added = AddedTokens(settings.added_tokens)
+        self.size = max([self.size, *(i + 1 for i in self.added.by_id)])
 
     @abc.abstractmethod
     def encode(self, text: str, literals: Literals) -> list[int]:
@@ -49,7 +50,7 @@ class Vocabulary(abc.ABC):
         """
 
     @abc.abstractmethod
-    def token_id(self, spelling: str) -> int | None: ...
+    def token_id(self, content: str) -> int | None: ...
 
     def built_in_tokens(self) -> Sequence[AddedToken]:
         """The added tokens that the file itself declares."""

@@ -215,8 +215,10 @@ def tool(**function):
 )
 @pytest.mark.parametrize("style", ["hermes", "llama3"])
 def test_a_bad_option_is_named(style, options, cause):
-    with pytest.raises(SettingError, match=cause):
+    with pytest.raises(SettingError, match=cause) as refusal:
         styled(style).encode_chat(HI, **options)
+    if "continue_final_message" not in options:
+        assert refusal.value.field == list(options)[-1]
 
 
 @pytest.mark.parametrize("arguments", ["{", "[1]", '{"a": NaN}', 3])

@@ -165,6 +165,7 @@ def test_bad_settings_are_refused(files, cause, tmp_path):
 
 def test_a_saved_tokenizer_opens_the_same(each, tmp_path):
     each.tokenizer.save(tmp_path)
+    assert json.loads((tmp_path / "jaxllama_tokenizer.json").read_text())["format_version"] == 2
     write_json(tmp_path, config={"format_version": 1, "eos_token_id": 5})
     again, text = load_tokenizer(tmp_path), " a</s><|eot_id|><|im_end|> 🦙"
     assert again.settings == each.tokenizer.settings
