@@ -26,6 +26,7 @@ from training.adapter_files import write_peft
 import jaxllama
 from convert import convert
 from jaxllama.checkpoint import open_checkpoint, stored_formats
+from jaxllama.checkpoint.lazy import whole
 from jaxllama.checkpoint.quantizer import quantize_checkpoint
 from jaxllama.checkpoint.writers import orbax_writer
 
@@ -80,7 +81,8 @@ def test_a_quantised_model_stays_packed_as_the_converter_packs_it(odd, tmp_path,
     assert_same_values(dequantized(saved), dequantized(expected))
     assert stored_formats(saved) == stored_formats(expected)
     for name in stored_formats(saved):
-        np.testing.assert_array_equal(saved.tensors[name].groups, expected.tensors[name].groups)
+        for key, array in expected.tensors[name].arrays.items():
+            np.testing.assert_array_equal(whole(saved.tensors[name].arrays[key]), whole(array))
 
 
 def test_gptqs_scattered_groups_are_put_together_again(tmp_path):
