@@ -17,7 +17,7 @@ REFUSALS = {
     f"generate --prompt=a --num_samples={BILLION}": "num_samples is over its limit of 100,000",
     f"generate --prompt=a --max_batch_size={BILLION}": "limit of 65,536",
     f"generate --prompt=a --cache_tokens={2 * BILLION}": "limit of 1,073,741,824",
-    f"generate --prompt=a --n_drafts={BILLION}": "n_drafts must be 1024 or less",
+    f"generate --prompt=a --n_drafts={BILLION}": "n_drafts is over its limit of 1,024",
     f"generate --prompt=a --mesh=data={BILLION - 1}": "but JAX sees 1",
     "generate --prompts_file=10mb.txt": "characters, over the limit of 1,000,000",
     "ngrams --input=100mb.txt.gz --output=store": "limit of 33,554,432 bytes",
