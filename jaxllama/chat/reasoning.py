@@ -9,7 +9,8 @@ from typing import NamedTuple
 from jaxllama.chat.messages import Message, content_text, reasoning_of
 from jaxllama.utils.text import Placeholders, partial_match_length, without_placeholders
 
-# Under a constraint, white space can be part of the answer. So only this many line ends are not.
+# A grammar may demand white space, so under one only this many line ends after the reasoning are
+# left out of the answer.
 MAX_LINE_ENDS = 2
 SPACE = r"[ \t\r\n]"
 
@@ -65,12 +66,9 @@ _GRANITE = ReasoningMarkers(
 
 
 def detect_reasoning_markers(template: str) -> ReasoningMarkers | None:
-    for markers in (_THINK, _MISTRAL):
-        if markers.opening in template or markers.closing in template:
-            return (
-                _GRANITE if markers is _THINK and _GRANITE.answer_opening in template else markers
-            )
-    return None
+    if _THINK.opening in template or _THINK.closing in template:
+        return _GRANITE if _GRANITE.answer_opening in template else _THINK
+    return _MISTRAL if _MISTRAL.opening in template or _MISTRAL.closing in template else None
 
 
 class Phase(enum.Enum):
@@ -122,9 +120,10 @@ class ReasoningParser:
         self._opening, self._closing = map(self._placeholders.substitute, markers)
         self._special_ids = set(special_ids.values())
         self._answer_closing = start.markers.answer_closing if self.in_answer else ""
-        self._held, self._uncounted = "", 0
+        self._held = ""  # text that may yet become a marker
+        self._uncounted = 0  # tokens that may yet turn out to be reasoning
         self.reasoning = self._answer = ""  # so far
-        self._joint = ""  # between two stretches of reasoning
+        self._separator = ""  # between two stretches of reasoning
 
     @property
     def in_answer(self) -> bool:
@@ -143,7 +142,7 @@ class ReasoningParser:
         n_answer, placeholder = len(self._answer), self._placeholders.of(token)
         self._held += text
         self._uncounted += 1
-        if placeholder == self._opening and self.in_answer:  # having no text, it is no quotation
+        if placeholder == self._opening and self.in_answer:  # a special token is no quotation
             self._read_answer(last=True)
             self._open()
         else:
@@ -161,7 +160,7 @@ class ReasoningParser:
         return without_placeholders(self._answer[n_answer:])
 
     def _open(self) -> None:
-        self._phase, self._joint = Phase.OPENED, "\n" if self.reasoning else ""
+        self._phase, self._separator = Phase.OPENED, "\n" if self.reasoning else ""
 
     def _read_marker(self, is_cut: bool) -> bool:
         """Before and after the reasoning. Like `_read_reasoning`, says whether to read on."""
@@ -172,9 +171,7 @@ class ReasoningParser:
             gap = "" if is_first else f"\n{{0,{MAX_LINE_ENDS}}}"
             markers = [self._opening] if is_first else [] if self._answer_closing else [tag]
         rest = re.sub(f"^{gap}", "", self._held)
-        if marker := next(
-            (marker for marker in markers if marker and rest.startswith(marker)), None
-        ):
+        if marker := next(filter(rest.startswith, filter(None, markers)), None):
             self._phase, self._held = Phase.CLOSED, rest.removeprefix(marker)
             if marker == self._opening:
                 self._open()
@@ -199,7 +196,7 @@ class ReasoningParser:
         else:  # A reply that is cut short keeps its last white space, so that it can go on.
             thought = self._take(len(thought) if last else self._before_any(self._closing))
         if thought := without_placeholders(thought):
-            self.reasoning, self._joint = self.reasoning + self._joint + thought, ""
+            self.reasoning, self._separator = self.reasoning + self._separator + thought, ""
         return bool(closing)
 
     def _read_answer(self, last: bool, is_cut: bool = True) -> None:
@@ -216,9 +213,8 @@ class ReasoningParser:
 
     def _before_any(self, marker: str) -> int:
         """The length of the held text, less a partial `marker` and the white space before it."""
-        return len(
-            self._held[: len(self._held) - partial_match_length(self._held, [marker])].rstrip()
-        )
+        end = len(self._held) - partial_match_length(self._held, [marker])
+        return len(self._held[:end].rstrip())
 
     def _take(self, length: int) -> str:
         taken, self._held = self._held[:length], self._held[length:]

@@ -167,9 +167,8 @@ class ToolParser:
             call, end = self._named_call(tool_format, at)
         if self._toolset.mode == "named" and call.name not in self._toolset.allowed:
             raise ValueError("not the chosen tool")
-        json.dumps(
-            call.arguments, ensure_ascii=False
-        ).encode()  # fails on a placeholder in a string
+        # A placeholder inside a string cannot be encoded, and UnicodeError is a ValueError.
+        json.dumps(call.arguments, ensure_ascii=False).encode()
         return call, end
 
     def _named_call(self, tool_format: ToolFormat, at: int) -> tuple[ToolCall, int]:

@@ -19,11 +19,10 @@ from jaxllama.tokenizer.settings import (
     AddedToken,
     SpacePrefix,
     TokenizerSettings,
-    plausible_ends,
     read_template_file,
 )
 from jaxllama.tokenizer.tokenizer_json import PREPEND_SPACE, TokenizerJson, steps_of
-from jaxllama.tokenizer.vocabulary import Vocabulary
+from jaxllama.tokenizer.vocabulary import Vocabulary, plausible_ends
 from jaxllama.utils.files import read_json, read_text
 
 _CONFIG = "tokenizer_config.json"

@@ -13,17 +13,11 @@ from jaxllama.tokenizer.hf_settings import (
     with_class_steps,
 )
 from jaxllama.tokenizer.sentencepiece_model import SentencePieceModel
-from jaxllama.tokenizer.settings import (
-    SETTINGS_FILE,
-    VOCAB_FILE,
-    TokenizerSettings,
-    plausible_ends,
-    read_settings,
-)
+from jaxllama.tokenizer.settings import SETTINGS_FILE, VOCAB_FILE, TokenizerSettings, read_settings
 from jaxllama.tokenizer.tiktoken_ranks import TiktokenRanks
 from jaxllama.tokenizer.tokenizer import Tokenizer
 from jaxllama.tokenizer.tokenizer_json import TokenizerJson
-from jaxllama.tokenizer.vocabulary import Vocabulary
+from jaxllama.tokenizer.vocabulary import Vocabulary, plausible_ends
 from jaxllama.utils.files import PathLike, as_path, decode_start
 
 _FIX = "Give the path of a tokenizer.model or tokenizer.json as tokenizer= or --tokenizer_path."

@@ -1,7 +1,7 @@
 """A tokenizer's settings (BOS, end tokens, added tokens, chat template), and their saved form."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -72,16 +72,6 @@ class TokenizerSettings:
         for name, is_valid in valid.items():
             if not is_valid:
                 raise TypeError(f"{name} cannot be {getattr(self, name)!r}")
-
-
-def plausible_ends(named: Sequence[int], bos_id: int | None, own: Sequence[int]) -> list[int]:
-    """The end tokens that a config names, less BOS where that stands in for the tokenizer's own.
-
-    The first Llama uploads say that BOS is 0 and the end is 1, where they are 1 and 2.
-    """
-    if not own or set(named) & set(own):
-        return list(named)
-    return [token for token in named if token != bos_id]
 
 
 def is_id(value: object) -> bool:

@@ -22,11 +22,10 @@ from jaxllama.tokenizer.detokenizer import NO_TOKEN, Detokenizer, ReplyParser, c
 from jaxllama.tokenizer.settings import (
     TEMPLATE_FILE,
     TokenizerSettings,
-    plausible_ends,
     prepare_folder,
     write_settings,
 )
-from jaxllama.tokenizer.vocabulary import Vocabulary
+from jaxllama.tokenizer.vocabulary import Vocabulary, plausible_ends
 from jaxllama.utils.checks import brief, check_flag
 from jaxllama.utils.files import PathLike, as_path
 from jaxllama.utils.text import check_text, plain_data

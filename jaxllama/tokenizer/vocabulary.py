@@ -90,6 +90,16 @@ class AddedTokens:
             yield text[start:]
 
 
+def plausible_ends(named: Sequence[int], bos_id: int | None, own: Sequence[int]) -> list[int]:
+    """The end tokens that a config names, less BOS where that stands in for the tokenizer's own.
+
+    The first Llama uploads say that BOS is 0 and the end is 1, where they are 1 and 2.
+    """
+    if not own or set(named) & set(own):
+        return list(named)
+    return [token for token in named if token != bos_id]
+
+
 def _token_pattern(token: AddedToken) -> str:
     literal = re.escape(token.content)
     return rf"(?<!\w){literal}(?!\w)" if token.single_word else literal

@@ -14,7 +14,7 @@ from jaxllama.checkpoint.readers.safetensors_file import DTYPES
 from jaxllama.config import ModelConfig
 from jaxllama.errors import SettingError
 from jaxllama.tokenizer import Tokenizer
-from jaxllama.tokenizer.settings import plausible_ends
+from jaxllama.tokenizer.vocabulary import plausible_ends
 from jaxllama.utils.files import write_json
 
 SHARD_BYTES = 5 * 10**9
