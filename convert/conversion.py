@@ -15,7 +15,7 @@ from jaxllama.checkpoint import (
     open_tokenizer,
 )
 from jaxllama.checkpoint.checksums import check_checklist
-from jaxllama.checkpoint.lazy import identical, n_bytes, resize_vocabulary
+from jaxllama.checkpoint.lazy import identical, mapped, n_bytes, resize_vocabulary
 from jaxllama.checkpoint.quantizer import check_quantize, quantize_checkpoint
 from jaxllama.checkpoint.readers import find_reader, packed
 from jaxllama.checkpoint.sources import written_without_tokenizer
@@ -70,7 +70,7 @@ def convert(
     checkpoint = quantize_checkpoint(checkpoint, quantize)
     if dtype is not None:
         tensors = {
-            name: x if isinstance(x, QuantizedTensor) else _Cast(name, x, np.dtype(dtype))
+            name: x if isinstance(x, QuantizedTensor) else _cast(name, x, np.dtype(dtype))
             for name, x in checkpoint.tensors.items()
         }
         checkpoint = dataclasses.replace(checkpoint, tensors=tensors)
@@ -86,26 +86,21 @@ def convert(
     return output
 
 
-class _Cast:
+def _cast(name: str, tensor: LazyTensor, dtype: np.dtype) -> LazyTensor:
     """Rounds to the nearest value of `dtype`, and refuses a value beyond its range."""
 
-    def __init__(self, name: str, tensor: LazyTensor, dtype: np.dtype) -> None:
-        self._name, self._tensor = name, tensor
-        self.shape, self.dtype = tensor.shape, dtype
-
-    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        block = self._tensor[index]
-        if block.dtype == self.dtype:
-            return block
+    def cast(block: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore", invalid="ignore"):
-            cast = block.astype(self.dtype)
-        sources = block[np.isinf(cast)]
+            rounded = block.astype(dtype)
+        sources = block[np.isinf(rounded)]
         if len(lost := sources[np.isfinite(sources)]):
             raise SettingError(
-                f"--dtype={self.dtype.name} cannot hold {self._name}, which has the value "
+                f"--dtype={dtype.name} cannot hold {name}, which has the value "
                 f"{float(lost[0]):g}. Leave --dtype out to keep {block.dtype.name}."
             )
-        return cast
+        return rounded
+
+    return tensor if tensor.dtype == dtype else mapped(tensor, dtype, cast)
 
 
 def _compare(source: Checkpoint, folder: Path) -> None:

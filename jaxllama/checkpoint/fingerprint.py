@@ -20,7 +20,7 @@ _CORNER = 16, 256
 
 
 def fingerprint(config: ModelConfig, tensors: Iterable[tuple[str, Tensor]], dtype: np.dtype) -> str:
-    """Of the config and of every weight, as a model of this `dtype` holds it.
+    """A hash of the config and of every weight, as a model of this `dtype` holds it.
 
     Runs and results files store it, so a change here needs a new version of their formats.
     """
@@ -49,20 +49,20 @@ def _values(tensor: Tensor, dtype: np.dtype) -> Iterator[np.ndarray]:
 
 
 def sample(config: ModelConfig, tensors: Mapping[str, Tensor]) -> str:
-    """A digest of the config and of a few values of each tensor, for when reading all is too dear.
+    """A digest of the config and of a few values of each tensor, by which processes quickly check
+    that they have opened the same model. Results files of version 1 hold it too."""
+    chunks = [repr(_settings(config)).encode()]
+    for _, x in sorted(tensors.items()):
+        parts = [x.arrays["codes"], x.arrays["scales"]] if isinstance(x, QuantizedTensor) else [x]
+        chunks += [corner.astype("<f4").tobytes() for part in parts for corner in _corners(part)]
+    return short_digest(chunks)
 
-    Results files of version 1 hold it in place of the fingerprint.
-    """
-    digest = hashlib.blake2b(repr(_settings(config)).encode(), digest_size=6)
-    for _, tensor in sorted(tensors.items()):
-        parts = (
-            [tensor.arrays["codes"], tensor.arrays["scales"]]
-            if isinstance(tensor, QuantizedTensor)
-            else [tensor]
-        )
-        for part in parts:
-            for corner in _corners(part):
-                digest.update(corner.astype("<f4").tobytes())
+
+def short_digest(chunks: Iterable[bytes]) -> str:
+    """Stands in a run's folder or a results file for a setting that is too long to store."""
+    digest = hashlib.blake2b(digest_size=6)
+    for chunk in chunks:
+        digest.update(chunk)
     return f"#{digest.hexdigest()}"
 
 

@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxllama.checkpoint.base import Checkpoint, LazyTensor, QuantizedTensor, Tensor
 from jaxllama.config import ModelConfig
@@ -13,69 +15,82 @@ from jaxllama.utils.arithmetic import ceil_div
 Index = tuple[slice, ...]
 
 
-class Joined:
-    """Equal parts, side by side along one axis."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lazy:
+    """A `LazyTensor` whose blocks come from a function."""
 
-    def __init__(self, parts: Sequence[LazyTensor], axis: int) -> None:
-        self._parts, self._axis = parts, axis
-        self.dtype = parts[0].dtype
-        self.shape = tuple(n * len(parts) if a == axis else n for a, n in enumerate(parts[0].shape))
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[Index], np.ndarray]
 
     def __getitem__(self, index: Index) -> np.ndarray:
-        axis, width = self._axis, self._parts[0].shape[self._axis]
-        start, stop, _ = index[axis].indices(self.shape[axis])
-        pieces = []
-        for i, part in enumerate(self._parts):
+        return self.read(index)
+
+
+def mapped(tensor: LazyTensor, dtype: DTypeLike, change: Callable[[np.ndarray], Any]) -> Lazy:
+    """A function of each block that is read, which keeps its shape and gives `dtype`."""
+    return Lazy(tensor.shape, np.dtype(dtype), lambda index: change(tensor[index]))
+
+
+def transposed(matrix: LazyTensor) -> Lazy:
+    return Lazy(matrix.shape[::-1], matrix.dtype, lambda i: np.ascontiguousarray(matrix[i[::-1]].T))
+
+
+def concatenated(parts: Sequence[LazyTensor], axis: int) -> Lazy:
+    """Parts of one shape, side by side along an axis."""
+    width, dtype = parts[0].shape[axis], parts[0].dtype
+
+    def read(index: Index) -> np.ndarray:
+        start, stop, _ = index[axis].indices(width * len(parts))
+        blocks = []
+        for i, part in enumerate(parts):
             within = slice(max(start - i * width, 0), max(stop - i * width, 0))
-            pieces.append(part[(*index[:axis], within, *index[axis + 1 :])])
-        pieces = [piece for piece in pieces if piece.shape[axis]] or pieces[:1]
-        if len(pieces) == 1:
-            return pieces[0]
-        return np.concatenate([bits(piece) for piece in pieces], axis).view(self.dtype)
+            blocks.append(part[_replaced(index, axis, within)])
+        blocks = [block for block in blocks if block.shape[axis]] or blocks[:1]
+        if len(blocks) == 1:
+            return blocks[0]
+        return np.concatenate([bits(block) for block in blocks], axis).view(dtype)
+
+    return Lazy(_replaced(parts[0].shape, axis, width * len(parts)), dtype, read)
 
 
-class EvenRowsFirst:
-    """A q or k matrix of Meta's, whose RoPE pairs are neighbours, with them half a head apart."""
+def rope_deinterleaved(matrix: LazyTensor, head_dim: int) -> Lazy:
+    """A q or k matrix whose RoPE pairs are neighbours, as Meta's, with them half a head apart."""
 
-    def __init__(self, matrix: LazyTensor, head_dim: int) -> None:
-        self._matrix, self._head_dim = matrix, head_dim
-        self.shape, self.dtype = matrix.shape, matrix.dtype
+    def read(index: Index) -> np.ndarray:
+        start, stop, _ = index[0].indices(matrix.shape[0])
+        first = start - start % head_dim
+        heads = matrix[slice(first, stop + -stop % head_dim), index[1]]
+        order = np.arange(len(heads)).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()
+        return bits(heads)[order[start - first : max(stop - first, 0)]].view(matrix.dtype)
 
-    def __getitem__(self, index: Index) -> np.ndarray:
-        size = self._head_dim
-        start, stop, _ = index[0].indices(self.shape[0])
-        first = start - start % size
-        heads = self._matrix[slice(first, stop + -stop % size), index[1]]
-        order = np.arange(len(heads)).reshape(-1, size // 2, 2).swapaxes(1, 2).ravel()
-        return bits(heads)[order[start - first : max(stop - first, 0)]].view(self.dtype)
+    return Lazy(matrix.shape, matrix.dtype, read)
 
 
-class Nibbles:
+def unpacked_int4(words: LazyTensor, axis: int, length: int, fields: Sequence[int] = ()) -> Lazy:
     """A matrix of 4-bit values, from integers that each hold several along one axis.
 
     `fields` gives the place of each value within its integer, counted from the low bits.
     """
+    each = 2 * words.dtype.itemsize
 
-    def __init__(
-        self, words: LazyTensor, axis: int, length: int, fields: Sequence[int] = ()
-    ) -> None:
-        self._words, self._axis = words, axis
-        self._fields = fields or range(2 * words.dtype.itemsize)
-        self.shape = tuple(length if a == axis else n for a, n in enumerate(words.shape))
-        self.dtype = np.dtype(np.uint8)
-
-    def __getitem__(self, index: Index) -> np.ndarray:
-        axis, each = self._axis, len(self._fields)
-        start, stop, _ = index[axis].indices(self.shape[axis])
-        span = slice(start // each, ceil_div(stop, each))
-        words = bits(self._words[(index[0], span) if axis else (span, index[1])])
-        planes = [(words >> 4 * field).astype(np.uint8) & 15 for field in self._fields]
-        shape = [n * each if a == axis else n for a, n in enumerate(words.shape)]
+    def read(index: Index) -> np.ndarray:
+        start, stop, _ = index[axis].indices(length)
+        block = bits(words[_replaced(index, axis, slice(start // each, ceil_div(stop, each)))])
+        planes = [(block >> 4 * field).astype(np.uint8) & 15 for field in fields or range(each)]
+        shape = _replaced(block.shape, axis, block.shape[axis] * each)
         kept = slice(start % each, start % each + max(stop - start, 0))
         return np.stack(planes, axis + 1).reshape(shape)[(slice(None), kept) if axis else kept]
 
+    return Lazy(_replaced(words.shape, axis, length), np.dtype(np.uint8), read)
+
+
+def _replaced(items: tuple[Any, ...], axis: int, item: Any) -> tuple[Any, ...]:
+    return *items[:axis], item, *items[axis + 1 :]
+
 
 def whole(tensor: LazyTensor) -> np.ndarray:
+    """Reads all of a tensor."""
     return tensor[(slice(None),) * len(tensor.shape)]
 
 
@@ -99,7 +114,7 @@ def identical(a: LazyTensor, b: LazyTensor) -> bool:
 
 
 def resize_vocabulary(checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
-    """`config` is the checkpoint's own, but for the number of tokens."""
+    """Drops last rows, or adds rows of zeros. `config` may differ only in its vocabulary."""
     tensors = dict(checkpoint.tensors)
     for name, spec in config.param_specs().items():
         if spec.axes[0] == "vocab" and tensors[name].shape[0] != config.vocab_size:
@@ -109,25 +124,22 @@ def resize_vocabulary(checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint
 
 def _resized(tensor: Tensor, rows: int) -> Tensor:
     if not isinstance(tensor, QuantizedTensor):
-        return _Rows(tensor, rows)
+        return _with_rows(tensor, rows)
     arrays = {
-        key: _Rows(array, rows) if "out" in tensor.format.arrays[key].axes else array
+        key: _with_rows(array, rows) if "out" in tensor.format.arrays[key].axes else array
         for key, array in tensor.arrays.items()
     }
     return QuantizedTensor(tensor.format, arrays)
 
 
-class _Rows:
-    def __init__(self, tensor: LazyTensor, rows: int) -> None:
-        self._tensor = tensor
-        self.shape, self.dtype = (rows, *tensor.shape[1:]), tensor.dtype
-
-    def __getitem__(self, index: Index) -> np.ndarray:
-        start, stop, _ = index[0].indices(self.shape[0])
-        end = self._tensor.shape[0]
-        stored = self._tensor[slice(min(start, end), min(stop, end)), *index[1:]]
+def _with_rows(tensor: LazyTensor, rows: int) -> Lazy:
+    def read(index: Index) -> np.ndarray:
+        start, stop, _ = index[0].indices(rows)
+        stored = tensor[slice(*(min(at, tensor.shape[0]) for at in (start, stop))), *index[1:]]
         missing = max(0, stop - start - len(stored))
-        return np.concatenate([stored, np.zeros((missing, *stored.shape[1:]), self.dtype)])
+        return np.concatenate([stored, np.zeros((missing, *stored.shape[1:]), tensor.dtype)])
+
+    return Lazy((rows, *tensor.shape[1:]), tensor.dtype, read)
 
 
 def n_bytes(*tensors: LazyTensor) -> int:

@@ -1,4 +1,4 @@
-"""The published models, by name."""
+"""The configs of published models, by names such as llama3-8b, which `load` and `plan` take."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,7 @@
 """An adapter on the host, as whole NumPy arrays, and how to merge it into a checkpoint."""
 
 import dataclasses
-import hashlib
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,14 @@ import numpy as np
 
 from jaxllama.checkpoint import Checkpoint, LazyTensor, QuantizedTensor
 from jaxllama.checkpoint.families import FAMILIES
-from jaxllama.checkpoint.lazy import Index
+from jaxllama.checkpoint.fingerprint import short_digest
+from jaxllama.checkpoint.lazy import Index, Lazy
 from jaxllama.checkpoint.matching import tie_if_equal
 from jaxllama.config import ModelConfig, ParamSpec
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.tokenizer import Tokenizer
 
-_SKETCH_SIZE = 16
+_SAMPLE_SIZE = 16
 
 _TILE_ROWS = 64
 
@@ -37,9 +38,9 @@ class LowRank:
 @dataclasses.dataclass(frozen=True)
 class Adapter:
     loras: dict[str, LowRank]  # by module, as in "blocks.0.attention.q"
-    saved: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # whole replacements
+    saved: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # replace whole tensors
     dropout: float = 0.0
-    sketch: np.ndarray | None = None  # of the base that it was made for; see `sketch_index`
+    base_sample: np.ndarray | None = None  # of its base's embedding; see `sample_index`
     name: str = "The adapter"  # for errors
     folder: Path | None = None  # where it was read
     tokenizer: Tokenizer | None = None  # to be saved with it, where it has tokens of its own
@@ -51,18 +52,20 @@ class Adapter:
         return len(self.saved["embed.weight"]) if "embed.weight" in self.saved else None
 
     def digest(self) -> str:
-        hashed = hashlib.blake2b(repr(sorted([*self.loras, *self.saved])).encode(), digest_size=6)
-        for _, lora in sorted(self.loras.items()):
-            hashed.update(lora.a.tobytes() + lora.b.tobytes() + np.float32(lora.scale).tobytes())
-        for _, tensor in sorted(self.saved.items()):
-            hashed.update(tensor.astype(np.float32).tobytes())
-        return f"#{hashed.hexdigest()}"
+        """Identifies the adapter in a run's folder and in a results file."""
+        names = repr(sorted([*self.loras, *self.saved])).encode()
+        loras = (
+            x.a.tobytes() + x.b.tobytes() + np.float32(x.scale).tobytes()
+            for _, x in sorted(self.loras.items())
+        )
+        saved = (x.astype(np.float32).tobytes() for _, x in sorted(self.saved.items()))
+        return short_digest(itertools.chain([names], loras, saved))
 
-    def check_base(self, sketch: np.ndarray) -> None:
+    def check_base(self, base_sample: np.ndarray) -> None:
         """Fine-tuning and quantising move an embedding a little. Another model's is unrelated."""
-        if self.sketch is None:
+        if self.base_sample is None:
             return
-        ours, theirs = (np.ravel(x).astype(np.float64) for x in (self.sketch, sketch))
+        ours, theirs = (np.ravel(x).astype(np.float64) for x in (self.base_sample, base_sample))
         if ours.shape != theirs.shape or (
             ours @ theirs < 0.5 * np.linalg.norm(ours) * np.linalg.norm(theirs)
         ):
@@ -72,9 +75,9 @@ class Adapter:
             )
 
 
-def sketch_index(config: ModelConfig) -> tuple[np.ndarray, slice]:
+def sample_index(config: ModelConfig) -> tuple[np.ndarray, slice]:
     """The rows and columns of the embedding by which a base is known."""
-    return np.arange(_SKETCH_SIZE) * config.vocab_size // _SKETCH_SIZE, slice(0, _SKETCH_SIZE)
+    return np.arange(_SAMPLE_SIZE) * config.vocab_size // _SAMPLE_SIZE, slice(0, _SAMPLE_SIZE)
 
 
 def param_specs(config: ModelConfig) -> dict[str, ParamSpec]:
@@ -97,25 +100,25 @@ def peft_path(config: ModelConfig, module: str) -> str:
 
 
 def targeted(config: ModelConfig, targets: Any) -> list[str]:
-    """The modules that `targets` names, in our spelling or in transformers'."""
+    """The modules that `targets` names, by our names or by transformers'."""
     names = targets.split(",") if isinstance(targets, str) else targets
     names = list(names) if isinstance(names, Iterable) else []
-    spellings = {
+    aliases = {
         module: (*module.split(".")[-2:], peft_path(config, module).rpartition(".")[2])
         for module in matrices(config)
     }
-    known = [name for each in spellings.values() for name in each]
+    known = [name for each in aliases.values() for name in each]
     names = [name.strip() if isinstance(name, str) else name for name in names]
     if (wrong := [name for name in names if name not in known]) or not names:
         raise SettingError(
             f"targets has no matrix {wrong[0] if names else targets!r}. Use attention (or any of "
             "q, k, v, out), mlp (or gate, up, down), embed and unembed."
         )
-    return [module for module, each in spellings.items() if set(each) & set(names)]
+    return [module for module, each in aliases.items() if set(each) & set(names)]
 
 
 def merge(base: Checkpoint, adapter: Adapter, dtype: np.dtype | None = None) -> Checkpoint:
-    """Each changed tensor is rounded once: to `dtype`, or else to the type that the base has."""
+    """Adds the adapter as tensors are read. Each is rounded once, to `dtype` or else to its own."""
     config, tensors = base.config, dict(base.tensors)
     changed = {*adapter.saved, *(f"{module}.weight" for module in adapter.loras)}
     if untie := config.tied and bool(changed & {"embed.weight", "unembed.weight"}):
@@ -130,34 +133,30 @@ def merge(base: Checkpoint, adapter: Adapter, dtype: np.dtype | None = None) -> 
         lora = adapter.loras.get(name.removesuffix(".weight"))
         if lora and name == "embed.weight":
             lora = LowRank(lora.b.T, lora.a.T, lora.scale)
-        tensors[name] = _Merged(name, adapter.saved.get(name, tensor), lora, dtype or tensor.dtype)
+        tensors[name] = _merged(name, adapter.saved.get(name, tensor), lora, dtype or tensor.dtype)
     if not isinstance(embedding := base.tensors["embed.weight"], QuantizedTensor):
-        rows, columns = sketch_index(config)
+        rows, columns = sample_index(config)
         adapter.check_base(np.concatenate([embedding[slice(i, i + 1), columns] for i in rows]))
     merged = dataclasses.replace(base, config=config, tensors=tensors)
     return tie_if_equal(merged, warn=False) if untie else merged
 
 
-class _Merged:
-    def __init__(
-        self, name: str, tensor: LazyTensor, lora: LowRank | None, dtype: np.dtype
-    ) -> None:
-        self._name, self._tensor, self._lora = name, tensor, lora
-        self.shape, self.dtype = tensor.shape, dtype
-
-    def __getitem__(self, index: Index) -> np.ndarray:
-        block = self._tensor[index].astype(np.float32)
-        if (lora := self._lora) and block.size:
+def _merged(name: str, tensor: LazyTensor, lora: LowRank | None, dtype: np.dtype) -> Lazy:
+    def read(index: Index) -> np.ndarray:
+        block = tensor[index].astype(np.float32)
+        if lora and block.size:
             # BLAS rounds by the shape that it is given, and --verify reads other blocks than the
             # writer did. Fixed tiles give both the same bits.
-            start, stop, _ = index[0].indices(self.shape[0])
+            start, stop, _ = index[0].indices(tensor.shape[0])
             tops = range(start - start % _TILE_ROWS, stop, _TILE_ROWS)
             change = np.concatenate([lora.b[top : top + _TILE_ROWS] @ lora.a for top in tops])
             block += np.float32(lora.scale) * change[start - tops[0] : stop - tops[0], index[1]]
         with np.errstate(over="ignore"):
-            rounded = block.astype(self.dtype)
-        if self.dtype == np.float16 and np.isinf(rounded).any():
+            rounded = block.astype(dtype)
+        if dtype == np.float16 and np.isinf(rounded).any():
             raise SettingError(
-                f"With the adapter, {self._name} is too large for float16. Use the dtype bfloat16."
+                f"With the adapter, {name} is too large for float16. Use the dtype bfloat16."
             )
         return rounded
+
+    return Lazy(tensor.shape, dtype, read)

@@ -1,20 +1,15 @@
 """Shards an adapter onto a model's mesh, and gathers back the one that a model carries."""
 
-import dataclasses
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
 
 from jaxllama.checkpoint import placement
 from jaxllama.checkpoint.placement import to_host, unshard
-from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts, sharding
 from jaxllama.errors import CheckpointError
-from jaxllama.lora.adapter import Adapter, LowRank, matrices, param_specs, sketch_index
+from jaxllama.lora.adapter import Adapter, LowRank, matrices, param_specs, sample_index
 from jaxllama.lora.overrides import overrides_to_save
 from jaxllama.model import Transformer
 from jaxllama.model.lora import Adaptable, Patch
@@ -22,51 +17,7 @@ from jaxllama.model.module import Scope
 from jaxllama.ops.quantized import Quantized
 
 _FLOAT = np.dtype(np.float32)
-
 RANK = "rank"
-
-
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """Where an adapter's tensor lies on the mesh: padded and split as the base's is."""
-
-    config: ModelConfig
-    mesh: Mesh
-    axes: tuple[str, ...]
-    staged: bool
-
-    def spread(self, tensors: Sequence[np.ndarray], dtype: np.dtype) -> jax.Array:
-        """From one tensor for each stage, all of one shape."""
-        return placement.place_arrays(self._parameter(tensors[0].shape), tensors, dtype, self.mesh)
-
-    def collect(self, array: jax.Array) -> list[np.ndarray]:
-        """The inverse of `spread`."""
-        return placement.collect_arrays(self._parameter_of(array), array)
-
-    def check_even(self, name: str, array: jax.Array) -> None:
-        """Refuses an array that `collect` would not tell all of."""
-        unshard(name, self._parameter_of(array), placement.to_host(array))
-
-    def _parameter_of(self, array: jax.Array) -> sharding.Parameter:
-        return self._parameter((len(array) // self._stages, *array.shape[1:]))
-
-    @property
-    def _stages(self) -> int:
-        return self.mesh.shape["stage"] if self.staged else 1
-
-    def _parameter(self, shape: tuple[int, ...]) -> sharding.Parameter:
-        """Only the rank is taken from `shape`, so it may be padded or not."""
-        shards, sizes = self.mesh.shape["tensor"], self.config.axis_sizes()
-        splits = sharding.parameter_splits(self.config, shards)
-        if RANK in self.axes:
-            sizes[RANK] = rank = shape[self.axes.index(RANK)]
-            splits[RANK] = sharding.plain_split(RANK, rank, shards)
-        return sharding.Parameter(
-            axes=self.axes,
-            sizes=tuple(sizes[axis] for axis in self.axes),
-            splits=tuple(splits[axis] for axis in self.axes),
-            stored=(None,) * self._stages,
-        )
 
 
 def attach(model: Transformer, adapter: Adapter | None) -> None:
@@ -76,8 +27,8 @@ def attach(model: Transformer, adapter: Adapter | None) -> None:
     if adapter is None:
         model.set_patches({}, None)
         return
-    if adapter.sketch is not None:
-        adapter.check_base(sketch(model))
+    if adapter.base_sample is not None:
+        adapter.check_base(embedding_sample(model))
     patches, axes = {}, matrices(model.config)
     for path, module in model.adaptable().items():
         names = _stored_modules(model, path)
@@ -102,31 +53,37 @@ def carried(model: Transformer) -> Adapter | None:
     for path, patch in model.patches().items():
         names = _stored_modules(model, path)
         if patch.a is not None:
-            a, b, scales = (_collect(patch, part) for part in (patch.a, patch.b, patch.scale))
+            a, b, scales = (_gather(patch, part) for part in (patch.a, patch.b, patch.scale))
             for i, (name, rank) in enumerate(zip(names, patch.ranks, strict=False)):
                 if rank:
                     loras[name] = LowRank(a[i][:rank], b[i][:, :rank], float(scales[i][0]))
         for leaf in ("weight", "bias"):
             if (variable := getattr(patch, leaf)) is not None:
-                tensors = zip(names, _collect(patch, variable), variable.replaces, strict=False)
+                tensors = zip(names, _gather(patch, variable), variable.replaces, strict=False)
                 saved |= {f"{name}.{leaf}": tensor for name, tensor, real in tensors if real}
     dropout = float(to_host(model.dropout_rate[...]))
     tokenizer, sampling = overrides_to_save(model.loaded_tokens)
     return Adapter(
-        loras, saved, dropout, sketch(model), tokenizer=tokenizer, generation_config=sampling
+        loras,
+        saved,
+        dropout,
+        embedding_sample(model),
+        tokenizer=tokenizer,
+        generation_config=sampling,
     )
 
 
-def check_even(model: Transformer) -> None:
+def check_padding(model: Transformer) -> None:
     """Refuses an adapter whose padding an edit has filled."""
     for path, patch in model.patches().items():
         for leaf in ("a", "b", "weight", "bias"):
             if (variable := getattr(patch, leaf)) is not None:
-                _layout(patch, variable).check_even(f"{path}.patch.{leaf}", variable[...])
+                unshard(f"{path}.patch.{leaf}", _layout_of(patch, variable), to_host(variable[...]))
 
 
-def sketch(model: Transformer) -> np.ndarray:
-    rows, columns = sketch_index(model.config)
+def embedding_sample(model: Transformer) -> np.ndarray:
+    """The values of the base's embedding by which an adapter recognises it."""
+    rows, columns = sample_index(model.config)
     embed = jax.tree.map(lambda leaf: leaf, model.embed)
     embed.patch = None
     return to_host(embed(rows))[:, columns]
@@ -153,8 +110,8 @@ def _place_loras(
             a[i, : lora.rank], b[i, :, : lora.rank], scales[i] = lora.a, lora.b, lora.scale
 
     def place(kind: type[nnx.Variable], tensors: np.ndarray, *axes: str) -> nnx.Variable:
-        layout = Layout(module.config, module.backend.mesh, axes, len(loras) > 1)
-        return kind(layout.spread(list(tensors), _FLOAT), axes=axes, staged=layout.staged)
+        placed = _shard(module, axes, list(tensors), _FLOAT)
+        return kind(placed, axes=axes, staged=len(loras) > 1)
 
     return {
         "a": place(nnx.LoRAParam, a, RANK, axes[1]),
@@ -173,12 +130,12 @@ def _place_saved(module: Adaptable, leaf: str, names: list[str], adapter: Adapte
                 f"{adapter.name} replaces {key} but leaves other layers quantised, so stages "
                 "cannot share a program. Use a mesh without 'stage'."
             )
-        kept = _collect(module, base)
+        kept = _gather(module, base)
     else:
         kept = [np.zeros(adapter.saved[key].shape, np.int8)] * len(keys)
     tensors = [adapter.saved.get(key, own) for key, own in zip(keys, kept, strict=True)]
     dtype = _FLOAT if param_specs(module.config)[key].role.is_float32 else module.backend.dtype
-    placed = _layout(module, base).spread(tensors, dtype)
+    placed = _shard(module, base.axes, tensors, dtype)
     if dtype == np.float16 and jnp.isinf(placed).any():
         raise CheckpointError(
             f"{adapter.name} has values too large for float16 in {key}. Use bfloat16 or float32."
@@ -186,9 +143,37 @@ def _place_saved(module: Adaptable, leaf: str, names: list[str], adapter: Adapte
     return nnx.Variable(placed, axes=base.axes, staged=base.staged, replaces=replaces)
 
 
-def _layout(module: Adaptable | Patch, variable: nnx.Variable) -> Layout:
-    return Layout(module.config, module.backend.mesh, variable.axes, variable.staged)
+def _shard(
+    module: Adaptable, axes: tuple[str, ...], tensors: list[np.ndarray], dtype: np.dtype
+) -> jax.Array:
+    """Puts one tensor for each stage on the mesh."""
+    layout = _layout(module, axes, tensors[0].shape, len(tensors))
+    return placement.place_arrays(layout, tensors, dtype, module.backend.mesh)
 
 
-def _collect(module: Adaptable | Patch, variable: nnx.Variable) -> list[np.ndarray]:
-    return _layout(module, variable).collect(variable[...])
+def _gather(module: Adaptable | Patch, variable: nnx.Variable) -> list[np.ndarray]:
+    """The inverse of `_shard`."""
+    return placement.collect_arrays(_layout_of(module, variable), variable[...])
+
+
+def _layout_of(module: Adaptable | Patch, variable: nnx.Variable) -> sharding.Parameter:
+    stages = module.backend.mesh.shape["stage"] if variable.staged else 1
+    rows, *others = variable[...].shape
+    return _layout(module, variable.axes, (rows // stages, *others), stages)
+
+
+def _layout(
+    module: Adaptable | Patch, axes: tuple[str, ...], shape: tuple[int, ...], stages: int
+) -> sharding.Parameter:
+    """Padded and split as the base is. Only the LoRA's rank is taken from `shape`."""
+    shards, sizes = module.backend.mesh.shape["tensor"], module.config.axis_sizes()
+    splits = sharding.parameter_splits(module.config, shards)
+    if RANK in axes:
+        sizes[RANK] = shape[axes.index(RANK)]
+        splits[RANK] = sharding.plain_split(RANK, sizes[RANK], shards)
+    return sharding.Parameter(
+        axes=axes,
+        sizes=tuple(sizes[axis] for axis in axes),
+        splits=tuple(splits[axis] for axis in axes),
+        stored=(None,) * stages,
+    )

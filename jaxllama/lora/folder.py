@@ -39,8 +39,8 @@ _SETTINGS = (*TOKENIZER_FILES, GENERATION_CONFIG)
 _SCRATCH, _NEXT = f"adapter{PARTIAL_SUFFIX}", "adapter.next"
 
 
-def holding_adapter(folder: Path) -> Path:
-    """The folder itself, unless a write was stopped while it copied the files out."""
+def current_folder(folder: Path) -> Path:
+    """Where the adapter is: in the folder itself, unless a write stopped while copying it out."""
     has_config = (os.path.isfile(each / CONFIG) for each in (folder, folder / _NEXT))  # noqa: PTH113
     return folder / _NEXT if tuple(has_config) == (False, True) else folder
 
@@ -110,7 +110,7 @@ def _remove_adapter(folder: Path) -> None:
 
 
 def _complete(folder: Path) -> None:
-    if holding_adapter(folder) != folder:
+    if current_folder(folder) != folder:
         _copy_out(folder)
 
 
@@ -142,5 +142,5 @@ def _copy_out(folder: Path) -> None:
 
 
 def _clear_next(folder: Path) -> None:
-    if holding_adapter(folder) == folder:  # or it is the only whole adapter
+    if current_folder(folder) == folder:  # or it is the only whole adapter
         shutil.rmtree(folder / _NEXT, ignore_errors=True)

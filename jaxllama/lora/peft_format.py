@@ -23,7 +23,7 @@ from jaxllama.checkpoint.writers.hf_writer import write_safetensors
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.lora.adapter import Adapter, LowRank, matrices, param_specs, peft_path
-from jaxllama.lora.folder import CONFIG, PICKLED, WEIGHTS, holding_adapter, kept_settings, staged
+from jaxllama.lora.folder import CONFIG, PICKLED, WEIGHTS, current_folder, kept_settings, staged
 from jaxllama.tokenizer import export_for_transformers
 from jaxllama.utils.files import PathLike, as_path, is_path, write_json
 
@@ -59,7 +59,7 @@ def as_folder(path: Any) -> Path:
 
 
 def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
-    folder = holding_adapter(as_folder(path))
+    folder = current_folder(as_folder(path))
     if not os.path.isfile(folder / CONFIG):  # noqa: PTH113 (Path's raises on a name too long)
         if os.path.isfile(folder / "checkpoints" / "run.json"):  # noqa: PTH113
             raise CheckpointError(f"{folder} holds an unfinished run. Finish it with --resume.")
@@ -79,7 +79,7 @@ def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
         in_blocks = [module for module in paths if module.startswith("blocks.")]
         expected = [module for module in in_blocks if _is_target(config_file, paths[module])]
         own_copies = _names(config_file, "modules_to_save")
-    tensors, sketch = _read_tensors(folder)
+    tensors, base_sample = _read_tensors(folder)
     if manifest.find(folder) != listing:  # the config could be the old one, and the tensors new
         raise CheckpointError(f"{folder} was replaced while it was being read. Load it again.")
     _unwrap(config, tensors)
@@ -129,7 +129,7 @@ def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
             f"lacks {key} of that size. Load the model that it was "
             "trained on, or save it again with both embed_tokens and lm_head in modules_to_save."
         )
-    return Adapter(loras, saved, dropout, sketch, str(folder), folder)
+    return Adapter(loras, saved, dropout, base_sample, str(folder), folder)
 
 
 def _unwrap(config: ModelConfig, tensors: dict[str, np.ndarray]) -> None:
@@ -246,13 +246,13 @@ def write_adapter(
     for key, tensor in tensors.items():
         if not np.isfinite(tensor).all():
             raise SettingError(f"{key} holds NaN or infinity. Train with a lower learning rate.")
-    sketch = None if adapter.sketch is None else adapter.sketch.ravel().tolist()
-    notes = {"format_version": FORMAT_VERSION, "base": sketch}
+    base_sample = None if adapter.base_sample is None else adapter.base_sample.ravel().tolist()
+    notes = {"format_version": FORMAT_VERSION, "base": base_sample}
     metadata: dict[str, Any] = {METADATA_KEY: json.dumps(notes)}
     try:
         if folder.is_dir() and find_reader(folder):
             raise SettingError(f"{folder} holds a model. Give the adapter a folder of its own.")
-        old = holding_adapter(folder)
+        old = current_folder(folder)
         if not overwrite and any((old / name).exists() for name in (WEIGHTS, PICKLED, CONFIG)):
             raise SettingError(f"{folder} holds an adapter. Pass overwrite=True to replace it.")
         with staged(folder) as new:

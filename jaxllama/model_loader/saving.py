@@ -15,7 +15,7 @@ from flax import nnx
 
 from jaxllama.checkpoint import Checkpoint, QuantizedTensor, placement
 from jaxllama.checkpoint.base import Tensor
-from jaxllama.checkpoint.lazy import Index
+from jaxllama.checkpoint.lazy import Lazy
 from jaxllama.checkpoint.placement import unshard
 from jaxllama.checkpoint.quantizer import Dequantized
 from jaxllama.checkpoint.writers import folder as model_folder
@@ -47,13 +47,13 @@ def save(engine: LLMEngine, folder: PathLike, to: str, overwrite: bool) -> None:
     weights = _Weights(model)
     hosts.agree(saving=to, adapter=model.dropout_rate is not None)
     hosts.from_first(_writing(output)(lambda: model_folder.check_output(output, overwrite)))
-    attaching.check_even(model)
+    attaching.check_padding(model)
     adapter = attaching.carried(model)
 
     @_writing(output)
     def write() -> None:
         checkpoint = Checkpoint(model.config, weights.tensors(), output)
-        checkpoint = _with_floats(checkpoint, adapter, to, model.backend.dtype)
+        checkpoint = _dequantized(checkpoint, adapter, to, model.backend.dtype)
         merged = merge(checkpoint, adapter) if adapter else checkpoint
         contents = Contents(merged, engine.input_processor.tokenizer, to, engine.stated_sampling)
         with model_folder.staged(output, contents.size, overwrite) as new:
@@ -80,9 +80,9 @@ class _Weights:
         try:
             read()
         except BaseException as e:
-            told = e if isinstance(e, Error) else Error(f"Process 0 stopped saving: {e!r}.")
+            error = e if isinstance(e, Error) else Error(f"Process 0 stopped saving: {e!r}.")
             with contextlib.suppress(Error):
-                hosts.from_first(functools.partial(_raise, told))
+                hosts.from_first(functools.partial(_raise, error))
             raise
         hosts.from_first(lambda: None)
 
@@ -102,27 +102,17 @@ class _Weights:
                 self._latest[name] = self._collect(hosts.from_first(lambda: name))
             return self._latest[name][stage]
 
-        def part(key: str, like: np.ndarray) -> Any:
-            return _Fetched(lambda: fetch().arrays[key], like.shape, like.dtype)
+        def array(key: str, like: np.ndarray) -> Lazy:
+            return Lazy(like.shape, like.dtype, lambda index: fetch().arrays[key][index])
 
         if not isinstance(value := self._values[name], Quantized):
-            return _Fetched(fetch, self._parameters[name].sizes, value.dtype)
+            return Lazy(self._parameters[name].sizes, value.dtype, lambda index: fetch()[index])
         # Only its values tell how many groups it has.
         found = fetch()
-        return QuantizedTensor(found.format, {k: part(k, a) for k, a in found.arrays.items()})
+        return QuantizedTensor(found.format, {k: array(k, a) for k, a in found.arrays.items()})
 
     def _collect(self, name: str) -> list[Tensor]:
         return unshard(name, self._parameters[name], placement.copy_to_host(self._values[name]))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Fetched:
-    fetch: Callable[[], np.ndarray]
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    def __getitem__(self, index: Index) -> np.ndarray:
-        return self.fetch()[index]
 
 
 def _checked_values(
@@ -169,7 +159,7 @@ def _nodes(model: Transformer) -> dict[str, Any]:
     }
 
 
-def _with_floats(base: Checkpoint, adapter: Adapter | None, to: str, dtype: np.dtype) -> Checkpoint:
+def _dequantized(base: Checkpoint, adapter: Adapter | None, to: str, dtype: np.dtype) -> Checkpoint:
     """Unpacks the quantised matrices that cannot stay so. Rounding again would lose the adapter.
 
     A kind of matrix is unpacked in every layer or in none, or the folder could not run in stages.

@@ -1,1 +1,1 @@
-"""Trains LoRA adapters. Only `step` and the modules above it import optax."""
+"""Trains LoRA adapters. Only `step` and `loop` import optax, so inference does without it."""

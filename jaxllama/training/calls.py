@@ -21,10 +21,8 @@ from jaxllama.model.lora import Patch
 from jaxllama.sampling.defaults import Defaults
 from jaxllama.training.examples import numbered
 from jaxllama.training.options import Finetuning, TrainingOptions
-from jaxllama.training.plan import fresh, make_plan
+from jaxllama.training.plan import initial_adapter, make_plan
 from jaxllama.utils.files import PathLike
-
-__all__ = ["add_adapter", "finetune", "save_adapter", "set_adapter", "without_adapter"]
 
 
 def finetune(
@@ -37,7 +35,7 @@ def finetune(
 ) -> Finetuning:
     from jaxllama.training.loop import train  # which imports optax
 
-    check_not_aside(engine, "finetune")
+    _check_not_aside(engine, "finetune")
     settings, model = TrainingOptions.of(options), engine.programs.snapshot().model
     if hasattr(held_out, "__iter__"):
         held_out = numbered(held_out, "Held-out example")
@@ -49,30 +47,28 @@ def finetune(
 
 
 def add_adapter(engine: LLMEngine, **options: Any) -> None:
-    check_not_aside(engine, "add_adapter")
+    _check_not_aside(engine, "add_adapter")
     if engine.programs.model.dropout_rate is not None:
         raise SettingError(
             "The model already has an adapter, which would be lost. Call set_adapter(None) first."
         )
-    _install(engine, fresh(engine.input_processor.config, TrainingOptions(**options)))
+    _install(engine, initial_adapter(engine.input_processor.config, TrainingOptions(**options)))
 
 
 def set_adapter(engine: LLMEngine, path: PathLike | None) -> None:
-    check_not_aside(engine, "set_adapter")
+    _check_not_aside(engine, "set_adapter")
     reader, loaded = engine.input_processor, engine.programs.model.loaded_tokens
     adapter = None if path is None else read_adapter(path, reader.config)
     check_compatible(Vocabulary(reader.config, reader.tokenizer, loaded), adapter)
     sampling, current = sampling_with(adapter, engine.base_sampling), reader.defaults
-    if (
-        Defaults.of(sampling, reader.config.vocab_size, current.eos_ids).effect()
-        != current.effect()
-    ):
+    wanted = Defaults.of(sampling, reader.config.vocab_size, current.eos_ids)
+    if wanted.effect() != current.effect():
         raise needs_reload(adapter, "generation_config.json")
     _install(engine, adapter)
 
 
 def save_adapter(engine: LLMEngine, source: str | None, path: PathLike, overwrite: bool) -> None:
-    check_not_aside(engine, "save_adapter")
+    _check_not_aside(engine, "save_adapter")
     adapter = attaching.carried(engine.programs.snapshot().model)
     if adapter is None:
         raise SettingError("The model has no adapter to save. Call finetune or add_adapter first.")
@@ -84,7 +80,7 @@ def save_adapter(engine: LLMEngine, source: str | None, path: PathLike, overwrit
 def _install(engine: LLMEngine, adapter: Adapter | None) -> None:
     def change(model: Transformer) -> None:
         attaching.attach(model, adapter)
-        keep_aside(engine, model)
+        _keep_aside(engine, model)
 
     engine.programs.change_model(change)
 
@@ -138,7 +134,7 @@ def without_adapter(engine: LLMEngine) -> Iterator[None]:
             engine.programs.change_model(leave)
 
 
-def check_not_aside(engine: LLMEngine, call: str) -> None:
+def _check_not_aside(engine: LLMEngine, call: str) -> None:
     if engine in _asides:
         raise SettingError(
             f"{call} cannot run inside without_adapter(), which has set the adapter aside and "
@@ -146,7 +142,7 @@ def check_not_aside(engine: LLMEngine, call: str) -> None:
         )
 
 
-def keep_aside(engine: LLMEngine, model: Transformer) -> None:
+def _keep_aside(engine: LLMEngine, model: Transformer) -> None:
     """For an adapter that arrives in a block which opened while it was trained or read."""
     if aside := _asides.get(engine):
         aside.take_from(model)

@@ -29,10 +29,11 @@ _NARROWEST = 128  # below this, compiling another width costs more than the padd
 @dataclasses.dataclass(frozen=True)
 class Example:
     ids: np.ndarray
-    taught: np.ndarray  # for each id, whether the loss covers it
+    loss_mask: np.ndarray  # for each id, whether the loss covers it
 
 
 def numbered(examples: Any, noun: str) -> list[tuple[str, Any]]:
+    """Each example with a label for errors, such as "Example 3"."""
     if isinstance(examples, str | bytes | os.PathLike | Mapping) or not isinstance(
         examples, Iterable
     ):
@@ -49,7 +50,7 @@ def numbered(examples: Any, noun: str) -> list[tuple[str, Any]]:
 def encode_all(
     reader: InputProcessor, given: list[tuple[str, Any]], max_length: int | None
 ) -> list[Example]:
-    """From each example with its place, for errors. Only a `max_length` makes one lose its end."""
+    """Tokenizes labelled examples. One is truncated only if `max_length` is given."""
     longest = max_length or reader.max_seq_len
     examples, cut, shortened = [], [], []
     for place, value in given:
@@ -58,22 +59,22 @@ def encode_all(
             if is_alpaca(value) and not reader.can_chat:
                 example = without_chat(example)
             ids, spans, replies = _encode(reader, example)
-            taught = np.zeros(len(ids), bool)
+            loss_mask = np.zeros(len(ids), bool)
             for span in spans:
-                taught[max(span.start, 1) : span.stop] = True
-            if not taught.any():
+                loss_mask[max(span.start, 1) : span.stop] = True
+            if not loss_mask.any():
                 raise PromptError("There is nothing to learn: no token follows the first.")
-            if max_length is None and taught[longest:].any():
+            if max_length is None and loss_mask[longest:].any():
                 raise PromptError(
                     f"It has {len(ids)} tokens, over max_seq_len={longest}. Raise that, or set "
                     f"max_length={longest} to cut such examples short."
                 )
         shortened += [f"{place}, messages[{i}]" for i in replies]
-        if taught[longest:].any():
+        if loss_mask[longest:].any():
             cut.append(place)
-        if taught[:longest].any():
-            end = np.flatnonzero(taught[:longest])[-1] + 1
-            examples.append(Example(np.array(ids[:end], np.int32), taught[:end]))
+        if loss_mask[:longest].any():
+            end = np.flatnonzero(loss_mask[:longest])[-1] + 1
+            examples.append(Example(np.array(ids[:end], np.int32), loss_mask[:end]))
     if not examples:
         raise PromptError(
             f"No answer begins within {longest} tokens. Raise max_length and max_seq_len."
@@ -156,7 +157,7 @@ def padded(examples: Sequence[Example], rows: int, longest: int) -> Iterator[Bat
         for row, example in enumerate(group):
             end = len(example.ids) - 1
             batch.tokens[row, :end] = example.ids[:-1]
-            batch.targets[row, :end] = np.where(example.taught, example.ids, -1)[1:]
+            batch.targets[row, :end] = np.where(example.loss_mask, example.ids, -1)[1:]
         yield batch
 
 
@@ -167,8 +168,8 @@ def width_for(length: int, longest: int) -> int:
     return round_up(width, 8)
 
 
-def count_taught(examples: Sequence[Example]) -> int:
-    return sum(int(example.taught.sum()) for example in examples)
+def count_targets(examples: Sequence[Example]) -> int:
+    return sum(int(example.loss_mask.sum()) for example in examples)
 
 
 @functools.lru_cache(maxsize=2)

@@ -1,4 +1,4 @@
-"""Runs a plan: the steps, the held-out loss, the log and the checkpoints."""
+"""The training loop: the steps, the held-out loss, the log and the checkpoints."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from jaxllama.lora.adapter import Adapter, LowRank
 from jaxllama.lora.peft_format import check_no_file_is_lost, write_adapter
 from jaxllama.model import Transformer
 from jaxllama.training import step
-from jaxllama.training.examples import Example, count_taught, for_step, padded
+from jaxllama.training.examples import Example, count_targets, for_step, padded
 from jaxllama.training.options import Finetuning
 from jaxllama.training.plan import Plan
 from jaxllama.training.run_folder import Saved, base_identity, model_in_version_1
@@ -104,8 +104,8 @@ class _Run:
         total, gradient = step.accumulate(
             self.model, self.state.factors, batches, key, self.checkpointing
         )
-        taught = count_taught(examples)
-        mean, norm = total / taught, step.norm(gradient) / taught
+        n_targets = count_targets(examples)
+        mean, norm = total / n_targets, step.norm(gradient) / n_targets
         self._check("loss", mean)
         self._check("gradient", norm)
         seconds = time.perf_counter() - began
@@ -114,7 +114,7 @@ class _Run:
             self._save()
         clipped = options.max_grad_norm / norm if 0 < options.max_grad_norm < norm else 1
         rate = float(self.rates[done])
-        self.state = step.update(self.state, gradient, clipped / taught, rate, options)
+        self.state = step.update(self.state, gradient, clipped / n_targets, rate, options)
         self.losses.append(mean)
         tokens = sum(len(example.ids) - 1 for example in examples)
         self._log(loss=mean, learning_rate=rate, grad_norm=norm, tokens=tokens, seconds=seconds)
@@ -128,7 +128,7 @@ class _Run:
         batches = padded(examples, self.rows, self.longest)
         total = sum(float(step.total_loss(self.model, self.state.factors, b)) for b in batches)
         self._check("loss", total)
-        return total / count_taught(examples)
+        return total / count_targets(examples)
 
     def _check(self, what: str, value: float) -> None:
         if not math.isfinite(value):

@@ -1,14 +1,15 @@
 """Settles and checks all of a run that needs no weights: its data, steps and initial adapter."""
 
 import dataclasses
-import hashlib
 import math
 import numbers
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from jaxllama.checkpoint.fingerprint import short_digest
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts
 from jaxllama.errors import SettingError
@@ -21,16 +22,16 @@ from jaxllama.training.run_folder import RunFolder
 from jaxllama.utils.arithmetic import ceil_div
 from jaxllama.utils.files import PathLike
 
-Placed = list[tuple[str, Any]]  # examples as given, each after its place
+Records = list[tuple[str, Any]]  # examples as given, each with where it is from: "Example 3"
 
-_MOST_HELD_OUT = 256
+_MAX_HELD_OUT = 256
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
     options: TrainingOptions
     adapter: Adapter  # to start from
-    continued: str | None  # a digest of it, unless it is fresh
+    continued: str | None  # a digest of it, unless it is newly initialised
     examples: list[Example]
     held_out: list[Example]
     steps: int
@@ -44,7 +45,7 @@ class Plan:
         return {
             **{name: getattr(options, name) for name in names},
             **{
-                name: _digest(x.tobytes() for e in examples for x in (e.ids, e.taught))
+                name: _digest(x.tobytes() for e in examples for x in (e.ids, e.loss_mask))
                 for name, examples in (("data", self.examples), ("held_out", self.held_out))
             },
             "steps": self.steps,
@@ -61,8 +62,8 @@ def make_plan(
     reader: InputProcessor,
     carried: Adapter | None,
     options: TrainingOptions,
-    examples: Placed,
-    held_out: Placed | float | None,
+    examples: Records,
+    held_out: Records | float | None,
     output: PathLike | None,
 ) -> Plan:
     """`held_out` is more examples, or the share of these to set aside."""
@@ -78,7 +79,9 @@ def make_plan(
             f"max_length={longest} is more than max_seq_len={reader.max_seq_len}. Raise that too."
         )
     adapter = (
-        _continued(carried, reader.config, options) if carried else fresh(reader.config, options)
+        _continued(carried, reader.config, options)
+        if carried
+        else initial_adapter(reader.config, options)
     )
     folder = None if output is None else RunFolder(as_folder(output), options.resume)
     # Older runs cut long examples unasked. The digest of the data shows whether this one did.
@@ -87,7 +90,7 @@ def make_plan(
     if isinstance(held_out, list):
         held = encode_all(reader, held_out, cut_at) if held_out else []
     else:
-        encoded, held = hold_out(encoded, _count(held_out, len(encoded)), options.seed)
+        encoded, held = hold_out(encoded, _held_out_count(held_out, len(encoded)), options.seed)
     steps = options.steps or ceil_div(len(encoded), options.batch_size)
     warmup_steps = steps // 10 if options.warmup_steps is None else options.warmup_steps
     if warmup_steps > steps:
@@ -108,6 +111,7 @@ def make_plan(
 
 
 def _continued(adapter: Adapter, config: ModelConfig, options: TrainingOptions) -> Adapter:
+    """The model's own adapter, to train further, unless an option contradicts it."""
     loras = adapter.loras.values()
     if not loras:
         raise SettingError(f"{adapter.name} has no LoRA to train. Start without it.")
@@ -128,9 +132,9 @@ def _continued(adapter: Adapter, config: ModelConfig, options: TrainingOptions) 
     return dataclasses.replace(adapter, dropout=dropout)
 
 
-def _count(share: Any, total: int) -> int:
+def _held_out_count(share: Any, total: int) -> int:
     if share is None:
-        return min(total // 10, _MOST_HELD_OUT)
+        return min(total // 10, _MAX_HELD_OUT)
     if isinstance(share, bool) or not isinstance(share, numbers.Real) or not 0 <= float(share) < 1:
         raise SettingError(f"held_out must be examples, or a share from 0 to below 1, got {share}.")
     if (count := max(round(float(share) * total), int(share != 0))) >= total:
@@ -140,14 +144,11 @@ def _count(share: Any, total: int) -> int:
     return count
 
 
-def _digest(parts: Any) -> str:
-    hashed = hashlib.blake2b(digest_size=6)
-    for part in parts:
-        hashed.update(len(part).to_bytes(8) + part)
-    return f"#{hashed.hexdigest()}"
+def _digest(parts: Iterable[bytes]) -> str:
+    return short_digest(len(part).to_bytes(8) + part for part in parts)
 
 
-def fresh(config: ModelConfig, options: TrainingOptions) -> Adapter:
+def initial_adapter(config: ModelConfig, options: TrainingOptions) -> Adapter:
     """An adapter that changes nothing yet, drawn as peft draws one. It is the same on any mesh."""
     sizes, axes, loras = config.axis_sizes(), matrices(config), {}
     rank = options.rank or min(RANK, config.dim)

@@ -7,7 +7,6 @@ checkpoints/run.lock     only while a run lasts, or after it was killed
 """
 
 import contextlib
-import hashlib
 import json
 import os
 import re
@@ -20,10 +19,9 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxllama.checkpoint import manifest, placement
+from jaxllama.checkpoint import legacy, manifest, placement
 from jaxllama.checkpoint.base import Tensor
 from jaxllama.checkpoint.fingerprint import fingerprint
-from jaxllama.checkpoint.legacy import ignored_window
 from jaxllama.checkpoint.placement import unshard
 from jaxllama.checkpoint.writers.orbax_writer import restore_arrays, save_arrays
 from jaxllama.distributed import sharding
@@ -47,10 +45,13 @@ _UNFINISHED = r"\d+\.partial.*"  # Orbax works under a longer name of its own
 
 
 class Saved(NamedTuple):
-    """The first three are vectors: `a` then `b` of each module by name, unpadded, for any mesh."""
+    """A run's checkpoint, whose fields are the names of its Orbax arrays.
+
+    The first three are vectors: `a` then `b` of each module by name, unpadded, for any mesh.
+    """
 
     factors: np.ndarray
-    means: np.ndarray
+    means: np.ndarray  # this and the next are Adam's moments
     variances: np.ndarray
     losses: np.ndarray  # one for each step so far
     held_out: np.ndarray  # rows of a step and a loss, after one row that Orbax needs if none is
@@ -77,9 +78,8 @@ class RunFolder:
                         f"output={self.path} holds other files, and no run to resume. "
                         "Choose a new or empty folder."
                     )
-                if not os.access(
-                    next(p for p in (self.path, *self.path.parents) if p.exists()), os.W_OK
-                ):
+                nearest = next(p for p in (self.path, *self.path.parents) if p.exists())
+                if not os.access(nearest, os.W_OK):
                     raise SettingError(f"output={self.path} cannot be written. Choose another.")
                 return
         if not self._resume:
@@ -114,14 +114,14 @@ class RunFolder:
             stored = read_json(self._run, CheckpointError) if self._run.exists() else {}
             if stored.get("format_version") == 1 and model_in_version_1:
                 self.check(identity | {"model": model_in_version_1()})
-                self._describe(stored | {"model": identity["model"]})
+                self._write_identity(stored | {"model": identity["model"]})
             else:
                 self.check(identity)
                 if not stored:
-                    self._describe(identity)
+                    self._write_identity(identity)
             yield
 
-    def _describe(self, identity: dict[str, Any]) -> None:
+    def _write_identity(self, identity: dict[str, Any]) -> None:
         with self._writing(), written_whole(self._run) as (partial,):
             write_json(partial, identity | {"format_version": FORMAT_VERSION})
 
@@ -187,7 +187,7 @@ class RunFolder:
 
 
 def base_identity(model: Transformer) -> dict[str, str | None]:
-    """It is taken from the devices, so that an edit in memory counts."""
+    """What a resumed run's base must match. It is read from the devices, so an edit counts."""
     weight, backend = model.blocks[0].attention.v.weight.get_value(), model.backend
     return {
         "dtype": backend.dtype.name,
@@ -198,19 +198,11 @@ def base_identity(model: Transformer) -> dict[str, str | None]:
 
 
 def model_in_version_1(model: Transformer, longest: int) -> str:
-    """Those runs knew their base by a sample of its embedding and one matrix."""
-    if (window := ignored_window(model.config)) and longest > window:
-        raise SettingError(
-            f"This run began in a release that ignored the config's sliding_window of {window}, "
-            f"and has an example of {longest} tokens. Remove that key to finish the run as it "
-            "began, or choose another output."
-        )
-    hashed = hashlib.blake2b(attaching.sketch(model).tobytes(), digest_size=6)
-    name, weight = "blocks.0.attention.v.weight", model.blocks[0].attention.v.weight.get_value()
-    if not isinstance(weight, Quantized):
-        parameter = sharding.parameters(model.config, model.backend.mesh)[name]
-        hashed.update(placement.collect_arrays(parameter, weight)[0].tobytes())
-    return f"#{hashed.hexdigest()}"
+    samples = [attaching.embedding_sample(model)]
+    if not isinstance(weight := model.blocks[0].attention.v.weight.get_value(), Quantized):
+        parameters = sharding.parameters(model.config, model.backend.mesh)
+        samples += placement.collect_arrays(parameters["blocks.0.attention.v.weight"], weight)[:1]
+    return legacy.run_base_digest(model.config, longest, samples)
 
 
 def _tensors(model: Transformer) -> Iterator[tuple[str, Tensor]]:
@@ -224,7 +216,7 @@ def _tensors(model: Transformer) -> Iterator[tuple[str, Tensor]]:
         if stored := name in parameters and _as_stored(name, parameters[name], value, model):
             yield from stored
             continue
-        # No stored model has a user's own module, or padding in use. These count as they lie.
+        # No stored model has a user's own module, or padding in use. These are hashed as they are.
         for i, leaf in enumerate(jax.tree.leaves(value)):
             if not jax.dtypes.issubdtype(getattr(leaf, "dtype", int), jax.dtypes.prng_key):
                 yield f"{name}[{i}]", np.ravel(leaf)

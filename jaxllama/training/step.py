@@ -27,12 +27,12 @@ from jaxllama.training.examples import Batch
 from jaxllama.training.options import TrainingOptions
 from jaxllama.utils.arithmetic import round_up
 
-# By part ("embed", "blocks.0", ..., "unembed"), then by the rest of the path ("mlp.up.a").
+# The LoRA matrices, by part ("embed", "blocks.0", ..., "unembed"), then by path ("mlp.up.a").
 Factors = dict[str, dict[str, Any]]
 
 
 def variables(model: Transformer) -> Factors:
-    """What is trained."""
+    """The NNX variables that are trained."""
     found: Factors = {}
     for part, name, variable in _walk(model):
         found.setdefault(part, {})[name] = variable
@@ -55,7 +55,7 @@ def with_factors(model: Transformer, factors: Factors) -> Transformer:
 @jax.jit
 def total_loss(model: Transformer, factors: Factors, batch: Batch) -> Float[Array, ""]:
     def local(model: Transformer, batch: Batch) -> Array:
-        x, targets, _ = _taught_first(_last_stream(model, batch.tokens, False), batch.targets)
+        x, targets, _ = _targets_first(_hidden_states(model, batch.tokens, False), batch.targets)
         total = jax.lax.fori_loop(
             0,
             _chunks_in_use(targets),
@@ -71,37 +71,37 @@ def total_loss(model: Transformer, factors: Factors, batch: Batch) -> Float[Arra
 def loss_and_gradient(
     model: Transformer, factors: Factors, batch: Batch, key: Array | None, checkpointing: bool
 ) -> tuple[Float[Array, ""], Factors]:
-    """`key` is for dropout."""
+    """The summed loss of a batch, and its gradient for the factors. `key` is for dropout."""
     model = _with_frozen_base(model)
     split, mesh = specs(variables(model)), model.backend.mesh
 
     def local(model: Transformer, batch: Batch, key: Array | None) -> Any:
         factors, (rows, width) = factors_of(model), batch.tokens.shape
         fitting = (n for n in range(1, rows) if rows % n == 0)
-        turns = next(
+        n_parts = next(
             (n for n in fitting if rows // n * width <= model.backend.training_tokens), rows
         )
-        keys = None if key is None else jax.random.split(key, turns)
+        keys = None if key is None else jax.random.split(key, n_parts)
 
         def add_rows(sums: Any, own: Any) -> tuple[Any, None]:
             return jax.tree.map(jnp.add, sums, of_rows(model, factors, *own)), None
 
         zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), factors))
-        parts = jax.tree.map(lambda x: x.reshape(turns, -1, width), batch)
-        (total, gradient), _ = jax.lax.scan(add_rows, zeros, (parts, keys), unroll=turns == 1)
-        return sharding.sum_shards(total, "batch"), jax.tree.map(whole, gradient, split)
+        parts = jax.tree.map(lambda x: x.reshape(n_parts, -1, width), batch)
+        (total, gradient), _ = jax.lax.scan(add_rows, zeros, (parts, keys), unroll=n_parts == 1)
+        return sharding.sum_shards(total, "batch"), jax.tree.map(all_reduce, gradient, split)
 
     def of_rows(model: Transformer, factors: Factors, batch: Batch, key: Array | None) -> Any:
-        def adapted(factors: Factors, turn: Any) -> Transformer:
+        def adapted(factors: Factors, salt: Any) -> Transformer:
             changed = with_factors(model, factors)
-            return changed if key is None else changed.with_dropout(jax.random.fold_in(key, turn))
+            return changed if key is None else changed.with_dropout(jax.random.fold_in(key, salt))
 
         head = {part: own for part, own in factors.items() if part == "unembed"}
         body = {part: own for part, own in factors.items() if part != "unembed"}
-        stream, backward = jax.vjp(
-            lambda body: _last_stream(adapted(body, 0), batch.tokens, checkpointing), body
+        hidden, backward = jax.vjp(
+            lambda body: _hidden_states(adapted(body, 0), batch.tokens, checkpointing), body
         )
-        x, targets, order = _taught_first(stream, batch.targets)
+        x, targets, order = _targets_first(hidden, batch.targets)
 
         # Each chunk's gradient is taken while its logits exist, so they are never made twice.
         def add_chunk(i: Array, sums: Any) -> Any:
@@ -113,10 +113,10 @@ def loss_and_gradient(
 
         zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), head, x))
         total, d_head, d_x = jax.lax.fori_loop(0, _chunks_in_use(targets), add_chunk, zeros)
-        (d_body,) = backward(d_x.reshape(-1, x.shape[-1])[order].reshape(stream.shape))
+        (d_body,) = backward(d_x.reshape(-1, x.shape[-1])[order].reshape(hidden.shape))
         return total, d_body | d_head
 
-    def whole(gradient: Array, spec: PartitionSpec) -> Array:
+    def all_reduce(gradient: Array, spec: PartitionSpec) -> Array:
         """Each copy of a factor has only its own device's share of the gradient. And every device
         of a replica has computed the loss, so the shares add up to that many gradients."""
         copies = [axis for axis in mesh.shape if axis not in jax.tree.leaves(tuple(spec))]
@@ -159,16 +159,16 @@ def _walk(model: Transformer) -> Iterator[tuple[str, str, nnx.Variable]]:
             yield ".".join(part), name, getattr(patch, leaf)
 
 
-def _last_stream(model: Transformer, tokens: Any, checkpointing: bool) -> Array:
+def _hidden_states(model: Transformer, tokens: Any, checkpointing: bool) -> Array:
     return model.run(model.embed(tokens), checkpointed=checkpointing)[0][-1]
 
 
-def _taught_first(x: Float[Array, "batch seq dim"], targets: Any) -> tuple[Array, Array, Array]:
+def _targets_first(x: Float[Array, "batch seq dim"], targets: Any) -> tuple[Array, Array, Array]:
     """Both in chunks, with the positions that have a loss first, and where each position went.
     So prompts and padding cost no logits."""
     x, targets = x.reshape(-1, x.shape[-1]), targets.ravel()
-    rows, taught = min(LOGIT_ROWS, len(x)), targets >= 0
-    order = jnp.where(taught, taught.cumsum(), taught.sum() + (~taught).cumsum()) - 1
+    rows, has_loss = min(LOGIT_ROWS, len(x)), targets >= 0
+    order = jnp.where(has_loss, has_loss.cumsum(), has_loss.sum() + (~has_loss).cumsum()) - 1
     size = round_up(len(x), rows)
     x = jnp.zeros((size, x.shape[-1])).at[order].set(x, unique_indices=True)
     targets = jnp.full(size, -1).at[order].set(targets, unique_indices=True)

@@ -42,7 +42,7 @@ def exchanges(*replies, **last):
 def taught(reader, messages):
     """The ids of each reply that the loss covers."""
     (example,) = encode_all(reader, numbered([{"messages": messages}], "Example"), 100_000)
-    pairs = zip(example.taught, example.ids.tolist(), strict=True)
+    pairs = zip(example.loss_mask, example.ids.tolist(), strict=True)
     runs = itertools.groupby(pairs, lambda pair: pair[0])
     return [[token for _, token in run] for is_taught, run in runs if is_taught]
 

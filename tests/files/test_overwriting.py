@@ -119,7 +119,7 @@ def test_an_adapter(can_exchange, shared, tmp_path, monkeypatch):
     assert for_peft == (can_exchange and not shared)
     assert len(list(output.parent.rglob("*"))) == 4 + 2 * shared
     for root in kills:
-        inner = adapter_folder.holding_adapter(root / "out")
+        inner = adapter_folder.current_folder(root / "out")
         assert (inner / "generation_config.json").exists() == shared
 
     monkeypatch.setattr(peft_format, "write_json", fail)

@@ -40,7 +40,9 @@ def saved_by_transformers(folder, template, **special_tokens):
 
 def taught_runs(reader, example):
     (encoded,) = encode_all(reader, numbered([example], "Example"), 256)
-    runs = itertools.groupby(zip(encoded.taught, encoded.ids.tolist(), strict=True), lambda x: x[0])
+    runs = itertools.groupby(
+        zip(encoded.loss_mask, encoded.ids.tolist(), strict=True), lambda x: x[0]
+    )
     return encoded.ids.tolist(), [[token for _, token in run] for taught, run in runs if taught]
 
 

@@ -149,14 +149,17 @@ def test_finetunes_examples_are_encoded_like_their_twins():
     reader = prepare(TINY, mesh="tensor=1").input_processor
     twin, *others = examples.encode_all(reader, examples.numbered(given, "Example"), 256)
     for other in others:
-        assert (other.ids.tolist(), list(other.taught)) == (twin.ids.tolist(), list(twin.taught))
+        assert (other.ids.tolist(), list(other.loss_mask)) == (
+            twin.ids.tolist(),
+            list(twin.loss_mask),
+        )
 
 
 def test_a_base_model_learns_and_answers_an_instruction_as_plain_text(tmp_path, capsys):
     base, record = REFERENCE / "olmo-tied", {"instruction": "Q", "input": "R", "output": "A"}
     given = examples.numbered([record, {"prompt": "Q\n\nR\n\n", "completion": "A"}], "Example")
     ours, twin = examples.encode_all(prepare(base, mesh="tensor=1").input_processor, given, 256)
-    assert (ours.ids.tolist(), list(ours.taught)) == (twin.ids.tolist(), list(twin.taught))
+    assert (ours.ids.tolist(), list(ours.loss_mask)) == (twin.ids.tolist(), list(twin.loss_mask))
 
     (tmp_path / "p.json").write_text(json.dumps([record]))
     flags = f"--model={base}", "--mesh=tensor=1", "--dtype=float32", "--max_gen_len=1"

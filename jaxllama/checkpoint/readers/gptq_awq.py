@@ -1,7 +1,7 @@
 """Reads the config and the 4-bit matrices of GPTQ and AWQ folders, which differ in packing."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from jaxllama.checkpoint import matching
 from jaxllama.checkpoint.base import LazyTensor, QuantizedTensor, Tensor
 from jaxllama.checkpoint.config_file import ConfigFile, read_config_file
-from jaxllama.checkpoint.lazy import Index, Nibbles, bits, whole
+from jaxllama.checkpoint.lazy import bits, mapped, transposed, unpacked_int4, whole
 from jaxllama.config import ParamSpec, Role
 from jaxllama.errors import CheckpointError
 from jaxllama.utils.arithmetic import ceil_div
@@ -123,10 +123,10 @@ def _take_matrix(
     n_groups = ceil_div(width, size)
     words_high, words_wide = ceil_div(height, 8), ceil_div(width, 8)
     if scheme.is_awq:
-        words = _Transposed(take("qweight", (width, words_high), "int32"))
-        codes = Nibbles(words, 0, height, _AWQ_FIELDS)
+        words = transposed(take("qweight", (width, words_high), "int32"))
+        codes = unpacked_int4(words, 0, height, _AWQ_FIELDS)
     else:
-        codes = Nibbles(_Transposed(take("qweight", (words_wide, height), "int32")), 1, width)
+        codes = unpacked_int4(transposed(take("qweight", (words_wide, height), "int32")), 1, width)
 
     qzeros = take("qzeros", (n_groups, words_high), "int32")
     if scheme.symmetric and (bits(whole(qzeros))[:, : height // 8] != _EIGHTS).any():
@@ -134,13 +134,14 @@ def _take_matrix(
             f"{stored.where} sets zero_point to false, but {module}.qzeros holds other values "
             "than 8. Set it to true if they are the zero points, or quantise the model again."
         )
-    stored_zeros = _Transposed(qzeros)
-    zero_words = _Changed(stored_zeros, np.uint32, lambda x: x.view(np.uint32) + scheme.add_to_word)
-    fields = Nibbles(zero_words, 0, height, _AWQ_FIELDS if scheme.is_awq else _IN_ORDER)
-    zeros = _Changed(fields, np.uint8, lambda x: (x + scheme.add_to_zero) % 16 * ZERO_STEPS)
+    zero_words = mapped(
+        transposed(qzeros), np.uint32, lambda x: x.view(np.uint32) + scheme.add_to_word
+    )
+    fields = unpacked_int4(zero_words, 0, height, _AWQ_FIELDS if scheme.is_awq else _IN_ORDER)
+    zeros = mapped(fields, np.uint8, lambda x: (x + scheme.add_to_zero) % 16 * ZERO_STEPS)
 
     stored_scales = take("scales", (n_groups, height), "float16", "bfloat16", "float32")
-    scales = _Changed(_Transposed(stored_scales), np.float16, lambda x: _as_half(x, module))
+    scales = mapped(transposed(stored_scales), np.float16, lambda x: _as_half(x, module))
 
     if (scheme.act_order and n_groups > 1) or (f"{module}.g_idx" in stored and not scheme.is_awq):
         groups = stored.take_groups(f"{module}.g_idx", width, n_groups)
@@ -163,28 +164,6 @@ def _as_half(scales: np.ndarray, module: str) -> np.ndarray:
             "Use a release with float16 scales."
         )
     return half
-
-
-class _Transposed:
-    def __init__(self, matrix: LazyTensor) -> None:
-        self._matrix, self.shape, self.dtype = matrix, matrix.shape[::-1], matrix.dtype
-
-    def __getitem__(self, index: Index) -> np.ndarray:
-        return np.ascontiguousarray(self._matrix[index[::-1]].T)
-
-
-class _Changed:
-    """An elementwise function of a tensor."""
-
-    def __init__(
-        self, tensor: LazyTensor, dtype: type, change: Callable[[np.ndarray], np.ndarray]
-    ) -> None:
-        self._tensor, self._change = tensor, change
-        self.shape = tensor.shape
-        self.dtype: np.dtype = np.dtype(dtype)
-
-    def __getitem__(self, index: Index) -> np.ndarray:
-        return self._change(self._tensor[index])
 
 
 def read_merged_config(folder: Path) -> ConfigFile:

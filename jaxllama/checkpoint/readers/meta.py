@@ -8,7 +8,7 @@ from pathlib import Path
 from jaxllama.checkpoint import matching
 from jaxllama.checkpoint.base import Checkpoint, Formats, LazyTensor
 from jaxllama.checkpoint.config_file import ConfigFile, read_config_file
-from jaxllama.checkpoint.lazy import EvenRowsFirst, Joined, identical
+from jaxllama.checkpoint.lazy import concatenated, identical, rope_deinterleaved
 from jaxllama.checkpoint.readers.base import Reader
 from jaxllama.checkpoint.readers.pth import read_pth
 from jaxllama.config import ModelConfig, RopeScaling
@@ -76,9 +76,9 @@ class MetaReader(Reader):
 
         tensors: dict[str, LazyTensor] = {}
         for name, axis in split_axes.items():
-            tensors[name] = parts[name][0] if axis is None else Joined(parts[name], axis)
+            tensors[name] = parts[name][0] if axis is None else concatenated(parts[name], axis)
             if name.endswith((".q.weight", ".k.weight")):
-                tensors[name] = EvenRowsFirst(tensors[name], config.head_dim)
+                tensors[name] = rope_deinterleaved(tensors[name], config.head_dim)
         context_is_guessed = self.peek("params.json").get("max_seq_len") is None
         checkpoint = Checkpoint(config, tensors, self.folder, context_is_guessed)
         return matching.tie_if_equal(checkpoint, warn=False) if tied else checkpoint

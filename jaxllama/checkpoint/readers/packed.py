@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxllama.checkpoint.base import LazyTensor, QuantizedTensor, Tensor
-from jaxllama.checkpoint.lazy import Index, Nibbles
+from jaxllama.checkpoint.lazy import Index, unpacked_int4
 from jaxllama.checkpoint.matching import StoredArrays
 from jaxllama.config import ParamSpec, Role
 from jaxllama.utils.arithmetic import ceil_div
@@ -54,7 +54,7 @@ def _take_matrix(stored: StoredArrays, spec: ParamSpec) -> QuantizedTensor:
             arrays[key] = stored.take_groups(name, width, n_groups or 0)
         elif array.nibbles:
             pairs = stored.take(name, (height, ceil_div(width, 2)), array.dtype)
-            arrays[key] = Nibbles(pairs, 1, width)
+            arrays[key] = unpacked_int4(pairs, 1, width)
         else:
             arrays[key] = stored.take(name, array.shape(height, width, n_groups), array.dtype)
         if "groups" in array.axes:

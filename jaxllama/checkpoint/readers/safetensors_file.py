@@ -1,5 +1,6 @@
 """Reads a safetensors file as NumPy views of its mapped bytes."""
 
+import functools
 import json
 import mmap
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import safetensors
 
 from jaxllama.checkpoint.base import LazyTensor
+from jaxllama.checkpoint.lazy import mapped
 from jaxllama.checkpoint.manifest import Blocks
 from jaxllama.checkpoint.matching import not_floats
 from jaxllama.checkpoint.readers.base import damaged, map_file
@@ -33,16 +35,8 @@ def read_checked(path: Path, blocks: Blocks) -> dict[str, LazyTensor]:
     file = np.frombuffer(data, np.uint8)
     blocks.checked(file[:8], file)
     blocks.checked(file[: 8 + int.from_bytes(data[:8], "little")], file)
-    return {name: _Checked(view, file, blocks) for name, view in _views(path, data).items()}
-
-
-class _Checked:
-    def __init__(self, view: np.ndarray, file: np.ndarray, blocks: Blocks) -> None:
-        self._view, self._file, self._blocks = view, file, blocks
-        self.shape, self.dtype = view.shape, view.dtype
-
-    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        return self._blocks.checked(self._view[index], self._file)
+    check = functools.partial(blocks.checked, file=file)
+    return {name: mapped(view, view.dtype, check) for name, view in _views(path, data).items()}
 
 
 def _views(path: Path, data: mmap.mmap) -> dict[str, np.ndarray]:

@@ -36,7 +36,7 @@ def _read(group: Mapping[str, LazyTensor]) -> dict[str, np.ndarray]:
 
 
 @contextlib.contextmanager
-def _calm() -> Iterator[None]:
+def _quiet_and_uninterrupted() -> Iterator[None]:
     """Orbax warns of every feature that is turned off, and logs the traceback of what it raises.
 
     If Ctrl-C stopped it, TensorStore's threads would go on, and print a traceback for each array.
@@ -50,14 +50,14 @@ def _calm() -> Iterator[None]:
         logger.disabled = disabled
 
 
-@_calm()
+@_quiet_and_uninterrupted()
 def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], compress: bool) -> None:
     """Writes a file for each array. When this returns or raises, nothing is still writing."""
     import orbax.checkpoint as ocp
 
     faults: list[Exception] = []
 
-    class Patient(ocp.type_handlers.NumpyHandler):
+    class WaitingHandler(ocp.type_handlers.NumpyHandler):
         """Orbax gives up at the first fault, while the other writes go on behind its back."""
 
         async def _open_and_write(self, *arguments: Any, **options: Any) -> None:
@@ -67,7 +67,7 @@ def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], compress: bool) ->
                 faults.append(e)
 
     registry = ocp.type_handlers.create_type_handler_registry(
-        (np.ndarray, Patient(deepcopy_host_arrays=False))
+        (np.ndarray, WaitingHandler(deepcopy_host_arrays=False))
     )
     # Otherwise Orbax would wait for every other process to save too.
     alone = ocp.options.MultiprocessingOptions(
@@ -90,7 +90,7 @@ def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], compress: bool) ->
     (path / "commit_success.txt").write_text("Checkpoint commit was successful")
 
 
-@_calm()
+@_quiet_and_uninterrupted()
 def restore_arrays(path: Path) -> dict[str, np.ndarray]:
     import orbax.checkpoint as ocp
 

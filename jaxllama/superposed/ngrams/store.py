@@ -14,7 +14,6 @@ import os
 import secrets
 import time
 import weakref
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -23,7 +22,8 @@ import numpy as np
 import xxhash
 
 from jaxllama.chat.meta_formats import STEP
-from jaxllama.errors import Error, PromptError, SettingError, TokenizerError
+from jaxllama.checkpoint import legacy
+from jaxllama.errors import Error, SettingError, TokenizerError, error_context
 from jaxllama.superposed.ngrams.index import Index, build_index, token_dtype
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
@@ -122,14 +122,14 @@ def index_for(ngrams: NGrams, tokenizer: Tokenizer | None) -> Index:
 
 
 def fingerprint(tokenizer: Tokenizer) -> str:
-    """A hash of what each id spells, which a tokenizer keeps when it is saved in another format."""
+    """A hash of each id's bytes, which a tokenizer keeps when it is saved in another format."""
     if tokenizer not in _fingerprints:
         digest, vocabulary = hashlib.sha256(), tokenizer.vocabulary
-        # Only SentencePiece spells <unk>. Stores of version 1 take <step> as its file has it.
+        # Only SentencePiece gives <unk> any bytes. Stores of version 1 take <step> as its file has it.
         controls = {token for name, token in vocabulary.controls.items() if name != STEP}
         for token in range(tokenizer.vocab_size):
-            spelling = b"" if token in controls else vocabulary.token_bytes(token, MID_TEXT) or b""
-            digest.update(b"%d:%b" % (len(spelling), spelling))
+            data = b"" if token in controls else vocabulary.token_bytes(token, MID_TEXT) or b""
+            digest.update(b"%d:%b" % (len(data), data))
         _fingerprints[tokenizer] = digest.hexdigest()
     return _fingerprints[tokenizer]
 
@@ -145,10 +145,9 @@ def _is_integer(value: Any) -> bool:
 
 def _encoded(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
     for number, document in enumerate(documents):
-        try:
-            yield tokenizer.encode(document, bos=False)
-        except PromptError as e:
-            raise PromptError(f"Document {number}: {e}") from None
+        with error_context(f"Document {number}"):
+            ids = tokenizer.encode(document, bos=False)
+        yield ids
 
 
 def _checked_path(path: Any) -> Path:
@@ -240,7 +239,7 @@ def read(path: Path) -> tuple[Index, str]:
         links=np.frombuffer(data, "<u4", rows, links_at),
         followers=np.frombuffer(data, dtype, rows, followers_at),
     )
-    found = _checksum_in_version_1(index) if version == 1 else _checksum(index, fingerprint)
+    found = legacy.ngrams_checksum(index) if version == 1 else _checksum(index, fingerprint)
     if found != checksum:
         raise damaged
     # A search reads single pages far apart, and reading ahead would fetch megabytes for each.
@@ -250,11 +249,6 @@ def read(path: Path) -> tuple[Index, str]:
 
 def _checksum(index: Index, fingerprint: str) -> str:
     return xxhash.xxh3_64_hexdigest(f"{index.checksum} {fingerprint}".encode())
-
-
-def _checksum_in_version_1(index: Index) -> int:
-    parts = (index.starts, index.links[-1024:], index.followers[-1024:])
-    return zlib.crc32(b"".join([str(index.max_order).encode(), *(p.tobytes() for p in parts)]))
 
 
 @contextlib.contextmanager
