@@ -265,10 +265,10 @@ class _Version1:
         self._models: dict[str, str | None] = hosts.from_first(lambda: self._digests(prepared))
         self._ngrams = None
         if isinstance(options, SuperposedOptions) and options.ngrams:
+            from jaxllama.checkpoint import legacy
+
             index = store.index_for(options.ngrams, prepared.input_processor.tokenizer)
-            counts = str(options.ngrams).encode() + index.starts.tobytes()  # of each token
-            digest = hashlib.blake2b(counts + index.followers[-1024:].tobytes(), digest_size=6)
-            self._ngrams = f"#{digest.hexdigest()}"
+            self._ngrams = legacy.ngrams_digest(str(options.ngrams), index)
 
     @staticmethod
     def _digests(prepared: "Prepared") -> dict[str, str | None]:

@@ -1,4 +1,4 @@
-"""Lays a training conversation out, and finds its replies among the ids."""
+"""Applies the chat template to a training conversation, and finds the assistant's tokens in it."""
 
 import itertools
 import re
@@ -23,40 +23,41 @@ from jaxllama.utils.checks import brief
 _QUESTION = {"role": "user", "content": "?"}
 # An id of nine characters is kept as it is. Any other would be numbered after the calls before it.
 _RESULT = {"role": "tool", "content": "?", "tool_call_id": "call_last"}
-_FEW_REPLIES = 8  # for which it is quickest to lay out all that comes before each
+_FEW_REPLIES = 8  # for which it is quickest to render all that comes before each
 _TO_USER = {"destination": "user"}
 _CLOSING_TOKENS = 4  # a chat format may put a space or a line end before its end token
-_OTHER_MASKS = re.compile(
-    r"(?<![a-z])(train|loss|mask|weight)", re.IGNORECASE
-)  # in other trainers' keys
+# In the keys with which other trainers leave a turn out of the loss.
+_OTHER_MASKS = re.compile(r"(?<![a-z])(train|loss|mask|weight)", re.IGNORECASE)
 
 
 class Encoded(NamedTuple):
+    """A tokenized example."""
+
     ids: list[int]
-    spans: list[range]  # to learn
+    spans: list[range]  # of the ids that the loss covers
     shortened: list[int]  # the replies of which the template leaves a part out
 
 
 def encode_conversation(
-    reader: InputProcessor, messages: Any, special_in_messages: bool = False
+    processor: InputProcessor, messages: Any, special_in_messages: bool = False
 ) -> Encoded:
     replies = _checked_replies(messages)
-    finder = _Finder(reader, special_in_messages)
+    finder = _ReplyFinder(processor, special_in_messages)
     ids, last_span = finder.last_reply(messages[: replies[-1]], messages[replies[-1]])
     spans = finder.spans_in_linear_time(messages, replies, ids)
     if spans is None or spans[-1] != last_span:
         spans = [finder.span_among(ids, messages[:i], messages[i]) for i in replies[:-1]]
         spans.append(last_span)
-    if ids[-1] not in reader.eos_ids:
-        ids = [*ids, *reader.eos_ids[:1]]
+    if ids[-1] not in processor.eos_ids:
+        ids = [*ids, *processor.eos_ids[:1]]
     spans[-1] = range(last_span.start, len(ids))
 
-    taught = {i: span for i, span in zip(replies, spans, strict=True) if _is_taught(messages[i])}
-    shortened = [i for i, span in taught.items() if finder.lacks_part(ids, span, messages[i])]
-    return Encoded(ids, list(taught.values()), shortened)
+    learnt = {i: span for i, span in zip(replies, spans, strict=True) if _is_learnt(messages[i])}
+    shortened = [i for i, span in learnt.items() if finder.lacks_part(ids, span, messages[i])]
+    return Encoded(ids, list(learnt.values()), shortened)
 
 
-def _is_taught(reply: Message) -> bool:
+def _is_learnt(reply: Message) -> bool:
     return reply.get("weight") != 0
 
 
@@ -68,7 +69,7 @@ def _checked_replies(messages: Any) -> list[int]:
         raise PromptError("messages has no reply to learn. Add a turn with the role assistant.")
     for i, message in enumerate(messages):
         _check_keys(message, i)
-    while replies and not _is_taught(messages[replies[-1]]):
+    while replies and not _is_learnt(messages[replies[-1]]):
         replies.pop()
     if not replies:
         raise PromptError("Every reply has weight 0. Give one weight 1, or remove the example.")
@@ -81,7 +82,7 @@ def _checked_replies(messages: Any) -> list[int]:
 
 
 def _check_keys(message: Message, index: int) -> None:
-    is_learnt = message["role"] == "assistant" and _is_taught(message)
+    is_learnt = message["role"] == "assistant" and _is_learnt(message)
     for key, value in message.items():
         if key == "weight" or isinstance(value, str | None) or not _OTHER_MASKS.search(str(key)):
             continue
@@ -99,11 +100,11 @@ def _check_keys(message: Message, index: int) -> None:
         )
 
 
-class _Finder:
+class _ReplyFinder:
     """A template marks neither end of a reply, so it is found as the part that changes with it."""
 
-    def __init__(self, reader: InputProcessor, special_in_messages: bool) -> None:
-        self._reader, self._special_in_messages = reader, special_in_messages
+    def __init__(self, processor: InputProcessor, special_in_messages: bool) -> None:
+        self._processor, self._special_in_messages = processor, special_in_messages
 
     def reply(
         self, before: Sequence[Message], reply: Message, after: Message | None = None
@@ -123,7 +124,7 @@ class _Finder:
                 "Give the example as prompt and completion."
             )
         end = len(ids) - shared_length(ids[::-1], changed[::-1])
-        closing = [token in self._reader.eos_ids for token in ids[end : end + _CLOSING_TOKENS]]
+        closing = [token in self._processor.eos_ids for token in ids[end : end + _CLOSING_TOKENS]]
         if any(closing):
             end += closing.index(True) + 1
         return ids[:end], range(first, end)
@@ -139,7 +140,7 @@ class _Finder:
             return ids, span
         if not span.start <= shared_length(final, ids) < len(final) - 1:
             return ids, span
-        closing = ids[-1:] if ids[-1] in self._reader.eos_ids else []
+        closing = ids[-1:] if ids[-1] in self._processor.eos_ids else []
         return final + closing, range(span.start, len(final + closing))
 
     def span_among(self, ids: list[int], before: Sequence[Message], reply: Message) -> range:
@@ -154,9 +155,9 @@ class _Finder:
     def spans_in_linear_time(
         self, messages: Sequence[Message], replies: list[int], ids: list[int]
     ) -> list[range] | None:
-        """Lays each exchange out after the reply before it, and not after all the earlier turns.
+        """Renders each exchange after the reply before it, and not after all the earlier turns.
 
-        None unless the pieces join to `ids`, as with a template that numbers its turns.
+        None unless the parts join to `ids`, as with a template that numbers its turns.
         """
         if len(replies) <= _FEW_REPLIES:
             return None
@@ -175,7 +176,7 @@ class _Finder:
 
     def lacks_part(self, ids: list[int], span: range, reply: Message) -> bool:
         """Whether the ids lack some of the reply's text, such as its reasoning."""
-        tokenizer = self._reader.need_tokenizer()
+        tokenizer = self._processor.need_tokenizer()
 
         def letters(tokens: list[int]) -> str:
             return "".join(tokenizer.decode(tokens).split())
@@ -188,14 +189,14 @@ class _Finder:
 
     def _turn_after(self, reply: Message) -> Message:
         """One that may follow the reply. After a call, Mistral's templates take only a result."""
-        chat_format = self._reader.need_tokenizer().chat_format
+        chat_format = self._processor.need_tokenizer().chat_format
         needs_result = reply.get("tool_calls") and chat_format.is_mistral
         return _RESULT if needs_result else _QUESTION
 
     def _encode(self, messages: Sequence[Message], **options: bool) -> list[int]:
-        if self._reader.need_tokenizer().settings.chat_format == "codellama70b":
+        if self._processor.need_tokenizer().settings.chat_format == "codellama70b":
             # Its prompt asks for a reply to the user, so that is the one to learn.
             messages = [_TO_USER | dict(m) if m["role"] == "assistant" else m for m in messages]
-        return self._reader.encode(
+        return self._processor.encode(
             {"messages": messages, "special_in_messages": self._special_in_messages, **options}
         )

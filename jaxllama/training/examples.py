@@ -48,17 +48,17 @@ def numbered(examples: Any, noun: str) -> list[tuple[str, Any]]:
 
 
 def encode_all(
-    reader: InputProcessor, given: list[tuple[str, Any]], max_length: int | None
+    processor: InputProcessor, given: list[tuple[str, Any]], max_length: int | None
 ) -> list[Example]:
     """Tokenizes labelled examples. One is truncated only if `max_length` is given."""
-    longest = max_length or reader.max_seq_len
+    longest = max_length or processor.max_seq_len
     examples, cut, shortened = [], [], []
     for place, value in given:
         with error_context(place):
             example = as_example(value)
-            if is_alpaca(value) and not reader.can_chat:
+            if is_alpaca(value) and not processor.can_chat:
                 example = without_chat(example)
-            ids, spans, replies = _encode(reader, example)
+            ids, spans, replies = _encode(processor, example)
             loss_mask = np.zeros(len(ids), bool)
             for span in spans:
                 loss_mask[max(span.start, 1) : span.stop] = True
@@ -100,14 +100,14 @@ def encode_all(
     return examples
 
 
-def _encode(reader: InputProcessor, example: dict[str, Any]) -> Encoded:
+def _encode(processor: InputProcessor, example: dict[str, Any]) -> Encoded:
     if "messages" in example:
         special = example.get("special_in_messages", False)
-        return encode_conversation(reader, example["messages"], special)
+        return encode_conversation(processor, example["messages"], special)
     if "text" in example:
         if not isinstance(text := example["text"], str) or not text.strip():
             raise PromptError(f"text must be a string that is not empty, got {brief(text)}.")
-        ids, first = reader.encode(text), 1
+        ids, first = processor.encode(text), 1
     else:
         prompt, completion = example["prompt"], example["completion"]
         for key, value in (("prompt", prompt), ("completion", completion)):
@@ -119,9 +119,9 @@ def _encode(reader: InputProcessor, example: dict[str, Any]) -> Encoded:
                 )
         if not len(completion):
             raise PromptError("The completion is empty. Write one, or remove the example.")
-        ids, first = reader.join(prompt, completion)
-    if ids[-1] not in reader.eos_ids:
-        ids = [*ids, *reader.eos_ids[:1]]
+        ids, first = processor.join(prompt, completion)
+    if ids[-1] not in processor.eos_ids:
+        ids = [*ids, *processor.eos_ids[:1]]
     return Encoded(ids, [range(first, len(ids))], shortened=[])
 
 

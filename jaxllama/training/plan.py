@@ -59,7 +59,7 @@ class Plan:
 
 
 def make_plan(
-    reader: InputProcessor,
+    processor: InputProcessor,
     carried: Adapter | None,
     options: TrainingOptions,
     examples: Records,
@@ -74,21 +74,22 @@ def make_plan(
         )
     if options.resume and output is None:
         raise SettingError("resume needs output: the folder of the run to continue.")
-    if (longest := options.max_length or reader.max_seq_len) > reader.max_seq_len:
+    if (longest := options.max_length or processor.max_seq_len) > processor.max_seq_len:
         raise SettingError(
-            f"max_length={longest} is more than max_seq_len={reader.max_seq_len}. Raise that too."
+            f"max_length={longest} is more than max_seq_len={processor.max_seq_len}. "
+            "Raise that too."
         )
     adapter = (
-        _continued(carried, reader.config, options)
+        _continued(carried, processor.config, options)
         if carried
-        else initial_adapter(reader.config, options)
+        else initial_adapter(processor.config, options)
     )
     folder = None if output is None else RunFolder(as_folder(output), options.resume)
     # Older runs cut long examples unasked. The digest of the data shows whether this one did.
     cut_at = longest if folder and folder.is_resumed else options.max_length
-    encoded = encode_all(reader, examples, cut_at)
+    encoded = encode_all(processor, examples, cut_at)
     if isinstance(held_out, list):
-        held = encode_all(reader, held_out, cut_at) if held_out else []
+        held = encode_all(processor, held_out, cut_at) if held_out else []
     else:
         encoded, held = hold_out(encoded, _held_out_count(held_out, len(encoded)), options.seed)
     steps = options.steps or ceil_div(len(encoded), options.batch_size)

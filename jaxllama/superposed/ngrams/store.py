@@ -125,7 +125,7 @@ def fingerprint(tokenizer: Tokenizer) -> str:
     """A hash of each id's bytes, which a tokenizer keeps when it is saved in another format."""
     if tokenizer not in _fingerprints:
         digest, vocabulary = hashlib.sha256(), tokenizer.vocabulary
-        # Only SentencePiece gives <unk> any bytes. Stores of version 1 take <step> as its file has it.
+        # Only SentencePiece has bytes for <unk>. Version 1 took <step> as its file has it.
         controls = {token for name, token in vocabulary.controls.items() if name != STEP}
         for token in range(tokenizer.vocab_size):
             data = b"" if token in controls else vocabulary.token_bytes(token, MID_TEXT) or b""
