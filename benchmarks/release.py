@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -15,21 +16,47 @@ from jaxllama.cli.bench import decode_rate, prefill_rate, random_prompts
 
 llm = jaxllama.load(sys.argv[1], mesh="tensor=1", dtype="bfloat16", quantize=sys.argv[2] or None)
 
-def short_prompts():
-    prompts, began = random_prompts(llm.config.vocab_size, 200, 4), time.perf_counter()
-    llm.generate(prompts, max_gen_len=1, temperature=0)
-    return len(prompts) / (time.perf_counter() - began)
+def prompts(count, length):
+    return random_prompts(llm.config.vocab_size, count, length)
+
+def per_second(count, call, *arguments, **options):
+    began = time.perf_counter()
+    call(*arguments, **options)
+    return count / (time.perf_counter() - began)
+
+def choices(examples, count):
+    (start,) = prompts(1, examples)
+    questions = [start + question for question in prompts(count, 30) for _ in range(4)]
+    return per_second(count, llm.score, questions, prompts(4 * count, 6))
+
+def steps(rows):
+    _, cache = llm.step(prompts(rows, 16), llm.new_cache(rows))
+    began = time.perf_counter()
+    for _ in range(16):
+        logits, cache = llm.step(prompts(rows, 1), cache)
+        logits.block_until_ready()
+    return 16 * rows / (time.perf_counter() - began)
 
 measures = {
     "Decode": lambda: decode_rate(llm, 1, 16, 48, temperature=0),
     "Decode at batch 8": lambda: decode_rate(llm, 8, 16, 32, temperature=0),
     "Prefill of 512": lambda: prefill_rate(llm, 512),
-    "200 prompts of 4 tokens, prompts/s": short_prompts,
+    "200 prompts of 4 tokens, prompts/s": lambda: per_second(
+        200, llm.generate, prompts(200, 4), max_gen_len=1, temperature=0
+    ),
+    "Scoring 512 tokens": lambda: per_second(512, llm.score, prompts(1, 512)),
+    "Scoring 4 choices, questions/s": lambda: choices(1, 12),
+    "The same after 300 shared tokens": lambda: choices(300, 24),
+    "Logits of 256 tokens": lambda: per_second(256, llm.logits, prompts(1, 256)),
+    "step": lambda: steps(1),
+    "step at batch 4": lambda: steps(4),
+    "superpose": lambda: per_second(24, llm.superpose, prompts(1, 16), max_gen_len=24),
 }
 for line in sys.stdin:
     print(measures[line.strip()](), flush=True)
 """
 _IN_EVERY_PRECISION = ("Decode", "Decode at batch 8", "Prefill of 512")
+_MEASURES = re.findall(r'^    "(.+)": lambda', _WORKER, re.MULTILINE)
 
 
 def compare(bench: Bench) -> None:
@@ -37,7 +64,7 @@ def compare(bench: Bench) -> None:
         print("Leaving out `release`, which needs --release_python.", file=sys.stderr)
         return
     for quantize in ("", "int8", "int4"):
-        measures = _IN_EVERY_PRECISION + ("200 prompts of 4 tokens, prompts/s",) * (not quantize)
+        measures = _IN_EVERY_PRECISION if quantize else _MEASURES
         with (
             _worker(bench, sys.executable, quantize) as ours,
             _worker(bench, bench.release_python, quantize) as theirs,

@@ -177,6 +177,31 @@ def test_a_step_that_fails_ends_only_its_own_call(alone, llm, call):
     assert held_pages(llm) == 0
 
 
+def test_a_scoring_step_that_fails_ends_only_its_own_call(alone, llm, monkeypatch):
+    bystander = llm.stream(PROMPTS[0], **LONG)
+    next(bystander)
+    monkeypatch.setattr(ModelRunner, "execute_on_cache", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        llm.score(PROMPTS)
+    assert last(bystander).tokens == alone.generate(PROMPTS[0], **LONG).tokens
+    assert held_pages(llm) == 0
+
+
+def test_a_step_of_ones_own_needs_no_pages_and_outlives_a_lost_cache(alone, monkeypatch):
+    llm, rows = load(cache_tokens=32), np.array([random_ids(200, seed) for seed in range(3)])
+    step, turns = EngineCore.step, itertools.count()
+
+    def losing_it(self):
+        if self.calls and next(turns) == 2:
+            self.reset_cache()
+        return step(self)
+
+    monkeypatch.setattr(EngineCore, "step", losing_it)
+    logits, _ = llm.step(rows, llm.new_cache(3))
+    assert next(turns) > 5
+    assert_close(logits, alone.model(rows))
+
+
 def test_scoring_and_drafting_start_again_when_the_cache_is_lost(alone, llm, monkeypatch):
     rows = [random_ids(200, seed) for seed in range(3)]
     expected = alone.score(rows), alone.superpose(PROMPTS[0], temperature=1)
