@@ -1,13 +1,7 @@
 """`LLM`: a loaded model, and the one way into it for programs, the server and the commands."""
 
 import contextlib
-from collections.abc import (
-    AsyncGenerator,
-    Generator,
-    Iterable,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -30,7 +24,9 @@ from jaxllama.frontend.signatures import (
     one_or_many,
     one_or_many_chats,
     one_or_many_pairs,
+    takes_examples,
     takes_options,
+    takes_prompts,
 )
 from jaxllama.frontend.stepping import Cache
 from jaxllama.model import Transformer
@@ -117,15 +113,26 @@ class LLM:
         chunks = self._generation(batch, options).async_chunks(streaming=False)
         return _completions([chunk async for chunk in chunks], single)
 
+    @takes_prompts
     @takes_options(Options)
     def stream(self, prompts: Prompts, **options: Any) -> Generator[Chunk, None, None]:
         """Chunks from all the prompts as they come. It is safe to stop iterating at any time."""
         return self._generation(as_batch(prompts)[0], options).chunks()
 
+    @takes_prompts
     @takes_options(Options)
     def astream(self, prompts: Prompts, **options: Any) -> AsyncGenerator[Chunk, None]:
         """`stream` for `async for`."""
         return self._generation(as_batch(prompts)[0], options).async_chunks()
+
+    @takes_prompts
+    @takes_options(Options)
+    def as_completed(
+        self, prompts: Prompts, **options: Any
+    ) -> Generator[tuple[int, Completion], None, None]:
+        """Each prompt's index and `Completion`, as they finish. It is safe to stop at any time."""
+        chunks = self._generation(as_batch(prompts)[0], options).chunks(streaming=False)
+        return ((chunk.index, chunk.completion) for chunk in chunks if chunk.completion)
 
     @one_or_many_chats
     @takes_options(Options)
@@ -214,6 +221,7 @@ class LLM:
         """Logits `(batch, n, vocab)` for ids `(batch, n)`, and the cache to use from now on."""
         return stepping.step(self._engine, tokens, cache, hooks)
 
+    @takes_examples
     @takes_options(FinetuneArguments)
     def finetune(self, examples: Iterable[Mapping[str, Any]], **options: Any) -> Finetuning:
         """Trains a LoRA adapter, which the model then carries.
@@ -260,10 +268,6 @@ class LLM:
         """What the engine holds now. Any thread may ask, and none is held up."""
         return self._engine.stats()
 
-    def sync(self) -> None:
-        """Waits for one more turn of the engine, in which all processes learn of ended calls."""
-        self._engine.sync()
-
     def close(self) -> None:
         """Frees the weights and the cache."""
         self._engine.close()
@@ -283,13 +287,12 @@ class LLM:
     def _repr_html_(self) -> str:
         config, model = self.config, self.model
         heads = f"{config.n_heads} heads and {config.n_kv_heads} KV heads"
+        weights = "closed" if self._engine.programs.closed else f"{model.nbytes / 1e6:,.1f} MB"
         rows = {
             "Model": self._source,
             "Loaded": self,
             "Shape": f"{config.n_layers} layers, {config.dim} wide, {heads}",
-            "Weights": "closed"
-            if self._engine.programs.closed
-            else f"{model.nbytes / 1e6:,.1f} MB",
+            "Weights": weights,
             "Context": f"{self.max_seq_len:,} tokens",
             "Adapter": f"on {n} modules" if (n := len(model.patches())) else "none",
         }

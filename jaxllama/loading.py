@@ -22,9 +22,9 @@ from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.frontend.signatures import takes_fields
 from jaxllama.llm import LLM
-from jaxllama.load_options import DEFAULT_CONTEXT, LoadOptions
 from jaxllama.lora.adapter import Adapter
 from jaxllama.model import PAGE_SIZE, Transformer
+from jaxllama.model_loader.options import DEFAULT_CONTEXT, LoadOptions
 from jaxllama.model_loader.weights import Source, Weights, open_draft_model, open_weights
 from jaxllama.planner import mesh_search
 from jaxllama.planner.memory import DraftModel, Workload

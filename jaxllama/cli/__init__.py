@@ -20,7 +20,7 @@ import jaxllama
 from jaxllama.cli.terminal import report
 from jaxllama.distributed import hosts
 from jaxllama.errors import Error
-from jaxllama.utils.interrupts import heeding_ctrl_c
+from jaxllama.utils.interrupts import heeding_ctrl_c, uninterrupted
 
 COMMANDS = {
     "generate": "Continues a prompt, or a file of prompts.",
@@ -39,54 +39,46 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def main(argv: list[str] | None = None) -> NoReturn:
-    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    sys.exit(run(lambda: _dispatch(*arguments)))
+
+
+def _dispatch(name: str, *arguments: str) -> None:
     if name in ("-h", "--help", "help"):
         listed = "\n".join(f"  {command:10}{summary}" for command, summary in COMMANDS.items())
         print(f"Usage: jaxllama COMMAND [--help] [--flag=value ...] | --version\n\n{listed}")
-        sys.exit(0)
-    if name == "--version":
-        report_version()
-        sys.exit(0)
+        return
+    if "--version" in (name, *arguments):
+        print(f"jaxllama {jaxllama.__version__}")
+        return
     if name not in COMMANDS:
-        report(f"Error: There is no command {name!r}. Use one of {', '.join(COMMANDS)}.")
-        sys.exit(2)
-    try:
+        raise absl_flags.Error(f"There is no command {name!r}. Use one of {', '.join(COMMANDS)}")
+    # NumPy would report a Ctrl-C during its import as a broken installation.
+    with uninterrupted():
         command, flags = importlib.import_module(f"jaxllama.cli.{name}"), absl_flags.FlagValues()
         command.define(flags)
-    except KeyboardInterrupt:
-        sys.exit(report_interruption())
-    model = " --model=SOURCE" if "model" in flags else ""
-    usage = f"Usage: jaxllama {name}{model} [--flag=value ...]\n\n{COMMANDS[name]}"
-    sys.exit(run(command.main, flags, arguments, usage))
+    if {"-h", "--help", "--helpshort", "--helpfull"} & set(arguments):
+        model = " --model=SOURCE" if "model" in flags else ""
+        usage = f"Usage: jaxllama {name}{model} [--flag=value ...]"
+        print(usage, COMMANDS[name], _describe(flags), sep="\n\n")
+        return
+    _, *strays = flags([name, *arguments])
+    if strays:
+        raise absl_flags.Error(f"Unexpected argument {strays[0]!r}: write --name=value")
+    command.main(flags)
 
 
-def run(
-    main: Callable[[absl_flags.FlagValues], None],
-    flags: absl_flags.FlagValues,
-    argv: list[str],
-    usage: str,
-) -> int:
-    """Calls `main` with `argv`, less the program's name, parsed into `flags`."""
-    if {"-h", "--help", "--helpshort", "--helpfull"} & set(argv):
-        print(f"{usage}\n\n{_describe(flags)}")
-        return 0
-    if "--version" in argv:
-        report_version()
-        return 0
-    try:
-        _, *strays = flags(["", *argv])
-        if strays:
-            raise absl_flags.Error(f"Unexpected argument {strays[0]!r}: write --name=value")
-    except absl_flags.Error as e:
-        report(f"Error: {str(e).rstrip('.')}. See --help.")
-        return 2
+def run(work: Callable[[], None]) -> int:
+    """Calls `work`, reports its warnings and errors, and returns the status to exit with."""
     try:
         with heeding_ctrl_c(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: report(f"Warning: {message}")
             # Each turn of a conversation that is cut short should say so, not just the first.
             warnings.filterwarnings("always", "The output was cut short")
-            main(flags)
+            work()
         sys.stdout.flush()
+    except absl_flags.Error as e:
+        return _fail(f"Error: {str(e).rstrip('.')}. See --help.", 2)
     except BrokenPipeError:
         _drop_unwritable_output()  # the reader has gone, as `head` does
         return _fail(None, 141)
@@ -106,19 +98,10 @@ def run(
             return _fail(f"Error: Lost contact with another process. See its log. ({cause})", 1)
         return _fail(traceback.format_exc(), 1)
     except KeyboardInterrupt:
-        return report_interruption()
+        # A terminal has just shown ^C, and has not ended that line.
+        report("\nInterrupted." if sys.stderr.isatty() else "Interrupted.")
+        return 130
     return 0
-
-
-def report_version() -> None:
-    print(f"jaxllama {jaxllama.__version__}")
-
-
-def report_interruption() -> int:
-    """Gives the status to exit with."""
-    # A terminal has just shown ^C, and has not ended that line.
-    report("\nInterrupted." if sys.stderr.isatty() else "Interrupted.")
-    return 130
 
 
 def _drop_unwritable_output() -> None:

@@ -12,7 +12,7 @@ from absl.flags import FlagValues
 from jaxllama.cli import shared_flags
 from jaxllama.distributed import hosts
 from jaxllama.errors import SettingError
-from jaxllama.load_options import MOST_ROWS, MOST_SEQ_LEN
+from jaxllama.model_loader.options import MOST_ROWS, MOST_SEQ_LEN
 from jaxllama.sampling.options import Options
 from jaxllama.utils import strict_json
 from jaxllama.utils.checks import checked_integer

@@ -29,7 +29,13 @@ from jaxllama.cli.terminal import report
 from jaxllama.data.dataset_formats import MOST_RECORDS, without_chat
 from jaxllama.distributed import hosts
 from jaxllama.errors import Error, SettingError, error_context
-from jaxllama.sampling.options import OPTIONS, PROMPT_OPTIONS, Options, derived_seed
+from jaxllama.sampling.options import (
+    CONSTRAINT_OPTIONS,
+    OPTIONS,
+    PROMPT_OPTIONS,
+    Options,
+    derived_seed,
+)
 from jaxllama.superposed.ngrams import NGrams
 from jaxllama.superposed.ngrams.store import index_for
 from jaxllama.superposed.options import SUPERPOSED_OPTIONS, SuperposedOptions
@@ -100,11 +106,7 @@ def main(flags: FlagValues) -> None:
     options = _options(flags)
     _check_flags(flags)
     entries = _entries(flags)
-    if entries and len(entries) * flags.num_samples > MOST_RECORDS:
-        raise SettingError(
-            f"{len(entries):,} prompts times --num_samples={flags.num_samples} is over the limit "
-            f"of {MOST_RECORDS:,} results. Lower it, or split the prompts."
-        )
+    _check_entries(entries or [], flags.num_samples)
     with contextlib.ExitStack() as stack:
         results = None
         if flags.output_file:
@@ -155,14 +157,27 @@ def _check_flags(flags: FlagValues) -> None:
         flags.resume == flags.overwrite or not flags.output_file
     ):
         raise SettingError("Give one of --resume and --overwrite, with an --output_file.")
-    if (flags.top_logprobs or flags.full_logprobs) and not _wants_json(flags):
-        raise SettingError("Log-probabilities show only in JSON. Add --json or --output_file.")
-    if flags.tools and not _wants_json(flags):
-        raise SettingError("Calls of tools show only in JSON. Add --json or --output_file.")
+    for name in ("top_logprobs", "full_logprobs", "tools"):
+        if flags[name].value and not _wants_json(flags):
+            raise SettingError(f"--{name} shows only in JSON. Add --json or --output_file.")
     if flags.prompts_file and flags.output_file:
         source, target = (as_path(p) for p in (flags.prompts_file, flags.output_file))
         if source.exists() and target.exists() and source.samefile(target):
             raise SettingError("--output_file is the prompts file. Choose another name.")
+
+
+def _check_entries(entries: list[Entry], num_samples: int) -> None:
+    if len(entries) * num_samples > MOST_RECORDS:
+        raise SettingError(
+            f"{len(entries):,} prompts times --num_samples={num_samples} is over the limit of "
+            f"{MOST_RECORDS:,} results. Lower it, or split the prompts."
+        )
+    for name in CONSTRAINT_OPTIONS:  # a data set such as MMLU has `choices` as data
+        if count := sum(name in entry.prompt for entry in entries):
+            report(
+                f"{count} of {len(entries)} prompts are constrained by their {name!r}. If that key "
+                "is only data, rename it."
+            )
 
 
 def _wants_json(flags: FlagValues) -> bool:
@@ -285,13 +300,13 @@ def _run(llm: "LLM", job: Job, flags: FlagValues) -> None:
 
 def _generate(llm: "LLM", job: Job, flags: FlagValues) -> None:
     requests: list[Any] = job.requests
-    stream, as_ids = llm.stream(requests, use_cache=flags.use_cache), llm.tokenizer is None
+    as_ids = llm.tokenizer is None
     if len(requests) == 1 and not _wants_json(flags):
         lead = job.entries[0].prompt["prompt"] if not flags.chat and flags.system is None else ""
-        terminal.show_stream(stream, lead, as_ids)
+        terminal.show_stream(llm.stream(requests, use_cache=flags.use_cache), lead, as_ids)
         return
     began, timings = time.perf_counter(), []
-    finished: Iterable[Any] = ((c.index, c.completion) for c in stream if c.completion)
+    finished: Iterable[Any] = llm.as_completed(requests, use_cache=flags.use_cache)
     if flags.prompts_file or job.output:
         finished = tqdm(finished, total=len(requests), unit="result", file=sys.stderr)
     for number, completion in finished if job.output else _in_order(finished):

@@ -9,7 +9,7 @@ from absl.flags import FlagValues
 from jaxllama.cli.shared_flags import Definer
 from jaxllama.cli.terminal import report
 from jaxllama.errors import Error, SettingError
-from jaxllama.load_options import LoadOptions
+from jaxllama.model_loader.options import LoadOptions
 from jaxllama.utils.files import as_path
 
 

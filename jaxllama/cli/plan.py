@@ -11,7 +11,7 @@ from absl.flags import FlagValues
 from jaxllama.cli import shared_flags
 from jaxllama.cli.terminal import shown
 from jaxllama.errors import SettingError
-from jaxllama.load_options import DEFAULT_CONTEXT, LoadOptions
+from jaxllama.model_loader.options import DEFAULT_CONTEXT, LoadOptions
 from jaxllama.utils.arithmetic import bucket, ceil_div
 from jaxllama.utils.checks import checked_integer
 

@@ -113,7 +113,11 @@ def _whole(value: Any) -> Any:
 def _check_own_key(key: str) -> None:
     """Objects to a key that is another library's option, or a misspelling of ours."""
     letters = re.sub(r"[\s_-]", "", key.lower())
-    close = difflib.get_close_matches(letters, _MEANT, 1, cutoff=0.85)
+    # To difflib, `sede` is no closer to `seed` than `step` is to `stop`, so swaps are found apart.
+    swapped = [
+        name for name in _MEANT if name[0] == letters[:1] and sorted(name) == sorted(letters)
+    ]
+    close = swapped or difflib.get_close_matches(letters, _MEANT, 1, cutoff=0.85)
     if letters in _NOT_OFFERED:
         fix = "Remove it"
     elif not close or letters in _DATA_KEYS:
@@ -121,7 +125,7 @@ def _check_own_key(key: str) -> None:
     else:
         meant = _MEANT[close[0]]
         is_typo = letters[-1] == close[0][-1] and abs(len(letters) - len(close[0])) < 2
-        if meant in _LIKE_DATA and not is_typo:
+        if meant in _LIKE_DATA and not (swapped or is_typo):
             message = f"{key!r} is passed on under meta. If you meant the option, write {meant}."
             warnings.warn(message, stacklevel=1)
             return

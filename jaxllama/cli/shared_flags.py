@@ -14,7 +14,7 @@ from jaxllama.cli.prompts_file import PROMPT_COLUMNS
 from jaxllama.cli.terminal import keep_output_to_first_process, report
 from jaxllama.distributed import hosts, launch
 from jaxllama.errors import SettingError, error_context
-from jaxllama.load_options import LoadOptions
+from jaxllama.model_loader.options import LoadOptions
 from jaxllama.utils import strict_json
 from jaxllama.utils.checks import brief, declared_options
 from jaxllama.utils.interrupts import uninterrupted

@@ -8,7 +8,7 @@ from absl.flags import FlagValues
 
 from jaxllama.cli.shared_flags import Definer
 from jaxllama.errors import CheckpointError, SettingError
-from jaxllama.load_options import LoadOptions
+from jaxllama.model_loader.options import LoadOptions
 from jaxllama.utils.files import as_path
 
 UNCHECKED_STATUS = 3  # apart from damage (1), so that a script can accept it

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import sys
 import warnings
 from typing import Any
 
@@ -13,12 +12,12 @@ from tqdm import tqdm
 
 from jaxllama.errors import PromptError, SettingError
 from jaxllama.llm import LLM
-from jaxllama.load_options import DEFAULT_CONTEXT
+from jaxllama.model_loader.options import DEFAULT_CONTEXT
 from jaxllama.utils.arithmetic import shared_length
 
 __all__ = ["HarnessModel"]
 
-_GROUP = 1024  # requests between two updates of the progress bar
+_GROUP = 1024  # requests in a call of `score`, which holds several copies of their ids
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -124,13 +123,7 @@ class HarnessModel(TemplateLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         prompts = [self._prompt(*request.args) for request in requests]
-        texts = [""] * len(prompts)
-        with _progress("Generating", len(prompts), disable_tqdm) as bar:
-            for chunk in self._llm.stream(prompts):
-                if chunk.completion:
-                    texts[chunk.index] = chunk.completion.text
-                    bar.update()
-        return texts
+        return [done.text for done in self._llm.generate(prompts, progress=not disable_tqdm)]
 
     def _loglikelihood_tokens(
         self, requests: list[Any], disable_tqdm: bool = False, **_: Any
@@ -147,7 +140,7 @@ class HarnessModel(TemplateLM):
         # Rows that begin alike are computed together.
         order = sorted(range(len(rows)), key=rows.__getitem__)
         scores: dict[int, tuple[float, bool]] = {}
-        with _progress("Scoring", len(rows), disable_tqdm) as bar:
+        with tqdm(None, "Scoring", len(rows), unit="request", disable=disable_tqdm) as bar:
             for group in (order[i : i + _GROUP] for i in range(0, len(order), _GROUP)):
                 answers = [requests[i][2] for i in group]
                 contexts = [rows[i][: len(rows[i]) - len(requests[i][2])] for i in group]
@@ -195,7 +188,3 @@ class HarnessModel(TemplateLM):
                 stacklevel=1,
             )
         return ids[-room:]
-
-
-def _progress(what: str, total: int, hidden: bool) -> tqdm:
-    return tqdm(desc=what, total=total, unit="request", file=sys.stderr, disable=hidden)

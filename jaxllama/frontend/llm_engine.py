@@ -138,10 +138,6 @@ class LLMEngine:
         free = sum(pool.num_free for pool in scheduler.kv_cache.pools)
         return Stats(len(scheduler.running), pages, pages - free, self.programs.compile_s)
 
-    def sync(self) -> None:
-        """Waits for one turn of the loop, in which other processes learn of aborted calls."""
-        self.loop.run(lambda: None)
-
     def close(self) -> None:
         self._stop_loop()
         self.programs.close()

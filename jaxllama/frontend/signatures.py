@@ -14,6 +14,7 @@ from jaxllama.utils.checks import declared_options
 P = ParamSpec("P")
 First = TypeVar("First")
 R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
 
 
 class IdArray(Protocol):
@@ -26,13 +27,17 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 Several = Iterable[Prompt | IdArray]
 Prompts = Prompt | Several | IdArray
 Conversation = Sequence[Message]
+Examples = Iterable[Mapping[str, Any]]
 Async = Coroutine[Any, Any, R]
 
 
 def takes_options(
     options: Callable[P, object],
 ) -> Callable[[Callable[Concatenate[Any, First, ...], R]], Callable[Concatenate[Any, First, P], R]]:
-    """For a method that ends in `**options`: those are the fields of the dataclass `options`."""
+    """For a method that ends in `**options`: those are the fields of the dataclass `options`.
+
+    A `Callable` cannot name its first argument, so one of the decorators below goes over this.
+    """
     return lambda method: _documented(method, options)
 
 
@@ -55,6 +60,22 @@ def _documented(function: Any, options: Any) -> Any:
     lines = [wrapper.fill(f"{each.name}: {each.help}") for each in declared]
     function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Options:", *lines])
     return function
+
+
+class TakesPrompts(Protocol[P, R_co]):
+    def __call__(self, prompts: Prompts, *args: P.args, **options: P.kwargs) -> R_co: ...
+
+
+def takes_prompts(method: Callable[Concatenate[Any, Any, P], R]) -> TakesPrompts[P, R]:
+    return cast(Any, method)
+
+
+class TakesExamples(Protocol[P, R_co]):
+    def __call__(self, examples: Examples, *args: P.args, **options: P.kwargs) -> R_co: ...
+
+
+def takes_examples(method: Callable[Concatenate[Any, Any, P], R]) -> TakesExamples[P, R]:
+    return cast(Any, method)
 
 
 class OneOrMany(Protocol[P, R]):

@@ -20,12 +20,12 @@ from jaxllama.frontend.forward import Branch, PackedCall
 from jaxllama.frontend.llm_engine import LLMEngine, with_hook_params
 from jaxllama.frontend.scoring import LOGIT_ROWS, compute_logits
 from jaxllama.hooks.activation_hooks import CallLengths
-from jaxllama.load_options import MOST_ROWS
 from jaxllama.model import Pool, Transformer, pages_for, pool_allocator
 from jaxllama.model.sites import NORM
 from jaxllama.utils.arithmetic import bucket, ceil_div, round_up
 from jaxllama.utils.checks import brief, checked_integer
 
+_MOST_ROWS = 2**16
 _LOGIT_BLOCKS = (1, 8, 32, LOGIT_ROWS)
 _COPIED_PAGES = (4,)  # the buckets of a row's pages in use
 
@@ -68,7 +68,7 @@ class Cache:
 
 
 def new_cache(engine: LLMEngine, batch_size: int) -> Cache:
-    batch_size = checked_integer("batch_size", batch_size, 1, MOST_ROWS)
+    batch_size = checked_integer("batch_size", batch_size, 1, _MOST_ROWS)
     model, max_seq_len = engine.programs.snapshot().model, engine.input_processor.max_seq_len
     pages = ceil_div(batch_size, model.backend.replicas) * pages_for(max_seq_len)
     # Free memory cannot decide this beforehand, because a CPU's cache takes only what is written.

@@ -59,10 +59,8 @@ def runs_gpu_kernels(mesh: Mesh) -> bool:
     return (_generation(mesh) or 0) >= _AMPERE
 
 
-def check_reproducible(reproducible: object, mesh: Mesh) -> None:
+def check_reproducible(reproducible: bool, mesh: Mesh) -> None:
     """Refuses it where it cannot be promised."""
-    if not isinstance(reproducible, bool | np.bool_):
-        raise SettingError(f"reproducible must be True or False, got {reproducible!r}.")
     if reproducible:
         _reproducible_variant(mesh)
 

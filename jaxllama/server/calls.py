@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from typing import Any, TypeVar
 
 from jaxllama import Chunk, Score
@@ -13,7 +13,7 @@ from jaxllama.server.protocol import Job
 
 Result = TypeVar("Result")
 
-_READ_AHEAD = 64  # chunks, after which a client that does not read makes its rows rest
+_READ_AHEAD = 64  # chunks, after which a client that does not read has its rows paused
 _SCORED_TOGETHER = 16  # prompts. With several processes, other calls begin between such groups.
 
 
@@ -53,7 +53,7 @@ class Calls:
     def __init__(self, llm: LLM) -> None:
         self._llm = llm
         self._in_order = asyncio.Lock() if hosts.count() > 1 else contextlib.nullcontext()
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: set[asyncio.Future[Any]] = set()
 
     def warm(self) -> None:
         """A full batch brings the programs for every smaller one. Every process must call this."""
@@ -65,7 +65,7 @@ class Calls:
     @contextlib.asynccontextmanager
     async def stream(self, job: Job) -> AsyncIterator[Stream]:
         """Leaving the block frees the job's rows."""
-        beginning = self._keep(self._lead_stream(job))
+        beginning = self._track(self._lead_stream(job))
         try:
             yield await _even_if_cancelled(beginning)
         finally:
@@ -75,15 +75,16 @@ class Calls:
         scores: list[Score] = []
         for start in range(0, len(rows), _SCORED_TOGETHER):
             work = self._lead_score(rows[start : start + _SCORED_TOGETHER], top_logprobs)
-            scores += await _even_if_cancelled(self._keep(work))
+            scores += await _even_if_cancelled(self._track(work))
         return scores
 
     async def close(self) -> None:
         """Lets the other processes go, once every call has ended."""
-        while self._tasks:
-            await asyncio.wait(self._tasks)
+        await self._wait_for_calls()
         await _broadcast(None)
-        await self._sync()
+        # The others' streams end only when this process's engine tells them of the last
+        # cancellations, so it must outlive them.
+        await asyncio.to_thread(hosts.gather, None)
 
     async def follow(self) -> None:
         """Makes process 0's calls until it closes. That process reports their errors."""
@@ -91,10 +92,11 @@ class Calls:
             with contextlib.suppress(Exception):
                 match order:
                     case ["stream", job]:
-                        self._keep(_discard(await self._begin(Job(*job))))
+                        self._track(_discard(await self._begin(Job(*job))))
                     case ["score", rows, top_logprobs]:
                         await self._score(rows, top_logprobs)
-        await self._sync()
+        await self._wait_for_calls()
+        await asyncio.to_thread(hosts.gather, None)
 
     async def _lead_stream(self, job: Job) -> Stream:
         async with self._in_order:
@@ -118,19 +120,15 @@ class Calls:
     async def _score(self, rows: list[list[int]], top_logprobs: int) -> list[Score]:
         return await asyncio.to_thread(lambda: self._llm.score(rows, top_logprobs=top_logprobs))
 
-    async def _sync(self) -> None:
-        """One more turn of the engine, in which the others learn of the last cancellations."""
-        if hosts.count() > 1:
-            await asyncio.to_thread(self._llm.sync)
+    async def _wait_for_calls(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
 
-    def _keep(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
-        task = asyncio.create_task(work)
-        self._track(task)
-        return task
-
-    def _track(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.add(task)
+    def _track(self, work: Awaitable[Result]) -> asyncio.Future[Result]:
+        """Runs it as a task, unless it is one, and holds on to that until it ends."""
+        self._tasks.add(task := asyncio.ensure_future(work))
         task.add_done_callback(self._tasks.discard)
+        return task
 
 
 async def _broadcast(order: Any) -> Any:
@@ -138,12 +136,12 @@ async def _broadcast(order: Any) -> Any:
     return await asyncio.to_thread(hosts.from_first, lambda: order) if hosts.count() > 1 else order
 
 
-def _even_if_cancelled(call: asyncio.Task[Result]) -> asyncio.Future[Result]:
+def _even_if_cancelled(call: asyncio.Future[Result]) -> asyncio.Future[Result]:
     """A call that other processes have been told of must be made in this one too."""
     return asyncio.shield(call) if hosts.count() > 1 else call
 
 
-def _end_stream(beginning: asyncio.Task[Stream]) -> None:
+def _end_stream(beginning: asyncio.Future[Stream]) -> None:
     if not beginning.cancelled() and beginning.exception() is None:
         beginning.result().task.cancel()
 

@@ -55,12 +55,29 @@ def test_only_calls_with_one_salt_share_a_prefix(llm):
     assert [cached(salt) for salt in ("a", "b", "a")] == [0, 0, 32]
 
 
+def test_as_completed_gives_generates_results_as_they_finish(llm):
+    prompts = [{"prompt": "a", "max_gen_len": 6}, {"prompt": "b", "max_gen_len": 2}]
+    long, short = llm.generate(prompts, seed=0, ignore_eos=True)
+    finished = llm.as_completed(prompts, seed=0, ignore_eos=True)
+    assert [(i, done.tokens) for i, done in finished] == [(1, short.tokens), (0, long.tokens)]
+
+
+def test_as_completed_frees_its_rows_when_it_is_left(llm):
+    prompts = [{"prompt": "a", "max_gen_len": 200}, {"prompt": "b", "max_gen_len": 2}]
+    finished = llm.as_completed(prompts, ignore_eos=True)
+    next(finished)
+    assert llm.stats().running_rows == 1
+    finished.close()
+    llm._engine.loop.run(lambda: None)
+    assert llm.stats().running_rows == 0
+
+
 def test_stats_count_the_pages_of_an_open_stream(llm):
     stream = llm.stream(random_ids(40), max_gen_len=200, ignore_eos=True)
     next(stream)
     assert 3 <= llm.stats().cache_pages_held <= llm.stats().cache_pages
     stream.close()
-    llm.sync()
+    llm._engine.loop.run(lambda: None)  # one turn of the engine, which drops the call
     assert (llm.stats().running_rows, llm.stats().cache_pages_held) == (0, 0)
 
 

@@ -12,7 +12,6 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from absl.flags import FlagValues
 from jax.experimental.compilation_cache import compilation_cache
 from support import ROOT, TINY, run_converter
 
@@ -100,12 +99,12 @@ def test_a_ctrl_c_that_python_would_drop_still_ends_a_command(ctrl_c, capsys):
         def __del__(self):
             signal.raise_signal(signal.SIGINT)
 
-    def command(flags):
+    def command():
         Garbage()
         for _ in range(3000):
             time.sleep(0.01)
 
-    assert cli.run(command, FlagValues(), [], "") == 130
+    assert cli.run(command) == 130
     assert messages(capsys) == ["Interrupted."]
 
 

@@ -1,6 +1,8 @@
 """Runs each page's `python` and `sh` blocks, and checks its links. `bash` blocks are not run."""
 
+import contextlib
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -111,6 +113,14 @@ main([{command!r}, "--help"])
     assert out.endswith("[]\n")
     assert ("--rank" in out) == (command == "finetune")
     assert "--logtostderr" not in out
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["generate", "--help"]])
+def test_help_ends_quietly_when_its_reader_has_gone(capsys, arguments):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as pipe, contextlib.redirect_stdout(pipe):
+        assert run_command(capsys, *arguments) == (141, "", "")
 
 
 def test_version_and_info(capsys, monkeypatch):

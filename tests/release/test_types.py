@@ -10,7 +10,7 @@ import pytest
 from support import ROOT
 
 from jaxllama import LLM, load
-from jaxllama.load_options import LoadOptions
+from jaxllama.model_loader.options import LoadOptions
 from jaxllama.sampling.options import Options
 from jaxllama.superposed.options import SuperposedOptions
 from jaxllama.training.options import FinetuneArguments
@@ -28,6 +28,9 @@ assert_type(llm.generate({"prompt": "a"}), Completion)
 assert_type(llm.generate(["a", "b"]), list[Completion])
 assert_type(llm.generate([[1], [2]]), list[Completion])
 assert_type(next(llm.stream("a")), Chunk)
+assert_type(next(llm.stream(prompts="a", seed=1)), Chunk)
+assert_type(next(llm.as_completed(prompts=["a"])), tuple[int, Completion])
+assert_type(llm.finetune(examples=[], steps=1), jaxllama.Finetuning)
 assert_type(llm.chat([turn]), Completion)
 assert_type(llm.chat([[turn]]), list[Completion])
 assert_type(llm.score("a", "b"), Score)
@@ -42,7 +45,7 @@ llm.activations("a", "blocks.0")["blocks.0"].shape
 
 async def main() -> None:
     assert_type(await llm.agenerate("a"), Completion)
-    async for chunk in llm.astream("a"):
+    async for chunk in llm.astream(prompts="a"):
         assert_type(chunk, Chunk)
 
 llm.generate("a", temperature="hot")  # wrong
