@@ -294,7 +294,7 @@ class LLM:
             "Shape": f"{config.n_layers} layers, {config.dim} wide, {heads}",
             "Weights": weights,
             "Context": f"{self.max_seq_len:,} tokens",
-            "Adapter": f"on {n} modules" if (n := len(model.patches())) else "none",
+            "Adapter": f"on {n} modules" if (n := len(model.lora_weights())) else "none",
         }
         return display.table(rows.items())
 

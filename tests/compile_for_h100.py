@@ -28,8 +28,8 @@ from jaxllama.distributed import sharding
 from jaxllama.distributed.mesh import parse_mesh
 from jaxllama.lora.adapter import matrices
 from jaxllama.model import PAGE_SIZE, Transformer
-from jaxllama.model.lora import Patch
-from jaxllama.model.module import Scope
+from jaxllama.model.lora import LoraWeights
+from jaxllama.model.module import ParamScope
 from jaxllama.ops import LayerCache, paged_attention
 from jaxllama.ops.gpu import tuning
 from jaxllama.ops.gpu.kernels import Kernel, candidates
@@ -399,8 +399,8 @@ def training_step(config, checkpointing):
         if path.startswith("blocks."):
             parts = {"a": part(nnx.LoRAParam, "rank", columns), "scale": part(nnx.Variable)}
             parts["b"] = part(nnx.LoRAParam, rows, "rank")
-            whole[path] = Patch(Scope(config, backend, parts), (16,))
-    model.set_patches(whole, None)
+            whole[path] = LoraWeights(ParamScope(config, backend, parts), (16,))
+    model.set_lora_weights(whole, None)
     batch = Batch(*[jax.ShapeDtypeStruct((1, 2048), jnp.int32, sharding=placed)] * 2)
     factors = factors_of(model)
     step = aot.examine(loss_and_gradient.lower(model, factors, batch, None, checkpointing))

@@ -21,7 +21,7 @@ from jaxllama.engine.request import Row
 from jaxllama.engine.scheduler import ScheduledRow, SchedulerOutput
 from jaxllama.engine.shapes import Shapes, Sizes
 from jaxllama.hooks.activation_hooks import TracedHooks
-from jaxllama.model import PAGE_SIZE, Pool, Transformer, pages_for, pool_allocator
+from jaxllama.model import PAGE_SIZE, KVCache, Transformer, kv_cache_allocator, pages_for
 from jaxllama.sampling.sampler import (
     LogitAdjustments,
     SamplerConfig,
@@ -102,14 +102,14 @@ class ModelRunner:
 
     def __init__(self, model: Transformer, shapes: Shapes) -> None:
         self.shapes = shapes
-        self.pool: Pool | None = None  # the KV cache, once a step has needed it
+        self.pool: KVCache | None = None  # the KV cache, once a step has needed it
         self._carry: functions.Carry | None = None
         self._last_samples: Mapping[Row, int] = {}  # each row's index in `Carry.tokens`
         self._no_adjustments: dict[int, LogitAdjustments] = {}  # on the devices, by size
         self._mesh, self._vocab_size = model.backend.mesh, model.config.vocab_size
         self._replicas, self._multi_steps = shapes.scheduler.replicas, shapes.scheduler.multi_steps
         self._most_samples = shapes.every_size.samples[-1]
-        self._new_pool = pool_allocator(model.config, model.backend, shapes.scheduler.pages)
+        self._new_pool = kv_cache_allocator(model.config, model.backend, shapes.scheduler.pages)
         self.pool_shape = self._new_pool.eval_shape()
 
         def array(rows: int, *rest: int, dtype: Any = np.int32) -> Any:

@@ -19,7 +19,7 @@ from jaxllama.distributed import hosts, sharding
 from jaxllama.errors import ClosedError
 from jaxllama.hooks.activation_hooks import BoundHooks
 from jaxllama.hooks.tracing import ReentryGuard, TracedFunction
-from jaxllama.model import Transformer, pool_specs, repeat_kv, specs
+from jaxllama.model import Transformer, kv_cache_spec, repeat_kv, specs
 from jaxllama.ops import LayerCache
 from jaxllama.utils.display import announce
 
@@ -56,7 +56,7 @@ class Computation(NamedTuple):
         leaves, tree = jax.tree.flatten((model, self.hooks))
         mesh, by_replica = model.backend.mesh, sharding.spec("batch")
         state_specs = jax.tree.map(
-            lambda part: pool_specs() if isinstance(part, LayerCache) else by_replica,
+            lambda part: kv_cache_spec() if isinstance(part, LayerCache) else by_replica,
             self.state,
             is_leaf=lambda part: isinstance(part, LayerCache),
         )

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllama.engine.input_batch import PADDING, InputBatch
 from jaxllama.hooks.activation_hooks import BoundHooks, site_changes
-from jaxllama.model import Pool, Transformer
+from jaxllama.model import KVCache, Transformer
 from jaxllama.model.sites import NORM, layers_needed
 from jaxllama.sampling import sampler
 from jaxllama.sampling.sampler import SamplerConfig, SamplerOutput, SamplingMetadata, TokenHistory
@@ -39,12 +39,12 @@ def placeholder_for(sample: int) -> int:
 
 def run_model(
     model: Transformer,
-    pool: Pool | None,
+    pool: KVCache | None,
     batch: InputBatch,
     *,
     hooks: BoundHooks,
     sites: tuple[str, ...],
-) -> tuple[Pool | None, Activations]:
+) -> tuple[KVCache | None, Activations]:
     """The forward pass, for every token's values at `sites`. Scoring runs this alone."""
     tokens = batch.tokens if batch.rows is None else batch.tokens[None]
     changes = site_changes(hooks, batch.hook_params)
@@ -58,12 +58,12 @@ def run_model(
 
 def forward(
     model: Transformer,
-    state: tuple[Pool, Carry],
+    state: tuple[KVCache, Carry],
     batch: InputBatch,
     *,
     hooks: BoundHooks,
     capture: tuple[str, ...],
-) -> tuple[tuple[Pool | None, Carry], tuple[Array, Activations]]:
+) -> tuple[tuple[KVCache | None, Carry], tuple[Array, Activations]]:
     """Runs the model, and leaves the states at `batch.logits_indices` for `sample`.
 
     Its first output is only something for the host to wait on.
@@ -100,12 +100,12 @@ def sample(
 
 def decode(
     model: Transformer,
-    state: tuple[Pool, Carry],
+    state: tuple[KVCache, Carry],
     batch: InputBatch,
     *,
     config: SamplerConfig,
     **keywords: Any,
-) -> tuple[tuple[Pool | None, Carry], tuple[SamplerOutput, Activations]]:
+) -> tuple[tuple[KVCache | None, Carry], tuple[SamplerOutput, Activations]]:
     """`forward`, with its keywords, and then `sample`."""
     assert batch.sampling is not None
     (pool, carry), (_, captured) = forward(model, state, batch, **keywords)
@@ -115,16 +115,16 @@ def decode(
 
 def multi_step_decode(
     model: Transformer,
-    state: tuple[Pool, Carry],
+    state: tuple[KVCache, Carry],
     batch: InputBatch,
     steps: Int[Array, " 1"],
     *,
     most_steps: int,
     **keywords: Any,
-) -> tuple[tuple[Pool, Carry], tuple[SamplerOutput, Activations]]:
+) -> tuple[tuple[KVCache, Carry], tuple[SamplerOutput, Activations]]:
     """Several `decode`s of one row, which share the cost of a launch. Each gives a sample."""
 
-    def one_step(state: tuple[Pool, Carry], i: Array) -> tuple[Any, Any]:
+    def one_step(state: tuple[KVCache, Carry], i: Array) -> tuple[Any, Any]:
         assert batch.rows is not None
         is_real, before = i < steps, state[1].tokens
         own = batch._replace(

@@ -23,7 +23,7 @@ from jaxllama.engine.scheduler import SchedulerOutput
 from jaxllama.engine.step import run_model
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.hooks.activation_hooks import TracedHooks
-from jaxllama.model import PAGE_SIZE, Pool
+from jaxllama.model import PAGE_SIZE, KVCache
 from jaxllama.model.sites import PATTERN
 from jaxllama.utils.arithmetic import bucket, ceil_div, shared_length
 
@@ -149,7 +149,7 @@ class PackedCall(ForwardCall[tuple[int, list[Branch]]]):
         shape: BatchShape,
         hooks: TracedHooks,
         sites: tuple[str, ...],
-        own_pool: Pool | None = None,
+        own_pool: KVCache | None = None,
     ) -> None:
         # Layers after the last site are skipped, so a page serves only passes for the same sites.
         salt = repr((snapshot.version, hooks.identity, sites)).encode()

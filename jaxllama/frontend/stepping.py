@@ -20,7 +20,7 @@ from jaxllama.frontend.forward import Branch, PackedCall
 from jaxllama.frontend.llm_engine import LLMEngine, with_hook_params
 from jaxllama.frontend.scoring import LOGIT_ROWS, compute_logits
 from jaxllama.hooks.activation_hooks import CallLengths
-from jaxllama.model import Pool, Transformer, pages_for, pool_allocator
+from jaxllama.model import KVCache, Transformer, kv_cache_allocator, pages_for
 from jaxllama.model.sites import NORM
 from jaxllama.utils.arithmetic import bucket, ceil_div, round_up
 from jaxllama.utils.checks import brief, checked_integer
@@ -35,7 +35,7 @@ class Cache:
     """Made by `llm.new_cache`. `llm.step` uses it up and returns the next."""
 
     lengths: tuple[int, ...]  # the tokens that each row holds
-    _pool: Pool | None = dataclasses.field(repr=False)
+    _pool: KVCache | None = dataclasses.field(repr=False)
     _owner: LLMEngine = dataclasses.field(repr=False)
 
     def select(self, rows: Iterable[int]) -> "Cache":
@@ -73,7 +73,7 @@ def new_cache(engine: LLMEngine, batch_size: int) -> Cache:
     pages = ceil_div(batch_size, model.backend.replicas) * pages_for(max_seq_len)
     # Free memory cannot decide this beforehand, because a CPU's cache takes only what is written.
     try:
-        pool = jax.block_until_ready(pool_allocator(model.config, model.backend, pages)())
+        pool = jax.block_until_ready(kv_cache_allocator(model.config, model.backend, pages)())
     except jax.errors.JaxRuntimeError as e:
         if "out of memory" not in str(e).lower():
             raise
@@ -159,8 +159,8 @@ def _filled(
 
 
 def _copy_rows(
-    model: Transformer, pools: tuple[Pool, Pool], sources: Array, *, pages: int, used: int
-) -> tuple[tuple[Pool, Pool], None]:
+    model: Transformer, pools: tuple[KVCache, KVCache], sources: Array, *, pages: int, used: int
+) -> tuple[tuple[KVCache, KVCache], None]:
     """Each row has `pages`, of which only the first are `used`. Its source may be any replica's."""
 
     def copy(old: Array, new: Array) -> Array:

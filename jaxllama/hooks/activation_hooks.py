@@ -25,7 +25,7 @@ from jaxllama.hooks.plain_functions import CallLengths, treats_rows_alike, treat
 from jaxllama.hooks.tracing import ReentryGuard, calls_python, digest, host_copy, lift, restorer
 from jaxllama.model import Transformer
 from jaxllama.model.sites import EMBED, INSIDE_BLOCK, NORM, PATTERN, Change, site_shapes
-from jaxllama.ops.paged_attention import Places
+from jaxllama.ops.paged_attention import TokenPositions
 from jaxllama.utils.arithmetic import bucket
 from jaxllama.utils.checks import brief
 
@@ -91,7 +91,7 @@ class TracedHooks:
 def site_changes(hooks: BoundHooks, params: Params) -> dict[str, Change]:
     """Inside a program: what the model is to do at each site."""
 
-    def change(hook: TracedHook, own: list[Array], x: Array, places: Places) -> Array:
+    def change(hook: TracedHook, own: list[Array], x: Array, places: TokenPositions) -> Array:
         by_token = [leaf[places.row] for leaf in own]
         return hook.function.apply(hook.values, by_token, x, places.position)
 

@@ -12,8 +12,8 @@ from jaxllama.errors import CheckpointError
 from jaxllama.lora.adapter import Adapter, LowRank, matrices, param_specs, sample_index
 from jaxllama.lora.overrides import overrides_to_save
 from jaxllama.model import Transformer
-from jaxllama.model.lora import Adaptable, Patch
-from jaxllama.model.module import Scope
+from jaxllama.model.lora import Adaptable, LoraWeights
+from jaxllama.model.module import ParamScope
 from jaxllama.ops.quantized import Quantized
 
 _FLOAT = np.dtype(np.float32)
@@ -25,11 +25,11 @@ def attach(model: Transformer, adapter: Adapter | None) -> None:
     if hosts.count() > 1:
         hosts.agree(adapter=adapter and adapter.digest())
     if adapter is None:
-        model.set_patches({}, None)
+        model.set_lora_weights({}, None)
         return
     if adapter.base_sample is not None:
         adapter.check_base(embedding_sample(model))
-    patches, axes = {}, matrices(model.config)
+    placed, axes = {}, matrices(model.config)
     for path, module in model.adaptable().items():
         names = _stored_modules(model, path)
         loras = [adapter.loras.get(name) for name in names]
@@ -39,9 +39,9 @@ def attach(model: Transformer, adapter: Adapter | None) -> None:
                 parts[leaf] = _place_saved(module, leaf, names, adapter)
         if parts:
             ranks = tuple(lora.rank if lora else 0 for lora in loras)
-            patches[path] = Patch(Scope(model.config, model.backend, parts), ranks)
+            placed[path] = LoraWeights(ParamScope(model.config, model.backend, parts), ranks)
     rate = jax.device_put(np.float32(adapter.dropout), sharding.placed(model.backend.mesh))
-    model.set_patches(patches, rate)
+    model.set_lora_weights(placed, rate)
 
 
 def carried(model: Transformer) -> Adapter | None:
@@ -50,16 +50,16 @@ def carried(model: Transformer) -> Adapter | None:
         return None
     loras: dict[str, LowRank] = {}
     saved: dict[str, np.ndarray] = {}
-    for path, patch in model.patches().items():
+    for path, own in model.lora_weights().items():
         names = _stored_modules(model, path)
-        if patch.a is not None:
-            a, b, scales = (_gather(patch, part) for part in (patch.a, patch.b, patch.scale))
-            for i, (name, rank) in enumerate(zip(names, patch.ranks, strict=False)):
+        if own.a is not None:
+            a, b, scales = (_gather(own, part) for part in (own.a, own.b, own.scale))
+            for i, (name, rank) in enumerate(zip(names, own.ranks, strict=False)):
                 if rank:
                     loras[name] = LowRank(a[i][:rank], b[i][:, :rank], float(scales[i][0]))
         for leaf in ("weight", "bias"):
-            if (variable := getattr(patch, leaf)) is not None:
-                tensors = zip(names, _gather(patch, variable), variable.replaces, strict=False)
+            if (variable := getattr(own, leaf)) is not None:
+                tensors = zip(names, _gather(own, variable), variable.replaces, strict=False)
                 saved |= {f"{name}.{leaf}": tensor for name, tensor, real in tensors if real}
     dropout = float(to_host(model.dropout_rate[...]))
     tokenizer, sampling = overrides_to_save(model.loaded_tokens)
@@ -75,17 +75,17 @@ def carried(model: Transformer) -> Adapter | None:
 
 def check_padding(model: Transformer) -> None:
     """Refuses an adapter whose padding an edit has filled."""
-    for path, patch in model.patches().items():
+    for path, own in model.lora_weights().items():
         for leaf in ("a", "b", "weight", "bias"):
-            if (variable := getattr(patch, leaf)) is not None:
-                unshard(f"{path}.patch.{leaf}", _layout_of(patch, variable), to_host(variable[...]))
+            if (variable := getattr(own, leaf)) is not None:
+                unshard(f"{path}.lora.{leaf}", _layout_of(own, variable), to_host(variable[...]))
 
 
 def embedding_sample(model: Transformer) -> np.ndarray:
     """The values of the base's embedding by which an adapter recognises it."""
     rows, columns = sample_index(model.config)
     embed = jax.tree.map(lambda leaf: leaf, model.embed)
-    embed.patch = None
+    embed.lora = None
     return to_host(embed(rows))[:, columns]
 
 
@@ -151,19 +151,19 @@ def _shard(
     return placement.place_arrays(layout, tensors, dtype, module.backend.mesh)
 
 
-def _gather(module: Adaptable | Patch, variable: nnx.Variable) -> list[np.ndarray]:
+def _gather(module: Adaptable | LoraWeights, variable: nnx.Variable) -> list[np.ndarray]:
     """The inverse of `_shard`."""
     return placement.collect_arrays(_layout_of(module, variable), variable[...])
 
 
-def _layout_of(module: Adaptable | Patch, variable: nnx.Variable) -> sharding.Parameter:
+def _layout_of(module: Adaptable | LoraWeights, variable: nnx.Variable) -> sharding.Parameter:
     stages = module.backend.mesh.shape["stage"] if variable.staged else 1
     rows, *others = variable[...].shape
     return _layout(module, variable.axes, (rows // stages, *others), stages)
 
 
 def _layout(
-    module: Adaptable | Patch, axes: tuple[str, ...], shape: tuple[int, ...], stages: int
+    module: Adaptable | LoraWeights, axes: tuple[str, ...], shape: tuple[int, ...], stages: int
 ) -> sharding.Parameter:
     """Padded and split as the base is. Only the LoRA's rank is taken from `shape`."""
     shards, sizes = module.backend.mesh.shape["tensor"], module.config.axis_sizes()

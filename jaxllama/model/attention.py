@@ -11,15 +11,15 @@ from jaxtyping import Array, Float, Int
 from jaxllama.config import Layer, ModelConfig, Rope
 from jaxllama.distributed import sharding
 from jaxllama.model.layers import Linear, QKNorm, column_parallel, row_parallel
-from jaxllama.model.module import Module, Scope, refuse_own_call
-from jaxllama.model.sites import HEADS, PATTERN, Tap
+from jaxllama.model.module import Module, ParamScope, refuse_own_call
+from jaxllama.model.sites import HEADS, PATTERN, HookPoints
 from jaxllama.ops import Backend, LayerCache, Ragged, Rotation
 from jaxllama.ops.common import einsum
 from jaxllama.ops.paged_attention import UNLIMITED, Window, is_visible
 
 
 class Attention(Module):
-    def __init__(self, scope: Scope, layers: tuple[Layer, ...]) -> None:
+    def __init__(self, scope: ParamScope, layers: tuple[Layer, ...]) -> None:
         super().__init__(scope)
         self.layers = layers  # for each stage
         self.q = Linear(scope / "q")
@@ -36,7 +36,7 @@ class Attention(Module):
         angles: Rotation,
         cache: LayerCache | None,
         rows: Ragged | None,
-        tap: Tap,
+        hooks: HookPoints,
     ) -> tuple[Float[Array, "batch seq dim"], LayerCache | None]:
         for name in ("q", "k", "v", "out", "q_norm", "k_norm"):
             refuse_own_call(getattr(self, name, None), f"attention.{name}")
@@ -48,12 +48,12 @@ class Attention(Module):
             mixed = self.backend.attend(q, k, v, window).reshape(*x.shape[:2], -1)
             # A padded head attends too. Only a gradient would show that, so decoding spares this.
             mixed = sharding.zero_padding(mixed, self.config, "heads")
-            if tap.uses(PATTERN):
-                tap.whole(PATTERN, self._pattern(q, k, window))
+            if hooks.uses(PATTERN):
+                hooks.apply(PATTERN, self._pattern(q, k, window))
         else:
             qkv = q[0], k[0], v[0]
             mixed, cache = self.backend.attend_paged(qkv, cache, rows, self._window(), angles)
-        mixed = tap.split(HEADS, mixed.reshape(*x.shape[:2], -1), self.config, "heads")
+        mixed = hooks.apply_sharded(HEADS, mixed.reshape(*x.shape[:2], -1), self.config, "heads")
         return row_parallel(mixed, self.out), cache
 
     def _project(self, x: Array) -> list[Array]:

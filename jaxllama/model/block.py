@@ -10,13 +10,13 @@ from jaxllama.config import Layer
 from jaxllama.distributed import sharding
 from jaxllama.model.attention import Attention, rotation
 from jaxllama.model.layers import Linear, Norm, column_parallel, row_parallel
-from jaxllama.model.module import InStage, Scope, has_own_call, on_mesh, refuse_own_call
-from jaxllama.model.sites import ATTENTION, HIDDEN, MLP_OUTPUT, Tap
+from jaxllama.model.module import InStage, ParamScope, has_own_call, on_mesh, refuse_own_call
+from jaxllama.model.sites import ATTENTION, HIDDEN, MLP_OUTPUT, HookPoints
 from jaxllama.ops import LayerCache, Ragged, Rotation
 
 
 class MLP(InStage):
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: ParamScope) -> None:
         super().__init__(scope)
         self.gate = Linear(scope / "gate")
         self.up = Linear(scope / "up")
@@ -24,14 +24,14 @@ class MLP(InStage):
 
     @on_mesh
     def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
-        return self.run(x, Tap.idle())
+        return self.run(x, HookPoints())
 
-    def run(self, x: Float[Array, "*batch dim"], tap: Tap) -> Float[Array, "*batch dim"]:
+    def run(self, x: Float[Array, "*batch dim"], hooks: HookPoints) -> Float[Array, "*batch dim"]:
         for name in ("gate", "up", "down"):
             refuse_own_call(getattr(self, name), f"mlp.{name}")
         gate, up = column_parallel(x, self.gate, self.up)
         hidden = sharding.zero_padding(self.backend.gated(gate, up), self.config, "ffn")
-        return row_parallel(tap.split(HIDDEN, hidden, self.config, "ffn"), self.down)
+        return row_parallel(hooks.apply_sharded(HIDDEN, hidden, self.config, "ffn"), self.down)
 
 
 Stream = Float[Array, "batch seq dim"]
@@ -52,7 +52,7 @@ class Residual(NamedTuple):
 
 
 class Block(InStage):
-    def __init__(self, scope: Scope, layers: tuple[Layer, ...]) -> None:
+    def __init__(self, scope: ParamScope, layers: tuple[Layer, ...]) -> None:
         super().__init__(scope)
         self.attention_norm = Norm(scope / "attention_norm")
         self.attention = Attention(scope / "attention", layers)
@@ -66,35 +66,37 @@ class Block(InStage):
     def run(
         self, residual: Residual, angles: Rotation, cache: LayerCache | None, rows: Ragged | None
     ) -> tuple[Residual, LayerCache | None]:
-        return self.run_tapped(residual, angles, cache, rows, Tap.idle())
+        return self.run_with_hooks(residual, angles, cache, rows, HookPoints())
 
-    def run_tapped(
+    def run_with_hooks(
         self,
         residual: Residual,
         angles: Rotation,
         cache: LayerCache | None,
         rows: Ragged | None,
-        tap: Tap,
+        hooks: HookPoints,
     ) -> tuple[Residual, LayerCache | None]:
-        x, given = self._enter(self.attention_norm, residual)
-        attended, cache = self.attention.run(given, angles, cache, rows, tap)
-        attended = tap.whole(ATTENTION, self._leave(self.attention_norm, attended))
-        x, given = self._enter(self.mlp_norm, Residual(x, attended))
-        if tap.uses(HIDDEN):
+        x, given = self._branch_input(self.attention_norm, residual)
+        attended, cache = self.attention.run(given, angles, cache, rows, hooks)
+        attended = hooks.apply(ATTENTION, self._branch_output(self.attention_norm, attended))
+        x, given = self._branch_input(self.mlp_norm, Residual(x, attended))
+        if hooks.uses(HIDDEN):
             refuse_own_call(self.mlp, "mlp", "Use the site mlp in place of mlp.hidden.")
-            mixed = self.mlp.run(given, tap)
+            mixed = self.mlp.run(given, hooks)
         else:  # a user's own module may stand in for the MLP
             mixed = self.mlp(given)
-        return Residual(x, tap.whole(MLP_OUTPUT, self._leave(self.mlp_norm, mixed))), cache
+        return Residual(
+            x, hooks.apply(MLP_OUTPUT, self._branch_output(self.mlp_norm, mixed))
+        ), cache
 
-    def _enter(self, norm: Norm, residual: Residual) -> tuple[Stream, Stream]:
+    def _branch_input(self, norm: Norm, residual: Residual) -> tuple[Stream, Stream]:
         """The stream, and a branch's input."""
         if self.config.norm_after or has_own_call(norm):
             total = residual.total()
             return total, total if self.config.norm_after else norm(total)
         return norm.after_adding(*residual)
 
-    def _leave(self, norm: Norm, output: Stream) -> Stream:
+    def _branch_output(self, norm: Norm, output: Stream) -> Stream:
         """What a branch adds to the stream."""
         output = norm(output) if self.config.norm_after else output
         return self.backend.scaled(output, self.config.branch_scale)

@@ -1,4 +1,4 @@
-"""The KV cache: a pool of pages for each layer, split by head."""
+"""The KV cache: an array of pages for each layer, split by head."""
 
 import functools
 from collections.abc import Mapping
@@ -15,10 +15,10 @@ from jaxllama.utils.arithmetic import ceil_div
 
 PAGE_SIZE = 16
 _SCALE_BYTES = 4
-Pool = list[LayerCache]
+KVCache = list[LayerCache]
 
 
-def pool_specs() -> PartitionSpec:
+def kv_cache_spec() -> PartitionSpec:
     return sharding.spec("pages", "slots", "kv_heads", "head_dim")
 
 
@@ -36,18 +36,18 @@ def token_bytes(
 
 
 @functools.lru_cache(maxsize=16)
-def pool_allocator(config: ModelConfig, backend: Backend, pages: int) -> Any:
-    """A jitted function that makes a pool, with `pages` pages in each replica."""
+def kv_cache_allocator(config: ModelConfig, backend: Backend, pages: int) -> Any:
+    """A jitted function that makes an empty cache, with `pages` pages in each replica."""
     layers, kv_heads = _local_shape(config, backend.mesh.shape)
     shape = (pages, PAGE_SIZE, kv_heads, config.head_dim)
     allocate = jax.shard_map(
         lambda: backend.new_cache(shape, layers),
         mesh=backend.mesh,
         in_specs=(),
-        out_specs=pool_specs(),
+        out_specs=kv_cache_spec(),
         check_vma=False,
     )
-    return jax.jit(allocate, out_shardings=NamedSharding(backend.mesh, pool_specs()))
+    return jax.jit(allocate, out_shardings=NamedSharding(backend.mesh, kv_cache_spec()))
 
 
 def _local_shape(config: ModelConfig, sizes: Mapping[str, int]) -> tuple[int, int]:

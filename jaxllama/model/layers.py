@@ -39,8 +39,8 @@ class Embed(Adaptable):
         local = tokens - sharding.shard_index("vocab") * len(table)
         here = (local >= 0) & (local < len(table))
         rows = self.backend.take_rows(table, local, self.config.dim)
-        if self.lora is not None:
-            rows = self.backend.add_low_rank_rows(rows, local, self.lora.factors())
+        if self.low_rank is not None:
+            rows = self.backend.add_low_rank_rows(rows, local, self.low_rank.factors())
         x = jnp.where(here[..., None], rows, 0)
         known = tokens[..., None] < self.config.vocab_size
         x = self.backend.scaled(self.backend.sum_shards(x, "vocab"), self.config.embed_scale)

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxllama.distributed import sharding
-from jaxllama.model.module import Module, Scope
+from jaxllama.model.module import Module, ParamScope
 from jaxllama.tokenizer import Tokenizer
 
 
@@ -23,14 +23,14 @@ class LoadedTokens:
     tokenizer: Tokenizer | None = None  # if it is an adapter's and not the base's
 
 
-class Patch(Module):
+class LoraWeights(Module):
     """Adds `scale * b @ a` to the weight. `a` is split like its columns and `b` like its rows, so
     the update joins the weight's own all-reduce. All three are float32, whatever the model is.
 
     `weight` and `bias` stand in for the module's, which stay as they are. Any part may be None.
     """
 
-    def __init__(self, scope: Scope, ranks: tuple[int, ...]) -> None:
+    def __init__(self, scope: ParamScope, ranks: tuple[int, ...]) -> None:
         super().__init__(scope)
         self.ranks = ranks  # for each stage; they are padded with zeros to the largest
         self.a, self.b, self.scale = scope.get("a"), scope.get("b"), scope.get("scale")
@@ -54,27 +54,27 @@ class Patch(Module):
 class Adaptable(Module):
     """A module with a weight."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: ParamScope) -> None:
         super().__init__(scope)
         self.weight = scope.get("weight")
         self.bias = scope.get("bias")
-        self.patch: Patch | None = nnx.data(None)
+        self.lora: LoraWeights | None = nnx.data(None)
 
     def tensor(self, name: str) -> Any:
         """The value of "weight" or "bias" that is in force, or None."""
-        for owner in (self.patch, self):
+        for owner in (self.lora, self):
             if (variable := getattr(owner, name, None)) is not None:
                 return variable.get_value()
         return None
 
     @property
-    def lora(self) -> Patch | None:
-        return self.patch if self.patch is not None and self.patch.a is not None else None
+    def low_rank(self) -> LoraWeights | None:
+        return self.lora if self.lora is not None and self.lora.a is not None else None
 
 
 def add_low_rank(x: Array, layers: Sequence[Adaptable], bases: Sequence[Array]) -> list[Array]:
     """Adds each layer's LoRA of `x`, if it has one, to the output of its base weight."""
-    loras = {i: layer.lora for i, layer in enumerate(layers) if layer.lora is not None}
+    loras = {i: layer.low_rank for i, layer in enumerate(layers) if layer.low_rank is not None}
     outputs, dropping = dict(enumerate(bases)), any(p.dropout for p in loras.values())
     # Decoding pays for each call, so layers share one unless each drops its own inputs.
     for group in filter(None, [[i] for i in loras] if dropping else [list(loras)]):

@@ -22,7 +22,7 @@ _OUR_CALLS: set[Any] = set()  # as our classes define them; None where one has n
 
 
 @dataclasses.dataclass(frozen=True)
-class Scope:
+class ParamScope:
     """The parameters under one prefix of the names in `ModelConfig.param_specs`."""
 
     config: ModelConfig
@@ -30,7 +30,7 @@ class Scope:
     params: Mapping[str, nnx.Variable]
     prefix: str = ""
 
-    def __truediv__(self, name: str) -> "Scope":
+    def __truediv__(self, name: str) -> "ParamScope":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
     def get(self, name: str) -> Any:
@@ -41,7 +41,7 @@ class Scope:
 class Module(nnx.Module):
     """Inside `shard_map` a module sees only its device's shard of each weight."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: ParamScope) -> None:
         self.config = scope.config
         self.backend = scope.backend
 

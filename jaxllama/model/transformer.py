@@ -1,7 +1,7 @@
 """The whole model, and the forward pass that every kind of decoding shares."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -14,18 +14,19 @@ from jaxllama.config import Layer, ModelConfig
 from jaxllama.distributed import hosts, sharding
 from jaxllama.errors import PromptError, error_context
 from jaxllama.model.block import Block, Residual, Stream
-from jaxllama.model.cache import Pool
+from jaxllama.model.cache import KVCache
 from jaxllama.model.layers import Embed, Norm, Unembed
-from jaxllama.model.lora import Adaptable, LoadedTokens, Patch
-from jaxllama.model.module import Module, Scope, on_mesh, refuse_own_call
-from jaxllama.model.pipeline import Outputs, microbatches, run_pipeline
-from jaxllama.model.sites import EMBED, INSIDE_BLOCK, NORM, OUTPUT, Change, Probe, Tap, places_of
+from jaxllama.model.lora import Adaptable, LoadedTokens, LoraWeights
+from jaxllama.model.module import Module, ParamScope, on_mesh, refuse_own_call
+from jaxllama.model.pipeline import Outputs, run_pipeline
+from jaxllama.model.sites import EMBED, INSIDE_BLOCK, NORM, OUTPUT, Change, HookPoints, apply_change
 from jaxllama.ops import Backend, Ragged, Rotation
-from jaxllama.ops.paged_attention import Places
+from jaxllama.ops.paged_attention import TokenPositions
 from jaxllama.ops.quantized import Quantized
 from jaxllama.utils.arithmetic import ceil_div
 
 LOGIT_ROWS = 256  # at a time: Llama 3's logits for 2,048 tokens and their gradient take 2 GB
+_INSTEAD_OF_CALL = "Use a hook or a logits_processor."
 Rows = Int[Array, "batch seq"]
 
 
@@ -38,7 +39,7 @@ class Transformer(Module):
             # Packed integers have no gradient.
             kind = nnx.Variable if isinstance(tensors[name], Quantized) else nnx.Param
             params[name] = kind(tensors[name], axes=parameter.axes, staged=parameter.staged)
-        scope = Scope(config, backend, params)
+        scope = ParamScope(config, backend, params)
         super().__init__(scope)
         self.embed = Embed(scope / "embed")
         self.blocks = nnx.List(
@@ -47,15 +48,15 @@ class Transformer(Module):
         self.norm = Norm(scope / "norm")
         if not config.tied:
             self.unembed = Unembed(scope / "unembed")
-        self.tied_patch: Patch | None = nnx.data(None)  # an adapter changes each side alone
+        self.tied_lora: LoraWeights | None = nnx.data(None)  # an adapter changes each side alone
         self.dropout_rate: nnx.Variable | None = nnx.data(None)  # the adapter's
         self.loaded_tokens = LoadedTokens(config.vocab_size, config.vocab_size)
 
     def __getattr__(self, name: str) -> Any:
         # A tied output is a view, so the matrix is one leaf and gets one whole gradient.
         if name == "unembed":
-            view = Unembed(Scope(self.config, self.backend, {"weight": self.embed.weight}))
-            view.patch = self.tied_patch
+            view = Unembed(ParamScope(self.config, self.backend, {"weight": self.embed.weight}))
+            view.lora = self.tied_lora
             return view
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
@@ -65,14 +66,17 @@ class Transformer(Module):
         found = {path: module for path, module in modules if isinstance(module, Adaptable)}
         return found | {"unembed": self.unembed}
 
-    def patches(self) -> dict[str, Patch]:
-        return {path: m.patch for path, m in self.adaptable().items() if m.patch is not None}
+    def lora_weights(self) -> dict[str, LoraWeights]:
+        """The adapter, by the paths of the modules that it changes."""
+        return {path: m.lora for path, m in self.adaptable().items() if m.lora is not None}
 
-    def set_patches(self, patches: Mapping[str, Patch], dropout_rate: Array | None) -> None:
+    def set_lora_weights(
+        self, loras: Mapping[str, LoraWeights], dropout_rate: Array | None
+    ) -> None:
         """Replaces the adapter."""
         for path, module in self.adaptable().items():
-            module.patch = patches.get(path)
-        self.tied_patch = patches.get("unembed") if self.config.tied else None
+            module.lora = loras.get(path)
+        self.tied_lora = loras.get("unembed") if self.config.tied else None
         self.dropout_rate = None if dropout_rate is None else nnx.Variable(dropout_rate)
 
     def copy(self) -> "Transformer":
@@ -80,7 +84,7 @@ class Transformer(Module):
         return jax.tree.map(lambda leaf: leaf, self)
 
     def head(self) -> "Transformer":
-        """A copy without the blocks, which still serves for `to_logits`."""
+        """A copy without the blocks, which still serves for `unembed`."""
         model = self.copy()
         model.blocks = nnx.List()
         return model
@@ -93,95 +97,97 @@ class Transformer(Module):
         """A copy for one training step, whose adapter drops inputs as `key` decides."""
         model = self.copy()
         if model.dropout_rate is not None:
-            patches = model.patches().values()
-            for patch, own in zip(patches, jax.random.split(key, len(patches)), strict=True):
-                patch.dropout = own, model.dropout_rate[...]
+            loras = model.lora_weights().values()
+            for lora, own in zip(loras, jax.random.split(key, len(loras)), strict=True):
+                lora.dropout = own, model.dropout_rate[...]
         return model
-
-    def run(
-        self,
-        x: Stream,
-        pool: Pool | None = None,
-        rows: Ragged | None = None,
-        probe: Probe | None = None,
-        checkpointed: bool = False,
-    ) -> tuple[list[Stream], Pool | None]:
-        """Inside `shard_map`: from embeddings, the stream before each block and after the last.
-
-        With a pool, x is a flat batch, (1, tokens, dim), which `rows` divides. Without one,
-        it is whole rows that start at position 0.
-        A gradient computes each `checkpointed` block again, and keeps only its input meanwhile.
-        """
-        refuse_own_call(self, "The model", "Use a hook or a logits_processor.")
-        run_block = _run_checkpointed if checkpointed else Block.run
-        return self._run(run_block, x, pool, rows, probe or Probe())
-
-    def _run(
-        self, run_block: Callable, x: Stream, pool: Pool | None, rows: Ragged | None, probe: Probe
-    ) -> tuple[list[Stream], Pool | None]:
-        stage = functools.partial(self._run_stage, run_block, probe)
-        x = probe.at(EMBED, x)
-        if (count := len(self._stages)) == 1:
-            outputs, pool = stage(x, pool, rows, probe.places)
-        else:
-            batches = microbatches(x, rows, probe.places, count, self.backend.buckets.prefill[0])
-            outputs, pool = run_pipeline(stage, self._stages, batches, pool)
-            outputs = jax.tree.map(lambda y: y.reshape(*x.shape[:2], *y.shape[3:]), outputs)
-        for layer, parts in enumerate(outputs):
-            probe.found |= {f"blocks.{layer}{part}": value for part, value in parts.items()}
-        return [x, *(parts[OUTPUT] for parts in outputs)], pool
 
     def read_sites(
         self,
-        tokens: Int[Array, "batch seq"],
+        tokens: Rows,
         sites: Collection[str],
         changes: Mapping[str, Change],
-        pool: Pool | None = None,
+        cache: KVCache | None = None,
         rows: Ragged | None = None,
-    ) -> tuple[dict[str, Array], Pool | None]:
-        """`run` from tokens, for the values at `sites`. Logits are `unembed` of that at "norm"."""
-        probe = Probe(changes, sites, places_of(tokens, rows) if changes else None)
-        streams, pool = self.run(self.embed(tokens), pool, rows, probe)
-        probe.at(NORM, self.norm(streams[-1]))
-        return {site: probe.found[site] for site in sites}, pool
+    ) -> tuple[dict[str, Array], KVCache | None]:
+        """Inside `shard_map`: the forward pass, for the values at `sites`.
+
+        Logits are `unembed` of the value at "norm". With a cache, the tokens are a flat batch,
+        (1, tokens), which `rows` divides. Without one, they are whole rows from position 0.
+        """
+        refuse_own_call(self, "The model", _INSTEAD_OF_CALL)
+        positions = TokenPositions.of(tokens, rows) if changes else None
+        x = apply_change(self.embed(tokens), changes.get(EMBED), positions)
+        outputs, cache = self._run_blocks(x, HookPoints(changes, sites, positions), cache, rows)
+        normed = apply_change(self.norm(outputs[-1][OUTPUT]), changes.get(NORM), positions)
+        found = {EMBED: x, NORM: normed}
+        for layer, parts in enumerate(outputs):
+            found |= {f"blocks.{layer}{part}": value for part, value in parts.items()}
+        return {site: found[site] for site in sites}, cache
+
+    def last_block_output(self, tokens: Rows | np.ndarray, checkpointed: bool) -> Stream:
+        """Inside `shard_map`: the forward pass for gradients, on whole rows.
+
+        The backward pass computes each `checkpointed` block again, and keeps only its input.
+        """
+        refuse_own_call(self, "The model", _INSTEAD_OF_CALL)
+        x = self.embed(jnp.asarray(tokens))
+        outputs, _ = self._run_blocks(x, HookPoints(), checkpointed=checkpointed)
+        return outputs[-1][OUTPUT]
+
+    def _run_blocks(
+        self,
+        x: Stream,
+        hooks: HookPoints,
+        cache: KVCache | None = None,
+        rows: Ragged | None = None,
+        checkpointed: bool = False,
+    ) -> tuple[Outputs, KVCache | None]:
+        run = functools.partial(self._run_stage, hooks, checkpointed)
+        if len(self._stages) > 1:
+            run = functools.partial(
+                run_pipeline, run, self._stages, self.backend.buckets.prefill[0]
+            )
+        return run(x, cache, rows, hooks.positions)
 
     def _run_stage(
         self,
-        run_block: Callable,
-        probe: Probe,
+        hooks: HookPoints,
+        checkpointed: bool,
         x: Stream,
-        pool: Pool | None,
+        cache: KVCache | None,
         rows: Ragged | None,
-        places: Places | None,
-    ) -> tuple[Outputs, Pool | None]:
+        positions: TokenPositions | None,
+    ) -> tuple[Outputs, KVCache | None]:
         """This device's blocks, and the outputs of each."""
         width = x.shape[1]
-        positions = rows.locate(width).position if rows else jnp.arange(width)
+        position_ids = rows.locate(width).position if rows else jnp.arange(width)
         angles: dict[tuple[Layer, ...], Rotation] = {}  # made once for each kind of block
         residual, outputs = Residual.of(x), []
-        caches: list[Any] = []
+        caches: list[Any] = list(cache) if cache else [None] * len(self.blocks)
         for j, block in enumerate(self.blocks):
-            layers = [own[j] for own in self._stages if j < len(own)]
-            tap = Tap(probe, layers, places)
+            layers = [stage[j] for stage in self._stages if j < len(stage)]
+            own, before = HookPoints(hooks.changes, hooks.wanted, positions, layers), residual
             with error_context(f"blocks.{j}"):
                 refuse_own_call(block, "the block")
                 refuse_own_call(block.attention, "attention")
                 if (kind := block.attention.layers) not in angles:
-                    angles[kind] = block.rotation(positions[None])
-                inputs = residual, angles[kind], pool[j] if pool else None, rows
-                if tap.uses(*INSIDE_BLOCK):
-                    residual, cache = block.run_tapped(*inputs, tap)
+                    angles[kind] = block.rotation(position_ids[None])
+                inputs = angles[kind], caches[j], rows
+                if own.uses(*INSIDE_BLOCK):
+                    residual, caches[j] = block.run_with_hooks(residual, *inputs, own)
+                elif checkpointed:
+                    residual, caches[j] = _run_checkpointed(block, residual.total(), *inputs)
                 else:
-                    residual, cache = run_block(block, *inputs)
+                    residual, caches[j] = Block.run(block, residual, *inputs)
             if len(layers) < len(self._stages):  # so a short stage's padding gets no gradient
                 is_layer = sharding.shard_index("layers") < len(layers)
-                residual = jax.tree.map(functools.partial(jnp.where, is_layer), residual, inputs[0])
-            x = tap.whole(OUTPUT, residual.total())  # which XLA leaves out unless it is used
-            if tap.changes(OUTPUT):
+                residual = jax.tree.map(functools.partial(jnp.where, is_layer), residual, before)
+            x = own.apply(OUTPUT, residual.total())  # which XLA leaves out unless it is used
+            if own.changes_by_stage(OUTPUT):
                 residual = Residual.of(x)
-            outputs.append(tap.found | {OUTPUT: x})
-            caches.append(cache)
-        return outputs, caches if pool else None
+            outputs.append(own.found | {OUTPUT: x})
+        return outputs, caches if cache else None
 
     @property
     def _stages(self) -> list[range]:
@@ -192,9 +198,6 @@ class Transformer(Module):
         layers, stages = self.config.layers, self._stages
         return [tuple(layers[own[j] if j < len(own) else j] for own in stages) for j in stages[0]]
 
-    def to_logits(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch vocab"]:
-        return self.unembed(self.norm(x))
-
     def __call__(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq vocab"]:
         """A negative id is padding, wherever it stands. No token sees it, and its logits are 0."""
         return self._logits(_checked_rows(tokens, shortest=1))
@@ -202,9 +205,9 @@ class Transformer(Module):
     @on_mesh
     def _logits(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq vocab"]:
         moved, places = _padding_last(tokens)
-        streams, _ = self._run(Block.run, self.embed(moved), None, None, Probe())
-        x = jnp.take_along_axis(streams[-1], places[..., None], axis=1)
-        return jnp.where(tokens[..., None] < 0, 0, self.to_logits(x))
+        outputs, _ = self._run_blocks(self.embed(moved), HookPoints())
+        x = jnp.take_along_axis(outputs[-1][OUTPUT], places[..., None], axis=1)
+        return jnp.where(tokens[..., None] < 0, 0, self.unembed(self.norm(x)))
 
     def token_logprobs(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq-1"]:
         """Entry i is for token i + 1. It has a gradient, and never holds all the logits.
@@ -218,8 +221,8 @@ class Transformer(Module):
     def _token_logprobs(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq-1"]:
         tokens, places = _padding_last(tokens)
         targets = tokens[:, 1:]
-        streams, _ = self.run(self.embed(tokens[:, :-1]), checkpointed=True)
-        found = self._logprobs_in_chunks(jax.lax.collapse(streams[-1], 0, 2), targets.ravel())
+        x = self.last_block_output(tokens[:, :-1], checkpointed=True)
+        found = self._logprobs_in_chunks(jax.lax.collapse(x, 0, 2), targets.ravel())
         found = jnp.where(targets < self.config.vocab_size, found.reshape(targets.shape), jnp.nan)
         return jnp.take_along_axis(jnp.pad(found, ((0, 0), (1, 0))), places, axis=1)[:, 1:]
 
@@ -236,7 +239,8 @@ class Transformer(Module):
 
     def target_logprobs(self, x: Float[Array, "n dim"], targets: Int[Array, " n"]) -> Array:
         """Inside `shard_map`: from the last block's output. A negative target gives 0."""
-        return jnp.where(targets >= 0, self.backend.logprobs_of(self.to_logits(x), targets), 0)
+        logits = self.unembed(self.norm(x))
+        return jnp.where(targets >= 0, self.backend.logprobs_of(logits, targets), 0)
 
 
 def _checked_rows(tokens: Any, shortest: int) -> Rows:
@@ -268,11 +272,7 @@ def _padding_last(tokens: Rows) -> tuple[Rows, Rows]:
     return jnp.take_along_axis(tokens, order, axis=1), jnp.argsort(order, axis=1)
 
 
-def _run_checkpointed(block: Block, residual: Residual, *rest: Any) -> tuple[Residual, Any]:
-    """Keeps the stream's total for the backward pass, which is half the size of its terms."""
-    run = jax.checkpoint(_run_on_total)
-    return run(block, residual.total(), *rest)
-
-
-def _run_on_total(block: Block, x: Stream, *rest: Any) -> tuple[Residual, Any]:
+@jax.checkpoint
+def _run_checkpointed(block: Block, x: Stream, *rest: Any) -> tuple[Residual, Any]:
+    """The backward pass keeps `x`, the stream's total, which is half the size of its two terms."""
     return block.run(Residual.of(x), *rest)

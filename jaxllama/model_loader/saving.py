@@ -120,7 +120,7 @@ def _checked_values(
 ) -> dict[str, Any]:
     """Each weight of the base, once it is clear that the config still describes the model."""
     base = model.copy()
-    base.set_patches({}, None)
+    base.set_lora_weights({}, None)
     nodes = _nodes(base)
     variables = {path: node for path, node in nodes.items() if isinstance(node, nnx.Variable)}
     if missing := [name for name in parameters if name not in variables]:

@@ -42,10 +42,10 @@ class Ragged(NamedTuple):
         rows = len(table)
         return cls(jnp.arange(rows) * width, size, start, table, jnp.full(rows, width == 1))
 
-    def locate(self, n_tokens: int) -> "Places":
+    def locate(self, n_tokens: int) -> "TokenPositions":
         token = jnp.arange(n_tokens)[:, None]
         owns = (token >= self.offset) & (token < self.offset + self.size)
-        return Places(
+        return TokenPositions(
             row=jnp.where(owns, jnp.arange(len(self.size)), 0).sum(1),
             position=jnp.where(owns, token - self.offset + self.start, 0).sum(1),
             is_real=owns.any(1),
@@ -70,12 +70,20 @@ class Ragged(NamedTuple):
         return self._replace(offset=begin, size=end - begin, start=self.start + skipped)
 
 
-class Places(NamedTuple):
+class TokenPositions(NamedTuple):
     """Where each token belongs. Padding has row 0 and position 0."""
 
     row: Int[Array, " tokens"]
     position: Int[Array, " tokens"]
     is_real: Bool[Array, " tokens"]
+
+    @classmethod
+    def of(cls, tokens: Int[Array, "batch seq"], rows: Ragged | None) -> "TokenPositions":
+        """Shaped like `tokens`, which are a flat batch that `rows` divides, or else whole rows."""
+        if rows is None:
+            row, position = jnp.indices(tokens.shape)
+            return cls(row, position, is_real=tokens >= 0)
+        return cls(*(field[None] for field in rows.locate(tokens.shape[1])))
 
 
 UNLIMITED = 2**31 - 1  # for a stage with no window, beside one that has

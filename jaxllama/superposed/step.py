@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxllama.engine.input_batch import InputBatch
-from jaxllama.model import Pool, Transformer
+from jaxllama.model import KVCache, Transformer
 from jaxllama.model.sites import EMBED, NORM
-from jaxllama.ops.paged_attention import Places
+from jaxllama.ops.paged_attention import TokenPositions
 from jaxllama.sampling.sampler import hide_padding
 
 _BLOCK = 64
@@ -44,13 +44,13 @@ class Candidates(NamedTuple):
 
 
 def superposed_step(
-    model: Transformer, pool: Pool, batch: InputBatch, mixes: Mixes, *, config: SearchConfig
-) -> tuple[Pool | None, Candidates]:
+    model: Transformer, pool: KVCache, batch: InputBatch, mixes: Mixes, *, config: SearchConfig
+) -> tuple[KVCache | None, Candidates]:
     rows = batch.rows
     assert rows is not None
     mixed = (mixes.weights[..., None] * model.embed(mixes.tokens)).sum(1)
 
-    def mix(x: Array, places: Places) -> Array:
+    def mix(x: Array, places: TokenPositions) -> Array:
         return jnp.where(rows.decoding[places.row, None], mixed[places.row], x)
 
     layers = range(model.config.n_layers)

@@ -17,7 +17,7 @@ from jaxllama.lora.adapter import Adapter
 from jaxllama.lora.overrides import Vocabulary, check_compatible, needs_reload, sampling_with
 from jaxllama.lora.peft_format import read_adapter, write_adapter
 from jaxllama.model import Transformer
-from jaxllama.model.lora import Patch
+from jaxllama.model.lora import LoraWeights
 from jaxllama.sampling.defaults import Defaults
 from jaxllama.training.examples import numbered
 from jaxllama.training.options import Finetuning, TrainingOptions
@@ -89,17 +89,17 @@ def _install(engine: LLMEngine, adapter: Adapter | None) -> None:
 class _Aside:
     """The adapter's own modules and variables, to which an optimizer may refer."""
 
-    patches: dict[str, Patch] = dataclasses.field(default_factory=dict)
+    lora_weights: dict[str, LoraWeights] = dataclasses.field(default_factory=dict)
     dropout_rate: nnx.Variable | None = None
     # A count and not a stack, because the blocks of threads and tasks may end in any order.
     open_blocks: int = 0
 
     def take_from(self, model: Transformer) -> None:
-        self.patches, self.dropout_rate = model.patches(), model.dropout_rate
-        model.set_patches({}, None)
+        self.lora_weights, self.dropout_rate = model.lora_weights(), model.dropout_rate
+        model.set_lora_weights({}, None)
 
     def give_to(self, model: Transformer) -> None:
-        model.set_patches(self.patches, None)
+        model.set_lora_weights(self.lora_weights, None)
         model.dropout_rate = self.dropout_rate
 
 

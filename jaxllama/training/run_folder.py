@@ -208,7 +208,7 @@ def model_in_version_1(model: Transformer, longest: int) -> str:
 def _tensors(model: Transformer) -> Iterator[tuple[str, Tensor]]:
     """The base's tensors as they would be stored, one parameter's at a time."""
     base = model.copy()
-    base.set_patches({}, None)
+    base.set_lora_weights({}, None)
     parameters = sharding.parameters(model.config, model.backend.mesh)
     for path, variable in nnx.to_flat_state(nnx.state(base)):
         name = ".".join(map(str, path))

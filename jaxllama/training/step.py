@@ -55,7 +55,7 @@ def with_factors(model: Transformer, factors: Factors) -> Transformer:
 @jax.jit
 def total_loss(model: Transformer, factors: Factors, batch: Batch) -> Float[Array, ""]:
     def local(model: Transformer, batch: Batch) -> Array:
-        x, targets, _ = _targets_first(_hidden_states(model, batch.tokens, False), batch.targets)
+        x, targets, _ = _targets_first(model.last_block_output(batch.tokens, False), batch.targets)
         total = jax.lax.fori_loop(
             0,
             _chunks_in_use(targets),
@@ -99,7 +99,7 @@ def loss_and_gradient(
         head = {part: own for part, own in factors.items() if part == "unembed"}
         body = {part: own for part, own in factors.items() if part != "unembed"}
         hidden, backward = jax.vjp(
-            lambda body: _hidden_states(adapted(body, 0), batch.tokens, checkpointing), body
+            lambda body: adapted(body, 0).last_block_output(batch.tokens, checkpointing), body
         )
         x, targets, order = _targets_first(hidden, batch.targets)
 
@@ -153,14 +153,10 @@ def _on_mesh(local: Callable[..., Any], out_specs: Any, model: Transformer, *arg
 
 
 def _walk(model: Transformer) -> Iterator[tuple[str, str, nnx.Variable]]:
-    for path, patch in model.patches().items():
-        for leaf in "ab" if patch.a is not None else "":
+    for path, weights in model.lora_weights().items():
+        for leaf in "ab" if weights.a is not None else "":
             *part, name = f"{path}.{leaf}".split(".", 2 if path.startswith("blocks.") else 1)
-            yield ".".join(part), name, getattr(patch, leaf)
-
-
-def _hidden_states(model: Transformer, tokens: Any, checkpointing: bool) -> Array:
-    return model.run(model.embed(tokens), checkpointed=checkpointing)[0][-1]
+            yield ".".join(part), name, getattr(weights, leaf)
 
 
 def _targets_first(x: Float[Array, "batch seq dim"], targets: Any) -> tuple[Array, Array, Array]:

@@ -179,7 +179,7 @@ def change_config(module):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda b: fill_padding(b[0].attention.out.patch.a), "attention.out.patch.a is padded"),
+        (lambda b: fill_padding(b[0].attention.out.lora.a), "attention.out.lora.a is padded"),
         (lambda b: fill_padding(b[0].attention.out.weight), "attention.out.weight is padded"),
         (lambda b: fill_padding(b[1].attention.out.bias), "blocks.1.attention.out.bias is padded"),
         (lambda b: b.pop(), "lost blocks.1"),

@@ -57,7 +57,7 @@ def test_a_block_alone_has_its_layers_window_and_rope(saved):
     x = ours.embed(np.array([IDS]))
     for block in ours.blocks:
         x = block(x)
-    assert_close(ours.to_logits(x)[0], their_logits(model))
+    assert_close(ours.unembed(ours.norm(x))[0], their_logits(model))
 
 
 def test_a_block_in_another_layers_place_is_not_saved(saved, tmp_path):

@@ -41,7 +41,7 @@ def test_the_size_of_a_new_cache(llm, monkeypatch):
     with pytest.raises(Error, match="batch_size is over its limit of 65,536"):
         llm.new_cache(10**9)
     allocate = mock.Mock(side_effect=jax.errors.JaxRuntimeError("Out of memory allocating 9 bytes"))
-    monkeypatch.setattr(stepping, "pool_allocator", lambda *_: allocate)
+    monkeypatch.setattr(stepping, "kv_cache_allocator", lambda *_: allocate)
     with pytest.raises(Error, match="batch_size=65536 rows of 256 tokens does not fit"):
         llm.new_cache(2**16)
 

@@ -15,7 +15,7 @@ from jaxllama.checkpoint import placement
 from jaxllama.checkpoint.presets import PRESETS
 from jaxllama.checkpoint.quantizer import planned_formats, quantize_checkpoint
 from jaxllama.distributed.mesh import make_mesh, parse_mesh
-from jaxllama.model import pool_allocator
+from jaxllama.model import kv_cache_allocator
 from jaxllama.ops.backend import Backend
 from jaxllama.planner.memory import Workload
 from jaxllama.planner.mesh_search import Hardware, check_fits, choose_mesh, format_mesh, ranked
@@ -55,7 +55,7 @@ def test_the_plan_is_the_bytes_that_are_placed(name, mesh, dtype, quantize):
 
     assert bytes_on_each_device(placement.place(opened, backend)) == {plan.weight_bytes}
     pages = 3 * (2 if "data" in mesh else 3)
-    assert bytes_on_each_device(pool_allocator(config, backend, pages)()) == {plan.cache_bytes}
+    assert bytes_on_each_device(kv_cache_allocator(config, backend, pages)()) == {plan.cache_bytes}
 
 
 def test_a_short_stage_is_as_large_as_the_others(family):

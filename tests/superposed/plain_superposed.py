@@ -38,8 +38,10 @@ def ngram_probabilities(table, tokens, weights):
 
 
 def _whole_pass(model, pool, x):
-    streams, _ = model.run(x)
-    return None, (model.to_logits(streams[-1]), streams)
+    streams = [x]
+    for block in model.blocks:
+        streams.append(block(streams[-1]))
+    return None, (model.unembed(model.norm(streams[-1])), streams)
 
 
 def superpose(

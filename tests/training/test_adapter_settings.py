@@ -77,7 +77,7 @@ def test_saving_keeps_them_where_the_adapter_was_passed_as_the_tokenizer(tmp_pat
     adapter = write(tmp_path / "adapter", True, TEMPLATE, "<unk>", **stated)
     llm = load(adapter=adapter, tokenizer=adapter)
     with llm.without_adapter():
-        assert not llm.model.patches()
+        assert not llm.model.lora_weights()
     llm.save_adapter(tmp_path / "again")
     assert_is_the_adapters(request(TINY, adapter=tmp_path / "again"))
 
@@ -132,4 +132,4 @@ def test_set_adapter_changes_none_of_them_without_a_word(tmp_path, exported):
         for other in (None, tmp_path / "copy"):
             with pytest.raises(jaxllama.Error, match=f"another {what} "):
                 own.set_adapter(other)
-    assert not llm.model.patches()
+    assert not llm.model.lora_weights()

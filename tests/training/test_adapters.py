@@ -74,10 +74,10 @@ def test_factors_are_split_like_their_matrices(tmp_path):
     write_peft(tmp_path)
     attention = load(mesh="tensor=2", adapter=tmp_path).model.blocks[0].attention
     factors = (
-        attention.q.patch.a,
-        attention.q.patch.b,
-        attention.out.patch.a,
-        attention.out.patch.b,
+        attention.q.lora.a,
+        attention.q.lora.b,
+        attention.out.lora.a,
+        attention.out.lora.b,
     )
     shapes = [factor[...].addressable_shards[0].data.shape for factor in factors]
     assert shapes == [(4, 64), (32, 4), (4, 32), (64, 4)]
@@ -160,11 +160,11 @@ def test_what_cannot_be_honoured_is_refused_and_the_old_adapter_stays(
     llm, tmp_path, settings, message
 ):
     llm.add_adapter(rank=2, targets="q")
-    before = llm.model.patches()
+    before = llm.model.lora_weights()
     write_peft(tmp_path, **settings)
     with pytest.raises(jaxllama.Error, match=message):
         llm.set_adapter(tmp_path)
-    assert llm.model.patches() == before
+    assert llm.model.lora_weights() == before
 
 
 def test_missing_and_damaged_files_are_named(llm, tmp_path):

@@ -125,11 +125,11 @@ def test_set_adapter_refuses_another_vocabulary_with_the_fix(llm, tmp_path):
 
     grown = load(adapter=tmp_path / "grown")
     grown.set_adapter(tmp_path / "twin")
-    before = grown.model.patches()
+    before = grown.model.lora_weights()
     for path in (tmp_path / "other", tmp_path / "plain", None):
         with pytest.raises(jaxllama.Error, match=r"same tokens\. Load it again with"):
             grown.set_adapter(path)
-    assert grown.model.patches() == before
+    assert grown.model.lora_weights() == before
 
 
 def test_a_token_in_a_padded_embeddings_spare_row_is_the_adapters_too(tmp_path):

@@ -164,7 +164,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(llm, unbroken, tmp_path, monkeypa
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt(patch, after)
         llm.finetune(EXAMPLES, output=tmp_path, **RUN)
-    assert not llm.model.patches()
+    assert not llm.model.lora_weights()
     (tmp_path / "checkpoints" / "6.partial").mkdir()
     with (tmp_path / "log.jsonl").open("a") as log:
         log.write('{"step": 1, "lo')
@@ -239,7 +239,7 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(
             jaxllama.Error, match=r"NaN.* after 4 steps.*step 2 is kept.*learning_rate"
         ):
             llm.finetune(EXAMPLES, output=tmp_path, **RUN)
-    assert not llm.model.patches()
+    assert not llm.model.lora_weights()
     assert not (tmp_path / "adapter_config.json").exists()
     assert llm.finetune(EXAMPLES, output=tmp_path, resume=True, **RUN) == unbroken[1]
 

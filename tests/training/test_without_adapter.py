@@ -50,7 +50,7 @@ def test_blocks_may_end_in_any_order(adapted):
 
 def test_a_second_round_compiles_nothing(adapted):
     llm, traces = adapted[0], []
-    traced = jax.jit(lambda model: traces.append(len(model.patches())))
+    traced = jax.jit(lambda model: traces.append(len(model.lora_weights())))
 
     def both():
         llm.logits(IDS), traced(llm.model)
@@ -79,11 +79,11 @@ def test_calls_that_would_lose_an_adapter_are_refused_inside(adapted, tmp_path):
 
 def test_an_adapter_that_another_thread_finishes_meanwhile_is_kept(adapted):
     llm, folder, base, expected = adapted
-    before = llm.model.tied_patch
+    before = llm.model.tied_lora
     with llm.without_adapter():
         calls._install(llm._engine, read_adapter(folder, llm.config))
         np.testing.assert_array_equal(llm.logits(IDS), base)
-    assert llm.model.tied_patch is not before
+    assert llm.model.tied_lora is not before
     assert_close(llm.logits(IDS), expected)
 
 
@@ -104,7 +104,7 @@ def test_with_no_adapter_it_does_nothing_and_closing_inside_is_no_fault():
     llm = load()
     with llm.without_adapter():
         llm.add_adapter(2)
-    assert llm.model.patches()
+    assert llm.model.lora_weights()
     with llm.without_adapter():
         llm.close()
     with pytest.raises(jaxllama.Error, match="closed"), llm.without_adapter():
@@ -118,4 +118,4 @@ def test_a_model_whose_adapter_resized_it_has_no_base(tmp_path):
     llm = load(TIED, adapter=tmp_path)
     with pytest.raises(jaxllama.Error, match="second model"), llm.without_adapter():
         pass
-    assert llm.model.patches()
+    assert llm.model.lora_weights()
