@@ -16,12 +16,7 @@ from jaxllama.distributed import hosts
 from jaxllama.engine.request import CachedWindow, Request, reading_history
 from jaxllama.errors import PromptError, SettingError, error_context
 from jaxllama.sampling.defaults import Defaults
-from jaxllama.sampling.options import (
-    CHAT_OPTIONS,
-    CONSTRAINT_OPTIONS,
-    Options,
-    derived_seed,
-)
+from jaxllama.sampling.options import CHAT_OPTIONS, Options, derived_seed
 from jaxllama.structured.matcher import Matcher, start_matcher
 from jaxllama.structured.request import request_constraint
 from jaxllama.tokenizer import Tokenizer
@@ -148,10 +143,7 @@ class InputProcessor:
                 last, goes_on = prompt["messages"][-1], options.continue_final_message
                 reasoning = self.need_tokenizer().reasoning_start(ids, last, goes_on)
             if options.has_constraint:
-                with error_context(field=_constraint_field(options)):
-                    constraint, reasoning = request_constraint(
-                        options, self.tokenizer, ids, reasoning
-                    )
+                constraint, reasoning = request_constraint(options, self.tokenizer, ids, reasoning)
             can_stop = constraint is None and self.tokenizer is not None
             given, options = options, self.defaults.apply(options, len(ids), can_stop)
             end, cut_by_context = self._end(len(ids), options, given)
@@ -167,9 +159,8 @@ class InputProcessor:
             reasoning=reasoning,
             window=self._window_with(options),
         )
-        with error_context(field=_constraint_field(options)):
-            if matcher := self.new_matcher(request):
-                matcher.check_start()
+        if matcher := self.new_matcher(request):
+            matcher.check_start()
         return request
 
     def new_matcher(self, request: Request) -> Matcher | None:
@@ -355,12 +346,6 @@ class InputProcessor:
                 f"The prompt has {len(ids)} tokens, but a context of {self.max_seq_len} has room "
                 f"for {self.max_seq_len - spare}. Shorten it{fix}."
             )
-
-
-def _constraint_field(options: Options) -> str:
-    return next(
-        (name for name in CONSTRAINT_OPTIONS if getattr(options, name) is not None), "tools"
-    )
 
 
 def _is_integer(token: Any) -> bool:

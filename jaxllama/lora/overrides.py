@@ -239,10 +239,6 @@ def _with_settings(
     settings = dataclasses.replace(
         tokenizer.settings, chat_template=template, tool_template=for_tools, **changes
     )
-    if template and settings.chat_format:
-        # A template spells out control tokens, so they must be recognised.
-        added = settings.added_tokens or tokenizer.vocabulary.control_tokens()
-        settings = dataclasses.replace(settings, chat_format=None, added_tokens=added)
     return Tokenizer(tokenizer.vocabulary, settings)
 
 

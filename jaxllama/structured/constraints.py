@@ -57,7 +57,7 @@ class Constraint:
 
 def checked_constraint(**options: Any) -> Constraint | None:
     """From whichever of `choices`, `regex`, `json_schema` and `grammar` is set, if any."""
-    given = [name for name in CONSTRAINT_WRITERS if options.get(name) is not None]
+    given = [name for name in _WRITERS if options.get(name) is not None]
     if len(given) > 1:
         raise SettingError(
             f"{' and '.join(given)} cannot be combined. Give one of them.", field=given[0]
@@ -65,7 +65,7 @@ def checked_constraint(**options: Any) -> Constraint | None:
     if not given:
         return None
     with error_context(option := given[0], field=option):
-        lark = CONSTRAINT_WRITERS[option](options[option])
+        lark = _WRITERS[option](options[option])
         return from_lark(option, lark)
 
 
@@ -218,7 +218,7 @@ def _ends(tokens: Iterator[str], can_end: CanEnd) -> bool:
     return any(map(all, alternatives))
 
 
-CONSTRAINT_WRITERS = {
+_WRITERS = {
     "choices": _from_choices,
     "regex": _from_regex,
     "json_schema": lambda schema: f"start: {json_schema.as_lark(schema)}",

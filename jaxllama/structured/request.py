@@ -1,52 +1,45 @@
 """Chooses the grammar for a request, and lets a model reason freely before it applies."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from jaxllama.chat.reasoning import MAX_LINE_ENDS, SPACE, Phase, ReasoningStart
-from jaxllama.errors import SettingError
-from jaxllama.structured.constraints import (
-    CONSTRAINT_WRITERS,
-    Constraint,
-    checked_constraint,
-    from_lark,
-    matches,
-)
+from jaxllama.errors import SettingError, error_context
+from jaxllama.sampling.options import CONSTRAINT_OPTIONS, Options
+from jaxllama.structured.constraints import Constraint, checked_constraint, from_lark, matches
 from jaxllama.structured.lark_writer import LarkWriter, literal
 from jaxllama.structured.tool_grammar import tool_constraint
 from jaxllama.tokenizer import Tokenizer
 
 
 def request_constraint(
-    options: Any, tokenizer: Tokenizer | None, prompt: list[int], start: ReasoningStart | None
+    options: Options, tokenizer: Tokenizer | None, prompt: list[int], start: ReasoningStart | None
 ) -> tuple[Constraint | None, ReasoningStart | None]:
     """The constraint for a whole reply, and the reasoning parser's start under it.
 
-    `options` is the request's `sampling.options.Options`, from a layer above. The start is None
-    where the constraint leaves no room for reasoning.
+    The start is None where the constraint leaves no room for reasoning.
     """
     constraint = _answer_constraint(options, tokenizer)
     if constraint is None or start is None or tokenizer is None:
         return constraint, start
-    if constraint.option == "tools" and options.tool_choice in (None, "auto"):
-        if start.phase is not Phase.ANSWER:
-            constraint = after_reasoning(constraint, start, tokenizer.special_ids)
-        return constraint, start
+    # Under strict tools that are not forced, the answer is still free text.
+    is_free_text = constraint.option == "tools" and options.tool_choice in (None, "auto")
     if start.phase is Phase.ANSWER:
-        return constraint, None
-    markers, is_unopened = start.markers, start.phase is Phase.BEFORE
-    is_unasked = markers.switch and not (options.template_args or {}).get(markers.switch)
-    if is_unasked and is_unopened and markers.opening not in tokenizer.decode(prompt):
-        return constraint, None  # kept from its prose, the model would reason as a way out
-    # Only these can match the marker that closes an answer as a part of it.
-    may_swallow = constraint.option in ("regex", "grammar")
-    start = start._replace(fits=lambda text: not may_swallow or matches(constraint, text))
-    return after_reasoning(constraint, start, tokenizer.special_ids), start
+        return constraint, start if is_free_text else None
+    if not is_free_text:
+        markers, is_unopened = start.markers, start.phase is Phase.BEFORE
+        is_switched_off = markers.switch and not (options.template_args or {}).get(markers.switch)
+        if is_switched_off and is_unopened and markers.opening not in tokenizer.decode(prompt):
+            return constraint, None  # or the model would open its reasoning just to write prose
+        # Only these could match a closing tag, such as Granite's </response>, as their own text.
+        may_match_tag = constraint.option in ("regex", "grammar")
+        start = start._replace(fits=lambda text: not may_match_tag or matches(constraint, text))
+    with error_context(constraint.option, field=constraint.option):
+        return after_reasoning(constraint, start, tokenizer.special_ids), start
 
 
-def _answer_constraint(options: Any, tokenizer: Tokenizer | None) -> Constraint | None:
+def _answer_constraint(options: Options, tokenizer: Tokenizer | None) -> Constraint | None:
     """The user's own, or the one that holds tool calls to their schemas."""
-    constraint = checked_constraint(**{name: getattr(options, name) for name in CONSTRAINT_WRITERS})
+    constraint = checked_constraint(**{name: getattr(options, name) for name in CONSTRAINT_OPTIONS})
     tools, tool_choice = options.tools, options.tool_choice
     if tokenizer is None:
         if constraint:

@@ -78,12 +78,8 @@ def load_tokenizer(path: PathLike) -> Tokenizer:
 
 
 def _open_saved(folder: Path, vocabulary: Vocabulary) -> Tokenizer:
-    settings = _corrected(read_settings(folder), vocabulary.defaults)
-    if settings.chat_format and settings.chat_template is not None:
-        # A template added after saving names control tokens, so they must be recognised.
-        added = vocabulary.control_tokens()
-        settings = dataclasses.replace(settings, chat_format=None, added_tokens=added)
-    tokenizer = Tokenizer(vocabulary, settings)
+    tokenizer = Tokenizer(vocabulary, _corrected(read_settings(folder), vocabulary.defaults))
+    settings = tokenizer.settings
     ids_fit = max((settings.bos_id or 0, *settings.eos_ids)) < tokenizer.vocab_size
     if not ids_fit or settings.chat_format not in (None, vocabulary.defaults.chat_format):
         raise TokenizerError(

@@ -1,5 +1,6 @@
 """`Tokenizer`, the class that users hold: a vocabulary of any kind with its model's settings."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -43,6 +44,10 @@ class Tokenizer:
     """
 
     def __init__(self, vocabulary: Vocabulary, settings: TokenizerSettings) -> None:
+        if settings.chat_format and settings.chat_template is not None:
+            # A template replaces Meta's format. It names control tokens, which must then be found.
+            tokens = settings.added_tokens or vocabulary.control_tokens()
+            settings = dataclasses.replace(settings, chat_format=None, added_tokens=tokens)
         vocabulary.configure(settings)
         self.vocabulary = vocabulary
         self.settings = settings
