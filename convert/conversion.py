@@ -19,7 +19,14 @@ from jaxllama.checkpoint.lazy import identical, mapped, n_bytes, resize_vocabula
 from jaxllama.checkpoint.quantizer import check_quantize, quantize_checkpoint
 from jaxllama.checkpoint.readers import find_reader, packed
 from jaxllama.checkpoint.sources import written_without_tokenizer
-from jaxllama.checkpoint.writers.folder import DTYPES, FORMATS, Contents, check_output, staged
+from jaxllama.checkpoint.writers.folder import (
+    DTYPES,
+    FORMATS,
+    check_output,
+    staged,
+    stored_bytes,
+    write_model,
+)
 from jaxllama.checkpoint.writers.hf_writer import differences
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.lora.adapter import merge
@@ -75,12 +82,11 @@ def convert(
         }
         checkpoint = dataclasses.replace(checkpoint, tensors=tensors)
     sampling = sampling_with(lora, reader.read_generation_config())
-    contents = Contents(checkpoint, tokenizer, to, sampling)
 
-    with staged(output, contents.size, overwrite) as folder:
+    with staged(output, stored_bytes(checkpoint), overwrite) as folder:
         if verify:
             check_checklist(reader.path)
-        contents.write(folder, "Converting")
+        write_model(folder, checkpoint, tokenizer, sampling, to, "Converting")
         if verify:
             _compare(checkpoint, folder)
     return output

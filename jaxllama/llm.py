@@ -37,7 +37,7 @@ from jaxllama.superposed.options import SuperposedOptions
 from jaxllama.superposed.results import Drafts
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.training import calls as training
-from jaxllama.training.options import FinetuneArguments, Finetuning
+from jaxllama.training.options import Finetuning, TrainingOptions
 from jaxllama.utils import display
 from jaxllama.utils.files import PathLike
 
@@ -222,14 +222,13 @@ class LLM:
         return stepping.step(self._engine, tokens, cache, hooks)
 
     @takes_examples
-    @takes_options(FinetuneArguments)
+    @takes_options(TrainingOptions)
     def finetune(self, examples: Iterable[Mapping[str, Any]], **options: Any) -> Finetuning:
         """Trains a LoRA adapter, which the model then carries.
 
         Each example has `text`, `prompt` and `completion`, or `messages`.
         """
-        held_out, output = options.pop("held_out", None), options.pop("output", None)
-        return training.finetune(self._engine, self._source, examples, held_out, output, options)
+        return training.finetune(self._engine, self._source, examples, options)
 
     def add_adapter(
         self,

@@ -25,7 +25,7 @@ from jaxllama.llm import LLM
 from jaxllama.lora.adapter import Adapter
 from jaxllama.model import PAGE_SIZE, Transformer
 from jaxllama.model_loader.options import DEFAULT_CONTEXT, LoadOptions
-from jaxllama.model_loader.weights import Source, Weights, open_draft_model, open_weights
+from jaxllama.model_loader.weights import Weights, open_draft_model, open_weights
 from jaxllama.planner import mesh_search
 from jaxllama.planner.memory import DraftModel, Workload
 from jaxllama.sampling.defaults import Defaults
@@ -131,9 +131,8 @@ def prepare(source: PathLike, **settings: Any) -> Prepared:
     ops.check_reproducible(given.reproducible, mesh)
     use_compilation_cache()
 
-    where = Source(source, given.tokenizer, given.revision, given.cache_dir, given.adapter)
-    weights = open_weights(where, given.quantize, given.random_weights)
-    proposer = _open_proposer(given.draft, weights, given.quantize, given.cache_dir)
+    weights = open_weights(given)
+    proposer = _open_proposer(given, weights)
     config = weights.config
     max_seq_len = given.max_seq_len or min(config.context_length, DEFAULT_CONTEXT)
     warn_past_context(
@@ -206,13 +205,11 @@ def _within_default_cache(input_processor: InputProcessor, cache_tokens: int) ->
     return bounded
 
 
-def _open_proposer(
-    draft: PathLike | None, target: Weights, quantize: str | None, cache_dir: PathLike | None
-) -> Weights | NgramProposer | None:
-    if draft is None or draft == "lookup":
+def _open_proposer(given: LoadOptions, target: Weights) -> Weights | NgramProposer | None:
+    if (draft := given.draft) is None or draft == "lookup":
         return NgramProposer() if draft else None
     with error_context("draft"):
-        return open_draft_model(Source(draft, cache_dir=cache_dir), target, quantize)
+        return open_draft_model(draft, given, target)
 
 
 def _backend(

@@ -16,7 +16,7 @@ class Results:
         return json.loads(self.path.read_bytes())
 
     def write(self, results: dict[str, Any]) -> None:
-        with files.written_whole(self.path) as (partial,):
+        with files.atomic_write(self.path) as (partial,):
             partial.write_text(strict_json.dumps(results) + "\n")
 
     def update(self, **values: Any) -> None:

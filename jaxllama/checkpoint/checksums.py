@@ -17,6 +17,8 @@ from jaxllama.utils.files import progress_bar, read_text
 
 _CHECKLIST_LINE = re.compile(r"([0-9a-fA-F]{32})\s+\*?(?:\./)?([^/\0]+)")
 _HUB_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+# By the number of hex digits: Meta's, Git's for a small file and Git LFS's for a large one.
+_ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256"}
 _WEIGHT_SUFFIXES = (".safetensors", ".pth", ".bin")
 _DOWNLOAD = "Download it again."
 
@@ -110,7 +112,7 @@ def _from_checklist(checklist: Path) -> Iterator[Check]:
     for number, line in enumerate(read_text(checklist, CheckpointError).splitlines(), 1):
         if match := _CHECKLIST_LINE.fullmatch(line.strip()):
             path = checklist.parent / match[2]
-            matches = functools.partial(_has_digest, path, "md5", b"", match[1].lower())
+            matches = functools.partial(_has_digest, path, match[1].lower())
             mismatch = f"{path} does not match its MD5 sum in {checklist.name}. {_DOWNLOAD}"
             yield Check(path, matches, mismatch, _DOWNLOAD)
         elif line.strip():
@@ -124,22 +126,17 @@ def _from_hub(folder: Path) -> Iterator[Check]:
     for link in sorted(filter(Path.is_symlink, folder.iterdir())):
         blob = link.parent / link.readlink()
         if blob.parent.name == "blobs" and _HUB_HASH.fullmatch(blob.name):
-            matches = functools.partial(_has_hub_hash, link, blob.name)
+            matches = functools.partial(_has_digest, link, blob.name)
             # Otherwise the next download would only link to the same blob.
             advice = f"Delete {blob.resolve()}, and download the model again."
             mismatch = f"{link} is damaged: it does not match the hub's checksum. {advice}"
             yield Check(link, matches, mismatch, _DOWNLOAD)
 
 
-def _has_hub_hash(path: Path, expected: str, advance: Advance) -> bool:
-    """Git LFS names a large file by its SHA-256. Git names a small one as one of its objects."""
-    if len(expected) == 64:
-        return _has_digest(path, "sha256", b"", expected, advance)
-    return _has_digest(path, "sha1", b"blob %d\0" % path.stat().st_size, expected, advance)
-
-
-def _has_digest(path: Path, algorithm: str, prefix: bytes, expected: str, advance: Advance) -> bool:
-    digest = hashlib.new(algorithm, prefix, usedforsecurity=False)
+def _has_digest(path: Path, expected: str, advance: Advance) -> bool:
+    digest = hashlib.new(_ALGORITHMS[len(expected)], usedforsecurity=False)
+    if digest.name == "sha1":  # Git hashes a header too
+        digest.update(b"blob %d\0" % path.stat().st_size)
     for chunk in manifest.read_chunks(path, advance):
         digest.update(chunk)
     return digest.hexdigest() == expected

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxllama.errors import CheckpointError
+from jaxllama.errors import CheckpointError, error_context
 from jaxllama.utils.files import read_json
 
 GENERATION_CONFIG = "generation_config.json"
@@ -100,10 +100,8 @@ class ConfigFile:
 def read_config_file(path: Path) -> Iterator[ConfigFile]:
     """Puts the file's name before any refusal that is raised inside the block."""
     config_file = ConfigFile(read_json(path, CheckpointError))
-    try:
+    with error_context(str(path)):
         yield config_file
-    except CheckpointError as e:
-        raise CheckpointError(f"{path}: {e}") from None
 
 
 def show(value: object) -> str:

@@ -41,6 +41,8 @@ def _fetch(repo: str, revision: str | None, cache_dir: Path | None, weights: boo
     except Exception:
         if is_usable:
             return cached
+        if reader := find_reader(cached):
+            reader.read_config()  # an unsupported model is refused as such, not as a lost download
         raise
     if (config_file := find_config_file(names)) is None:
         raise not_a_model(repo, names)

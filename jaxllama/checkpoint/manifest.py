@@ -14,7 +14,7 @@ import xxhash
 
 from jaxllama.checkpoint.config_file import read_config_file
 from jaxllama.errors import CheckpointError
-from jaxllama.utils.files import decode_start, write_json
+from jaxllama.utils.files import decode_start, reading, write_json
 
 NAME = "jaxllama_manifest.json"
 ADVICE = "Copy the folder again, or convert the model again."
@@ -45,14 +45,12 @@ class Manifest:
         """Reads these files, and refuses one that is damaged or lost."""
         for name in names:
             path = self.folder / name
-            try:
+            with reading(path, ADVICE, CheckpointError):
                 if not path.is_file():
                     if self._has_its_weights():  # or it is another program's folder by now
                         raise CheckpointError(missing(path))
                 elif name in self.checksums and not (self.matches(name) or self.is_rewritten(name)):
                     raise CheckpointError(damaged(path))
-            except OSError as e:
-                raise CheckpointError(f"Cannot read {path}: {e.strerror}. {ADVICE}") from None
 
     def matches(self, name: str, advance: Advance = lambda _: None) -> bool:
         checksum, size, blocks = _measure(self.folder / name, advance)

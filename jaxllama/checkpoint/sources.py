@@ -44,20 +44,18 @@ def open_checkpoint(
     return open_reader(source, revision=revision, cache_dir=cache_dir).open()
 
 
-def read_config(
-    source: PathLike, *, revision: str | None = None, cache_dir: PathLike | None = None
-) -> ModelConfig:
+def read_config(source: PathLike) -> ModelConfig:
     """A model's config. No weights need be there, and for a preset no files at all."""
     if preset := preset_name(source):
         return PRESETS[preset]
-    return open_reader(source, revision=revision, cache_dir=cache_dir, weights=False).read_config()
+    return open_reader(source, weights=False).read_config()
 
 
 def read_tokenizer(
     source: PathLike, *, revision: str | None = None, cache_dir: PathLike | None = None
 ) -> Tokenizer:
     """The tokenizer of a file, a folder, a hub id or a preset. No model need be beside it."""
-    if not as_path(source).exists():
+    if is_path(source) and not os.path.exists(as_path(source)):  # noqa: PTH110 (as in `locate`)
         source = locate(source, revision=revision, cache_dir=cache_dir, weights=False)
     return load_checked_tokenizer(source)
 

@@ -20,7 +20,7 @@ import jaxllama
 from jaxllama.cli.terminal import report
 from jaxllama.distributed import hosts
 from jaxllama.errors import Error
-from jaxllama.utils.interrupts import heeding_ctrl_c, uninterrupted
+from jaxllama.utils.interrupts import repeat_lost_interrupts, uninterrupted
 
 COMMANDS = {
     "generate": "Continues a prompt, or a file of prompts.",
@@ -71,7 +71,7 @@ def _dispatch(name: str, *arguments: str) -> None:
 def run(work: Callable[[], None]) -> int:
     """Calls `work`, reports its warnings and errors, and returns the status to exit with."""
     try:
-        with heeding_ctrl_c(), warnings.catch_warnings():
+        with repeat_lost_interrupts(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: report(f"Warning: {message}")
             # Each turn of a conversation that is cut short should say so, not just the first.
             warnings.filterwarnings("always", "The output was cut short")

@@ -2,28 +2,25 @@
 
 from absl.flags import FlagValues
 
+from jaxllama.checkpoint.writers.folder import DTYPES, FORMATS
 from jaxllama.cli.shared_flags import Definer
 from jaxllama.errors import SettingError
+from jaxllama.model_loader.options import LoadOptions
 from jaxllama.utils.interrupts import uninterrupted
 
 
 def define(flags: FlagValues) -> None:
-    # NumPy would report a Ctrl-C during its import as a broken installation.
-    with uninterrupted():
-        from jaxllama.checkpoint.writers.folder import DTYPES, FORMATS
-
     add = Definer(flags)
     add.string("input", None, "A Meta, Hugging Face or converted folder, a hub id or a preset.")
     add.string("output", None, "The folder to write.")
     add.enum("to", "orbax", FORMATS, "The format to write.")
     add.enum("dtype", None, DTYPES, "By default, the input's.")
-    add.string("quantize", None, "int8 or int4: quantises the matrices.")
+    add.string("quantize", None, "Quantises the matrices to a format such as int8 or int4.")
     add.string("adapter", None, "A PEFT LoRA folder to merge into the weights.")
     add.string("tokenizer_path", None, "By default, the one in the input folder or its parent.")
     add.bool("verify", False, "Checks the input's checklist.chk, and the output against the input.")
     add.bool("overwrite", False, "Replaces the output of an earlier conversion.")
-    add.string("revision", None, "A hub model's branch, tag or commit.")
-    add.string("cache_dir", None, "Where hub files are kept.")
+    add.options(LoadOptions, ["revision", "cache_dir"])
 
 
 def main(flags: FlagValues) -> None:

@@ -1,6 +1,6 @@
 """`jaxllama finetune`: trains a LoRA adapter on a file of examples."""
 
-from typing import Any
+from typing import Any, cast
 
 from absl.flags import FlagValues
 
@@ -10,7 +10,7 @@ from jaxllama.cli.terminal import report
 from jaxllama.data.data_files import read_records
 from jaxllama.data.dataset_formats import as_example
 from jaxllama.errors import SettingError, error_context
-from jaxllama.training.options import FinetuneArguments, TrainingOptions
+from jaxllama.training.options import TrainingOptions
 from jaxllama.utils.files import as_path
 
 _ONLY_FOR_DECODING = ("draft", "max_batch_size", "cache_tokens")
@@ -28,7 +28,7 @@ def define(flags: FlagValues) -> None:
         "messages, or in ShareGPT's or Alpaca's shape; or a .txt file with a text on each line. "
         "--held_out may name such a file too.",
     )
-    add.options(FinetuneArguments)
+    add.options(TrainingOptions)
 
 
 def main(flags: FlagValues) -> None:
@@ -43,19 +43,15 @@ def main(flags: FlagValues) -> None:
         held_out = _read_examples(flags.held_out)
     prepared = shared_flags.prepare_model(flags)
 
-    from jaxllama.training.loop import train
-    from jaxllama.training.plan import make_plan
+    from jaxllama.training.plan import make_plan  # which imports JAX
 
-    plan = make_plan(
-        prepared.input_processor, prepared.adapter, options, examples, held_out, flags.output
-    )
+    plan = make_plan(prepared.input_processor, prepared.adapter, options, examples, held_out)
     llm = shared_flags.load_model(prepared)
-    size = sum(lora.a.size + lora.b.size for lora in plan.adapter.loras.values())
     report(
-        f"Training {size:,} parameters on {len(plan.examples):,} examples, with "
-        f"{len(plan.held_out):,} more held out."
+        f"Training {plan.adapter.n_params:,} parameters on {len(plan.examples):,} examples, "
+        f"with {len(plan.held_out):,} more held out."
     )
-    _, record = train(llm.model, plan, prepared.source)
+    record = llm.finetune(cast(Any, plan))  # its public type lists only examples
     what, losses = (
         ("Held-out", record.held_out_losses) if plan.held_out else ("Training", record.losses)
     )

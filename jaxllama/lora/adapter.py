@@ -18,7 +18,6 @@ from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.tokenizer import Tokenizer
 
 _SAMPLE_SIZE = 16
-
 _TILE_ROWS = 64
 
 
@@ -50,6 +49,11 @@ class Adapter:
     def vocab_size(self) -> int | None:
         """The rows of the embedding, if it replaces that."""
         return len(self.saved["embed.weight"]) if "embed.weight" in self.saved else None
+
+    @property
+    def n_params(self) -> int:
+        """In its LoRAs, which are what is trained."""
+        return sum(lora.a.size + lora.b.size for lora in self.loras.values())
 
     def digest(self) -> str:
         """Identifies the adapter in a run's folder and in a results file."""

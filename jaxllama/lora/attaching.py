@@ -44,7 +44,7 @@ def attach(model: Transformer, adapter: Adapter | None) -> None:
     model.set_lora_weights(placed, rate)
 
 
-def carried(model: Transformer) -> Adapter | None:
+def gather_adapter(model: Transformer) -> Adapter | None:
     """The model's adapter with its present values."""
     if model.dropout_rate is None:
         return None

@@ -23,13 +23,13 @@ from jaxllama.checkpoint.sources import UNFINISHED_SUFFIX
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.utils.files import (
     PARTIAL_SUFFIX,
+    atomic_write,
     exchange,
     flush,
     flush_names,
     made_folder,
     put_in_place,
     scratch_folder,
-    written_whole,
 )
 from jaxllama.utils.interrupts import uninterrupted
 
@@ -135,7 +135,7 @@ def _swap(scratch: Path, folder: Path) -> bool:
 def _copy_out(folder: Path) -> None:
     moves = _moves(folder / _NEXT, folder)
     # The copies come first, so that a full disk leaves the old adapter as it was.
-    with written_whole(*moves.values()) as partials:
+    with atomic_write(*moves.values()) as partials:
         for source, partial in zip(moves, partials, strict=True):
             shutil.copyfile(source, partial)
         _remove_adapter(folder)

@@ -7,7 +7,7 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxllama.checkpoint.config_file import GENERATION_CONFIG, read_generation_config
 from jaxllama.checkpoint.readers.base import Reader
@@ -38,12 +38,8 @@ _EOS_FILES = ("tokenizer_config.json", "special_tokens_map.json", GENERATION_CON
 _SETTINGS_FILES = (*_EOS_FILES, TEMPLATE_FILE, TOOL_TEMPLATE_FILE)
 
 
-class Vocabulary(NamedTuple):
-    """What a model runs with, once its adapter's overrides are applied."""
-
-    config: ModelConfig
-    tokenizer: Tokenizer | None
-    loaded: LoadedTokens
+# What a model runs with, once its adapter's overrides are applied.
+Vocabulary = tuple[ModelConfig, Tokenizer | None, LoadedTokens]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +72,7 @@ def open_vocabulary(
     is_given = given is not None and _stands_for_an_adapters(given, adapter)
     if own or sampling or is_given:
         loaded = _Overridden(base.vocab_size, count, own, tokenizer, False, sampling, is_given)
-    return Vocabulary(base, own or tokenizer, loaded)
+    return base, own or tokenizer, loaded
 
 
 def sampling_with(adapter: Adapter | None, base: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,12 +93,13 @@ def overrides_to_save(loaded: LoadedTokens) -> tuple[Tokenizer | None, dict[str,
     return tokenizer, {**loaded.sampling, **({"eos_token_id": list(ends)} if ends[1:] else {})}
 
 
-def check_compatible(current: Vocabulary, adapter: Adapter | None) -> None:
+def check_compatible(
+    config: ModelConfig, tokenizer: Tokenizer | None, loaded: LoadedTokens, adapter: Adapter | None
+) -> None:
     """Refuses to give a loaded model an adapter, or none, that needs other rows or tokens.
 
     Nor may the chat template or the end tokens change, since running calls share them.
     """
-    config, tokenizer, loaded = current
     is_resized = loaded.base_rows != config.vocab_size
     if isinstance(loaded, _Overridden) and loaded.has_new_tokens:
         rows = (config.vocab_size,) if is_resized else (config.vocab_size, None)
@@ -156,8 +153,7 @@ def _with_new_tokens(
         )
     own = own or _open(reader.path if reader else None, config)  # which says that the base has none
     changed, sampling = None if own is original else own, sampling_with(adapter, {})
-    loaded = _Overridden(base.vocab_size, rows, changed, original or own, True, sampling)
-    return Vocabulary(config, own, loaded)
+    return config, own, _Overridden(base.vocab_size, rows, changed, original or own, True, sampling)
 
 
 def _open(path: PathLike | None, config: ModelConfig) -> Tokenizer | None:
@@ -203,7 +199,7 @@ def _change(adapter: Adapter | None, own: Tokenizer, other: Tokenizer) -> str | 
     if own.encode("") != other.encode(""):
         return "BOS token"
     if adapter and _trains_tokens(adapter) and _renames(own, other):
-        return "spelling of a token"
+        return "name for a token"
     return None
 
 

@@ -25,7 +25,7 @@ from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.lora.adapter import Adapter, LowRank, matrices, param_specs, peft_path
 from jaxllama.lora.folder import CONFIG, PICKLED, WEIGHTS, current_folder, kept_settings, staged
 from jaxllama.tokenizer import export_for_transformers
-from jaxllama.utils.files import PathLike, as_path, is_path, write_json
+from jaxllama.utils.files import PathLike, as_path, is_path, write_json, writing
 
 PREFIX = "base_model.model."
 # peft ignores what we add to the safetensors header under this key.
@@ -249,7 +249,7 @@ def write_adapter(
     base_sample = None if adapter.base_sample is None else adapter.base_sample.ravel().tolist()
     notes = {"format_version": FORMAT_VERSION, "base": base_sample}
     metadata: dict[str, Any] = {METADATA_KEY: json.dumps(notes)}
-    try:
+    with writing(folder):
         if folder.is_dir() and find_reader(folder):
             raise SettingError(f"{folder} holds a model. Give the adapter a folder of its own.")
         old = current_folder(folder)
@@ -260,10 +260,6 @@ def write_adapter(
             # Not even a folder's own name, which peft would look up on the hub.
             write_json(new / CONFIG, _describe(adapter, config, hub_id(base) if base else None))
             _write_settings(adapter, new)
-    except OSError as e:
-        raise SettingError(
-            f"Cannot write {folder}: {e.strerror}. Free some space, or choose another folder."
-        ) from None
 
 
 def check_no_file_is_lost(adapter: Adapter, folder: Path) -> None:

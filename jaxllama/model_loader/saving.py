@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,8 +17,13 @@ from jaxllama.checkpoint.base import Tensor
 from jaxllama.checkpoint.lazy import Lazy
 from jaxllama.checkpoint.placement import unshard
 from jaxllama.checkpoint.quantizer import Dequantized
-from jaxllama.checkpoint.writers import folder as model_folder
-from jaxllama.checkpoint.writers.folder import FORMATS, Contents
+from jaxllama.checkpoint.writers.folder import (
+    FORMATS,
+    check_output,
+    staged,
+    stored_bytes,
+    write_model,
+)
 from jaxllama.distributed import hosts, sharding
 from jaxllama.errors import Error, SettingError
 from jaxllama.frontend.llm_engine import LLMEngine
@@ -28,7 +32,7 @@ from jaxllama.lora.adapter import Adapter, merge
 from jaxllama.model import Transformer
 from jaxllama.ops.quantized import Quantized
 from jaxllama.utils.checks import check_flag
-from jaxllama.utils.files import PathLike, is_path, real_path
+from jaxllama.utils.files import PathLike, is_path, real_path, writing
 
 _STRUCTURE_ADVICE = "Only the values of weights can be saved. Undo that change first."
 
@@ -46,18 +50,17 @@ def save(engine: LLMEngine, folder: PathLike, to: str, overwrite: bool) -> None:
     output, model = real_path(folder), engine.programs.snapshot().model
     weights = _Weights(model)
     hosts.agree(saving=to, adapter=model.dropout_rate is not None)
-    hosts.from_first(_writing(output)(lambda: model_folder.check_output(output, overwrite)))
+    hosts.from_first(writing(output)(lambda: check_output(output, overwrite)))
     attaching.check_padding(model)
-    adapter = attaching.carried(model)
+    adapter = attaching.gather_adapter(model)
 
-    @_writing(output)
     def write() -> None:
         checkpoint = Checkpoint(model.config, weights.tensors(), output)
         checkpoint = _dequantized(checkpoint, adapter, to, model.backend.dtype)
         merged = merge(checkpoint, adapter) if adapter else checkpoint
-        contents = Contents(merged, engine.input_processor.tokenizer, to, engine.stated_sampling)
-        with model_folder.staged(output, contents.size, overwrite) as new:
-            contents.write(new, "Saving")
+        with staged(output, stored_bytes(merged), overwrite) as new:
+            tokenizer = engine.input_processor.tokenizer
+            write_model(new, merged, tokenizer, engine.stated_sampling, to, "Saving")
 
     weights.serve(write)
 
@@ -133,8 +136,7 @@ def _checked_values(
                 f"{path or 'The model'} is a {type(node).__name__} that the config does not "
                 f"describe. {_STRUCTURE_ADVICE}"
             )
-        layers = getattr(node, "layers", None), getattr(expected[path], "layers", None)
-        if layers[0] != layers[1]:
+        if getattr(node, "layers", None) != getattr(expected[path], "layers", None):
             raise SettingError(f"{path} has another layer's window or RoPE. {_STRUCTURE_ADVICE}")
         if getattr(node, "config", model.config) != model.config:
             raise SettingError(f"{path} has another config than the model. {_STRUCTURE_ADVICE}")
@@ -175,14 +177,6 @@ def _dequantized(base: Checkpoint, adapter: Adapter | None, to: str, dtype: np.d
         if isinstance(tensor, QuantizedTensor) and (to == "hf" or kind(name) in kinds):
             tensors[name] = Dequantized(tensor, dtype)
     return dataclasses.replace(base, tensors=tensors)
-
-
-@contextlib.contextmanager
-def _writing(output: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as e:
-        raise SettingError(f"Cannot write {output}: {e.strerror}. Choose another folder.") from None
 
 
 def _raise(error: Error) -> None:

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -13,7 +14,6 @@ from jaxllama.checkpoint.lazy import resize_vocabulary
 from jaxllama.checkpoint.presets import PRESETS
 from jaxllama.checkpoint.quantizer import planned_formats, quantize_checkpoint
 from jaxllama.checkpoint.random_weights import place_random
-from jaxllama.checkpoint.readers.base import Reader
 from jaxllama.checkpoint.sources import preset_name
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts
@@ -24,6 +24,7 @@ from jaxllama.lora.overrides import open_vocabulary, sampling_with
 from jaxllama.lora.peft_format import read_adapter
 from jaxllama.model import Transformer
 from jaxllama.model.lora import LoadedTokens
+from jaxllama.model_loader.options import LoadOptions
 from jaxllama.ops import Backend
 from jaxllama.quantization import QuantFormat
 from jaxllama.tokenizer import Tokenizer
@@ -56,58 +57,46 @@ class Weights:
         return model
 
 
-class Source(NamedTuple):
-    """Where a model comes from."""
-
-    path: PathLike  # or a hub id, or a preset
-    tokenizer: PathLike | None = None
-    revision: str | None = None
-    cache_dir: PathLike | None = None
-    adapter: PathLike | None = None
-
-    def reader(self, weights: bool) -> Reader:
-        return checkpoint.open_reader(
-            self.path, revision=self.revision, cache_dir=self.cache_dir, weights=weights
-        )
-
-
-def open_weights(
-    source: Source, quantize: str | None, random: bool, keep_quantized: bool = False
-) -> Weights:
+def open_weights(options: LoadOptions, keep_quantized: bool = False) -> Weights:
     """With `keep_quantized`, `quantize` is ignored for a checkpoint that is already quantised."""
+    source, quantize, random = options.source, options.quantize, options.random_weights
+    open_reader = functools.partial(
+        checkpoint.open_reader, source, revision=options.revision, cache_dir=options.cache_dir
+    )
     stored, reader = None, None
     if not random:
         with _failing_together():
-            reader = source.reader(weights=True)
+            reader = open_reader()
             stored = reader.open()
             sample = fingerprint.sample(stored.config, stored.tensors) if hosts.count() > 1 else ""
         hosts.agree(**vars(stored.config), weights=sample)
         if not (keep_quantized and checkpoint.stored_formats(stored)):
             stored = quantize_checkpoint(stored, quantize)
         base, sampling = stored.config, reader.read_generation_config()
-    elif preset := preset_name(source.path):
+    elif preset := preset_name(source):
         base, sampling = PRESETS[preset], {}
         with contextlib.suppress(CheckpointError):  # its files are needed only for a tokenizer
-            reader = source.reader(weights=False)
+            reader = open_reader(weights=False)
     else:
-        reader = source.reader(weights=False)
+        reader = open_reader(weights=False)
         base, sampling = reader.read_config(), reader.read_generation_config()
     if random:
         hosts.agree(**vars(base))
         reader = reader if reader and reader.has_tokenizer() else None
     formats = checkpoint.stored_formats(stored) if stored else planned_formats(base, quantize)
-    adapter = None if source.adapter is None else read_adapter(source.adapter, base)
-    config, tokenizer, loaded = open_vocabulary(base, reader, source.tokenizer, adapter)
+    adapter = None if options.adapter is None else read_adapter(options.adapter, base)
+    config, tokenizer, loaded = open_vocabulary(base, reader, options.tokenizer, adapter)
     stated = sampling_with(adapter, sampling)
     return Weights(config, stored, formats, tokenizer, loaded, adapter, stated, sampling)
 
 
-def open_draft_model(source: Source, target: Weights, quantize: str | None) -> Weights:
+def open_draft_model(source: PathLike, options: LoadOptions, target: Weights) -> Weights:
     """It is random if its target is, and is quantised like it unless it already is."""
-    draft = open_weights(source, quantize, random=target.stored is None, keep_quantized=True)
+    own = dataclasses.replace(options, source=source, tokenizer=None, adapter=None, revision=None)
+    draft = open_weights(own, keep_quantized=True)
     if difference := _vocabulary_difference(draft, target):
         raise SettingError(
-            f"{source.path} has another vocabulary: {difference}. Use a smaller model of the same "
+            f"{source} has another vocabulary: {difference}. Use a smaller model of the same "
             "family, or 'lookup'."
         )
     if draft.config.vocab_size == target.config.vocab_size:

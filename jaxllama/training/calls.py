@@ -14,40 +14,40 @@ from jaxllama.errors import SettingError
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.lora import attaching
 from jaxllama.lora.adapter import Adapter
-from jaxllama.lora.overrides import Vocabulary, check_compatible, needs_reload, sampling_with
+from jaxllama.lora.overrides import check_compatible, needs_reload, sampling_with
 from jaxllama.lora.peft_format import read_adapter, write_adapter
 from jaxllama.model import Transformer
 from jaxllama.model.lora import LoraWeights
 from jaxllama.sampling.defaults import Defaults
 from jaxllama.training.examples import numbered
 from jaxllama.training.options import Finetuning, TrainingOptions
-from jaxllama.training.plan import initial_adapter, make_plan
+from jaxllama.training.plan import Plan, initial_adapter, make_plan
+from jaxllama.utils.checks import check_names
 from jaxllama.utils.files import PathLike
 
 
 def finetune(
-    engine: LLMEngine,
-    source: str | None,
-    examples: Any,
-    held_out: Any,
-    output: PathLike | None,
-    options: Mapping[str, Any],
+    engine: LLMEngine, source: str | None, examples: Any, given: Mapping[str, Any]
 ) -> Finetuning:
+    """`examples` may be a `Plan`, which `jaxllama finetune` makes before it loads the weights."""
     from jaxllama.training.loop import train  # which imports optax
 
-    _check_not_aside(engine, "finetune")
-    settings, model = TrainingOptions.of(options), engine.programs.snapshot().model
-    if hasattr(held_out, "__iter__"):
-        held_out = numbered(held_out, "Held-out example")
-    placed, carried = numbered(examples, "Example"), attaching.carried(model)
-    plan = make_plan(engine.input_processor, carried, settings, placed, held_out, output)
+    _check_enabled(engine, "finetune")
+    plan, model = examples, engine.programs.snapshot().model
+    if not isinstance(plan, Plan):
+        check_names(TrainingOptions, given)
+        options, held_out = TrainingOptions(**given), given.get("held_out")
+        if hasattr(held_out, "__iter__"):
+            held_out = numbered(held_out, "Held-out example")
+        records, current = numbered(examples, "Example"), attaching.gather_adapter(model)
+        plan = make_plan(engine.input_processor, current, options, records, held_out)
     adapter, record = train(model, plan, source)
     _install(engine, adapter)
     return record
 
 
 def add_adapter(engine: LLMEngine, **options: Any) -> None:
-    _check_not_aside(engine, "add_adapter")
+    _check_enabled(engine, "add_adapter")
     if engine.programs.model.dropout_rate is not None:
         raise SettingError(
             "The model already has an adapter, which would be lost. Call set_adapter(None) first."
@@ -56,20 +56,20 @@ def add_adapter(engine: LLMEngine, **options: Any) -> None:
 
 
 def set_adapter(engine: LLMEngine, path: PathLike | None) -> None:
-    _check_not_aside(engine, "set_adapter")
-    reader, loaded = engine.input_processor, engine.programs.model.loaded_tokens
-    adapter = None if path is None else read_adapter(path, reader.config)
-    check_compatible(Vocabulary(reader.config, reader.tokenizer, loaded), adapter)
-    sampling, current = sampling_with(adapter, engine.base_sampling), reader.defaults
-    wanted = Defaults.of(sampling, reader.config.vocab_size, current.eos_ids)
+    _check_enabled(engine, "set_adapter")
+    processor, config = engine.input_processor, engine.input_processor.config
+    adapter = None if path is None else read_adapter(path, config)
+    check_compatible(config, processor.tokenizer, engine.programs.model.loaded_tokens, adapter)
+    sampling, current = sampling_with(adapter, engine.base_sampling), processor.defaults
+    wanted = Defaults.of(sampling, config.vocab_size, current.eos_ids)
     if wanted.effect() != current.effect():
         raise needs_reload(adapter, "generation_config.json")
     _install(engine, adapter)
 
 
 def save_adapter(engine: LLMEngine, source: str | None, path: PathLike, overwrite: bool) -> None:
-    _check_not_aside(engine, "save_adapter")
-    adapter = attaching.carried(engine.programs.snapshot().model)
+    _check_enabled(engine, "save_adapter")
+    adapter = attaching.gather_adapter(engine.programs.snapshot().model)
     if adapter is None:
         raise SettingError("The model has no adapter to save. Call finetune or add_adapter first.")
     hosts.from_first(
@@ -80,14 +80,16 @@ def save_adapter(engine: LLMEngine, source: str | None, path: PathLike, overwrit
 def _install(engine: LLMEngine, adapter: Adapter | None) -> None:
     def change(model: Transformer) -> None:
         attaching.attach(model, adapter)
-        _keep_aside(engine, model)
+        # Another thread may have entered `without_adapter` while this one was trained or read.
+        if disabled := _disabled.get(engine):
+            disabled.take_from(model)
 
     engine.programs.change_model(change)
 
 
 @dataclasses.dataclass
-class _Aside:
-    """The adapter's own modules and variables, to which an optimizer may refer."""
+class _DisabledAdapter:
+    """Keeps the adapter's own modules and variables, since an optimizer may refer to them."""
 
     lora_weights: dict[str, LoraWeights] = dataclasses.field(default_factory=dict)
     dropout_rate: nnx.Variable | None = None
@@ -98,58 +100,49 @@ class _Aside:
         self.lora_weights, self.dropout_rate = model.lora_weights(), model.dropout_rate
         model.set_lora_weights({}, None)
 
-    def give_to(self, model: Transformer) -> None:
-        model.set_lora_weights(self.lora_weights, None)
-        model.dropout_rate = self.dropout_rate
 
-
-_asides: weakref.WeakKeyDictionary[LLMEngine, _Aside] = weakref.WeakKeyDictionary()
+_disabled: weakref.WeakKeyDictionary[LLMEngine, _DisabledAdapter] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
 def without_adapter(engine: LLMEngine) -> Iterator[None]:
     """The model is its base, for every thread, until the last such block has ended."""
-    aside: _Aside | None = None
+    disabled: _DisabledAdapter | None = None
 
     def enter(model: Transformer) -> None:
-        nonlocal aside
-        if engine not in _asides and model.dropout_rate is not None:
-            _asides[engine] = _set_aside(model)
-        if aside := _asides.get(engine):
-            aside.open_blocks += 1
+        nonlocal disabled
+        if engine not in _disabled and model.dropout_rate is not None:
+            _disabled[engine] = _disable(model)
+        if disabled := _disabled.get(engine):
+            disabled.open_blocks += 1
 
     def leave(model: Transformer) -> None:
-        assert aside is not None
-        aside.open_blocks -= 1
-        if not aside.open_blocks:
-            _asides.pop(engine).give_to(model)
+        assert disabled is not None
+        disabled.open_blocks -= 1
+        if not disabled.open_blocks:
+            model.set_lora_weights(_disabled.pop(engine).lora_weights, None)
+            model.dropout_rate = disabled.dropout_rate
 
     try:
         engine.programs.change_model(enter)
         yield
     finally:
         if engine.programs.closed:
-            _asides.pop(engine, None)
-        elif aside:
+            _disabled.pop(engine, None)
+        elif disabled:
             engine.programs.change_model(leave)
 
 
-def _check_not_aside(engine: LLMEngine, call: str) -> None:
-    if engine in _asides:
+def _check_enabled(engine: LLMEngine, call: str) -> None:
+    if engine in _disabled:
         raise SettingError(
             f"{call} cannot run inside without_adapter(), which has set the adapter aside and "
             "will put it back. Call it after the `with` block."
         )
 
 
-def _keep_aside(engine: LLMEngine, model: Transformer) -> None:
-    """For an adapter that arrives in a block which opened while it was trained or read."""
-    if aside := _asides.get(engine):
-        aside.take_from(model)
-
-
-def _set_aside(model: Transformer) -> _Aside:
-    loaded, aside = model.loaded_tokens, _Aside()
+def _disable(model: Transformer) -> _DisabledAdapter:
+    loaded, disabled = model.loaded_tokens, _DisabledAdapter()
     if loaded.tokenizer or loaded.base_rows != model.config.vocab_size:
         raise SettingError(
             "This model has the vocabulary or the chat template of the adapter that it was loaded "
@@ -157,10 +150,10 @@ def _set_aside(model: Transformer) -> _Aside:
             "model. If the adapter adds no token, passing its folder as the tokenizer works too."
         )
     try:
-        aside.take_from(model)
+        disabled.take_from(model)
     except flax.errors.TraceContextError:
         raise SettingError(
             "without_adapter() cannot be entered under jit or grad, which work on a copy of the "
             "model. Compute the reference's values first, and pass them in."
         ) from None
-    return aside
+    return disabled

@@ -38,7 +38,7 @@ def train(base: Transformer, plan: Plan, source: str | None) -> tuple[Adapter, F
             stack.enter_context(folder.claimed(identity, older))
             check_no_file_is_lost(run.as_adapter(run.state.factors), folder.path)
         run.restore()
-        run.finish()
+        run.train()
         adapter = run.as_adapter(run.state.factors)
         if folder:
             write_adapter(adapter, model.config, folder.path, source, overwrite=True)
@@ -61,16 +61,16 @@ class _Run:
         each = ceil_div(
             min(options.micro_batch_size or options.batch_size, options.batch_size), replicas
         )
-        self.rows = int(each) * replicas
+        self.rows = each * replicas
         self.longest = max(len(example.ids) for example in (*plan.examples, *plan.held_out))
         self.rates = step.learning_rates(options.learning_rate, plan.warmup_steps, plan.steps)
         self.checkpointing = (
-            step.needs_checkpointing(model, int(each), self.longest)
+            step.needs_checkpointing(model, each, self.longest)
             if options.checkpointing is None
             else options.checkpointing
         )
 
-    def finish(self) -> None:
+    def train(self) -> None:
         plan, options = self.plan, self.options
         with tqdm(
             desc="Training",
@@ -152,14 +152,13 @@ class _Run:
             self.saved_step = state.step
 
     def restore(self) -> None:
-        size = sum(lora.a.size + lora.b.size for lora in self.plan.adapter.loras.values())
-        if saved := self.plan.folder and self.plan.folder.restore(size):
+        if saved := self.plan.folder and self.plan.folder.restore(self.plan.adapter.n_params):
             self.losses, self.saved_step = saved.losses.tolist(), len(saved.losses)
             self.held_out = {int(at): value for at, value in saved.held_out[1:].tolist()}
             self.state = State(len(self.losses), *map(self._from_vector, saved[:3]))
 
     def as_adapter(self, factors: Factors) -> Adapter:
-        adapter = attaching.carried(step.with_factors(self.model, factors))
+        adapter = attaching.gather_adapter(step.with_factors(self.model, factors))
         assert adapter
         return adapter
 

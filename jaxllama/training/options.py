@@ -3,9 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
-from jaxllama.utils.checks import check_names, check_options, integer, number, option
+from jaxllama.utils.checks import check_options, integer, number, option
 from jaxllama.utils.files import PathLike
 
 RANK, TARGETS = 16, ("attention", "mlp")
@@ -15,7 +15,7 @@ _ZERO_IS_OFF = number(0, math.inf, "0 is off")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingOptions:
-    """The model bounds rank and max_length. steps and batch_size bound the sizes within them."""
+    """`finetune`'s keywords. `make_plan` checks those whose limits depend on the model or data."""
 
     rank: int | None = option(None, f"Of a new adapter. By default {RANK}.", integer(1))
     alpha: float | None = option(
@@ -47,8 +47,11 @@ class TrainingOptions:
     max_length: int | None = option(
         None, "Truncates longer examples. Without it, one over max_seq_len is refused.", integer(2)
     )
-    # The rest leave the result as it is, so a resumed run may change them, but for the first
-    # where there is dropout.
+    held_out: Iterable[Mapping[str, Any]] | float | None = option(
+        None, "Examples, or the share of the data to set aside. By default a tenth, at most 256."
+    )
+    # The rest do not affect the result, so a resumed run may change them. The exception is
+    # micro_batch_size when there is dropout.
     micro_batch_size: int | None = option(
         None, "Examples at a time, if a whole batch does not fit.", integer(1)
     )
@@ -59,24 +62,10 @@ class TrainingOptions:
     save_every: int = option(50, "Steps between checkpoints.", integer(1))
     resume: bool = option(False, "Continues the run in the output folder from its last checkpoint.")
     progress: bool = option(True, "Shows a progress bar.")
+    output: PathLike | None = option(None, "A new folder for the adapter, log and checkpoints.")
 
     def __post_init__(self) -> None:
         check_options(self)
-
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Self:
-        check_names(FinetuneArguments, given)
-        return cls(**given)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class FinetuneArguments(TrainingOptions):
-    """All of `finetune`'s keywords: how to train, and also what to test on and where to write."""
-
-    held_out: Iterable[Mapping[str, Any]] | float | None = option(
-        None, "Examples, or the share of the data to set aside. By default a tenth, at most 256."
-    )
-    output: PathLike | None = option(None, "A new folder for the adapter, log and checkpoints.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

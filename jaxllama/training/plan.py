@@ -20,7 +20,6 @@ from jaxllama.training.examples import Example, encode_all, hold_out
 from jaxllama.training.options import RANK, TARGETS, TrainingOptions
 from jaxllama.training.run_folder import RunFolder
 from jaxllama.utils.arithmetic import ceil_div
-from jaxllama.utils.files import PathLike
 
 Records = list[tuple[str, Any]]  # examples as given, each with where it is from: "Example 3"
 
@@ -60,19 +59,18 @@ class Plan:
 
 def make_plan(
     processor: InputProcessor,
-    carried: Adapter | None,
+    current: Adapter | None,
     options: TrainingOptions,
     examples: Records,
     held_out: Records | float | None,
-    output: PathLike | None,
 ) -> Plan:
-    """`held_out` is more examples, or the share of these to set aside."""
+    """`current` is the model's adapter. `held_out` is that option, with its examples labelled."""
     if hosts.count() > 1:
         raise SettingError(
             "finetune does not run across several processes. Train in one, on all of its devices; "
             "the adapter then loads on any mesh."
         )
-    if options.resume and output is None:
+    if options.resume and options.output is None:
         raise SettingError("resume needs output: the folder of the run to continue.")
     if (longest := options.max_length or processor.max_seq_len) > processor.max_seq_len:
         raise SettingError(
@@ -80,11 +78,13 @@ def make_plan(
             "Raise that too."
         )
     adapter = (
-        _continued(carried, processor.config, options)
-        if carried
+        _continued(current, processor.config, options)
+        if current
         else initial_adapter(processor.config, options)
     )
-    folder = None if output is None else RunFolder(as_folder(output), options.resume)
+    folder = (
+        None if options.output is None else RunFolder(as_folder(options.output), options.resume)
+    )
     # Older runs cut long examples unasked. The digest of the data shows whether this one did.
     cut_at = longest if folder and folder.is_resumed else options.max_length
     encoded = encode_all(processor, examples, cut_at)
@@ -104,7 +104,7 @@ def make_plan(
         steps=steps,
         warmup_steps=warmup_steps,
         folder=folder,
-        continued=carried.digest() if carried else None,
+        continued=current.digest() if current else None,
     )
     if folder:
         folder.check(plan.identity())

@@ -21,6 +21,7 @@ from flax import nnx
 
 from jaxllama.checkpoint import legacy, manifest, placement
 from jaxllama.checkpoint.base import Tensor
+from jaxllama.checkpoint.config_file import read_config_file
 from jaxllama.checkpoint.fingerprint import fingerprint
 from jaxllama.checkpoint.placement import unshard
 from jaxllama.checkpoint.writers.orbax_writer import restore_arrays, save_arrays
@@ -32,11 +33,12 @@ from jaxllama.ops.quantized import Quantized
 from jaxllama.utils.files import (
     PARTIAL_SUFFIX,
     append_whole,
+    atomic_write,
     locked,
     made_folder,
     read_json,
     write_json,
-    written_whole,
+    writing,
 )
 from jaxllama.utils.interrupts import uninterrupted
 
@@ -86,12 +88,9 @@ class RunFolder:
             raise SettingError(
                 f"output={self.path} holds a run. Pass resume to continue it, or choose another."
             )
-        stored = read_json(self._run, CheckpointError)
-        if (version := stored.get("format_version")) not in (1, FORMAT_VERSION):
-            raise CheckpointError(
-                f"{self._run} has format_version {version}, and this jaxllama reads up to "
-                f"{FORMAT_VERSION}. Upgrade jaxllama."
-            )
+        with read_config_file(self._run) as file:
+            file.format_version(FORMAT_VERSION, "choose another output")
+        stored = file.values
         for name, value in identity.items():
             # A run that began with a fresh adapter leaves the model carrying it, so a notebook's
             # cell that is run again comes with one.
@@ -122,7 +121,7 @@ class RunFolder:
             yield
 
     def _write_identity(self, identity: dict[str, Any]) -> None:
-        with self._writing(), written_whole(self._run) as (partial,):
+        with self._writing(), atomic_write(self._run) as (partial,):
             write_json(partial, identity | {"format_version": FORMAT_VERSION})
 
     def restore(self, size: int) -> Saved | None:
@@ -148,7 +147,7 @@ class RunFolder:
             lines = self._log.read_bytes().splitlines(keepends=True) if self._log.exists() else []
             found = [(line, re.match(rb'{"step": (\d+),.*}\n', line)) for line in lines]
             kept = [line for line, m in found if m and steps and int(m[1]) <= max(steps)]
-            with written_whole(self._log) as (partial,):
+            with atomic_write(self._log) as (partial,):
                 partial.write_bytes(b"".join(kept))
         return saved
 
@@ -159,7 +158,7 @@ class RunFolder:
             return
         self._clear(_UNFINISHED)
         try:
-            with self._writing(), written_whole(path) as (partial,):
+            with self._writing(), atomic_write(path) as (partial,):
                 save_arrays(partial, saved._asdict(), compress=True)
                 manifest.write(partial)
         finally:
@@ -175,15 +174,8 @@ class RunFolder:
             if re.fullmatch(pattern, path.name):
                 shutil.rmtree(path, ignore_errors=True)
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as e:
-            raise SettingError(
-                f"Cannot write {self.path}: {e.strerror or e}. "
-                "Mend that and resume, or use another output."
-            ) from None
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return writing(self.path, "Mend that and resume, or use another output.")
 
 
 def base_identity(model: Transformer) -> dict[str, str | None]:

@@ -7,7 +7,7 @@ not underflow. The optimizer's programs run on one block at a time, so all block
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -34,8 +34,10 @@ Factors = dict[str, dict[str, Any]]
 def variables(model: Transformer) -> Factors:
     """The NNX variables that are trained."""
     found: Factors = {}
-    for part, name, variable in _walk(model):
-        found.setdefault(part, {})[name] = variable
+    for path, weights in model.lora_weights().items():
+        for leaf in "ab" if weights.a is not None else "":
+            *part, name = f"{path}.{leaf}".split(".", 2 if path.startswith("blocks.") else 1)
+            found.setdefault(".".join(part), {})[name] = getattr(weights, leaf)
     return found
 
 
@@ -46,9 +48,10 @@ def factors_of(model: Transformer) -> Factors:
 def with_factors(model: Transformer, factors: Factors) -> Transformer:
     """A copy. The parts that `factors` leaves out stay as they are."""
     model = model.copy()
-    for part, name, variable in _walk(model):
-        if part in factors:
-            variable.set_value(factors[part][name])
+    found = variables(model)
+    for part, own in factors.items():
+        for name, value in own.items():
+            found[part][name].set_value(value)
     return model
 
 
@@ -152,13 +155,6 @@ def _on_mesh(local: Callable[..., Any], out_specs: Any, model: Transformer, *arg
     )(model, *arguments)
 
 
-def _walk(model: Transformer) -> Iterator[tuple[str, str, nnx.Variable]]:
-    for path, weights in model.lora_weights().items():
-        for leaf in "ab" if weights.a is not None else "":
-            *part, name = f"{path}.{leaf}".split(".", 2 if path.startswith("blocks.") else 1)
-            yield ".".join(part), name, getattr(weights, leaf)
-
-
 def _targets_first(x: Float[Array, "batch seq dim"], targets: Any) -> tuple[Array, Array, Array]:
     """Both in chunks, with the positions that have a loss first, and where each position went.
     So prompts and padding cost no logits."""
@@ -221,19 +217,18 @@ def accumulate(
 
 
 def norm(gradient: Factors) -> float:
-    squares = jax.device_get([_squares(own) for own in gradient.values()])
-    return math.sqrt(sum(map(float, jax.tree.leaves(squares))))
+    return math.hypot(*jax.device_get([_norm(own) for own in gradient.values()]))
 
 
 def update(
     state: State, gradient: Factors, gain: float, rate: float, settings: TrainingOptions
 ) -> State:
     """Applies `gain * gradient`. The old state stays usable, in case the new one is no good."""
-    scalars = np.int32(state.step), *np.array([gain, rate, settings.weight_decay], np.float32)
+    count, scalars = np.int32(state.step), np.array([gain, rate, settings.weight_decay], np.float32)
     new: tuple[Factors, Factors, Factors] = {}, {}, {}
     for part, own in gradient.items():
-        old = state.factors[part], state.means[part], state.variances[part]
-        new[0][part], new[1][part], new[2][part] = _adamw(*old, own, *scalars)
+        adam = optax.ScaleByAdamState(count, state.means[part], state.variances[part])
+        new[0][part], new[1][part], new[2][part] = _adamw(state.factors[part], own, adam, *scalars)
     return State(state.step + 1, *new)
 
 
@@ -249,28 +244,13 @@ def needs_checkpointing(model: Transformer, rows: int, width: int) -> bool:
     return 4 * floats * config.n_layers > ops.free_bytes(model.backend.mesh) // 2
 
 
-@jax.jit
-def _add(a: Any, b: Any) -> Any:
-    return optax.tree_utils.tree_add(a, b)
+_add, _norm = jax.jit(optax.tree_utils.tree_add), jax.jit(optax.tree_utils.tree_norm)
 
 
 @jax.jit
-def _squares(gradient: Any) -> Any:
-    return jax.tree.map(lambda x: jnp.square(x).sum(), gradient)
-
-
-@jax.jit
-def _adamw(
-    factors: Any,
-    means: Any,
-    variances: Any,
-    gradient: Any,
-    count: Any,
-    gain: Any,
-    rate: Any,
-    decay: Any,
-) -> tuple[Any, Any, Any]:
+def _adamw(factors: Any, gradient: Any, adam: Any, gain: Any, rate: Any, decay: Any) -> Any:
+    """The new factors, and Adam's new first and second moments."""
     optimizer = optax.adamw(rate, weight_decay=decay)
-    state = (optax.ScaleByAdamState(count, means, variances), *optimizer.init(factors)[1:])
+    state = (adam, *optimizer.init(factors)[1:])
     changes, (adam, *_) = optimizer.update(jax.tree.map(gain.__mul__, gradient), state, factors)
     return optax.apply_updates(factors, changes), adam.mu, adam.nu

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from jaxllama.errors import Error
+from jaxllama.errors import Error, SettingError
 from jaxllama.utils.interrupts import uninterrupted
 
 PathLike = str | os.PathLike[str]
@@ -99,11 +99,29 @@ def read_lines(
         raise error(f"{name}, line {number + 1} or later: {_NOT_TEXT}") from None
 
 
-def read_text(path: Path, error: type[Error] = Error) -> str:
+@contextlib.contextmanager
+def reading(path: Path, advice: str, error: type[Error] = Error) -> Iterator[None]:
+    """Turns an `OSError` in the block into a user's error that names `path` and the cause."""
     try:
-        return decode_text(path.read_bytes(), str(path), error)
+        yield
     except OSError as e:
-        raise error(f"Cannot read {path}: {e.strerror}. Check the path.") from None
+        raise error(f"Cannot read {path}: {e.strerror or e}. {advice}") from None
+
+
+@contextlib.contextmanager
+def writing(
+    path: Path, advice: str = "Free some space, or choose another folder."
+) -> Iterator[None]:
+    """`reading`, for a block that writes."""
+    try:
+        yield
+    except OSError as e:
+        raise SettingError(f"Cannot write {path}: {e.strerror or e}. {advice}") from None
+
+
+def read_text(path: Path, error: type[Error] = Error) -> str:
+    with reading(path, "Check the path.", error):
+        return decode_text(path.read_bytes(), str(path), error)
 
 
 def read_json(path: Path, error: type[Error] = Error) -> dict[str, Any]:
@@ -172,7 +190,7 @@ def scratch_folder(folder: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def written_whole(*targets: Path, suffix: str = PARTIAL_SUFFIX) -> Iterator[list[Path]]:
+def atomic_write(*targets: Path, suffix: str = PARTIAL_SUFFIX) -> Iterator[list[Path]]:
     """A path beside each target, at which the block writes a file or a folder.
 
     They take their targets' names if the block succeeds, and are removed if it fails.
@@ -234,12 +252,9 @@ def set_aside(finished: Path) -> Path:
 
 def put_back(finished: Path, target: Path) -> None:
     """Undoes a replacement that stopped after the old folder had stepped aside."""
-    if set_aside(finished).is_dir() and is_vacant(target):
+    is_vacant = not target.exists() or (target.is_dir() and not any(target.iterdir()))
+    if set_aside(finished).is_dir() and is_vacant:
         set_aside(finished).rename(target)
-
-
-def is_vacant(folder: Path) -> bool:
-    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
 
 
 def _replace_folder(finished: Path, target: Path) -> None:
@@ -283,7 +298,7 @@ def locked(lock_file: Path, busy: Error) -> Iterator[None]:
 
 
 def _remove(path: Path) -> None:
-    """Raises nothing, lest that hide the fault that left the path behind."""
+    """Raises nothing, so that it cannot hide the error that left the path behind."""
     with contextlib.suppress(OSError):
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)

@@ -29,7 +29,7 @@ def uninterrupted(by: signal.Signals = signal.SIGINT) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def heeding_ctrl_c() -> Iterator[None]:
+def repeat_lost_interrupts() -> Iterator[None]:
     """Repeats a Ctrl-C that lands where Python can only print it and go on.
 
     That is common, because JAX has a callback that runs after every garbage collection.

@@ -182,6 +182,9 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
     with pytest.raises(jaxllama.Error, match="gemma"):
         open_checkpoint(REPO)
     assert "model.safetensors" not in hub.requests
+    hub.fault = ConnectionError("no route")
+    with pytest.raises(jaxllama.Error, match="gemma"):
+        open_checkpoint(REPO)
 
 
 def test_a_gguf_repository_is_refused(hub, tmp_path):

@@ -56,3 +56,11 @@ def test_a_converted_folder_opens_on_any_number_of_devices(tmp_path):
     expected = logits(TINY)
     np.testing.assert_allclose(logits(tmp_path / "one", "tensor=4"), expected, atol=1e-4, rtol=0)
     np.testing.assert_array_equal(logits(convert(TINY, tmp_path / "many")), expected)
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"), [(None, "not a path"), ("/" + "x" * 300, "not exist")], ids=["none", "long"]
+)
+def test_a_tokenizers_path_that_cannot_be_one_is_refused(path, cause):
+    with pytest.raises(jaxllama.Error, match=cause):
+        jaxllama.load_tokenizer(path)

@@ -22,7 +22,7 @@ from jaxllama.distributed.compilation_cache import use_compilation_cache
 from jaxllama.errors import Error
 from jaxllama.lora.peft_format import read_adapter, write_adapter
 from jaxllama.training.run_folder import RunFolder, Saved
-from jaxllama.utils.files import written_whole
+from jaxllama.utils.files import atomic_write
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 
@@ -115,7 +115,7 @@ def test_ctrl_c_cannot_part_files_that_belong_together(tmp_path, monkeypatch, ct
 
     monkeypatch.setattr(Path, "replace", replace_and_press)
     targets = [tmp_path / "weights", tmp_path / "config"]
-    with pytest.raises(KeyboardInterrupt), written_whole(*targets) as partials:
+    with pytest.raises(KeyboardInterrupt), atomic_write(*targets) as partials:
         for partial in partials:
             partial.write_text("new")
     assert contents(tmp_path) == dict.fromkeys(targets, b"new")

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from jaxllama.utils.files import written_whole
+from jaxllama.utils.files import atomic_write
 
 FULL = OSError(errno.ENOSPC, "No space left on device")
 
@@ -21,7 +21,7 @@ def contents(folder):
 
 def test_no_file_is_replaced_until_all_are_on_the_disk(tmp_path, monkeypatch):
     def write_both():
-        with written_whole(tmp_path / "a", tmp_path / "b") as partials:
+        with atomic_write(tmp_path / "a", tmp_path / "b") as partials:
             for partial in partials:
                 partial.write_text("new")
 
@@ -35,7 +35,7 @@ def test_no_file_is_replaced_until_all_are_on_the_disk(tmp_path, monkeypatch):
 
 
 def write_folder(target, name):
-    with written_whole(target) as (partial,):
+    with atomic_write(target) as (partial,):
         partial.mkdir()
         (partial / name).write_text(name)
 
@@ -62,6 +62,6 @@ def test_the_old_folder_comes_back_if_the_new_one_cannot_take_its_name(tmp_path,
 
 def test_a_file_does_not_replace_a_folder(tmp_path):
     write_folder(tmp_path / "out", "mine")
-    with pytest.raises(IsADirectoryError), written_whole(tmp_path / "out") as (partial,):
+    with pytest.raises(IsADirectoryError), atomic_write(tmp_path / "out") as (partial,):
         partial.write_text("new")
     assert contents(tmp_path) == {"out": False, "out/mine": "mine"}

@@ -13,7 +13,7 @@ from jaxllama import LLM, load
 from jaxllama.model_loader.options import LoadOptions
 from jaxllama.sampling.options import Options
 from jaxllama.superposed.options import SuperposedOptions
-from jaxllama.training.options import FinetuneArguments
+from jaxllama.training.options import TrainingOptions
 
 PROGRAM = """
 from typing import assert_type
@@ -77,7 +77,7 @@ def test_mypy_knows_each_result_and_finds_each_mistake(tmp_path):
     [
         (LLM.generate, Options),
         (LLM.superpose, SuperposedOptions),
-        (LLM.finetune, FinetuneArguments),
+        (LLM.finetune, TrainingOptions),
         (load, LoadOptions),
     ],
 )

@@ -86,7 +86,7 @@ def test_a_run_that_would_replace_a_users_file_is_refused_before_a_step(tmp_path
     def stop(_):
         raise RuntimeError("reached")
 
-    monkeypatch.setattr("jaxllama.training.loop._Run.finish", stop)
+    monkeypatch.setattr("jaxllama.training.loop._Run.train", stop)
     llm, run = load(adapter=write(tmp_path / "a", template=TEMPLATE)), tmp_path / "run"
     with pytest.raises(RuntimeError, match="reached"):
         llm.finetune([{"text": "a b"}], output=run)

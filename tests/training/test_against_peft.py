@@ -158,7 +158,7 @@ def test_the_loss_and_gradient_are_those_of_torch(tmp_path, mesh, checkpointing)
         model, step.factors_of(model), batch, None, checkpointing
     )
     assert total / taught == pytest.approx(answers["loss"].item(), abs=1e-4)
-    for module, own in attaching.carried(step.with_factors(model, gradient)).loras.items():
+    for module, own in attaching.gather_adapter(step.with_factors(model, gradient)).loras.items():
         leaf = "lora_embedding_{}.default" if module == "embed" else "lora_{}.default.weight"
         for letter, factor in (("A", own.a), ("B", own.b)):
             key = f"gradient of base_model.model.{PATHS[module]}.{leaf.format(letter)}"

@@ -133,7 +133,7 @@ def test_a_run_that_cut_its_examples_resumes_without_max_length(tmp_path):
     given = [("Example 0", {"prompt": [1, 5], "completion": [7] * 99})]
 
     def plan(**options):
-        return make_plan(reader, None, TrainingOptions(**options), given, None, tmp_path)
+        return make_plan(reader, None, TrainingOptions(output=tmp_path, **options), given, None)
 
     with pytest.raises(jaxllama.Error, match="over max_seq_len"):
         plan(resume=True)
@@ -187,7 +187,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(llm, unbroken, tmp_path, monkeypa
         ({"examples": EXAMPLES[::-1]}, "differs in data"),
         ({"model": "meta-llama31"}, "differs in (model|data)"),
         ({"cache_dtype": "int8"}, "differs in cache_dtype"),
-        ({"version": 3}, "format_version 3.*Upgrade"),
+        ({"version": 3}, "format_version is 3.*Upgrade"),
         ({"damage": "factors"}, "6 is damaged"),
     ],
 )

@@ -25,7 +25,7 @@ def make_batch():
 
 
 def as_stored(model, factors):
-    loras = attaching.carried(step.with_factors(model, factors)).loras
+    loras = attaching.gather_adapter(step.with_factors(model, factors)).loras
     return np.concatenate([x.ravel() for _, f in sorted(loras.items()) for x in (f.a, f.b)])
 
 

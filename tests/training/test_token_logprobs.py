@@ -75,10 +75,10 @@ def test_an_adapter_on_a_quantised_base_gets_the_gradient_of_the_merged_weights(
     whole, expected = jax.jit(nnx.grad(weighted, has_aux=True))(merged)
     assert_close(logprobs, expected)
 
-    loras = attaching.carried(model).loras
+    loras = attaching.gather_adapter(model).loras
     nnx.update(model, gradient)
     nnx.update(merged, whole)
-    for name, got in attaching.carried(model).loras.items():
+    for name, got in attaching.gather_adapter(model).loras.items():
         of_matrix = np.asarray(merged.adaptable()[name].weight[...])
         of_matrix = of_matrix.T if name == "embed" else of_matrix
         assert_close(got.a, 2 * loras[name].b.T @ of_matrix)

@@ -17,10 +17,12 @@ from jaxllama.checkpoint import manifest, matching
 from jaxllama.checkpoint.base import Checkpoint, Formats
 from jaxllama.checkpoint.config_file import ConfigFile, read_config_file
 from jaxllama.checkpoint.families import FAMILIES
+from jaxllama.checkpoint.lazy import Index, Lazy
 from jaxllama.checkpoint.readers import packed
 from jaxllama.checkpoint.readers.base import Reader
 from jaxllama.config import Layer, ModelConfig, Rope, RopeScaling
 from jaxllama.errors import CheckpointError
+from jaxllama.utils.files import reading
 
 WEIGHTS = "weights"
 _DTYPES: dict[str, np.dtype] = {n: np.dtype(n) for n in ("<f2", "<f4", "<f8", "|i1", "|u1", "<i4")}
@@ -46,14 +48,14 @@ class ConvertedReader(Reader):
 
     def open(self) -> Checkpoint:
         folder, config = self.folder, self.read_config()
-        _check_present(folder / manifest.NAME)
+        _check_file(folder / manifest.NAME)
         listing = manifest.read(folder)
         for name in listing.files:
-            _check_present(folder / name)
-        # A chunk, such as 0.0, is checked as it is read.
+            _check_file(folder / name)
+        # A chunk, such as 0.0 or 0.0.0, is checked as it is read.
         listing.check(name for name in listing.files if not _CHUNK.fullmatch(Path(name).name))
         arrays = [Path(name).parent for name in listing.files if name.endswith("/.zarray")]
-        stored = {name.name: _StoredTensor(listing, name) for name in arrays}
+        stored = {name.name: _stored_tensor(listing, name) for name in arrays}
         shapes = config.tensor_shapes()
         tensors = packed.unflatten(folder, stored, config.param_specs())
         matching.check_tensors(folder, tensors, shapes)
@@ -77,43 +79,35 @@ def describe(config: ModelConfig) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "model": dataclasses.asdict(config)}
 
 
-class _StoredTensor:
-    """Mapped anew for each read: a map holds a file open, and a model can have over a thousand."""
+def _stored_tensor(listing: manifest.Manifest, name: Path) -> Lazy:
+    with read_config_file(listing.folder / name / ".zarray") as array:
+        shape, dtype = array.values.get("shape"), _DTYPES.get(str(array.values.get("dtype")))
+        if dtype is None or not isinstance(shape, list) or any(type(n) is not int for n in shape):
+            raise CheckpointError(f"shape or dtype is malformed. {manifest.ADVICE}")
+        array.require("chunks", shape)
+        array.require("order", "C")
+        array.require("compressor", None)
+        array.require("filters", None)
+    chunk = name / ".".join("0" * len(shape))
+    path, size = listing.folder / chunk, math.prod(shape) * dtype.itemsize
+    _check_file(path, size)
+    blocks = listing.blocks_of(chunk.as_posix())
 
-    def __init__(self, listing: manifest.Manifest, name: Path) -> None:
-        folder = listing.folder / name
-        with read_config_file(folder / ".zarray") as array:
-            shape = array.values.get("shape")
-            if not isinstance(shape, list) or any(type(n) is not int for n in shape):
-                raise CheckpointError(f"shape is malformed. {manifest.ADVICE}")
-            array.require("chunks", shape)
-            array.require("order", "C")
-            array.require("compressor", None)
-            array.require("filters", None)
-            if (dtype := str(array.values.get("dtype"))) not in _DTYPES:
-                raise CheckpointError(f"dtype is malformed. {manifest.ADVICE}")
-        self.shape: tuple[int, ...] = tuple(shape)
-        self.dtype = _DTYPES[dtype]
-        self._path = folder / ".".join("0" * len(shape))
-        self._size = math.prod(shape) * self.dtype.itemsize
-        _check_size(self._path, self._size)
-        self._blocks = listing.blocks_of((name / self._path.name).as_posix())
+    def read(index: Index) -> np.ndarray:
+        _check_file(path, size)
+        # Mapped anew for each read: a map holds a file open, and a model can have over a thousand.
+        with reading(path, manifest.ADVICE, CheckpointError):
+            file = np.asarray(np.memmap(path, np.uint8, "r"))
+        view = file.view(dtype).reshape(shape)[index]
+        return blocks.checked(view, file) if blocks else view
 
-    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        _check_size(self._path, self._size)
-        file = np.asarray(np.memmap(self._path, np.uint8, "r"))
-        view = file.view(self.dtype).reshape(self.shape)[index]
-        return self._blocks.checked(view, file) if self._blocks else view
+    return Lazy(tuple(shape), dtype, read)
 
 
-def _check_present(path: Path) -> None:
+def _check_file(path: Path, size: int | None = None) -> None:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing. {manifest.ADVICE}")
-
-
-def _check_size(path: Path, size: int) -> None:
-    _check_present(path)
-    if (found := path.stat().st_size) != size:
+    if size not in (None, found := path.stat().st_size):
         raise CheckpointError(
             f"{path} is truncated or damaged: it has {found:,} bytes, not {size:,}. "
             f"{manifest.ADVICE}"

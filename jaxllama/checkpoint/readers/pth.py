@@ -53,6 +53,7 @@ def _rebuild_tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: 
     return _Tensor(storage, offset, tuple(shape), tuple(strides))
 
 
+# What is used in place of each global that a state dict's pickle names.
 _STAND_INS: dict[str, object] = {
     "collections.OrderedDict": lambda: {},
     "torch._utils._rebuild_tensor_v2": _rebuild_tensor,
@@ -75,10 +76,10 @@ def read_pth(path: Path) -> dict[str, np.ndarray]:
     try:
         state, spans = (_read_zip if data[:2] == b"PK" else _read_legacy)(path, data)
         if not isinstance(state, dict):
-            raise _not_a_state_dict(path, "something other than a dict")
+            raise _unsupported(path, "holds something other than a dict")
         for name, value in state.items():
             if not isinstance(name, str) or not isinstance(value, _Tensor):
-                raise _not_a_state_dict(path, f"{name!r}, which is not a tensor")
+                raise _unsupported(path, f"holds {name!r}, which is not a tensor")
         return {name: _view(data, spans, tensor) for name, tensor in state.items()}
     except CheckpointError:
         raise
@@ -86,8 +87,11 @@ def read_pth(path: Path) -> dict[str, np.ndarray]:
         raise damaged(path, str(e)[:120]) from None
 
 
-def _not_a_state_dict(path: Path, content: str) -> CheckpointError:
-    return CheckpointError(f"{path} holds {content}. Save only the model's state_dict() in it.")
+def _unsupported(path: Path, reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} {reason}. If you trust the file, save only the model's state_dict() again, as "
+        "safetensors."
+    )
 
 
 def _load(path: Path, file: io.BytesIO | mmap.mmap, storages: dict[str, _Storage]) -> Any:
@@ -95,10 +99,7 @@ def _load(path: Path, file: io.BytesIO | mmap.mmap, storages: dict[str, _Storage
 
     def find_global(name: str) -> object:
         if name not in _STAND_INS:
-            raise CheckpointError(
-                f"{path} names {name[:80]!r}, and only plain tensors are read from a pickle. "
-                "If you trust the file, save its weights again as safetensors."
-            )
+            raise _unsupported(path, f"names {name[:80]!r}, and only plain tensors are read")
         return _STAND_INS[name]
 
     def load_storage(reference: Any) -> _Storage:
@@ -120,9 +121,7 @@ def _read_zip(path: Path, data: mmap.mmap) -> tuple[Any, _Spans]:
             raise ValueError(f"it has no entry {name!r}")
         entry = entries[name]
         if entry.compress_type != zipfile.ZIP_STORED:
-            raise CheckpointError(
-                f"{path} is compressed, so it cannot be mapped. Save it again with torch.save."
-            )
+            raise _unsupported(path, "is compressed, so it cannot be mapped")
         # Only the local header counts the padding that aligns the data.
         signature, *lengths = struct.unpack_from("<4s22xHH", data, entry.header_offset)
         start = entry.header_offset + 30 + sum(lengths)
@@ -131,7 +130,7 @@ def _read_zip(path: Path, data: mmap.mmap) -> tuple[Any, _Spans]:
         return start, start + entry.file_size
 
     if "byteorder" in entries and data[slice(*span("byteorder"))] != b"little":
-        raise _big_endian(path)
+        raise _unsupported(path, "is not little-endian")
     storages: dict[str, _Storage] = {}
     state = _load(path, io.BytesIO(data[slice(*span("data.pkl"))]), storages)
     return state, {key: span(f"data/{key}") for key in storages}
@@ -144,7 +143,7 @@ def _read_legacy(path: Path, data: mmap.mmap) -> tuple[Any, _Spans]:
         raise ValueError("it does not begin as a PyTorch file does")
     _version, system, state, keys = load(), load(), load(), load()
     if not system["little_endian"]:
-        raise _big_endian(path)
+        raise _unsupported(path, "is not little-endian")
     spans, end = {}, data.tell()
     for key in keys:
         if not isinstance(key, str):
@@ -155,10 +154,6 @@ def _read_legacy(path: Path, data: mmap.mmap) -> tuple[Any, _Spans]:
             raise ValueError("it ends inside a tensor")
         spans[key] = start, end
     return state, spans
-
-
-def _big_endian(path: Path) -> CheckpointError:
-    return CheckpointError(f"{path} is not little-endian. Save its weights again as safetensors.")
 
 
 def _view(data: mmap.mmap, spans: _Spans, tensor: _Tensor) -> np.ndarray:

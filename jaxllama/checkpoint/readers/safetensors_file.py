@@ -33,7 +33,6 @@ def read_checked(path: Path, blocks: Blocks) -> dict[str, LazyTensor]:
     """For a file with checksums. Its header is checked now, and each tensor as it is read."""
     data = map_file(path)
     file = np.frombuffer(data, np.uint8)
-    blocks.checked(file[:8], file)
     blocks.checked(file[: 8 + int.from_bytes(data[:8], "little")], file)
     check = functools.partial(blocks.checked, file=file)
     return {name: mapped(view, view.dtype, check) for name, view in _views(path, data).items()}

@@ -1,7 +1,6 @@
 """Writes a model's folder so that it appears whole or not at all, and replaces no user's file."""
 
 import contextlib
-import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,55 +23,46 @@ from jaxllama.utils.files import (
     put_in_place,
     set_aside,
     write_json,
+    writing,
 )
 from jaxllama.utils.interrupts import uninterrupted
 
 FORMATS = ("orbax", "hf")
 DTYPES = ("bfloat16", "float16", "float32")
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_ROOM_ADVICE = "Free some space, or choose a folder on another disk."
 _ROOM_FOR_SMALL_FILES = 2**25
 
 
-class Contents:
-    """All that goes into a model's folder, in the format `to`.
+def write_model(
+    folder: Path,
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer | None,
+    generation_config: Mapping[str, Any],
+    to: str,
+    progress_label: str,
+) -> None:
+    """Fills an empty folder. A model that the format `to` cannot express is refused at once."""
+    if to == "hf":
+        configs = hf_writer.describe(checkpoint, tokenizer)
+    else:
+        configs = {"config.json": converted.describe(checkpoint.config)}
+    if tokenizer and to == "hf":
+        export_for_transformers(tokenizer, folder, checkpoint.config.family)
+    elif tokenizer:
+        tokenizer.save(folder)
+    with progress_bar(progress_label, stored_bytes(checkpoint)) as bar:
+        (hf_writer if to == "hf" else orbax_writer).write_weights(checkpoint, folder, bar.update)
+    if generation := {**generation_config, **configs.get(GENERATION_CONFIG, {})}:
+        write_json(folder / GENERATION_CONFIG, generation)
+    # Last, so that no other library takes a half-written folder for a model either.
+    write_json(folder / "config.json", configs["config.json"])
+    size = sum((folder / name).stat().st_size for name in manifest.files_in(folder))
+    with progress_bar("Taking checksums", size) as bar:
+        manifest.write(folder, bar.update)
 
-    A model that the format cannot express is refused at once. No weight is read until `write`.
-    """
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        tokenizer: Tokenizer | None,
-        to: str,
-        sampling: Mapping[str, Any] | None = None,
-    ) -> None:
-        self._checkpoint, self._tokenizer, self._is_hf = checkpoint, tokenizer, to == "hf"
-        if self._is_hf:
-            self._configs = hf_writer.describe(checkpoint, tokenizer)
-        else:
-            self._configs = {"config.json": converted.describe(checkpoint.config)}
-        if sampling:
-            generation = {**sampling, **self._configs.pop(GENERATION_CONFIG, {})}
-            self._configs = {GENERATION_CONFIG: generation, **self._configs}
-        self.size = n_bytes(*packed.flatten(checkpoint.tensors).values())
-
-    def write(self, folder: Path, action: str) -> None:
-        """Fills an empty folder. `action` labels the progress bar."""
-        if self._tokenizer and self._is_hf:
-            export_for_transformers(self._tokenizer, folder, self._checkpoint.config.family)
-        elif self._tokenizer:
-            self._tokenizer.save(folder)
-        writer = hf_writer if self._is_hf else orbax_writer
-        with progress_bar(action, self.size) as bar:
-            writer.write_weights(self._checkpoint, folder, bar.update)
-        # Last, so that no other library takes a half-written folder for a model either.
-        for name, values in self._configs.items():
-            write_json(folder / name, values)
-        size = sum((folder / name).stat().st_size for name in manifest.files_in(folder))
-        with progress_bar("Taking checksums", size) as bar:
-            manifest.write(folder, bar.update)
+def stored_bytes(checkpoint: Checkpoint) -> int:
+    return n_bytes(*packed.flatten(checkpoint.tensors).values())
 
 
 def check_output(output: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
@@ -109,7 +99,7 @@ def staged(output: Path, size: int, overwrite: bool) -> Iterator[Path]:
     new = unfinished(output)
     workspace = new.parent
     busy = SettingError(f"Another conversion or save is writing {output}. Wait for it.")
-    with _naming_a_full_disk(output), made_folder(workspace), locked(workspace / "lock", busy):
+    with writing(output), made_folder(workspace), locked(workspace / "lock", busy):
         put_back(new, output)
         try:
             check_output(output, overwrite)  # which may have just come back
@@ -124,16 +114,6 @@ def staged(output: Path, size: int, overwrite: bool) -> Iterator[Path]:
                 # What is set aside is needless only once a model has the name.
                 is_only_copy = set_aside(new).exists() and not (output / manifest.NAME).exists()
                 shutil.rmtree(new if is_only_copy else workspace, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def _naming_a_full_disk(output: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as e:
-        if e.errno not in _NO_ROOM:
-            raise
-        raise SettingError(f"Cannot write {output}: {e.strerror}. {_ROOM_ADVICE}") from None
 
 
 def _foreign_files(output: Path) -> list[str]:
@@ -151,5 +131,5 @@ def _check_space(output: Path, needed: int) -> None:
     if free < needed:
         raise SettingError(
             f"{output} needs {needed / 1e9:.2f} GB, and its disk has {free / 1e9:.2f} GB free. "
-            f"{_ROOM_ADVICE}"
+            "Free some space, or choose a folder on another disk."
         )

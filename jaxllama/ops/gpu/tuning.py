@@ -88,7 +88,7 @@ def _recall_or_try(reference: GpuBackend, kernel: Kernel, widths: Widths) -> lis
     if not all(outcome.error for outcome in outcomes[1:]):
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with files.written_whole(path, suffix=f".{os.getpid()}") as (partial,):
+            with files.atomic_write(path, suffix=f".{os.getpid()}") as (partial,):
                 partial.write_text(json.dumps(outcomes))
     return outcomes
 

@@ -27,7 +27,7 @@ from jaxllama.errors import Error, SettingError, TokenizerError, error_context
 from jaxllama.superposed.ngrams.index import Index, build_index, token_dtype
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
-from jaxllama.utils.files import PathLike, as_path, is_path, written_whole
+from jaxllama.utils.files import PathLike, as_path, atomic_write, is_path
 
 MAX_ORDER = 6
 
@@ -257,7 +257,7 @@ def _unfinished_file(store: Path) -> Iterator[BinaryIO]:
     # The name is this build's own, so that two of them cannot write into one file.
     suffix = f".{secrets.token_hex(_DIGITS // 2)}.unfinished"
     # In this order, the file stays open and locked until it has been renamed.
-    with contextlib.ExitStack() as held, written_whole(store.resolve(), suffix=suffix) as (path,):
+    with contextlib.ExitStack() as held, atomic_write(store.resolve(), suffix=suffix) as (path,):
         file = held.enter_context(path.open("xb"))
         with contextlib.suppress(OSError):  # some network file systems have no locks
             fcntl.flock(file, fcntl.LOCK_EX)
