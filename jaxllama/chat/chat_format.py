@@ -64,36 +64,33 @@ class ChatFormat:
         bos_id: int | None,
         eos_ids: Sequence[int],
     ) -> None:
-        self.meta_format = meta_format if source is None else None
-        self._named_tokens, self._special_ids = named_tokens, special_ids
-        self._bos_id, self._eos_ids = bos_id, eos_ids
+        self.meta_format, self._named_tokens = meta_format, named_tokens
+        self._special_ids, self._bos_id, self._eos_ids = special_ids, bos_id, eos_ids
+        sources = (source or "") + (tool_source or "")
         self.template = self.tool_template = self.reasoning = None
         self.tool_formats = LLAMA3 if meta_format == "llama3" else (PLAIN,)
         if source is not None:
             self.template = self.tool_template = ChatTemplate(source, named_tokens)
-            if tool_source is not None:
-                self.tool_template = ChatTemplate(tool_source or source, named_tokens)
-            self.reasoning = detect_reasoning_markers(source) or detect_reasoning_markers(
-                tool_source or ""
-            )
-            self.tool_formats = detect_tool_formats(tool_source or source, added_ids)
+            if tool_source:
+                self.tool_template = ChatTemplate(tool_source, named_tokens)
+            self.reasoning = detect_reasoning_markers(sources)
+            self.tool_formats = detect_tool_formats(self.tool_template.source, added_ids)
 
-        sources = (source or "") + (tool_source or "")
         # Many uploads forget to declare their template's tokens special.
         ids = {name: token for name, token in added_ids.items() if _is_marker(name, sources)}
-        ids |= special_ids
-        self._tokens = TokenNames(ids)
+        self._ids = ids | dict(special_ids)
+        self._tokens = TokenNames(self._ids)
         # An assistant's message may name other tokens, such as those that a fine-tune adds for it.
-        self._turn_tokens = TokenNames(self._turn_markers(ids, sources))
+        self._turn_tokens = TokenNames(self._turn_markers(sources))
 
-    def _turn_markers(self, ids: Mapping[str, int], sources: str) -> Collection[str]:
+    def _turn_markers(self, sources: str) -> Collection[str]:
         """The names of the tokens that begin and end turns."""
         templates = filter(None, (self.template, self.tool_template))
         words = {*ROLES, *TOOL_ROLES}.union(*(template.quoted_words for template in templates))
         own = [*markers_of(self.tool_formats), *(self.reasoning.strings if self.reasoning else ())]
         return {
             name
-            for name, token in ids.items()
+            for name, token in self._ids.items()
             if token in (self._bos_id, *self._eos_ids)
             or name in sources
             or name in self._named_tokens.values()
@@ -107,7 +104,7 @@ class ChatFormat:
 
     @property
     def reply_formats(self) -> ToolFormats:
-        """Those of a reply's calls. A model with no place for tools is asked for plain JSON."""
+        """The formats of a reply's calls: plain JSON first, if the template shows no tools."""
         plain = () if self.shows_tools else (PLAIN,)
         return tuple(dict.fromkeys((*plain, *self.tool_formats)))
 
@@ -124,7 +121,7 @@ class ChatFormat:
 
     @functools.cached_property
     def usual_reasoning_start(self) -> ReasoningStart | None:
-        """After a plain question."""
+        """The reasoning parser's start after a plain question, for a caller that has no prompt."""
         return start_after(self.reasoning, self.text([_QUESTION])) if self.reasoning else None
 
     def text(self, messages: Sequence[Message], continued: bool = False) -> str:
@@ -235,7 +232,7 @@ class ChatFormat:
 
     def _split_as_meta(self, prompt: Text) -> list[int | Text]:
         """Meta's tokenizers find no special token in text, so its code adds each by its id."""
-        ids = dict(self._special_ids)
+        ids = dict(self._ids)
         if self.meta_format != "llama3":  # an adapter may have an end token of its own
             ids[self._named_tokens["eos_token"]] = self._eos_ids[0]
         parts: list[int | Text] = []

@@ -70,11 +70,7 @@ class Escaper:
 
     def hide(self, text: str, marker: str) -> str:
         """Hides a marker from the template alone. It may still become a token."""
-        return (
-            text.replace(marker, self._stand_in(marker[0], False) + marker[1:])
-            if marker in text
-            else text
-        )
+        return text.replace(marker, self._stand_in(marker[0], False) + marker[1:])
 
     def restore(self, rendered: str, tokens: TokenNames) -> Text:
         """Puts the original characters back, and notes where the escaped names now are."""

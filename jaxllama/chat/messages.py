@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 from jaxllama.errors import PromptError, SettingError, error_context
 from jaxllama.utils.checks import brief
@@ -139,18 +139,14 @@ def _checked_call(given: Any, place: str) -> dict[str, Any]:
     return call | {"type": call.get("type", "function"), "function": function}
 
 
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
-
-
 def _finite(text: str) -> float:
-    """JSON can hold a number that overflows a float, and that could not be written again."""
-    if math.isinf(number := float(text)):
-        raise ValueError(f"{text} is too large")
+    """Refuses NaN, Infinity and numbers that overflow a float, none of which JSON could write."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not finite")
     return number
 
 
-STRICT_JSON = json.JSONDecoder(parse_constant=_not_json, parse_float=_finite)
+STRICT_JSON = json.JSONDecoder(parse_constant=_finite, parse_float=_finite)
 
 
 def parse_arguments(arguments: Any) -> dict[str, Any]:
@@ -211,23 +207,16 @@ def checked_tools(tools: Any, tool_choice: Any = None) -> Toolset | None:
             return Toolset([], "none", {})
         case "required" if checked:
             return Toolset(checked, "required", functions)
-        case "required":
-            raise SettingError(
-                'tool_choice is "required", but there are no tools. Give some.', field="tool_choice"
-            )
-        case {"type": "function", "function": {"name": str(name)}}:
-            if name not in functions:
-                raise SettingError(
-                    f"tool_choice names {brief(name)}, which is not in tools. Add it there, or "
-                    f"name one of {brief(list(functions))}.",
-                    field="tool_choice",
-                )
+        case {"type": "function", "function": {"name": str(name)}} if name in functions:
             return Toolset(checked, "named", {name: functions[name]})
-    raise SettingError(
-        'tool_choice must be "auto", "none", "required" or {"type": "function", "function": '
-        f'{{"name": …}}}}, got {brief(tool_choice)}.',
-        field="tool_choice",
-    )
+        case "required":
+            fault = 'is "required", but there are no tools. Give some'
+        case {"type": "function", "function": {"name": str(name)}}:
+            fault = f"names {brief(name)}. Add it to tools, or name one of {brief(list(functions))}"
+        case _:
+            named = '{"type": "function", "function": {"name": …}}'
+            fault = f'must be "auto", "none", "required" or {named}, got {brief(tool_choice)}'
+    raise SettingError(f"tool_choice {fault}.", field="tool_choice")
 
 
 def _checked_tool(given: Any, place: str) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""Meta's chat formats as Jinja templates, for the tokenizer files that come without one."""
+"""Meta's chat formats as Jinja templates, for the tokenizer files that come without one.
+
+These are the only templates that run in the calling process. A checkpoint's files can choose one by
+its name, and their own templates always go through `template.render_sandboxed`.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -84,7 +88,7 @@ _ALTERNATING = {"llama2": "Llama 2", "codellama70b": "Code Llama 70B"}
 
 
 def render(name: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-    """A prompt for the next reply. The templates are our own, so they run in this process."""
+    """The prompt for the next reply, in the format of that name."""
     from jaxllama.chat.sandbox import compile_template  # which imports Jinja
 
     check_roles(messages, ROLES if name in _ALTERNATING else (*ROLES, *TOOL_ROLES))

@@ -126,17 +126,21 @@ class Rewriter:
                 return text
 
     def _accepted(self, messages: list[Message]) -> tuple[list[Message], str]:
-        """Llama's templates refuse several calls in a turn, though its models make them."""
+        """The messages in a form that the template accepts, and their prompt.
+
+        Llama's templates refuse several calls in a turn, though its models make them.
+        """
         try:
             return messages, self._render(messages)
         except PromptError:
             several = {i for i, m in enumerate(messages) if len(m.get("tool_calls", ())) > 1}
             if not several or self._tool_formats != LLAMA3:
                 raise
-        messages = self._with_calls_in_content(messages, several)
+        messages = self._calls_as_text(messages, several)
         return messages, self._render(messages)
 
     def _dropped(self, messages: list[Message], rendered: str) -> list[_Part]:
+        """The parts of the conversation that are missing from `rendered`, its prompt."""
         parts: list[_Part] = []
 
         def number(index: int, kind: Any) -> str:
@@ -194,7 +198,7 @@ class Rewriter:
             if self._is_mistral and not self._inserts_text:
                 self._inserts_text = True  # `_render` does that, so the messages stay as they are
                 return messages
-            return self._with_calls_in_content(messages, with_calls)
+            return self._calls_as_text(messages, with_calls)
         if "ipython" in roles:
             return with_role(messages, ["ipython"], "tool")
         if "tool" in roles:
@@ -211,7 +215,7 @@ class Rewriter:
         others[index] = _after(system, others[index])
         return others
 
-    def _with_calls_in_content(self, messages: list[Message], turns: set[int]) -> list[Message]:
+    def _calls_as_text(self, messages: list[Message], turns: set[int]) -> list[Message]:
         return [
             _with_calls_in_content(message, self._tool_formats[0]) if i in turns else message
             for i, message in enumerate(messages)

@@ -68,6 +68,8 @@ Variables = Mapping[str, Any]
 
 
 class ChatTemplate:
+    """One Jinja template. What it needs is found from its source, or by rendering test chats."""
+
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         if len(source) > MAX_TEMPLATE_CHARACTERS:
             raise TokenizerError(
@@ -92,15 +94,10 @@ class ChatTemplate:
 
     def check_template_args(self, template_args: Variables) -> None:
         for name in template_args:
-            if name in _RESERVED or name in self._named_tokens:
+            if name in _RESERVED or name in self._named_tokens or not self._mentions(name):
                 raise SettingError(
-                    f"template_args cannot set {name!r}, which is reserved. Leave it out.",
-                    field="template_args",
-                )
-            if not self._mentions(name):
-                raise SettingError(
-                    f"template_args has {brief(name)}, which this model's chat template does not "
-                    "use. Check its spelling, or leave it out.",
+                    f"template_args has {brief(name)}, which is reserved, or unused by this "
+                    "model's chat template. Check its spelling, or leave it out.",
                     field="template_args",
                 )
 

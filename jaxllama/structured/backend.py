@@ -33,7 +33,7 @@ _starting = threading.Lock()
 
 def check_size(count: int, most: int = MAX_CHARACTERS, unit: str = "characters") -> None:
     if count > most:
-        raise SettingError(f"It is over the limit of {most:,} {unit}. Shorten it.")
+        raise SettingError(f"It is over the limit of {most:,} {unit}. Shorten or simplify it.")
 
 
 def check_regex(regex: str) -> None:
@@ -43,12 +43,11 @@ def check_regex(regex: str) -> None:
 
 
 def check_level(level: int) -> None:
-    if level > MAX_LEVELS:
-        raise SettingError(f"It nests past the limit of {MAX_LEVELS} levels. Flatten it.")
+    check_size(level, MAX_LEVELS, "levels of nesting")
 
 
 def _limits() -> Any:
-    """Wider than llguidance's own, which an object of a few hundred optional properties passes."""
+    """llguidance's defaults are too low for an object of a few hundred optional properties."""
     from llguidance import LLParserLimits
 
     return LLParserLimits(
@@ -81,7 +80,7 @@ def compiled(lark: str, tokenizer: Any) -> Any:
 
 
 def compiled_for_bytes(lark: str) -> Any:
-    """For questions that need no tokenizer: each byte is a token."""
+    """A matcher whose tokens are single bytes, to test texts without a model's tokenizer."""
     return compiled(lark + OPTIONS, _bytes_tokenizer())
 
 
@@ -92,7 +91,7 @@ def accepts(start: Any, text: str) -> bool:
 
 
 def is_dead_end(lark: str) -> bool:
-    """Whether no text can even begin."""
+    """Whether the grammar matches no text at all."""
     state = compiled_for_bytes(lark)
     state.compute_bitmask()
     if state.is_error() and not state.get_error().startswith("NoExtension"):

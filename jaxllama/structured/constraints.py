@@ -30,12 +30,13 @@ from jaxllama.utils.text import check_text
 # The syntax of Lark.
 _TOKEN = re.compile(
     r"""
-    (?P<skipped> [ \t\r]+ | (?://|\#).* )
+    [ \t\r]+ | (?://|\#).*
     | "(?:\\.|[^"\\\n])*"i? | /(?:\\.|[^/\\])+/[imslux]*
     | ~\s*\d+(?:\s*\.\.\s*\d+)? | \{[\d\s,]*\} | -> | %?[\w-]+ | <[^\s<>]+> | [\s\S]
     """,
     re.VERBOSE,
 )
+_SPACES_AND_COMMENTS = (" ", "\t", "\r", "//", "#")  # how those tokens start
 _OPTIONAL = re.compile(r"[?*]|[~{]\s*(0+\b|,).*", re.DOTALL)
 _REPEATED = re.compile(r"\+|[~{]\s*\d.*", re.DOTALL)
 _CLOSINGS = {"(": ")", "[": "]"}
@@ -51,7 +52,7 @@ class Constraint:
 
     @functools.cached_property
     def compiled(self) -> weakref.WeakKeyDictionary[Any, Any]:
-        """By vocabulary. It lives as long as its requests, so that none compiles in a step."""
+        """llguidance's matcher for each vocabulary. Requests keep it, so no step compiles."""
         return weakref.WeakKeyDictionary()
 
 
@@ -71,7 +72,7 @@ def checked_constraint(**options: Any) -> Constraint | None:
 
 @functools.lru_cache(maxsize=64)
 def from_lark(option: str, lark: str) -> Constraint:
-    """For a grammar that jaxllama wrote or has read. Refuses one that llguidance cannot follow."""
+    """For a grammar that jaxllama wrote or checked. Refuses one that llguidance cannot follow."""
     lark = _with_schemas_written_out(lark) + backend.OPTIONS
     backend.validate(lark)
     return Constraint(option, lark)
@@ -118,9 +119,9 @@ def _checked_text(text: Any) -> str:
 
 def _from_grammar(grammar: Any) -> str:
     """Refuses what llguidance would not honour, and checks each JSON schema in the grammar."""
-    tokens = list(_tokens(_checked_text(grammar)))
+    tokens = list(_checked_tokens(_checked_text(grammar)))
     definitions: dict[str, list[str]] = {}
-    symbols = [token for token, counts in tokens if counts]
+    symbols = [token for token in tokens if not token.startswith(_SPACES_AND_COMMENTS)]
     check_size(len(symbols), MAX_SYMBOLS, "symbols")
     for line in _lines(symbols):
         if ":" in line and not line[0].startswith("%"):
@@ -136,53 +137,51 @@ def _from_grammar(grammar: Any) -> str:
             f"Nothing can match {endless[-1]:.80}, because it recurses without end. Make the "
             "recursion optional."
         )
-    return "".join(token for token, _ in tokens)
+    return "".join(tokens)
 
 
 def _with_schemas_written_out(grammar: str) -> str:
-    """Replaces each checked `%json` with our rules. llguidance's forbid most of JSON's escapes."""
-    parts, at, size, objects = [], 0, 0, itertools.count()
-    while match := _TOKEN.match(grammar, at):
-        token, at = match[0], match.end()
-        if token in ("%json", "%regex"):
-            _, at = _json_after(match)
-            given = grammar[match.end() : at]
-            token = write_schema(given, objects) if token == "%json" else token + given
-        check_size(size := size + len(token), MAX_GRAMMAR_CHARACTERS, "characters as a grammar")
-        parts.append(token)
+    """Replaces each checked `%json` with the rules that `schema_grammar` writes for it."""
+    parts, size, objects = [], 0, itertools.count()
+    for token, argument in _tokens(grammar):
+        parts.append(write_schema(argument, objects) if token == "%json" else token + argument)
+        check_size(size := size + len(parts[-1]), MAX_GRAMMAR_CHARACTERS, "characters as a grammar")
     return "".join(parts)
 
 
-def _json_after(match: re.Match[str]) -> tuple[Any, int]:
-    """Its value and its end."""
-    start = len(match.string) - len(match.string[match.end() :].lstrip())
-    try:
-        return json.JSONDecoder().raw_decode(match.string, start)
-    except (ValueError, RecursionError) as e:
-        raise SettingError(f"{match[0]} must be followed by JSON ({e}). Mend it.") from None
-
-
-def _tokens(grammar: str) -> Iterator[tuple[str, bool]]:
-    """Each token of the grammar, and whether it is more than a space or a comment."""
-    at = level = 0
+def _tokens(grammar: str) -> Iterator[tuple[str, str]]:
+    """Each token of the grammar, with the JSON that follows it if it is `%json` or `%regex`."""
+    at = 0
     while match := _TOKEN.match(grammar, at):
         token, at = match[0], match.end()
+        if token in ("%json", "%regex"):
+            start = len(grammar) - len(grammar[at:].lstrip())
+            try:
+                _, at = json.JSONDecoder().raw_decode(grammar, start)
+            except (ValueError, RecursionError) as e:
+                raise SettingError(f"{token} must be followed by JSON ({e}). Mend it.") from None
+        yield token, grammar[match.end() : at]
+
+
+def _checked_tokens(grammar: str) -> Iterator[str]:
+    level = 0
+    for token, argument in _tokens(grammar):
         level = max(0, level + (token in _CLOSINGS) - (token in _CLOSINGS.values()))
         check_level(level)
-        if token in ("%json", "%regex"):
-            value, at = _json_after(match)
-            token = json_schema.as_lark(value) if token == "%json" else grammar[match.start() : at]
-        elif token.startswith("%") and token not in ("%import", "%ignore"):
+        if token.startswith("%") and token not in ("%json", "%regex", "%import", "%ignore"):
             raise SettingError(f"{brief(token)} is not supported. Remove it.")
-        elif token.startswith("<") and token.endswith(">"):
+        if token.startswith("<") and token.endswith(">"):
             raise SettingError(
                 f"{brief(token)} names a token, and a grammar matches only text. Put it in quotes."
             )
-        elif token.startswith("/") and not match["skipped"]:
+        if token.startswith("/") and not token.startswith("//"):
             check_regex(token)
-        elif token == "~":
+        if token == "~":
             raise SettingError("~ as negation can match broken UTF-8. Use [^…] in a regex.")
-        yield token, not match["skipped"]
+        if token == "%json":
+            yield json_schema.as_lark(json.loads(argument.lstrip()))
+        else:
+            yield token + argument
 
 
 def _lines(tokens: list[str]) -> list[list[str]]:

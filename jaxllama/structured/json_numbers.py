@@ -1,4 +1,7 @@
-"""Terminals for the JSON numbers that fit a schema's bounds, with or without an exponent."""
+"""Terminals for the JSON numbers that fit a schema's bounds, with or without an exponent.
+
+llguidance's `%json` forbids exponents under any bound, so that a model's `1e-5` would become `1`.
+"""
 
 import functools
 import json

@@ -8,7 +8,6 @@ from typing import Any
 from jaxllama.errors import SettingError
 from jaxllama.structured.backend import (
     MAX_DEFINITIONS,
-    MAX_PROPERTIES,
     MAX_REPEATS,
     check_level,
     check_regex,
@@ -50,14 +49,14 @@ def as_lark(schema: Any) -> str:
     schema.pop("$id", None)
     checker = _Checker()
     checked = checker.checked(schema, "#", 0)
-    for reference in sorted(checker.references - checker.places.keys()):
+    for reference in sorted(checker.references - checker.places):
         raise SettingError(f"$ref {brief(reference)} leads to no schema. Define it under $defs.")
     check_size(len(checker.references | {"#"}), MAX_DEFINITIONS, "definitions")
     return f"%json {json.dumps(checked, ensure_ascii=False)}"
 
 
 def _check_size(schema: Any) -> None:
-    """Stops at the limit, however large the schema is and however often it holds one part."""
+    """Comes before copying, and stops at the limit even if the schema is huge or holds itself."""
     size, todo = 0, [schema]
     while todo:
         value = todo.pop()
@@ -70,7 +69,7 @@ def _check_size(schema: Any) -> None:
 
 class _Checker:
     def __init__(self) -> None:
-        self.places: dict[str, Any] = {}  # each schema, by its JSON pointer
+        self.places: set[str] = set()  # the JSON pointer of each subschema
         self.references: set[str] = set()
 
     def checked(self, schema: Any, place: str, level: int) -> Any:
@@ -79,41 +78,37 @@ class _Checker:
         if isinstance(schema, dict):
             kept = (key for key in schema if key not in ANNOTATIONS)
             schema = {key: self._value(key, schema[key], place, level + 1) for key in kept}
-            _check_property_count(schema, place)
+            if schema.get("minProperties", 0) > len(set(schema.get("required", ()))) + 1:
+                raise SettingError(
+                    f"minProperties at {place:.120} cannot be enforced, because a key could be "
+                    "repeated. List the keys under required."
+                )
             for pattern in (schema.get("pattern", ""), *schema.get("patternProperties", ())):
                 check_regex(pattern)
         elif not isinstance(schema, bool):
             raise SettingError(f"{place:.120} is {brief(schema)}. Make it a schema: a mapping.")
-        self.places[place] = schema
+        self.places.add(place)
         return schema
 
     def _value(self, key: str, value: Any, owner: str, level: int) -> Any:
-        place = f"{owner}/{key}"
-        if key in _ONE_SCHEMA:
-            return self.checked(value, place, level)
-        if key in _LIST_OF_SCHEMAS:
-            _check_type(value, list, place)
-            return [self.checked(item, f"{place}/{i}", level) for i, item in enumerate(value)]
-        if key in _SCHEMAS_BY_NAME:
-            _check_type(value, dict, place)
-            steps = {name: name.replace("~", "~0").replace("/", "~1") for name in value}
-            return {k: self.checked(v, f"{place}/{steps[k]}", level) for k, v in value.items()}
-        if key == "$ref":
-            if not isinstance(value, str) or not value.startswith("#"):
-                raise SettingError(
-                    f"$ref {brief(value)} at {owner:.120} leads outside the schema, and nothing is "
-                    "fetched. Copy its target under $defs."
-                )
-            self.references.add(urllib.parse.unquote(value))
-            return value
-        if key not in _VALUES:
+        """The value of one keyword, of the schema at `owner`."""
+        if key not in _KEYWORDS:
             raise SettingError(
                 f"The keyword {brief(key)} at {owner:.120} cannot be enforced. Leave it out."
             )
-        is_right, wanted = _VALUES[key]
+        place, (is_right, wanted) = f"{owner}/{key}", _KEYWORDS[key]
         if not is_right(value):
             shown = f"{value:.60}" if _is_text(value) else brief(value)
             raise SettingError(f"{key}: {shown} at {owner:.120} will not do. Make it {wanted}.")
+        if key in _ONE_SCHEMA:
+            return self.checked(value, place, level)
+        if key in _LIST_OF_SCHEMAS:
+            return [self.checked(item, f"{place}/{i}", level) for i, item in enumerate(value)]
+        if key in _SCHEMAS_BY_NAME:
+            steps = {name: name.replace("~", "~0").replace("/", "~1") for name in value}
+            return {k: self.checked(v, f"{place}/{steps[k]}", level) for k, v in value.items()}
+        if key == "$ref":
+            self.references.add(urllib.parse.unquote(value))
         if key in _COUNTS:
             if key.startswith("min"):
                 check_size(value, MAX_REPEATS, f"for {key}")
@@ -136,11 +131,16 @@ def _are_kinds(value: Any) -> bool:
     return all(kind in KINDS for kind in (value if isinstance(value, list) else [value]))
 
 
-# The other keywords: a test of each one's value, and what it must be.
-_VALUES: dict[str, tuple[Callable[[Any], bool], str]] = {
+# Each keyword that can be enforced: a test of its value, and what that must be.
+_KEYWORDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    **dict.fromkeys((*_ONE_SCHEMA, "const"), (lambda value: True, "a value")),
+    **dict.fromkeys((*_LIST_OF_SCHEMAS, "enum"), (lambda value: isinstance(value, list), "a list")),
+    **dict.fromkeys(_SCHEMAS_BY_NAME, (lambda value: isinstance(value, dict), "a mapping")),
+    "$ref": (
+        lambda value: _is_text(value) and value.startswith("#"),
+        "a path inside the schema, such as #/$defs/a, since nothing is fetched",
+    ),
     "type": (_are_kinds, f"one or more of {', '.join(KINDS)}"),
-    "const": (lambda value: True, "a value"),
-    "enum": (lambda value: isinstance(value, list), "a list"),
     "required": (
         lambda value: isinstance(value, list) and all(map(_is_text, value)),
         "a list of names",
@@ -153,11 +153,6 @@ _VALUES: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
-def _check_type(value: Any, kind: type, place: str) -> None:
-    if not isinstance(value, kind):
-        raise SettingError(f"{place:.120} is {brief(value)}. Make it a {kind.__name__} of schemas.")
-
-
 def _check_exact(value: Any, place: str) -> None:
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
@@ -165,15 +160,4 @@ def _check_exact(value: Any, place: str) -> None:
     elif isinstance(value, int | float) and abs(value) > EXACT:
         raise SettingError(
             f"{place:.120} has {brief(value)}, and numbers past 2**53 are rounded. Use a string."
-        )
-
-
-def _check_property_count(schema: dict[str, Any], place: str) -> None:
-    names = {*schema.get("properties", ()), *schema.get("required", ())}
-    check_size(len(names), MAX_PROPERTIES, "properties in an object")
-    least = schema.get("minProperties", 0)
-    if least > len(set(schema.get("required", ()))) + 1:
-        raise SettingError(
-            f"minProperties at {place:.120} cannot be enforced, because a key could be repeated. "
-            "List the keys under required."
         )

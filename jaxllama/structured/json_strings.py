@@ -6,7 +6,6 @@ character. So each literal and each pattern is rewritten to accept all of its es
 
 import collections
 import functools
-import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -59,8 +58,7 @@ def string(
     if values is not None:
         kept = [v for v in values if least <= len(v) <= (len(v) if most is None else most)]
         for terminal in terminals:
-            found = writer.matching(terminal, map(json.dumps, kept))
-            kept = [value for value in kept if json.dumps(value) in found]
+            kept = writer.matching(terminal, kept)
         return one_of(writer, kept) if kept else None
     if least or most is not None or not patterns:
         inside = repeated(_character(writer), least, most)
@@ -98,6 +96,8 @@ def containing(writer: LarkWriter, pattern: str) -> str:
 
 
 class _PatternParser:
+    """Parses a regex, and replaces each character or class with a terminal that has its escapes."""
+
     def __init__(self, writer: LarkWriter, text: str) -> None:
         self._writer, self._text, self._at = writer, text, 0
 
@@ -207,7 +207,11 @@ def _code_points(start: int) -> str:
 def _write_group(
     writer: LarkWriter, group: Group, before: bool | None = None, after: bool | None = None
 ) -> str:
-    """`before` and `after`: whether any text may stand there, or None inside the pattern."""
+    """A terminal for the group, with its anchors resolved.
+
+    `before` and `after` say whether any text may precede and follow it, as at the ends of a pattern
+    without anchors. They are None in the middle of the pattern, where an anchor is refused.
+    """
     options = []
     for items in map(list, group):
         left, right = before, after

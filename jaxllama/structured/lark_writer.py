@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxllama.errors import SettingError
 from jaxllama.structured.backend import (
     MAX_GRAMMAR_CHARACTERS,
     MAX_RULE_LEVELS,
     accepts,
+    check_size,
     compiled_for_bytes,
     is_dead_end,
 )
@@ -22,7 +22,7 @@ from jaxllama.utils.text import any_of
 _MAX_OPTIONAL, _MAX_ORDER_RULES = 5, 128
 MAX_UNORDERED_OBJECTS = 64  # in one grammar, since llguidance has room for 65,000 symbols
 _NAME = re.compile(r"\b(?:r|T|lazy)\d+\b")
-_STEP_CHARACTERS = 10  # that take about as long to write as a step that writes none
+_STEP_CHARACTERS = 10  # what `spend` counts for a step that writes nothing
 
 CanEnd = Callable[[str], bool]  # whether some finite text matches the rule of that name
 
@@ -63,7 +63,7 @@ class LarkWriter:
         return self._named("r", body)
 
     def lazy_rule(self, body: str) -> str:
-        """One that ends at its first match, and there wins over any that could go on."""
+        """A rule that ends at its first match, even where another rule could match more."""
         return self._named("lazy", body)
 
     def up_to(self, marker: str) -> str:
@@ -78,7 +78,7 @@ class LarkWriter:
         return " ".join(f"<[{ids[part]}]>" if part in ids else literal(part) for part in parts)
 
     def new_rule(self) -> str:
-        """One that `define` fills in later."""
+        """An empty rule, which `define` fills in later, so that its body can name it."""
         self._bodies[name := f"r{len(self._bodies)}"] = ""
         return name
 
@@ -87,14 +87,10 @@ class LarkWriter:
         self._bodies[name] = body
 
     def spend(self, characters: int = _STEP_CHARACTERS) -> None:
-        """Bounds the work, since options that are combined multiply."""
+        """Counts work against the size limit, since nested `anyOf`s grow exponentially."""
         check_cancelled()
         self._spent += characters
-        if self._spent > MAX_GRAMMAR_CHARACTERS:
-            raise SettingError(
-                f"Its grammar is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters. Combine "
-                "fewer options, or shorten it."
-            )
+        check_size(self._spent, MAX_GRAMMAR_CHARACTERS, "characters as a grammar")
 
     def grammar(self, start: str) -> str:
         """The whole grammar: what `start` needs, in the order in which llguidance reads it."""
@@ -105,10 +101,7 @@ class LarkWriter:
             elif name not in lines and name in self._bodies:  # a tool may be called r2 too
                 lines[name] = self._bodies[name]
                 path.append(iter(_NAME.findall(lines[name])))
-            if len(path) > MAX_RULE_LEVELS:
-                raise SettingError(
-                    f"Its grammar nests past the limit of {MAX_RULE_LEVELS:,} rules. Flatten it."
-                )
+            check_size(len(path), MAX_RULE_LEVELS, "levels of rules as a grammar")
         lazy = {name: "[lazy]" for name in lines if name.startswith("lazy")}
         return "".join(f"{name}{lazy.get(name, '')}: {body}\n" for name, body in lines.items())
 
@@ -116,12 +109,13 @@ class LarkWriter:
         self.spend(len(lark := self.grammar(terminal)) // 8)
         return not is_dead_end(lark)
 
-    def matching(self, terminal: str, texts: Iterable[str]) -> set[str]:
-        start, found = compiled_for_bytes(self.grammar(terminal)), set()
-        for text in texts:
+    def matching(self, terminal: str, strings: Iterable[str]) -> list[str]:
+        """Those of the strings whose JSON the terminal matches."""
+        start, found = compiled_for_bytes(self.grammar(terminal)), []
+        for string in strings:
             self.spend()
-            if accepts(start, text):
-                found.add(text)
+            if accepts(start, json.dumps(string)):
+                found.append(string)
         return found
 
     def in_order(
@@ -131,7 +125,7 @@ class LarkWriter:
         needs_optional: bool = False,
         only_one: bool = False,
     ) -> list[str]:
-        """Alternatives for the members in their order. The flags concern the optional ones."""
+        """Alternatives for the members in order, with any, at least one or at most one optional."""
 
         def required(part: Sequence[Member]) -> str:
             return separator.join(member.lark for member in part if member.is_required)

@@ -1,6 +1,9 @@
 """Writes a checked JSON schema as a Lark grammar.
 
-Its text is one line with at most a space after a comma or a colon, which leaves no room to wander.
+llguidance's own `%json` will not do. Even with `json_allow_general_unicode_escapes`, it forbids
+`\\/`, and `\\u00fc` under a `pattern` or in an `enum`, and an escaped key evades its schema.
+
+The JSON is one line, with at most a space after a comma or a colon, so a model cannot pad it.
 A schema that no value fits gets no rule, so that a reply never walks into one.
 """
 
@@ -12,7 +15,7 @@ from typing import Any, NamedTuple
 
 from jaxllama.errors import SettingError
 from jaxllama.structured import json_numbers, json_strings
-from jaxllama.structured.backend import MAX_PROPERTIES, check_size
+from jaxllama.structured.backend import MAX_PROPERTIES, check_size, unenforceable
 from jaxllama.structured.json_schema import KINDS
 from jaxllama.structured.lark_writer import (
     MAX_UNORDERED_OBJECTS,
@@ -60,7 +63,7 @@ class _Branch:
 
     @property
     def kinds(self) -> list[str]:
-        """It has "integer" only without "number"."""
+        """The JSON types that every part allows. "number" stands for "integer" too."""
         kinds = set(KINDS)
         for given in self.every("type"):
             own = {given} if isinstance(given, str) else set(given)
@@ -75,6 +78,8 @@ class _Branch:
 
 
 class _Grammar:
+    """Finds every rule's options first, and then writes those that some value fits."""
+
     def __init__(self, root: Schema, objects: Iterator[int]) -> None:
         self._writer, self._objects = LarkWriter(), objects
         self._expander = _Expander(root, self._writer)
@@ -105,7 +110,7 @@ class _Grammar:
         return self._writer.grammar(self._start)
 
     def _rule(self, schemas: Sequence[Schema]) -> str:
-        """For a value that fits them all."""
+        """The rule for a value that fits all the schemas. `text` writes its body later."""
         self._writer.spend()
         distinct = {id(schema): schema for schema in schemas if schema not in (True, {})}
         if (key := tuple(distinct)) not in self._rules:
@@ -214,7 +219,7 @@ class _Grammar:
         """The rule for each name's value, and for each terminal of other keys."""
         writer = self._writer
         keys = {p: json_strings.containing(writer, p) for p in branch.names("patternProperties")}
-        matched = {p: writer.matching(key, map(json.dumps, names)) for p, key in keys.items()}
+        matched = {p: set(writer.matching(key, names)) for p, key in keys.items()}
 
         def rule(name: str | None, patterns: Sequence[str]) -> str:
             schemas = []
@@ -225,7 +230,7 @@ class _Grammar:
                 schemas += own or [part.get("additionalProperties", True)]
             return self._rule(schemas)
 
-        named = {n: rule(n, [p for p in keys if json.dumps(n) in matched[p]]) for n in names}
+        named = {n: rule(n, [p for p in keys if n in matched[p]]) for n in names}
         # However it is escaped, a name cannot come again with another value.
         unnamed = f" & ~{json_strings.one_of(writer, names)}" if names else ""
         others: dict[str, str] = {}
@@ -325,10 +330,7 @@ class _Expander:
             return
         for pair in itertools.combinations(options, 2):
             if self._may_fit([beside, *pair], 0):
-                raise SettingError(
-                    "It cannot be enforced (the options of a oneOf may overlap: use anyOf). Mend "
-                    "or simplify it."
-                )
+                raise unenforceable("the options of a oneOf may overlap: use anyOf")
 
     def _may_fit(self, schemas: Sequence[Schema], level: int) -> bool:
         """False only where surely no value fits."""

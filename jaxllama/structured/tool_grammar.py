@@ -33,6 +33,8 @@ _WORDS = {"True": "boolean", "False": "boolean", "None": "null"}
 
 
 class _Callee(NamedTuple):
+    """A function that the reply may call, or several whose arguments are free."""
+
     name: str  # in Lark
     schema: Mapping[str, Any] | None  # None for one that takes any arguments
     as_json: str  # the rule for its arguments
@@ -93,10 +95,10 @@ class _CallGrammar:
         self._callees.append(_Callee(unknown, None, free, is_offered=False))
 
     def forced(self, formats: ToolFormats, several: bool) -> str:
-        """In the model's first format, or in another that has the same opening."""
+        """Only calls: in the model's first format, or another that has the same opening."""
         first = formats[0]
         opening = self._writer.text(first.opening)
-        # Those that need no opening are trained to make one call in a turn, unless they list them.
+        # A model whose calls need no opening makes one in a turn, unless it writes a list.
         several &= first.is_listed or not first.is_bare
         alike = [each for each in formats if each.opening == first.opening]
         groups = [
@@ -110,7 +112,7 @@ class _CallGrammar:
         return f"{one} ({self._writer.text(first.padding)} {one})*" if is_repeated else one
 
     def optional(self, formats: ToolFormats) -> str:
-        """Any text, in which all that `ToolParser` takes for a call's beginning leads to one."""
+        """Free text, in which whatever `ToolParser` takes for a call must be a valid one."""
         writer, ways = self._writer, []
         text, rest = writer.terminal("/(?s:.+)/"), writer.new_rule()
         for each in (each for each in formats if each.opening):

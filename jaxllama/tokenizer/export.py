@@ -1,7 +1,6 @@
 """Writes any tokenizer as the tokenizer.json and settings that transformers reads."""
 
 import dataclasses
-import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,6 +18,7 @@ from jaxllama.tokenizer.tiktoken_ranks import SPLIT_PATTERN, TiktokenRanks
 from jaxllama.tokenizer.tokenizer import Tokenizer
 from jaxllama.tokenizer.tokenizer_json import BYTE_LETTERS, TokenizerJson
 from jaxllama.utils.files import PathLike, as_path, write_json
+from jaxllama.utils.text import any_of
 
 if TYPE_CHECKING:
     import tokenizers
@@ -169,8 +169,7 @@ def _from_sentencepiece(
     else:
         steps.append(metaspace(prefix))
     if symbols:
-        pattern = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
-        steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
+        steps.append(pre_tokenizers.Split(Regex(any_of(symbols).pattern), "isolated"))
     if steps:
         backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     backend.decoder = sentencepiece_decoder(prefix)

@@ -105,10 +105,9 @@ def _kind(start: bytes, path: Path) -> type[Vocabulary]:
     if text.startswith("version https://git-lfs"):
         raise TokenizerError(f"{path} is a Git LFS pointer. Run `git lfs pull` to fetch the file.")
     if text.startswith("{"):
-        if path.name.endswith(("tekken.json", VOCAB_FILE)) and not _is_qwens_vocab(path):
+        others = "tekken.json", VOCAB_FILE, "config.json", "params.json", "_map.json"
+        if path.name.endswith(others) and not _is_qwens_vocab(path):
             raise TokenizerError(f"{path} is not a tokenizer that can be used. {_NOT_READ} {_FIX}")
-        if path.name.endswith(("config.json", "params.json", "_map.json")):
-            raise TokenizerError(f"{path} is not a tokenizer. {_FIX}")
         return TokenizerJson
     if re.match(r"[A-Za-z0-9+/]+=*[ \t]+0\s", text):
         return TiktokenRanks

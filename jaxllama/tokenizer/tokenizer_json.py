@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import re
 import secrets
@@ -116,10 +117,9 @@ class TokenizerJson(Vocabulary):
             self.size = max(self.size, token.id + 1)
         self.added = AddedTokens(self.built_in_tokens())
         self._special_ids = {token.id for token in self.added.by_id.values() if token.special}
-        self._stand_in = next(([i] for i in range(self.size) if self._is_plain_word(i)), [])
-
-    def _is_plain_word(self, token: int) -> bool:
-        return self.backend.decode([token]).isalnum()
+        # In `token_bytes`, any plain word can stand for the text before a token.
+        words = (i for i in range(self.size) if self.backend.decode([i]).isalnum())
+        self._stand_in = list(itertools.islice(words, 1))
 
     def encode(self, text: str, literals: Literals) -> list[int]:
         try:

@@ -155,11 +155,11 @@ def test_a_mask_has_every_token_that_fits_and_no_other(kind, request):
 
 
 @pytest.mark.parametrize("style", ["plain", "mistral", "llama3"])
-def test_masks_for_guesses_are_those_of_single_steps(style):
+def test_masks_for_draft_tokens_are_those_of_single_steps(style):
     tokenizer = styled(style)
     constraint, end = tool_constraint(tokenizer, TOOLS, "required"), tokenizer.eos_ids[0]
     for prompt, tokens in walks(tokenizer, constraint, 3):
-        plain, guessing = (started(tokenizer, constraint, prompt) for _ in range(2))
+        plain, drafting = (started(tokenizer, constraint, prompt) for _ in range(2))
         expected = new_masks(tokenizer, len(tokens) + 1)
         for mask, token in zip(expected, [*tokens, end], strict=True):
             plain.fill_bitmask(mask)
@@ -167,10 +167,10 @@ def test_masks_for_guesses_are_those_of_single_steps(style):
         for i, token in enumerate(tokens):
             right, masks = tokens[i : i + 3], new_masks(tokenizer, 6)
             wrong = end if i % 2 else tokenizer.bos_id
-            assert guessing.fill_draft_bitmasks(masks, [*right, wrong, token]) == len(right)
+            assert drafting.fill_draft_bitmasks(masks, [*right, wrong, token]) == len(right)
             np.testing.assert_array_equal(masks[: len(right) + 1], expected[i : i + len(right) + 1])
-            guessing.accept_token(token)
-        assert guessing.is_complete
+            drafting.accept_token(token)
+        assert drafting.is_complete
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -271,6 +271,8 @@ ENDLESS = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a
         ("json_schema", {"const": 2**53 + 1}, "rounded"),
         ("json_schema", {"minProperties": 2}, "minProperties"),
         ("json_schema", {"items": [SHORT]}, "#/items is"),
+        ("json_schema", {"anyOf": SHORT}, "anyOf: .* Make it a list"),
+        ("json_schema", {"properties": ["a"]}, "properties: .* Make it a mapping"),
         ("json_schema", nested(31), "limit of 30"),
         ("json_schema", {"enum": [0] * 10**6}, "limit of 100,000"),
         ("grammar", "start: missing", "missing"),

@@ -144,7 +144,7 @@ def loop(**first):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_an_earlier_call_is_written_after_its_text_in_the_models_notation(name, licensed_data):
+def test_an_earlier_call_is_written_after_its_text_in_the_models_format(name, licensed_data):
     tokenizer = tokenizer_of(name, licensed_data)
     prompt = spelled(tokenizer, tokenizer.encode_chat(loop()))
     written = FAMILIES["3.1-8B-I" if name == "3.2-3B" else name].write_calls(WIPE_D)
@@ -180,7 +180,7 @@ def test_a_reply_goes_on_in_either_part(name, licensed_data):
 
 
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "DeepSeek"])
-def test_an_answer_that_quotes_the_closing_mark_is_not_cut_there(name, licensed_data):
+def test_an_answer_that_quotes_the_closing_marker_is_not_cut_there(name, licensed_data):
     tokenizer, answer = tokenizer_of(name, licensed_data), "End it with </think> then."
     assert parsed(tokenizer, FAMILIES[name].reply.format("Hm", answer)) == ("Hm", answer, [])
     turns = [*HI, {"role": "assistant", "content": answer, "reasoning": "Hm"}, *HI]
@@ -194,7 +194,7 @@ def test_an_answer_that_quotes_the_closing_mark_is_not_cut_there(name, licensed_
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_reply_cannot_end_its_own_turn_but_keeps_its_marks(name, licensed_data):
+def test_a_reply_cannot_end_its_own_turn_but_keeps_its_markers(name, licensed_data):
     def ids_with(text):
         return tokenizer.encode_chat([*HI, {"role": "assistant", "content": text}, *HI])
 
@@ -260,7 +260,7 @@ def test_edges(name, reply, reasoning, text, calls, licensed_data):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_strict_tool_is_held_to_its_schema_in_the_models_own_notation(name, licensed_data):
+def test_a_strict_tool_is_held_to_its_schema_in_the_models_own_format(name, licensed_data):
     tokenizer, write, rng = (
         tokenizer_of(name, licensed_data),
         FAMILIES[name].write_calls,
@@ -345,7 +345,7 @@ def test_whatever_a_forced_call_writes_is_valid(name, licensed_data):
         ("3.2-3B", "[look({})]"),
     ],
 )
-def test_a_tool_that_a_notation_cannot_hold_gets_json_in_it(name, call, choice, licensed_data):
+def test_a_tool_that_a_format_cannot_hold_gets_json_in_it(name, call, choice, licensed_data):
     schema = {"properties": {"é": {"type": "string", "maxLength": 1}}}
     look = {"type": "function", "function": {"name": "look", "strict": True, "parameters": schema}}
     tokenizer, tools = tokenizer_of(name, licensed_data), [look, STRICT]

@@ -1,5 +1,6 @@
 """A chat template cannot hang a program or fill its memory."""
 
+import json
 import multiprocessing
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tokenizer_samples import HI, write_small
 
+from jaxllama.chat import sandbox
+from jaxllama.chat.meta_formats import TEMPLATES
 from jaxllama.chat.template import render_sandboxed
 from jaxllama.errors import PromptError, TokenizerError
 from jaxllama.tokenizer import load_tokenizer
@@ -45,6 +48,26 @@ def test_a_runaway_template_is_stopped_and_the_next_works(template, limit, tmp_p
     with pytest.raises(TokenizerError, match=f"chat template .* limit of {limit}"):
         with_template(tmp_path, template).encode_chat(HI)
     assert echo(with_template(tmp_path, ECHO), "the end") == "the end"
+
+
+@pytest.mark.parametrize(("kind", "name"), [("sentencepiece", "llama2"), ("tiktoken", "llama3")])
+def test_only_jaxllamas_own_templates_run_in_this_process(kind, name, tmp_path, monkeypatch):
+    sources, compile_template, saved = [], sandbox.compile_template, tmp_path / "saved"
+    monkeypatch.setattr(
+        sandbox, "compile_template", lambda text: sources.append(text) or compile_template(text)
+    )
+    load_tokenizer(write_small(kind, tmp_path / "meta")).save(saved)
+    (saved / "additional_chat_templates").mkdir()
+    (saved / "additional_chat_templates" / "tool_use.jinja").write_text(ECHO)
+    assert "{{ 6 * 7 }}" in echo(load_tokenizer(saved), "{{ 6 * 7 }}")
+    (saved / "chat_template.jinja").write_text(ECHO)
+    assert echo(load_tokenizer(saved), "the end") == "the end"
+    assert set(sources) == {TEMPLATES[name]}
+
+    settings = saved / "jaxllama_tokenizer.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"chat_format": ECHO}))
+    with pytest.raises(TokenizerError, match="chat_format cannot be"):
+        load_tokenizer(saved)
 
 
 def test_the_limits_grow_with_the_conversation():

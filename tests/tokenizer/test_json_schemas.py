@@ -1,4 +1,4 @@
-"""A schema allows just its values, however JSON spells them. jsonschema is the judge."""
+"""A schema allows just its values, however JSON escapes them. jsonschema is the judge."""
 
 import datetime
 import ipaddress
@@ -34,8 +34,8 @@ def takes(start, text):
     return state.consume_tokens(list(text.encode())) and state.is_accepting()
 
 
-def spelled(value, rng):
-    """As JSON, with each character in any of its spellings."""
+def escaped(value, rng):
+    """As JSON, with each character plain or escaped at random."""
 
     def character(c):
         units = c.encode("utf-16-be").hex()
@@ -122,7 +122,7 @@ def orders(value):
 
 
 @pytest.mark.parametrize("count", [50, slow(200)])
-def test_random_schemas_allow_just_their_values_in_any_spelling(count):
+def test_random_schemas_allow_just_their_values_however_escaped(count):
     rng, seen = random.Random(count), {True: 0, False: 0, "walks": 0}
     for _ in range(count):
         schema, values = random_schema(rng), [random_value(rng) for _ in range(30)]
@@ -135,7 +135,7 @@ def test_random_schemas_allow_just_their_values_in_any_spelling(count):
             continue
         for value in values:
             seen[valid := is_valid(value)] += 1
-            texts = (spelled(own, rng) for own in (orders(value) if valid else [value]))
+            texts = (escaped(own, rng) for own in (orders(value) if valid else [value]))
             assert any(takes(start, text) for text in texts) == valid, (schema, value)
         for text in filter(None, (random_text(start, rng) for _ in range(4))):
             seen["walks"] += 1
@@ -231,7 +231,7 @@ def test_a_range_allows_its_numbers_with_or_without_an_exponent(count):
 )
 def test_a_format_allows_its_strings(name, parse, good, bad):
     rng, start = random.Random(0), start_of(json_schema={"type": "string", "format": name})
-    assert takes(start, spelled(good, rng)) and not takes(start, spelled(bad, rng))
+    assert takes(start, escaped(good, rng)) and not takes(start, escaped(bad, rng))
     for text in filter(None, (random_text(start, rng) for _ in range(20 if parse else 0))):
         parse(json.loads(text).upper())
 
@@ -273,7 +273,7 @@ def test_a_union_of_references_that_a_property_tells_apart_is_enforced():
 def test_a_pattern_means_what_it_does_to_python(pattern):
     rng, start = random.Random(0), start_of(json_schema={"type": "string", "pattern": pattern})
     for text in ("a b", "ab", "Ab", "AB", "abb", "a\nb", "b", "cab", "a"):
-        assert takes(start, spelled(text, rng)) == bool(re.search(pattern, text)), text
+        assert takes(start, escaped(text, rng)) == bool(re.search(pattern, text)), text
 
 
 @pytest.mark.parametrize(
