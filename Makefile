@@ -11,7 +11,7 @@ NO_KERNELS := CC=false CXX=false
 QUICK_EXTRAS := test,eval$(if $(GPU),$(COMMA)cuda12)
 ALL_EXTRAS := test,eval,lint,reference,notebooks
 PYTEST := -m pytest -n 2 --dist loadfile
-NEWER_GPU_CHECKS ?= spill or one_graph or twins_waits
+NEWER_GPU_CHECKS ?= spill or one_graph or reference_waits
 NUMERICS := tests/model tests/checkpoint/test_against_transformers.py \
 	tests/quantization/test_quantized_models.py tests/training/test_against_peft.py \
 	tests/superposed/test_superposed_reference.py tests/release/test_evaluation.py \

@@ -128,7 +128,8 @@ def prepare(source: PathLike, **settings: Any) -> Prepared:
     mesh = make_mesh(given.mesh)
     dtype = ops.parse_dtype(given.dtype) or ops.default_dtype(mesh)
     int8_cache = ops.is_int8_cache(given.cache_dtype, dtype)
-    ops.check_reproducible(given.reproducible, mesh)
+    if given.reproducible:
+        ops.reproducible_variant(mesh)  # which refuses it early where it cannot be promised
     use_compilation_cache()
 
     weights = open_weights(given)

@@ -107,8 +107,7 @@ PROCESSOR_S = {}
 def compiled(case):
     began = time.process_time()
     rows = case.rows // case.sizes["data"]
-    shape = aot.StepShape(tokens=max(case.width, rows), rows=rows)
-    step = aot.compile_step(case.workload, case.backend, shape)
+    step = aot.compile_step(case.workload, case.backend, max(case.width, rows), rows)
     PROCESSOR_S[case] = time.process_time() - began
     print(
         f"\n  {case}: compiled in {step.compile_s:.0f} s ({PROCESSOR_S[case]:.0f} s of processor "
@@ -461,9 +460,9 @@ def test_a_copied_cache_is_caught():
     fails(check_working_memory, step, Case(layers=1, max_seq_len=16), match="more temporaries")
 
 
-def test_the_twins_waits_and_copies_are_caught():
-    twins = dataclasses.replace(BATCH.backend, kernels=())
-    step = aot.compile_step(BATCH.workload, twins, aot.StepShape(32, 32))
+def test_the_reference_waits_and_copies_are_caught():
+    reference = dataclasses.replace(BATCH.backend, kernels=())
+    step = aot.compile_step(BATCH.workload, reference, tokens=32, rows=32)
     fails(check_no_host_wait, step, match="2 host waits")
     fails(check_no_part_of_the_cache_copied, step, BATCH, match="slots are copied")
     assert step.counts.graphs > 2

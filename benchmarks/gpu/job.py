@@ -37,7 +37,7 @@ class Row:
     weights: str
     work: str
     tokens_per_s: float
-    # Of the measured bandwidth in decode, and of the measured rate of products in prefill.
+    # Of the measured bandwidth in decode, and of the measured rate of matmuls in prefill.
     share_of_limit: float | None = None
 
     def __str__(self) -> str:

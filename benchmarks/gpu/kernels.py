@@ -44,15 +44,15 @@ def _report(job: Job, kernels: Sequence[Kernel]) -> list[Kernel]:
 
 def decisions(job: Job, kernels: Sequence[Kernel]) -> Iterator[tuple[tuning.Decision, str]]:
     """Each with its reason, as soon as its trial ends."""
-    config, twin = read_config(job.model), GpuBackend(mesh=make_mesh("tensor=1"), dtype=DTYPE)
-    if ops.runs_gpu_kernels(twin.mesh):
-        usable = usable_kernels(config, twin, int4=True)
+    config, reference = read_config(job.model), GpuBackend(mesh=make_mesh("tensor=1"), dtype=DTYPE)
+    if ops.runs_gpu_kernels(reference.mesh):
+        usable = usable_kernels(config, reference, int4=True)
         untried = "it does not fit this model" if usable else "JAXLLAMA_GPU_KERNELS is none"
     else:
         usable, untried = [], "the kernel needs an NVIDIA GPU from Ampere on"
     for kernel in kernels:
         if kernel in usable:
-            (decision,) = tuning.decide(twin, [kernel], Widths.of(config, twin))
+            (decision,) = tuning.decide(reference, [kernel], Widths.of(config, reference))
             yield decision, _reason(decision)
         else:
             yield tuning.Decision(kernel, tiles=None, seconds=[], fault=None), untried
@@ -61,8 +61,8 @@ def decisions(job: Job, kernels: Sequence[Kernel]) -> Iterator[tuple[tuning.Deci
 def _reason(decision: tuning.Decision) -> str:
     if decision.fault:
         return f"the kernel {decision.fault}"
-    twin, *candidates = decision.seconds
-    speed = f"{twin / min(candidates):.2f} times as fast as XLA"
+    reference, *candidates = decision.seconds
+    speed = f"{reference / min(candidates):.2f} times as fast as XLA"
     if not decision.tiles:
         return f"the kernel is at best {speed}"
     sizes = ", ".join(f"{name}={size}" for name, size in decision.tiles.sizes().items())

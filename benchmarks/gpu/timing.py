@@ -33,7 +33,7 @@ def measure_limits(job: Job) -> Limits:
     if measured := job.results.read().get("limits"):
         return Limits(**measured[0])
     bandwidth = read_bandwidth(jax.make_mesh((1,), ("tensor",), devices=jax.local_devices()[:1]))
-    limits = Limits(bandwidth, _product_rate(512 if job.on_cpu else 8192))
+    limits = Limits(bandwidth, _matmul_rate(512 if job.on_cpu else 8192))
     line = (
         f"One device reads {bandwidth / 1e9:.1f} GB/s, and multiplies bfloat16 at "
         f"{limits.operations / 1e12:.2f} TFLOP/s"
@@ -121,7 +121,7 @@ def _operations_per_token(config: ModelConfig, length: int) -> float:
     return 2.0 * config.n_layers * (weights + heads * length)
 
 
-def _product_rate(size: int) -> float:
+def _matmul_rate(size: int) -> float:
     # A card multiplies zeros faster, because they take less power.
     x = jax.random.normal(jax.random.key(0), (size, size), jnp.bfloat16)
     multiply, passes = jax.jit(jnp.matmul), 10

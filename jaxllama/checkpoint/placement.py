@@ -12,12 +12,11 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
-from jaxllama.checkpoint.base import Checkpoint, LazyTensor, QuantizedTensor, Tensor
+from jaxllama.checkpoint.base import Checkpoint, QuantizedTensor, Tensor
 from jaxllama.distributed import sharding
 from jaxllama.distributed.sharding import Parameter, copy_block, join_blocks, without_padding
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.ops import Backend
-from jaxllama.ops.backend import Arena
 from jaxllama.ops.quantized import Quantized
 from jaxllama.quantization import FORMATS
 from jaxllama.utils.arithmetic import ceil_div
@@ -26,9 +25,25 @@ _THREADS = min(os.cpu_count() or 1, 4)
 _SMALLEST_SHARE = 256 << 10  # bytes for one thread
 
 
+class _Arena:
+    """Host memory for weights: aligned arrays, cut from blocks of at least `block_bytes`."""
+
+    def __init__(self, block_bytes: int) -> None:
+        self._block_bytes = block_bytes
+        self._left = np.zeros(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = int(np.prod(shape)) * dtype.itemsize
+        if size + 64 > len(self._left):
+            self._left = np.zeros(max(size + 64, self._block_bytes), np.uint8)
+        skip = -self._left.ctypes.data % 64
+        taken, self._left = self._left[skip : skip + size], self._left[skip + size :]
+        return taken.view(dtype).reshape(shape)
+
+
 def place(checkpoint: Checkpoint, backend: Backend) -> dict[str, Any]:
     """Every parameter of the model, padded, cast and sharded."""
-    arena = backend.new_arena()
+    arena = _Arena(backend.host_block_bytes)
     placed: dict[str, Any] = {}
     with ThreadPoolExecutor(_THREADS) as threads:
         for name, parameter in sharding.parameters(checkpoint.config, backend.mesh).items():
@@ -47,26 +62,30 @@ def place(checkpoint: Checkpoint, backend: Backend) -> dict[str, Any]:
 
 
 def _place_quantized(
-    parameter: Parameter, tensors: list[Any], backend: Backend, arena: Arena
+    parameter: Parameter, tensors: list[Any], backend: Backend, arena: _Arena
 ) -> Quantized:
     read_shard = tensors[0].format.shard_reader(parameter, [t and t.arrays for t in tensors])
 
     def read(stage: int, shard: int) -> Quantized:
         weight = backend.repack(read_shard(stage, shard))
-        return dataclasses.replace(weight, codes=arena.copy(weight.codes))
+        codes: Any = arena.zeros(weight.codes.shape, weight.codes.dtype)
+        codes[...] = weight.codes
+        return dataclasses.replace(weight, codes=codes)
 
     return _assemble(parameter, backend.mesh, read)
 
 
 def _place_floats(
-    parameter: Parameter, tensors: list[Any], backend: Backend, arena: Arena, threads: Executor
+    parameter: Parameter, tensors: list[Any], backend: Backend, arena: _Arena, threads: Executor
 ) -> jax.Array:
     dtype = parameter.dtype_in(backend.dtype)
 
     def read(stage: int, shard: int) -> np.ndarray:
         out = arena.zeros(parameter.local_shape, dtype)
         if (tensor := tensors[stage]) is not None:
-            _copy_in_parallel(out, tensor, parameter.part(shard), threads)
+            # Most of a load is the system clearing new pages, which threads can share.
+            share = min(max(ceil_div(out.nbytes, _THREADS), _SMALLEST_SHARE), sharding.READ_BYTES)
+            copy_block(out, tensor, parameter.part(shard), share, threads.map)
             if dtype == np.float16 and tensor.dtype != dtype and np.isinf(out).any():
                 raise CheckpointError(
                     f"{parameter.stored[stage]} has values too large for float16. "
@@ -75,21 +94,6 @@ def _place_floats(
         return out
 
     return _assemble(parameter, backend.mesh, read)
-
-
-def _copy_in_parallel(
-    out: np.ndarray, tensor: LazyTensor, part: tuple[slice, ...], threads: Executor
-) -> None:
-    """Most of a load is the system clearing new pages, which threads can share."""
-    rows, *others = part
-    step = max(ceil_div(len(out), _THREADS), ceil_div(_SMALLEST_SHARE, out[:1].nbytes))
-
-    def copy(begin: int) -> None:
-        own = slice(begin, min(begin + step, rows.stop))
-        copy_block(out[begin - rows.start :], tensor, (own, *others))
-
-    begins = range(rows.start, rows.stop, step)
-    list((threads.map if len(begins) > 1 else map)(copy, begins))
 
 
 def place_arrays(

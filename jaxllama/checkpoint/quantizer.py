@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from jaxllama.checkpoint.base import Checkpoint, QuantizedTensor, format_name, stored_formats
-from jaxllama.checkpoint.lazy import Index, row_blocks, whole
+from jaxllama.checkpoint.lazy import Index, Lazy, row_blocks, whole
 from jaxllama.config import ModelConfig
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.quantization import FORMATS, QuantFormat
@@ -57,25 +57,23 @@ def quantize_checkpoint(checkpoint: Checkpoint, quantize: str | None) -> Checkpo
     }
     # Readers finish a matrix before they start the next, so only the latest one is remembered.
     matrix = functools.lru_cache(1)(lambda n: _Matrix(checkpoint, n, formats[n], shared[n]))
+
+    def read(name: str, key: str, index: Index) -> np.ndarray:
+        return matrix(name).read(key, index)
+
     tensors = dict(checkpoint.tensors)
     for name, format in formats.items():
         by_row = {
-            key: _LazyArray(functools.partial(matrix, name), key, *layout)
+            key: Lazy(*layout, functools.partial(read, name, key))
             for key, layout in _row_arrays(format, specs[name].shape).items()
         }
         tensors[name] = QuantizedTensor(format, {**by_row, **shared[name]})
     return dataclasses.replace(checkpoint, tensors=tensors)
 
 
-class Dequantized:
-    """A quantised matrix as the floats that it stands for."""
-
-    def __init__(self, matrix: QuantizedTensor, dtype: np.dtype) -> None:
-        self._matrix = matrix
-        self.shape, self.dtype = matrix.shape, dtype
-
-    def __getitem__(self, index: Index) -> np.ndarray:
-        return self._matrix.format.dequantize(self._matrix.arrays, *index).astype(self.dtype)
+def dequantized(matrix: QuantizedTensor, dtype: np.dtype) -> Lazy:
+    dequantize = functools.partial(matrix.format.dequantize, matrix.arrays)
+    return Lazy(matrix.shape, dtype, lambda index: dequantize(*index).astype(dtype))
 
 
 class _Matrix:
@@ -112,17 +110,6 @@ class _Matrix:
         for key, array in self._arrays.items():
             array[rows] = found[key]
         self._done[rows] = True
-
-
-@dataclasses.dataclass(frozen=True)
-class _LazyArray:
-    matrix: Callable[[], _Matrix]
-    key: str
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    def __getitem__(self, index: Index) -> np.ndarray:
-        return self.matrix().read(self.key, index)
 
 
 def _row_arrays(

@@ -171,12 +171,12 @@ def _compile(workload: "Workload", footprint: "MemoryEstimate") -> dict[str, Any
     backend = aot.deviceless_backend(workload, footprint.sizes)
     rows, found = ceil_div(workload.rows, footprint.sizes["data"]), {}
     sizes = backend.buckets.prefill
-    shapes = {
-        "prefill": aot.StepShape(bucket(min(workload.max_seq_len, sizes[-1]), sizes), rows),
-        "decode": aot.StepShape(bucket(rows, backend.buckets.decode + sizes), rows),
+    steps = {
+        "prefill": bucket(min(workload.max_seq_len, sizes[-1]), sizes),
+        "decode": bucket(rows, backend.buckets.decode + sizes),
     }
-    for name, shape in shapes.items():
-        step = aot.compile_step(workload, backend, shape)
+    for name, tokens in steps.items():
+        step = aot.compile_step(workload, backend, tokens, rows)
         found[name] = {
             "argument_bytes": step.argument_bytes,
             "temporary_bytes": step.temporary_bytes,

@@ -33,7 +33,7 @@ def use_compilation_cache() -> None:
             )
         jax.config.update("jax_compilation_cache_dir", None)
         compilation_cache.reset_cache()
-    elif "://" not in folder and _is_writable(Path(folder)) and is_private:
+    elif is_private:
         jax.config.update("jax_compilation_cache_dir", folder)
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
@@ -49,12 +49,6 @@ def _make_private(folder: Path) -> bool:
         folder.chmod(status.st_mode & 0o700)
     except OSError:
         return False
-    return True
-
-
-def _is_writable(folder: Path) -> bool:
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
     return os.access(folder, os.W_OK)
 
 
@@ -66,9 +60,9 @@ def _is_shared(folder: str) -> bool:
 
     def leave_mark() -> str:
         name = f"shared-{secrets.token_hex(8)}"
-        if _is_writable(Path(folder)):
-            with contextlib.suppress(OSError):
-                Path(folder, name).touch()
+        with contextlib.suppress(OSError):
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            Path(folder, name).touch()
         return name
 
     mark = Path(folder, hosts.from_first(leave_mark))

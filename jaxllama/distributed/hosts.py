@@ -5,6 +5,7 @@ that disagree about the mesh can still find that out, and one can wait for a per
 """
 
 import collections
+import functools
 import hashlib
 import itertools
 import json
@@ -18,20 +19,18 @@ from typing import Any
 from jaxllama import errors
 from jaxllama.errors import Error, SettingError
 
-_PATIENCE_MS = 2**31 - 1  # a process that dies is noticed by its heartbeat
+_LONGEST_WAIT_MS = 2**31 - 1  # a process that dies is noticed by its heartbeat
 # Messages that a channel deletes at once. Every step waits for all, so none lags by this many.
 _CHANNEL_FOLDER = 4096
 
 _turns = itertools.count()
-_posted: collections.deque[str] = collections.deque()
 _channels = itertools.count()
-_first_pid: list[int] = []  # of the process that loaded a model first
+_first_pid = functools.cache(os.getpid)  # of the process that loaded a model first
 
 
 def check_not_forked() -> None:
     """A fork copies no thread, so the child would wait for ever on JAX's and the engine's."""
-    _first_pid[:] = _first_pid or [os.getpid()]
-    if _first_pid != [os.getpid()]:
+    if _first_pid() != os.getpid():
         raise Error(
             "This process was forked from one that had loaded a model, and JAX cannot run after a "
             'fork. Start it with multiprocessing.get_context("spawn"), and load the model there.'
@@ -61,12 +60,11 @@ def gather(value: Any) -> list[Any]:
     """Every process's `value`, which must be JSON. All must call this in the same order."""
     if count() == 1:
         return [value]
-    client, prefix = _state().client, f"jaxllama/{next(_turns)}"
-    _posted.append(f"{prefix}/{index()}")
-    client.key_value_set(_posted[-1], json.dumps(value))
-    texts = [_wait_for(f"{prefix}/{i}") for i in range(count())]
-    if len(_posted) > 1:  # all have posted again, so all have read the last
-        client.key_value_delete(_posted.popleft())
+    client, turn = _state().client, next(_turns)
+    client.key_value_set(f"jaxllama/{turn}/{index()}", json.dumps(value))
+    texts = [_wait_for(f"jaxllama/{turn}/{i}") for i in range(count())]
+    if turn:  # all have posted again, so all have read the last
+        client.key_value_delete(f"jaxllama/{turn - 1}/{index()}")
     return [json.loads(text) for text in texts]
 
 
@@ -130,11 +128,8 @@ def agree(**settings: Any) -> None:
         return
     first, *others = gather({name: _summary(repr(value)) for name, value in settings.items()})
     for number, other in enumerate(others, 1):
-        if (
-            not isinstance(other, dict)
-            or not isinstance(first, dict)
-            or first.keys() != other.keys()
-        ):
+        are_settings = isinstance(first, dict) and isinstance(other, dict)
+        if not are_settings or first.keys() != other.keys():
             raise SettingError(
                 f"Processes 0 and {number} are doing different things. Make the same calls, in "
                 "the same order, in every process."
@@ -151,7 +146,7 @@ def _wait_for(key: str) -> str:
     """The coordinator wants a time limit, but a server can be idle for longer than any."""
     while True:
         try:
-            return _state().client.blocking_key_value_get(key, _PATIENCE_MS)
+            return _state().client.blocking_key_value_get(key, _LONGEST_WAIT_MS)
         except RuntimeError as e:
             if not str(e).startswith("DEADLINE_EXCEEDED"):
                 raise

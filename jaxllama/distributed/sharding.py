@@ -6,7 +6,7 @@ Where an axis does not divide, its shards are padded with zeros, so any model fi
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ MESH_AXES = ("data", "stage", "tensor")
 UNEVEN_EDIT_ADVICE = (
     "No stored model equals this one. Make the edit on a mesh without 'tensor' or 'stage'."
 )
-_READ_BYTES = 8 << 20  # bounds the copies that a reader makes to merge or reorder a block
+READ_BYTES = 8 << 20  # bounds the copies that a reader makes to merge or reorder a block
 
 # Logical axis to mesh axis. Every PartitionSpec in the library comes from here.
 RULES: dict[str, Any] = {
@@ -79,11 +79,11 @@ def shard_index(axis: str) -> jax.Array:
     return jax.lax.axis_index(RULES[axis])
 
 
-def sum_shards(x: jax.Array, axis: str, carried: DTypeLike = "float32") -> jax.Array:
-    """Inside `shard_map`: adds up the partial sums over a logical axis, sent as `carried`."""
+def sum_shards(x: jax.Array, axis: str, sent_as: DTypeLike = "float32") -> jax.Array:
+    """Inside `shard_map`: adds up the partial sums over a logical axis."""
     if jax.lax.axis_size(RULES[axis]) == 1:
         return x
-    return jax.lax.psum(x.astype(carried), RULES[axis]).astype(x.dtype)
+    return jax.lax.psum(x.astype(sent_as), RULES[axis]).astype(x.dtype)
 
 
 def join_shards(x: jax.Array, axis: str) -> jax.Array:
@@ -106,29 +106,29 @@ def stage_layers(n_layers: int, stages: int) -> list[range]:
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """One logical axis over the shards: each holds a stretch of it, then zeros up to `width`."""
+    """One logical axis over the shards: each holds a slice of it, then zeros up to `width`."""
 
     width: int
-    stretches: tuple[slice, ...]
+    slices: tuple[slice, ...]
 
     def in_units(self, unit: int) -> "Split":
         """Counting heads, say, and not their features."""
-        parts = (slice(part.start // unit, part.stop // unit) for part in self.stretches)
+        parts = (slice(part.start // unit, part.stop // unit) for part in self.slices)
         return Split(self.width // unit, tuple(parts))
 
     @property
     def counts(self) -> list[int]:
         """The entries that each shard adds to the axis: no padding, and none if it is a copy."""
         return [
-            0 if part in self.stretches[:i] else part.stop - part.start
-            for i, part in enumerate(self.stretches)
+            0 if part in self.slices[:i] else part.stop - part.start
+            for i, part in enumerate(self.slices)
         ]
 
 
 def _split(width: int, bounds: list[tuple[int, int]], unit: int = 1) -> Split:
     """Each shard takes `width` units from the start of its bounds, as far as they allow."""
-    stretches = (slice(min(a, end) * unit, min(a + width, end) * unit) for a, end in bounds)
-    return Split(width * unit, tuple(stretches))
+    slices = (slice(min(a, end) * unit, min(a + width, end) * unit) for a, end in bounds)
+    return Split(width * unit, tuple(slices))
 
 
 def _evenly(size: int, width: int, shards: int, unit: int = 1) -> Split:
@@ -164,8 +164,8 @@ def splits(config: ModelConfig, shards: int) -> dict[str, Split]:
 
 
 def parameter_splits(config: ModelConfig, shards: int) -> dict[str, Split]:
-    """What each shard holds of a parameter. It is `splits`, but that no KV head is repeated: their
-    rows are divided evenly. So a gradient, and a norm over it, has each value once."""
+    """What each shard holds of a parameter. Unlike `splits`, it repeats no KV head, and divides
+    their rows evenly. So a gradient, and a norm over it, has each value once."""
     found = splits(config, shards)
     if repeats_kv(config, shards):
         found["kv_heads"] = plain_split("kv_heads", config.n_kv_heads * config.head_dim, shards)
@@ -187,7 +187,7 @@ def zero_padding(x: jax.Array, config: ModelConfig, axis: str) -> jax.Array:
     The weights that read or made it then have no gradient there.
     """
     split = local_split(config, axis)
-    sizes = [part.stop - part.start for part in split.stretches]
+    sizes = [part.stop - part.start for part in split.slices]
     if min(sizes) == split.width:
         return x
     return jnp.where(jnp.arange(split.width) < jnp.array(sizes)[shard_index(axis)], x, 0)
@@ -195,16 +195,16 @@ def zero_padding(x: jax.Array, config: ModelConfig, axis: str) -> jax.Array:
 
 def join_unpadded(x: jax.Array, axis: str, split: Split) -> jax.Array:
     """`join_shards` without the padding and the copies."""
-    shards = jnp.split(join_shards(x, axis), len(split.stretches), axis=-1)
+    shards = jnp.split(join_shards(x, axis), len(split.slices), axis=-1)
     pairs = zip(shards, split.counts, strict=True)
     return jnp.concat([shard[..., :count] for shard, count in pairs], axis=-1)
 
 
 def own_share(x: jax.Array, axis: str, split: Split, dim: int = -1) -> jax.Array:
     """Undoes `join_unpadded`."""
-    if len(split.stretches) == 1:
+    if len(split.slices) == 1:
         return x
-    bounds = np.array([(part.start, part.stop) for part in split.stretches])
+    bounds = np.array([(part.start, part.stop) for part in split.slices])
     start, stop = jnp.asarray(bounds)[shard_index(axis)]
     index = start + jnp.arange(split.width)
     return jnp.take(x, jnp.where(index < stop, index, x.shape[dim]), dim, fill_value=0)
@@ -260,7 +260,7 @@ class Parameter:
 
     @property
     def shards(self) -> int:
-        return len(self.splits[0].stretches)
+        return len(self.splits[0].slices)
 
     @property
     def spec(self) -> PartitionSpec:
@@ -272,7 +272,7 @@ class Parameter:
 
     def part(self, shard: int) -> tuple[slice, ...]:
         """The block of the stored tensor that a shard holds."""
-        return tuple(split.stretches[shard] for split in self.splits)
+        return tuple(split.slices[shard] for split in self.splits)
 
     @property
     def parts(self) -> list[tuple[slice, ...]]:
@@ -308,14 +308,26 @@ def without_padding(shard: np.ndarray, part: tuple[slice, ...]) -> np.ndarray:
     return shard[*(slice(axis.stop - axis.start) for axis in part)]
 
 
-def copy_block(shard: np.ndarray, tensor: Any, part: tuple[slice, ...]) -> None:
-    """Fills a shard with its `part` of a stored tensor, which may be lazy."""
+def copy_block(
+    shard: np.ndarray,
+    tensor: Any,
+    part: tuple[slice, ...],
+    read_bytes: int = READ_BYTES,
+    run: Callable[..., Any] = map,
+) -> None:
+    """Fills a shard with its `part` of a stored tensor, which may be lazy.
+
+    It reads about `read_bytes` at a time. `run` may be the `map` of a thread pool.
+    """
     (rows, *others), out = part, without_padding(shard, part)
-    step = max(1, _READ_BYTES // shard[:1].nbytes)
-    for begin in range(rows.start, rows.stop, step) if out.size else ():
+    step = ceil_div(read_bytes, shard[:1].nbytes)
+
+    def copy(begin: int) -> None:
         end = min(begin + step, rows.stop)
         with np.errstate(over="ignore"):
             out[begin - rows.start : end - rows.start] = tensor[slice(begin, end), *others]
+
+    list(run(copy, range(rows.start, rows.stop, step) if out.size else ()))
 
 
 def join_blocks(

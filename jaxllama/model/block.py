@@ -10,12 +10,12 @@ from jaxllama.config import Layer
 from jaxllama.distributed import sharding
 from jaxllama.model.attention import Attention, rotation
 from jaxllama.model.layers import Linear, Norm, column_parallel, row_parallel
-from jaxllama.model.module import InStage, ParamScope, has_own_call, on_mesh, refuse_own_call
+from jaxllama.model.module import BlockPart, ParamScope, has_own_call, on_mesh, refuse_own_call
 from jaxllama.model.sites import ATTENTION, HIDDEN, MLP_OUTPUT, HookPoints
 from jaxllama.ops import LayerCache, Ragged, Rotation
 
 
-class MLP(InStage):
+class MLP(BlockPart):
     def __init__(self, scope: ParamScope) -> None:
         super().__init__(scope)
         self.gate = Linear(scope / "gate")
@@ -51,7 +51,7 @@ class Residual(NamedTuple):
         return self.stream + self.branch
 
 
-class Block(InStage):
+class Block(BlockPart):
     def __init__(self, scope: ParamScope, layers: tuple[Layer, ...]) -> None:
         super().__init__(scope)
         self.attention_norm = Norm(scope / "attention_norm")
@@ -94,7 +94,7 @@ class Block(InStage):
         if self.config.norm_after or has_own_call(norm):
             total = residual.total()
             return total, total if self.config.norm_after else norm(total)
-        return norm.after_adding(*residual)
+        return norm.add_and_norm(*residual)
 
     def _branch_output(self, norm: Norm, output: Stream) -> Stream:
         """What a branch adds to the stream."""

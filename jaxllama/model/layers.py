@@ -63,7 +63,7 @@ class Norm(Adaptable):
         x, bias = self.backend.rms_norm(x, self._gain, self.config.norm_eps), self.tensor("bias")
         return x if bias is None else x + bias
 
-    def after_adding(self, x: Array, branch: Array) -> tuple[Array, Array]:
+    def add_and_norm(self, x: Array, branch: Array) -> tuple[Array, Array]:
         """`x + branch`, and its norm."""
         if self.config.norm == "layer" or self.tensor("bias") is not None:
             total = x + branch

@@ -37,7 +37,7 @@ class LoraWeights(Module):
         self.weight, self.bias = scope.get("weight"), scope.get("bias")
         self.dropout: tuple[Array, Array] | None = nnx.data(None)  # a key and a rate
 
-    def dropped(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch in"]:
+    def apply_dropout(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch in"]:
         if self.dropout is None:
             return x
         key, rate = self.dropout
@@ -52,7 +52,7 @@ class LoraWeights(Module):
 
 
 class Adaptable(Module):
-    """A module with a weight."""
+    """A module with a weight, which a LoRA adapter can change."""
 
     def __init__(self, scope: ParamScope) -> None:
         super().__init__(scope)
@@ -61,7 +61,7 @@ class Adaptable(Module):
         self.lora: LoraWeights | None = nnx.data(None)
 
     def tensor(self, name: str) -> Any:
-        """The value of "weight" or "bias" that is in force, or None."""
+        """The value of "weight" or "bias" that is in force (the adapter's comes first), or None."""
         for owner in (self.lora, self):
             if (variable := getattr(owner, name, None)) is not None:
                 return variable.get_value()
@@ -69,16 +69,17 @@ class Adaptable(Module):
 
     @property
     def low_rank(self) -> LoraWeights | None:
+        """`lora`, unless that only replaces tensors."""
         return self.lora if self.lora is not None and self.lora.a is not None else None
 
 
 def add_low_rank(x: Array, layers: Sequence[Adaptable], bases: Sequence[Array]) -> list[Array]:
     """Adds each layer's LoRA of `x`, if it has one, to the output of its base weight."""
     loras = {i: layer.low_rank for i, layer in enumerate(layers) if layer.low_rank is not None}
-    outputs, dropping = dict(enumerate(bases)), any(p.dropout for p in loras.values())
+    outputs, dropping = dict(enumerate(bases)), any(lora.dropout for lora in loras.values())
     # Decoding pays for each call, so layers share one unless each drops its own inputs.
     for group in filter(None, [[i] for i in loras] if dropping else [list(loras)]):
-        own, factors = loras[group[0]].dropped(x), [loras[i].factors() for i in group]
+        own, factors = loras[group[0]].apply_dropout(x), [loras[i].factors() for i in group]
         sums = layers[0].backend.add_low_rank(own, [outputs[i] for i in group], factors)
         outputs |= zip(group, sums, strict=True)
     return list(outputs.values())

@@ -51,8 +51,8 @@ class Module(nnx.Module):
             _OUR_CALLS.add(vars(cls).get("__call__"))
 
 
-class InStage(Module):
-    """A part of a block."""
+class BlockPart(Module):
+    """A block or its MLP. With pipeline stages, one holds a layer from each."""
 
 
 def has_own_call(module: Any) -> bool:
@@ -110,7 +110,7 @@ def on_mesh(method: Method) -> Method:
     @jax.jit
     def sharded(module: Module, x: jax.Array) -> Any:
         mesh = module.backend.mesh
-        if isinstance(module, InStage) and mesh.shape["stage"] > 1:
+        if isinstance(module, BlockPart) and mesh.shape["stage"] > 1:
             raise SettingError(
                 "With stages, blocks[j] holds a layer from each and cannot run alone. "
                 "Use hooks or hidden_states, or a mesh without 'stage'."

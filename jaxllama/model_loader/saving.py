@@ -16,7 +16,7 @@ from jaxllama.checkpoint import Checkpoint, QuantizedTensor, placement
 from jaxllama.checkpoint.base import Tensor
 from jaxllama.checkpoint.lazy import Lazy
 from jaxllama.checkpoint.placement import unshard
-from jaxllama.checkpoint.quantizer import Dequantized
+from jaxllama.checkpoint.quantizer import dequantized
 from jaxllama.checkpoint.writers.folder import (
     FORMATS,
     check_output,
@@ -175,7 +175,7 @@ def _dequantized(base: Checkpoint, adapter: Adapter | None, to: str, dtype: np.d
     kinds, tensors = set(map(kind, changed)), dict(base.tensors)
     for name, tensor in base.tensors.items():
         if isinstance(tensor, QuantizedTensor) and (to == "hf" or kind(name) in kinds):
-            tensors[name] = Dequantized(tensor, dtype)
+            tensors[name] = dequantized(tensor, dtype)
     return dataclasses.replace(base, tensors=tensors)
 
 

@@ -1,34 +1,113 @@
-"""All that differs by hardware, behind one class, `Backend`. No other package asks which it has."""
+"""All that differs by hardware, behind one class, `Backend`. No other package asks which it has.
 
+This file picks the dtype and the back end for a mesh.
+"""
+
+import contextlib
+from collections.abc import Collection
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxllama.config import ModelConfig
+from jaxllama.errors import SettingError
 from jaxllama.ops.backend import Backend, Buckets, Rotation
-from jaxllama.ops.choose import (
-    DTYPES,
-    check_reproducible,
-    choose_backend,
-    default_dtype,
-    deviceless_gpu_backend,
-    is_int8_cache,
-    parse_dtype,
-    runs_gpu_kernels,
-)
-from jaxllama.ops.cpu import int4_search
+from jaxllama.ops.cpu import choose_variant, int4_search
+from jaxllama.ops.cpu.backend import CpuBackend
+from jaxllama.ops.cpu.reproducible import ReproducibleBackend
 from jaxllama.ops.memory import free_bytes
 from jaxllama.ops.paged_attention import LayerCache, Ragged
 
-__all__ = [
-    "DTYPES",
-    "Backend",
-    "Buckets",
-    "LayerCache",
-    "Ragged",
-    "Rotation",
-    "check_reproducible",
-    "choose_backend",
-    "default_dtype",
-    "deviceless_gpu_backend",
-    "free_bytes",
-    "int4_search",
-    "is_int8_cache",
-    "parse_dtype",
-    "runs_gpu_kernels",
-]
+# What other packages take from the other files here.
+__all__ = ["Backend", "Buckets", "LayerCache", "Ragged", "Rotation", "free_bytes", "int4_search"]
+
+DTYPES = ("bfloat16", "float16", "float32")
+_AMPERE = 8  # the first generation with bfloat16, Triton and cuDNN's attention
+
+
+def default_dtype(mesh: Mesh) -> np.dtype:
+    return jnp.dtype("float16" if (_generation(mesh) or _AMPERE) < _AMPERE else "bfloat16")
+
+
+def _generation(mesh: Mesh) -> float | None:
+    """NVIDIA's cards give a number such as "8.0"."""
+    capability = str(getattr(mesh.local_devices[0], "compute_capability", ""))
+    return float(capability) if capability.replace(".", "", 1).isdigit() else None
+
+
+def choose_backend(
+    config: ModelConfig,
+    mesh: Mesh,
+    dtype: np.dtype,
+    formats: Collection[str] = (),
+    int8_cache: bool = False,
+    reproducible: bool = False,
+) -> Backend:
+    """`formats` names those of the model's quantised matrices, whose kernels a GPU then tunes."""
+    settings: dict[str, Any] = {"mesh": mesh, "dtype": dtype, "int8_cache": int8_cache}
+    if reproducible:
+        return ReproducibleBackend(**settings, variant=reproducible_variant(mesh))
+    if mesh.local_devices[0].platform == "cpu":
+        variant = choose_variant()
+        return CpuBackend(**settings, variant=variant) if variant else Backend(**settings)
+    from jaxllama.ops import gpu  # Pallas is slow to import
+
+    reference = gpu.GpuBackend(**settings)
+    if not runs_gpu_kernels(mesh):
+        return reference
+    return gpu.tuned_backend(config, reference, "int4" in formats)
+
+
+def runs_gpu_kernels(mesh: Mesh) -> bool:
+    return (_generation(mesh) or 0) >= _AMPERE
+
+
+def reproducible_variant(mesh: Mesh) -> str:
+    """The CPU kernels for `reproducible=True`, which it refuses where that cannot be promised."""
+    if (platform := mesh.local_devices[0].platform) != "cpu":
+        raise SettingError(
+            f"reproducible=True is only for CPUs, and this mesh is on {platform.upper()}s, where "
+            "a token's rounding may depend on its batch. Leave it out, or set JAX_PLATFORMS=cpu."
+        )
+    if not (variant := choose_variant()):
+        raise SettingError(
+            "reproducible=True needs the C++ kernels, because XLA's own sums round differently in "
+            "each shape. Unset JAXLLAMA_CPU_KERNELS if it is none. Otherwise install a C++ "
+            "compiler, then install jaxllama again."
+        )
+    return variant
+
+
+def deviceless_gpu_backend(
+    config: ModelConfig, mesh: Mesh, dtype: np.dtype, int8_cache: bool = False
+) -> Backend:
+    """For recent GPUs that can be compiled for but not run on, so that no kernel can be tried."""
+    from jaxllama.ops import gpu
+
+    reference = gpu.GpuBackend(mesh=mesh, dtype=dtype, int8_cache=int8_cache)
+    return gpu.untried_backend(config, reference)
+
+
+def parse_dtype(dtype: DTypeLike | None) -> np.dtype | None:
+    if dtype is None:
+        return None
+    try:
+        if (parsed := jnp.dtype(dtype)).name in DTYPES:
+            return parsed
+    except (TypeError, ValueError, SyntaxError):
+        pass
+    raise SettingError(f"dtype={dtype!r} is not supported. Use {', '.join(DTYPES)}.")
+
+
+def is_int8_cache(cache_dtype: DTypeLike | None, dtype: np.dtype) -> bool:
+    """The only other cache is one in the model's own `dtype`."""
+    with contextlib.suppress(TypeError, ValueError, SyntaxError):
+        if (parsed := jnp.dtype(dtype if cache_dtype is None else cache_dtype)) in (dtype, np.int8):
+            return parsed == np.int8
+    raise SettingError(
+        f"cache_dtype={cache_dtype!r} is not supported. Use int8, or leave it out for a cache in "
+        f"the model's {dtype.name}."
+    )

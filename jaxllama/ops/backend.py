@@ -40,27 +40,6 @@ class Rotation(NamedTuple):
     sin: Float[Array, "batch seq 1 half"]
 
 
-class Arena:
-    """Host memory for weights: aligned arrays, cut from blocks of at least `block_bytes`."""
-
-    def __init__(self, block_bytes: int) -> None:
-        self._block_bytes = block_bytes
-        self._left = np.zeros(0, np.uint8)
-
-    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        size = int(np.prod(shape)) * dtype.itemsize
-        if size + 64 > len(self._left):
-            self._left = np.zeros(max(size + 64, self._block_bytes), np.uint8)
-        skip = -self._left.ctypes.data % 64
-        taken, self._left = self._left[skip : skip + size], self._left[skip + size :]
-        return taken.view(dtype).reshape(shape)
-
-    def copy(self, array: Any) -> Any:
-        out = self.zeros(array.shape, array.dtype)
-        out[...] = array
-        return out
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Backend:
     """Hashable, and static in every compiled program. Its operations see one device's shards."""
@@ -68,6 +47,7 @@ class Backend:
     mesh: Mesh
     dtype: np.dtype  # of the weights, the cache and each matmul's input; all else is float32
     int8_cache: bool = False  # whether `new_cache` holds int8 in place of `dtype`
+    frozen_base: bool = False  # fast kernels may then serve the backward pass too
 
     # Whether each token's results are the same bits in any shape and by any operation.
     reproducible = False
@@ -82,6 +62,9 @@ class Backend:
     training_tokens = 256.0
     # The bits of a threshold that each pass of `keep_best` settles. A CPU pays for each comparison.
     search_bits = 1
+    # The host's memory for weights is taken in blocks of at least this size. A CPU device adopts
+    # that memory as it is, and blocks this large get huge pages.
+    host_block_bytes = 64 << 20
 
     @property
     def replicas(self) -> int:
@@ -158,8 +141,13 @@ class Backend:
         page_size = min(width, 64)
         pages = batch * ceil_div(width, page_size)
         pool = jnp.zeros((pages, page_size, *k.shape[2:]), self.float_cache_dtype)
-        table = jnp.arange(pages).reshape(batch, -1)
-        rows = Ragged.rectangle(table, jnp.zeros(batch, jnp.int32), jnp.full(batch, width), width)
+        rows = Ragged(
+            offset=jnp.arange(batch) * width,
+            size=jnp.full(batch, width),
+            start=jnp.zeros(batch, jnp.int32),
+            table=jnp.arange(pages).reshape(batch, -1),
+            decoding=jnp.full(batch, width == 1),
+        )
         return LayerCache(pool, pool), rows
 
     def _attend_in_blocks(self, q: Array, k: Array, v: Array, window: Window | None) -> Array:
@@ -235,10 +223,6 @@ class Backend:
     def repack(self, weight: Quantized) -> Quantized:
         """The weight in the layout that this back end's kernel for its format reads."""
         return weight
-
-    def new_arena(self) -> Arena:
-        # A CPU device adopts the memory as it is, and blocks this large get huge pages.
-        return Arena(64 << 20)
 
     # The steps between matmuls
 
@@ -329,7 +313,7 @@ class Backend:
 
     def with_frozen_base(self) -> "Backend":
         """For reverse-mode gradients that leave the base's weights out, which may be faster."""
-        return self
+        return dataclasses.replace(self, frozen_base=True)
 
     def widens_for_gradient(self, weight: Weight) -> bool:
         """Whether a backward pass keeps a float32 copy of this weight."""

@@ -1,6 +1,7 @@
-"""What the back ends share: the einsum of plain JAX code, and gradients for fast kernels."""
+"""What the back ends share: an einsum, gradients for fast kernels, and reading /proc and /sys."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -48,3 +49,11 @@ def with_transpose(fast: Callable[..., Any], transpose: Callable[..., Any]) -> C
         lambda rest, gradient: (transpose(gradient, *rest), *(None for _ in rest)),
     )
     return function
+
+
+def read_system_file(path: str | Path) -> str:
+    """Empty where this system has no such file."""
+    try:
+        return Path(path).read_text(errors="surrogateescape").strip()
+    except OSError:
+        return ""

@@ -1,10 +1,10 @@
 """Measures the devices' memory: how much is free, and how fast it can be read."""
 
 import os
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxllama.ops import cpu
+from jaxllama.ops.common import read_system_file
 
 _TEST_BYTES = 2**30  # that a test of bandwidth reads: far beyond any processor's caches
+# A control group's mount, its files for the limit and the usage, and the prefix in its memory.stat.
+_CGROUP_V1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+_CGROUP_V2 = "", "memory.max", "memory.current", ""
 
 
 def devices_sharing_memory(mesh: Mesh) -> int:
@@ -31,56 +35,28 @@ def free_bytes(mesh: Mesh) -> int:
 
 
 def _free_host_bytes() -> int:
-    try:
-        fields = Path("/proc/meminfo").read_text().split()
-        return int(fields[fields.index("MemAvailable:") + 1]) * 1024
-    except (OSError, ValueError):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-
-
-class _Cgroup(NamedTuple):
-    mount: str
-    limit: str
-    usage: str
-    cached: tuple[str, ...]  # in memory.stat: files' pages, which the kernel takes back on demand
-
-
-_CGROUP_V1 = _Cgroup(
-    "sys/fs/cgroup/memory",
-    "memory.limit_in_bytes",
-    "memory.usage_in_bytes",
-    ("total_active_file", "total_inactive_file"),
-)
-_CGROUP_V2 = _Cgroup(
-    "sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file")
-)
+    if found := re.search(r"MemAvailable: *(\d+)", read_system_file("/proc/meminfo")):
+        return int(found[1]) * 1024
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
 def bytes_under_limits(root: Path = Path("/")) -> Iterator[int]:
     """The room under each limit of a container or a batch job, which /proc/meminfo ignores."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_system_file(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        version, group = _CGROUP_V1 if controllers else _CGROUP_V2, Path(path.lstrip("/"))
+        mount, limit_file, usage_file, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
+        group = Path(path.lstrip("/"))
         # A parent's limit binds too. In a container, the mount itself is often the only one there.
-        for level in (group, *group.parents):
-            folder = root / version.mount / level
-            if (limit := _read(folder / version.limit).strip()).isdigit():
-                yield max(0, int(limit) - _used(folder, version))
-
-
-def _used(folder: Path, version: _Cgroup) -> int:
-    stats = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
-    cached = sum(int(stats.get(key, 0)) for key in version.cached)
-    return max(0, int(_read(folder / version.usage) or 0) - cached)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="surrogateescape")
-    except OSError:
-        return ""
+        for folder in (root / "sys/fs/cgroup" / mount / each for each in (group, *group.parents)):
+            if (limit := read_system_file(folder / limit_file)).isdigit():
+                stats = dict(map(str.split, read_system_file(folder / "memory.stat").splitlines()))
+                # The kernel takes the pages of cached files back on demand.
+                keys = f"{prefix}active_file", f"{prefix}inactive_file"
+                cached = sum(int(stats.get(key, 0)) for key in keys)
+                used = max(0, int(read_system_file(folder / usage_file) or 0) - cached)
+                yield max(0, int(limit) - used)
 
 
 def read_bandwidth(mesh: Mesh) -> float:

@@ -30,17 +30,11 @@ class Ragged(NamedTuple):
     size: Int[Array, " rows"]  # of its run; 0 for a row that is only padding
     start: Int[Array, " rows"]  # the position of its first new token
     # Its pages, in order. With the third axis it has each token's slot, counted through the whole
-    # pool, so that rows can share beginnings of any length.
+    # cache, so that rows can share beginnings of any length.
     table: Int[Array, "rows pages"] | Int[Array, "rows pages slots"]
     # A kernel may treat decoding rows apart. Size alone would not do: the short end of a prompt
     # must round as it did when the whole prompt was computed.
     decoding: Bool[Array, " rows"]
-
-    @classmethod
-    def rectangle(cls, table: Array, start: Array, size: Array, width: int) -> "Ragged":
-        """For tokens that were shaped (rows, width)."""
-        rows = len(table)
-        return cls(jnp.arange(rows) * width, size, start, table, jnp.full(rows, width == 1))
 
     def locate(self, n_tokens: int) -> "TokenPositions":
         token = jnp.arange(n_tokens)[:, None]
@@ -202,7 +196,7 @@ def attend_tiles(
     """An online softmax over blocks of pages. Padding gets no real result.
 
     Each tile starts at its own window, so the work follows the tile that sees most tokens. Memory
-    follows neither the pool nor the context.
+    follows neither the cache's size nor the context.
     """
     n_tiles, width, _, dim = q.shape
     _, page_size, kv_heads, _ = cache.keys.shape

@@ -2,7 +2,6 @@
 memory, collectives and kernel launches. It needs shapes alone, and no weights.
 """
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -32,7 +31,7 @@ from jaxllama.planner.memory import Workload
 from jaxllama.sampling.sampler import TOP_LOGPROBS, SamplerConfig
 from jaxllama.utils.arithmetic import ceil_div
 
-COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
+_COLLECTIVES = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute"
 # These only order or group other thunks.
 _NO_LAUNCH = {"AsyncStart", "AsyncDone", "Sequential", "WaitForStreams", "DynamicSliceFusion"}
 
@@ -53,13 +52,26 @@ class CompiledStep:
 
     argument_bytes: int
     aliased_bytes: int  # of the arguments: updated in place
+    output_bytes: int
     temporary_bytes: int
-    total_bytes: int
-    collectives: dict[str, list[int]]  # by kind, the elements that each one's result has
     counts: Counts  # of a step of greedy rows
     compile_s: float
     ptx: list[str] = dataclasses.field(repr=False)  # each kernel's code, if that was asked for
-    text: str = dataclasses.field(repr=False)
+    text: str = dataclasses.field(repr=False)  # the HLO
+
+    @property
+    def total_bytes(self) -> int:
+        return self.argument_bytes + self.output_bytes - self.aliased_bytes + self.temporary_bytes
+
+    @functools.cached_property
+    def collectives(self) -> dict[str, list[int]]:
+        """By kind, the elements that each one's result has."""
+        found: dict[str, list[int]] = {}
+        for result, kind in re.findall(rf"= (.*?) ({_COLLECTIVES})(?:-start)?\(", self.text):
+            shapes = re.findall(r"\[([\d,]*)\]", result)
+            sizes = (math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes)
+            found.setdefault(kind, []).append(max(sizes))
+        return found
 
 
 def deviceless_backend(workload: Workload, sizes: Mapping[str, int], card: str = "h100") -> Backend:
@@ -84,17 +96,11 @@ def _cards(card: str, count: int) -> list[Any]:
         ) from e
 
 
-class StepShape(NamedTuple):
-    """In one replica."""
+def compile_step(workload: Workload, backend: Backend, tokens: int, rows: int) -> CompiledStep:
+    """The programs of a step together, over a cache that holds the workload.
 
-    tokens: int
-    rows: int
-
-
-def compile_step(
-    workload: Workload, backend: Backend, shape: StepShape, with_ptx: bool = False
-) -> CompiledStep:
-    """The programs of a step together, over a cache that holds the workload."""
+    `tokens` and `rows` are those of one replica.
+    """
     began, config, replicas = time.perf_counter(), workload.config, backend.replicas
     model = Transformer(config, backend, describe(config, backend, workload.formats))
     shardings = jax.tree.map(lambda x: x.sharding, model)
@@ -102,56 +108,50 @@ def compile_step(
     shapes = Shapes.of(
         model,
         max_seq_len=workload.max_seq_len,
-        max_batch_size=shape.rows * replicas,
+        max_batch_size=rows * replicas,
         cache_tokens=workload.on(backend.mesh.shape).cache_tokens * replicas,
     )
     top_logprobs = min(TOP_LOGPROBS, config.vocab_size)
     step = StepConfig(SamplerConfig(config.vocab_size, (), workload.max_seq_len, top_logprobs))
     runner = ModelRunner(model, shapes)
-    computation = runner.forward_computation(shape.tokens, step)
-    forward = examine(computation.lower(model), with_ptx)
+    computation = runner.forward_computation(tokens, step)
+    forward = examine(computation.lower(model))
     if "config" in computation.static:  # it samples too
         steps = cast(int, computation.static.get("most_steps", 1))
         counts = Counts(*(ceil_div(count, steps) for count in forward.counts))
         return dataclasses.replace(forward, counts=counts, compile_s=time.perf_counter() - began)
-    sample = examine(runner.sample_computation(shape.rows, step).lower(model), with_ptx)
+    sample = examine(runner.sample_computation(rows, step).lower(model))
 
     # `forward` is not given the weights that only `sample` reads.
     head = jax.tree.leaves(None if config.tied else model.unembed)
     head_bytes = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in head)
-    temporary_bytes = max(forward.temporary_bytes, sample.temporary_bytes)
-    return CompiledStep(
+    return dataclasses.replace(
+        forward,
         argument_bytes=forward.argument_bytes + head_bytes,
-        aliased_bytes=forward.aliased_bytes,
-        temporary_bytes=temporary_bytes,
-        total_bytes=forward.total_bytes - forward.temporary_bytes + head_bytes + temporary_bytes,
-        collectives=_collectives(forward.text + sample.text),
+        temporary_bytes=max(forward.temporary_bytes, sample.temporary_bytes),
         counts=Counts.total([forward.counts, sample.counts]),
         compile_s=time.perf_counter() - began,
-        ptx=forward.ptx + sample.ptx,
         text=forward.text + sample.text,
     )
 
 
 def examine(lowered: jax.stages.Lowered, with_ptx: bool = False) -> CompiledStep:
     began = time.perf_counter()
-    with tempfile.TemporaryDirectory() as dump, _compiling_anew():
+    with tempfile.TemporaryDirectory() as dump, _without_compilation_cache():
         # Autotuning would need a device.
         options: dict[str, Any] = {"xla_gpu_autotune_level": "0", "xla_dump_to": dump}
         if with_ptx:
             options["xla_dump_emitter_re"] = "^(llvm|ptx)$"
         compiled = lowered.compile(options)
         memory, text = compiled.memory_analysis(), compiled.as_text() or ""
-        counts = read_counts(Path(dump), text)
+        counts = _read_counts(Path(dump), text)
         ptx = [path.read_text() for path in Path(dump).glob("*.ptx")]
     assert memory is not None
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return CompiledStep(
         argument_bytes=memory.argument_size_in_bytes,
         aliased_bytes=memory.alias_size_in_bytes,
+        output_bytes=memory.output_size_in_bytes,
         temporary_bytes=memory.temp_size_in_bytes,
-        total_bytes=held + memory.temp_size_in_bytes,
-        collectives=_collectives(text),
         counts=counts,
         compile_s=time.perf_counter() - began,
         ptx=ptx,
@@ -160,7 +160,7 @@ def examine(lowered: jax.stages.Lowered, with_ptx: bool = False) -> CompiledStep
 
 
 @contextlib.contextmanager
-def _compiling_anew() -> Iterator[None]:
+def _without_compilation_cache() -> Iterator[None]:
     """A program from the cache on disk would leave no dump."""
     before = jax.config.jax_enable_compilation_cache  # type: ignore[attr-defined]
     jax.config.update("jax_enable_compilation_cache", False)
@@ -172,14 +172,6 @@ def _compiling_anew() -> Iterator[None]:
         compilation_cache.reset_cache()
 
 
-def _collectives(text: str) -> dict[str, list[int]]:
-    found = collections.defaultdict(list)
-    for result, kind in re.findall(rf"= (.*?) ({'|'.join(COLLECTIVES)})(?:-start)?\(", text):
-        shapes = re.findall(r"\[([\d,]*)\]", result)
-        found[kind].append(max(math.prod(map(int, re.findall(r"\d+", s))) for s in shapes))
-    return dict(found)
-
-
 @dataclasses.dataclass
 class _Node:
     """A thunk (XLA's word for one launch, copy or loop), or a label such as `body`."""
@@ -189,20 +181,15 @@ class _Node:
     children: list["_Node"] = dataclasses.field(default_factory=list)
 
 
-def read_counts(dump: Path, hlo: str) -> Counts:
+def _read_counts(dump: Path, hlo: str) -> Counts:
     """`dump` must hold one program. A conditional takes its shortest branch, as when greedy."""
     # There is a second list, `thunk_sequence_after_thunk_passes`, where graphs were formed.
     thunks = max(dump.glob("*thunk_sequence*.txt"))
     (metadata,) = dump.glob("*thunk_metadata.txt")
     known = dict(re.findall(r'%(\S+) = .* while\(.*"known_trip_count":\{"n":"(\d+)"', hlo))
     loops = re.findall(r'annotation: "([^"]+)"[^"]*thunk_kind: "kWhile"', metadata.read_text())
-    trips = [int(known[name]) if name in known else None for name in loops]
-    return count(thunks.read_text(), trips)
-
-
-def count(thunks: str, trips: list[int | None]) -> Counts:
-    """`trips` says how often each loop runs, in the order of the text, where XLA knows that."""
-    return _count(_parse(thunks), iter(trips), in_graph=False)
+    trips = (int(known[name]) if name in known else None for name in loops)
+    return _count(_parse(thunks.read_text()), trips, in_graph=False)
 
 
 def _parse(text: str) -> _Node:
@@ -218,6 +205,7 @@ def _parse(text: str) -> _Node:
 
 
 def _count(node: _Node, trips: Iterator[int | None], in_graph: bool) -> Counts:
+    """`trips` says how often each loop runs, in the order of the text, where XLA knows that."""
     repeats = next(trips) if node.kind == "While" else None
     parts = [_count(c, trips, in_graph or node.kind == "CommandBuffer") for c in node.children]
     wait = Counts(host_waits=int(not in_graph))

@@ -188,6 +188,5 @@ def test_it_is_refused_before_any_file_is_read(monkeypatch):
 
 def test_it_is_refused_on_gpus():
     mesh = types.SimpleNamespace(local_devices=[types.SimpleNamespace(platform="gpu")])
-    ops.check_reproducible(False, mesh)
     with pytest.raises(jaxllama.Error, match=r"reproducible=True is only for CPUs.*JAX_PLATFORMS"):
-        ops.check_reproducible(True, mesh)
+        ops.reproducible_variant(mesh)

@@ -235,8 +235,8 @@ def test_int4_matrices_that_each_read_the_input_in_their_own_order(device, check
     orders = [np.maximum(rng.permutation(96) - 6, -1)[None] for _ in range(2)]
     weights, dense = zip(*(int4_matrix(rng, 20, 3, order) for order in orders), strict=True)
     x = rng.standard_normal((3, 90), np.float32)
-    products = jax.jit(backend.matmul)(x, weights)
-    for got, matrix, (order,) in zip(products, dense, orders, strict=True):
+    outputs = jax.jit(backend.matmul)(x, weights)
+    for got, matrix, (order,) in zip(outputs, dense, orders, strict=True):
         np.testing.assert_allclose(got, (x[:, order] * (order >= 0)) @ matrix.T, atol=1e-4)
     check_accesses()
 

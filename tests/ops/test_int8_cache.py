@@ -13,6 +13,7 @@ from support import slow
 from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import LayerCache, Ragged, cpu
 from jaxllama.ops.backend import Backend
+from jaxllama.ops.cpu.backend import CpuBackend
 from jaxllama.ops.gpu import GpuBackend
 from jaxllama.ops.gpu.kernels import Kernel, untried
 from jaxllama.ops.paged_attention import Window
@@ -34,7 +35,7 @@ def backend_in(request):
             return GpuBackend(**settings, kernels=untried(list(Kernel), settings["dtype"]))
         if kind == "reference":
             return Backend(**settings)
-        return cpu.CpuBackend(**settings, variant=kind)
+        return CpuBackend(**settings, variant=kind)
 
     with jax.default_device(device):
         yield backend

@@ -15,7 +15,7 @@ from support import assert_close, pairs_first, slow
 from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import LayerCache, Ragged, cpu
 from jaxllama.ops.backend import Backend
-from jaxllama.ops.cpu import library
+from jaxllama.ops.cpu.backend import CpuBackend
 from jaxllama.ops.gpu import GpuBackend
 from jaxllama.ops.paged_attention import Window
 
@@ -36,7 +36,7 @@ def backend_for(variant, dtype):
         return Backend(mesh=mesh, dtype=jnp.dtype(dtype))
     if variant == "gpu":
         return GpuBackend(mesh=mesh, dtype=jnp.dtype(dtype))
-    return cpu.CpuBackend(mesh=mesh, dtype=jnp.dtype(dtype), variant=variant)
+    return CpuBackend(mesh=mesh, dtype=jnp.dtype(dtype), variant=variant)
 
 
 def rounded(x, dtype):
@@ -50,8 +50,8 @@ def test_the_kernels_were_built():
 
 def test_missing_kernels_are_announced_once(monkeypatch):
     monkeypatch.setitem(sys.modules, "jaxllama.ops.cpu._kernels", None)
-    monkeypatch.setattr(library, "_module", library._module.__wrapped__)
-    monkeypatch.setattr(library, "variants", functools.cache(cpu.variants.__wrapped__))
+    monkeypatch.setattr(cpu, "_module", cpu._module.__wrapped__)
+    monkeypatch.setattr(cpu, "variants", functools.cache(cpu.variants.__wrapped__))
     with pytest.warns(UserWarning, match="slower") as warnings:
         assert [cpu.choose_variant(), cpu.choose_variant()] == [None, None]
     assert len(warnings) == 1

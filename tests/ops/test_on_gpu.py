@@ -84,7 +84,7 @@ def test_an_int4_model_gives_what_its_release_gave(devices):
 
 
 @pytest.mark.slow
-def test_generation_with_the_kernels_is_as_exact_as_with_their_twins(devices, monkeypatch):
+def test_generation_with_the_kernels_is_as_exact_as_without_them(devices, monkeypatch):
     if float(getattr(devices[0], "compute_capability", None) or 8) < 8:
         pytest.skip("The kernels need Ampere or later")
     mesh, prompt = mesh_of(devices[:1]), random_ids(70)
@@ -110,13 +110,13 @@ def test_generation_with_the_kernels_is_as_exact_as_with_their_twins(devices, mo
             return log_softmax(llm.logits(prompt + done.tokens)[len(prompt) - 1 : -1])
 
     monkeypatch.setattr(ops, "choose_backend", without_kernels)
-    exact, twin = logprobs("float32"), logprobs("bfloat16")
-    assert np.abs(done.full_logprobs - exact).max() <= 3 * np.abs(twin - exact).max()
+    exact, reference = logprobs("float32"), logprobs("bfloat16")
+    assert np.abs(done.full_logprobs - exact).max() <= 3 * np.abs(reference - exact).max()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("bits", [8, 4])
-def test_quantized_products(devices, bits, dtype):
+def test_quantized_matmuls(devices, bits, dtype):
     rng, shape = np.random.default_rng(0), (200, 256)
     # Every weight and input is exact in float16, so only the float32 sums round.
     if bits == 8:

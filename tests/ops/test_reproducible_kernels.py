@@ -14,6 +14,8 @@ from support import assert_close, log_softmax
 
 from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import Ragged, cpu
+from jaxllama.ops.cpu.backend import CpuBackend
+from jaxllama.ops.cpu.reproducible import ReproducibleBackend
 from jaxllama.ops.paged_attention import Window
 
 pytestmark = pytest.mark.parametrize("variant", cpu.variants())
@@ -32,7 +34,7 @@ def on_the_cpu():
 
 def backend_for(variant, dtype="float32", devices=1, **settings):
     mesh = make_mesh(jax.sharding.Mesh(jax.devices("cpu")[:devices], ("tensor",)))
-    return cpu.ReproducibleBackend(mesh=mesh, dtype=jnp.dtype(dtype), variant=variant, **settings)
+    return ReproducibleBackend(mesh=mesh, dtype=jnp.dtype(dtype), variant=variant, **settings)
 
 
 def normal(*shape, seed=0):
@@ -147,7 +149,7 @@ def test_attention(variant, dtype, int8_cache, window):
     whole = in_pieces(backend, [], decoding=False)
     assert_array_equal(in_pieces(backend, range(1, length), decoding=True), whole)
     assert_array_equal(in_pieces(backend, [3, 63, 65, 200], decoding=False), whole)
-    usual = cpu.CpuBackend(**vars(backend))
+    usual = CpuBackend(**vars(backend))
     assert_close(whole, in_pieces(usual, [], decoding=False), 1e-5)
     q, k, v = (x[None] for x in qkv)
     assert_array_equal(jax.jit(backend.attend)(q, *backend.as_cached(k, v), window)[0], whole)

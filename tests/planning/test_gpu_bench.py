@@ -25,7 +25,7 @@ ENVIRONMENT = os.environ | {
     "JAX_PLATFORMS": "cpu",
     "HF_HUB_OFFLINE": "1",
     "PYTHONPATH": str(ROOT),
-    "PYTEST_ADDOPTS": "-k 'test_quantized_products and 8-float32'",
+    "PYTEST_ADDOPTS": "-k 'test_quantized_matmuls and 8-float32'",
 }
 
 

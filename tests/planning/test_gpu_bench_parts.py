@@ -27,7 +27,7 @@ def job(tmp_path):
 
 @pytest.fixture
 def trials(monkeypatch):
-    """The outcomes on a made-up card, the twin's first. Elsewhere the twin is twice as fast."""
+    """The outcomes on a made-up card, the reference's first. Elsewhere it is twice as fast."""
     outcomes = {}
     monkeypatch.setattr(ops, "runs_gpu_kernels", lambda _: True)
     monkeypatch.setattr(
@@ -116,12 +116,12 @@ def test_decode_times_each_batch_greedy_and_top_p_and_profiles_one_step(job, cap
 
 
 def test_a_profile_adds_up_each_kernels_launches():
-    step = [(10, 1, "norm"), (12, 5, "product"), (20, 2, "norm")]
+    step = [(10, 1, "norm"), (12, 5, "matmul"), (20, 2, "norm")]
     assert step_profile.summarize([step_profile.Launch(*launch) for launch in step]) == {
         "total_us": 8,
         "launches": 3,
         "kernels": [
-            {"name": "product", "launches": 1, "total_us": 5},
+            {"name": "matmul", "launches": 1, "total_us": 5},
             {"name": "norm", "launches": 2, "total_us": 3},
         ],
     }

@@ -16,7 +16,7 @@ from support import REFERENCE, ROOT, TINY, assert_close, load, run_converter
 
 import jaxllama
 from convert import convert
-from jaxllama.checkpoint import open_checkpoint, stored_formats
+from jaxllama.checkpoint import lazy, open_checkpoint, stored_formats
 from jaxllama.checkpoint.quantizer import planned_formats, quantize_checkpoint
 from jaxllama.checkpoint.readers import packed
 from jaxllama.checkpoint.writers import orbax_writer
@@ -103,8 +103,10 @@ def test_nan_leaves_no_output(tmp_path):
 
 
 def test_verify_notices_codes_that_were_packed_wrongly(tmp_path, monkeypatch):
-    pack = packed._Pairs.__getitem__
-    monkeypatch.setattr(packed._Pairs, "__getitem__", lambda *arguments: pack(*arguments) & 0x7F)
+    def without_top_bit(matrix, pack=packed._packed_int4):
+        return lazy.mapped(pack(matrix), np.uint8, lambda pairs: pairs & 0x7F)
+
+    monkeypatch.setattr(packed, "_packed_int4", without_top_bit)
     with pytest.raises(jaxllama.Error, match=r"differs from the input in .*\.codes"):
         convert(TINY, tmp_path / "out", quantize="int4", verify=True)
 

@@ -103,11 +103,11 @@ def test_large_inputs_are_found_from_the_weights(source, reader, tmp_path, monke
         logits = [float64_logits(source.config, w) for w in (weights, changed)]
         return np.mean((logits[0] - logits[1]) ** 2)
 
-    guessed = error()
+    estimated = error()
     monkeypatch.setattr(
         quantizer, "column_importance", lambda c, n: np.ones(c.tensors[n].shape[1], np.float32)
     )
-    assert guessed < 0.5 * error()
+    assert estimated < 0.5 * error()
 
 
 def test_an_embeddings_large_column_does_not_coarsen_the_others(tmp_path):

@@ -24,7 +24,7 @@ from support import assert_close
 IMPATIENT = """
 from jaxllama import cli
 from jaxllama.distributed import hosts
-hosts._PATIENCE_MS = 500
+hosts._LONGEST_WAIT_MS = 500
 cli.main()
 """
 LONG = {"model": "tiny", "prompt": "Once", "stream": True, "extra_body": {"ignore_eos": True}}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxllama.checkpoint.base import LazyTensor, QuantizedTensor, Tensor
-from jaxllama.checkpoint.lazy import Index, unpacked_int4
+from jaxllama.checkpoint.lazy import Index, Lazy, unpacked_int4
 from jaxllama.checkpoint.matching import StoredArrays
 from jaxllama.config import ParamSpec, Role
 from jaxllama.utils.arithmetic import ceil_div
@@ -25,7 +25,7 @@ def flatten(tensors: Mapping[str, Tensor], paired: bool = True) -> dict[str, Laz
             continue
         for key, array in tensor.arrays.items():
             in_pairs = paired and tensor.format.arrays[key].nibbles
-            arrays[f"{name}.{key}"] = _Pairs(array) if in_pairs else array
+            arrays[f"{name}.{key}"] = _packed_int4(array) if in_pairs else array
     return arrays
 
 
@@ -78,15 +78,13 @@ def _format_of(stored: StoredArrays, spec: ParamSpec) -> "QuantFormat":
     return max((f.for_vocabulary() if is_embedding else f for f in FORMATS.values()), key=score)
 
 
-class _Pairs:
+def _packed_int4(matrix: LazyTensor) -> Lazy:
     """Neighbouring 4-bit codes in one byte, low bits first."""
 
-    def __init__(self, codes: LazyTensor) -> None:
-        self._codes = codes
-        self.shape, self.dtype = (codes.shape[0], ceil_div(codes.shape[1], 2)), codes.dtype
-
-    def __getitem__(self, index: Index) -> np.ndarray:
-        codes = self._codes[index[0], slice(None)]
+    def read(index: Index) -> np.ndarray:
+        codes = matrix[index[0], slice(None)]
         pairs = codes[:, 0::2].copy()
         pairs[:, : codes.shape[1] // 2] |= codes[:, 1::2] << 4
         return pairs[:, index[1]]
+
+    return Lazy((matrix.shape[0], ceil_div(matrix.shape[1], 2)), matrix.dtype, read)

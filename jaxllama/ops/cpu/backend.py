@@ -15,7 +15,7 @@ from jaxllama.distributed import sharding
 from jaxllama.ops import paged_attention
 from jaxllama.ops.backend import Backend, Factors, Rotation, Weight
 from jaxllama.ops.common import einsum, with_reference, with_transpose
-from jaxllama.ops.cpu.library import kernel, like, thread_count
+from jaxllama.ops.cpu import kernel, like, thread_count
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
 from jaxllama.ops.quantized import PANEL, Grouped, Int4Weight, Int8Weight, Quantized
 
@@ -23,7 +23,6 @@ from jaxllama.ops.quantized import PANEL, Grouped, Int4Weight, Int8Weight, Quant
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CpuBackend(Backend):
     variant: str  # the instruction set
-    frozen_base: bool = False  # the kernels then serve the backward pass too
 
     @property
     def _choice(self) -> dict[str, str]:
@@ -180,9 +179,6 @@ class CpuBackend(Backend):
 
     def keep_best(self, scores: Array, weights: Array, top_k: Array, top_p: Array) -> Array:
         return kernel("keep_best", like(weights))(scores, weights, top_k, top_p)
-
-    def with_frozen_base(self) -> Backend:
-        return dataclasses.replace(self, frozen_base=True)
 
     def widens_for_gradient(self, weight: Weight) -> bool:
         return isinstance(weight, Quantized)

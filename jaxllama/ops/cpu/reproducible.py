@@ -17,8 +17,8 @@ from jaxtyping import Array
 from jaxllama.distributed import sharding
 from jaxllama.ops.backend import Backend, Factors, Rotation
 from jaxllama.ops.common import with_reference
+from jaxllama.ops.cpu import kernel, like
 from jaxllama.ops.cpu.backend import CpuBackend
-from jaxllama.ops.cpu.library import kernel, like
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
 
 

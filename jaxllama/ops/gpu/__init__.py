@@ -25,7 +25,7 @@ def tuned_backend(config: ModelConfig, reference: GpuBackend, int4: bool) -> Gpu
 
 
 def untried_backend(config: ModelConfig, reference: GpuBackend) -> GpuBackend:
-    """For recent GPUs that can be compiled for but not run on."""
+    """`reference` with the first candidate of each kernel."""
     kernels = usable_kernels(config, reference, int4=True)
     return dataclasses.replace(reference, kernels=untried(kernels, reference.dtype))
 

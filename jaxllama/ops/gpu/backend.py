@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxllama.ops.backend import Arena, Backend, Buckets, Rotation, Weight
+from jaxllama.ops.backend import Backend, Buckets, Rotation, Weight
 from jaxllama.ops.common import with_reference
 from jaxllama.ops.gpu import attention, cache_write, cudnn, int4, norm
 from jaxllama.ops.gpu.kernels import Choices, Kernel
@@ -23,13 +23,13 @@ from jaxllama.ops.quantized import GROUP, ZERO_STEPS, Int4Weight, Quantized
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GpuBackend(Backend):
     kernels: Choices = ()
-    frozen_base: bool = False  # cuDNN then serves the backward pass too
 
     buckets = Buckets(decode=(1, 8, 32), prefill=(128, 512, 2048), mixed_budget=2048)
     extra_token_cost = 0.03
     samples_in_decode = True
     training_tokens = math.inf
     search_bits = 4  # a GPU pays for each pass
+    host_block_bytes = 0  # so each array is freed once it has been copied to its device
 
     @property
     def float_cache_dtype(self) -> np.dtype:
@@ -119,19 +119,12 @@ class GpuBackend(Backend):
         first, second = jnp.split(x.reshape(*x.shape[:-1], 1, -1, GROUP), 2, axis=-1)
         return ((first * low + second * high - (first + second) * zeros) * scales).sum((-2, -1))
 
-    def new_arena(self) -> Arena:
-        # Each array is let go once it has been copied to its device.
-        return Arena(0)
-
     def add_and_norm(self, x: Array, branch: Array, gain: Array, eps: float) -> tuple[Array, Array]:
         plain = functools.partial(super().add_and_norm, eps=eps)
         if not (tiles := self._tiles(Kernel.NORM)):
             return plain(x, branch, gain)
         fast = functools.partial(norm.add_and_norm, eps=eps, dtype=self.dtype, tiles=tiles)
         return with_reference(fast, plain)(x, branch, gain)
-
-    def with_frozen_base(self) -> Self:
-        return dataclasses.replace(self, frozen_base=True)
 
     def widens_for_gradient(self, weight: Weight) -> bool:
         return isinstance(weight, Quantized)
