@@ -4,37 +4,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxllama.config import ModelConfig
-    from jaxllama.distributed.launch import join_processes
-    from jaxllama.errors import Error
-    from jaxllama.frontend.outputs import Chunk, Completion, Score, Timing
-    from jaxllama.hooks.hook import Hook
-    from jaxllama.llm import LLM
-    from jaxllama.loading import load, load_tokenizer
-    from jaxllama.superposed.ngrams import NGrams
-    from jaxllama.superposed.results import Draft, Drafts
-    from jaxllama.tokenizer import ToolCall
-    from jaxllama.training.options import Finetuning
+    from jaxllama.config import ModelConfig as ModelConfig
+    from jaxllama.distributed.launch import join_processes as join_processes
+    from jaxllama.errors import Error as Error
+    from jaxllama.frontend.outputs import Chunk as Chunk
+    from jaxllama.frontend.outputs import Completion as Completion
+    from jaxllama.frontend.outputs import Score as Score
+    from jaxllama.frontend.outputs import Timing as Timing
+    from jaxllama.hooks.hook import Hook as Hook
+    from jaxllama.llm import LLM as LLM
+    from jaxllama.loading import load as load
+    from jaxllama.loading import load_tokenizer as load_tokenizer
+    from jaxllama.superposed.ngrams import NGrams as NGrams
+    from jaxllama.superposed.results import Draft as Draft
+    from jaxllama.superposed.results import Drafts as Drafts
+    from jaxllama.tokenizer import ToolCall as ToolCall
+    from jaxllama.training.options import Finetuning as Finetuning
 
 __version__ = "0.3.0"
-__all__ = [
-    "LLM",
-    "Chunk",
-    "Completion",
-    "Draft",
-    "Drafts",
-    "Error",
-    "Finetuning",
-    "Hook",
-    "ModelConfig",
-    "NGrams",
-    "Score",
-    "Timing",
-    "ToolCall",
-    "join_processes",
-    "load",
-    "load_tokenizer",
-]
 
 # Names are imported on first use, so that `--help` and a mistyped flag do not wait for JAX.
 _MODULES = {
@@ -51,16 +38,14 @@ _MODULES = {
     "training.options": ("Finetuning",),
 }
 
-
-if not TYPE_CHECKING:  # which would take any misspelt name for this function's
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of `__getattr__`'s
+    __all__ = [name for names in _MODULES.values() for name in names]
 
     def __getattr__(name: str) -> Any:
         for module, names in _MODULES.items():
             if name in names:
-                globals()[name] = getattr(importlib.import_module(f"jaxllama.{module}"), name)
-                return globals()[name]
+                return getattr(importlib.import_module(f"jaxllama.{module}"), name)
         raise AttributeError(f"module 'jaxllama' has no attribute {name!r}")
 
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

@@ -34,7 +34,7 @@ from jaxllama.superposed.options import SuperposedOptions
 from jaxllama.utils.checks import check_names
 from jaxllama.utils.files import PathLike
 
-CheckedPrompt = Request
+CheckedPrompt = Request  # its name for the commands, which do not import the engine
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,7 +192,7 @@ def warn_past_context(max_seq_len: int, config: ModelConfig, is_guessed: bool = 
 
 
 def _within_default_cache(input_processor: InputProcessor, cache_tokens: int) -> InputProcessor:
-    """One that refuses the rows which are too long for the cache, if there can be any."""
+    """Tells the input processor of the cache's size, if a row could be too long for it."""
     max_seq_len = input_processor.max_seq_len
     if cache_tokens // input_processor.replicas >= max_seq_len:
         return input_processor

@@ -49,7 +49,7 @@ def main(flags: FlagValues) -> None:
     checked_integer("batch_size", flags.batch_size, 1, MOST_ROWS)
     checked_integer("repeats", flags.repeats, 1, _MOST_REPEATS)
     sampling = {"temperature": flags.temperature, "top_p": flags.top_p}
-    Options().updated(sampling)
+    Options().updated(sampling)  # which checks them
     if flags.profile_dir and hosts.index() == 0:
         try:
             as_path(flags.profile_dir).mkdir(parents=True, exist_ok=True)

@@ -227,16 +227,16 @@ def _for_superposed(prompt: dict[str, Any], meta: dict[str, Any]) -> dict[str, A
 
 
 def _as_asked(entry: Entry, prepared: "Prepared", flags: FlagValues) -> dict[str, Any]:
-    is_plain = entry.is_alpaca and not prepared.input_processor.can_chat
+    """The entry's prompt after --chat and --system, in the form that the model can take."""
+    inputs = prepared.input_processor
+    is_plain = entry.is_alpaca and not inputs.can_chat
     prompt = without_chat(entry.prompt) if is_plain else dict(entry.prompt)
     if (flags.chat or flags.system is not None) and "messages" not in prompt:
         prompt["messages"] = [{"role": "user", "content": prompt.pop("prompt")}]
     if flags.system is not None and isinstance(turns := prompt["messages"], list):
         if not any(isinstance(turn, dict) and turn.get("role") == "system" for turn in turns):
             prompt["messages"] = [{"role": "system", "content": flags.system}, *turns]
-    elif prepared.input_processor.tokenizer is None and isinstance(
-        text := prompt.get("prompt"), str
-    ):
+    elif inputs.tokenizer is None and isinstance(text := prompt.get("prompt"), str):
         words = re.findall(r"[^\s,\[\]]+", text)
         if all(word.isdecimal() for word in words):
             prompt["prompt"] = [shared_flags.as_integer(word) for word in words]

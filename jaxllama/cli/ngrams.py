@@ -44,7 +44,6 @@ def main(flags: FlagValues) -> None:
     store.check_order("--max_order", flags.max_order)
     output = as_path(flags.output)
     store.check_target(output)
-    store.remove_abandoned(output)
     if output.exists() and not flags.overwrite:
         raise SettingError(f"--output={output} exists. Pass --overwrite to replace it.")
     files, others = corpus.find_files(as_path(name) for name in flags.input)

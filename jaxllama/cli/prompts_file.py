@@ -29,7 +29,7 @@ _OPTIONS = [name for name in OPTIONS if name not in ("progress", "defaults", "ca
 _LIMITS = ("max_gen_len", "max_length")
 _INTEGERS = ["stop_token_ids", *(n for n in PROMPT_OPTIONS if OPTIONS[n].type in (int, int | None))]
 _STRUCTURED = ("choices", "json_schema", "tools", "template_args", "logit_bias")
-# What to write for each name that a user may have meant, which is here without underscores.
+# Each name that a misspelt key may stand for, without underscores, and what to write for it.
 _MEANT = {
     name.replace("_", ""): meant
     for name, meant in {
@@ -44,7 +44,7 @@ _DATA_KEYS = ("speed", "logprobs", "choice", "tool", "ntokens")
 # Data sets have keys such as `choice_a`, `templates` and `new_tokens`, so a key that only begins
 # or ends like one of these options is no reason to refuse a file.
 _LIKE_DATA = (*_STRUCTURED, "regex", "grammar", "tool_choice", "min_gen_len", "capture")
-_TRUTHS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -59,15 +59,15 @@ def read_prompts(path: Path, has_limit: bool = False) -> list[Entry]:
     """`has_limit` says that a flag gives max_gen_len."""
     # Exports have null for a gap, so it must cancel no flag. In a table, None was spelled "none".
     is_table = path.suffix.lower() in (".csv", ".tsv")
-    lifted_by_none = _LIMITS if is_table else () if has_limit else ("max_gen_len",)
+    nullable = _LIMITS if is_table else () if has_limit else ("max_gen_len",)
     entries = []
     checked: set[str] = set()  # most lines have the same keys
     for place, record in read_records(path, "prompt", "prompt", PROMPT_COLUMNS):
         with error_context(place):
-            entry = _entry(record, place, lifted_by_none)
+            entry = _entry(record, place, nullable)
             for key, value in entry.meta.items():
                 if key not in checked and not is_empty(value):
-                    _check_own_key(key)
+                    _check_meta_key(key)
                     checked.add(key)
         entries.append(entry)
     return entries
@@ -86,7 +86,7 @@ def _standard_input() -> str:
     return decode_text(data, "Standard input", PromptError)
 
 
-def _entry(record: Any, place: str, lifted_by_none: tuple[str, ...]) -> Entry:
+def _entry(record: Any, place: str, nullable: tuple[str, ...]) -> Entry:
     prompt, meta = as_prompt(record)
     for name in filter(meta.__contains__, _OPTIONS):
         if name in _STRUCTURED and (is_empty(meta[name]) or meta[name] == "[]"):
@@ -96,7 +96,7 @@ def _entry(record: Any, place: str, lifted_by_none: tuple[str, ...]) -> Entry:
         is_gap = is_empty(value) and (isinstance(value, float) or value == "")
         if name in _LIMITS and value == "none":
             prompt[name] = None
-        elif not is_gap and (value is not None or name in lifted_by_none):
+        elif not is_gap and (value is not None or name in nullable):
             prompt[name] = value
     for name in filter(prompt.__contains__, ("prompt", *_INTEGERS)):
         value = prompt[name]
@@ -110,8 +110,8 @@ def _whole(value: Any) -> Any:
     return int(value) if is_whole else value
 
 
-def _check_own_key(key: str) -> None:
-    """Objects to a key that is another library's option, or a misspelling of ours."""
+def _check_meta_key(key: str) -> None:
+    """Refuses a key of `meta` that is another library's option, or a misspelling of ours."""
     letters = re.sub(r"[\s_-]", "", key.lower())
     # To difflib, `sede` is no closer to `seed` than `step` is to `stop`, so swaps are found apart.
     swapped = [
@@ -164,10 +164,10 @@ def _number(cell: str) -> float:
     return float(cell.replace(",", "."))
 
 
-def _truth(cell: str) -> bool:
-    if cell.lower() not in _TRUTHS:
+def _boolean(cell: str) -> bool:
+    if cell.lower() not in _BOOLEANS:
         raise ValueError("TRUE or FALSE")
-    return _TRUTHS[cell.lower()]
+    return _BOOLEANS[cell.lower()]
 
 
 def _json(cell: str) -> Any:
@@ -198,7 +198,7 @@ _BY_TYPE: dict[Any, Callable[[str], Any]] = {
     int: _trimmed(_integer),
     int | None: _trimmed(_limit),
     float: _trimmed(_number),
-    bool: _trimmed(_truth),
+    bool: _trimmed(_boolean),
     str | None: str,
 }
 _SHARED: dict[str, Callable[[str], Any]] = {
@@ -215,5 +215,5 @@ PROMPT_COLUMNS = {
 EXAMPLE_COLUMNS = {
     **_SHARED,
     **dict.fromkeys(("text", "completion", "output", "response"), str),
-    "special_in_messages": _trimmed(_truth),
+    "special_in_messages": _trimmed(_boolean),
 }

@@ -20,7 +20,7 @@ from jaxllama.errors import Error
 from jaxllama.sampling.options import CONSTRAINT_OPTIONS, PROMPT_OPTIONS, Options
 from jaxllama.superposed.ngrams import store
 from jaxllama.superposed.options import SuperposedOptions
-from jaxllama.utils.files import locked
+from jaxllama.utils.files import append_whole, locked
 
 if TYPE_CHECKING:
     from jaxllama import Completion, Draft, Drafts
@@ -92,29 +92,27 @@ class ResultsFile:
 
     def __init__(self, path: Path, resume: bool, overwrite: bool) -> None:
         self._path, self._resume = path, resume
-        hosts.from_first(lambda: self._open(path, resume, overwrite))
+        self._keep: int | None = 0  # the bytes that outlast the first write, until it happens
+        self._held, self._is_new = contextlib.ExitStack(), False
+        hosts.from_first(lambda: self._claim(path, may_exist=resume or overwrite))
 
-    def _open(self, path: Path, resume: bool, overwrite: bool) -> None:
-        self._is_new = not path.exists()
-        if not (self._is_new or path.is_file()):
+    def _claim(self, path: Path, may_exist: bool) -> None:
+        if (exists := path.exists()) and not path.is_file():
             raise Error(f"{path} is not a regular file. Name one, or use --json for a pipe.")
-        if not (self._is_new or resume or overwrite):
+        if exists and not may_exist:
             raise Error(
                 f"{path} exists. Continue it with --resume, or replace it with --overwrite."
             )
         try:
-            self._file = path.open("a+b")
+            path.open("a+b").close()
         except OSError as e:
             raise Error(
                 f"Cannot write {path}: {e.strerror}. Choose another --output_file."
             ) from None
         real = path.resolve()  # so that a link to the file shares its lock
         busy = Error(f"Another run is writing {path}. Stop it, or wait for it.")
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._file)
-            stack.enter_context(locked(real.with_name(f".{real.name}.jaxllama-lock"), busy))
-            self._held = stack.pop_all()
-        self._keep: int | None = 0  # the bytes that outlast the first write, until it happens
+        self._held.enter_context(locked(real.with_name(f".{real.name}.jaxllama-lock"), busy))
+        self._is_new = not exists
 
     def earlier(self) -> Iterable[tuple[str, dict[str, Any]]]:
         """When resuming, each whole result and its place. A last line cut by a kill is dropped."""
@@ -128,31 +126,25 @@ class ResultsFile:
         return hosts.from_first(look)
 
     def _read(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        self._file.seek(0)
         self._keep = 0
-        for number, line in enumerate(self._file if self._resume else (), 1):
-            place = f"{self._path}, line {number}"
-            if not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)]):
-                return
-            self._keep = (self._keep or 0) + len(line)
-            if line.strip():
-                yield place, _parse(line, place)
+        with self._path.open("rb") as file:
+            for number, line in enumerate(file if self._resume else (), 1):
+                place = f"{self._path}, line {number}"
+                if not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)]):
+                    return
+                self._keep += len(line)
+                if line.strip():
+                    yield place, _parse(line, place)
 
     def write(self, line: str) -> None:
         if hosts.index() > 0:
             return
-        # Past the buffer, which would try a failed write again when the file is closed.
-        descriptor, data = self._file.fileno(), memoryview(line.encode() + b"\n")
-        size = os.fstat(descriptor).st_size if self._keep is None else self._keep
         try:
             if self._keep is not None:
-                os.ftruncate(descriptor, size)
+                os.truncate(self._path, self._keep)
                 self._keep = None
-            while data:
-                data = data[os.write(descriptor, data) :]
+            append_whole(self._path, line + "\n")
         except OSError as e:
-            with contextlib.suppress(OSError):
-                os.ftruncate(descriptor, size)
             raise Error(
                 f"Cannot write {self._path}: {e.strerror}. The results so far are kept. Make room "
                 "for it, then repeat the command with --resume, and without --overwrite."
@@ -162,8 +154,6 @@ class ResultsFile:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if hosts.index() > 0:
-            return
         with self._held:
             if self._is_new and self._keep is not None:
                 self._path.unlink()  # an empty file would stand in the way of the next try
@@ -175,11 +165,13 @@ class Provenance:
     def __init__(
         self, prepared: "Prepared", options: Options | SuperposedOptions, old: bool
     ) -> None:
-        """`old` says that the file may have lines of version 1."""
-        from jaxllama.checkpoint import format_name
+        """`old` says that the file may have lines of version 1, whose digests are of samples."""
+        from jaxllama.checkpoint import format_name, legacy
 
         tokenizer = prepared.input_processor.tokenizer
-        self._version_1 = _Version1(prepared, options) if old else None
+        self._window = legacy.ignored_window(prepared.weights.config) or 0
+        self._old_models = hosts.from_first(lambda: _version_1_digests(prepared)) if old else {}
+        self._old_ngrams = None
         self._per_prompt = PROMPT_OPTIONS
         self._shared: dict[str, Any] = {
             "quantize": format_name(prepared.weights.formats),
@@ -201,6 +193,7 @@ class Provenance:
             }
             self._shared |= _values(options, ("n_drafts", "n_token_sample", "alpha", "penalty"))
             self._per_prompt = ("max_gen_len", "temperature")
+            self._old_ngrams = index and legacy.ngrams_digest(str(options.ngrams), index)
 
     def of(self, request: "CheckedPrompt") -> dict[str, Any]:
         """As it reads back from JSON."""
@@ -210,13 +203,16 @@ class Provenance:
     def difference(self, stored: dict[str, Any], request: "CheckedPrompt") -> str | None:
         # A file from before an option existed was made with its default.
         stored, ours = _DEFAULTS | stored, _DEFAULTS | self.of(request)
-        if self._version_1:
-            if key := self._version_1.ignored_key(stored, request):
+        if self._old_ngrams and stored.get("ngrams") == self._old_ngrams:
+            stored["ngrams"] = ours["ngrams"]
+        if (model := str(stored.get("model"))) in self._old_models:
+            key = self._old_models[model]
+            if key and (key != "sliding_window" or request.end > self._window):
                 return (
                     f"was made without the config's {key}, which older releases ignored. Remove "
                     "that key to go on without it"
                 )
-            stored = self._version_1.upgraded(stored, ours)
+            stored["model"] = ours["model"]
         for name in (*self._shared, *ours, *stored):
             if stored.get(name) != ours.get(name):
                 was, now = (json.dumps(values.get(name)) for values in (stored, ours))
@@ -227,13 +223,25 @@ class Provenance:
 def _fingerprint(prepared: "Prepared") -> str:
     from jaxllama.checkpoint.fingerprint import fingerprint
 
-    if (stored := _unrounded(prepared)) is None:
+    if (stored := _unquantized(prepared)) is None:
         return f"random {fingerprint(prepared.weights.config, (), prepared.backend.dtype)}"
     dtype = np.dtype(np.float32) if prepared.options.quantize else prepared.backend.dtype
     return fingerprint(stored.config, stored.tensors.items(), dtype)
 
 
-def _unrounded(prepared: "Prepared") -> "Checkpoint | None":
+def _version_1_digests(prepared: "Prepared") -> dict[str, str | None]:
+    """Each `model` that version 1 may have written, with the config's key that it then ignored."""
+    from jaxllama.checkpoint.fingerprint import sample
+    from jaxllama.checkpoint.legacy import older_readings
+
+    if (stored := _unquantized(prepared)) is None:
+        return {f"random {sample(prepared.weights.config, {})}": None}
+    # Of two keys that give one config, the earlier is the one that counts.
+    readings = [(None, stored.config), *older_readings(stored.config)]
+    return {sample(config, stored.tensors): key for key, config in reversed(readings)}
+
+
+def _unquantized(prepared: "Prepared") -> "Checkpoint | None":
     """Before --quantize, which is slow, and whose ties fall differently on other processors."""
     from jaxllama.checkpoint import open_checkpoint
 
@@ -253,44 +261,3 @@ def _as_stored(name: str, value: Any) -> Any:
 
 
 _DEFAULTS = _values(Options(), PROMPT_OPTIONS)
-
-
-class _Version1:
-    """Reads a `made_by` of version 1, whose digests are of samples of the weights and n-grams."""
-
-    def __init__(self, prepared: "Prepared", options: Options | SuperposedOptions) -> None:
-        from jaxllama.checkpoint.legacy import ignored_window
-
-        self._window = ignored_window(prepared.weights.config) or 0
-        self._models: dict[str, str | None] = hosts.from_first(lambda: self._digests(prepared))
-        self._ngrams = None
-        if isinstance(options, SuperposedOptions) and options.ngrams:
-            from jaxllama.checkpoint import legacy
-
-            index = store.index_for(options.ngrams, prepared.input_processor.tokenizer)
-            self._ngrams = legacy.ngrams_digest(str(options.ngrams), index)
-
-    @staticmethod
-    def _digests(prepared: "Prepared") -> dict[str, str | None]:
-        """Each digest that this model may have had, with the config's key that was then ignored."""
-        from jaxllama.checkpoint.fingerprint import sample
-        from jaxllama.checkpoint.legacy import older_readings
-
-        if (stored := _unrounded(prepared)) is None:
-            return {f"random {sample(prepared.weights.config, {})}": None}
-        # Of two keys that give one config, the earlier is the one that counts.
-        readings = [(None, stored.config), *older_readings(stored.config)]
-        return {sample(config, stored.tensors): key for key, config in reversed(readings)}
-
-    def ignored_key(self, stored: dict[str, Any], request: "CheckedPrompt") -> str | None:
-        """The config's key that the line was made without, if that changes its result."""
-        key = self._models.get(str(stored.get("model")))
-        return None if key == "sliding_window" and request.end <= self._window else key
-
-    def upgraded(self, stored: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
-        """With today's digests in place of the old ones that match."""
-        if str(stored.get("model")) in self._models:
-            stored = stored | {"model": ours["model"]}
-        if self._ngrams and stored.get("ngrams") == self._ngrams:
-            stored = stored | {"ngrams": ours["ngrams"]}
-        return stored

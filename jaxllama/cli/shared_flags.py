@@ -51,11 +51,8 @@ class Definer:
         declared = declared_options(options)
         for name in names or declared:
             option = declared[name]
-            kind, default, text = (
-                _FLAG_TYPES.get(option.type, "string"),
-                option.default,
-                option.help,
-            )
+            kind = _FLAG_TYPES.get(option.type, "string")
+            default, text = option.default, option.help
             if syntax := _SYNTAX.get(name):
                 kind, default, text = syntax.kind, syntax.show(default), f"{text} {syntax.help}"
             getattr(self, kind)(_FLAG_NAMES.get(name, name), default, text)

@@ -52,7 +52,7 @@ def is_interactive() -> bool:
 
 
 def lines(sign: str) -> Iterator[str]:
-    """The lines of standard input that are not blank, until it ends."""
+    """The lines of standard input that are not blank. A terminal is prompted with `sign`."""
     own = _own_lines(sign)
     return iter(lambda: hosts.from_first(lambda: next(own, None)), None)
 
@@ -92,7 +92,7 @@ def format_ids(tokens: list[int]) -> str:
 
 
 def show_aside(text: str) -> None:
-    """On standard error, so that a pipe gets only the answer."""
+    """Dimmed, and on standard error, so that a pipe gets only the answer."""
     text = shown_on(sys.stderr, text)
     dimmed = f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text
     print(dimmed, end="", file=sys.stderr, flush=True)
@@ -108,7 +108,7 @@ def show_stream(
     completion, held, is_thinking = None, "", False
     with contextlib.closing(stream):
         for chunk in stream:
-            if shows_lead and not texts:  # after any word of compiling
+            if shows_lead and not texts:  # after any message about compiling
                 show_aside(lead)
             if chunk.reasoning:
                 thoughts.append(chunk.reasoning)

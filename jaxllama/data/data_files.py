@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import functools
 import io
 import itertools
 import json
@@ -16,7 +15,7 @@ from jaxllama.data.dataset_formats import MOST_RECORDS
 from jaxllama.distributed import hosts
 from jaxllama.errors import PromptError, error_context
 from jaxllama.utils import strict_json
-from jaxllama.utils.files import decode_start, decode_text, encoding_of, parse_json_line, read_lines
+from jaxllama.utils.files import decode_text, encoding_of, read_lines
 
 MOST_BYTES = 2**32
 _SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
@@ -27,7 +26,6 @@ _QUOTE = 'Put such a cell in quotes, with each quote in it doubled: "a ""b"", c"
 Placed = Iterator[tuple[str, Any]]  # each record after its place, such as "in.csv, line 3"
 # How each known column's cells are read. A parser's ValueError says what the cell must be.
 Columns = Mapping[str, Callable[[str], Any]]
-Count = Callable[[Iterable[Any]], None]  # refuses too many records
 
 
 def read_records(path: Path, noun: str, key: str, columns: Columns) -> list[tuple[str, Any]]:
@@ -51,8 +49,9 @@ def read_at_most(stream: BinaryIO, most: int) -> bytes | None:
 
 
 def _checked(path: Path, noun: str, key: str, columns: Columns) -> list[tuple[str, Any]]:
-    count = functools.partial(_check_count, name=str(path), noun=noun)
-    if not (records := list(_records(path, key, columns, count))):
+    records = list(itertools.islice(_records(path, key, columns), MOST_RECORDS + 1))
+    _check_count(records, str(path))
+    if not records:
         raise PromptError(f"{path} holds no {noun}. Put one on each line.")
     for place, record in records:
         with error_context(place):
@@ -60,16 +59,15 @@ def _checked(path: Path, noun: str, key: str, columns: Columns) -> list[tuple[st
     return records
 
 
-def _records(path: Path, key: str, columns: Columns, count: Count) -> Placed:
-    data, name = _read(path), str(path)
-    match path.suffix.lower():
-        case ".txt":
-            return ((place, {key: line}) for place, line in _lines(data, name, count))
-        case ".csv" | ".tsv" as suffix:
-            usual = "," if suffix == ".csv" else "\t"
-            return _table(decode_text(data, name, PromptError), name, usual, columns, count)
-        case _:
-            return _json(data, name, key, count)
+def _records(path: Path, key: str, columns: Columns) -> Placed:
+    name, suffix = str(path), path.suffix.lower()
+    if suffix == ".txt":
+        return ((place, {key: line}) for place, line in _lines(_read(path), name))
+    text = decode_text(_read(path), name, PromptError)
+    if suffix in (".csv", ".tsv"):
+        return _table(text, name, "," if suffix == ".csv" else "\t", columns)
+    # Programs save both forms under each of JSON's suffixes, so the content decides.
+    return _json_array(text, name, key) if re.match(r"\s*\[", text) else _json_objects(text, name)
 
 
 def _read(path: Path) -> bytes:
@@ -84,80 +82,56 @@ def _read(path: Path) -> bytes:
     return data
 
 
-def _check_count(filled: Iterable[Any], name: str, noun: str) -> None:
-    """Counting costs a small part of the time that parsing does, and no memory."""
-    if any(True for _ in itertools.islice(filled, MOST_RECORDS, None)):
-        raise PromptError(f"{name} is over the limit of {MOST_RECORDS:,} {noun}s. Split it.")
+def _check_count(items: Iterable[Any], name: str) -> None:
+    """Each reader counts first, in a small part of the time and memory that its records take."""
+    if any(True for _ in itertools.islice(items, MOST_RECORDS, None)):
+        raise PromptError(f"{name} is over the limit of {MOST_RECORDS:,} records. Split it.")
 
 
-def _lines(data: bytes, name: str, count: Count) -> Iterator[tuple[str, str]]:
+def _lines(data: bytes, name: str) -> Iterator[tuple[str, str]]:
     if data.count(b"\n") + data.count(b"\r") >= MOST_RECORDS:
         lines = io.TextIOWrapper(io.BytesIO(data), encoding_of(data), "replace")
-        count(filter(None, map(str.strip, lines)))
+        _check_count(filter(str.strip, lines), name)
     return read_lines(io.BytesIO(data), name, PromptError)
 
 
-def _json(data: bytes, name: str, key: str, count: Count) -> Placed:
-    """Programs save each of these forms under each of JSON's suffixes, so the content decides."""
-    start = decode_start(data[: 2**16]).lstrip()
-    if start.startswith("["):
-        return _json_array(decode_text(data, name, PromptError), name, key, count)
-    if start.startswith("{") and _goes_on(start):
-        return _indented_objects(decode_text(data, name, PromptError), name, count)
-    hook = strict_json.marking_repeats
-    return (
-        (place, parse_json_line(line, place, PromptError, object_pairs_hook=hook))
-        for place, line in _lines(data, name, count)
-    )
-
-
-def _goes_on(start: str) -> bool:
-    """Whether the first object runs past the end of its line."""
-    first, *rest = re.split(r"[\r\n]", start, maxsplit=1)
-    return bool(rest) and first.rstrip().endswith(("{", "[", ","))
-
-
-def _json_array(text: str, name: str, key: str, count: Count) -> Placed:
+def _json_array(text: str, name: str, key: str) -> Placed:
     text = text.rstrip("\n\x1a")
     with _parsing(name):
         if text.count(",") >= MOST_RECORDS:
-            count(json.loads(text, object_pairs_hook=len))  # which keeps no object
+            _check_count(json.loads(text, object_pairs_hook=len), name)  # which keeps no object
         items = json.loads(text, object_pairs_hook=strict_json.marking_repeats)
     for number, item in enumerate(items, 1):
         yield f"{name}, item {number}", {key: item} if isinstance(item, str) else item
 
 
-def _indented_objects(text: str, name: str, count: Count) -> Placed:
-    """One after another, as jq prints them."""
-
-    def objects(hook: Callable[[Any], Any]) -> Placed:
-        decoder, line, begin, end = json.JSONDecoder(object_pairs_hook=hook), 1, 0, 0
-        while found := _NOT_BLANK.search(text, end):
-            line, begin = line + text.count("\n", begin, found.start()), found.start()
+def _json_objects(text: str, name: str) -> Placed:
+    """One after another: each on a line, or indented, as jq prints them."""
+    _check_count(range(text.startswith("{") + text.count("\n{")), name)
+    decoder = json.JSONDecoder(object_pairs_hook=strict_json.marking_repeats)
+    line, begin, end = 1, 0, 0
+    while found := _NOT_BLANK.search(text, end):
+        line, begin = line + text.count("\n", begin, found.start()), found.start()
+        with _parsing(place := f"{name}, line {line}"):
             value, end = decoder.raw_decode(text, begin)
-            yield f"{name}, line {line}", value
-
-    with _parsing(name):
-        if text.count("{") > MOST_RECORDS:
-            count(objects(len))
-        yield from objects(strict_json.marking_repeats)
+        yield place, value
 
 
 @contextlib.contextmanager
-def _parsing(name: str) -> Iterator[None]:
+def _parsing(place: str) -> Iterator[None]:
     try:
         yield
     except PromptError:
         raise
     except json.JSONDecodeError as e:
         raise PromptError(
-            f"{name}, line {e.lineno}: not JSON ({e.msg} at column {e.colno}). Write one array "
+            f"{place}: not JSON ({e.msg} at line {e.lineno}, column {e.colno}). Write one array "
             "of objects, or one object on each line."
         ) from None
     except RecursionError:
-        raise PromptError(f"{name}: {strict_json.TOO_DEEP}") from None
+        raise PromptError(f"{place}: {strict_json.TOO_DEEP}") from None
     except ValueError:
-        raise PromptError(f"{name} has a number of too many digits. Put it in quotes.") from None
+        raise PromptError(f"{place} has a number of too many digits. Put it in quotes.") from None
 
 
 class _Row(NamedTuple):
@@ -166,7 +140,7 @@ class _Row(NamedTuple):
     lines: list[str]  # as the file has them
 
 
-def _table(text: str, name: str, usual: str, columns: Columns, count: Count) -> Placed:
+def _table(text: str, name: str, usual: str, columns: Columns) -> Placed:
     """A record for each row that is not empty, after its place. Empty cells are left out."""
     text = text.removesuffix("\n").removesuffix("\x1a")
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
@@ -179,7 +153,7 @@ def _table(text: str, name: str, usual: str, columns: Columns, count: Count) -> 
     with contextlib.suppress(csv.Error):  # which `_rows` reports with its line
         lines.seek(0)
         every = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
-        count(itertools.islice(filter(str.strip, map("".join, every)), 1, None))
+        _check_count(itertools.islice(filter(str.strip, map("".join, every)), 1, None), name)
     rows = _rows(lines, name, separator, spaced)
     first = next(rows, None)
     if first is None:

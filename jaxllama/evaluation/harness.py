@@ -28,7 +28,7 @@ class _Chat(str):
     """
 
     messages: list[dict[str, str]]
-    goes_on: bool
+    continues: bool
 
 
 class HarnessModel(TemplateLM):
@@ -81,9 +81,9 @@ class HarnessModel(TemplateLM):
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         """Without `add_generation_prompt`, the reply goes on with the last turn."""
-        goes_on = not add_generation_prompt
-        chat = _Chat(self._tokenizer.chat_format.text(chat_history, goes_on))
-        chat.messages, chat.goes_on = chat_history, goes_on
+        continues = not add_generation_prompt
+        chat = _Chat(self._tokenizer.chat_format.text(chat_history, continues))
+        chat.messages, chat.continues = chat_history, continues
         return chat
 
     def tok_encode(
@@ -108,7 +108,7 @@ class HarnessModel(TemplateLM):
 
     def _encode_chat(self, chat: _Chat, reply: str = "") -> list[int]:
         return self._tokenizer.encode_chat(
-            chat.messages, continue_final_message=chat.goes_on, reply=reply
+            chat.messages, continue_final_message=chat.continues, reply=reply
         )
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:

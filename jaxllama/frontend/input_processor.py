@@ -9,8 +9,6 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts
 from jaxllama.engine.request import CachedWindow, Request, reading_history
@@ -22,7 +20,7 @@ from jaxllama.structured.request import request_constraint
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.utils.arithmetic import shared_length
 from jaxllama.utils.cancellation import check_cancelled
-from jaxllama.utils.checks import brief, check_names, is_empty
+from jaxllama.utils.checks import brief, check_names, is_empty, is_integer
 from jaxllama.utils.text import count_characters, plain_data
 
 # A prompt's limit, which holds before any time goes into tokenizing it. Prose has about 4.
@@ -33,10 +31,14 @@ _DEFAULTS = Options()
 _LENGTHS = ("max_gen_len", "max_length")
 
 
+def _plain(value: Any) -> Any:
+    """An array or a scalar of NumPy's, JAX's or torch's as Python's lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def as_batch(prompts: Any) -> tuple[list[Any], bool]:
     """The prompts as a list, and whether a single one was given."""
-    if hasattr(prompts, "tolist"):
-        prompts = prompts.tolist()
+    prompts = _plain(prompts)
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts], True
     items = list(prompts)
@@ -71,9 +73,9 @@ class InputProcessor:
     config: ModelConfig
     tokenizer: Tokenizer | None
     max_seq_len: int
-    cache_tokens: int | None = None  # where the user has set it
-    replicas: int = 1  # which divide the cache
-    window: CachedWindow | None = None  # behind which most rows give their pages back
+    cache_tokens: int | None = None  # set only if the cache may be too small for a row
+    replicas: int = 1  # along the mesh's data axis; each has its share of the cache
+    window: CachedWindow | None = None  # the sliding window, if pages before it can be freed
     defaults: Defaults = dataclasses.field(default_factory=Defaults, compare=False)
 
     @property
@@ -89,7 +91,7 @@ class InputProcessor:
 
     @property
     def n_tokens(self) -> int:
-        """Ids from here on only pad the embedding."""
+        """How many ids can be sampled. The embedding's rows beyond them are padding."""
         size = self.config.n_tokens or self.config.vocab_size
         return min(size, self.tokenizer.vocab_size) if self.tokenizer else size
 
@@ -121,7 +123,7 @@ class InputProcessor:
         return requests
 
     def request(self, prompt: Any, options: Options, index: int, seed: int) -> Request:
-        """`seed` serves unless the prompt has its own.
+        """Checks and tokenizes one prompt. `seed` is used unless the prompt has its own.
 
         A prompt may also be a request that was made before the weights were loaded. Only the
         cache's size can have changed since then.
@@ -183,7 +185,7 @@ class InputProcessor:
                 self.checked_ids(list(ids or ()))
         if not options.tools:
             return options
-        # They are read again later, when their owner may have changed them.
+        # Copied, because they are read again later, when the caller may have changed them.
         names = ("tools", "tool_choice")
         return options.updated({name: plain_data(getattr(options, name), name) for name in names})
 
@@ -201,8 +203,8 @@ class InputProcessor:
                 )
             asked.append(options.max_length)
         end = min([*asked, self.max_seq_len])
-        # A default, the file's or the call's, knows nothing of this cache. So its length is no
-        # reason to refuse the call.
+        # A length from generation_config.json or `defaults` was not chosen for this cache, so it
+        # is cut to fit, where one that the caller gave is refused.
         defaulted = (options.defaults or {}).keys() - options.given
         if any(n in defaulted or getattr(options, n) != getattr(given, n) for n in _LENGTHS):
             end = min(end, max(self.longest_cached(options), length + 1))
@@ -238,7 +240,7 @@ class InputProcessor:
         return *options.stop_ids, *self.eos_ids, *after_call
 
     def encode(self, prompt: Any, options: Options = _DEFAULTS) -> list[int]:
-        """Of `options`, those for chats serve unless the prompt has its own."""
+        """The prompt's ids. A chat uses the chat options in `options`, unless it has its own."""
         return self._encode(prompt, "", options)
 
     def join(self, prompt: Any, continuation: Any) -> tuple[list[int], int]:
@@ -303,11 +305,10 @@ class InputProcessor:
         return self.tokenizer
 
     def checked_ids(self, ids: Any) -> list[int]:
-        ids = ids.tolist() if hasattr(ids, "tolist") else ids
-        if not isinstance(ids, list | tuple | range):
+        if not isinstance(ids := _plain(ids), list | tuple | range):
             raise PromptError(f"A prompt is a string or a list of token ids, got {brief(ids)}.")
         for token in ids:
-            if type(token) is not int and not _is_integer(token):
+            if type(token) is not int and not is_integer(_plain(token)):
                 raise PromptError(f"A token id must be an integer, got {brief(token)}.")
             if not 0 <= token < self.config.vocab_size:
                 raise PromptError(
@@ -334,6 +335,7 @@ class InputProcessor:
             )
 
     def check_length(self, ids: Sequence[int], spare: int = 0) -> None:
+        """Refuses ids that leave fewer than `spare` places of the context free."""
         if len(ids) + spare > self.max_seq_len:
             longest = self.config.context_length
             fix = f", or raise max_seq_len (up to {longest})"
@@ -346,9 +348,3 @@ class InputProcessor:
                 f"The prompt has {len(ids)} tokens, but a context of {self.max_seq_len} has room "
                 f"for {self.max_seq_len - spare}. Shorten it{fix}."
             )
-
-
-def _is_integer(token: Any) -> bool:
-    if hasattr(token, "dtype"):  # NumPy's or JAX's
-        return np.ndim(token) == 0 and np.asarray(token).dtype.kind in "iu"
-    return isinstance(token, int) and not isinstance(token, bool)

@@ -56,6 +56,8 @@ _OFF = {
 
 
 class Fault(NamedTuple):
+    """A key of the file that is not supported, or whose value is invalid."""
+
     key: str
     cause: str
 
@@ -113,7 +115,7 @@ class Defaults:
 
     def apply(self, options: Options, prompt_length: int, can_stop: bool) -> Options:
         """One prompt's options. Without `can_stop`, only the file's length limits its reply."""
-        if options.ignore_generation_config:  # which has now done its work
+        if options.ignore_generation_config:  # cleared, so that --resume compares only its effect
             return dataclasses.replace(options, ignore_generation_config=False)
         values = self._wanted(options)
         if values.get("max_length", math.inf) <= prompt_length:

@@ -27,7 +27,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jaxllama.distributed import hosts
-from jaxllama.server.protocol import APIError
+from jaxllama.server.protocol import APIError, ChatRequest, CompletionRequest
 from jaxllama.server.serving import Endpoint, Service
 
 _USAGE = "POST /v1/completions or /v1/chat/completions, or GET /v1/models, /health or /metrics"
@@ -36,7 +36,7 @@ _EXIT_S = 10  # after the shutdown's timeout, when the process ends whatever it 
 # Longer than clients and proxies keep an idle connection. Were the server to close it first, a
 # request that was already on its way would be lost.
 _KEEP_ALIVE_S = 620
-# The engine's thread lets go of Python's lock many times in a step. Beside a thread that reads a
+# The engine's thread releases the GIL many times in a step. Beside a thread that reads a
 # large request, it waits this long each time to get it back.
 _SWITCH_INTERVAL_S = 0.0002
 
@@ -67,8 +67,8 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
         return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
 
     routes = [
-        Route("/v1/completions", Endpoint(service, service.begin_completion), methods=["POST"]),
-        Route("/v1/chat/completions", Endpoint(service, service.begin_chat), methods=["POST"]),
+        Route("/v1/completions", Endpoint(service, CompletionRequest), methods=["POST"]),
+        Route("/v1/chat/completions", Endpoint(service, ChatRequest), methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
@@ -78,7 +78,7 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
         routes=routes,
         exception_handlers={HTTPException: _error_response, APIError: _error_response},
     )
-    return app if api_key is None else _RequireKey(app, api_key)
+    return app if api_key is None else _requiring_key(app, api_key)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -88,20 +88,20 @@ async def _error_response(request: Request, error: Exception) -> Response:
     return error.response()
 
 
-class _RequireKey:
+def _requiring_key(app: ASGIApp, api_key: str) -> ASGIApp:
     """Only /health needs no key."""
+    wanted = _digest(os.fsencode(api_key))
 
-    def __init__(self, app: ASGIApp, api_key: str) -> None:
-        self._app, self._digest = app, _digest(os.fsencode(api_key))
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        has_key = hmac.compare_digest(_digest(key), self._digest) and scheme.lower() == b"bearer"
+        has_key = hmac.compare_digest(_digest(key), wanted) and scheme.lower() == b"bearer"
         if has_key or scope["path"] == "/health":
-            await self._app(scope, receive, send)
+            await app(scope, receive, send)
             return
         message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
         await APIError(message, status=401, code="invalid_api_key").response()(scope, receive, send)
+
+    return guarded
 
 
 def _digest(key: bytes) -> bytes:
@@ -126,7 +126,7 @@ def run(
     with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    patience = service.limits.shutdown_timeout_s
+    grace_s = service.limits.shutdown_timeout_s
     config = uvicorn.Config(
         make_app(service, api_key),
         lifespan="off",
@@ -135,7 +135,7 @@ def run(
         access_log=False,
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=int(patience) + 1 + _SEND_ERRORS_S,
+        timeout_graceful_shutdown=int(grace_s) + 1 + _SEND_ERRORS_S,
     )
     server = _Server(config)
 
@@ -148,7 +148,7 @@ def run(
         loop = asyncio.get_running_loop()
         # No request waits for another's thread, nor for one whose client has just left.
         loop.set_default_executor(ThreadPoolExecutor(2 * service.limits.max_requests + 8))
-        loop.add_signal_handler(signal.SIGTERM, stop, patience)
+        loop.add_signal_handler(signal.SIGTERM, stop, grace_s)
         if hosts.count() == 1:  # otherwise Ctrl-C ends every process at once
             loop.add_signal_handler(signal.SIGINT, stop, 0)
         ready()

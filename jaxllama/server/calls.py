@@ -25,7 +25,7 @@ class Stream:
         self.task = asyncio.create_task(self._read(chunks))
 
     async def __aiter__(self) -> AsyncIterator[list[Chunk]]:
-        """Each time, all that have come, which can then be sent at once."""
+        """Yields all the chunks that have arrived together, so that one write sends them."""
         while True:
             items = [await self._unread.get()]
             items += [self._unread.get_nowait() for _ in range(self._unread.qsize())]
@@ -88,9 +88,9 @@ class Calls:
 
     async def follow(self) -> None:
         """Makes process 0's calls until it closes. That process reports their errors."""
-        while order := await _broadcast(None):
+        while message := await _broadcast(None):
             with contextlib.suppress(Exception):
-                match order:
+                match message:
                     case ["stream", job]:
                         self._track(_discard(await self._begin(Job(*job))))
                     case ["score", rows, top_logprobs]:
@@ -131,9 +131,11 @@ class Calls:
         return task
 
 
-async def _broadcast(order: Any) -> Any:
-    """Process 0's order, in every process."""
-    return await asyncio.to_thread(hosts.from_first, lambda: order) if hosts.count() > 1 else order
+async def _broadcast(message: Any) -> Any:
+    """Returns process 0's `message` in every process."""
+    if hosts.count() == 1:
+        return message
+    return await asyncio.to_thread(hosts.from_first, lambda: message)
 
 
 def _even_if_cancelled(call: asyncio.Future[Result]) -> asyncio.Future[Result]:

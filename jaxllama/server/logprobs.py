@@ -2,24 +2,16 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
+from jaxllama import Chunk, Completion, Score
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
 
 _LOWEST = -9999.0  # OpenAI's for an impossible token, since JSON has no infinity
 _CONTEXT_TOKENS = 8  # of a prompt's end: enough for a split character or a leading space
 
-
-class Scored(Protocol):
-    """A `Chunk`, a `Completion` or a `Score`."""
-
-    @property
-    def tokens(self) -> list[int]: ...
-    @property
-    def logprobs(self) -> list[float]: ...
-    @property
-    def top_logprobs(self) -> list[dict[int, float]] | None: ...
+Scored = Chunk | Completion | Score
 
 
 class TokenText(NamedTuple):
@@ -67,7 +59,7 @@ class LogprobsFormatter:
         return offsets
 
     def _by_text(self, top: dict[int, float]) -> dict[str, float]:
-        """Of two tokens with one text, the likelier stands."""
+        """Of two tokens with one text, the likelier is kept."""
         best: dict[str, float] = {}
         for token, logprob in sorted(top.items(), key=lambda item: -item[1]):
             best.setdefault(self.token_text(token).text, max(logprob, _LOWEST))

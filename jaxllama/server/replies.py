@@ -22,9 +22,9 @@ _CALL_ID_LENGTH = 9  # Mistral's templates take no other, and only letters and d
 
 
 class Reply(abc.ABC):
-    prefix: str
-    whole_kind: str
-    event_kind: str
+    prefix: str  # of its `id`
+    whole_kind: str  # its `object`, when it is sent whole
+    event_kind: str  # and that of its events
 
     def __init__(self, body: BaseRequest, job: Job, model: str) -> None:
         self.job, self.streams = job, body.stream
@@ -141,16 +141,8 @@ class TextReply(Reply):
     def _deltas(self, chunk: Chunk) -> list[Json]:
         logprobs = self._logprobs(chunk.index, chunk)
         reason = chunk.completion and chunk.completion.finish_reason
-        if not (chunk.text or logprobs or reason):
-            return []
-        return [
-            {
-                "index": chunk.index,
-                "text": chunk.text,
-                "logprobs": logprobs,
-                "finish_reason": reason,
-            }
-        ]
+        delta = {"text": chunk.text, "logprobs": logprobs, "finish_reason": reason}
+        return [{"index": chunk.index, **delta}] if any(delta.values()) else []
 
     def _logprobs(self, index: int, scored: Chunk | Completion) -> Json | None:
         if self._body.logprobs is None:
@@ -238,14 +230,14 @@ def _call(name: str, arguments: Mapping[str, Any]) -> Json:
     }
 
 
-def encode_events(small: Iterable[Json]) -> bytes:
-    return "".join(f"data: {strict_json.dumps(event)}\n\n" for event in small).encode()
+def encode_events(events: Iterable[Json]) -> bytes:
+    return "".join(f"data: {strict_json.dumps(event)}\n\n" for event in events).encode()
 
 
 def encode_whole(reply: Reply) -> Iterator[bytes]:
     """With log-probabilities a reply can have gigabytes, so it is encoded a block at a time.
 
-    `json.dumps` holds Python's lock until it returns, and every other request would wait for it.
+    `json.dumps` holds the GIL until it returns, and every other request would wait for it.
     """
     yield from _gathered(_parts(reply.whole()))
 

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
 import prometheus_client as prometheus
@@ -21,14 +21,14 @@ from jaxllama.server import replies
 from jaxllama.server.calls import Calls
 from jaxllama.server.listening import ServerLimits
 from jaxllama.server.logprobs import LogprobsFormatter
-from jaxllama.server.protocol import APIError, ChatRequest, CompletionRequest, Job
+from jaxllama.server.protocol import APIError, ChatRequest, CompletionRequest
 from jaxllama.server.replies import ChatReply, Reply, TextReply
 from jaxllama.utils.cancellation import cancel_scope
 from jaxllama.utils.checks import brief
 
 Metric = TypeVar("Metric")
 Result = TypeVar("Result")
-Begin = Callable[[bytes], Awaitable[Reply]]
+RequestType = type[CompletionRequest] | type[ChatRequest]
 
 _CLIENT_LEFT = 499  # nginx's status for it, which only the metrics show
 _JSON_HEADERS = [(b"content-type", b"application/json")]
@@ -60,21 +60,16 @@ class Metrics:
         self.first_token = histogram("first_token_seconds", "From arrival to the first token.")
         self.duration = histogram("request_seconds", "From arrival to the reply's end.")
 
+        stats = llm.stats
         gauge("open_requests", "Requests that run or wait.").set_function(open_requests)
-        gauge("running_rows", "Rows that hold pages.").set_function(
-            lambda: llm.stats().running_rows
-        )
-        gauge("cache_pages", "Pages of the cache.").set(llm.stats().cache_pages)
-        gauge("cache_pages_held", "Pages that rows or scoring hold.").set_function(
-            lambda: llm.stats().cache_pages_held
-        )
-        gauge("compile_seconds", "Time spent compiling or loading programs.").set_function(
-            lambda: llm.stats().compile_s
-        )
+        gauge("running_rows", "Rows that hold pages.").set_function(lambda: stats().running_rows)
+        gauge("cache_pages", "Pages of the cache.").set(stats().cache_pages)
+        gauge("cache_pages_held", "Pages in use.").set_function(lambda: stats().cache_pages_held)
+        gauge("compile_seconds", "Time spent compiling.").set_function(lambda: stats().compile_s)
 
 
 class Service:
-    """What all requests share. Only the event loop's thread uses it, and hands slow work on."""
+    """What all requests share. It is used on the event loop, and gives slow work to threads."""
 
     def __init__(
         self, llm: LLM, name: str, defaults: Mapping[str, Any], limits: ServerLimits
@@ -107,35 +102,27 @@ class Service:
         finally:
             self._open_requests -= 1
 
-    async def begin_completion(self, data: bytes) -> Reply:
-        def read() -> tuple[CompletionRequest, Job]:
-            body = CompletionRequest.parse(data)
-            self.check_name(body.model)
-            return body, body.job(self.llm, self._defaults)
-
-        body, job = await asyncio.to_thread(read)
+    async def begin(self, kind: RequestType, data: bytes) -> Reply:
+        """Parses a request, and scores the prompts that it wants echoed with log-probabilities."""
+        body: CompletionRequest | ChatRequest = await asyncio.to_thread(lambda: kind.parse(data))
+        self.check_name(body.model)
+        job = await asyncio.to_thread(body.job, self.llm, self._defaults)
+        if isinstance(body, ChatRequest):
+            return ChatReply(body, job, self.name, self._formatter)
         scores = []
         if body.echo and body.logprobs is not None:
             scores = await self.calls.score(job.prompts, body.logprobs)
         return await asyncio.to_thread(TextReply, body, job, self.name, self._formatter, scores)
 
-    async def begin_chat(self, data: bytes) -> Reply:
-        def read() -> Reply:
-            body = ChatRequest.parse(data)
-            self.check_name(body.model)
-            return ChatReply(body, body.job(self.llm, self._defaults), self.name, self._formatter)
-
-        return await asyncio.to_thread(read)
-
 
 class Endpoint:
     """An ASGI application, because Starlette's endpoints run on after their client has left."""
 
-    def __init__(self, service: Service, begin: Begin) -> None:
-        self._service, self._begin = service, begin
+    def __init__(self, service: Service, kind: RequestType) -> None:
+        self._service, self._kind = service, kind
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status = await _Exchange(self._service, Request(scope, receive), send).run(self._begin)
+        status = await _Exchange(self._service, Request(scope, receive), send).run(self._kind)
         self._service.metrics.requests.labels(scope["path"], status).inc()
 
 
@@ -148,14 +135,14 @@ class _Exchange:
         self._began = time.perf_counter()
         self._has_tokens = self._has_status = self._is_streaming = False
 
-    async def run(self, begin: Begin) -> int:
+    async def run(self, kind: RequestType) -> int:
         """Gives the status that it ended with."""
         # A call that other processes have been told of must be made in this one too.
         scope = cancel_scope() if hosts.count() == 1 else contextlib.nullcontext()
         try:
             with self._service.admission(), scope:
                 data = await _first_of(self._read_body(), self._shutdown())
-                await _first_of(self._answer(begin, data), self._shutdown(), self._departure())
+                await _first_of(self._answer(kind, data), self._shutdown(), self._disconnect())
         except ClientDisconnect:
             return _CLIENT_LEFT
         except Exception as e:
@@ -169,22 +156,22 @@ class _Exchange:
         # A web page can make its visitor's browser post other types to a server on their machine.
         if not self._request.headers.get("content-type", "").lower().startswith("application/json"):
             raise APIError("Send JSON, with the header Content-Type: application/json.", status=415)
-        most, patience = self._limits.max_body_bytes, self._limits.stall_timeout_s
+        most, timeout_s = self._limits.max_body_bytes, self._limits.stall_timeout_s
         data = bytearray()
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout_s):
                 async for block in self._request.stream():
                     data += block
                     if len(data) > most:
                         message = f"The body is over --max_body_bytes={most}. Send less at once."
                         raise APIError(message, status=413)
         except TimeoutError:
-            message = f"The body did not arrive within {patience:g} s. Send it again."
+            message = f"The body did not arrive within {timeout_s:g} s. Send it again."
             raise APIError(message, status=408) from None
         return bytes(data)
 
-    async def _answer(self, begin: Begin, data: bytes) -> None:
-        reply = await begin(data)
+    async def _answer(self, kind: RequestType, data: bytes) -> None:
+        reply = await self._service.begin(kind, data)
         reply.job.options["cache_salt"] = self._cache_salt()
         if not reply.only_echoes:
             await self._generate(reply)
@@ -256,7 +243,7 @@ class _Exchange:
             with contextlib.suppress(ClientDisconnect):
                 await self._write(replies.encode_events([error.as_json()]), more=False)
 
-    async def _departure(self) -> NoReturn:
+    async def _disconnect(self) -> NoReturn:
         await self._request.receive()  # after the body, the only message is that it has left
         raise ClientDisconnect
 

@@ -65,8 +65,12 @@ def is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, list | tuple | dict) and not value)
 
 
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
 def checked_integer(name: str, value: Any, least: int, most: int = 2**64 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+    if not is_integer(value) or int(value) < least:
         raise SettingError(f"{name} must be a whole number, {least} or more, got {brief(value)}.")
     if int(value) > most:
         raise SettingError(f"{name} is over its limit of {most:,}. Lower it.")

@@ -136,16 +136,6 @@ def read_json(path: Path, error: type[Error] = Error) -> dict[str, Any]:
     return value
 
 
-def parse_json_line(line: str, place: str, error: type[Error] = Error, **options: Any) -> Any:
-    try:
-        return json.loads(line, **options)
-    except RecursionError:
-        raise error(f"{place}: lists and objects are nested too deep. Flatten them.") from None
-    except ValueError as e:
-        cause = f"{e.msg} at column {e.colno}" if isinstance(e, json.JSONDecodeError) else e
-        raise error(f"{place}: not JSON ({cause}). Put one object on each line.") from None
-
-
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 

@@ -115,8 +115,10 @@ def test_an_options_cell_has_its_type(read, column, cell, value):
         ("in.csv", "prompt;stop\na;['x']", "line 2: stop .*double quotes"),
         ("in.tsv", f"messages\n{TURNS}", "line 2: messages .*double quotes"),
         ("in.tsv", 'messages\n[{"role": 1, "role": 2}]', "line 2: 'role' is given twice"),
-        ("in.json", '[\n{"prompt": "a"},\n]', "line 3: not JSON"),
-        ("in.json", '["a"]\n["b"]', "line 2: not JSON"),
+        ("in.json", '[\n{"prompt": "a"},\n]', "not JSON .* at line 3,"),
+        ("in.json", '["a"]\n["b"]', "not JSON .* at line 2,"),
+        ("in.jsonl", '{"prompt": "a"}\n{"prompt": "b"\n{"prompt": "c"}', "line 2: not JSON"),
+        ("in.jsonl", '{"prompt": "a"},\n{"prompt": "b"}', "line 1: not JSON"),
         ("in.json", '["a", {"x": {"y": 1, "y": 2}}]', "item 2: 'y' is given twice"),
         ("in.json", "[]", "holds no prompt"),
     ],
@@ -170,8 +172,14 @@ def test_too_many_records_are_refused_before_any_is_built(
         "utils.strict_json.marking_repeats",
     ):
         monkeypatch.setattr(f"jaxllama.{builder}", lambda *_: pytest.fail("A record was built."))
-    with pytest.raises(jaxllama.Error, match="limit of 2 prompts"):
+    with pytest.raises(jaxllama.Error, match="limit of 2 records"):
         read(name, start + between.join([record] * 3) + end, encoding)
+
+
+def test_too_many_records_are_refused_however_they_are_laid_out(read, monkeypatch):
+    monkeypatch.setattr(data_files, "MOST_RECORDS", 2)
+    with pytest.raises(jaxllama.Error, match="limit of 2 records"):
+        read("in.jsonl", ' {"prompt": "a"}' * 3)
 
 
 @quick

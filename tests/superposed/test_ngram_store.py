@@ -184,8 +184,8 @@ main()
     flags = [f"--model={TINY}", f"--input={FIXTURE / 'corpus.txt'}", f"--output={tmp_path}/a"]
     command = [sys.executable, "-c", script, "ngrams", *flags]
     assert subprocess.run(command, capture_output=True).returncode == -signal.SIGXFSZ
-    (left,) = tmp_path.iterdir()
-    assert left.suffix == ".unfinished"
+    (left,) = tmp_path.glob("*.unfinished")
+    assert not (tmp_path / "a").exists()
     assert left.stat().st_size > storage._HEADER_BYTES
     with pytest.raises(Error, match="not an n-gram store"):
         NGrams.load(left)
@@ -194,33 +194,31 @@ main()
     assert list(tmp_path.iterdir()) == [tmp_path / "a"]
 
 
-def test_only_the_abandoned_files_of_the_same_store_are_removed(tokenizer, tmp_path):
-    abandoned = {"[a].0123abcd.unfinished": b"part", "[a].1123abcd.unfinished": b""}
-    others = {"a.0123abcd.unfinished": b"part", "[a].notes.unfinished": b"mine"}
-    for name, data in (abandoned | others).items():
-        (tmp_path / name).write_bytes(data)
-        os.utime(tmp_path / name, (0, 0))
-    not_yet_locked = tmp_path / "[a].2123abcd.unfinished"
-    not_yet_locked.touch()
-    os.utime(not_yet_locked, (2**33, 2**33))
-    NGrams.build(["a"], tokenizer).save(tmp_path / "[a]")
-    assert {path.name for path in tmp_path.iterdir()} == {"[a]", not_yet_locked.name, *others}
-
-
-def test_a_live_build_keeps_its_file_until_it_is_renamed(tokenizer, tmp_path, monkeypatch):
-    # The disk is flushed after the last write, and just before the rename.
-    next_run = mock.Mock(side_effect=lambda _: storage.remove_abandoned(tmp_path / "a"))
-    monkeypatch.setattr(os, "fsync", next_run)
+def test_only_what_a_build_of_the_same_store_left_is_removed(tokenizer, tmp_path):
+    others = {"b.jaxllama.unfinished", "a.unfinished", "a.partial"}
+    for name in (*others, "a.jaxllama.unfinished"):
+        (tmp_path / name).write_bytes(b"part" * 10_000)
     NGrams.build(["a"], tokenizer).save(tmp_path / "a")
-    assert next_run.called
+    assert {path.name for path in tmp_path.iterdir()} == {"a", *others}
     assert NGrams.load(tmp_path / "a").n_documents == 1
 
 
-def test_without_locks_a_build_works_and_removes_nothing(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=OSError(37, "No locks available")))
-    (tmp_path / "a.0123abcd.unfinished").write_bytes(b"part")
+def test_a_live_build_keeps_its_file_until_it_is_renamed(tokenizer, tmp_path, monkeypatch):
+    def another_build(_):
+        with pytest.raises(Error, match="Another build is writing"):
+            NGrams.build(["a", "b"], tokenizer).save(tmp_path / "a")
+
+    # The disk is flushed after the last write, and just before the rename.
+    monkeypatch.setattr(os, "fsync", flush := mock.Mock(side_effect=another_build))
     NGrams.build(["a"], tokenizer).save(tmp_path / "a")
-    assert {path.name for path in tmp_path.iterdir()} == {"a", "a.0123abcd.unfinished"}
+    assert flush.called
+    assert NGrams.load(tmp_path / "a").n_documents == 1
+
+
+def test_without_locks_a_build_works(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=OSError(37, "No locks available")))
+    NGrams.build(["a"], tokenizer).save(tmp_path / "a")
+    assert list(tmp_path.iterdir()) == [tmp_path / "a"]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import gzip
 import io
 import itertools
+import json
 import os
 import zlib
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,7 @@ from typing import Any
 
 from jaxllama.errors import Error
 from jaxllama.utils.checks import brief
-from jaxllama.utils.files import SURROGATE, parse_json_line, read_lines
+from jaxllama.utils.files import SURROGATE, read_lines
 
 # Ten times the longest novels. A tokenizer takes about 200 times a document's size in memory, and
 # a small gzip file can unpack to a line of any length.
@@ -54,7 +55,7 @@ def read_documents(path: Path) -> Iterator[str]:
 def _text_fields(lines: Iterator[tuple[str, str]], path: Path) -> Iterator[str]:
     for number, (place, line) in enumerate(lines):
         if number or not line.startswith("["):
-            yield _text_field(parse_json_line(line, place), place)
+            yield _text_field(_parse(line, place), place)
             continue
         array = io.StringIO()  # which, unlike lines, must be held whole
         for part in itertools.chain([line], (later for _, later in lines)):
@@ -64,8 +65,16 @@ def _text_fields(lines: Iterator[tuple[str, str]], path: Path) -> Iterator[str]:
                     f"{path} is one JSON array, and over the limit of {MAX_LINE_BYTES:,} "
                     "characters for that. Put one object on each line, as `jq -c '.[]'` does."
                 )
-        for index, item in enumerate(parse_json_line(array.getvalue(), str(path)), 1):
+        for index, item in enumerate(_parse(array.getvalue(), str(path)), 1):
             yield _text_field(item, f"{path}, item {index}")
+
+
+def _parse(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as e:
+        cause = f"{e.msg} at column {e.colno}" if isinstance(e, json.JSONDecodeError) else e
+        raise Error(f"{place}: not JSON ({cause}). Put one object on each line.") from None
 
 
 def _text_field(record: Any, place: str) -> str:

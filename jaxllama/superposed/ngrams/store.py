@@ -3,20 +3,14 @@
 The file is a header of text, then the index's arrays, little-endian.
 """
 
-import contextlib
-import fcntl
-import glob
 import hashlib
 import json
 import mmap
-import numbers
 import os
-import secrets
-import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import numpy as np
 import xxhash
@@ -27,7 +21,8 @@ from jaxllama.errors import Error, SettingError, TokenizerError, error_context
 from jaxllama.superposed.ngrams.index import Index, build_index, token_dtype
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
-from jaxllama.utils.files import PathLike, as_path, atomic_write, is_path
+from jaxllama.utils.checks import is_integer
+from jaxllama.utils.files import PathLike, as_path, atomic_write, is_path, locked
 
 MAX_ORDER = 6
 
@@ -37,9 +32,6 @@ FORMAT_VERSION = 2  # version 1 has a checksum of only a part
 _MAGIC = b"jaxllama n-grams\n"
 _HEADER_BYTES = 512
 _REBUILD = "Copy it again, or build it again with `jaxllama ngrams`."
-
-_DIGITS = 8
-_NEW_S = 60  # for which an empty file may be one whose build is about to lock it
 
 
 class NGrams:
@@ -92,7 +84,7 @@ class NGrams:
     def count(self, tokens: Sequence[int]) -> int:
         """How often these ids, from 1 to `max_order` of them, occur in a row."""
         ids = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-        if not isinstance(ids, list | tuple) or not all(map(_is_integer, ids)):
+        if not isinstance(ids, list | tuple) or not all(map(is_integer, ids)):
             raise SettingError(f"count takes a list of token ids, got {tokens!r:.60}.")
         if not 1 <= len(ids) <= self.max_order:
             raise SettingError(f"This store counts 1 to {self.max_order} ids, got {len(ids)}.")
@@ -135,12 +127,8 @@ def fingerprint(tokenizer: Tokenizer) -> str:
 
 
 def check_order(name: str, order: Any) -> None:
-    if not _is_integer(order) or not 2 <= order <= MAX_ORDER:
+    if not is_integer(order) or not 2 <= order <= MAX_ORDER:
         raise SettingError(f"{name} must be a whole number from 2 to {MAX_ORDER}, got {order!r}.")
-
-
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def _encoded(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
@@ -170,7 +158,7 @@ def check_target(path: Path) -> None:
 
 
 def write(path: Path, index: Index, fingerprint: str) -> None:
-    """The file appears whole or not at all."""
+    """The file appears whole or not at all, and replaces what a killed build left."""
     header = {
         "format_version": FORMAT_VERSION,
         "max_order": index.max_order,
@@ -181,8 +169,12 @@ def write(path: Path, index: Index, fingerprint: str) -> None:
     }
     try:
         check_target(path)
-        remove_abandoned(path)
-        with _unfinished_file(path) as file:
+        real, busy = path.resolve(), Error(f"Another build is writing {path}. Wait for it.")
+        with (
+            locked(real.with_name(f".{real.name}.jaxllama-lock"), busy),
+            atomic_write(real, suffix=".jaxllama.unfinished") as (unfinished,),
+            unfinished.open("wb") as file,
+        ):
             # The header comes last, so that what a kill leaves behind is not a store.
             file.seek(_HEADER_BYTES)
             for array in (index.starts, index.links, index.followers):
@@ -249,30 +241,3 @@ def read(path: Path) -> tuple[Index, str]:
 
 def _checksum(index: Index, fingerprint: str) -> str:
     return xxhash.xxh3_64_hexdigest(f"{index.checksum} {fingerprint}".encode())
-
-
-@contextlib.contextmanager
-def _unfinished_file(store: Path) -> Iterator[BinaryIO]:
-    """A new file, which becomes `store` if the block succeeds. It is locked while in use."""
-    # The name is this build's own, so that two of them cannot write into one file.
-    suffix = f".{secrets.token_hex(_DIGITS // 2)}.unfinished"
-    # In this order, the file stays open and locked until it has been renamed.
-    with contextlib.ExitStack() as held, atomic_write(store.resolve(), suffix=suffix) as (path,):
-        file = held.enter_context(path.open("xb"))
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield file
-        file.flush()
-
-
-def remove_abandoned(store: Path) -> None:
-    """Removes what killed builds of `store` left. A file stays unless its build is surely gone."""
-    store = store.resolve()
-    pattern = f"{glob.escape(store.name)}.{'[0-9a-f]' * _DIGITS}.unfinished"
-    for path in filter(Path.is_file, store.parent.glob(pattern)):
-        # For writing, as NFS requires of an exclusive lock.
-        with contextlib.suppress(OSError), path.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            status = path.stat()
-            if status.st_size or time.time() - status.st_mtime > _NEW_S:
-                path.unlink()
