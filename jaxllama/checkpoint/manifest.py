@@ -47,7 +47,7 @@ class Manifest:
             path = self.folder / name
             with reading(path, ADVICE, CheckpointError):
                 if not path.is_file():
-                    if self._has_its_weights():  # or it is another program's folder by now
+                    if self._has_its_weights():  # else another program has since saved over it
                         raise CheckpointError(missing(path))
                 elif name in self.checksums and not (self.matches(name) or self.is_rewritten(name)):
                     raise CheckpointError(damaged(path))
@@ -60,14 +60,15 @@ class Manifest:
     def is_rewritten(self, name: str) -> bool:
         """Whether a file that does not match is the work of a person or of another program.
 
-        They leave the manifest as it is. But damage in place keeps a file's size, and the readers
-        of JSON and safetensors refuse a file that was cut short. A template has no such reader.
+        An editor or `save_pretrained` does not update the manifest, so the size decides: flipped
+        bits keep a file's size, and an edit seldom does. A truncated JSON or safetensors file is
+        refused when it is parsed. A template is not, so it counts as edited only if it has grown.
         """
         path, size = self.folder / name, self.sizes.get(name)
         if path.suffix == ".safetensors":
             return _is_other_safetensors(path, size)
         if name == "tokenizer.json" and size is None and not self._safetensors():
-            return False  # as the release that converted this folder had it
+            return False  # the release that wrote this manifest refused such an edit too
         is_text = path.suffix in (".json", ".jinja")
         return is_text and _is_edited_text(path, self.checksums[name], size)
 

@@ -115,7 +115,7 @@ def locate(
     if preset := preset_name(source):
         path = _preset_folder(preset, os.fspath(source))
     elif not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
-        if old := _stepped_aside(path):
+        if old := _left_by_overwrite(path):
             return old
         if isinstance(source, str) and _HUB_ID.fullmatch(source):
             from jaxllama.checkpoint import hub
@@ -136,8 +136,8 @@ def unfinished(output: Path) -> Path:
     return output.parent / (output.name + UNFINISHED_SUFFIX) / f"new{UNFINISHED_SUFFIX}"
 
 
-def _stepped_aside(path: Path) -> Path | None:
-    """A file system that cannot swap two folders leaves the name empty for an instant."""
+def _left_by_overwrite(path: Path) -> Path | None:
+    """The old model, if an overwrite was killed between its two renames, as can happen on NFS."""
     try:
         old = set_aside(unfinished(real_path(path)))
         return old if old.is_dir() else None

@@ -37,7 +37,8 @@ class LowRank:
 @dataclasses.dataclass(frozen=True)
 class Adapter:
     loras: dict[str, LowRank]  # by module, as in "blocks.0.attention.q"
-    saved: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # replace whole tensors
+    # Whole tensors that replace the base's: PEFT's modules_to_save, and trained biases.
+    saved: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     dropout: float = 0.0
     base_sample: np.ndarray | None = None  # of its base's embedding; see `sample_index`
     name: str = "The adapter"  # for errors
@@ -66,7 +67,7 @@ class Adapter:
         return short_digest(itertools.chain([names], loras, saved))
 
     def check_base(self, base_sample: np.ndarray) -> None:
-        """Fine-tuning and quantising move an embedding a little. Another model's is unrelated."""
+        """Compares by cosine similarity, which stays high if the base is tuned or quantised."""
         if self.base_sample is None:
             return
         ours, theirs = (np.ravel(x).astype(np.float64) for x in (self.base_sample, base_sample))
@@ -103,7 +104,7 @@ def peft_path(config: ModelConfig, module: str) -> str:
     return FAMILIES[config.family].stored_name(f"{module}.weight").removesuffix(".weight")
 
 
-def targeted(config: ModelConfig, targets: Any) -> list[str]:
+def target_modules(config: ModelConfig, targets: Any) -> list[str]:
     """The modules that `targets` names, by our names or by transformers'."""
     names = targets.split(",") if isinstance(targets, str) else targets
     names = list(names) if isinstance(names, Iterable) else []

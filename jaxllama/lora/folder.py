@@ -25,8 +25,8 @@ from jaxllama.utils.files import (
     PARTIAL_SUFFIX,
     atomic_write,
     exchange,
-    flush,
-    flush_names,
+    fsync_all,
+    fsync_directory,
     made_folder,
     put_in_place,
     scratch_folder,
@@ -104,7 +104,7 @@ def _moves(new: Path, folder: Path) -> dict[Path, Path]:
 def _remove_adapter(folder: Path) -> None:
     ours = _our_settings(folder)
     (folder / CONFIG).unlink(missing_ok=True)
-    flush_names(folder)
+    fsync_directory(folder)
     for name in (WEIGHTS, PICKLED, *ours, manifest.NAME):
         (folder / name).unlink(missing_ok=True)
 
@@ -119,15 +119,15 @@ def _swap(scratch: Path, folder: Path) -> bool:
     holds_more = any(path.name not in parts for path in folder.iterdir())
     if holds_more or folder.is_mount() or folder.samefile(os.curdir):
         return False
-    flush(scratch)
+    fsync_all(scratch)
     beside = folder.with_name(f"{folder.name}.adapter{UNFINISHED_SUFFIX}")
     with contextlib.suppress(OSError), scratch_folder(beside):
         shutil.copymode(folder, beside)
         for file in scratch.iterdir():
             (beside / file.name).hardlink_to(file)
-        flush_names(beside)
+        fsync_directory(beside)
         if exchange(beside, folder):
-            flush_names(folder.parent)
+            fsync_directory(folder.parent)
             return True
     return False
 

@@ -46,10 +46,10 @@ Vocabulary = tuple[ModelConfig, Tokenizer | None, LoadedTokens]
 class _Overridden(LoadedTokens):
     """For a model that has its adapter's tokenizer or generation config."""
 
-    base: Tokenizer | None = None
+    base: Tokenizer | None = None  # the tokenizer without the adapter's settings
     has_new_tokens: bool = False
     sampling: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
-    is_given: bool = False  # `base` was passed as the tokenizer, and stands for an adapter's
+    is_given: bool = False  # the user passed `base` in place of the adapter's tokenizer
 
 
 def open_vocabulary(
@@ -69,7 +69,7 @@ def open_vocabulary(
         if own := _tokenizer_if_changed(adapter, tokenizer, base):
             _check_extends(own, tokenizer, adapter.name)
     sampling = sampling_with(adapter, {})
-    is_given = given is not None and _stands_for_an_adapters(given, adapter)
+    is_given = given is not None and _replaces_adapters_tokenizer(given, adapter)
     if own or sampling or is_given:
         loaded = _Overridden(base.vocab_size, count, own, tokenizer, False, sampling, is_given)
     return base, own or tokenizer, loaded
@@ -89,7 +89,7 @@ def overrides_to_save(loaded: LoadedTokens) -> tuple[Tokenizer | None, dict[str,
     if not isinstance(loaded, _Overridden):
         return None, {}
     tokenizer = loaded.base if loaded.is_given else loaded.tokenizer
-    ends = tokenizer.eos_ids if tokenizer else ()  # of which a tokenizer's own files name only one
+    ends = tokenizer.eos_ids if tokenizer else ()  # a tokenizer's own files can name only one
     return tokenizer, {**loaded.sampling, **({"eos_token_id": list(ends)} if ends[1:] else {})}
 
 
@@ -120,7 +120,7 @@ def check_compatible(
     wanted = (adapter and _tokenizer_if_changed(adapter, base, config)) or base
     if wanted and tokenizer:
         # Both ways round, since the adapter may also lack something that the model has.
-        change = _change(adapter, wanted, tokenizer) or _change(None, tokenizer, wanted)
+        change = _difference(adapter, wanted, tokenizer) or _difference(None, tokenizer, wanted)
         if change:
             raise needs_reload(adapter, change)
 
@@ -168,7 +168,7 @@ def _tokenizer_with(
         return base
     if _has_vocabulary(adapter):
         own = open_tokenizer(folder, config)
-        # Without such a file, its BOS and its end are only guesses.
+        # Without such a file, nothing states its BOS and EOS tokens.
         is_whole = _holds(folder, "tokenizer_config.json", SETTINGS_FILE)
         if not base or is_whole or own.vocab_size != base.vocab_size or _renames(own, base):
             if not base or own.settings.chat_template or not base.settings.chat_template:
@@ -184,16 +184,16 @@ def _tokenizer_if_changed(
 ) -> Tokenizer | None:
     """None if the base's would do. Trainers save an unchanged tokenizer with an adapter too."""
     own = _tokenizer_with(adapter, base, config)
-    return own if own and (not base or _change(adapter, own, base)) else None
+    return own if own and (not base or _difference(adapter, own, base)) else None
 
 
-def _change(adapter: Adapter | None, own: Tokenizer, other: Tokenizer) -> str | None:
+def _difference(adapter: Adapter | None, own: Tokenizer, other: Tokenizer) -> str | None:
     """What a model would see or do differently with `own` in place of `other`."""
     for name in ("chat_template", "tool_template"):
         ours, theirs = (getattr(each.settings, name) for each in (own, other))
         if ours and ours.strip() != (theirs or "").strip():
             return "chat template"
-    # A copy of the base's names only the first of its ends.
+    # A saved copy of the base's tokenizer names only the first of its EOS tokens.
     if own.eos_ids[:1] not in ((), other.eos_ids[:1]) or set(own.eos_ids) - set(other.eos_ids):
         return "end token"
     if own.encode("") != other.encode(""):
@@ -289,7 +289,7 @@ def _has_vocabulary(adapter: Adapter) -> bool:
     return _holds(adapter.folder, *_VOCABULARY_FILES)
 
 
-def _stands_for_an_adapters(given: PathLike, adapter: Adapter | None) -> bool:
+def _replaces_adapters_tokenizer(given: PathLike, adapter: Adapter | None) -> bool:
     """Whether a tokenizer that the user passed is in an adapter's folder, or replaces one's."""
     path, folder = as_path(given), adapter.folder if adapter else None
     is_beside_one = _holds(path.parent if path.is_file() else path, CONFIG)

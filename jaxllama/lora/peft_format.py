@@ -37,7 +37,7 @@ _UNDERSTOOD = """peft_type task_type r lora_alpha lora_dropout use_rslora rank_p
     init_lora_weights eva_config ensure_weight_tying fan_in_fan_out inference_mode auto_mapping
     base_model_name_or_path revision peft_version megatron_core qalora_group_size runtime_config"""
 # The others, such as PiSSA and LoftQ, also rewrite the base.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def factor_keys(config: ModelConfig, module: str) -> tuple[str, str]:
@@ -155,7 +155,7 @@ def _check_supported(config_file: ConfigFile) -> None:
     plain: dict[str, Any] = {
         "peft_type": ("LORA",),
         "task_type": ("CAUSAL_LM",),
-        "init_lora_weights": _PLAIN_STARTS,
+        "init_lora_weights": _PLAIN_INITS,
     }
     unknown: dict[str, Any] = {key: (False, [], {}) for key in values.keys() - _UNDERSTOOD.split()}
     for key, supported in (plain | dict(sorted(unknown.items()))).items():
@@ -167,14 +167,14 @@ def _check_supported(config_file: ConfigFile) -> None:
 
 
 def _rank_and_scale(config_file: ConfigFile, path: str) -> tuple[int, float]:
-    def holder_of(key: str, patterns: str) -> ConfigFile:
+    def file_for(key: str, patterns: str) -> ConfigFile:
         for pattern, value in config_file.section(patterns).values.items():
             if _matches(rf"(.*\.)?({pattern})", path, patterns):
                 return ConfigFile({key: value})
         return config_file
 
-    rank = holder_of("r", "rank_pattern").size("r", 8)
-    alpha = holder_of("lora_alpha", "alpha_pattern").number("lora_alpha", 8)
+    rank = file_for("r", "rank_pattern").size("r", 8)
+    alpha = file_for("lora_alpha", "alpha_pattern").number("lora_alpha", 8)
     return rank, alpha / (math.sqrt(rank) if config_file.flag("use_rslora") else rank)
 
 
@@ -283,7 +283,7 @@ def _describe(adapter: Adapter, config: ModelConfig, base: str | None) -> dict[s
         peft_path(config, m): float(f"{x.scale * x.rank:.7g}") for m, x in adapter.loras.items()
     }
     alphas = {path: int(alpha) if alpha.is_integer() else alpha for path, alpha in alphas.items()}
-    rank, alpha = (_commonest(values) for values in (ranks, alphas))
+    rank, alpha = (_most_common(values) for values in (ranks, alphas))
     left_out = {
         peft_path(config, m).rpartition(".")[2] for m in matrices(config) if m not in adapter.loras
     }
@@ -306,5 +306,5 @@ def _describe(adapter: Adapter, config: ModelConfig, base: str | None) -> dict[s
     }
 
 
-def _commonest(values: Mapping[str, float]) -> float:
+def _most_common(values: Mapping[str, float]) -> float:
     return collections.Counter(values.values() or [8]).most_common(1)[0][0]

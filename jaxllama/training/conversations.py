@@ -26,7 +26,7 @@ _RESULT = {"role": "tool", "content": "?", "tool_call_id": "call_last"}
 _FEW_REPLIES = 8  # for which it is quickest to render all that comes before each
 _TO_USER = {"destination": "user"}
 _CLOSING_TOKENS = 4  # a chat format may put a space or a line end before its end token
-# In the keys with which other trainers leave a turn out of the loss.
+# Matches the keys by which other trainers leave a turn out of the loss, such as "train_on_turn".
 _OTHER_MASKS = re.compile(r"(?<![a-z])(train|loss|mask|weight)", re.IGNORECASE)
 
 

@@ -143,14 +143,14 @@ def hold_out(examples: list[Example], count: int, seed: int) -> tuple[list[Examp
     return kept, [examples[i] for i in sorted(held)]
 
 
-def for_step(examples: list[Example], step: int, size: int, seed: int) -> list[Example]:
+def examples_for_step(examples: list[Example], step: int, size: int, seed: int) -> list[Example]:
     """Each pass has its own order, and a batch may span two. `step` counts from 0."""
     places = (divmod(i, len(examples)) for i in range(step * size, (step + 1) * size))
     return [examples[_shuffled(len(examples), seed, 1 + epoch)[i]] for epoch, i in places]
 
 
 def padded(examples: Sequence[Example], rows: int, longest: int) -> Iterator[Batch]:
-    """Batches of `rows`, each as wide as the `longest` example there can be, or a half, etc."""
+    """Batches of `rows`. Widths are `longest`, its half, its quarter, etc., so few compile."""
     ordered = sorted(examples, key=lambda example: -len(example.ids))
     for group in (ordered[i : i + rows] for i in range(0, len(ordered), rows)):
         batch = Batch(*np.full((2, rows, width_for(len(group[0].ids), longest)), -1, np.int32))

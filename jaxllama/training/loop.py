@@ -16,10 +16,10 @@ from jaxllama.lora.adapter import Adapter, LowRank
 from jaxllama.lora.peft_format import check_no_file_is_lost, write_adapter
 from jaxllama.model import Transformer
 from jaxllama.training import step
-from jaxllama.training.examples import Example, count_targets, for_step, padded
+from jaxllama.training.examples import Example, count_targets, examples_for_step, padded
 from jaxllama.training.options import Finetuning
 from jaxllama.training.plan import Plan
-from jaxllama.training.run_folder import Saved, base_identity, model_in_version_1
+from jaxllama.training.run_folder import RunCheckpoint, base_identity, model_in_version_1
 from jaxllama.training.step import Factors, State
 from jaxllama.utils.arithmetic import ceil_div
 
@@ -96,7 +96,7 @@ class _Run:
 
     def _step(self) -> None:
         began, options, done = time.perf_counter(), self.options, self.state.step
-        examples = for_step(self.plan.examples, done, options.batch_size, options.seed)
+        examples = examples_for_step(self.plan.examples, done, options.batch_size, options.seed)
         key = None
         if self.plan.adapter.dropout:
             key = jax.random.fold_in(jax.random.key(options.seed % 2**31), done)
@@ -148,7 +148,7 @@ class _Run:
             state = self.state
             vectors = map(self._to_vector, (state.factors, state.means, state.variances))
             held_out = np.array([(-1, 0), *self.held_out.items()], np.float64)
-            self.plan.folder.save(Saved._make([*vectors, np.array(self.losses), held_out]))
+            self.plan.folder.save(RunCheckpoint._make([*vectors, np.array(self.losses), held_out]))
             self.saved_step = state.step
 
     def restore(self) -> None:

@@ -14,7 +14,7 @@ from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts
 from jaxllama.errors import SettingError
 from jaxllama.frontend.input_processor import InputProcessor
-from jaxllama.lora.adapter import Adapter, LowRank, matrices, targeted
+from jaxllama.lora.adapter import Adapter, LowRank, matrices, target_modules
 from jaxllama.lora.peft_format import as_folder
 from jaxllama.training.examples import Example, encode_all, hold_out
 from jaxllama.training.options import RANK, TARGETS, TrainingOptions
@@ -121,7 +121,7 @@ def _continued(adapter: Adapter, config: ModelConfig, options: TrainingOptions) 
         "alpha": lambda alpha: all(
             math.isclose(x.scale * x.rank, alpha, rel_tol=1e-6) for x in loras
         ),
-        "targets": lambda targets: set(targeted(config, targets)) == adapter.loras.keys(),
+        "targets": lambda targets: set(target_modules(config, targets)) == adapter.loras.keys(),
     }
     for name, fit in fits.items():
         if (value := getattr(options, name)) is not None and not fit(value):
@@ -156,7 +156,7 @@ def initial_adapter(config: ModelConfig, options: TrainingOptions) -> Adapter:
     alpha = options.alpha or 2 * rank
     if rank > config.dim:
         raise SettingError(f"rank={rank} is more than the model's width. Use at most {config.dim}.")
-    for module in targeted(config, TARGETS if options.targets is None else options.targets):
+    for module in target_modules(config, TARGETS if options.targets is None else options.targets):
         rng = np.random.default_rng([options.seed, zlib.crc32(module.encode())])
         rows, columns = (sizes[axis] for axis in axes[module])
         a, b = np.zeros((rank, columns), np.float32), np.zeros((rows, rank), np.float32)

@@ -2,7 +2,7 @@
 
 log.jsonl
 checkpoints/run.json     format_version, and all that decides the result
-checkpoints/STEP/        Orbax, with the arrays of `Saved` and a manifest; only the newest is kept
+checkpoints/STEP/        a `RunCheckpoint` in Orbax, and a manifest; only the newest is kept
 checkpoints/run.lock     only while a run lasts, or after it was killed
 """
 
@@ -46,7 +46,7 @@ FORMAT_VERSION = 2  # version 1 has a weaker digest as its `model`
 _UNFINISHED = r"\d+\.partial.*"  # Orbax works under a longer name of its own
 
 
-class Saved(NamedTuple):
+class RunCheckpoint(NamedTuple):
     """A run's checkpoint, whose fields are the names of its Orbax arrays.
 
     The first three are vectors: `a` then `b` of each module by name, unpadded, for any mesh.
@@ -56,7 +56,7 @@ class Saved(NamedTuple):
     means: np.ndarray  # this and the next are Adam's moments
     variances: np.ndarray
     losses: np.ndarray  # one for each step so far
-    held_out: np.ndarray  # rows of a step and a loss, after one row that Orbax needs if none is
+    held_out: np.ndarray  # rows of (step, loss) after a dummy one: Orbax saves no empty array
 
 
 class RunFolder:
@@ -124,7 +124,7 @@ class RunFolder:
         with self._writing(), atomic_write(self._run) as (partial,):
             write_json(partial, identity | {"format_version": FORMAT_VERSION})
 
-    def restore(self, size: int) -> Saved | None:
+    def restore(self, size: int) -> RunCheckpoint | None:
         """The newest checkpoint, of `size` parameters. The log is cut back to it."""
         saved = None
         steps = [int(p.name) for p in self._checkpoints.iterdir() if p.name.isdecimal()]
@@ -135,7 +135,7 @@ class RunFolder:
                 for name in listing.checksums:
                     if not ((path / name).is_file() and listing.matches(name)):
                         raise ValueError(f"{name} is lost or changed")
-                saved = Saved(**restore_arrays(path))
+                saved = RunCheckpoint(**restore_arrays(path))
                 if {len(x) for x in saved[:3]} != {size} or len(saved.losses) != max(steps):
                     raise ValueError("it has the wrong size")
             except Exception as e:  # Orbax and TensorStore raise many types
@@ -152,7 +152,7 @@ class RunFolder:
         return saved
 
     @uninterrupted()
-    def save(self, saved: Saved) -> None:
+    def save(self, saved: RunCheckpoint) -> None:
         path = self._checkpoints / str(len(saved.losses))
         if path.exists():
             return

@@ -27,7 +27,7 @@ from jaxllama.training.examples import Batch
 from jaxllama.training.options import TrainingOptions
 from jaxllama.utils.arithmetic import round_up
 
-# The LoRA matrices, by part ("embed", "blocks.0", ..., "unembed"), then by path ("mlp.up.a").
+# The LoRAs' A and B, by part ("embed", "blocks.0", ..., "unembed"), then by path ("mlp.up.a").
 Factors = dict[str, dict[str, Any]]
 
 
@@ -95,9 +95,9 @@ def loss_and_gradient(
         return sharding.sum_shards(total, "batch"), jax.tree.map(all_reduce, gradient, split)
 
     def of_rows(model: Transformer, factors: Factors, batch: Batch, key: Array | None) -> Any:
-        def adapted(factors: Factors, salt: Any) -> Transformer:
+        def adapted(factors: Factors, index: Any) -> Transformer:
             changed = with_factors(model, factors)
-            return changed if key is None else changed.with_dropout(jax.random.fold_in(key, salt))
+            return changed if key is None else changed.with_dropout(jax.random.fold_in(key, index))
 
         head = {part: own for part, own in factors.items() if part == "unembed"}
         body = {part: own for part, own in factors.items() if part != "unembed"}

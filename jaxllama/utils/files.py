@@ -198,27 +198,27 @@ def atomic_write(*targets: Path, suffix: str = PARTIAL_SUFFIX) -> Iterator[list[
 def put_in_place(targets: Mapping[Path, Path]) -> None:
     """Renames each finished file or folder to its target, in order, once all are on the disk."""
     for finished in targets:
-        flush(finished)
+        fsync_all(finished)
     with uninterrupted():  # or some targets could be new and others old
         for finished, target in targets.items():
             if finished.is_dir() and target.is_dir():
                 _replace_folder(finished, target)
             else:
                 finished.replace(target)
-                flush_names(target.parent)
+                fsync_directory(target.parent)
 
 
-def flush(path: Path) -> None:
+def fsync_all(path: Path) -> None:
     """Puts a file or a folder on the disk, or a power cut could keep its rename and lose it."""
     for each in (path, *path.rglob("*")):
         if each.is_dir():
-            flush_names(each)
+            fsync_directory(each)
         else:
             with each.open("rb") as file:
                 os.fsync(file.fileno())
 
 
-def flush_names(folder: Path) -> None:
+def fsync_directory(folder: Path) -> None:
     """Puts the renames in a folder on the disk, before anything that they made needless goes."""
     with contextlib.suppress(OSError):  # not every file system can
         descriptor = os.open(folder, os.O_RDONLY)
@@ -258,7 +258,7 @@ def _replace_folder(finished: Path, target: Path) -> None:
         finally:
             put_back(finished, target)
         old.rename(finished)  # so that what is set aside is never half deleted
-    flush_names(target.parent)
+    fsync_directory(target.parent)
     _remove(finished)
 
 

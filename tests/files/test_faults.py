@@ -21,7 +21,7 @@ from jaxllama.checkpoint.writers.orbax_writer import save_arrays
 from jaxllama.distributed.compilation_cache import use_compilation_cache
 from jaxllama.errors import Error
 from jaxllama.lora.peft_format import read_adapter, write_adapter
-from jaxllama.training.run_folder import RunFolder, Saved
+from jaxllama.training.run_folder import RunCheckpoint, RunFolder
 from jaxllama.utils.files import atomic_write
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
@@ -68,7 +68,7 @@ def messages(capsys):
 
 def saved(step, size=4096):
     vectors = np.random.default_rng(step).normal(size=(3, size)).astype(np.float32)
-    return Saved(*vectors, np.ones(step), np.zeros((1, 2)))
+    return RunCheckpoint(*vectors, np.ones(step), np.zeros((1, 2)))
 
 
 @pytest.mark.usefixtures("ctrl_c_inside_orbax")

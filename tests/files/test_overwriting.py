@@ -18,7 +18,7 @@ from jaxllama.lora import peft_format
 from jaxllama.lora.adapter import LowRank
 from jaxllama.lora.peft_format import read_adapter, write_adapter
 from jaxllama.training import run_folder
-from jaxllama.training.run_folder import RunFolder, Saved
+from jaxllama.training.run_folder import RunCheckpoint, RunFolder
 from jaxllama.utils import files
 
 DATA = REFERENCE.parent
@@ -187,7 +187,7 @@ def test_the_converter_does_not_overwrite_an_adapter(tmp_path):
 @pytest.mark.slow
 def test_a_runs_checkpoint(tmp_path):
     def saved(step):
-        return Saved(*np.full((3, 8), step, np.float32), np.ones(step), np.zeros((1, 2)))
+        return RunCheckpoint(*np.full((3, 8), step, np.float32), np.ones(step), np.zeros((1, 2)))
 
     run = RunFolder(tmp_path / "root", resume=True)
     with run.claimed({}):

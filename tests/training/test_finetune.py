@@ -276,10 +276,10 @@ def test_several_processes_are_refused_by_name(llm, monkeypatch):
 
 def test_each_pass_has_every_example_once_in_a_new_order():
     kept, held = batches.hold_out(list(range(12)), 2, seed=0)
-    drawn = [i for at in range(5) for i in batches.for_step(kept, at, 4, seed=0)]
+    drawn = [i for at in range(5) for i in batches.examples_for_step(kept, at, 4, seed=0)]
     assert sorted(drawn[:10] + held) == sorted(drawn[10:] + held) == list(range(12))
     assert drawn[:10] != drawn[10:]
-    assert drawn[:4] != batches.for_step(kept, 0, 4, seed=1)
+    assert drawn[:4] != batches.examples_for_step(kept, 0, 4, seed=1)
 
 
 def test_short_examples_get_narrower_batches():
