@@ -30,7 +30,6 @@ from jaxllama.data.dataset_formats import MOST_RECORDS, without_chat
 from jaxllama.distributed import hosts
 from jaxllama.errors import Error, SettingError, error_context
 from jaxllama.sampling.options import (
-    CONSTRAINT_OPTIONS,
     OPTIONS,
     PROMPT_OPTIONS,
     Options,
@@ -172,12 +171,6 @@ def _check_entries(entries: list[Entry], num_samples: int) -> None:
             f"{len(entries):,} prompts times --num_samples={num_samples} is over the limit of "
             f"{MOST_RECORDS:,} results. Lower it, or split the prompts."
         )
-    for name in CONSTRAINT_OPTIONS:  # a data set such as MMLU has `choices` as data
-        if count := sum(name in entry.prompt for entry in entries):
-            report(
-                f"{count} of {len(entries)} prompts are constrained by their {name!r}. If that key "
-                "is only data, rename it."
-            )
 
 
 def _wants_json(flags: FlagValues) -> bool:

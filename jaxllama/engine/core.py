@@ -73,8 +73,8 @@ class EngineCore:
                     must_wait = bool(outputs.draft_tokens)
             except Exception as e:
                 self._process_in_flight()  # whose own failure may be the cause
-                self._fail(step, e)
-            self._process_in_flight()
+                self._fail(step, e)  # raises _CacheLost, which ends this step
+            self._process_in_flight()  # the step before, while this one runs
             if step.needs_bitmasks:
                 self._sample_with_bitmasks(step, outputs)
             self._in_flight = _InFlight(step, outputs)
@@ -83,12 +83,12 @@ class EngineCore:
         return True
 
     def drop_finished_rows(self) -> None:
-        """Their hooks may refer to the model, which this thread would then keep alive."""
+        """Drops references to finished rows, whose hooks could keep the model alive."""
         if self.calls:
             return
         if self._in_flight:  # which is still waited for, in case it fails
             outputs = self._in_flight.outputs
-            outputs = outputs.receipt if isinstance(outputs, PendingOutput) else outputs
+            outputs = outputs.wait_on if isinstance(outputs, PendingOutput) else outputs
             self._in_flight = _InFlight(SchedulerOutput(None, 0, []), outputs)
         self.runner.forget_rows()
 
@@ -146,7 +146,7 @@ class EngineCore:
             if not isinstance(outputs, PendingOutput):
                 on_host = jax.device_get(outputs)
             elif outputs.sampled is None:  # no prompt in it has reached its end
-                jax.block_until_ready(outputs.receipt)
+                jax.block_until_ready(outputs.wait_on)
                 return
             else:
                 on_host = ModelRunnerOutput(outputs.sampled, outputs.captured, len(step.by_replica))
@@ -168,7 +168,7 @@ class EngineCore:
         That sample has the noise of plain decoding, so the tokens do not depend on the drafts.
         """
         row = scheduled.row
-        if not (scheduled.ends_row and (call := self._sampling_call(row))):
+        if not (scheduled.reaches_last_token and (call := self._sampling_call(row))):
             return
         first, drafts, accepted = pending.first_sample[row], pending.draft_tokens.get(row, ()), 0
         while accepted < len(drafts) and drafts[accepted] == output.tokens[first + accepted]:
@@ -186,7 +186,7 @@ class EngineCore:
         if not isinstance(call, ForwardCall):  # it has been cancelled
             return
         for scheduled in step.rows:
-            if scheduled.ends_row:  # the scheduler counts tokens, so any id will do
+            if scheduled.reaches_last_token:  # the scheduler counts tokens, so any id will do
                 self.scheduler.update_from_output(scheduled, [0])
         with self._on_host(call):
             for row in call.process_outputs(step, outputs):

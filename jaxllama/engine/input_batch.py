@@ -22,7 +22,7 @@ _UNUSED_SAMPLE = (Options(temperature=0), 0)
 
 
 class InputBatch(NamedTuple):
-    """All that a step takes from the host. A new input for each row is one more field here."""
+    """All that a step takes from the host. Unlike vLLM's, it is built anew for each step."""
 
     # The rows' tokens end to end, which `rows` divides. Without `rows`, they are whole sequences.
     tokens: Int[Array, " tokens"] | Int[Array, "rows length"]

@@ -1,8 +1,8 @@
 """Gives rows their pages of the KV cache, with prefix caching. Nothing here needs JAX.
 
-A row with a sliding window trades the pages behind it for pages ahead. A page that others share
-does not come free in that trade. So a row that must never be short of pages, as after a
-preemption, shares none until it holds its last.
+A row with a sliding window frees the pages behind it and allocates others ahead, but a page that
+other rows share stays allocated. So a row that cannot be preempted shares no pages until it has all
+that it will need.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _HEADROOM_PAGES = 4  # that a new row gets beyond its prompt, so that a full poo
 
 class KVCacheManager:
     def __init__(self, replicas: int, pages: int, page_size: int) -> None:
-        self.pools = [BlockPool(pages) for _ in range(replicas)]
+        self.block_pools = [BlockPool(pages) for _ in range(replicas)]
         self._pool_size, self._page_size = pages, page_size
 
     def allocated_length(self, row: Row) -> int:
@@ -29,7 +29,7 @@ class KVCacheManager:
         """Gives it pages in the replica where most of it is cached, or else the first with room."""
         hits = {replica: self._cache_hit(row, replica) for replica in replicas}
         for replica in sorted(replicas, key=lambda r: -hits[r].end):
-            pool, hit = self.pools[replica], hits[replica]
+            pool, hit = self.block_pools[replica], hits[replica]
             wanted = self._pages_wanted(row, hit.behind)
             if wanted - sum(not pool.is_free(page) for page in hit.pages) <= pool.num_free:
                 row.pages = [pool.share(page) for page in hit.pages]
@@ -43,7 +43,7 @@ class KVCacheManager:
 
     def extend(self, row: Row, length: int) -> None:
         """Allocates pages for `length` tokens, or as many as are free."""
-        pool = self.pools[row.replica]
+        pool = self.block_pools[row.replica]
         missing = self._pages_for(length - self.allocated_length(row))
         row.pages += pool.allocate(min(missing, pool.num_free))
 
@@ -55,7 +55,7 @@ class KVCacheManager:
         behind = max(0, row.computed - window.looks_back) // self._page_size
         if passed := behind - row.pages_behind:
             self._cache_up_to(row, behind * self._page_size)
-            self.pools[row.replica].free(row.pages[:passed])
+            self.block_pools[row.replica].free(row.pages[:passed])
             row.pages, row.pages_behind = row.pages[passed:], behind
             row.cached_pages = max(row.cached_pages, behind)
             self.extend(row, (behind + self._pages_wanted(row, behind)) * self._page_size)
@@ -66,13 +66,17 @@ class KVCacheManager:
 
     def free(self, row: Row) -> None:
         self._cache_up_to(row, row.computed)
-        self.pools[row.replica].free(row.pages)
+        self.block_pools[row.replica].free(row.pages)
         row.pages, row.pages_behind, row.computed, row.draft.computed = [], 0, 0, 0
 
     def _cache_hit(self, row: Row, replica: int) -> CacheHit:
         # The last token is always computed, because its logits are needed.
         count = self._hash_pages(row, row.length - 1, row.request.max_cache_hit)
-        pool, hashes, window = self.pools[replica], row.page_hashes[:count], row.request.window
+        pool, hashes, window = (
+            self.block_pools[replica],
+            row.page_hashes[:count],
+            row.request.window,
+        )
         if window is None:
             return pool.longest_hit(hashes)
         hit = pool.longest_hit_in_window(hashes, self._pages_for(window.looks_back))
@@ -97,7 +101,7 @@ class KVCacheManager:
     def _cache_up_to(self, row: Row, length: int) -> None:
         full = self._hash_pages(row, min(length, len(row.tokens)), row.request.max_cache_write)
         for i in range(row.cached_pages, full):
-            self.pools[row.replica].cache(row.pages[i - row.pages_behind], row.page_hashes[i])
+            self.block_pools[row.replica].cache(row.pages[i - row.pages_behind], row.page_hashes[i])
         row.cached_pages = max(row.cached_pages, full)
 
     def _hash_pages(self, row: Row, length: int, limit: int | None) -> int:

@@ -62,7 +62,7 @@ class StepPrograms:
 class PendingOutput:
     """A launched step's outputs, which the device may still be working on."""
 
-    receipt: jax.Array  # any of them, to wait on
+    wait_on: jax.Array  # any of them, to wait on
     programs: StepPrograms
     draft_tokens: DraftTokens
     captured: functions.Activations
@@ -102,15 +102,15 @@ class ModelRunner:
 
     def __init__(self, model: Transformer, shapes: Shapes) -> None:
         self.shapes = shapes
-        self.pool: KVCache | None = None  # the KV cache, once a step has needed it
+        self.kv_cache: KVCache | None = None  # the KV cache, once a step has needed it
         self._carry: functions.Carry | None = None
         self._last_samples: Mapping[Row, int] = {}  # each row's index in `Carry.tokens`
         self._no_adjustments: dict[int, LogitAdjustments] = {}  # on the devices, by size
         self._mesh, self._vocab_size = model.backend.mesh, model.config.vocab_size
         self._replicas, self._multi_steps = shapes.scheduler.replicas, shapes.scheduler.multi_steps
         self._most_samples = shapes.every_size.samples[-1]
-        self._new_pool = kv_cache_allocator(model.config, model.backend, shapes.scheduler.pages)
-        self.pool_shape = self._new_pool.eval_shape()
+        self._new_kv_cache = kv_cache_allocator(model.config, model.backend, shapes.scheduler.pages)
+        self.kv_cache_shape = self._new_kv_cache.eval_shape()
 
         def array(rows: int, *rest: int, dtype: Any = np.int32) -> Any:
             split = sharding.placed(self._mesh, "batch")
@@ -153,8 +153,8 @@ class ModelRunner:
                 sampling, first_sample = self._sampling_metadata(step, size)
             indices = self._logits_indices(step.by_replica, size)
             inputs = (batch._replace(logits_indices=indices, sampling=sampling),)
-        state, (output, captured) = programs.forward[size]((self.pool, self._carry), *inputs)
-        self.pool, self._carry = state
+        state, (output, captured) = programs.forward[size]((self.kv_cache, self._carry), *inputs)
+        self.kv_cache, self._carry = state
 
         pending = PendingOutput(
             output.token if sampling else output, programs, draft_tokens, captured
@@ -178,11 +178,11 @@ class ModelRunner:
     def execute_on_cache(self, program: Program, *inputs: Any) -> Any:
         """Launches a step that samples nothing, and whose only state is the KV cache."""
         self._allocate()
-        self.pool, outputs = program(self.pool, *inputs)
+        self.kv_cache, outputs = program(self.kv_cache, *inputs)
         return outputs
 
     def free(self) -> None:
-        self.pool, self._carry = None, None
+        self.kv_cache, self._carry = None, None
         self.forget_rows()
 
     def forget_rows(self) -> None:
@@ -208,7 +208,7 @@ class ModelRunner:
         """What `execute_model` launches for this many tokens, with inputs that are all padding."""
         no_rows, hooks = [()] * self._replicas, config.hooks
         batch = build_batch(no_rows, self._batch_shape(tokens, hooks.param_shapes))
-        state, static = (self.pool_shape, self._carry_shape), {"capture": config.capture}
+        state, static = (self.kv_cache_shape, self._carry_shape), {"capture": config.capture}
         sampled: dict[str, Any] = {**static, "config": config.sampler}
         computation = functools.partial(Computation, state=state, hooks=hooks.bound)
         if tokens == 1 and self._multi_steps > 1:
@@ -227,12 +227,12 @@ class ModelRunner:
         return Computation(functions.sample, self._carry_shape, inputs, static, head_only=True)
 
     def _allocate(self) -> None:
-        if self.pool is None:
+        if self.kv_cache is None:
             self._carry = jax.tree.map(
                 lambda like: sharding.from_host(np.zeros(like.shape, like.dtype), like.sharding),
                 self._carry_shape,
             )
-            self.pool = self._new_pool()
+            self.kv_cache = self._new_kv_cache()
 
     def _batch_shape(self, tokens: int, hook_params: Sequence[Any]) -> BatchShape:
         rows = min(tokens, self.shapes.scheduler.rows_per_replica)

@@ -69,7 +69,7 @@ class Request:
 
 @dataclasses.dataclass(eq=False)
 class RequestQueue:
-    """The rows of one call, such as one `generate`. Calls get equal shares of each step."""
+    """The waiting rows of one call, such as one `generate`. Each call has a queue of its own."""
 
     batch_key: Hashable  # stands for its weights and programs: rows with equal keys share a step
     salt: bytes  # only rows with equal salts share cached prefixes
@@ -100,7 +100,7 @@ class Row:
 
     def __init__(self, request: Request, queue: RequestQueue) -> None:
         self.request, self.queue = request, queue
-        self.pending = 0  # tokens after `tokens`, which steps in flight are sampling
+        self.num_placeholders = 0  # tokens after `tokens`, which steps in flight are sampling
         self.computed = 0  # tokens that its pages hold, once the steps in flight are done
         self.cached_tokens = 0  # of the prompt, which it found in the prefix cache
         self.is_running = self.is_finished = self.was_preempted = False
@@ -119,7 +119,7 @@ class Row:
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.pending
+        return len(self.tokens) + self.num_placeholders
 
     @property
     def is_decoding(self) -> bool:
@@ -131,5 +131,5 @@ class Row:
 
     @property
     def is_preemptible(self) -> bool:
-        """Any other row is admitted with all the pages that it can need."""
+        """A row that cannot be preempted is admitted with all the pages that it can need."""
         return self.request.is_recomputable and not self.was_preempted

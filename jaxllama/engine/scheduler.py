@@ -41,13 +41,15 @@ class ScheduledRow:
     start: int  # the position of its first token in this step
     size: int  # without its draft tokens
     decoding: bool
-    ends_row: bool  # whether it reaches the row's last token, so that the next one is sampled
+    reaches_last_token: (
+        bool  # whether it reaches the row's last token, so that the next one is sampled
+    )
     num_draft_tokens: int = 0  # that follow its own
     extra_steps: int = 0  # in each of which it is fed its last sample
 
     @property
     def num_samples(self) -> int:
-        return self.ends_row + self.num_draft_tokens
+        return self.reaches_last_token + self.num_draft_tokens
 
 
 @dataclasses.dataclass
@@ -57,6 +59,7 @@ class SchedulerOutput:
     batch_key: Hashable
     token_budget: int  # of each replica
     by_replica: list[list[ScheduledRow]]
+    max_rows: int = 0  # over all replicas
     needs_bitmasks: bool = False  # for structured outputs. They follow from the step before.
 
     @property
@@ -79,7 +82,7 @@ class SchedulerOutput:
 class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
-        self.kv_cache = KVCacheManager(config.replicas, config.pages, config.page_size)
+        self.kv_cache_manager = KVCacheManager(config.replicas, config.pages, config.page_size)
         self.running: list[Row] = []  # oldest first
         self._queues: collections.deque[RequestQueue] = collections.deque()  # in order of admission
         # Only the first of these gets pages. Otherwise small rows would starve a large one.
@@ -109,7 +112,7 @@ class Scheduler:
         """Takes a row's new token, and one more for each accepted draft token or extra step."""
         row = scheduled.row
         row.tokens += tokens
-        row.pending -= 1 + scheduled.extra_steps
+        row.num_placeholders -= 1 + scheduled.extra_steps
         row.computed += len(tokens) - 1 - scheduled.extra_steps
 
     def reset_cache(self) -> None:
@@ -121,9 +124,9 @@ class Scheduler:
                 del row.tokens[len(row.request.prompt) :]
         for queue in self._queues:
             for row in queue.waiting:
-                row.pending = 0
+                row.num_placeholders = 0
         config = self.config
-        self.kv_cache = KVCacheManager(config.replicas, config.pages, config.page_size)
+        self.kv_cache_manager = KVCacheManager(config.replicas, config.pages, config.page_size)
 
     def schedule(self, draft_tokens: Callable[[Row], int] | None = None) -> SchedulerOutput | None:
         """The next step, if any row can run. Batch keys take turns, the longest unserved first.
@@ -133,7 +136,7 @@ class Scheduler:
         """
         for row in self.running:
             if window := row.request.window:
-                self.kv_cache.slide_window(row, window)
+                self.kv_cache_manager.slide_window(row, window)
         self._short_of_pages = list(filter(_wants_admission, self._short_of_pages))
         was_short = bool(self._short_of_pages)
         in_turn = sorted(self._queues, key=lambda queue: queue.last_step)
@@ -141,9 +144,13 @@ class Scheduler:
             queues = [queue for queue in in_turn if queue.batch_key == key]
             budget = max(queue.token_budget for queue in queues)
             step = SchedulerOutput(key, budget, [[] for _ in range(self.config.replicas)])
-            rows, openings = self._share_places(key)
-            self._schedule_running(step, rows, openings)
-            self._schedule_waiting(step, openings)
+            # `max_rows` is a limit on decoding, and should leave no replica idle in other work.
+            step.max_rows = max(
+                self.config.max_rows, 0 if queues[0].samples else len(step.by_replica)
+            )
+            rows, admission_quota = self._assign_batch_rows(step)
+            self._schedule_running(step, rows, admission_quota)
+            self._schedule_waiting(step, admission_quota)
             if draft_tokens:
                 self._add_draft_tokens(step, draft_tokens)
             elif step.is_single_decode and queues[0].samples:
@@ -156,44 +163,46 @@ class Scheduler:
         # Paused rows may now have to run, to free their pages.
         return self.schedule(draft_tokens) if self._short_of_pages and not was_short else None
 
-    def _share_places(self, key: Hashable) -> tuple[list[Row], collections.Counter[RequestQueue]]:
+    def _assign_batch_rows(
+        self, step: SchedulerOutput
+    ) -> tuple[list[Row], collections.Counter[RequestQueue]]:
         """The running rows that get a place in the step, and how many rows each call may add.
 
         Every call gets a first place before any gets a second, and so on.
         """
         running: dict[RequestQueue, list[Row]] = collections.defaultdict(list)
         for row in self.running:
-            if row.queue.batch_key == key and self._may_run(row):
+            if row.queue.batch_key == step.batch_key and self._may_run(row):
                 running[row.queue].append(row)
-        waiting = [q for q in self._queues if q.batch_key == key and _wants_admission(q)]
-        openings: collections.Counter[RequestQueue] = collections.Counter()
+        waiting = [q for q in self._queues if q.batch_key == step.batch_key and _wants_admission(q)]
+        admission_quota: collections.Counter[RequestQueue] = collections.Counter()
         if self._short_of_pages:  # no place is kept for a row that may get no pages
-            openings.update(dict.fromkeys(waiting, self.config.max_rows))
+            admission_quota.update(dict.fromkeys(waiting, step.max_rows))
             waiting = []
-        chosen, taken, free, rank = set(), [0] * self.config.replicas, self.config.max_rows, 0
+        chosen, taken, free, rank = set(), [0] * self.config.replicas, step.max_rows, 0
         while free and (running or waiting):
             for own in running.values():
-                if free and self._has_place(taken, own[rank].replica):
+                if free and self._has_room(step, taken, own[rank].replica):
                     chosen.add(own[rank])
                     taken[own[rank].replica] += 1
                     free -= 1
             for queue in [queue for queue in waiting if queue not in running][:free]:
-                openings[queue] += 1
+                admission_quota[queue] += 1
                 free -= 1
             rank += 1
             running = {queue: own for queue, own in running.items() if len(own) > rank}
-            waiting = [queue for queue in waiting if len(queue.waiting) > openings[queue]]
-        return [row for row in self.running if row in chosen], openings
+            waiting = [queue for queue in waiting if len(queue.waiting) > admission_quota[queue]]
+        return [row for row in self.running if row in chosen], admission_quota
 
     def _may_run(self, row: Row) -> bool:
         """A paused row runs all the same while others wait for pages, so that it frees its own."""
         return row.needs_steps and (not row.queue.paused or bool(self._short_of_pages))
 
-    def _has_place(self, taken: Sequence[int], replica: int) -> bool:
-        return taken[replica] < self.config.rows_per_replica and sum(taken) < self.config.max_rows
+    def _has_room(self, step: SchedulerOutput, taken: Sequence[int], replica: int) -> bool:
+        return taken[replica] < self.config.rows_per_replica and sum(taken) < step.max_rows
 
     def _schedule_running(
-        self, step: SchedulerOutput, rows: list[Row], joining: Iterable[RequestQueue]
+        self, step: SchedulerOutput, rows: list[Row], admission_quota: Iterable[RequestQueue]
     ) -> None:
         for row in rows:
             self._allocate_or_preempt(row)
@@ -206,15 +215,15 @@ class Scheduler:
                 self._schedule_row(step, row, 1)
         for i, row in enumerate(prefilling):
             if left := step.budget_left(row.replica):
-                later = [*prefilling[i + 1 :], *(queue.waiting[0] for queue in joining)]
+                later = [*prefilling[i + 1 :], *(queue.waiting[0] for queue in admission_quota)]
                 leaves_half = any(_may_overtake(other, row) for other in later)
                 self._schedule_row(step, row, ceil_div(left, 2) if leaves_half else left)
 
     def _allocate_or_preempt(self, row: Row) -> None:
         """Finds a page for the row's next token, by preempting the latest rows if it must."""
-        while row.is_running and self.kv_cache.allocated_length(row) == row.computed:
-            if self.kv_cache.pools[row.replica].num_free:
-                self.kv_cache.extend(row, row.computed + 1)
+        while row.is_running and self.kv_cache_manager.allocated_length(row) == row.computed:
+            if self.kv_cache_manager.block_pools[row.replica].num_free:
+                self.kv_cache_manager.extend(row, row.computed + 1)
                 continue
             victim = next(
                 other
@@ -229,40 +238,40 @@ class Scheduler:
             victim.queue.waiting.appendleft(victim)
 
     def _schedule_row(self, step: SchedulerOutput, row: Row, most_tokens: int) -> None:
-        end = min(row.length, self.kv_cache.allocated_length(row))
+        end = min(row.length, self.kv_cache_manager.allocated_length(row))
         size = min(end - row.computed, most_tokens)
-        ends_row = row.computed + size == row.length
-        scheduled = ScheduledRow(row, row.computed, size, row.is_decoding, ends_row)
+        reaches_last_token = row.computed + size == row.length
+        scheduled = ScheduledRow(row, row.computed, size, row.is_decoding, reaches_last_token)
         step.by_replica[row.replica].append(scheduled)
-        step.needs_bitmasks |= ends_row and row.request.constraint is not None
+        step.needs_bitmasks |= reaches_last_token and row.request.constraint is not None
         row.computed += size
-        row.pending += ends_row
+        row.num_placeholders += reaches_last_token
         # Steps run in order, and a layer stores all of a step's keys before any row attends. So
         # even a row later in this step can share these pages.
-        self.kv_cache.cache_full_pages(row)
+        self.kv_cache_manager.cache_full_pages(row)
 
     def _schedule_waiting(
-        self, step: SchedulerOutput, openings: collections.Counter[RequestQueue]
+        self, step: SchedulerOutput, admission_quota: collections.Counter[RequestQueue]
     ) -> None:
         """Calls take turns, a row at a time, so that a long list delays no other call."""
         while queue := next(
-            (q for q in self._queues if openings[q] and self._admit(step, q)), None
+            (q for q in self._queues if admission_quota[q] and self._admit(step, q)), None
         ):
-            openings[queue] -= 1
+            admission_quota[queue] -= 1
 
     def _admit(self, step: SchedulerOutput, queue: RequestQueue) -> bool:
-        if not queue.waiting or queue.waiting[0].pending:
+        if not queue.waiting or queue.waiting[0].num_placeholders:
             return False
         taken = [len(own) for own in step.by_replica]
         replicas = [
-            r for r in range(len(taken)) if self._has_place(taken, r) and step.budget_left(r)
+            r for r in range(len(taken)) if self._has_room(step, taken, r) and step.budget_left(r)
         ]
         if not replicas:
             return False
         row, short = queue.waiting[0], self._short_of_pages
         replicas.sort(key=taken.__getitem__)
         has_turn = not short or short[0] is queue or row.request.has_own_cache
-        if not (has_turn and self.kv_cache.allocate(row, replicas)):
+        if not (has_turn and self.kv_cache_manager.allocate(row, replicas)):
             if queue not in short:
                 short.append(queue)
             return False
@@ -277,7 +286,7 @@ class Scheduler:
     def _add_draft_tokens(self, step: SchedulerOutput, wanted: Callable[[Row], int]) -> None:
         for scheduled in step.rows:
             row = scheduled.row
-            if scheduled.decoding and row.pending == 1:
+            if scheduled.decoding and row.num_placeholders == 1:
                 count = min(wanted(row), step.budget_left(row.replica))
                 scheduled.num_draft_tokens = self._allocate_ahead(row, count)
 
@@ -286,27 +295,30 @@ class Scheduler:
             row = scheduled.row
             scheduled.extra_steps = self._allocate_ahead(row, self.config.multi_steps - 1)
             row.computed += scheduled.extra_steps
-            row.pending += scheduled.extra_steps
+            row.num_placeholders += scheduled.extra_steps
 
     def _allocate_ahead(self, row: Row, tokens: int) -> int:
         """For as many of these further tokens as its limit allows, in pages that nobody wants."""
         tokens = min(tokens, row.request.end - row.length)
         if not self._short_of_pages:
-            self.kv_cache.extend(row, row.computed + tokens)
-        return min(tokens, self.kv_cache.allocated_length(row) - row.computed)
+            self.kv_cache_manager.extend(row, row.computed + tokens)
+        return min(tokens, self.kv_cache_manager.allocated_length(row) - row.computed)
 
     def _stop_waiting_for_pages(self, queue: RequestQueue) -> None:
         if queue in self._short_of_pages:
             self._short_of_pages.remove(queue)
 
     def _free(self, row: Row) -> None:
-        self.kv_cache.free(row)
+        self.kv_cache_manager.free(row)
         self.running.remove(row)
         row.is_running = False
 
 
 def _may_overtake(short: Row, long: Row) -> bool:
-    """Prompts of like length keep their order, so that the later can share the earlier's pages."""
+    """Whether `short` belongs to another call, and has under half as many tokens left as `long`.
+
+    Prompts of like length keep their order, so that the later can share the earlier's pages.
+    """
     left = len(short.request.prompt) - short.computed
     return short.queue is not long.queue and 2 * left < long.length - long.computed
 

@@ -67,17 +67,18 @@ class Shapes:
         samples = bucket(rows * self.samples_per_row, decode)
         return Sizes(_up_to(largest, decode + prefill), _up_to(samples, decode))
 
-    def sizes_for(self, requests: Sequence[Request], rows: int, frugal: bool) -> Sizes:
+    def sizes_for(self, requests: Sequence[Request], rows: int, minimal: bool) -> Sizes:
         """Enough for every step of these requests, among `rows` rows in all.
 
         A step takes the smallest size that is compiled, and the largest is its budget. So a batch
-        is fastest with every size, unless it is `frugal` because its programs may serve only once.
+        is fastest with every size. `minimal` gives only those that these prompts need, for programs
+        that may never be reused, as with hooks.
         """
         rows = min(rows, self.scheduler.rows_per_replica)
         decode, prefill = self.buckets.decode, self.buckets.prefill
         most_samples = rows * self.samples_per_row
         samples = _up_to(bucket(most_samples, decode), decode)
-        if rows > 1 and not frugal:
+        if rows > 1 and not minimal:
             return Sizes(self.every_size.tokens, samples)
         lengths = {len(request.prompt) for request in requests}
         chunks = {min(n, prefill[-1]) for n in lengths} | {n % prefill[-1] for n in lengths} - {0}
@@ -94,7 +95,8 @@ class Shapes:
         """The number of tokens that a step is padded to."""
         fewest = max(map(step.num_tokens, range(self.scheduler.replicas)))
         if not all(scheduled.decoding for scheduled in step.rows):
-            # On a CPU all these sizes round alike, so a prompt does too, however much is cached.
+            # A prompt never runs at a decode size, whose kernels round differently on a CPU. So its
+            # results do not depend on how much of it was cached.
             fewest = max(fewest, self.buckets.prefill[0])
         if step.needs_bitmasks:  # which are made while the layers run
             fewest = max(fewest, self._fewest_unfused_tokens)

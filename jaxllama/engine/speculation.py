@@ -130,9 +130,9 @@ class DraftModelProposer(Proposer):
             return len(row.tokens) - row.draft.computed
 
         def take(row: Row, size: int) -> ScheduledRow:
-            start, ends_row = row.draft.computed, size == behind(row)
+            start, reaches_last_token = row.draft.computed, size == behind(row)
             row.draft.computed += size
-            return ScheduledRow(row, start, size, size <= MAX_DRAFT_TOKENS + 1, ends_row)
+            return ScheduledRow(row, start, size, size <= MAX_DRAFT_TOKENS + 1, reaches_last_token)
 
         for replica in range(self.runner.shapes.scheduler.replicas):
             own = [row for row in rows if row.replica == replica]

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxllama.engine.input_batch import PADDING, InputBatch
 from jaxllama.hooks.activation_hooks import BoundHooks, site_changes
 from jaxllama.model import KVCache, Transformer
-from jaxllama.model.sites import NORM, layers_needed
+from jaxllama.model.sites import EMBED, NORM, Change, layers_needed
 from jaxllama.sampling import sampler
 from jaxllama.sampling.sampler import SamplerConfig, SamplerOutput, SamplingMetadata, TokenHistory
 
@@ -39,20 +39,24 @@ def placeholder_for(sample: int) -> int:
 
 def run_model(
     model: Transformer,
-    pool: KVCache | None,
+    kv_cache: KVCache | None,
     batch: InputBatch,
     *,
     hooks: BoundHooks,
     sites: tuple[str, ...],
+    embed: Change | None = None,
 ) -> tuple[KVCache | None, Activations]:
-    """The forward pass, for every token's values at `sites`. Scoring runs this alone."""
+    """The forward pass of every kind of step, for each token's values at `sites`.
+
+    `embed` replaces the embeddings, as superposed decoding does.
+    """
     tokens = batch.tokens if batch.rows is None else batch.tokens[None]
-    changes = site_changes(hooks, batch.hook_params)
-    found, filled = model.read_sites(tokens, sites, changes, pool, batch.rows)
-    if pool and filled and model.backend.mesh.shape["stage"] == 1:
+    changes = site_changes(hooks, batch.hook_params) | ({EMBED: embed} if embed else {})
+    found, filled = model.read_sites(tokens, sites, changes, kv_cache, batch.rows)
+    if kv_cache and filled and model.backend.mesh.shape["stage"] == 1:
         # Once nothing keeps their keys, the compiler leaves out the layers after the last site.
         depth = layers_needed(model.config, sites)
-        filled = filled[:depth] + pool[depth:]
+        filled = filled[:depth] + kv_cache[depth:]
     return filled, found
 
 
@@ -66,14 +70,14 @@ def forward(
 ) -> tuple[tuple[KVCache | None, Carry], tuple[Array, Activations]]:
     """Runs the model, and leaves the states at `batch.logits_indices` for `sample`.
 
-    Its first output is only something for the host to wait on.
+    Returns the new state, an array for the host to wait on, and the captured activations.
     """
-    (pool, carry), rows, wanted = state, batch.rows, batch.logits_indices
+    (kv_cache, carry), rows, wanted = state, batch.rows, batch.logits_indices
     assert rows is not None
     sampled = carry.tokens.at[PADDING - 1 - batch.tokens].get(mode="clip")
     tokens = jnp.where(batch.tokens < PADDING, sampled, batch.tokens)
     batch = batch._replace(tokens=tokens)
-    filled, found = run_model(model, pool, batch, hooks=hooks, sites=(*capture, NORM))
+    filled, found = run_model(model, kv_cache, batch, hooks=hooks, sites=(*capture, NORM))
     # An index past the last token is padding.
     kept = {site: x[0].at[wanted].get(mode="fill", fill_value=0) for site, x in found.items()}
 
@@ -108,9 +112,9 @@ def decode(
 ) -> tuple[tuple[KVCache | None, Carry], tuple[SamplerOutput, Activations]]:
     """`forward`, with its keywords, and then `sample`."""
     assert batch.sampling is not None
-    (pool, carry), (_, captured) = forward(model, state, batch, **keywords)
+    (kv_cache, carry), (_, captured) = forward(model, state, batch, **keywords)
     carry, output = sample(model, carry, batch.sampling, config=config)
-    return (pool, carry), (output, captured)
+    return (kv_cache, carry), (output, captured)
 
 
 def multi_step_decode(
@@ -132,9 +136,9 @@ def multi_step_decode(
             rows=batch.rows._replace(size=is_real.astype(jnp.int32), start=batch.rows.start + i),
             logits_indices=jnp.arange(len(before)),  # of which all but the first are padding
         )
-        (pool, carry), outputs = decode(model, state, own, **keywords)
+        (kv_cache, carry), outputs = decode(model, state, own, **keywords)
         carry = carry._replace(tokens=jnp.where(is_real, carry.tokens, before))
-        return (pool, carry), jax.tree.map(lambda x: x[0], outputs)
+        return (kv_cache, carry), jax.tree.map(lambda x: x[0], outputs)
 
     return jax.lax.scan(one_step, state, jnp.arange(most_steps))
 

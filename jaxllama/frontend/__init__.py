@@ -1,1 +1,1 @@
-"""The caller's side of the engine: prompts in, text and results out."""
+"""Turns prompts into the engine's requests, and its outputs into text and results."""

@@ -5,6 +5,12 @@ question's choices do, and prefix caching would share only whole pages of it. So
 and neighbours are packed into one request: the first prompt, and then what is new in each of the
 others. The scheduler gives that request pages and chunks as it does any prompt. Each prompt's
 table lists single slots in those pages, so prompts can part at any token.
+
+    prompts          A B C x y    A B C z
+    packed request   A B C x y z
+    tables           0 1 2 3 4    0 1 2 5
+
+So here one `Row` of the scheduler is a whole pack, and each `BatchRow` is a `Branch` of it.
 """
 
 import dataclasses
@@ -42,6 +48,7 @@ class Branch:
     tokens: Sequence[int]  # those that are computed for it
     start: int  # the position of the first of them in its prompt
     offset: int  # and in the packed request
+    end: int  # where the next branch begins there
     # The position in the packed request of each of its prompt's tokens. With a cache of the user's
     # own, it is the row's pages there.
     table: np.ndarray
@@ -92,45 +99,49 @@ def plan_packs(
     """The shape of each step, and the packed requests, which have at most `capacity` tokens."""
     ordered = sorted(requests, key=lambda request: (request.salt, request.prompt))
     shared = [0, *itertools.starmap(_shared_length, itertools.pairwise(ordered))]
-    new_tokens = sum(len(request.prompt) for request in ordered) - sum(shared)
-    enough = min(_STEPS_IN_A_PACK * step_tokens, ceil_div(new_tokens, replicas))
-    # Each branch takes at least this many places, which bounds the number of them in a step.
-    least = max(4, step_tokens // _MOST_BRANCHES)
+    lengths = [len(request.prompt) for request in ordered]
+    enough = min(_STEPS_IN_A_PACK * step_tokens, ceil_div(sum(lengths) - sum(shared), replicas))
+    # A pack needs all its pages at once, so a larger one would wait for other calls to finish.
+    largest = min(capacity, max(max(lengths) + step_tokens, capacity // 8))
+    # A shorter branch is followed by unused slots, which bounds the number of branches in a step.
+    spacing = max(4, step_tokens // _MOST_BRANCHES)
+
+    def is_full(pack: list[Branch], request: Request, common: int) -> bool:
+        # A new pack would find in the prefix cache only what it shares with this one's first.
+        repeated = common - _shared_length(pack[0].request, request)
+        is_worth_it = pack[-1].end - pack[0].shared >= max(enough, 16 * repeated)
+        return is_worth_it or pack[-1].end + len(request.prompt) - common > largest
 
     packs: list[list[Branch]] = []
-    sizes: list[int] = []
-    for request, common in zip(ordered, shared, strict=True):
-        new, start = len(request.prompt) - common, common
-        is_full = packs and (
-            sizes[-1] - packs[-1][0].shared >= enough or sizes[-1] + new > capacity
-        )
-        if not packs or (new and is_full):
-            packs.append([])
-            sizes.append(0)
-            start = 0  # it computes its whole prompt, or finds the beginning in the prefix cache
-        tokens, offset = request.prompt[start:], sizes[-1]
-        table = np.arange(offset, offset + len(tokens), dtype=np.int32)
-        if start:
-            table = np.concatenate([packs[-1][-1].table[:start], table])
-        packs[-1].append(Branch(request, tokens, start, offset, table, common))
-        sizes[-1] = min(offset + common - start + (new and max(new, least)), capacity)
+    for request, length, common in zip(ordered, lengths, shared, strict=True):
+        new = length - common  # 0 for a repeated prompt, which takes no room
+        room = max(new, spacing) if new else 0
+        if not packs or (new and is_full(packs[-1], request, common)):
+            table = np.arange(length, dtype=np.int32)
+            packs.append([Branch(request, request.prompt, 0, 0, common + room, table, common)])
+        else:
+            before, tokens = packs[-1][-1], request.prompt[common:]
+            table = np.append(before.table[:common], np.arange(new, dtype=np.int32) + before.end)
+            end = before.end + room
+            packs[-1].append(Branch(request, tokens, common, before.end, end, table, common))
 
     packed = []
-    for number, (pack, size) in enumerate(zip(packs, sizes, strict=True)):
+    for number, pack in enumerate(packs):
         first, following = pack[0].request, packs[number + 1 : number + 2]
+        size = min(pack[-1].end, capacity)
         request = Request(
             index=number,
+            # The scheduler only counts these, so zeros stand in for the later branches' ids.
             prompt=first.prompt + [0] * (size - len(first.prompt)),
-            end=size + 1,
+            end=size + 1,  # one step that reaches its last token finishes it
             salt=first.salt,
-            # The values of these tokens have come with the pack before.
-            max_cache_hit=pack[0].shared,
+            max_cache_hit=pack[0].shared,  # whose values have come with the pack before
             max_cache_write=_shared_length(first, following[0][0].request) if following else 0,
         )
         packed.append((request, pack))
-    longest = bucket(max(len(request.prompt) for request in requests), _LENGTHS)
     # A step may begin inside one branch and end inside another.
-    return BatchShape(step_tokens, step_tokens // least + 2, longest), packed
+    shape = BatchShape(step_tokens, step_tokens // spacing + 2, bucket(max(lengths), _LENGTHS))
+    return shape, packed
 
 
 def _shared_length(a: Request, b: Request) -> int:
@@ -149,33 +160,33 @@ class PackedCall(ForwardCall[tuple[int, list[Branch]]]):
         shape: BatchShape,
         hooks: TracedHooks,
         sites: tuple[str, ...],
-        own_pool: KVCache | None = None,
+        own_cache: KVCache | None = None,
     ) -> None:
         # Layers after the last site are skipped, so a page serves only passes for the same sites.
         salt = repr((snapshot.version, hooks.identity, sites)).encode()
         queue = RequestQueue(object(), salt, shape.tokens, samples=False)
         super().__init__(queue, (request for request, _ in packs))
-        self.own_pool, self._packs = own_pool, [pack for _, pack in packs]
+        self.own_cache, self._packs = own_cache, [pack for _, pack in packs]
         self._shape = shape._replace(hook_params=hooks.param_shapes)
         padding = self._batch([[]] * engine.shapes.scheduler.replicas)
-        state = own_pool or engine.runner.pool_shape
+        state = own_cache or engine.runner.kv_cache_shape
         computation = Computation(run_model, state, (padding,), {"sites": sites}, hooks=hooks.bound)
         (self._program,) = engine.programs.compile(snapshot, [computation])
 
     def launch(self, runner: ModelRunner, step: SchedulerOutput) -> Any:
         def batch_row(row: Row, branch: Branch, part: slice) -> BatchRow:
             table = branch.table
-            if not self.own_pool:
+            if not self.own_cache:
                 page, slot = np.divmod(table[: branch.start + part.stop], PAGE_SIZE)
                 table = np.take(row.pages, page) * PAGE_SIZE + slot
-            is_decoding = bool(self.own_pool) and len(branch.tokens) == 1
+            is_decoding = bool(self.own_cache) and len(branch.tokens) == 1
             start = branch.start + part.start
             return BatchRow(branch.request, branch.tokens[part], start, table, is_decoding)
 
         batch = self._batch([list(itertools.starmap(batch_row, own)) for own in self._parts(step)])
-        if not self.own_pool:
+        if not self.own_cache:
             return runner.execute_on_cache(self._program, batch)
-        self.own_pool, outputs = self._program(self.own_pool, batch)
+        self.own_cache, outputs = self._program(self.own_cache, batch)
         return outputs
 
     def process_outputs(self, step: SchedulerOutput, outputs: Values) -> list[Row]:
@@ -187,7 +198,7 @@ class PackedCall(ForwardCall[tuple[int, list[Branch]]]):
                     if site not in branch.values:
                         branch.values[site] = np.empty((len(branch.tokens), *x.shape[2:]), x.dtype)
                     branch.values[site][part] = x[replica, start:end]
-        finished = [scheduled.row for scheduled in step.rows if scheduled.ends_row]
+        finished = [scheduled.row for scheduled in step.rows if scheduled.reaches_last_token]
         self.unread += [(row.request.index, self._packs[row.request.index]) for row in finished]
         return finished
 
@@ -206,7 +217,7 @@ class PackedCall(ForwardCall[tuple[int, list[Branch]]]):
 
     def _batch(self, by_replica: Sequence[Sequence[BatchRow]]) -> Any:
         batch = build_batch(by_replica, self._shape)
-        if self.own_pool or batch.rows is None:
+        if self.own_cache or batch.rows is None:
             return batch
         slots = batch.rows.table.reshape(len(batch.rows.table), -1, PAGE_SIZE)
         return batch._replace(rows=batch.rows._replace(table=slots))

@@ -36,7 +36,7 @@ Result = TypeVar("Result")
 class Generation:
     """Takes the weights and hooks as they are now, and generates as it is iterated, once.
 
-    Of `options`, it reads those that hold for a whole call. Each request has its own others.
+    Options of the whole call come from `options`, and those of each prompt from its request.
     """
 
     def __init__(
@@ -141,8 +141,8 @@ class Generation:
         engine, config = self._engine, self._config
         rows = sum(n for key, n in engine.open_rows.copy().values() if key == self._batch_key)
         agreed_rows = hosts.from_first(lambda: max(rows, 1))
-        frugal = bool(config.hooks.identity or config.capture)
-        sizes = engine.shapes.sizes_for(self._requests, agreed_rows, frugal)
+        minimal = bool(config.hooks.identity or config.capture)
+        sizes = engine.shapes.sizes_for(self._requests, agreed_rows, minimal)
         programs = engine.runner.compile(engine.programs, self._snapshot, config, sizes)
         draft = engine.proposer.compile(config, sizes) if engine.proposer else StepPrograms()
         salt = repr((self._snapshot.version, config.hooks.identity)).encode()

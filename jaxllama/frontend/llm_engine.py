@@ -1,6 +1,7 @@
 """The engine as its callers see it: one for a model's life, shared by every thread and task."""
 
 import contextlib
+import contextvars
 import dataclasses
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Hashable, Iterator, Sequence
@@ -75,13 +76,17 @@ class LLMEngine:
 
     def outputs(self, call: Call[Output]) -> Generator[Output, None, None]:
         """Gives the call to the scheduler, and its outputs as they come. Closing it aborts it."""
-        is_done = not call.unfinished
+        is_done, context = not call.unfinished, contextvars.copy_context()
+
+        def poll() -> tuple[list[Output], bool] | None:
+            context.run(check_cancelled)  # after every step, on the engine's thread
+            return call.take_outputs()
+
         try:
             if not is_done:
                 self.loop.submit(call)
             while not is_done:
-                check_cancelled()
-                outputs, is_done = self.loop.wait(call.take_outputs)
+                outputs, is_done = self.loop.wait(poll)
                 yield from outputs
         finally:
             self.loop.cancel(call)
@@ -135,7 +140,7 @@ class LLMEngine:
         """It reads only lengths, which is safe beside the engine's thread."""
         scheduler = self.loop.core.scheduler
         pages = scheduler.config.pages * scheduler.config.replicas
-        free = sum(pool.num_free for pool in scheduler.kv_cache.pools)
+        free = sum(pool.num_free for pool in scheduler.kv_cache_manager.block_pools)
         return Stats(len(scheduler.running), pages, pages - free, self.programs.compile_s)
 
     def close(self) -> None:
@@ -150,6 +155,6 @@ def with_hook_params(requests: Sequence[Request], hooks: TracedHooks) -> list[Re
     if not hooks.tables:
         return list(requests)
     return [
-        dataclasses.replace(r, hook_params=hooks.params(r.index), salt=hooks.salt(r.index))
+        dataclasses.replace(r, hook_params=hooks.params(r.index), salt=r.salt + hooks.salt(r.index))
         for r in requests
     ]

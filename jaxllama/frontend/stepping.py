@@ -35,7 +35,7 @@ class Cache:
     """Made by `llm.new_cache`. `llm.step` uses it up and returns the next."""
 
     lengths: tuple[int, ...]  # the tokens that each row holds
-    _pool: KVCache | None = dataclasses.field(repr=False)
+    _kv_cache: KVCache | None = dataclasses.field(repr=False)
     _owner: LLMEngine = dataclasses.field(repr=False)
 
     def select(self, rows: Iterable[int]) -> "Cache":
@@ -55,13 +55,13 @@ class Cache:
             "used": min(bucket(pages_for(self.lengths[0]), _COPIED_PAGES), pages),
         }
         copying = Computation(
-            _copy_rows, (self._pool, new._pool), (sources,), static, head_only=True
+            _copy_rows, (self._kv_cache, new._kv_cache), (sources,), static, head_only=True
         )
-        (self._pool, pool), _ = engine.run(engine.programs.snapshot(), copying)
-        return Cache(tuple(self.lengths[i] for i in chosen), pool, self._owner)
+        (self._kv_cache, kv_cache), _ = engine.run(engine.programs.snapshot(), copying)
+        return Cache(tuple(self.lengths[i] for i in chosen), kv_cache, self._owner)
 
     def _check_unused(self) -> None:
-        if self._pool is None:
+        if self._kv_cache is None:
             raise SettingError(
                 "This cache was donated to an earlier step. Use the one it returned."
             )
@@ -73,7 +73,7 @@ def new_cache(engine: LLMEngine, batch_size: int) -> Cache:
     pages = ceil_div(batch_size, model.backend.replicas) * pages_for(max_seq_len)
     # Free memory cannot decide this beforehand, because a CPU's cache takes only what is written.
     try:
-        pool = jax.block_until_ready(kv_cache_allocator(model.config, model.backend, pages)())
+        kv_cache = jax.block_until_ready(kv_cache_allocator(model.config, model.backend, pages)())
     except jax.errors.JaxRuntimeError as e:
         if "out of memory" not in str(e).lower():
             raise
@@ -81,7 +81,7 @@ def new_cache(engine: LLMEngine, batch_size: int) -> Cache:
             f"A cache of batch_size={batch_size} rows of {max_seq_len:,} tokens does not fit in "
             "memory. Lower it, or load the model with a lower max_seq_len."
         ) from None
-    return Cache((0,) * batch_size, pool, engine)
+    return Cache((0,) * batch_size, kv_cache, engine)
 
 
 def step(engine: LLMEngine, tokens: Any, cache: Cache, given_hooks: Any) -> tuple[jax.Array, Cache]:
@@ -106,8 +106,8 @@ def step(engine: LLMEngine, tokens: Any, cache: Cache, given_hooks: Any) -> tupl
     )
     requests = [Request(index=i, prompt=row, end=size) for i, row in enumerate(rows)]
     shape, packs = _pack_by_replica(engine, with_hook_params(requests, hooks), done)
-    call = PackedCall(engine, snapshot, packs, shape, hooks, (NORM,), own_pool=cache._pool)
-    cache._pool = None
+    call = PackedCall(engine, snapshot, packs, shape, hooks, (NORM,), own_cache=cache._kv_cache)
+    cache._kv_cache = None
     branches = itertools.chain.from_iterable(list(engine.ordered_outputs(call)))
 
     whole = sharding.placed(snapshot.model.backend.mesh)
@@ -118,7 +118,7 @@ def step(engine: LLMEngine, tokens: Any, cache: Cache, given_hooks: Any) -> tupl
     for indices, logits in compute_logits(engine, snapshot, positions, block_size):
         result = _filled(result, logits, indices[0])
         del logits  # before the next block's are made
-    return result, Cache((done + size,) * batch, call.own_pool, engine)
+    return result, Cache((done + size,) * batch, call.own_cache, engine)
 
 
 def _pack_by_replica(
@@ -127,9 +127,10 @@ def _pack_by_replica(
     """One packed request for each replica's rows of the cache, whose pages are fixed."""
     shapes, size, packs = engine.shapes, len(requests[0].prompt), []
     each, pages = ceil_div(len(requests), shapes.scheduler.replicas), pages_for(shapes.max_seq_len)
+    tables = np.arange(each * pages).reshape(each, pages)
     for replica, first in enumerate(range(0, len(requests), each)):
         branches = [
-            Branch(r, r.prompt, start, i * size, np.arange(pages) + i * pages, replica=replica)
+            Branch(r, r.prompt, start, i * size, (i + 1) * size, tables[i], replica=replica)
             for i, r in enumerate(requests[first : first + each])
         ]
         length = len(branches) * size
@@ -159,7 +160,7 @@ def _filled(
 
 
 def _copy_rows(
-    model: Transformer, pools: tuple[KVCache, KVCache], sources: Array, *, pages: int, used: int
+    model: Transformer, kv_caches: tuple[KVCache, KVCache], sources: Array, *, pages: int, used: int
 ) -> tuple[tuple[KVCache, KVCache], None]:
     """Each row has `pages`, of which only the first are `used`. Its source may be any replica's."""
 
@@ -169,4 +170,4 @@ def _copy_rows(
         targets = jnp.arange(len(sources))[:, None] * pages + jnp.arange(used)
         return new.at[targets].set(everyone[sources])
 
-    return (pools[0], jax.tree.map(copy, *pools)), None
+    return (kv_caches[0], jax.tree.map(copy, *kv_caches)), None

@@ -1,4 +1,7 @@
-"""From logits to a token. Every setting is a traced value per row, so none recompiles."""
+"""The sampler: from logits to a token.
+
+Each row's parameters are arrays, so new values compile nothing. A new `SamplerConfig` does.
+"""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -33,7 +36,10 @@ class SamplerConfig(NamedTuple):
 
 
 class SamplingTensors(NamedTuple):
-    """Each row's temperature, seed and so on, in two arrays because each costs a transfer."""
+    """Each row's temperature, seed and so on, in two arrays because each costs a transfer.
+
+    `of` fills their columns, and the properties below name them.
+    """
 
     integers: UInt32[Array, "batch 4"]
     floats: Float[Array, "batch 4"]

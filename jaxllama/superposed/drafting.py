@@ -65,8 +65,8 @@ class SuperposedCall(ForwardCall[tuple[int, Beam]]):
         config = SearchConfig(
             inputs.n_tokens, inputs.eos_ids, n_candidates, bool(options.hidden_states)
         )
-        sizes = shapes.sizes_for(requests, len(requests), frugal=True).tokens
-        no_rows, pool = [()] * shapes.scheduler.replicas, engine.runner.pool_shape
+        sizes = shapes.sizes_for(requests, len(requests), minimal=True).tokens
+        no_rows, pool = [()] * shapes.scheduler.replicas, engine.runner.kv_cache_shape
         computations = [
             Computation(superposed_step, pool, self._inputs(no_rows, size), {"config": config})
             for size in sizes
@@ -93,7 +93,7 @@ class SuperposedCall(ForwardCall[tuple[int, Beam]]):
         for replica, own in enumerate(step.by_replica):
             for i, scheduled in enumerate(own, replica * rows):
                 row = scheduled.row
-                if not scheduled.ends_row:
+                if not scheduled.reaches_last_token:
                     continue
                 if not scheduled.decoding:  # its prompt is done, perhaps again after a lost cache
                     request = self._requests[row.request.index]

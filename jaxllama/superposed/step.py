@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxllama.engine.input_batch import InputBatch
+from jaxllama.engine.step import run_model
 from jaxllama.model import KVCache, Transformer
 from jaxllama.model.sites import EMBED, NORM
 from jaxllama.ops.paged_attention import TokenPositions
@@ -44,7 +45,7 @@ class Candidates(NamedTuple):
 
 
 def superposed_step(
-    model: Transformer, pool: KVCache, batch: InputBatch, mixes: Mixes, *, config: SearchConfig
+    model: Transformer, kv_cache: KVCache, batch: InputBatch, mixes: Mixes, *, config: SearchConfig
 ) -> tuple[KVCache | None, Candidates]:
     rows = batch.rows
     assert rows is not None
@@ -55,7 +56,7 @@ def superposed_step(
 
     layers = range(model.config.n_layers)
     streams = [EMBED, *(f"blocks.{i}" for i in layers)] if config.states else []
-    found, filled = model.read_sites(batch.tokens[None], [*streams, NORM], {EMBED: mix}, pool, rows)
+    filled, found = run_model(model, kv_cache, batch, hooks=(), sites=(*streams, NORM), embed=mix)
     last, has_any = rows.offset + rows.size - 1, rows.size[:, None] > 0
     found = {site: jnp.where(has_any, x[0, last], 0) for site, x in found.items()}
 

@@ -236,9 +236,8 @@ def test_constraints_and_biases_come_from_flags_lines_and_tables(run, llm, tmp_p
         table.writerows(common | line for line in cells)
     (tmp_path / "in.jsonl").write_text("\n".join(json.dumps(common | line) for line in own))
     for name in ("in.csv", "in.jsonl"):
-        out, err = run(f"--prompts_file={name}")
+        out, _ = run(f"--prompts_file={name}")
         assert [r["text"] for r in records(out)] == expected
-        assert "1 of 5 prompts are constrained by their 'choices'" in err
     cells[0] = {"choices": '"yes, sir",no'}
     for line, text in zip(cells, expected, strict=True):
         flags = [f"--{key}={value}" for key, value in line.items()]

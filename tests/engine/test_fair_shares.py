@@ -120,8 +120,13 @@ def test_a_call_with_slow_masks_sits_out_anothers_steps(monkeypatch):
     assert first.text + "".join(chunk.text for chunk in chunks) == "a" * 200
 
 
-def test_scoring_ends_within_a_few_steps_when_its_caller_has_left(monkeypatch):
-    llm, run, passes, left = load(), PackedCall.process_outputs, [], threading.Event()
+def test_scoring_ends_at_its_next_step_when_its_caller_has_left(monkeypatch):
+    llm, run, passes, left = (
+        load(max_seq_len=1024),
+        PackedCall.process_outputs,
+        [],
+        threading.Event(),
+    )
 
     def counted(*args, **keywords):
         passes.append(run(*args, **keywords))
@@ -136,12 +141,12 @@ def test_scoring_ends_within_a_few_steps_when_its_caller_has_left(monkeypatch):
         left.set()
         await work
 
-    rows = [random_ids(100, seed) for seed in range(60)]
+    rows = [random_ids(1000)]
     monkeypatch.setattr(PackedCall, "process_outputs", counted)
     with pytest.raises(Cancelled):
         asyncio.run(leave())
-    assert len(passes) < 9
-    assert len(llm.score(rows)) == 60
+    assert len(passes) == 1
+    assert len(llm.score(rows)) == 1
 
 
 def test_the_samples_of_a_prompt_encode_it_once(monkeypatch):

@@ -53,7 +53,7 @@ def test_it_takes_the_memory_that_was_planned(capsys):
     llm.generate([1, 5], max_gen_len=1)
     flags = f"--model={TINY}", "--devices=1", "--max_seq_len=256", "--cache_dtype=int8", "--json"
     plan = json.loads(run_command(capsys, "plan", *flags)[1])
-    taken = sum(x.nbytes for x in jax.tree.leaves(llm._engine.runner.pool))
+    taken = sum(x.nbytes for x in jax.tree.leaves(llm._engine.runner.kv_cache))
     assert taken == 256 * 2 * 2 * 2 * (8 + 4)  # tokens, layers, keys and values, heads, bytes
     assert plan["meshes"][0]["cache_bytes"] == taken
 

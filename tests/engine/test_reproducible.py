@@ -82,7 +82,9 @@ def test_a_token_has_the_same_bits_however_it_is_reached(steps, monkeypatch, qua
                 assert_same(got, expected)
             batches = [step.rows for step in steps]
             assert any(s.row.was_preempted for step in batches for s in step)
-            assert any(not s.ends_row for step in batches for s in step)  # a prompt was cut
+            assert any(
+                not s.reaches_last_token for step in batches for s in step
+            )  # a prompt was cut
             assert any(len({s.decoding for s in step}) == 2 for step in batches)
             assert any(done.timing.cached_tokens for done in together)
         assert any(done.timing.acceptance_rate for done in together)

@@ -16,7 +16,7 @@ LOGITS = np.random.default_rng(0).normal(0, 1.5, 43).astype(np.float32)
 @pytest.fixture(scope="module")
 def sample(request):
     with pytest.MonkeyPatch.context() as patch:
-        if request.param == "twins":
+        if request.param == "reference":
             patch.setenv("JAXLLAMA_CPU_KERNELS", "none")
         backend = load().model.backend
     assert request.param == "kernels" or type(backend) is Backend
@@ -43,7 +43,7 @@ SETTINGS = [
     {"temperature": 2.0, "top_p": 0.8, "top_k": 20, "min_p": 0.3},
     {"temperature": 2.0, "top_p": 0.6, "top_k": 10},
 ]
-CASES = pairs_first(["kernels", "twins"], SETTINGS, ["seed", "position"])
+CASES = pairs_first(["kernels", "reference"], SETTINGS, ["seed", "position"])
 
 
 @pytest.mark.parametrize(

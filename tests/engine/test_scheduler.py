@@ -97,7 +97,7 @@ class Simulation:
                     replica,
                 )
                 sampled = self.feed(scheduled, unread.get(scheduled.row, []))
-                launched += [(scheduled, sampled)] * scheduled.ends_row
+                launched += [(scheduled, sampled)] * scheduled.reaches_last_token
         return launched
 
     def feed(self, scheduled, unread):
@@ -221,7 +221,7 @@ def check_through(simulation, events):
     for queue in list(simulation.unfinished):
         simulation.leave(queue)
 
-    assert {pool.num_free for pool in simulation.scheduler.kv_cache.pools} == {
+    assert {pool.num_free for pool in simulation.scheduler.kv_cache_manager.block_pools} == {
         simulation.config.pages
     }
     for row in simulation.finished:
@@ -315,7 +315,9 @@ def test_decoding_rows_go_first_and_prompts_share_the_rest_of_the_budget():
     simulation.arrive(0, [([1], 9)])
     simulation.step()
     simulation.arrive(0, [([2] * 3, 1), ([0] * 30, 1)])
-    sizes = [(s.size, s.decoding, s.ends_row) for s in simulation.scheduler.schedule().rows]
+    sizes = [
+        (s.size, s.decoding, s.reaches_last_token) for s in simulation.scheduler.schedule().rows
+    ]
     assert sizes == [(1, True, True), (3, False, True), (8, False, False)]
 
 

@@ -72,7 +72,9 @@ def test_rows_from_eight_threads_equal_their_runs_alone(alone, steps, together, 
         assert_close(got.logprobs, own.logprobs)
     assert max(len(step.rows) for step in steps) >= rows
     segments = [segment for step in steps for segment in step.rows]
-    assert sum(not segment.decoding and segment.ends_row for segment in segments) <= 2 * 16
+    assert (
+        sum(not segment.decoding and segment.reaches_last_token for segment in segments) <= 2 * 16
+    )
     assert sum(s.size for s in segments) <= 1.5 * sum(len(prompt) + 150 for prompt in PROMPTS)
 
 

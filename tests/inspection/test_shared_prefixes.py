@@ -20,7 +20,7 @@ class Simulated(PackedCall):
     """Its cache holds, in each slot, all that led up to that token."""
 
     def __init__(self, packs, shape):
-        self.own_pool, self._packs, self._shape = None, [pack for _, pack in packs], shape
+        self.own_cache, self._packs, self._shape = None, [pack for _, pack in packs], shape
         self.slots, self.fed, self._program = {}, [], None
 
     def _batch(self, by_replica):
@@ -68,7 +68,7 @@ def test_every_chunk_finds_its_prompts_tokens_in_its_slots(prompts, pages, repli
     while step := scheduler.schedule():
         call.launch(call, step)
         for scheduled in step.rows:
-            if scheduled.ends_row:
+            if scheduled.reaches_last_token:
                 scheduler.finish(scheduled.row)
 
     assert not queue.waiting and not scheduler.running
@@ -77,11 +77,35 @@ def test_every_chunk_finds_its_prompts_tokens_in_its_slots(prompts, pages, repli
     assert len(call.fed) <= len(distinct) + sum(pack[0].shared for _, pack in packs)
 
 
-def test_a_long_shared_beginning_is_computed_once_across_packed_requests(plain, monkeypatch):
-    fed, launch = [], PackedCall.launch
+@pytest.fixture
+def fed(monkeypatch):
+    """The tokens that each step gives its first replica."""
+    counts, launch = [], PackedCall.launch
     monkeypatch.setattr(
-        PackedCall, "launch", lambda *args: fed.append(args[2].num_tokens(0)) or launch(*args)
+        PackedCall, "launch", lambda *args: counts.append(args[2].num_tokens(0)) or launch(*args)
     )
+    return counts
+
+
+def test_each_long_question_is_computed_once_for_all_its_choices(plain, fed):
+    questions = [[3 + i, *random_ids(499, i)] for i in range(6) for _ in range(4)]
+    plain.score(questions, [[3 + i, *random_ids(5, i)] for i in range(24)])
+    assert sum(fed) == 6 * (500 + 4 * 5)
+
+
+def test_scoring_leaves_room_in_a_small_cache_and_uses_every_replica():
+    requests = [Request(index=i, prompt=[i, *random_ids(19)], end=0) for i in range(100)]
+    _, packs = plan_packs(requests, 256, capacity=1024, replicas=1)
+    assert max(len(request.prompt) for request, _ in packs) <= 20 + 256
+
+    scheduler = Scheduler(SchedulerConfig(replicas=4, max_rows=1, pages=64, page_size=16))
+    queue = RequestQueue(0, b"", 256, samples=False)
+    queue.waiting.extend(Row(request, queue) for request, _ in packs)
+    scheduler.add(queue)
+    assert all(scheduler.schedule().by_replica)
+
+
+def test_a_long_shared_beginning_is_computed_once_across_packed_requests(plain, fed):
     examples, answers = random_ids(480), [[3 + i, *random_ids(40, i)] for i in range(70)]
     scores = plain.score(examples, answers)
     assert sum(fed) == 480 + 70 * 40

@@ -65,7 +65,7 @@ def test_memory_comes_back_without_the_garbage_collector(how):
         llm = load(draft=TINY)
         llm.generate([1, 5, 6], max_gen_len=3)
         next(llm.stream([1, 5], max_gen_len=9))
-        arrays = [weakref.ref(x) for x in jax.tree.leaves((llm.model, llm._engine.runner.pool))]
+        arrays = [weakref.ref(x) for x in jax.tree.leaves((llm.model, llm._engine.runner.kv_cache))]
         if how == "close":
             llm.close()
             assert "closed" in llm._repr_html_()

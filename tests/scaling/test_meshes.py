@@ -119,8 +119,8 @@ def test_each_device_holds_only_its_share_of_the_blocks_and_the_cache(mesh):
     assert most_on_a_device(llm.model.blocks) <= 1.15 * most_on_a_device(whole.model.blocks) / 4
     for each in (llm, whole):
         each.generate([1], max_gen_len=1)
-    assert most_on_a_device(llm._engine.runner.pool) * llm.mesh.size == most_on_a_device(
-        whole._engine.runner.pool
+    assert most_on_a_device(llm._engine.runner.kv_cache) * llm.mesh.size == most_on_a_device(
+        whole._engine.runner.kv_cache
     )
 
 
