@@ -75,6 +75,7 @@ class RequestQueue:
     salt: bytes  # only rows with equal salts share cached prefixes
     token_budget: int  # the tokens of the largest step that is compiled for it
     samples: bool = True  # whether its steps draw the next token on the device
+    max_rows: int | None = None  # in a step, in place of the scheduler's own limit
     waiting: collections.deque["Row"] = dataclasses.field(default_factory=collections.deque)
     paused: bool = False  # while nobody reads its results
     last_step: int = 0

@@ -144,10 +144,7 @@ class Scheduler:
             queues = [queue for queue in in_turn if queue.batch_key == key]
             budget = max(queue.token_budget for queue in queues)
             step = SchedulerOutput(key, budget, [[] for _ in range(self.config.replicas)])
-            # `max_rows` is a limit on decoding, and should leave no replica idle in other work.
-            step.max_rows = max(
-                self.config.max_rows, 0 if queues[0].samples else len(step.by_replica)
-            )
+            step.max_rows = queues[0].max_rows or self.config.max_rows
             rows, admission_quota = self._assign_batch_rows(step)
             self._schedule_running(step, rows, admission_quota)
             self._schedule_waiting(step, admission_quota)
@@ -199,7 +196,7 @@ class Scheduler:
         return row.needs_steps and (not row.queue.paused or bool(self._short_of_pages))
 
     def _has_room(self, step: SchedulerOutput, taken: Sequence[int], replica: int) -> bool:
-        return taken[replica] < self.config.rows_per_replica and sum(taken) < step.max_rows
+        return taken[replica] < ceil_div(step.max_rows, len(taken)) and sum(taken) < step.max_rows
 
     def _schedule_running(
         self, step: SchedulerOutput, rows: list[Row], admission_quota: Iterable[RequestQueue]

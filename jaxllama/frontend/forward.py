@@ -35,7 +35,7 @@ from jaxllama.utils.arithmetic import bucket, ceil_div, shared_length
 
 _LENGTHS = (512,)  # the buckets of the longest prompt
 _MOST_BRANCHES = 64  # in a step
-_STEPS_IN_A_PACK = 4  # so that its pages soon come free, and its values soon reach the caller
+_PACKS_IN_A_STEP = 4  # of a replica at most, which is enough to fill it
 
 Values = dict[str, np.ndarray]  # by site, with a first axis over a prompt's tokens
 
@@ -100,16 +100,18 @@ def plan_packs(
     ordered = sorted(requests, key=lambda request: (request.salt, request.prompt))
     shared = [0, *itertools.starmap(_shared_length, itertools.pairwise(ordered))]
     lengths = [len(request.prompt) for request in ordered]
-    enough = min(_STEPS_IN_A_PACK * step_tokens, ceil_div(sum(lengths) - sum(shared), replicas))
+    # Small packs free their pages soon, and give every replica some work.
+    enough = min(step_tokens, ceil_div(sum(lengths) - sum(shared), replicas))
     # A pack needs all its pages at once, so a larger one would wait for other calls to finish.
     largest = min(capacity, max(max(lengths) + step_tokens, capacity // 8))
     # A shorter branch is followed by unused slots, which bounds the number of branches in a step.
     spacing = max(4, step_tokens // _MOST_BRANCHES)
 
     def is_full(pack: list[Branch], request: Request, common: int) -> bool:
-        # A new pack would find in the prefix cache only what it shares with this one's first.
-        repeated = common - _shared_length(pack[0].request, request)
-        is_worth_it = pack[-1].end - pack[0].shared >= max(enough, 16 * repeated)
+        # A new pack finds in the prefix cache only the whole pages that it shares with this one's
+        # first prompt, and computes the rest of its beginning again.
+        repeated = common - _shared_length(pack[0].request, request) // PAGE_SIZE * PAGE_SIZE
+        is_worth_it = pack[-1].end - pack[0].shared >= max(enough, 64 * repeated)
         return is_worth_it or pack[-1].end + len(request.prompt) - common > largest
 
     packs: list[list[Branch]] = []
@@ -164,11 +166,14 @@ class PackedCall(ForwardCall[tuple[int, list[Branch]]]):
     ) -> None:
         # Layers after the last site are skipped, so a page serves only passes for the same sites.
         salt = repr((snapshot.version, hooks.identity, sites)).encode()
-        queue = RequestQueue(object(), salt, shape.tokens, samples=False)
+        replicas = engine.shapes.scheduler.replicas
+        queue = RequestQueue(
+            object(), salt, shape.tokens, samples=False, max_rows=_PACKS_IN_A_STEP * replicas
+        )
         super().__init__(queue, (request for request, _ in packs))
         self.own_cache, self._packs = own_cache, [pack for _, pack in packs]
         self._shape = shape._replace(hook_params=hooks.param_shapes)
-        padding = self._batch([[]] * engine.shapes.scheduler.replicas)
+        padding = self._batch([[]] * replicas)
         state = own_cache or engine.runner.kv_cache_shape
         computation = Computation(run_model, state, (padding,), {"sites": sites}, hooks=hooks.bound)
         (self._program,) = engine.programs.compile(snapshot, [computation])

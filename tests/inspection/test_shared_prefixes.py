@@ -99,7 +99,7 @@ def test_scoring_leaves_room_in_a_small_cache_and_uses_every_replica():
     assert max(len(request.prompt) for request, _ in packs) <= 20 + 256
 
     scheduler = Scheduler(SchedulerConfig(replicas=4, max_rows=1, pages=64, page_size=16))
-    queue = RequestQueue(0, b"", 256, samples=False)
+    queue = RequestQueue(0, b"", 256, samples=False, max_rows=4)
     queue.waiting.extend(Row(request, queue) for request, _ in packs)
     scheduler.add(queue)
     assert all(scheduler.schedule().by_replica)
