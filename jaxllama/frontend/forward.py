@@ -102,7 +102,7 @@ def plan_packs(
     lengths = [len(request.prompt) for request in ordered]
     # Small packs free their pages soon, and give every replica some work.
     enough = min(step_tokens, ceil_div(sum(lengths) - sum(shared), replicas))
-    # A pack needs all its pages at once, so a larger one would wait for other calls to finish.
+    # A pack needs all its pages at once, so a larger one might wait for other calls to finish.
     largest = min(capacity, max(max(lengths) + step_tokens, capacity // 8))
     # A shorter branch is followed by unused slots, which bounds the number of branches in a step.
     spacing = max(4, step_tokens // _MOST_BRANCHES)
@@ -111,8 +111,9 @@ def plan_packs(
         # A new pack finds in the prefix cache only the whole pages that it shares with this one's
         # first prompt, and computes the rest of its beginning again.
         repeated = common - _shared_length(pack[0].request, request) // PAGE_SIZE * PAGE_SIZE
-        is_worth_it = pack[-1].end - pack[0].shared >= max(enough, 64 * repeated)
-        return is_worth_it or pack[-1].end + len(request.prompt) - common > largest
+        size = pack[-1].end + len(request.prompt) - common
+        is_worth_it = size - pack[0].shared > max(enough, 64 * repeated)
+        return is_worth_it or size > (largest if repeated < PAGE_SIZE else capacity)
 
     packs: list[list[Branch]] = []
     for request, length, common in zip(ordered, lengths, shared, strict=True):

@@ -90,7 +90,7 @@ def fed(monkeypatch):
 def test_each_long_question_is_computed_once_for_all_its_choices(plain, fed):
     questions = [[3 + i, *random_ids(499, i)] for i in range(6) for _ in range(4)]
     plain.score(questions, [[3 + i, *random_ids(5, i)] for i in range(24)])
-    assert sum(fed) == 6 * (500 + 4 * 5)
+    assert 0 <= sum(fed) - 6 * (500 + 4 * 5) < 6 * 16  # a page that is not full is not cached
 
 
 def test_scoring_leaves_room_in_a_small_cache_and_uses_every_replica():
