@@ -114,6 +114,8 @@ def write(cache: LayerCache, k: Array, v: Array, rows: Ragged, dtype: np.dtype) 
     # A mask hides a key's NaN, but a value's would survive its weight of 0.
     finite = jnp.isfinite(v.astype(dtype)).all(-1, keepdims=True)
     k, v = jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0)
+    if len(k) == 1:  # XLA's CPU compiler would copy the whole cache to store a single token
+        k, v = (jnp.pad(x, ((0, 1), (0, 0), (0, 0))) for x in (k, v))
     slots = rows.slots(len(k), *cache.keys.shape[:2])
 
     def store(pool: Array, new: Array) -> Array:
