@@ -19,6 +19,7 @@ _LARGEST = {
     "vocab_size": 2**24,
     "context_length": 2**31 - 1,
 }
+_MOST_EXPERTS = 2**10
 
 
 def _check_size(name: str, value: object, largest: int) -> None:
@@ -59,9 +60,9 @@ class RopeScaling:
         _check_size("original_context", self.original_context, _LARGEST["context_length"])
         _check_positive(self, "factor", "low_freq_factor", "high_freq_factor")
         _check_positive(self, "beta_fast", "beta_slow", "attention_factor")
-        if self.high_freq_factor <= self.low_freq_factor:
+        if self.high_freq_factor < self.low_freq_factor:
             raise CheckpointError(
-                f"high_freq_factor ({self.high_freq_factor}) must be greater than "
+                f"high_freq_factor ({self.high_freq_factor}) must be at least "
                 f"low_freq_factor ({self.low_freq_factor})."
             )
 
@@ -79,7 +80,7 @@ class Rope:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layer:
-    """What may differ from one layer to the next."""
+    """How attention may differ from one layer to the next."""
 
     window: int | None = None  # the tokens that a query sees, itself included
     rope: Rope | Literal["model", "none"] = "model"  # the model's is rope_theta and rope_scaling
@@ -91,19 +92,61 @@ class Layer:
             _check_choice("A layer's rope", self.rope, "model", "none")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class QueryScaling:
+    """The query at position p is multiplied by 1 + `factor` * ln(1 + (p + 1) // `interval`)."""
+
+    factor: float = 0.1
+    interval: int = 8192
+
+    def __post_init__(self) -> None:
+        _check_positive(self, "factor")
+        _check_size("The interval of query scaling", self.interval, _LARGEST["context_length"])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MoE:
+    """A mixture of experts, in place of a layer's MLP. Such a layer is called sparse."""
+
+    n_experts: int
+    top_k: int  # the experts that each token takes: those with the router's highest logits
+    ffn_dim: int  # of one expert
+    # How their logits become weights. "softmax" is over all experts, and "renormalized" over the
+    # chosen ones. Both weigh an expert's output, where "sigmoid" weighs its input.
+    routing: Literal["softmax", "renormalized", "sigmoid"]
+    shared_ffn_dim: int | None = None  # of one more expert, which every token takes
+    dense_layers: tuple[int, ...] = ()  # which keep the MLP, in rising order
+
+    def __post_init__(self) -> None:
+        _check_size("The number of experts", self.n_experts, _MOST_EXPERTS)
+        _check_size("The number of experts for each token", self.top_k, self.n_experts)
+        _check_size("An expert's width", self.ffn_dim, _LARGEST["ffn_dim"])
+        if self.shared_ffn_dim is not None:
+            _check_size("The shared expert's width", self.shared_ffn_dim, _LARGEST["ffn_dim"])
+        _check_choice("routing", self.routing, "softmax", "renormalized", "sigmoid")
+        layers = self.dense_layers
+        if any(type(i) is not int or i < 0 for i in layers) or layers != (*sorted(set(layers)),):
+            raise CheckpointError(f"dense_layers must be rising layer numbers, got {layers!r}.")
+
+
 class Role(enum.Enum):
     """What a tensor is for. Code that treats tensors differently asks this, and never a rank."""
 
     EMBEDDING = enum.auto()
     LINEAR = enum.auto()  # (out, in)
     EXPERTS = enum.auto()  # (experts, out, in)
+    ROUTER = enum.auto()  # (experts, in)
     NORM = enum.auto()  # a norm's weight
     BIAS = enum.auto()
 
     @property
-    def is_matrix(self) -> bool:
-        """Whether it is a single matrix, which can be quantised and can take a LoRA."""
-        return self in (Role.EMBEDDING, Role.LINEAR)
+    def takes_lora(self) -> bool:
+        return self not in (Role.NORM, Role.BIAS)
+
+    @property
+    def is_quantizable(self) -> bool:
+        """A router is small, and its errors would send tokens to other experts."""
+        return self in (Role.EMBEDDING, Role.LINEAR, Role.EXPERTS)
 
     @property
     def is_float32(self) -> bool:
@@ -148,12 +191,17 @@ class ModelConfig:
     eos_ids: tuple[int, ...] = ()  # end tokens that the checkpoint names, beside the tokenizer's
     family: str = "llama"  # transformers' model_type, which names the tensors and changes no logit
     norm_after: bool = False  # a block's norms act on its branches' outputs, not on their inputs
-    qk_norm: Literal["head", "all_heads"] | None = None  # RMS, before RoPE
+    # RMS, before RoPE. "rope_layers" is over each head, has no weight, and spares other layers.
+    qk_norm: Literal["head", "all_heads", "rope_layers"] | None = None
     qkv_bias: bool = False  # like attention_bias, but not on the output matrix
     embed_scale: float = 1.0
     branch_scale: float = 1.0  # multiplies what attention and the MLP add to the stream
     attention_scale: float | None = None  # multiplies the scores, in place of 1 / sqrt(head_dim)
     layer_pattern: tuple[Layer, ...] = (Layer(),)  # repeats over the layers
+    # Windows do not slide: they cut a row into chunks, and a query sees only its own chunk.
+    chunked_attention: bool = False
+    query_scaling: QueryScaling | None = None  # in the layers without RoPE
+    moe: MoE | None = None
 
     def __post_init__(self) -> None:
         for name, largest in _LARGEST.items():
@@ -170,8 +218,18 @@ class ModelConfig:
         for name in ("clip_qkv", "attention_scale"):
             if getattr(self, name) is not None:
                 _check_positive(self, name)
-        _check_choice("qk_norm", self.qk_norm, None, "head", "all_heads")
+        _check_choice("qk_norm", self.qk_norm, None, "head", "all_heads", "rope_layers")
         self.rope_of(Layer())  # which checks rope_theta
+        ropes = filter(None, map(self.rope_of, self.layer_pattern))
+        gains = {rope.scaling.attention_factor for rope in ropes if rope.scaling} - {1}
+        # Llama 4 normalises after RoPE. That equals our order only while RoPE keeps lengths.
+        if self.qk_norm == "rope_layers" and gains:
+            raise CheckpointError(
+                f"RoPE's attention_factor is {gains.pop()}, which is not supported with "
+                "use_qk_norm. Use RoPE of the type llama3, or set attention_factor to 1."
+            )
+        if self.moe and self.mlp_bias:
+            raise CheckpointError("mlp_bias is not supported in a mixture of experts.")
         if not self.layer_pattern:
             raise CheckpointError("layer_pattern must hold at least one layer.")
         if any(type(token) is not int or token < 0 for token in self.eos_ids):
@@ -192,6 +250,13 @@ class ModelConfig:
         """None unless every layer has a window."""
         windows = [layer.window for layer in self.layer_pattern[: self.n_layers]]
         return None if None in windows else max(filter(None, windows))
+
+    def is_sparse(self, layer: int) -> bool:
+        return self.moe is not None and layer not in self.moe.dense_layers
+
+    @property
+    def has_qk_weights(self) -> bool:
+        return self.qk_norm in ("head", "all_heads")
 
     def rope_of(self, layer: Layer) -> Rope | None:
         if layer.rope == "model":
@@ -216,29 +281,44 @@ class ModelConfig:
             if self.norm_bias:
                 add(f"{name}.bias", Role.BIAS, "embed")
 
+        def swiglu(name: str, width: str) -> None:
+            linear(f"{name}.gate", width, "embed", self.mlp_bias)
+            linear(f"{name}.up", width, "embed", self.mlp_bias)
+            linear(f"{name}.down", "embed", width, self.mlp_bias)
+
+        def mixture(name: str) -> None:
+            add(f"{name}.router.weight", Role.ROUTER, "all_experts", "embed")
+            add(f"{name}.experts.gate.weight", Role.EXPERTS, "experts", "expert_ffn", "embed")
+            add(f"{name}.experts.up.weight", Role.EXPERTS, "experts", "expert_ffn", "embed")
+            add(f"{name}.experts.down.weight", Role.EXPERTS, "experts", "embed", "expert_ffn")
+            if "shared_ffn" in sizes:
+                swiglu(f"{name}.shared", "shared_ffn")
+
         add("embed.weight", Role.EMBEDDING, "vocab", "embed")
         qkv_bias = self.attention_bias or self.qkv_bias
-        for block in (f"blocks.{i}" for i in range(self.n_layers)):
+        for layer in range(self.n_layers):
+            block = f"blocks.{layer}"
             norm(f"{block}.attention_norm")
             linear(f"{block}.attention.q", "heads", "embed", qkv_bias)
             linear(f"{block}.attention.k", "kv_heads", "embed", qkv_bias)
             linear(f"{block}.attention.v", "kv_heads", "embed", qkv_bias)
-            if self.qk_norm:
+            if self.has_qk_weights:
                 q, k = ("head_dim",) * 2 if self.qk_norm == "head" else ("heads", "kv_heads")
                 add(f"{block}.attention.q_norm.weight", Role.NORM, q)
                 add(f"{block}.attention.k_norm.weight", Role.NORM, k)
             linear(f"{block}.attention.out", "embed", "heads", self.attention_bias)
             norm(f"{block}.mlp_norm")
-            linear(f"{block}.mlp.gate", "ffn", "embed", self.mlp_bias)
-            linear(f"{block}.mlp.up", "ffn", "embed", self.mlp_bias)
-            linear(f"{block}.mlp.down", "embed", "ffn", self.mlp_bias)
+            if self.is_sparse(layer):
+                mixture(f"{block}.mlp")
+            else:
+                swiglu(f"{block}.mlp", "ffn")
         norm("norm")
         if not self.tied:
             linear("unembed", "vocab", "embed", self.output_bias)
         return specs
 
     def axis_sizes(self) -> dict[str, int]:
-        return {
+        sizes = {
             "embed": self.dim,
             "vocab": self.vocab_size,
             "heads": self.n_heads * self.head_dim,
@@ -246,6 +326,12 @@ class ModelConfig:
             "head_dim": self.head_dim,
             "ffn": self.ffn_dim,
         }
+        if moe := self.moe:
+            sizes |= dict.fromkeys(("experts", "all_experts"), moe.n_experts)
+            sizes |= dict.fromkeys(("expert_ffn", "all_expert_ffn"), moe.ffn_dim)
+            if moe.shared_ffn_dim:
+                sizes["shared_ffn"] = moe.shared_ffn_dim
+        return sizes
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: spec.shape for name, spec in self.param_specs().items()}
@@ -253,3 +339,12 @@ class ModelConfig:
     @property
     def n_params(self) -> int:
         return sum(math.prod(shape) for shape in self.tensor_shapes().values())
+
+    @property
+    def n_active_params(self) -> int:
+        """Those that one token uses, with the whole embedding."""
+        if self.moe is None:
+            return self.n_params
+        stacks = (spec for spec in self.param_specs().values() if spec.role is Role.EXPERTS)
+        one_expert = sum(math.prod(spec.shape[1:]) for spec in stacks)
+        return self.n_params - (self.moe.n_experts - self.moe.top_k) * one_expert

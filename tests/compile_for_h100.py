@@ -198,7 +198,7 @@ def spilt_bytes(ptx, tmp_path):
 def check_no_matrix_written(step, case):
     """Nor are those that take one input joined."""
     written, parameters = set(written_shapes(step)), sharding.parameters(case.config, case.sizes)
-    shapes = {p.local_shape for p in parameters.values() if p.role.is_matrix}
+    shapes = {p.local_shape for p in parameters.values() if p.role.is_quantizable}
     for names in (
         "attention.q attention.k attention.v",
         "attention.k attention.v",

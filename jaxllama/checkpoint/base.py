@@ -28,7 +28,10 @@ class LazyTensor(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class QuantizedTensor:
-    """A matrix as the arrays of its format, in that format's order."""
+    """A matrix as the arrays of its format, in that format's order.
+
+    In a stack of experts, each array has one more axis in front.
+    """
 
     format: "QuantFormat"
     arrays: Mapping[str, LazyTensor]

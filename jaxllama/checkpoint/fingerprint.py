@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from jaxllama.checkpoint.base import LazyTensor, QuantizedTensor, Tensor
-from jaxllama.checkpoint.lazy import bits, row_blocks, whole
+from jaxllama.checkpoint.lazy import bits, row_blocks, unstacked, whole
 from jaxllama.config import ModelConfig
 
 # These change no logit, and the formats disagree on them.
@@ -43,9 +43,10 @@ def _values(tensor: Tensor, dtype: np.dtype) -> Iterator[np.ndarray]:
                 block = tensor[index].astype(dtype, copy=False)
             yield block
         return
-    codes = tensor.arrays["codes"]
-    yield from (codes[index] for index in row_blocks(codes, _BLOCK_BYTES))
-    yield from tensor.format.fingerprinted(tensor.arrays)
+    for matrix in unstacked(tensor) if len(tensor.shape) > 2 else [tensor]:
+        codes = matrix.arrays["codes"]
+        yield from (codes[index] for index in row_blocks(codes, _BLOCK_BYTES))
+        yield from matrix.format.fingerprinted(matrix.arrays)
 
 
 def sample(config: ModelConfig, tensors: Mapping[str, Tensor]) -> str:

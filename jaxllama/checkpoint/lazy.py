@@ -1,6 +1,7 @@
 """Lazy tensors that rearrange others as they are read, and helpers to read one block by block."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -54,6 +55,39 @@ def concatenated(parts: Sequence[LazyTensor], axis: int) -> Lazy:
     return Lazy(_replaced(parts[0].shape, axis, width * len(parts)), dtype, read)
 
 
+def stacked(matrices: Sequence[Any]) -> Any:
+    """Experts' tensors of one shape and format, along a new first axis."""
+    first = matrices[0]
+    if isinstance(first, QuantizedTensor):
+        arrays = {key: stacked([matrix.arrays[key] for matrix in matrices]) for key in first.arrays}
+        return QuantizedTensor(first.format, arrays)
+    dtype = first.dtype if all(m.dtype == first.dtype for m in matrices) else np.dtype(np.float32)
+
+    def read(index: Index) -> np.ndarray:
+        blocks = [matrix[index[1:]].astype(dtype, copy=False) for matrix in matrices[index[0]]]
+        if len(blocks) == 1:
+            return blocks[0][None]
+        if not blocks:
+            return first[index[1:]][None][:0].astype(dtype)
+        return np.stack([bits(block) for block in blocks]).view(dtype)
+
+    return Lazy((len(matrices), *first.shape), dtype, read)
+
+
+def unstacked(stack: Any) -> list[Any]:
+    """The inverse of `stacked`."""
+    if isinstance(stack, QuantizedTensor):
+        by_expert = zip(*map(unstacked, stack.arrays.values()), strict=True)
+        arrays = (dict(zip(stack.arrays, own, strict=True)) for own in by_expert)
+        return [QuantizedTensor(stack.format, own) for own in arrays]
+
+    def read(expert: int, index: Index) -> np.ndarray:
+        return stack[slice(expert, expert + 1), *index][0]
+
+    experts = range(stack.shape[0])
+    return [Lazy(stack.shape[1:], stack.dtype, functools.partial(read, e)) for e in experts]
+
+
 def rope_deinterleaved(matrix: LazyTensor, head_dim: int) -> Lazy:
     """A q or k matrix whose RoPE pairs are neighbours, as Meta's, with them half a head apart."""
 
@@ -68,7 +102,7 @@ def rope_deinterleaved(matrix: LazyTensor, head_dim: int) -> Lazy:
 
 
 def unpacked_int4(words: LazyTensor, axis: int, length: int, fields: Sequence[int] = ()) -> Lazy:
-    """A matrix of 4-bit values, from integers that each hold several along one axis.
+    """A tensor of 4-bit values, from integers that each hold several along one axis.
 
     `fields` gives the place of each value within its integer, counted from the low bits.
     """
@@ -80,7 +114,7 @@ def unpacked_int4(words: LazyTensor, axis: int, length: int, fields: Sequence[in
         planes = [(block >> 4 * field).astype(np.uint8) & 15 for field in fields or range(each)]
         shape = _replaced(block.shape, axis, block.shape[axis] * each)
         kept = slice(start % each, start % each + max(stop - start, 0))
-        return np.stack(planes, axis + 1).reshape(shape)[(slice(None), kept) if axis else kept]
+        return np.stack(planes, axis + 1).reshape(shape)[*[slice(None)] * axis, kept]
 
     return Lazy(_replaced(words.shape, axis, length), np.dtype(np.uint8), read)
 

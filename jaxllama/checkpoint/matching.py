@@ -1,6 +1,7 @@
 """Matches the tensors in a checkpoint's files with those that its config calls for."""
 
 import dataclasses
+import itertools
 import re
 import warnings
 from collections.abc import Collection, Mapping
@@ -72,7 +73,8 @@ class StoredArrays:
         if name not in self:
             raise CheckpointError(f"{self.where} is missing the tensor {name}. {ADVICE}")
         array = self.remaining.pop(name)
-        wanted = tuple(n or found for n, found in zip(shape, (*array.shape, 1, 1), strict=False))
+        sizes = itertools.chain(array.shape, itertools.repeat(1))
+        wanted = tuple(n or found for n, found in zip(shape, sizes, strict=False))
         if array.shape != wanted or array.dtype.name not in dtypes:
             raise CheckpointError(
                 f"{self.where} has {name} as {array.dtype.name} with shape {array.shape}, but its "
@@ -80,9 +82,9 @@ class StoredArrays:
             )
         return array
 
-    def take_groups(self, name: str, width: int, n_groups: int) -> np.ndarray:
+    def take_groups(self, name: str, shape: tuple[int, ...], n_groups: int) -> np.ndarray:
         """Reads the array that gives each column's group."""
-        groups = whole(self.take(name, (width,), "int32", "int64"))
+        groups = whole(self.take(name, shape, "int32", "int64"))
         if groups.min() < 0 or groups.max() >= n_groups:
             raise CheckpointError(
                 f"{self.where} has {name} with a group outside its {n_groups}. {ADVICE}"

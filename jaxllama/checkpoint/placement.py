@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import operator
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -13,12 +15,14 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
 from jaxllama.checkpoint.base import Checkpoint, QuantizedTensor, Tensor
+from jaxllama.checkpoint.lazy import unstacked
+from jaxllama.config import Role
 from jaxllama.distributed import sharding
 from jaxllama.distributed.sharding import Parameter, copy_block, join_blocks, without_padding
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.ops import Backend
 from jaxllama.ops.quantized import Quantized
-from jaxllama.quantization import FORMATS
+from jaxllama.quantization import FORMATS, QuantFormat
 from jaxllama.utils.arithmetic import ceil_div
 
 _THREADS = min(os.cpu_count() or 1, 4)
@@ -47,24 +51,26 @@ def place(checkpoint: Checkpoint, backend: Backend) -> dict[str, Any]:
     placed: dict[str, Any] = {}
     with ThreadPoolExecutor(_THREADS) as threads:
         for name, parameter in sharding.parameters(checkpoint.config, backend.mesh).items():
-            # One for each stage, and None in a short stage's last block.
+            # One for each stage, and None where a stage holds zeros.
             tensors: list[Any] = [checkpoint.tensors[n] if n else None for n in parameter.stored]
-            if len({getattr(t, "format", None) for t in tensors if t is not None}) > 1:
+            format, *others = {getattr(t, "format", None) for t in tensors if t is not None}
+            if others:
                 raise CheckpointError(
                     f"{' and '.join(filter(None, parameter.stored))} are quantised differently, "
                     "so stages cannot share a program. Use a mesh without 'stage'."
                 )
-            if isinstance(tensors[0], QuantizedTensor):
-                placed[name] = _place_quantized(parameter.repeated, tensors, backend, arena)
-            else:
+            if format is None:
                 placed[name] = _place_floats(parameter, tensors, backend, arena, threads)
+            else:
+                put = _place_stack if parameter.role is Role.EXPERTS else _place_quantized
+                placed[name] = put(parameter.repeated, format, tensors, backend, arena)
     return placed
 
 
 def _place_quantized(
-    parameter: Parameter, tensors: list[Any], backend: Backend, arena: _Arena
+    parameter: Parameter, format: QuantFormat, tensors: list[Any], backend: Backend, arena: _Arena
 ) -> Quantized:
-    read_shard = tensors[0].format.shard_reader(parameter, [t and t.arrays for t in tensors])
+    read_shard = format.shard_reader(parameter, [t and t.arrays for t in tensors])
 
     def read(stage: int, shard: int) -> Quantized:
         weight = backend.repack(read_shard(stage, shard))
@@ -73,6 +79,28 @@ def _place_quantized(
         return dataclasses.replace(weight, codes=codes)
 
     return _assemble(parameter, backend.mesh, read)
+
+
+def _place_stack(
+    parameter: Parameter, format: QuantFormat, tensors: list[Any], backend: Backend, arena: _Arena
+) -> Quantized:
+    """All shards of an expert are filled before the next, so that each is quantised only once."""
+    n_experts, split = parameter.sizes[0], parameter.splits[0]
+    matrices = [matrix.arrays for tensor in tensors if tensor for matrix in unstacked(tensor)]
+    read_shard = format.shard_reader(parameter.matrix, [*matrices, None])
+    empty = backend.repack(read_shard(len(matrices), 0))
+    stacks = {
+        place: jax.tree.map(lambda a: arena.zeros((split.width, *a.shape), a.dtype), empty)
+        for place in set(_local_places(parameter, backend.mesh).values())
+    }
+    stages = [stage for stage, tensor in enumerate(tensors) if tensor]
+    for i, (stage, expert) in enumerate(itertools.product(stages, range(n_experts))):
+        for shard, own in enumerate(split.slices):
+            if (stage, shard) in stacks and own.start <= expert < own.stop:
+                weight = jax.tree.leaves(backend.repack(read_shard(i, shard)))
+                for stack, array in zip(jax.tree.leaves(stacks[stage, shard]), weight, strict=True):
+                    stack[expert - own.start] = array
+    return _assemble(parameter, backend.mesh, lambda stage, shard: stacks[stage, shard])
 
 
 def _place_floats(
@@ -109,14 +137,20 @@ def place_arrays(
     return _assemble(parameter, mesh, read)
 
 
+def _local_places(parameter: Parameter, mesh: Mesh) -> dict[Any, tuple[int, int]]:
+    """The stage and the shard that each of this process's devices holds."""
+    return {
+        device: (stage if parameter.staged else 0, shard if parameter.is_split else 0)
+        for (_, stage, shard), device in np.ndenumerate(mesh.devices)
+        if device.process_index == jax.process_index()
+    }
+
+
 def _assemble(parameter: Parameter, mesh: Mesh, read: Callable[[int, int], Any]) -> Any:
     """Global arrays from `read(stage, shard)`, called only for what this process's devices hold."""
     read = functools.cache(read)
-    shards = []
-    for (_, stage, shard), device in np.ndenumerate(mesh.devices):
-        if device.process_index == jax.process_index():
-            own = read(stage if parameter.staged else 0, shard if parameter.is_split else 0)
-            shards.append(jax.device_put(own, device))
+    places = _local_places(parameter, mesh)
+    shards = [jax.device_put(read(*place), device) for device, place in places.items()]
 
     def join(*arrays: jax.Array) -> jax.Array:
         shape = sharding.global_shape(arrays[0].shape, parameter.spec, mesh)
@@ -155,13 +189,39 @@ def unshard(name: str, parameter: Parameter, placed: np.ndarray | Quantized) -> 
     """
     if isinstance(placed, Quantized):
         format, parameter = FORMATS[placed.format], parameter.repeated
+        join = format.unshard
+        if parameter.role is Role.EXPERTS:
+            join = functools.partial(_unshard_stack, format)
         stages = _split(parameter, placed)
-        return [QuantizedTensor(format, format.unshard(name, parameter, own)) for own in stages]
+        return [QuantizedTensor(format, join(name, parameter, own)) for own in stages]
     tensors: list[Tensor] = []
     for stage, shards in enumerate(_split(parameter, placed)):
         _check_padding(name, parameter, stage, shards)
         tensors.append(join_blocks(name, parameter.sizes, parameter.parts, shards))
     return tensors
+
+
+def _unshard_stack(
+    format: QuantFormat, name: str, parameter: Parameter, shards: Sequence[Quantized]
+) -> dict[str, np.ndarray]:
+    split, matrix, experts = parameter.splits[0], parameter.matrix, []
+    for expert in range(parameter.sizes[0]):
+        parts = [
+            jax.tree.map(operator.itemgetter(expert - own.start), shard)
+            for own, shard in zip(split.slices, shards, strict=True)
+            if own.start <= expert < own.stop
+        ]
+        # A whole expert lies on one shard, which then stands for a mesh of one.
+        whole = tuple(sharding.Split(s.width, s.slices[: len(parts)]) for s in matrix.splits)
+        experts.append(format.unshard(name, dataclasses.replace(matrix, splits=whole), parts))
+    stacks = {}
+    for key in experts[0]:  # experts may differ in their number of groups
+        arrays = [expert[key] for expert in experts]
+        shape = np.max([array.shape for array in arrays], axis=0)
+        stacks[key] = np.zeros((len(arrays), *shape), arrays[0].dtype)
+        for target, array in zip(stacks[key], arrays, strict=True):
+            target[*map(slice, array.shape)] = array
+    return stacks
 
 
 def _split(parameter: Parameter, placed: Any) -> list[list[Any]]:
@@ -181,8 +241,8 @@ def _split(parameter: Parameter, placed: Any) -> list[list[Any]]:
 
 
 def _check_padding(name: str, parameter: Parameter, stage: int, shards: list[np.ndarray]) -> None:
-    """Padding reaches the result only through the two matrices that add to the residual stream."""
-    if name.split(".")[2:4] not in (["attention", "out"], ["mlp", "down"]):
+    """Padding reaches the result only through the matrices that add to the residual stream."""
+    if not {"out", "down"} & set(name.split(".")):
         return
     is_layer = parameter.stored[stage] is not None or not any(parameter.stored)
     for part, shard in zip(parameter.parts, shards, strict=True):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from jaxllama.config import Layer, ModelConfig, Rope, RopeScaling
+from jaxllama.config import Layer, ModelConfig, MoE, QueryScaling, Rope, RopeScaling
 
 _LLAMA1 = {"vocab_size": 32000, "context_length": 2048, "norm_eps": 1e-6}
 _LLAMA2 = {"vocab_size": 32000, "context_length": 4096}
@@ -87,6 +87,44 @@ _GRANITE = {
     "attention_scale": 1 / 64,
     "logit_scale": 1 / 8,
 }
+_LLAMA4_MOE = MoE(n_experts=16, top_k=1, ffn_dim=8192, routing="sigmoid", shared_ffn_dim=8192)
+_LLAMA4 = {
+    "family": "llama4_text",
+    "vocab_size": 202048,
+    "rope_theta": 5e5,
+    "layer_pattern": (*[Layer(window=8192)] * 3, Layer(rope="none")),
+    "chunked_attention": True,
+    "query_scaling": QueryScaling(),
+}
+_SCOUT = _LLAMA4 | {
+    "context_length": 10485760,
+    "rope_scaling": RopeScaling(kind="llama3", factor=16.0, high_freq_factor=1.0),
+    "qk_norm": "rope_layers",
+    "moe": _LLAMA4_MOE,
+}
+_MAVERICK = _LLAMA4 | {
+    "context_length": 1048576,
+    "moe": replace(_LLAMA4_MOE, n_experts=128, dense_layers=tuple(range(0, 48, 2))),
+}
+_OLMOE = {
+    "family": "olmoe",
+    "vocab_size": 50304,
+    "context_length": 4096,
+    "qk_norm": "all_heads",
+    "moe": MoE(n_experts=64, top_k=8, ffn_dim=1024, routing="softmax"),
+}
+_MIXTRAL = {
+    "family": "mixtral",
+    "vocab_size": 32000,
+    "context_length": 32768,
+    "rope_theta": 1e6,
+    "moe": MoE(n_experts=8, top_k=2, ffn_dim=14336, routing="renormalized"),
+}
+_QWEN3_MOE = _QWEN3 | {
+    "family": "qwen3_moe",
+    "head_dim": 128,
+    "moe": MoE(n_experts=128, top_k=8, ffn_dim=768, routing="renormalized"),
+}
 
 
 def _model(
@@ -97,9 +135,8 @@ def _model(
         n_layers=layers,
         n_heads=heads,
         n_kv_heads=kv_heads,
-        head_dim=dim // heads,
         ffn_dim=ffn,
-        **family,
+        **{"head_dim": dim // heads, **family},
     )
 
 
@@ -134,4 +171,9 @@ PRESETS: dict[str, ModelConfig] = {
     "qwen3-8b": _model(_QWEN3, 4096, 36, 32, 8, 12288),
     "smollm3-3b": _model(_SMOLLM3, 2048, 36, 16, 4, 11008),
     "granite3.3-2b": _model(_GRANITE, 2048, 40, 32, 8, 8192),
+    "llama4-scout": _model(_SCOUT, 5120, 48, 40, 8, 16384),
+    "llama4-maverick": _model(_MAVERICK, 5120, 48, 40, 8, 16384),
+    "olmoe-1b-7b": _model(_OLMOE, 2048, 16, 16, 16, 1024),
+    "mixtral-8x7b": _model(_MIXTRAL, 4096, 32, 32, 8, 14336),
+    "qwen3-30b-a3b": _model(_QWEN3_MOE, 2048, 48, 32, 4, 6144),
 }

@@ -2,13 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxllama.checkpoint.base import Checkpoint, QuantizedTensor, format_name, stored_formats
-from jaxllama.checkpoint.lazy import Index, Lazy, row_blocks, whole
-from jaxllama.config import ModelConfig
+from jaxllama.checkpoint.base import (
+    Checkpoint,
+    LazyTensor,
+    QuantizedTensor,
+    format_name,
+    stored_formats,
+)
+from jaxllama.checkpoint.lazy import Index, Lazy, row_blocks, stacked, unstacked, whole
+from jaxllama.config import ModelConfig, ParamSpec, Role
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.quantization import FORMATS, QuantFormat
 from jaxllama.utils.arithmetic import ceil_div
@@ -34,7 +41,7 @@ def planned_formats(config: ModelConfig, quantize: str | None) -> dict[str, Quan
     return {
         name: chosen.for_vocabulary() if "vocab" in spec.axes else chosen
         for name, spec in config.param_specs().items()
-        if spec.role.is_matrix
+        if spec.role.is_quantizable
     }
 
 
@@ -52,64 +59,105 @@ def quantize_checkpoint(checkpoint: Checkpoint, quantize: str | None) -> Checkpo
         tensor = checkpoint.floats(name)
         if not all(np.isfinite(tensor[index]).all() for index in row_blocks(tensor)):
             raise _not_finite(name)
-    shared = {
-        n: format.column_arrays(specs[n], checkpoint.floats(n)) for n, format in formats.items()
-    }
-    # Readers finish a matrix before they start the next, so only the latest one is remembered.
-    matrix = functools.lru_cache(1)(lambda n: _Matrix(checkpoint, n, formats[n], shared[n]))
+    # Readers finish a tensor before they start the next, so only the latest one is remembered.
+    latest = functools.lru_cache(1)(lambda name: _Rounding(matrices[name]))
 
-    def read(name: str, key: str, index: Index) -> np.ndarray:
-        return matrix(name).read(key, index)
+    def read(name: str, expert: int, key: str, index: Index) -> np.ndarray:
+        return latest(name).read(expert, key, index)
 
-    tensors = dict(checkpoint.tensors)
-    for name, format in formats.items():
+    def quantized(name: str, expert: int, matrix: _Matrix) -> QuantizedTensor:
         by_row = {
-            key: Lazy(*layout, functools.partial(read, name, key))
-            for key, layout in _row_arrays(format, specs[name].shape).items()
+            key: Lazy(*layout, functools.partial(read, name, expert, key))
+            for key, layout in _row_arrays(matrix.format, matrix.source.shape).items()
         }
-        tensors[name] = QuantizedTensor(format, {**by_row, **shared[name]})
+        return QuantizedTensor(matrix.format, {**by_row, **matrix.shared})
+
+    matrices = {name: _matrices(checkpoint, specs[name], formats[name]) for name in formats}
+    tensors = dict(checkpoint.tensors)
+    for name, own in matrices.items():
+        each = [quantized(name, expert, matrix) for expert, matrix in enumerate(own)]
+        tensors[name] = stacked(each) if specs[name].role is Role.EXPERTS else each[0]
     return dataclasses.replace(checkpoint, tensors=tensors)
 
 
 def dequantized(matrix: QuantizedTensor, dtype: np.dtype) -> Lazy:
+    if len(matrix.shape) > 2:
+        return stacked([dequantized(expert, dtype) for expert in unstacked(matrix)])
     dequantize = functools.partial(matrix.format.dequantize, matrix.arrays)
     return Lazy(matrix.shape, dtype, lambda index: dequantize(*index).astype(dtype))
 
 
-class _Matrix:
-    """Quantises rows when they are first asked for, and keeps their arrays."""
+class _Matrix(NamedTuple):
+    """A matrix to quantise, which may be one of a stack."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, name: str, format: QuantFormat, shared: dict[str, np.ndarray]
-    ) -> None:
-        self._name, self._format, self._shared = name, format, shared
-        self._source = checkpoint.floats(name)
-        self._importance = functools.cache(functools.partial(column_importance, checkpoint, name))
-        self._done = np.zeros(self._source.shape[0], bool)
-        layouts = _row_arrays(format, self._source.shape)
-        self._arrays = {key: np.empty(*layout) for key, layout in layouts.items()}
+    name: str
+    format: QuantFormat
+    source: LazyTensor
+    shared: dict[str, np.ndarray]
+    importance: Callable[[], np.ndarray]
 
-    def read(self, key: str, index: Index) -> np.ndarray:
-        start, stop, _ = index[0].indices(len(self._done))
-        step = max(1, _BLOCK_WEIGHTS // self._source.shape[1])
+    def quantize(self, rows: slice, importance: Callable[[], np.ndarray]) -> dict[str, np.ndarray]:
+        block = self.source[rows, :]
+        found = self.format.quantize(block, self.shared, importance)
+        if np.isfinite(found["scales"]).all():
+            return found
+        if not np.isfinite(block).all():
+            raise _not_finite(self.name)
+        raise CheckpointError(
+            f"{self.name} has values too large for {self.format.name}'s scales. Leave quantize out."
+        )
+
+
+def _matrices(checkpoint: Checkpoint, spec: ParamSpec, format: QuantFormat) -> list[_Matrix]:
+    tensor = checkpoint.floats(spec.name)
+    sources = unstacked(tensor) if spec.role is Role.EXPERTS else [tensor]
+    importance = functools.partial(column_importance, checkpoint, spec.name)
+    # Only the vocabulary's column arrays depend on the values, so a stack's serve all its experts.
+    shared = format.column_arrays(spec, sources[0])
+    return [
+        _Matrix(spec.name, format, source, shared, functools.partial(importance, expert))
+        for expert, source in enumerate(sources)
+    ]
+
+
+class _Rounding:
+    """Quantises a tensor's rows when they are first asked for, and keeps their arrays.
+
+    Of a stack's codes, which can be many gigabytes, it keeps only those of the latest expert.
+    """
+
+    def __init__(self, matrices: list[_Matrix]) -> None:
+        self._matrices, self._expert = matrices, 0
+        self._importance = functools.cache(lambda expert: matrices[expert].importance())
+        (height, _) = shape = matrices[0].source.shape
+        layouts = _row_arrays(matrices[0].format, shape)
+        self._codes, self._has_codes = np.empty(*layouts.pop("codes")), np.zeros(height, bool)
+        self._others = {k: np.empty((len(matrices), *own), t) for k, (own, t) in layouts.items()}
+        self._has_others = np.zeros((len(matrices), height), bool)
+
+    def read(self, expert: int, key: str, index: Index) -> np.ndarray:
+        start, stop, _ = index[0].indices(len(self._codes))
+        step = max(1, _BLOCK_WEIGHTS // self._codes.shape[1])
+        if key == "codes":
+            self._turn_to(expert)
         for begin in range(start, stop, step):
-            if not self._done[rows := slice(begin, min(begin + step, stop))].all():
-                self._quantize(rows)
-        return self._arrays[key][index]
+            done = self._has_codes if key == "codes" else self._has_others[expert]
+            if not done[rows := slice(begin, min(begin + step, stop))].all():
+                self._quantize(expert, rows)
+        return (self._codes if key == "codes" else self._others[key][expert])[index]
 
-    def _quantize(self, rows: slice) -> None:
-        block = self._source[rows, :]
-        found = self._format.quantize(block, self._shared, self._importance)
-        if not np.isfinite(found["scales"]).all():
-            if not np.isfinite(block).all():
-                raise _not_finite(self._name)
-            raise CheckpointError(
-                f"{self._name} has values too large for {self._format.name}'s scales. "
-                "Leave quantize out."
-            )
-        for key, array in self._arrays.items():
-            array[rows] = found[key]
-        self._done[rows] = True
+    def _turn_to(self, expert: int) -> None:
+        if expert != self._expert:  # a new array, since a reader may still hold a view of the old
+            self._expert, self._codes = expert, np.empty_like(self._codes)
+            self._has_codes[:] = False
+
+    def _quantize(self, expert: int, rows: slice) -> None:
+        self._turn_to(expert)
+        found = self._matrices[expert].quantize(rows, functools.partial(self._importance, expert))
+        self._codes[rows] = found["codes"]
+        for key, array in self._others.items():
+            array[expert, rows] = found[key]
+        self._has_codes[rows] = self._has_others[expert, rows] = True
 
 
 def _row_arrays(
@@ -125,27 +173,28 @@ def _row_arrays(
     }
 
 
-def column_importance(checkpoint: Checkpoint, name: str) -> np.ndarray:
+def column_importance(checkpoint: Checkpoint, name: str, expert: int = 0) -> np.ndarray:
     """Estimates the mean square of the input to each column of a matrix. Their mean is near 1.
 
     A few inputs of a trained model are far larger than the rest, and rounding their columns causes
     most of the loss. Calibration text would find them, but the neighbouring weights nearly do.
     """
     prefix, _, matrix = name.removesuffix(".weight").rpartition(".")
-    part, found = prefix.rpartition(".")[2], np.ones(checkpoint.tensors[name].shape[1])
+    branch = ".".join(prefix.split(".")[:3])  # an expert reads its MLP's input
+    part, found = branch.rpartition(".")[2], np.ones(checkpoint.tensors[name].shape[-1])
     if part == "attention" and matrix != "out":
         # Training shrinks v's columns where the input is large. q and k share that input.
         columns = sum(rows.sum(0, np.float64) for rows in _squares(checkpoint, f"{prefix}.v"))
         if np.any(columns):
-            found = _squared_gains(checkpoint, prefix) / (columns + 1e-3 * np.mean(columns)) ** 2
+            found = _squared_gains(checkpoint, branch) / (columns + 1e-3 * np.mean(columns)) ** 2
     elif part == "mlp" and matrix != "down":
-        found = _squared_gains(checkpoint, prefix)
+        found = _squared_gains(checkpoint, branch)
     elif part == "mlp":
         # A unit's output is its gate's times its up's.
-        gains = _squared_gains(checkpoint, prefix)
+        gains = _squared_gains(checkpoint, branch)
         for source in (f"{prefix}.gate", f"{prefix}.up"):
-            sums = [np.einsum("oi,i->o", rows, gains) for rows in _squares(checkpoint, source)]
-            found *= np.concatenate(sums)
+            squares = _squares(checkpoint, source, expert)
+            found *= np.concatenate([np.einsum("oi,i->o", rows, gains) for rows in squares])
     return (found / (found.mean() or 1) + _LEAST_IMPORTANCE).astype(np.float32)
 
 
@@ -155,8 +204,10 @@ def _squared_gains(checkpoint: Checkpoint, prefix: str) -> np.ndarray:
     return whole(checkpoint.floats(f"{prefix}_norm.weight")).astype(np.float64) ** 2
 
 
-def _squares(checkpoint: Checkpoint, module: str) -> Iterator[np.ndarray]:
+def _squares(checkpoint: Checkpoint, module: str, expert: int = 0) -> Iterator[np.ndarray]:
     matrix = checkpoint.floats(f"{module}.weight")
+    if len(matrix.shape) > 2:
+        matrix = unstacked(matrix)[expert]
     for index in row_blocks(matrix, 2**16):
         squares = np.square(matrix[index].astype(np.float32), dtype=np.float64)
         if not np.isfinite(squares.max()):

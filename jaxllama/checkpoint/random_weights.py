@@ -32,7 +32,8 @@ def _makers(config: ModelConfig, backend: Backend, formats: Formats) -> dict[str
     compiled: dict[Any, Callable[..., Any]] = {}
     makers = {}
     for name, parameter in sharding.parameters(config, backend.mesh).items():
-        format, mean = formats.get(name), float(parameter.role is Role.NORM)
+        format = formats.get(next(filter(None, parameter.stored)))
+        mean = float(parameter.role is Role.NORM)
         kind = parameter.axes, parameter.sizes, parameter.staged, format, mean
         if kind not in compiled:
             layout = parameter.repeated if format else parameter
@@ -63,7 +64,7 @@ def _make_shard(
     spans = jnp.array([[(axis.start, axis.stop) for axis in part] for part in parameter.parts])
     *leading, last = (jnp.arange(size) for size in parameter.local_shape)
 
-    def draw(columns: jax.Array) -> jax.Array:
+    def draw(leading: list[jax.Array], columns: jax.Array) -> jax.Array:
         # A hash of the stored indices is elementwise, so each device makes only its own slice.
         noise, real = seeds[stage], seeds[stage] > 0
         for (start, stop), offset in zip(spans[shard], jnp.ix_(*leading, columns), strict=True):
@@ -71,9 +72,18 @@ def _make_shard(
             real &= (offset >= 0) & (start + offset < stop)
         return jnp.where(real, mean + (noise.astype(jnp.float32) / 2.0**31 - 1) * bound, 0)
 
-    if format:
-        return backend.repack(format.random(parameter, shard, draw, bound))
-    return draw(last).astype(parameter.dtype_in(backend.dtype))
+    if format is None:
+        return draw(leading, last).astype(parameter.dtype_in(backend.dtype))
+
+    def quantized(*expert: jax.Array) -> Any:
+        def of_matrix(columns: jax.Array) -> jax.Array:
+            return draw([*(e[None] for e in expert), leading[-1]], columns).reshape(
+                -1, len(columns)
+            )
+
+        return backend.repack(format.random(parameter.matrix, shard, of_matrix, bound))
+
+    return jax.vmap(quantized)(leading[0]) if parameter.role is Role.EXPERTS else quantized()
 
 
 def _mix(bits: jax.Array) -> jax.Array:

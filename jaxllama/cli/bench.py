@@ -170,14 +170,19 @@ def _tracing(folder: Path) -> contextlib.AbstractContextManager[Any]:
 
 
 def bytes_per_token(llm: "LLM") -> int:
-    """The weights that one device reads in a decode step. An untied embedding is looked up."""
+    """The weights that one device reads for one row's token. An untied embedding is looked up."""
     import jax
 
+    from jaxllama.distributed import sharding
     from jaxllama.model import repeat_kv
 
+    def held(*modules: object) -> int:
+        return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(modules))
+
     model = repeat_kv(llm.model)
-    leaves = jax.tree.leaves((model.blocks, model.norm, model.unembed))
-    return sum(leaf.addressable_shards[0].data.nbytes for leaf in leaves)
+    experts = held(*(getattr(block.mlp, "experts", None) for block in model.blocks))
+    idle = 1 - sharding.active_share(llm.config, llm.mesh.shape["tensor"])
+    return held(model.blocks, model.norm, model.unembed) - round(idle * experts)
 
 
 def random_prompts(vocab_size: int, count: int, length: int) -> list[list[int]]:

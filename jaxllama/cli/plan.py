@@ -87,6 +87,7 @@ def main(flags: FlagValues) -> None:
     plan = {
         "model": flags.model,
         "parameters": workload.config.n_params,
+        "active_parameters": workload.config.n_active_params,
         "dtype": workload.dtype.name,
         "quantize": format_name(workload.formats),
         "cache_dtype": "int8" if workload.int8_cache else workload.dtype.name,
@@ -157,7 +158,7 @@ def _describe(footprint: "MemoryEstimate", workload: "Workload", device: _Device
         spare = cache_size.spare_bytes(workload, footprint, room, from_python)
         return cache_size.on_gpu(workload, footprint, room - spare)
 
-    parts = ("weight_bytes", "cache_bytes", "working_bytes", "total_bytes")
+    parts = ("weight_bytes", "active_bytes", "cache_bytes", "working_bytes", "total_bytes")
     return {
         "mesh": format_mesh(footprint.sizes),
         **{part: getattr(footprint, part) for part in parts},
@@ -196,21 +197,23 @@ def _as_text(plan: dict[str, Any]) -> str:
     from jaxllama.planner.mesh_search import format_bytes
 
     device, best = plan["device"], plan["meshes"][0]
-    table = [("mesh", "weights", "cache", "total", "largest cache", "ceiling")]
+    is_sparse = plan["active_parameters"] < plan["parameters"]
+    parts = {"weights": "weight_bytes", "active": "active_bytes"} if is_sparse else {}
+    parts |= {"weights": "weight_bytes", "cache": "cache_bytes", "total": "total_bytes"}
+    table = [("mesh", *parts, "largest cache", "ceiling")]
     for mesh in plan["meshes"]:
-        weights, cache, total = (
-            format_bytes(mesh[f"{part}_bytes"]) for part in ("weight", "cache", "total")
-        )
+        sizes = (format_bytes(mesh[key]) for key in parts.values())
         rate = mesh["ceiling_tokens_per_s"]
         ceiling = f"{rate:,.0f} tokens/s" if rate else "unknown"
         largest = f"{mesh['max_cache_tokens']:,} tokens"
-        table.append((mesh["mesh"], weights, cache, total, largest, ceiling))
+        table.append((mesh["mesh"], *sizes, largest, ceiling))
     first, *others = (max(map(len, column)) + 2 for column in zip(*table, strict=True))
     windowed = ""
     if plan["row_cache_tokens"] < plan["max_seq_len"]:
         windowed = f" (the window and a step, for rows of {plan['max_seq_len']:,})"
+    active = f" ({plan['active_parameters']:,} active for a token)" if is_sparse else ""
     lines = [
-        f"{plan['model']}: {plan['parameters']:,} parameters in "
+        f"{plan['model']}: {plan['parameters']:,} parameters{active} in "
         f"{plan['quantize'] or plan['dtype']}, with a cache of {plan['max_batch_size']} x "
         f"{plan['row_cache_tokens']:,} tokens{windowed}",
         f"{plan['devices']} x {device['name']}: JAX reserves {format_bytes(device['usable_bytes'])}"

@@ -6,7 +6,7 @@ Where an axis does not divide, its shards are padded with zeros, so any model fi
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,8 @@ UNEVEN_EDIT_ADVICE = (
 )
 READ_BYTES = 8 << 20  # bounds the copies that a reader makes to merge or reorder a block
 
+_NARROWEST_SHARE = 256  # of an expert's width, below which a matmul's sums are too short
+
 # Logical axis to mesh axis. Every PartitionSpec in the library comes from here.
 RULES: dict[str, Any] = {
     "batch": "data",
@@ -37,7 +39,12 @@ RULES: dict[str, Any] = {
     "slots": None,
     "embed": None,
     "head_dim": None,
-    "experts": None,  # every device has a part of each
+    # A stack of experts is split along only one of these two. See `on_shards`.
+    "experts": "tensor",
+    "expert_ffn": "tensor",
+    "all_experts": None,
+    "all_expert_ffn": None,
+    "shared_ffn": "tensor",
     "rank": None,  # of an adapter
 }
 
@@ -77,6 +84,13 @@ def in_shard_map() -> bool:
 def shard_index(axis: str) -> jax.Array:
     """Inside `shard_map`: which shard of a logical axis this device holds."""
     return jax.lax.axis_index(RULES[axis])
+
+
+def by_stage(flags: Sequence[bool], if_true: Any, if_false: Any) -> Any:
+    """Inside `shard_map`: the value that this stage's flag picks."""
+    if len(set(flags)) == 1:
+        return if_true if flags[0] else if_false
+    return jnp.where(jnp.array(flags)[shard_index("layers")], if_true, if_false)
 
 
 def sum_shards(x: jax.Array, axis: str, sent_as: DTypeLike = "float32") -> jax.Array:
@@ -172,6 +186,35 @@ def parameter_splits(config: ModelConfig, shards: int) -> dict[str, Split]:
     return found
 
 
+def splits_by_expert(config: ModelConfig, shards: int) -> bool:
+    """Whether each shard holds whole experts, and not a part of each one's width.
+
+    By width, all devices have equal work however the tokens are routed. So only narrow experts are
+    kept whole, and only if that takes little padding.
+    """
+    if (moe := config.moe) is None or shards == 1:
+        return False
+    padded = ceil_div(moe.n_experts, shards) * shards
+    return moe.ffn_dim < _NARROWEST_SHARE * shards and padded <= 1.25 * moe.n_experts
+
+
+def active_share(config: ModelConfig, shards: int) -> float:
+    """The part of its experts' weights that a device reads for one token."""
+    if (moe := config.moe) is None:
+        return 1
+    if not splits_by_expert(config, shards):
+        return moe.top_k / moe.n_experts
+    # A step waits for the device that holds most of the token's choices. This bounds their mean.
+    held, even = ceil_div(moe.n_experts, shards), moe.top_k / shards
+    return min(even + math.sqrt(2 * even * math.log(shards)), moe.top_k, held) / held
+
+
+def on_shards(axes: tuple[str, ...], config: ModelConfig, shards: int) -> tuple[str, ...]:
+    """A `ParamSpec`'s axes as so many shards hold them: an axis of a stack stays whole."""
+    whole = "expert_ffn" if splits_by_expert(config, shards) else "experts"
+    return tuple(f"all_{axis}" if axis == whole else axis for axis in axes)
+
+
 def repeats_kv(config: ModelConfig, shards: int) -> bool:
     return shards // config.n_kv_heads > 1
 
@@ -237,7 +280,8 @@ class Parameter:
     axes: tuple[str, ...]
     sizes: tuple[int, ...]  # as stored
     splits: tuple[Split, ...]
-    stored: tuple[str | None, ...]  # for each stage; a short stage ends with a block of zeros
+    # For each stage. It holds zeros if it is short, or if its layer is of the other kind.
+    stored: tuple[str | None, ...]
     computed: tuple[Split, ...] = ()  # what each shard computes with, for `repeated`
     role: Role = Role.LINEAR
 
@@ -249,6 +293,14 @@ class Parameter:
         """With whole KV heads, as a pass reads it. A quantised matrix is placed so, since it has no
         gradient and its packed rows cannot be cut."""
         return dataclasses.replace(self, splits=self.computed)
+
+    @property
+    def matrix(self) -> "Parameter":
+        """One expert's, if this is a stack."""
+        if self.role is not Role.EXPERTS:
+            return self
+        rest = self.axes[1:], self.sizes[1:], self.splits[1:], self.stored, self.computed[1:]
+        return Parameter(*rest)
 
     @property
     def staged(self) -> bool:
@@ -284,14 +336,10 @@ def parameters(config: ModelConfig, mesh: Mesh | Mapping[str, int]) -> dict[str,
     shape = mesh.shape if isinstance(mesh, Mesh) else mesh
     stages, shards = stage_layers(config.n_layers, shape["stage"]), shape["tensor"]
     tables = parameter_splits(config, shards), splits(config, shards)
-    found = {}
-    for name, (_, role, axes, sizes) in config.param_specs().items():
-        stored: tuple[str | None, ...] = (name,)
-        if name.startswith("blocks."):
-            _, number, rest = name.split(".", 2)
-            if (j := int(number)) >= len(stages[0]):
-                continue
-            stored = tuple(f"blocks.{s[j]}.{rest}" if j < len(s) else None for s in stages)
+    specs, found = config.param_specs(), {}
+    for path, stored in _stored_names(specs, stages).items():
+        _, role, axes, sizes = specs[next(filter(None, stored))]
+        axes = on_shards(axes, config, shards)
         held, computed = (
             tuple(
                 table[axis] if axis in ("heads", "kv_heads") else plain_split(axis, size, shards)
@@ -299,7 +347,21 @@ def parameters(config: ModelConfig, mesh: Mesh | Mapping[str, int]) -> dict[str,
             )
             for table in tables
         )
-        found[name] = Parameter(axes, sizes, held, stored, computed, role)
+        found[path] = Parameter(axes, sizes, held, tuple(stored), computed, role)
+    return found
+
+
+def _stored_names(names: Iterable[str], stages: list[range]) -> dict[str, list[str | None]]:
+    """For each path in the model, the tensor that each stage holds there."""
+    places = {str(i): (stage, j) for stage, own in enumerate(stages) for j, i in enumerate(own)}
+    found: dict[str, list[str | None]] = {}
+    for name in names:
+        if name.startswith("blocks."):
+            _, layer, rest = name.split(".", 2)
+            stage, j = places[layer]
+            found.setdefault(f"blocks.{j}.{rest}", [None] * len(stages))[stage] = name
+        else:
+            found[name] = [name]
     return found
 
 

@@ -52,7 +52,7 @@ class Shapes:
             page_size=PAGE_SIZE,
             mixed_budget=backend.buckets.mixed_budget,
             # The proposer must see each token before the next step.
-            multi_steps=1 if speculative else backend.steps_ahead(model.nbytes),
+            multi_steps=1 if speculative else backend.steps_ahead(model.active_nbytes),
         )
         return cls(
             buckets=backend.buckets,

@@ -101,7 +101,7 @@ class DraftModelProposer(Proposer):
 
     def __init__(self, model: Transformer, target: Transformer, shapes: Shapes) -> None:
         self.programs, self.runner = ProgramCache(model), ModelRunner(model, shapes)
-        self._cost = model.nbytes / target.nbytes
+        self._cost = model.active_nbytes / target.active_nbytes
 
     def compile(self, config: StepConfig, sizes: Sizes) -> StepPrograms:
         own = StepConfig(config.sampler._replace(top_logprobs=0, full_logprobs=False))

@@ -111,11 +111,7 @@ def checked_sites(given: Any, config: ModelConfig, patterns: bool = False) -> tu
     known = site_shapes(config)
     for name in names:
         if not isinstance(name, str) or name not in known:
-            inside = ", ".join(f"'blocks.N{part}'" for part in INSIDE_BLOCK)
-            raise SettingError(
-                f"There is no site {brief(name)}. Use {EMBED!r}, {NORM!r}, 'blocks.0' to "
-                f"'blocks.{config.n_layers - 1}', or inside a block {inside}."
-            )
+            raise SettingError(f"There is no site {brief(name)}. {_site_advice(name, config)}")
         if name.endswith(PATTERN) and not patterns:
             raise SettingError(
                 f"{name!r} cannot be hooked or captured, because attention's kernels never hold "
@@ -123,6 +119,24 @@ def checked_sites(given: Any, config: ModelConfig, patterns: bool = False) -> tu
                 f"{name.replace('.pattern', '.heads')!r}."
             )
     return tuple(dict.fromkeys(names))
+
+
+def _site_advice(name: Any, config: ModelConfig) -> str:
+    known = site_shapes(config)
+    block, _, part = str(name).partition(".mlp")
+    if f"{block}.mlp" in known and part == ".hidden":
+        return (
+            "That layer is a mixture of experts, which has no one hidden vector. Use "
+            f"'{block}.mlp.router' or '{block}.mlp'."
+        )
+    if f"{block}.mlp" in known and part == ".router":
+        return f"That layer is dense, and has no router. Use '{block}.mlp.hidden' or '{block}.mlp'."
+    parts = (part for part in INSIDE_BLOCK if any(site.endswith(part) for site in known))
+    inside = ", ".join(f"'blocks.N{part}'" for part in parts)
+    return (
+        f"Use {EMBED!r}, {NORM!r}, 'blocks.0' to 'blocks.{config.n_layers - 1}', or inside a "
+        f"block {inside}."
+    )
 
 
 class _Site(NamedTuple):

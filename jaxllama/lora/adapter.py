@@ -95,7 +95,7 @@ def matrices(config: ModelConfig) -> dict[str, tuple[str, str]]:
     found = {
         name.removesuffix(".weight"): (spec.axes[0], spec.axes[1])
         for name, spec in param_specs(config).items()
-        if spec.role.is_matrix
+        if spec.role.takes_lora
     }
     return found | {"embed": ("embed", "vocab")}
 

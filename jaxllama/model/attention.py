@@ -1,5 +1,6 @@
 """Grouped-query attention, split by head, and its rotary position embeddings (RoPE)."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxllama.config import Layer, ModelConfig, Rope
+from jaxllama.config import Layer, ModelConfig, QueryScaling, Rope
 from jaxllama.distributed import sharding
+from jaxllama.model.cache import PAGE_SIZE
 from jaxllama.model.layers import Linear, QKNorm, column_parallel, row_parallel
 from jaxllama.model.module import Module, ParamScope, refuse_own_call
 from jaxllama.model.sites import HEADS, PATTERN, HookPoints
@@ -26,7 +28,7 @@ class Attention(Module):
         self.k = Linear(scope / "k")
         self.v = Linear(scope / "v")
         self.out = Linear(scope / "out")
-        if self.config.qk_norm:
+        if self.config.has_qk_weights:
             self.q_norm = QKNorm(scope / "q_norm")
             self.k_norm = QKNorm(scope / "k_norm")
 
@@ -41,6 +43,7 @@ class Attention(Module):
         for name in ("q", "k", "v", "out", "q_norm", "k_norm"):
             refuse_own_call(getattr(self, name, None), f"attention.{name}")
         q, k, v = (y.reshape(*x.shape[:2], -1, self.config.head_dim) for y in self._project(x))
+        q, k = self._adjust_by_rope(q, k, rows)
         if cache is None or rows is None:
             window = self._window(longest_row=x.shape[1])
             q, k = self.backend.rotate((q, k), *angles)
@@ -59,7 +62,7 @@ class Attention(Module):
     def _project(self, x: Array) -> list[Array]:
         config = self.config
         q, k, v = column_parallel(x, self.q, self.k, self.v)
-        if config.qk_norm:
+        if config.has_qk_weights:
             q, k = self.q_norm.run(q), self.k_norm.run(k)
         if (limit := config.clip_qkv) is not None:
             q, k, v = (jnp.clip(y, -limit, limit) for y in (q, k, v))
@@ -67,14 +70,27 @@ class Attention(Module):
             q = self.backend.scaled(q, config.attention_scale * config.head_dim**0.5)
         return [q, k, v]
 
+    def _adjust_by_rope(self, q: Array, k: Array, rows: Ragged | None) -> tuple[Array, Array]:
+        """Llama 4 normalises the heads of layers with RoPE, and scales the queries of the rest."""
+        config, rotates = self.config, [layer.rope != "none" for layer in self.layers]
+        if config.qk_norm == "rope_layers" and any(rotates):
+            gain = jnp.ones(config.head_dim)
+            normed = (self.backend.rms_norm(x, gain, config.norm_eps) for x in (q, k))
+            q, k = map(functools.partial(sharding.by_stage, rotates), normed, (q, k))
+        if config.query_scaling and not all(rotates):
+            scales = query_scales(config.query_scaling, q.shape[1], rows)
+            q = sharding.by_stage(rotates, q, q * scales[:, None, None])
+        return q, k
+
     def _window(self, longest_row: int = UNLIMITED) -> Window | None:
         """None where no stage's window hides anything, which some kernels need."""
         sizes = [layer.window or UNLIMITED for layer in self.layers]
         if min(sizes) >= longest_row:
             return None
-        if len(set(sizes)) == 1:
-            return Window(sizes[0])
-        return Window(max(sizes), jnp.array(sizes, jnp.int32)[sharding.shard_index("layers")])
+        own = None
+        if len(set(sizes)) > 1:
+            own = jnp.array(sizes, jnp.int32)[sharding.shard_index("layers")]
+        return Window(max(sizes), own, self.config.chunked_attention)
 
     def _pattern(
         self, q: Array, k: Array, window: Window | None
@@ -87,6 +103,15 @@ class Attention(Module):
         weights = jax.nn.softmax(scores.reshape(batch, width, width, -1), axis=2, where=visible)
         split = sharding.local_split(self.config, "heads").in_units(dim)
         return sharding.join_unpadded(weights, "heads", split).swapaxes(2, 3)
+
+
+def query_scales(scaling: QueryScaling, width: int, rows: Ragged | None) -> Float[Array, " width"]:
+    """From a table, since XLA's logarithm may round differently in each shape."""
+    positions, longest = jnp.arange(width), width
+    if rows is not None:
+        positions, longest = rows.locate(width).position, rows.table.shape[1] * PAGE_SIZE
+    table = 1 + scaling.factor * np.log1p(np.arange(longest // scaling.interval + 1))
+    return jnp.take(table.astype(np.float32), (positions + 1) // scaling.interval, mode="clip")
 
 
 def rotation(
@@ -120,7 +145,7 @@ def frequencies(rope: Rope | None, head_dim: int) -> np.ndarray:
     turns = scaling.original_context * plain / (2 * math.pi)
     if scaling.kind == "llama3":
         low, high = scaling.low_freq_factor, scaling.high_freq_factor
-        spared = np.clip((turns - low) / (high - low), 0, 1)
+        spared = np.clip((turns - low) / (high - low), 0, 1) if high > low else 1.0 * (turns > low)
     elif scaling.kind == "yarn":
         first, last = (
             head_dim / 2 * math.log(turns[0] / beta, rope.theta)

@@ -1,38 +1,18 @@
-"""One decoder layer: attention, then the SwiGLU MLP, each added to the residual stream."""
+"""One decoder layer: attention, then the MLP, each added to the residual stream."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxllama.config import Layer
-from jaxllama.distributed import sharding
 from jaxllama.model.attention import Attention, rotation
-from jaxllama.model.layers import Linear, Norm, column_parallel, row_parallel
+from jaxllama.model.layers import Norm
+from jaxllama.model.mlp import MLP
 from jaxllama.model.module import BlockPart, ParamScope, has_own_call, on_mesh, refuse_own_call
-from jaxllama.model.sites import ATTENTION, HIDDEN, MLP_OUTPUT, HookPoints
+from jaxllama.model.sites import ATTENTION, HIDDEN, MLP_OUTPUT, ROUTER, HookPoints
 from jaxllama.ops import LayerCache, Ragged, Rotation
-
-
-class MLP(BlockPart):
-    def __init__(self, scope: ParamScope) -> None:
-        super().__init__(scope)
-        self.gate = Linear(scope / "gate")
-        self.up = Linear(scope / "up")
-        self.down = Linear(scope / "down")
-
-    @on_mesh
-    def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
-        return self.run(x, HookPoints())
-
-    def run(self, x: Float[Array, "*batch dim"], hooks: HookPoints) -> Float[Array, "*batch dim"]:
-        for name in ("gate", "up", "down"):
-            refuse_own_call(getattr(self, name), f"mlp.{name}")
-        gate, up = column_parallel(x, self.gate, self.up)
-        hidden = sharding.zero_padding(self.backend.gated(gate, up), self.config, "ffn")
-        return row_parallel(hooks.apply_sharded(HIDDEN, hidden, self.config, "ffn"), self.down)
-
 
 Stream = Float[Array, "batch seq dim"]
 
@@ -52,12 +32,15 @@ class Residual(NamedTuple):
 
 
 class Block(BlockPart):
-    def __init__(self, scope: ParamScope, layers: tuple[Layer, ...]) -> None:
+    def __init__(self, scope: ParamScope, layers: Sequence[int]) -> None:
+        """`layers` has the number of each stage's."""
         super().__init__(scope)
         self.attention_norm = Norm(scope / "attention_norm")
-        self.attention = Attention(scope / "attention", layers)
+        self.attention = Attention(
+            scope / "attention", tuple(self.config.layers[i] for i in layers)
+        )
         self.mlp_norm = Norm(scope / "mlp_norm")
-        self.mlp = MLP(scope / "mlp")
+        self.mlp = MLP(scope / "mlp", tuple(map(self.config.is_sparse, layers)))
 
     def rotation(self, positions: Int[Array, "batch seq"]) -> Rotation:
         return rotation(self.backend, self.config, self.attention.layers, positions)
@@ -80,8 +63,8 @@ class Block(BlockPart):
         attended, cache = self.attention.run(given, angles, cache, rows, hooks)
         attended = hooks.apply(ATTENTION, self._branch_output(self.attention_norm, attended))
         x, given = self._branch_input(self.mlp_norm, Residual(x, attended))
-        if hooks.uses(HIDDEN):
-            refuse_own_call(self.mlp, "mlp", "Use the site mlp in place of mlp.hidden.")
+        if hooks.uses(HIDDEN, ROUTER):
+            refuse_own_call(self.mlp, "mlp", "Use the site mlp in place of those inside it.")
             mixed = self.mlp.run(given, hooks)
         else:  # a user's own module may stand in for the MLP
             mixed = self.mlp(given)

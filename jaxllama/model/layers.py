@@ -16,17 +16,18 @@ class Linear(Adaptable):
 
 def column_parallel(x: Float[Array, "*batch dim"], *layers: Linear) -> list[Array]:
     """For layers that are split by output: each one's local outputs. Nothing crosses devices."""
-    outputs = _matmuls(x, *layers)
+    outputs = local_matmuls(x, *layers)
     return [layer.add_bias(y) for layer, y in zip(layers, outputs, strict=True)]
 
 
 def row_parallel(x: Array, layer: Linear) -> Float[Array, "*batch dim"]:
     """For a layer that is split by input: its whole output, after one all-reduce."""
-    (partial,) = _matmuls(x, layer)
+    (partial,) = local_matmuls(x, layer)
     return layer.add_bias(layer.backend.sum_shards(partial, layer.weight.axes[-1]))
 
 
-def _matmuls(x: Array, *layers: Linear) -> list[Array]:
+def local_matmuls(x: Array, *layers: Linear) -> list[Array]:
+    """With this device's shard of each weight and of its LoRA, and no bias."""
     weights = [layer.tensor("weight") for layer in layers]
     return add_low_rank(x, layers, layers[0].backend.matmul(x, weights))
 

@@ -83,3 +83,12 @@ def add_low_rank(x: Array, layers: Sequence[Adaptable], bases: Sequence[Array]) 
         sums = layers[0].backend.add_low_rank(own, [outputs[i] for i in group], factors)
         outputs |= zip(group, sums, strict=True)
     return list(outputs.values())
+
+
+def add_grouped_low_rank(x: Array, experts: Array, layer: Adaptable, base: Array) -> Array:
+    """The same for a stack of experts, whose factors are stacks too."""
+    if (lora := layer.low_rank) is None:
+        return base
+    (a, b, scale), multiply = lora.factors(), layer.backend.grouped_matmul
+    (narrow,) = multiply(lora.apply_dropout(x), experts, [a])
+    return base + multiply(narrow * scale, experts, [b])[0]

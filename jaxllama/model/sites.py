@@ -18,8 +18,8 @@ EMBED, NORM = "embed", "norm"
 # A block's sites, by what follows `blocks.N` in their names.
 OUTPUT = ""
 ATTENTION, HEADS, PATTERN = ".attention", ".attention.heads", ".attention.pattern"
-MLP_OUTPUT, HIDDEN = ".mlp", ".mlp.hidden"
-INSIDE_BLOCK = (ATTENTION, HEADS, PATTERN, MLP_OUTPUT, HIDDEN)
+MLP_OUTPUT, HIDDEN, ROUTER = ".mlp", ".mlp.hidden", ".mlp.router"
+INSIDE_BLOCK = (ATTENTION, HEADS, PATTERN, MLP_OUTPUT, HIDDEN, ROUTER)
 
 # Takes a site's values, shaped (batch, seq, ...), and where each of those tokens belongs.
 Change = Callable[[Array, TokenPositions], Array]
@@ -34,10 +34,14 @@ def site_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
         HEADS: (config.n_heads, config.head_dim),
         PATTERN: (config.n_heads,),
         MLP_OUTPUT: stream,
-        HIDDEN: (config.ffn_dim,),
     }
-    layers = range(config.n_layers)
-    blocks = {f"blocks.{i}{part}": shape for i in layers for part, shape in in_block.items()}
+    dense = in_block | {HIDDEN: (config.ffn_dim,)}
+    sparse = in_block | {ROUTER: (config.moe.n_experts,)} if config.moe else dense
+    blocks = {
+        f"blocks.{i}{part}": shape
+        for i in range(config.n_layers)
+        for part, shape in (sparse if config.is_sparse(i) else dense).items()
+    }
     return {EMBED: stream, **blocks, NORM: stream}
 
 

@@ -17,6 +17,7 @@ from jaxllama.model.block import Block, Residual, Stream
 from jaxllama.model.cache import KVCache
 from jaxllama.model.layers import Embed, Norm, Unembed
 from jaxllama.model.lora import Adaptable, LoadedTokens, LoraWeights
+from jaxllama.model.mlp import Experts
 from jaxllama.model.module import Module, ParamScope, on_mesh, refuse_own_call
 from jaxllama.model.pipeline import Outputs, run_pipeline
 from jaxllama.model.sites import EMBED, INSIDE_BLOCK, NORM, OUTPUT, Change, HookPoints, apply_change
@@ -91,7 +92,15 @@ class Transformer(Module):
 
     @property
     def nbytes(self) -> int:
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+        return _nbytes(self)
+
+    @property
+    def active_nbytes(self) -> int:
+        """`nbytes` without the experts that one token passes by."""
+        if (moe := self.config.moe) is None:
+            return self.nbytes
+        stacks = _nbytes([m for _, m in nnx.iter_modules(self) if isinstance(m, Experts)])
+        return self.nbytes - stacks * (moe.n_experts - moe.top_k) // moe.n_experts
 
     def with_dropout(self, key: Array) -> "Transformer":
         """A copy for one training step, whose adapter drops inputs as `key` decides."""
@@ -193,10 +202,10 @@ class Transformer(Module):
     def _stages(self) -> list[range]:
         return sharding.stage_layers(self.config.n_layers, self.backend.mesh.shape["stage"])
 
-    def _layers_by_block(self) -> list[tuple[Layer, ...]]:
+    def _layers_by_block(self) -> list[list[int]]:
         """Each stage's layer. A short stage ends with zeros, which follow the first stage."""
-        layers, stages = self.config.layers, self._stages
-        return [tuple(layers[own[j] if j < len(own) else j] for own in stages) for j in stages[0]]
+        stages = self._stages
+        return [[own[j] if j < len(own) else j for own in stages] for j in stages[0]]
 
     def __call__(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq vocab"]:
         """A negative id is padding, wherever it stands. No token sees it, and its logits are 0."""
@@ -241,6 +250,10 @@ class Transformer(Module):
         """Inside `shard_map`: from the last block's output. A negative target gives 0."""
         logits = self.unembed(self.norm(x))
         return jnp.where(targets >= 0, self.backend.logprobs_of(logits, targets), 0)
+
+
+def _nbytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def _checked_rows(tokens: Any, shortest: int) -> Rows:

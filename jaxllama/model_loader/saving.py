@@ -138,6 +138,8 @@ def _checked_values(
             )
         if getattr(node, "layers", None) != getattr(expected[path], "layers", None):
             raise SettingError(f"{path} has another layer's window or RoPE. {_STRUCTURE_ADVICE}")
+        if getattr(node, "sparse", None) != getattr(expected[path], "sparse", None):
+            raise SettingError(f"{path} is another kind of layer's. {_STRUCTURE_ADVICE}")
         if getattr(node, "config", model.config) != model.config:
             raise SettingError(f"{path} has another config than the model. {_STRUCTURE_ADVICE}")
     for name, parameter in parameters.items():

@@ -19,11 +19,21 @@ from jaxllama.ops.common import compute_capability
 from jaxllama.ops.cpu import choose_variant, int4_search
 from jaxllama.ops.cpu.backend import CpuBackend
 from jaxllama.ops.cpu.reproducible import ReproducibleBackend
+from jaxllama.ops.experts import Routing
 from jaxllama.ops.memory import free_bytes
 from jaxllama.ops.paged_attention import LayerCache, Ragged
 
 # What other packages take from the other files here.
-__all__ = ["Backend", "Buckets", "LayerCache", "Ragged", "Rotation", "free_bytes", "int4_search"]
+__all__ = [
+    "Backend",
+    "Buckets",
+    "LayerCache",
+    "Ragged",
+    "Rotation",
+    "Routing",
+    "free_bytes",
+    "int4_search",
+]
 
 DTYPES = ("bfloat16", "float16", "float32")
 _AMPERE = 80  # the first generation with bfloat16, Triton and cuDNN's attention

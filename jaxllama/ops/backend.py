@@ -6,6 +6,7 @@ it. The settings here suit a CPU, where this class serves when the C++ kernels w
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,9 +16,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from jaxllama.config import MoE
 from jaxllama.distributed import sharding
+from jaxllama.ops import experts as routed
 from jaxllama.ops import paged_attention
 from jaxllama.ops.common import einsum, with_reference
+from jaxllama.ops.experts import Routing, Stack
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window, is_visible
 from jaxllama.ops.quantized import Quantized
 from jaxllama.utils.arithmetic import ceil_div
@@ -231,6 +235,33 @@ class Backend:
     def repack(self, weight: Quantized) -> Quantized:
         """The weight in the layout that this back end's kernel for its format reads."""
         return weight
+
+    # Routed experts
+
+    def route(
+        self, x: Float[Array, "tokens dim"], logits: Float[Array, "tokens experts"], moe: MoE
+    ) -> Routing:
+        """Ties go to the lower expert. A token whose `x` is all zero, as padding is, takes none."""
+        chosen = self._places_of_best(jax.lax.stop_gradient(logits), moe.top_k)
+        weights = routed.weights_of(chosen, logits, moe)
+        return Routing(jnp.where((x != 0).any(-1, keepdims=True), chosen, -1), weights)
+
+    def grouped_matmul(
+        self,
+        x: Float[Array, "tokens #top_k in"],
+        experts: Int[Array, "tokens top_k"],
+        stacks: Sequence[Stack],
+    ) -> list[Float[Array, "tokens top_k out"]]:
+        """`matmul` of each token with each of its experts, in each stack.
+
+        A token has one input for them all, or one for each. An expert out of range gives zeros.
+        """
+        return routed.grouped_matmul(functools.partial(Backend.matmul, self), x, experts, stacks)
+
+    def combine(
+        self, outputs: Float[Array, "tokens top_k dim"], weights: Float[Array, "tokens top_k"]
+    ) -> Float[Array, "tokens dim"]:
+        return (outputs * weights[..., None]).sum(1)
 
     # The steps between matmuls
 

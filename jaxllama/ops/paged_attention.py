@@ -86,23 +86,29 @@ UNLIMITED = 2**31 - 1  # for a stage with no window, beside one that has
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """A query sees its last `size` tokens, itself included."""
+    """A query sees its last `size` tokens, itself included, or only its own chunk of that size."""
 
     widest: int = dataclasses.field(metadata={"static": True})  # over the stages
     # Stages share one program, so where their windows differ, each one's is data.
     own: Int[Array, ""] | None = None
+    chunked: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def size(self) -> int | Array:
         return self.widest if self.own is None else self.own
+
+    def first_visible(self, positions: Array) -> Array:
+        if self.chunked:
+            return positions - positions % self.size
+        return jnp.maximum(positions + 1 - self.size, 0)
 
 
 def is_visible(
     queries: Int[Array, " queries"], keys: Int[Array, " keys"], window: Window | None
 ) -> Bool[Array, "queries keys"]:
     """From their positions."""
-    distance = queries[:, None] - keys
-    return distance >= 0 if window is None else (distance >= 0) & (distance < window.size)
+    is_past = keys <= queries[:, None]
+    return is_past if window is None else is_past & (keys >= window.first_visible(queries)[:, None])
 
 
 BLOCK_TOKENS = 512  # keys that are read at a time
@@ -211,7 +217,7 @@ def attend_tiles(
     table = table.reshape(n_tiles, n_blocks, block_pages, *table.shape[2:])
 
     last = tiles.start[:, None] + jnp.arange(width)  # the keys that each query sees
-    first = jnp.zeros_like(last) if window is None else jnp.maximum(last + 1 - window.size, 0)
+    first = jnp.zeros_like(last) if window is None else window.first_visible(last)
     ends = jnp.where(tiles.size > 0, tiles.start + tiles.size, 0)
     first_block = first[:, 0] // block_size
     grouped = q.reshape(n_tiles, width, kv_heads, -1, dim).astype(dtype)

@@ -24,6 +24,9 @@ PANEL = 16  # rows that the CPU's kernels read together
 class Quantized(abc.ABC):
     """One device's shard of a matrix. Across devices, each array is joined on its first two axes.
 
+    A stack of experts has one more axis in front of each array, and `rows` counts one expert's.
+    The methods are for a single matrix.
+
     A subclass is a frozen dataclass that is registered as a pytree.
     """
 

@@ -35,6 +35,7 @@ class MemoryEstimate:
     sizes: dict[str, int]  # of the mesh
     step: Step
     weight_bytes: int
+    active_bytes: int  # of those, the ones that a token uses: not the experts that it passes by
     token_bytes: int  # of one cached token
     cache_tokens: int  # in this device's replica
     temporary_bytes: int  # an estimate of a step's
@@ -121,6 +122,7 @@ class Workload:
         return dataclasses.replace(
             own,
             weight_bytes=own.weight_bytes + other.weight_bytes,
+            active_bytes=own.active_bytes + other.active_bytes,
             token_bytes=own.token_bytes + other.token_bytes,
             temporary_bytes=max(own.temporary_bytes, other.temporary_bytes),
             autotuning_bytes=max(own.autotuning_bytes, other.autotuning_bytes),
@@ -133,7 +135,9 @@ class Workload:
         read = weights
         if sharding.repeats_kv(config, sizes["tensor"]):
             read = self._weight_bytes(sizes, repeated=True)
-        blocks = sum(size for name, size in read.items() if name.startswith("blocks."))
+        share = sharding.active_share(config, sizes["tensor"])
+        active = {n: round(size * share) if ".experts." in n else size for n, size in read.items()}
+        blocks = sum(size for name, size in active.items() if name.startswith("blocks."))
         # An embedding is looked up, not read through, unless it is also the output.
         looked_up = 0 if config.tied else weights["embed.weight"]
         cached = ceil_div(self.rows, sizes["data"]) * self.row_tokens
@@ -143,38 +147,51 @@ class Workload:
             sizes=dict(sizes),
             step=step,
             weight_bytes=sum(weights.values()),
+            active_bytes=sum(weights.values()) - sum(read[n] - active[n] for n in read),
             token_bytes=token_bytes(config, sizes, self.dtype, self.int8_cache),
             cache_tokens=cached,
             temporary_bytes=self._temporary_bytes(widths, step),
             autotuning_bytes=self._autotuning_bytes(widths, weights, step) if step.autotuned else 0,
             repeated_bytes=sum(size for name, size in read.items() if size != weights[name]),
-            read_bytes=sum(read.values()) - looked_up + (sizes["stage"] - 1) * blocks,
+            read_bytes=sum(active.values()) - looked_up + (sizes["stage"] - 1) * blocks,
         )
 
     def _weight_bytes(self, sizes: Mapping[str, int], repeated: bool = False) -> dict[str, int]:
         """By name, where the first block stands for all that a device holds."""
-        depth = len(sharding.stage_layers(self.config.n_layers, sizes["stage"])[0])
-        # Planning tries hundreds of meshes, so it lays out one block and counts the others.
-        shallow = dataclasses.replace(self.config, n_layers=1)
-        found = {}
-        for name, parameter in sharding.parameters(shallow, {**sizes, "stage": 1}).items():
-            layers = range(depth if name.startswith("blocks.") else 1)
-            formats = (self.formats.get(name.replace(".0.", f".{j}.")) for j in layers)
+        config, found = self.config, {}
+        stages = sharding.stage_layers(config.n_layers, sizes["stage"])
+        blocks = [[own[j] for own in stages if j < len(own)] for j in stages[0]]
+        # Planning tries hundreds of meshes, so it lays out one layer of each kind.
+        kinds = {
+            sparse: sharding.parameters(_one_layer(config, sparse), {**sizes, "stage": 1})
+            for sparse in sorted(set(map(config.is_sparse, range(config.n_layers))))
+        }
+        for name, parameter in collections.ChainMap(*kinds.values()).items():
+            names = [name]
+            if name.startswith("blocks."):
+                # A block holds a tensor if any stage's layer has it.
+                users = ([i for i in own if name in kinds[config.is_sparse(i)]] for own in blocks)
+                names = [name.replace(".0.", f".{own[0]}.") for own in users if own]
             layout = parameter.repeated if repeated else parameter
             floats = math.prod(layout.local_shape) * layout.dtype_in(self.dtype).itemsize
+            matrices, matrix = math.prod(layout.local_shape[:-2]), parameter.repeated.matrix
             found[name] = sum(
-                count * (format.shard_bytes(parameter.repeated) if format else floats)
-                for format, count in collections.Counter(formats).items()
+                count * (matrices * format.shard_bytes(matrix) if format else floats)
+                for format, count in collections.Counter(map(self.formats.get, names)).items()
             )
         return found
 
     def _temporary_bytes(self, widths: Mapping[str, sharding.Split], step: Step) -> int:
         """A bound on XLA's temporaries in the programs that `make gpu-check` compiles."""
-        dim, ffn, kv = (widths[axis].width for axis in ("embed", "ffn", "kv_heads"))
+        dim, kv, ffn = widths["embed"].width, widths["kv_heads"].width, self._dense_width(widths)
         chunk, itemsize = step.tokens, self.dtype.itemsize
         # A cache that is given as one long row is really many.
         longest = min(self._padded_length, self.config.context_length)
         activations = 4 * chunk * (4 * dim + 3 * ffn)
+        if moe := self.config.moe:
+            by_expert = sharding.splits_by_expert(self.config, len(widths["embed"].slices))
+            width = moe.ffn_dim if by_expert else widths["expert_ffn"].width
+            activations += 4 * chunk * moe.top_k * (2 * dim + 3 * width)
         # The reference attention, which serves where no kernel does, holds a block of scores.
         heads = widths["heads"].width // self.config.head_dim
         scores = 4 * heads * min(chunk * longest, MOST_PAIRS)
@@ -189,7 +206,19 @@ class Workload:
         self, widths: Mapping[str, sharding.Split], weights: Mapping[str, int], step: Step
     ) -> int:
         """XLA tries a matmul on operands of its own, and keeps one result to check the others."""
-        dim, ffn, vocab = (widths[axis].width for axis in ("embed", "ffn", "vocab"))
+        dim, vocab, ffn = widths["embed"].width, widths["vocab"].width, self._dense_width(widths)
         head = max(size for name, size in weights.items() if not name.startswith("blocks."))
         matrix = max(head, 2 * self.dtype.itemsize * dim * ffn)
         return matrix + 2 * 4 * max(step.samples * vocab, step.tokens * ffn)
+
+    def _dense_width(self, widths: Mapping[str, sharding.Split]) -> int:
+        """Of a device's widest matrix that every token passes through."""
+        if (moe := self.config.moe) is None:
+            return widths["ffn"].width
+        axes = ["heads", "ffn" if moe.dense_layers else "", "shared_ffn"]
+        return max(widths[axis].width for axis in axes if axis in widths)
+
+
+def _one_layer(config: ModelConfig, sparse: bool) -> ModelConfig:
+    moe = dataclasses.replace(config.moe, dense_layers=()) if config.moe and sparse else None
+    return dataclasses.replace(config, n_layers=1, moe=moe)

@@ -90,11 +90,14 @@ class QuantFormat(abc.ABC):
     def shard_reader(
         self, parameter: Parameter, stages: Sequence[Arrays | None]
     ) -> Callable[[int, int], Quantized]:
-        """Gives `read(stage, shard)`. A stage with no arrays gets a matrix of zeros."""
+        """Gives `read(stage, shard)`. A stage with no arrays gets a matrix of zeros.
+
+        Each expert of a stack counts as a stage here, since they too must all have one layout.
+        """
 
         def read(stage: int, shard: int) -> Quantized:
             local = {}
-            for key in stages[0] or ():
+            for key in next(filter(None, stages)):
                 array = self.arrays[key]
                 local[key] = np.zeros(array.shape(*parameter.local_shape), array.dtype)
                 if stored := stages[stage]:

@@ -150,7 +150,10 @@ def _regroup(parameter: Parameter, stored_groups: list[np.ndarray | None]) -> _L
     """Arranges each shard's columns in whole groups, given each stage's group of each column."""
     width, spans = parameter.local_shape[1], [columns for _, columns in parameter.parts]
     owned = [np.zeros(0, int) if g is None else g[s] for g in stored_groups for s in spans]
-    plans = [_sort_and_pad(groups) for groups in owned]
+    # A stack's hundreds of experts nearly always have the same groups.
+    distinct = {groups.tobytes(): groups for groups in owned}
+    planned = {key: _sort_and_pad(groups) for key, groups in distinct.items()}
+    plans = [planned[groups.tobytes()] for groups in owned]
     size = max(round_up(width, GROUP), *map(len, plans))
     orders, groups = np.full((2, len(plans), size), -1, np.int32)
     gathers = False

@@ -105,7 +105,7 @@ def test_large_inputs_are_found_from_the_weights(source, reader, tmp_path, monke
 
     estimated = error()
     monkeypatch.setattr(
-        quantizer, "column_importance", lambda c, n: np.ones(c.tensors[n].shape[1], np.float32)
+        quantizer, "column_importance", lambda c, n, _: np.ones(c.tensors[n].shape[1], np.float32)
     )
     assert estimated < 0.5 * error()
 

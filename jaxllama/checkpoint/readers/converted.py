@@ -20,7 +20,7 @@ from jaxllama.checkpoint.families import FAMILIES
 from jaxllama.checkpoint.lazy import Index, Lazy
 from jaxllama.checkpoint.readers import packed
 from jaxllama.checkpoint.readers.base import Reader
-from jaxllama.config import Layer, ModelConfig, Rope, RopeScaling
+from jaxllama.config import Layer, ModelConfig, MoE, QueryScaling, Rope, RopeScaling
 from jaxllama.errors import CheckpointError
 from jaxllama.utils.files import reading
 
@@ -28,7 +28,7 @@ WEIGHTS = "weights"
 _DTYPES: dict[str, np.dtype] = {n: np.dtype(n) for n in ("<f2", "<f4", "<f8", "|i1", "|u1", "<i4")}
 _DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _CHUNK = re.compile(r"0(\.0)*")
 
 
@@ -126,6 +126,11 @@ def _parse(model: ConfigFile, version: int) -> ModelConfig:
     if "layer_pattern" in model:
         fields["layer_pattern"] = tuple(_layer(**layer) for layer in fields["layer_pattern"])
     fields["rope_scaling"] = _scaling(model, "rope_scaling")
+    if "query_scaling" in model:
+        fields["query_scaling"] = QueryScaling(**model.section("query_scaling").values)
+    if "moe" in model:
+        moe = dict(model.section("moe").values)
+        fields["moe"] = MoE(dense_layers=tuple(moe.pop("dense_layers", ())), **moe)
     return ModelConfig(**fields)
 
 

@@ -144,7 +144,7 @@ def _take_matrix(
     scales = mapped(transposed(stored_scales), np.float16, lambda x: _as_half(x, module))
 
     if (scheme.act_order and n_groups > 1) or (f"{module}.g_idx" in stored and not scheme.is_awq):
-        groups = stored.take_groups(f"{module}.g_idx", width, n_groups)
+        groups = stored.take_groups(f"{module}.g_idx", (width,), n_groups)
     else:
         groups = np.arange(width, dtype=np.int32) // size
     arrays = dict[str, LazyTensor](codes=codes, scales=scales, zeros=zeros, groups=groups)

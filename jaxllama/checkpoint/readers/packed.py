@@ -37,13 +37,13 @@ def unflatten(
     matrices = {
         name: _take_matrix(stored, spec)
         for name, spec in specs.items()
-        if spec.role.is_matrix and f"{name}.codes" in stored
+        if spec.role.is_quantizable and f"{name}.codes" in stored
     }
     return {**matrices, **stored.remaining}
 
 
 def _take_matrix(stored: StoredArrays, spec: ParamSpec) -> QuantizedTensor:
-    format, (height, width) = _format_of(stored, spec), spec.shape
+    format, (*experts, height, width) = _format_of(stored, spec), spec.shape
     arrays: dict[str, LazyTensor] = {}
     n_groups = None  # until an array shows it
     for key, array in format.arrays.items():
@@ -51,14 +51,15 @@ def _take_matrix(stored: StoredArrays, spec: ParamSpec) -> QuantizedTensor:
         if array.vocabulary_only and not (name in stored and "vocab" in spec.axes):
             continue
         if array.is_group_index:
-            arrays[key] = stored.take_groups(name, width, n_groups or 0)
+            arrays[key] = stored.take_groups(name, (*experts, width), n_groups or 0)
         elif array.nibbles:
-            pairs = stored.take(name, (height, ceil_div(width, 2)), array.dtype)
-            arrays[key] = unpacked_int4(pairs, 1, width)
+            pairs = stored.take(name, (*experts, height, ceil_div(width, 2)), array.dtype)
+            arrays[key] = unpacked_int4(pairs, len(experts) + 1, width)
         else:
-            arrays[key] = stored.take(name, array.shape(height, width, n_groups), array.dtype)
+            shape = *experts, *array.shape(height, width, n_groups)
+            arrays[key] = stored.take(name, shape, array.dtype)
         if "groups" in array.axes:
-            n_groups = arrays[key].shape[array.axes.index("groups")]
+            n_groups = arrays[key].shape[len(experts) + array.axes.index("groups")]
     return QuantizedTensor(format, arrays)
 
 
@@ -82,9 +83,9 @@ def _packed_int4(matrix: LazyTensor) -> Lazy:
     """Neighbouring 4-bit codes in one byte, low bits first."""
 
     def read(index: Index) -> np.ndarray:
-        codes = matrix[index[0], slice(None)]
-        pairs = codes[:, 0::2].copy()
-        pairs[:, : codes.shape[1] // 2] |= codes[:, 1::2] << 4
-        return pairs[:, index[1]]
+        codes = matrix[*index[:-1], slice(None)]
+        pairs = codes[..., 0::2].copy()
+        pairs[..., : codes.shape[-1] // 2] |= codes[..., 1::2] << 4
+        return pairs[..., index[-1]]
 
-    return Lazy((matrix.shape[0], ceil_div(matrix.shape[1], 2)), matrix.dtype, read)
+    return Lazy((*matrix.shape[:-1], ceil_div(matrix.shape[-1], 2)), matrix.dtype, read)
