@@ -55,15 +55,25 @@ def roundoff(dtype):
 
 def as_data(window):
     """As a stage has it, whose neighbour's window is wider."""
-    return window and Window(window + 100, np.int32(window))
+    return window and Window(window + 100, np.int32(window), isinstance(window, Chunk))
+
+
+class Chunk(int):
+    """A window that does not slide."""
+
+
+def first_seen(position, window):
+    if isinstance(window, Chunk):
+        return position // window * window
+    return np.maximum(position + 1 - (window or position + 1), 0)
 
 
 def attention_in_numpy(q, k, v, window):
     """The queries are the last positions of the keys. Also the same sum of the values' sizes."""
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     scores = np.einsum("qhd,khd->hqk", q, k) / np.sqrt(q.shape[-1])
-    distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
-    weights = np.exp(scores) * ((distance >= 0) & (distance < (window or np.inf)))
+    query, key = np.arange(len(k) - len(q), len(k))[:, None], np.arange(len(k))
+    weights = np.exp(scores) * ((key <= query) & (key >= first_seen(query, window)))
     weights /= weights.sum(-1, keepdims=True)
     return [np.einsum("hqk,khd->qhd", weights, values) for values in (v, np.abs(v))]
 
@@ -97,6 +107,10 @@ def random_rows(rng, n_tokens, n_rows, pages):
         slow(128, 4, 2, 128, 40, "float32", 1),
         (128, 2, 1, 16, 90, "float32", 1),
         slow(128, 2, 2, 8, 100, "float16", 2),
+        (128, 1, 1, 16, Chunk(12), "float32", 0),
+        slow(128, 2, 1, 16, Chunk(150), "float16", 0),
+        slow(8, 5, 1, 16, Chunk(3), "float32", 0),
+        slow(1, 5, 1, 16, Chunk(140), "bfloat16", 1),
     ],
 )
 def test_attention(device, n_tokens, heads, kv_heads, dim, window, dtype, candidate):
@@ -112,7 +126,7 @@ def test_attention(device, n_tokens, heads, kv_heads, dim, window, dtype, candid
         new = np.full((2, n_tokens, kv_heads, dim), np.nan, np.float32)
         expected, sizes = np.zeros((2, *q.shape))
         for row, (offset, size, start) in enumerate(zip(*rows[:3], strict=True)):
-            at = np.arange(max(0, start + 1 - (window or start + 1)), start)
+            at = np.arange(first_seen(start, window), start)
             pools[:, rows.table[row, at // 16], at % 16] = kv[:, row, at]
             run = slice(offset, offset + size)
             new[:, run] = kv[:, row, start : start + size]
@@ -213,16 +227,19 @@ def test_offsets_past_32_bits(monkeypatch, int8):
     np.testing.assert_allclose(out, attention_in_numpy(q, k, v, None)[0], atol=4 * roundoff("f2"))
 
 
-@pytest.mark.parametrize(("spoilt", "value"), [slow(1, np.nan), slow(2, np.nan), (2, 1e6)])
-def test_a_nan_reaches_only_the_queries_that_see_it(device, spoilt, value):
+@pytest.mark.parametrize(
+    ("spoilt", "value", "chunk"), [slow(1, np.nan, 5), slow(2, np.nan, None), (2, 1e6, 5)]
+)
+def test_a_nan_reaches_only_the_queries_that_see_it(device, spoilt, value, chunk):
     qkv, pool = np.ones((3, 8, 2, 6), np.float32), jnp.zeros((8, 16, 2, 6), jnp.float16)
     qkv[spoilt, 3, :, 5] = value  # which float16 cannot hold
     table = np.arange(16).reshape(2, 8) % 4 + [[0], [4]]
     rows = Ragged(*map(np.array, ([0, 6], [6, 2], [0, 0], table, [False] * 2)))
     angles = Rotation(jnp.ones((1, 8, 1, 3)), jnp.zeros((1, 8, 1, 3)))
     attend = functools.partial(backend_for(device, "float16").attend_paged, angles=angles)
-    out, _ = jax.jit(attend)([*qkv], LayerCache(pool, pool), rows)
-    assert np.isnan(out).any((1, 2)).tolist() == [False] * 3 + [True] * 3 + [False] * 2
+    window = chunk and Window(chunk, chunked=True)
+    out, _ = jax.jit(attend)([*qkv], LayerCache(pool, pool), rows, window)
+    assert np.isnan(out).any((1, 2)).nonzero()[0].tolist() == [*range(3, chunk or 6)]
 
 
 @pytest.mark.parametrize(

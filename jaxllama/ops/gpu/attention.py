@@ -37,6 +37,7 @@ class _Task(NamedTuple):
     start: Array
     row: Array
     window: Array
+    chunked: Array  # whether that is the size of a chunk
     n_tasks: Array  # of all rows
 
 
@@ -95,12 +96,13 @@ def _plan(
     rows: Ragged, window: Window | None, n_tokens: int, group: int, tiles: Tiles, extra_tasks: int
 ) -> Int[Array, "tasks fields"]:
     """Every row's tasks, and then empty ones. XLA makes it once for all layers of one window."""
-    reach = jnp.asarray(window.size if window else UNLIMITED, jnp.int32)
+    window = window or Window(UNLIMITED)
     n_tiles = (rows.size * group + tiles.rows - 1) // tiles.rows
     splits = jnp.ones_like(n_tiles)
     if extra_tasks:
         # No task gets more than an equal share of the step's blocks of keys.
-        blocks = (jnp.minimum(rows.start + rows.size, reach) + tiles.depth - 1) // tiles.depth
+        keys = rows.start + rows.size - window.first_visible(rows.start)
+        blocks = (keys + tiles.depth - 1) // tiles.depth
         share = (n_tiles * blocks).sum() // extra_tasks + 1
         splits = jnp.clip((blocks + share - 1) // share, 1, _most_splits(n_tokens))
     counts = n_tiles * splits
@@ -115,7 +117,8 @@ def _plan(
         size=rows.size,
         start=rows.start,
         row=jnp.arange(len(counts)),
-        window=reach,
+        window=jnp.asarray(window.size, jnp.int32),
+        chunked=jnp.int32(window.chunked),
         n_tasks=counts.sum(),
     )
     owns = (in_row >= 0) & (in_row < counts)
@@ -133,6 +136,12 @@ def _query_index(
 ) -> tl.tensor:
     """Among all heads of all tokens."""
     return ((offset + pair // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + pair % GROUP
+
+
+@triton.jit
+def _first_visible(position: tl.tensor, window: tl.tensor, chunked: tl.tensor) -> tl.tensor:
+    """`Window.first_visible`."""
+    return tl.where(chunked, position - position % window, tl.maximum(position + 1 - window, 0))
 
 
 @triton.jit(do_not_specialize=["table_width", "n_slots"])
@@ -194,7 +203,7 @@ def _attend_task(
     task, kv_head = plan + program // KV_HEADS * _FIELDS, program % KV_HEADS
     splits, split, first_pair = tl.load(task), tl.load(task + 1), tl.load(task + 2)
     offset, size, start = tl.load(task + 3), tl.load(task + 4), tl.load(task + 5)
-    row, window = tl.load(task + 6), tl.load(task + 7)
+    row, window, chunked = tl.load(task + 6), tl.load(task + 7), tl.load(task + 8) != 0
 
     pair, feature = first_pair + tl.arange(0, PAIRS), tl.arange(0, FEATURES)[None, :]
     is_pair = pair < size * GROUP
@@ -206,17 +215,17 @@ def _attend_task(
     position = start + pair // GROUP
     earliest = start + first_pair // GROUP
     latest = start + tl.minimum((first_pair + PAIRS - 1) // GROUP, size - 1)
-    first_key = tl.maximum(earliest + 1 - window, 0)
+    first_key = _first_visible(earliest, window, chunked)
     end_key = tl.minimum(latest + 1, table_width * PAGE)
     first, end = first_key // KEYS, tl.cdiv(end_key, KEYS)
 
     cache = keys, values, scales, table + row.to(tl.int64) * table_width, n_slots, kv_head
-    seen = position, window, first_key, end_key
+    seen = position, position - _first_visible(position, window, chunked), first_key, end_key
     peak, total = tl.full([PAIRS], _HIDDEN, tl.float32), tl.full([PAIRS], 0, tl.float32)
     mixed = tl.full([PAIRS, FEATURES], 0, tl.float32)
     if partials is None:
         # The blocks that every query sees whole need no mask. Those at the two edges follow.
-        inner = tl.cdiv(tl.maximum(latest + 1 - window, 0), KEYS)
+        inner = tl.cdiv(_first_visible(latest, window, chunked), KEYS)
         n_inner = tl.maximum(tl.minimum(earliest + 1, end_key) // KEYS - inner, 0)
         for block in range(inner, inner + n_inner):
             peak, total, mixed = _add_block(
@@ -263,7 +272,7 @@ def _add_block(
     key, feature = block * KEYS + tl.arange(0, KEYS), tl.arange(0, q.shape[1])[None, :]
     is_key = tl.full([KEYS], True, tl.int1)
     if seen is not None:  # other slots may hold anything, and a NaN would survive a weight of 0
-        position, window, first_key, end_key = seen
+        position, reach, first_key, end_key = seen
         is_key = (key >= first_key) & (key < end_key)
     slot = tl.load(table + key // PAGE, is_key, other=0) * PAGE + key % PAGE
     head = tl.minimum(tl.maximum(slot, 0), n_slots - 1).to(tl.int64) * KV_HEADS + kv_head
@@ -277,8 +286,9 @@ def _add_block(
         key_scale, value_scale = tl.split(tl.load(pairs, is_key[:, None], other=0.0))
         scores *= key_scale[None, :]
     if seen is not None:
-        distance = position[:, None] - key[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+        # Without a sign, a later key is farther than any reach.
+        distance = (position[:, None] - key[None, :]).to(tl.uint32)
+        scores = tl.where(distance <= reach[:, None].to(tl.uint32), scores, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * to_exponent)
     weights = tl.exp2(scores * to_exponent - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)

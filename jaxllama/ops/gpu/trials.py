@@ -80,10 +80,14 @@ def _attention_inputs(
     return q, _cache(pools, widths), rows
 
 
-def _attention(runs: list[tuple[int, int]], n_tokens: int, repeats: int) -> Trial:
+def _attend(backend: GpuBackend, q: Array, cache: LayerCache, rows: Ragged) -> list[Array]:
     # A window is data to the kernels, so models without one run the same code.
-    run = functools.partial(GpuBackend.attend_written, window=Window(1200))
-    return Trial(functools.partial(_attention_inputs, runs, n_tokens), run, repeats)
+    windows = Window(1200), Window(700, chunked=True)
+    return [backend.attend_written(q, cache, rows, window) for window in windows]
+
+
+def _attention(runs: list[tuple[int, int]], n_tokens: int, repeats: int) -> Trial:
+    return Trial(functools.partial(_attention_inputs, runs, n_tokens), _attend, repeats)
 
 
 def _whole_rows(widths: Widths, rng: np.random.Generator) -> tuple[Any, ...]:
@@ -184,9 +188,9 @@ def _multiply(backend: GpuBackend, *matmuls: tuple[list[Array], list[Weight]]) -
 
 
 TRIALS = {
-    Kernel.ROW_ATTENTION: _attention([(1030, 1)], n_tokens=1, repeats=16),
-    Kernel.BATCH_ATTENTION: _attention([(2 * i * i, 1) for i in range(30)], 32, repeats=8),
-    Kernel.PREFILL_ATTENTION: _attention([(0, 1500), (700, 1), (37, 500)], 2048, repeats=2),
+    Kernel.ROW_ATTENTION: _attention([(1030, 1)], n_tokens=1, repeats=8),
+    Kernel.BATCH_ATTENTION: _attention([(2 * i * i, 1) for i in range(30)], 32, repeats=4),
+    Kernel.PREFILL_ATTENTION: _attention([(0, 1500), (700, 1), (37, 500)], 2048, repeats=1),
     Kernel.CUDNN: Trial(_whole_rows, _attend_and_go_back, repeats=2),
     Kernel.CACHE_WRITE: Trial(_write_inputs, _write, repeats=16),
     Kernel.NORM: Trial(_norm_inputs, _add_and_norm, repeats=32),
