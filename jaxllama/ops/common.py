@@ -41,6 +41,16 @@ def with_reference(
     return function
 
 
+def with_backward(fast: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+    """`backward(gradient, *arguments)` gives the gradient of each of `fast`'s arguments."""
+    function = jax.custom_vjp(fast)
+    function.defvjp(
+        lambda *arguments: (fast(*arguments), arguments),
+        lambda arguments, gradient: backward(gradient, *arguments),
+    )
+    return function
+
+
 def with_transpose(fast: Callable[..., Any], transpose: Callable[..., Any]) -> Callable[..., Any]:
     """For a kernel that is linear in its first argument, where the others need no gradient."""
     function = jax.custom_vjp(fast)

@@ -31,14 +31,46 @@ void RunMatmuls(const Variant& variant, Type type, int64_t tokens, int64_t rows,
   Center(x.data(), tokens, depth, normed.data());
   CosAndSin(x.data(), tokens, depth, 1, total.data(), normed.data());
 
-  rows = RoundUp(rows, 16), depth = RoundUp(depth, 32);
+  depth = RoundUp(depth, 32);
   for (int bits : {4, 8}) {
     std::vector<float> x(tokens * depth, 1), out(tokens * rows);
-    std::vector<uint8_t> codes(rows * depth * bits / 8), zeros(rows * depth / 32);
+    const int64_t size = RoundUp(rows, 16) * depth;
+    std::vector<uint8_t> codes(size * bits / 8), zeros(size / 32);
     std::vector<F16> scales(zeros.size());
     std::vector<float> gains(rows);
     const Matrix matrix{codes.data(), out.data(), rows, scales.data(), zeros.data(), gains.data()};
     variant.quantized_matmul({x.data(), tokens, depth, type, {matrix}, type == Type::kF16}, bits);
+  }
+}
+
+void RunExperts(const Variant& variant, Type type, int64_t tokens, int64_t rows, int64_t depth) {
+  constexpr int64_t kExperts = 3, kEach = 2;
+  std::vector<float> x(tokens * depth, 1), logits(tokens * kExperts), weights(tokens * kEach);
+  std::vector<int32_t> experts(tokens * kEach);
+  logits.back() = 1;
+  Route(x.data(), logits.data(), tokens, depth, kExperts, kEach, Routing::kSoftmax, experts.data(),
+        weights.data());
+  if (tokens > 2) experts[0] = -1, experts[3] = kExperts;
+
+  std::vector<float> out(tokens * kEach * rows), combined(tokens * rows);
+  std::vector<uint8_t> stack(kExperts * rows * depth * Bytes(type));
+  Matmul op{x.data(), tokens, depth, type, {{stack.data(), out.data(), rows}}};
+  op.choices = {experts.data(), kExperts, kEach};
+  variant.matmul(op);
+  Combine(out.data(), weights.data(), tokens, kEach, rows, combined.data());
+  std::vector<float> changes(out.size(), 1), d_x(x.size()), d_stack(kExperts * rows * depth);
+  InputGradient(variant, op, changes.data(), d_x.data());
+  StackGradient(variant, op, changes.data(), d_stack.data());
+
+  op.depth = RoundUp(depth, 32);
+  const std::vector<float> padded(tokens * op.depth, 1), gains(kExperts * rows);
+  op.x = padded.data();
+  for (int bits : {4, 8}) {
+    const int64_t size = kExperts * RoundUp(rows, 16) * op.depth;
+    std::vector<uint8_t> codes(size * bits / 8), zeros(size / 32);
+    std::vector<F16> scales(zeros.size());
+    op.matrices = {{codes.data(), out.data(), rows, scales.data(), zeros.data(), gains.data()}};
+    variant.quantized_matmul(op, bits);
   }
 }
 
@@ -52,7 +84,7 @@ void RunSearch(const Variant& variant, Type type, int64_t rows, int64_t depth) {
 }
 
 void RunAttention(const Variant& variant, Type type, int32_t width, int64_t heads, int64_t kv_heads,
-                  int64_t dim, int32_t held, int64_t window, bool int8) {
+                  int64_t dim, int32_t held, int64_t window, bool int8, bool chunked = false) {
   const int64_t batch = 2, pages = CeilDiv(held + width, 16);
   std::vector<float> q(batch * width * heads * dim, 1), out(q.size());
   std::vector<float> fresh(batch * width * kv_heads * dim, 1);
@@ -68,7 +100,7 @@ void RunAttention(const Variant& variant, Type type, int32_t width, int64_t head
   variant.attention({q.data(), fresh.data(), fresh.data(), keys.data(), values.data(),
                      int8 ? scales.data() : nullptr, table.data(),
                      offset.data(), size.data(), start.data(), decoding, out.data(), batch * width,
-                     batch, heads, kv_heads, dim, 16, pages, window, type});
+                     batch, heads, kv_heads, dim, 16, pages, window, type, chunked});
 }
 
 }  // namespace
@@ -88,6 +120,10 @@ int main(int argc, char**) {
         }
       }
       RunMatmuls(*entry.variant, type, 9, 2051, 7);
+      for (int64_t tokens : {1, 21}) {
+        for (int64_t depth : {4, 70}) RunExperts(*entry.variant, type, tokens, 67, depth);
+        RunAttention(*entry.variant, type, tokens, 10, 2, 22, 78, 5, type == Type::kF32, true);
+      }
       for (int64_t rows : {1, 19}) RunSearch(*entry.variant, type, rows, 96);
       RunAttention(*entry.variant, type, 3, 2, 1, 6, 20000, 0, false);  // in two waves
       for (int32_t width : {1, 3, 9, 50}) {

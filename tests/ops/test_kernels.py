@@ -209,12 +209,19 @@ def test_rows_and_gradients_of_every_kind_of_weight(variant):
         np.testing.assert_allclose(backend.take_rows(weight, ids, 45), dense[ids], atol=1e-6)
 
 
+def first_visible(position, window):
+    if window is None:
+        return 0 * position
+    size = int(window.size)
+    return position // size * size if window.chunked else np.maximum(0, position + 1 - size)
+
+
 def attention_in_numpy(q, k, v, window=None):
     """The queries are the last positions of the keys."""
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     scores = np.einsum("qhd,khd->hqk", q.astype(np.float64), k) / np.sqrt(q.shape[-1])
-    distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
-    weights = np.exp(scores) * ((distance >= 0) & (distance < (window or np.inf)))
+    query, key = np.arange(len(k) - len(q), len(k))[:, None], np.arange(len(k))
+    weights = np.exp(scores) * ((first_visible(query, window) <= key) & (key <= query))
     return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
 
 
@@ -223,9 +230,11 @@ SHAPES = [
     ((3, 3, 2, 0), 3, 3, 6, None),
     ((50, 50, 1, 0), 6, 2, 22, None),
     ((9, 1, 5, 0), 1, 1, 64, None),
-    ((50, 50, 3, 1), 6, 2, 22, 20),
-    ((1, 9, 1, 3), 4, 2, 8, 1),
-    ((40, 2, 9, 0), 4, 2, 8, 100),
+    ((50, 50, 3, 1), 6, 2, 22, Window(20)),
+    ((1, 9, 1, 3), 4, 2, 8, Window(1)),
+    ((40, 2, 9, 0), 4, 2, 8, Window(100)),
+    ((50, 50, 3, 3), 2, 2, 22, Window(7, chunked=True)),
+    ((3, 75, 3, 1), 6, 2, 8, Window(200, chunked=True)),
 ]
 
 
@@ -245,7 +254,7 @@ def test_attention_over_scattered_pages(variant, dtype, sizes, heads, kv_heads, 
         """Unwritten slots hold NaN, and so do those that lie behind the window."""
         pools = np.full((2, 4 * 38, 16, kv_heads, dim), np.nan, backend.dtype)
         for row, length in enumerate(lengths):
-            at = np.arange(max(0, start[row] + 1 - window) if window else 0, length)
+            at = np.arange(first_visible(start[row], window), length)
             pools[:, table[row, at // 16], at % 16] = k[row, at], v[row, at]
         return pools.view(backend.float_cache_dtype)
 
@@ -253,9 +262,7 @@ def test_attention_over_scattered_pages(variant, dtype, sizes, heads, kv_heads, 
     for row, (at, first, n) in enumerate(zip(offset, start, size, strict=True)):
         new[:, at : at + n] = k[row, first : first + n], v[row, first : first + n]
     rows = Ragged(offset, size, start, table, decoding=size <= 3)
-    out, cache = jax.jit(backend.attend_paged)(
-        (q, *new), LayerCache(*filled(start)), rows, window and Window(window)
-    )
+    out, cache = jax.jit(backend.attend_paged)((q, *new), LayerCache(*filled(start)), rows, window)
 
     np.testing.assert_array_equal(np.stack(cache[:2]), filled(start + size))
     expected = np.zeros(q.shape)
@@ -268,7 +275,8 @@ def test_attention_over_scattered_pages(variant, dtype, sizes, heads, kv_heads, 
 
 
 @variants
-def test_attention_over_scattered_slots(variant):
+@pytest.mark.parametrize("window", [None, Window(12, chunked=True)])
+def test_attention_over_scattered_slots(variant, window):
     rng, backend = np.random.default_rng(0), backend_for(variant, "float32")
     q, k, v = rng.standard_normal((3, 40, 2, 8), np.float32)
     # The second row parts from the first after 21 tokens, in the same step.
@@ -277,11 +285,11 @@ def test_attention_over_scattered_slots(variant):
     offset, size, start, decoding = map(np.array, ([0, 30], [30, 10], [0, 21], [False] * 2))
     pool = jnp.full((4, 16, 2, 8), np.nan)
     out, cache = jax.jit(backend.attend_paged)(
-        (q, k, v), LayerCache(pool, pool), Ragged(offset, size, start, table, decoding)
+        (q, k, v), LayerCache(pool, pool), Ragged(offset, size, start, table, decoding), window
     )
     np.testing.assert_array_equal(cache.keys.reshape(64, 2, 8)[slots[:40]], k)
-    assert_close(out[:30], attention_in_numpy(q[:30], k[:30], v[:30]), 1e-5)
-    assert_close(out[30:], attention_in_numpy(q[30:], k[shared], v[shared]), 1e-5)
+    assert_close(out[:30], attention_in_numpy(q[:30], k[:30], v[:30], window), 1e-5)
+    assert_close(out[30:], attention_in_numpy(q[30:], k[shared], v[shared], window), 1e-5)
 
 
 @variants
@@ -297,14 +305,14 @@ def test_a_nan_reaches_only_the_queries_that_see_it(variant, decoding, spoilt, v
     assert np.isnan(out).any((1, 2)).tolist() == [False] * 3 + [True] * 3 + [False] * 2
 
 
-@pytest.mark.parametrize("window", [None, Window(9), Window(400, np.int32(70))])
+@pytest.mark.parametrize("window", [None, Window(9), Window(400, np.int32(70), chunked=True)])
 @pytest.mark.parametrize("variant", [cpu.choose_variant(), None])
 def test_attention_without_a_cache(variant, window):
     rng, backend = np.random.default_rng(0), backend_for(variant, "float32")
     q, k, v = (rng.standard_normal((2, 515, heads, 4), np.float32) for heads in (4, 2, 2))
     attend = jax.jit(lambda q: backend.attend(q, k, v, window))
     rows = zip(q, k, v, strict=True)
-    expected = np.stack([attention_in_numpy(*row, window and window.size) for row in rows])
+    expected = np.stack([attention_in_numpy(*row, window) for row in rows])
     np.testing.assert_allclose(attend(q), expected, atol=1e-5)
     np.testing.assert_allclose(jax.jvp(attend, (q,), (q,))[0], expected, atol=1e-5)
 

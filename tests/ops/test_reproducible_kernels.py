@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 from packed_weights import pack
 from support import assert_close, log_softmax
 
+from jaxllama.config import MoE
 from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import Ragged, cpu
 from jaxllama.ops.cpu.backend import CpuBackend
@@ -82,6 +83,26 @@ def test_quantized_matmul(variant, dtype, bits, has_gains):
     assert same_in_pieces(lambda x: backend.matmul(x, [w])[0], normal(TOKENS, 90)).all()
 
 
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8"])
+def test_experts(variant, kind):
+    backend, x, logits = backend_for(variant, "bfloat16"), normal(TOKENS, 70), normal(TOKENS, 6)
+    logits += np.float32([2, 1, 0, 0, -1, -2])  # so that counts fall on both sides of each form
+    x[[4, 30, 100]] = 0
+    moe = MoE(n_experts=6, top_k=3, ffn_dim=37, routing="softmax")
+    stack = normal(6, 37, 70)
+    if kind == "int8":
+        weights = (pack((w * 20).astype(kind), normal(37, 1), tiled=True) for w in stack)
+        stack = jax.tree.map(lambda *arrays: np.stack(arrays), *weights)
+    else:
+        stack = stack.astype(kind)
+
+    def mixture(x, logits):
+        experts, weights = backend.route(x, logits, moe)
+        return backend.combine(backend.grouped_matmul(x[:, None], experts, [stack])[0], weights)
+
+    assert_array_equal(same_in_pieces(mixture, x, logits).all(1), x.any(1))
+
+
 def test_low_rank(variant):
     backend, x, y = backend_for(variant), normal(TOKENS, 70), normal(TOKENS, 33)
     factors = a, b, scale = normal(5, 70), normal(33, 5), np.float32([0.03])
@@ -130,7 +151,11 @@ def test_log_softmax(variant, vocab):
 
 @pytest.mark.parametrize(
     ("dtype", "int8_cache", "window"),
-    [("float32", False, Window(70)), ("bfloat16", False, None), ("float16", True, None)],
+    [
+        ("float32", False, Window(70)),
+        ("bfloat16", False, None),
+        ("float16", True, Window(150, chunked=True)),
+    ],
 )
 def test_attention(variant, dtype, int8_cache, window):
     backend, length = backend_for(variant, dtype, int8_cache=int8_cache), 330

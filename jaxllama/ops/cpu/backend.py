@@ -11,13 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxllama.config import MoE
 from jaxllama.distributed import sharding
+from jaxllama.ops import experts as routed
 from jaxllama.ops import paged_attention
 from jaxllama.ops.backend import Backend, Factors, Rotation, Weight
-from jaxllama.ops.common import einsum, with_reference, with_transpose
+from jaxllama.ops.common import einsum, with_backward, with_reference, with_transpose
 from jaxllama.ops.cpu import kernel, like, thread_count
+from jaxllama.ops.experts import Routing, Stack
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
-from jaxllama.ops.quantized import PANEL, Grouped, Int4Weight, Int8Weight, Quantized
+from jaxllama.ops.quantized import Grouped, Int4Weight, Int8Weight, Quantized
+
+FLOATS = "bfloat16", "float16", "float32"  # that the kernels read
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,7 +54,8 @@ class CpuBackend(Backend):
         integers = (x.astype(jnp.int32) for x in (rows.table, rows.offset, rows.size, rows.start))
         inputs = [*qkv, *integers, rows.decoding, jnp.int32(window.size if window else 0)]
         in_place = {len(inputs) + i: 1 + i for i in range(len(pools))}
-        out, *pools = kernel("attention", results, in_place)(*inputs, *pools, **self._choice)
+        call, chunked = kernel("attention", results, in_place), bool(window and window.chunked)
+        out, *pools = call(*inputs, *pools, chunked=chunked, **self._choice)
         return out, LayerCache(*pools)
 
     def attend(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
@@ -91,9 +97,7 @@ class CpuBackend(Backend):
 
     def _multiply_floats(self, x: Array, weights: list[Array]) -> list[Array]:
         def fast(x: Array, weights: list[Array]) -> list[Array]:
-            results = [jax.ShapeDtypeStruct((*x.shape[:-1], len(w)), jnp.float32) for w in weights]
-            form = {"dtype": weights[0].dtype.name, "reproducible": self.reproducible}
-            return list(kernel("matmul", results)(x, *weights, variant=self.variant, **form))
+            return self._float_kernel(x, None, weights)
 
         def backward(gradients: list[Array], weights: list[Array]) -> Any:
             call = kernel("matmul_transposed", like(x))
@@ -104,23 +108,82 @@ class CpuBackend(Backend):
         return with_reference(fast, super().matmul)(x, weights)
 
     def _multiply_codes(self, x: Array, weights: list[Grouped]) -> list[Array]:
-        bits = np.int32(4 if isinstance(first := weights[0], Int4Weight) else 8)
-        # Gains make a few inputs far larger than the rest, which int8 would then blur.
-        form = {"bits": bits, "fine_inputs": getattr(first, "gains", None) is not None}
-
         def fast(x: Array, weights: list[Grouped]) -> list[Array]:
-            results = [
-                jax.ShapeDtypeStruct((*x.shape[:-1], len(w.codes) * PANEL), jnp.float32)
-                for w in weights
-            ]
-            arrays = [array for w in weights for array in _kernel_arrays(w)]
-            outputs = kernel("quantized_matmul", results)(x, *arrays, **form, **self._choice)
-            return [y[..., : w.rows] for y, w in zip(outputs, weights, strict=True)]
+            return self._quantized_kernel(x, None, weights)
 
         def plain(x: Array, weights: list[Grouped]) -> list[Array]:
             return [w.matmul_arranged(x, self.dtype) for w in weights]
 
-        return with_reference(fast, plain)(first.arrange_input(x), weights)
+        return with_reference(fast, plain)(weights[0].arrange_input(x), weights)
+
+    def _float_kernel(self, x: Array, experts: Array | None, weights: list[Array]) -> list[Array]:
+        form = {"dtype": weights[0].dtype.name, "reproducible": self.reproducible}
+        rows = [w.shape[-2] for w in weights]
+        return _multiply("matmul", x, weights, rows, experts, variant=self.variant, **form)
+
+    def _quantized_kernel(
+        self, x: Array, experts: Array | None, weights: list[Grouped]
+    ) -> list[Array]:
+        bits = np.int32(4 if isinstance(first := weights[0], Int4Weight) else 8)
+        # Gains make a few inputs far larger than the rest, which int8 would then blur.
+        form = {"bits": bits, "fine_inputs": getattr(first, "gains", None) is not None}
+        arrays, rows = [a for w in weights for a in _kernel_arrays(w)], [w.rows for w in weights]
+        return _multiply("quantized_matmul", x, arrays, rows, experts, **form, **self._choice)
+
+    def route(self, x: Array, logits: Array, moe: MoE) -> Routing:
+        def fast(x: Array, logits: Array) -> Routing:
+            results = [jax.ShapeDtypeStruct((len(x), moe.top_k), t) for t in ("int32", "float32")]
+            return Routing(*kernel("route", results)(x, logits, routing=moe.routing))
+
+        plain = functools.partial(super().route, moe=moe)
+        return with_reference(fast, plain)(x.astype(jnp.float32), logits.astype(jnp.float32))
+
+    def grouped_matmul(self, x: Array, experts: Array, stacks: Sequence[Stack]) -> list[Array]:
+        """A token's result has the same bits whichever other tokens chose its expert."""
+        x, experts, outputs = x.astype(jnp.float32), experts.astype(jnp.int32), []
+        for _, alike in itertools.groupby(stacks, _input_kind):
+            group: list[Any] = list(alike)
+            multiply = super().grouped_matmul
+            if _is_tiled(group[0]):
+                multiply = with_reference(self._grouped_codes, multiply)
+            elif not isinstance(group[0], Quantized) and group[0].dtype.name in FLOATS:
+                if self.frozen_base:
+                    multiply = with_backward(self._float_kernel, self._grouped_backward)
+                else:
+                    multiply = with_reference(self._float_kernel, multiply)
+            outputs += multiply(x, experts, group)
+        return outputs
+
+    def _grouped_codes(self, x: Array, experts: Array, stacks: list[Grouped]) -> list[Array]:
+        def arrange(x: Array, expert: Array | int) -> Array:
+            return routed.matrix(stacks[0], expert).arrange_input(x)
+
+        if not _arranges(stacks[0]):
+            return self._quantized_kernel(arrange(x, 0), experts, stacks)
+        pairs = jnp.broadcast_to(x, (*experts.shape, x.shape[-1]))
+        return self._quantized_kernel(jax.vmap(jax.vmap(arrange))(pairs, experts), experts, stacks)
+
+    def _grouped_backward(
+        self, changes: list[Array], x: Array, experts: Array, stacks: list[Array]
+    ) -> tuple[Array, None, list[Array]]:
+        """An adapter's factors are stacks too. XLA drops the gradients of those that are frozen."""
+
+        def gradient(change: Array, stack: Array, of_stack: bool) -> Array:
+            result = jax.ShapeDtypeStruct((stack if of_stack else x).shape, jnp.float32)
+            form = {"dtype": stack.dtype.name, "n_experts": np.int32(len(stack))}
+            call = kernel("grouped_gradient", result)
+            return call(x, change, stack, experts, variant=self.variant, of_stack=of_stack, **form)
+
+        pairs = list(zip(changes, stacks, strict=True))
+        d_x = functools.reduce(jnp.add, (gradient(y, w, of_stack=False) for y, w in pairs))
+        return d_x, None, [gradient(y, w, of_stack=True).astype(w.dtype) for y, w in pairs]
+
+    def combine(self, outputs: Array, weights: Array) -> Array:
+        def fast(outputs: Array, weights: Array) -> Array:
+            result = jax.ShapeDtypeStruct((len(outputs), outputs.shape[2]), jnp.float32)
+            return kernel("combine", result)(outputs, weights)
+
+        return with_reference(fast, super().combine)(outputs, weights)
 
     def take_rows(self, table: Weight, ids: Array, width: int) -> Array:
         # XLA's gather on the CPU converts a whole 16-bit table first.
@@ -184,6 +247,19 @@ class CpuBackend(Backend):
         return isinstance(weight, Quantized)
 
 
+def _multiply(
+    name: str, x: Array, arrays: list[Array], rows: list[int], experts: Array | None, **form: Any
+) -> list[Array]:
+    """Calls a matmul's kernel. `arrays` hold the weights, which are stacks if there are experts."""
+    batch, n_experts = x.shape[:-1], 0
+    if experts is not None:
+        batch, n_experts, arrays = experts.shape, len(arrays[0]), [*arrays, experts]
+        if x.shape[:-1] not in (batch, (batch[0], 1)):
+            raise ValueError(f"Inputs of shape {x.shape} do not match experts of shape {batch}.")
+    results = [jax.ShapeDtypeStruct((*batch, count), jnp.float32) for count in rows]
+    return list(kernel(name, results)(x, *arrays, n_experts=np.int32(n_experts), **form))
+
+
 def _is_tiled(w: Weight) -> bool:
     return isinstance(w, Grouped) and w.tiled
 
@@ -192,14 +268,18 @@ def _input_kind(w: Weight) -> str:
     """Weights of one kind take the same input, and can share a kernel's call."""
     if not isinstance(w, Quantized):
         return w.dtype.name
-    arranges = any(getattr(w, key, None) is not None for key in ("columns", "gains"))
-    return f"own {id(w)}" if arranges else w.format
+    return f"own {id(w)}" if _arranges(w) else w.format
+
+
+def _arranges(w: Quantized) -> bool:
+    """Whether `arrange_input` does more than pad."""
+    return any(getattr(w, key, None) is not None for key in ("columns", "gains"))
 
 
 def _kernel_arrays(w: Grouped) -> tuple[Array, ...]:
     if isinstance(w, Int4Weight):
         return w.codes, w.scales, w.zeros
-    return w.codes, jnp.pad(w.scales, ((0, -w.rows % PANEL), (0, 0)))
+    return w.codes, w.scales
 
 
 def _attention_backward(kept: tuple[Array, ...], d_out: Array) -> tuple[Array, Array, Array]:

@@ -235,13 +235,14 @@ void AttendTile(const Attention& op, int64_t row, int64_t kv_head, int64_t first
   float* values = keys + kKeys * padded;
   float* by_pair = keys;  // (kTile, dim): the queries before the blocks, and the results after them
 
-  alignas(64) float positions[kTile];
+  alignas(64) float positions[kTile], firsts[kTile];  // each sees the keys between these two
   int64_t places[kTile];
   const float scale = 1 / std::sqrt(float(dim));
   for (int64_t t = 0; t < kVectors * kLanes; ++t) {
     const int64_t pair = first + std::min(t, count - 1), token = pair / group;
     places[t] = ((op.offset[row] + token) * op.heads + kv_head * group + pair % group) * dim;
     positions[t] = op.start[row] + token;
+    firsts[t] = op.FirstVisible(op.start[row] + token);
     Convert(by_pair + t * dim, op.q + places[t], dim, scale);
   }
   Transpose(q, kTile, by_pair, dim, kVectors * kLanes, dim);
@@ -250,8 +251,7 @@ void AttendTile(const Attention& op, int64_t row, int64_t kv_head, int64_t first
   for (Vec& lanes : peak) lanes = Splat(kHidden);
 
   const int64_t length = int64_t(positions[count - 1]) + 1;
-  const int64_t earliest = op.FirstVisible(positions[0]);
-  const float window = op.window ? op.window : length;
+  const int64_t earliest = firsts[0];
   for (int64_t begin = earliest / kKeys * kKeys; begin < length; begin += kKeys) {
     const int64_t size = std::min(kKeys, length - begin);
     for (int64_t i = 0; i < size; ++i) {
@@ -267,16 +267,16 @@ void AttendTile(const Attention& op, int64_t row, int64_t kv_head, int64_t first
     }
     for (int v = 0; v < kVectors; ++v) {
       float* column = scores + v * kLanes;
-      const Vec position = Load(positions + v * kLanes);
+      const Vec position = Load(positions + v * kLanes), first_seen = Load(firsts + v * kLanes);
       Vec highest = peak[v], sum = {};
-      const bool all_visible = begin + size - 1 <= positions[0] && length - 1 - begin < window;
+      const bool all_visible = begin + size - 1 <= positions[0] && begin >= firsts[count - 1];
       for (int64_t i = 0; all_visible && i < size; ++i) {
         highest = Max(highest, Load(column + i * kTile));
       }
       for (int64_t i = 0; !all_visible && i < size; ++i) {
-        const Vec distance = position - float(begin + i);
-        const Vec in_window = distance < window ? Load(column + i * kTile) : Splat(kHidden);
-        const Vec score = distance >= 0 ? in_window : Splat(kHidden);
+        const Vec key = Splat(begin + i);
+        const Vec in_window = key >= first_seen ? Load(column + i * kTile) : Splat(kHidden);
+        const Vec score = key <= position ? in_window : Splat(kHidden);
         Store(column + i * kTile, score);
         highest = Max(highest, score);
       }

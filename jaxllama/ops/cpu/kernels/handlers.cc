@@ -16,18 +16,47 @@ using Floats = ffi::Buffer<ffi::F32>;
 using Ints = ffi::Buffer<ffi::S32>;
 using Bools = ffi::Buffer<ffi::PRED>;
 
-ffi::Error MatmulHandler(Floats x, ffi::RemainingArgs weights, ffi::RemainingRets outs,
-                         std::string_view variant, std::string_view dtype, bool reproducible) {
+// Unless `n_experts` is 0, the matrices are stacks and the last argument is (tokens, top_k): the
+// experts. x is then (tokens, 1 or top_k, depth).
+Matmul Describe(Floats x, ffi::RemainingArgs arrays, std::string_view dtype, int64_t n_experts) {
   const int64_t depth = x.dimensions().back();
   Matmul op{x.typed_data(), int64_t(x.element_count()) / depth, depth, ParseType(dtype), {}};
+  if (n_experts) {
+    const Ints experts = *arrays.get<Ints>(arrays.size() - 1);
+    const int64_t each = experts.element_count() / std::max<int64_t>(op.tokens, 1);
+    op.choices = {experts.typed_data(), n_experts, each};
+  }
+  return op;
+}
+
+ffi::Error MatmulHandler(Floats x, ffi::RemainingArgs weights, ffi::RemainingRets outs,
+                         std::string_view variant, std::string_view dtype, int32_t n_experts,
+                         bool reproducible) {
+  Matmul op = Describe(x, weights, dtype, n_experts);
   op.reproducible = reproducible;
-  for (size_t i = 0; i < weights.size(); ++i) {
+  for (size_t i = 0; i < outs.size(); ++i) {
     const ffi::AnyBuffer matrix = *weights.get<ffi::AnyBuffer>(i);
-    if (matrix.dimensions()[1] != depth) return ffi::Error::InvalidArgument("depths differ");
-    float* out = (*outs.get<Floats>(i))->typed_data();
-    op.matrices.push_back({matrix.untyped_data(), out, matrix.dimensions()[0]});
+    ffi::Result<Floats> out = *outs.get<Floats>(i);
+    const int64_t rows = out->dimensions().back();
+    if (int64_t(matrix.element_count()) != op.choices.n_experts * rows * op.depth) {
+      return ffi::Error::InvalidArgument("depths differ");
+    }
+    op.matrices.push_back({matrix.untyped_data(), out->typed_data(), rows});
   }
   Find(variant).matmul(op);
+  return ffi::Error::Success();
+}
+
+// After x come the gradient of the output, one stack and the experts.
+ffi::Error GroupedGradientHandler(Floats x, ffi::RemainingArgs arrays, ffi::RemainingRets outs,
+                                  std::string_view variant, std::string_view dtype,
+                                  int32_t n_experts, bool of_stack) {
+  Matmul op = Describe(x, arrays, dtype, n_experts);
+  const ffi::AnyBuffer stack = *arrays.get<ffi::AnyBuffer>(1);
+  op.matrices.push_back({stack.untyped_data(), nullptr, stack.dimensions()[1]});
+  const auto gradient = of_stack ? StackGradient : InputGradient;
+  gradient(Find(variant), op, arrays.get<Floats>(0)->typed_data(),
+           (*outs.get<Floats>(0))->typed_data());
   return ffi::Error::Success();
 }
 
@@ -42,16 +71,16 @@ ffi::Error TransposedHandler(Floats x, ffi::AnyBuffer weights, ffi::Result<Float
 
 // Each int8 matrix is its codes and scales, and each int4 matrix its codes, scales and zeros.
 ffi::Error QuantizedHandler(Floats x, ffi::RemainingArgs parts, ffi::RemainingRets outs,
-                            std::string_view variant, std::string_view dtype, int32_t bits,
-                            bool fine_inputs) {
-  const int64_t depth = x.dimensions().back();
-  Matmul op{x.typed_data(), int64_t(x.element_count()) / depth, depth, ParseType(dtype), {}};
+                            std::string_view variant, std::string_view dtype, int32_t n_experts,
+                            int32_t bits, bool fine_inputs) {
+  Matmul op = Describe(x, parts, dtype, n_experts);
   op.fine_inputs = fine_inputs;
   for (size_t i = 0, next = 0; i < outs.size(); ++i) {
     const ffi::AnyBuffer codes = *parts.get<ffi::AnyBuffer>(next++);
     ffi::Result<Floats> out = *outs.get<Floats>(i);
     Matrix m{codes.untyped_data(), out->typed_data(), out->dimensions().back()};
-    if (depth % 32 || m.rows % 16 || int64_t(codes.size_bytes()) * 8 != m.rows * depth * bits) {
+    const int64_t size = op.choices.n_experts * RoundUp(m.rows, 16) * op.depth;
+    if (op.depth % 32 || int64_t(codes.size_bytes()) * 8 != size * bits) {
       return ffi::Error::InvalidArgument("the codes do not match the input and output");
     }
     if (bits == 4) {
@@ -63,6 +92,31 @@ ffi::Error QuantizedHandler(Floats x, ffi::RemainingArgs parts, ffi::RemainingRe
     op.matrices.push_back(m);
   }
   Find(variant).quantized_matmul(op, bits);
+  return ffi::Error::Success();
+}
+
+ffi::Error RouteHandler(Floats x, Floats logits, ffi::Result<Ints> experts,
+                        ffi::Result<Floats> weights, std::string_view routing) {
+  const Routing rule = routing == "sigmoid"   ? Routing::kSigmoid
+                       : routing == "softmax" ? Routing::kSoftmax
+                                              : Routing::kRenormalized;
+  const auto shape = logits.dimensions();
+  const int64_t top_k = experts->dimensions()[1];
+  if (x.dimensions()[0] != shape[0] || top_k > shape[1]) {
+    return ffi::Error::InvalidArgument("sizes differ");
+  }
+  Route(x.typed_data(), logits.typed_data(), shape[0], x.dimensions()[1], shape[1], top_k, rule,
+        experts->typed_data(), weights->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error CombineHandler(Floats outputs, Floats weights, ffi::Result<Floats> out) {
+  const auto shape = outputs.dimensions();
+  if (int64_t(weights.element_count()) != shape[0] * shape[1]) {
+    return ffi::Error::InvalidArgument("sizes differ");
+  }
+  Combine(outputs.typed_data(), weights.typed_data(), shape[0], shape[1], shape[2],
+          out->typed_data());
   return ffi::Error::Success();
 }
 
@@ -82,7 +136,7 @@ bool RowFits(const Attention& op, int64_t row, int64_t pool_pages) {
 ffi::Error AttentionHandler(Floats q, Floats k, Floats v, Ints table, Ints offset, Ints size,
                             Ints start, Bools decoding, Ints window, ffi::RemainingArgs,
                             ffi::Result<Floats> out, ffi::RemainingRets cache,
-                            std::string_view variant, std::string_view dtype) {
+                            std::string_view variant, std::string_view dtype, bool chunked) {
   ffi::Result<ffi::AnyBuffer> keys = *cache.get<ffi::AnyBuffer>(0);
   ffi::Result<ffi::AnyBuffer> values = *cache.get<ffi::AnyBuffer>(1);
   float* scales = cache.size() > 2 ? (*cache.get<Floats>(2))->typed_data() : nullptr;
@@ -94,7 +148,8 @@ ffi::Error AttentionHandler(Floats q, Floats k, Floats v, Ints table, Ints offse
                      offset.typed_data(), size.typed_data(), start.typed_data(),
                      decoding.typed_data(), out->typed_data(),
                      shape[0], pages[0], shape[1], pool[2], shape[2],
-                     pool[1] / parts, pages[1] * parts, *window.typed_data(), ParseType(dtype)};
+                     pool[1] / parts, pages[1] * parts, *window.typed_data(), ParseType(dtype),
+                     chunked};
   for (int64_t row = 0; row < op.rows; ++row) {
     if (!RowFits(op, row, pool[0] * parts)) {
       return ffi::Error::InvalidArgument("a row reaches outside the cache");
@@ -237,19 +292,30 @@ XLA_FFI_DEFINE_HANDLER(kReadAll, ReadAllHandler,
 XLA_FFI_DEFINE_HANDLER(kMatmul, MatmulHandler,
                        ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
                            .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
-                           .Attr<bool>("reproducible"));
+                           .Attr<int32_t>("n_experts").Attr<bool>("reproducible"));
+XLA_FFI_DEFINE_HANDLER(kGroupedGradient, GroupedGradientHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
+                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
+                           .Attr<int32_t>("n_experts").Attr<bool>("of_stack"));
 XLA_FFI_DEFINE_HANDLER(kTransposed, TransposedHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Ret<Floats>()
                            .Attr<std::string_view>("variant").Attr<std::string_view>("dtype"));
 XLA_FFI_DEFINE_HANDLER(kQuantized, QuantizedHandler,
                        ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
                            .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
-                           .Attr<int32_t>("bits").Attr<bool>("fine_inputs"));
+                           .Attr<int32_t>("n_experts").Attr<int32_t>("bits")
+                           .Attr<bool>("fine_inputs"));
+XLA_FFI_DEFINE_HANDLER(kRoute, RouteHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Ints>().Ret<Floats>()
+                           .Attr<std::string_view>("routing"));
+XLA_FFI_DEFINE_HANDLER(kCombine, CombineHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER(kAttention, AttentionHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>()
                            .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Bools>()
                            .Arg<Ints>().RemainingArgs().Ret<Floats>().RemainingRets()
-                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype"));
+                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
+                           .Attr<bool>("chunked"));
 XLA_FFI_DEFINE_HANDLER(kKeepBest, KeepBestHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Floats>()
                            .Ret<Floats>());
@@ -289,6 +355,9 @@ std::vector<std::pair<const char*, void*>> NamedHandlers() {
       named("matmul", kMatmul),
       named("matmul_transposed", kTransposed),
       named("quantized_matmul", kQuantized),
+      named("grouped_gradient", kGroupedGradient),
+      named("route", kRoute),
+      named("combine", kCombine),
       named("attention", kAttention),
       named("rms_norm", kRmsNorm),
       named("add_and_norm", kAddAndNorm),

@@ -29,13 +29,29 @@ inline Type ParseType(std::string_view name) {
   return name == "bfloat16" ? Type::kBf16 : name == "float16" ? Type::kF16 : Type::kF32;
 }
 
+// Or a stack of them, with an axis of experts in front of all but `out`.
 struct Matrix {
   const void* weights;  // (rows, depth)
-  float* out;           // (tokens, rows)
+  float* out;           // (tokens * choices, rows)
   int64_t rows;
   const F16* scales = nullptr;  // these two are for int4
   const uint8_t* zeros = nullptr;
   const float* row_scales = nullptr;  // for int8
+};
+
+// The experts that each token goes to. A single matrix is the one expert that all tokens choose.
+struct Choices {
+  const int32_t* experts = nullptr;  // (tokens, each); those out of range give zeros
+  int64_t n_experts = 1, each = 1;
+};
+
+// The pairs of a token and a choice that need a result, sorted by expert. A pair's number is its
+// row of the output.
+struct LivePairs {
+  struct Run { int64_t expert, first, count; };
+  std::vector<int64_t> pairs;
+  std::vector<Run> runs;  // one for each expert that has any
+  int64_t longest = 0;
 };
 
 // Multiplies one input by several matrices, so that they share its packing and one fork and join.
@@ -46,7 +62,11 @@ struct Matmul {
   std::vector<Matrix> matrices;
   bool fine_inputs = false;  // beside int8 weights, x is rounded to int16 in place of int8
   bool reproducible = false;  // a token's sums have one order, however many tokens there are
+  Choices choices = {};
 };
+
+// Leaves out the tokens that are all zero, as padding is, and writes their results.
+LivePairs FindLive(const Matmul& op);
 
 // Stores the new keys and values in their pages, then attends causally. ops/ragged.py describes
 // the rows.
@@ -61,9 +81,11 @@ struct Attention {
   int64_t tokens, rows, heads, kv_heads, dim, page_size, table_width;
   int64_t window;  // 0 is none
   Type type;
+  bool chunked = false;  // the window does not slide, but cuts a row into chunks
 
   int64_t FirstVisible(int64_t position) const {
-    return window ? std::max<int64_t>(0, position + 1 - window) : 0;
+    if (!window) return 0;
+    return chunked ? position - position % window : std::max<int64_t>(0, position + 1 - window);
   }
 };
 
@@ -112,6 +134,21 @@ void KeepBest(const float* scores, const float* weights, int64_t size, int64_t t
 // out = x @ weights, which are (rows, columns).
 void MultiplyTransposed(const Variant& variant, const float* x, int64_t tokens, Type type,
                         const void* weights, int64_t rows, int64_t columns, float* out);
+
+// The gradients of a matmul by one float stack, where `changes` is that of its output.
+void InputGradient(const Variant& variant, const Matmul& op, const float* changes, float* out);
+void StackGradient(const Variant& variant, const Matmul& op, const float* changes, float* out);
+
+// How the logits of a token's experts become weights. config.py describes them, as `MoE.routing`.
+enum class Routing { kSoftmax, kRenormalized, kSigmoid };
+
+// Each token's best `top_k` experts and their weights. A token that is all zero gets the expert -1.
+void Route(const float* x, const float* logits, int64_t tokens, int64_t depth, int64_t n_experts,
+           int64_t top_k, Routing routing, int32_t* experts, float* weights);
+
+// Adds up each token's outputs, which are (tokens, top_k, size), by their weights.
+void Combine(const float* outputs, const float* weights, int64_t tokens, int64_t top_k,
+             int64_t size, float* out);
 
 void RmsNorm(const float* x, const float* gain, int64_t rows, int64_t size, float eps, float* out);
 

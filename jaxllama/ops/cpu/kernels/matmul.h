@@ -4,24 +4,6 @@ constexpr int64_t kFewTokens = 8;  // up to here, reading the weights is the cos
 constexpr int kDotTokens = kLanes == 16 ? 4 : 2;
 constexpr int64_t kPrefetchBytes = 1536;  // ahead, in each stream of weights
 
-// The tokens that are not all zero. The others are padding, whose result is written here.
-inline std::vector<int64_t> LiveTokens(const Matmul& op) {
-  std::vector<int64_t> live;
-  for (int64_t t = 0; t < op.tokens; ++t) {
-    const float* x = op.x + t * op.depth;
-    uint32_t bits = Read<uint32_t>(x) << 1;
-    if (!bits) {
-      for (int64_t i = 0; i < op.depth; ++i) bits |= Read<uint32_t>(x + i) << 1;
-    }
-    if (bits) {
-      live.push_back(t);
-    } else {
-      for (const Matrix& m : op.matrices) std::memset(m.out + t * m.rows, 0, m.rows * 4);
-    }
-  }
-  return live;
-}
-
 // Many tokens meet the weights in shares, so that a thread's inputs and results stay in its cache.
 INLINE int64_t TokenShares(int64_t tokens) { return CeilDiv(tokens, 128); }
 
@@ -57,15 +39,15 @@ INLINE Vec LoadWords(const W* from) {
   else return Load(from);
 }
 
-// Four rows of weights against kTokens inputs, each zero-padded to `stride`.
+// Four rows of weights against kTokens inputs, which are zero-padded.
 template <class Math, int kTokens, class W>
-INLINE void DotRows(Quad* out, const W* const* rows, const typename Math::Element* x,
-                    int64_t stride, int64_t depth) {
+INLINE void DotRows(Quad* out, const W* const* rows, const typename Math::Element* const* x,
+                    int64_t depth) {
   constexpr int64_t kStep = sizeof(Vec) / sizeof(typename Math::Element);
   Vec sum[kTokens][4] = {}, w[4];
   const auto accumulate = [&](int64_t i) __attribute__((always_inline)) {
     UNROLL for (int t = 0; t < kTokens; ++t) {
-      const Vec input = Read<Vec>(x + t * stride + i);
+      const Vec input = Read<Vec>(x[t] + i);
       UNROLL for (int r = 0; r < 4; ++r) sum[t][r] = Math::MultiplyAdd(sum[t][r], w[r], input);
     }
   };
@@ -89,40 +71,37 @@ INLINE void DotRows(Quad* out, const W* const* rows, const typename Math::Elemen
   }
 }
 
+// One expert's matrix, with the inputs that chose it and their rows of the output.
+template <class Math, class W>
+struct Product {
+  const W* weights;
+  int64_t rows, depth, tokens;
+  const typename Math::Element* const* x;
+  const int64_t* pairs;
+  float* out;
+};
+
 // Decoding: each row of weights streams past the inputs once.
 template <class Math, class W>
-void MultiplyFew(const Matmul& op, const std::vector<int64_t>& live) {
-  using Element = typename Math::Element;
-  static thread_local Scratch scratch;
-  const int64_t tokens = live.size(), depth = op.depth, stride = RoundUp(depth, 32);
-  Element* x = scratch.Get<Element>(tokens * stride);
-  for (int64_t t = 0; t < tokens; ++t) {
-    RoundInput<Math, W>(x + t * stride, op.x + live[t] * depth, depth);
-    std::fill(x + t * stride + depth, x + (t + 1) * stride, Element{});
-  }
-  // Even an adapter's small factor is shared between threads, since one alone reads too slowly.
-  const int64_t block = std::min(RoundUp(CeilDiv(32768, depth * sizeof(W)), 16),
-                                 RoundUp(CeilDiv(op.matrices[0].rows, 4), 4));
-  ForRowBlocks(op, block, 1, [&](const Matrix& m, int64_t begin, int64_t end, int64_t) {
-    for (int64_t i = begin / 4; i < CeilDiv(end, 4); ++i) {
-      // A row from each quarter of the matrix, so that each of the four is a long stream.
-      int64_t numbers[4];
-      const W* rows[4];
-      for (int r = 0; r < 4; ++r) {
-        numbers[r] = std::min(i + r * CeilDiv(m.rows, 4), m.rows - 1);
-        rows[r] = static_cast<const W*>(m.weights) + numbers[r] * depth;
-      }
-      Quad out[kFewTokens];
-      for (int64_t t = 0; t < tokens; t += kDotTokens) {
-        WithConstant<kDotTokens>(tokens - t, [&](auto count) {
-          DotRows<Math, decltype(count)::value>(out + t, rows, x + t * stride, stride, depth);
-        });
-      }
-      for (int64_t t = 0; t < tokens; ++t) {
-        for (int r = 0; r < 4; ++r) m.out[live[t] * m.rows + numbers[r]] = out[t][r];
-      }
+void MultiplyFew(const Product<Math, W>& p, int64_t begin, int64_t end) {
+  for (int64_t i = begin / 4; i < CeilDiv(end, 4); ++i) {
+    // A row from each quarter of the matrix, so that each of the four is a long stream.
+    int64_t numbers[4];
+    const W* rows[4];
+    for (int r = 0; r < 4; ++r) {
+      numbers[r] = std::min(i + r * CeilDiv(p.rows, 4), p.rows - 1);
+      rows[r] = p.weights + numbers[r] * p.depth;
     }
-  });
+    Quad out[kFewTokens];
+    for (int64_t t = 0; t < p.tokens; t += kDotTokens) {
+      WithConstant<kDotTokens>(p.tokens - t, [&](auto count) {
+        DotRows<Math, decltype(count)::value>(out + t, rows, p.x + t, p.depth);
+      });
+    }
+    for (int64_t t = 0; t < p.tokens; ++t) {
+      for (int r = 0; r < 4; ++r) p.out[p.pairs[t] * p.rows + numbers[r]] = out[t][r];
+    }
+  }
 }
 
 // Writes sums[row][token], for up to one tile of tokens, to their places in the output.
@@ -189,16 +168,16 @@ void MultiplyMany(const Matmul& op, const std::vector<int64_t>& live) {
   });
 }
 
-// Four rows against kTokens inputs, all `stride` apart and zero-padded. Each sum takes the same
-// terms in the same order as in DotRows.
+// Four rows that are `stride` apart against kTokens inputs, all zero-padded. Each sum takes the
+// same terms in the same order as in DotRows.
 template <class Math, int kTokens>
-INLINE void DotTile(Quad* out, const typename Math::Element* rows, const typename Math::Element* x,
-                    int64_t stride, int64_t depth) {
+INLINE void DotTile(Quad* out, const typename Math::Element* rows,
+                    const typename Math::Element* const* x, int64_t stride, int64_t depth) {
   constexpr int64_t kStep = sizeof(Vec) / sizeof(typename Math::Element);
   Vec sum[kTokens][4] = {};
   for (int64_t i = 0; i < depth; i += kStep) {
     Vec inputs[kTokens];
-    UNROLL for (int t = 0; t < kTokens; ++t) inputs[t] = Read<Vec>(x + t * stride + i);
+    UNROLL for (int t = 0; t < kTokens; ++t) inputs[t] = Read<Vec>(x[t] + i);
     UNROLL for (int r = 0; r < 4; ++r) {
       const Vec w = Read<Vec>(rows + r * stride + i);
       UNROLL for (int t = 0; t < kTokens; ++t) {
@@ -211,60 +190,93 @@ INLINE void DotTile(Quad* out, const typename Math::Element* rows, const typenam
   }
 }
 
+// The gap keeps rows whose size is a power of two out of each other's sets of the cache.
+INLINE int64_t PaddedStride(int64_t depth) { return RoundUp(depth, 32) + 32; }
+
 // Prefill with the bits of decoding: a block of rows is widened once, and meets every token.
 template <class Math, class W>
-void MultiplyManyAsFew(const Matmul& op, const std::vector<int64_t>& live) {
+void MultiplyManyAsFew(const Product<Math, W>& p, int64_t begin, int64_t end) {
   using Element = typename Math::Element;
   constexpr int kTokens = kLanes == 16 ? 6 : 3;  // what the registers allow
-  constexpr int64_t kBlockBytes = 256 << 10;     // to stay in the second cache
   static thread_local Scratch scratch;
-  // The gap keeps rows whose size is a power of two out of each other's sets of the cache.
-  const int64_t tokens = live.size(), depth = op.depth, stride = RoundUp(depth, 32) + 32;
-  Element* x = scratch.Get<Element>(tokens * stride);
-  ParallelFor(tokens, [&](int64_t t) {
-    RoundInput<Math, W>(x + t * stride, op.x + live[t] * depth, depth);
-    std::fill(x + t * stride + depth, x + (t + 1) * stride, Element{});
-  });
-  const int64_t fitting = kBlockBytes / (stride * sizeof(Element));
-  const int64_t block = std::clamp<int64_t>(fitting / 16 * 16, 16, 64);
-  ForRowBlocks(op, block, 1, [&](const Matrix& m, int64_t begin, int64_t end, int64_t) {
-    static thread_local Scratch scratch;
-    Element* rows = scratch.Get<Element>(block * stride);
-    for (int64_t r = 0; r < RoundUp(end - begin, 4); ++r) {
-      const W* stored = static_cast<const W*>(m.weights) + std::min(begin + r, end - 1) * depth;
-      if constexpr (std::is_same_v<Element, W>) std::copy_n(stored, depth, rows + r * stride);
-      else Convert(rows + r * stride, stored, depth);
-      std::fill(rows + r * stride + depth, rows + (r + 1) * stride, Element{});
-    }
-    for (int64_t first = 0; first < tokens; first += kTokens) {
-      WithConstant<kTokens>(tokens - first, [&](auto constant) {
-        constexpr int kCount = decltype(constant)::value;
-        for (int64_t row = begin; row < end; row += 4) {
-          Quad out[kCount];
-          const Element* four = rows + (row - begin) * stride;
-          DotTile<Math, kCount>(out, four, x + first * stride, stride, depth);
-          UNROLL for (int t = 0; t < kCount; ++t) {
-            float* to = m.out + live[first + t] * m.rows + row;
-            if (row + 4 <= end) Write(to, out[t]);
-            else for (int r = 0; row + r < end; ++r) to[r] = out[t][r];
-          }
+  const int64_t depth = p.depth, stride = PaddedStride(depth), padded = RoundUp(end - begin, 4);
+  Element* rows = scratch.Get<Element>(padded * stride);
+  for (int64_t r = 0; r < padded; ++r) {
+    const W* stored = p.weights + std::min(begin + r, end - 1) * depth;
+    if constexpr (std::is_same_v<Element, W>) std::copy_n(stored, depth, rows + r * stride);
+    else Convert(rows + r * stride, stored, depth);
+    std::fill(rows + r * stride + depth, rows + (r + 1) * stride, Element{});
+  }
+  // An expert has few tokens to hide the reading of a block behind, so the next is fetched early.
+  const char* upcoming = reinterpret_cast<const char*>(p.weights + end * depth);
+  const int64_t lines = end < p.rows ? CeilDiv(4 * depth * sizeof(W), 64) : 0;
+  const int64_t lines_in_tile = CeilDiv(lines, CeilDiv(p.tokens, kTokens));
+  for (int64_t first = 0; first < p.tokens; first += kTokens) {
+    WithConstant<kTokens>(p.tokens - first, [&](auto constant) {
+      constexpr int kCount = decltype(constant)::value;
+      for (int64_t row = begin; row < end; row += 4) {
+        for (int64_t i = 0; i < lines_in_tile; ++i, upcoming += 64) {
+          __builtin_prefetch(upcoming, 0, 2);
         }
-      });
+        Quad out[kCount];
+        DotTile<Math, kCount>(out, rows + (row - begin) * stride, p.x + first, stride, depth);
+        UNROLL for (int t = 0; t < kCount; ++t) {
+          float* to = p.out + p.pairs[first + t] * p.rows + row;
+          if (row + 4 <= end) Write(to, out[t]);
+          else for (int r = 0; row + r < end; ++r) to[r] = out[t][r];
+        }
+      }
+    });
+  }
+}
+
+// Takes for each expert the faster of two forms that round alike.
+template <class Math, class W>
+void MultiplyByDots(const Matmul& op, const LivePairs& live) {
+  using Element = typename Math::Element;
+  constexpr int64_t kBlockBytes = 256 << 10;  // to stay in the second cache
+  static thread_local Scratch scratch;
+  const int64_t depth = op.depth, stride = PaddedStride(depth);
+  Element* rounded = scratch.Get<Element>(op.tokens * stride);
+  std::vector<const Element*> x;
+  std::vector<char> is_live(op.tokens);
+  for (int64_t pair : live.pairs) {
+    x.push_back(rounded + pair / op.choices.each * stride);
+    is_live[pair / op.choices.each] = true;
+  }
+  ParallelFor(CeilDiv(op.tokens, kFewTokens), [&](int64_t task) {
+    for (int64_t t = task * kFewTokens; t < std::min((task + 1) * kFewTokens, op.tokens); ++t) {
+      if (!is_live[t]) continue;
+      RoundInput<Math, W>(rounded + t * stride, op.x + t * depth, depth);
+      std::fill(rounded + t * stride + depth, rounded + (t + 1) * stride, Element{});
     }
+  });
+  // Even an adapter's small factor is shared between threads, since one alone reads too slowly.
+  const int64_t short_block = std::min(RoundUp(CeilDiv(32768, depth * sizeof(W)), 16),
+                                       RoundUp(CeilDiv(op.matrices[0].rows, 4), 4));
+  const int64_t fitting = kBlockBytes / (stride * sizeof(Element));
+  const int64_t block =
+      live.longest <= kFewTokens ? short_block : std::clamp<int64_t>(fitting / 16 * 16, 16, 64);
+  const int64_t shares = live.runs.size();
+  ForRowBlocks(op, block, shares, [&](const Matrix& m, int64_t begin, int64_t end, int64_t share) {
+    const auto [expert, first, count] = live.runs[share];
+    const W* weights = static_cast<const W*>(m.weights) + expert * m.rows * depth;
+    const Product<Math, W> p{weights, m.rows, depth, count, &x[first], &live.pairs[first], m.out};
+    count <= kFewTokens ? MultiplyFew(p, begin, end) : MultiplyManyAsFew(p, begin, end);
   });
 }
 
-// The form follows the padded count, so that a token's rounding does not depend on its batch.
-// Where it must not depend on that count either, both forms round alike.
+// A token's rounding must not depend on its batch. So a matrix's form follows the padded count.
+// An expert's count is that of the tokens that chose it, so its forms must all round alike.
 template <class Math, class W>
-void Multiply(const Matmul& op, const std::vector<int64_t>& live) {
-  if (op.tokens <= kFewTokens) return MultiplyFew<Math, W>(op, live);
-  op.reproducible ? MultiplyManyAsFew<Math, W>(op, live) : MultiplyMany<Math, W>(op, live);
+void Multiply(const Matmul& op, const LivePairs& live) {
+  const bool by_dots = op.tokens <= kFewTokens || op.reproducible || op.choices.experts;
+  by_dots ? MultiplyByDots<Math, W>(op, live) : MultiplyMany<Math, W>(op, live.pairs);
 }
 
 inline void RunMatmul(const Matmul& op) {
-  const std::vector<int64_t> live = LiveTokens(op);
-  if (live.empty()) return;
+  const LivePairs live = FindLive(op);
+  if (live.pairs.empty()) return;
 #if HAS_BF16
   if (op.type == Type::kBf16 && op.depth % 2 == 0) return Multiply<PairMath, Bf16>(op, live);
 #endif

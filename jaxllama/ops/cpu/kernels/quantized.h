@@ -58,9 +58,11 @@ void MultiplyPanels(const Matrix& m, const int64_t* panels, int64_t groups,
   }
   UNROLL for (int v = 0; v < kVectors; ++v) {
     const int64_t row = panels[v / kPanelVectors] * kPanelRows + v % kPanelVectors * kLanes;
-    const Vec scale = Math::kBits == 8 ? Load(m.row_scales + row) : Splat(1);
+    const int64_t left = m.rows - row;  // the last panel may be padded
+    if (left <= 0) continue;
+    const Vec scale = Math::kBits == 8 ? LoadSome(m.row_scales + row, left) : Splat(1);
     UNROLL for (int t = 0; t < kTokens; ++t) {
-      Store(m.out + live[t] * m.rows + row, totals[t][v] * scale);
+      StoreSome(m.out + live[t] * m.rows + row, totals[t][v] * scale, left);
     }
   }
 }
@@ -70,7 +72,7 @@ template <class Math, int kTokens>
 INLINE void MultiplyPair(const Matrix& m, int64_t pair, int64_t groups,
                          const typename Math::Input* x, const int64_t* live) {
   constexpr int kPanels = kLanes == 16 || kTokens <= 2 ? 2 : 1;
-  const int64_t count = m.rows / kPanelRows;
+  const int64_t count = CeilDiv(m.rows, kPanelRows);
   const int64_t panels[] = {pair, std::min(pair + CeilDiv(count, 2), count - 1)};
   for (int i = 0; i < 2; i += kPanels) {
     MultiplyPanels<Math, kPanels, kTokens>(m, panels + i, groups, x, live);
@@ -85,44 +87,88 @@ INLINE void WithTileSize(int64_t left, const Body& body) {
   WithConstant<2>(left, body);
 }
 
-template <class Math>
-void MultiplyCodes(const Matmul& op, const std::vector<int64_t>& live) {
-  using Input = typename Math::Input;
-  static thread_local Scratch scratch;
-  const int64_t tokens = live.size(), groups = op.depth / kGroup;
-  Input* inputs = scratch.Get<Input>(tokens * groups);  // for each tile: [group][token]
-  std::vector<int64_t> tiles = {0};
-  while (tiles.back() < tokens) {
-    WithTileSize(tokens - tiles.back(), [&](int size) { tiles.push_back(tiles.back() + size); });
+template <int kBits>
+INLINE Matrix ExpertOf(Matrix stack, int64_t expert, int64_t groups) {
+  const int64_t skipped = expert * RoundUp(stack.rows, kPanelRows) * groups;
+  stack.weights = static_cast<const char*>(stack.weights) + skipped * kGroup * kBits / 8;
+  if constexpr (kBits == 4) {
+    stack.scales += skipped;
+    stack.zeros += skipped;
+  } else {
+    stack.row_scales += expert * stack.rows;
   }
-  ParallelFor(tiles.size() - 1, [&](int64_t tile) {
+  return stack;
+}
+
+// Rounds each token once, and copies it to the tiles of all its experts. `tiles` has where each
+// begins among the live pairs, and where the last one ends. A tile is stored as [group][token].
+template <class Math>
+void FillTiles(const Matmul& op, const LivePairs& live, const std::vector<int64_t>& tiles,
+               typename Math::Input* inputs) {
+  struct Place { int64_t first, step; };  // the step is 0 for a pair that is not live
+  const int64_t groups = op.depth / kGroup, each = op.choices.each;
+  std::vector<Place> places(op.tokens * each);
+  for (size_t tile = 0; tile + 1 < tiles.size(); ++tile) {
     const int64_t first = tiles[tile], size = tiles[tile + 1] - first;
-    for (int64_t t = 0; t < size; ++t) {
-      for (int64_t g = 0; g < groups; ++g) {
-        const float* x = op.x + live[first + t] * op.depth + g * kGroup;
-        Math::Prepare(inputs[first * groups + g * size + t], x);
-      }
-    }
-  });
-  const int64_t block = tokens > kGroupTokens || op.depth * Math::kBits <= 8192 ? 64 : 32;
-  const int64_t count = tiles.size() - 1, shares = TokenShares(tokens);
-  ForRowBlocks(op, block, shares, [&](const Matrix& m, int64_t begin, int64_t end, int64_t share) {
-    for (int64_t tile = count * share / shares; tile < count * (share + 1) / shares; ++tile) {
-      const int64_t first = tiles[tile];
-      WithTileSize(tokens - first, [&](auto size) {
-        for (int64_t row = begin; row < end; row += 2 * kPanelRows) {
-          MultiplyPair<Math, decltype(size)::value>(m, row / (2 * kPanelRows), groups,
-                                                    inputs + first * groups, live.data() + first);
+    for (int64_t t = 0; t < size; ++t) places[live.pairs[first + t]] = {first * groups + t, size};
+  }
+  // Whole tiles of a single matrix, so that no two threads write to one line of the cache.
+  const int64_t batch = RoundUp(CeilDiv(4096, op.depth), kGroupTokens);
+  ParallelFor(CeilDiv(op.tokens, batch), [&](int64_t task) {
+    for (int64_t token = task * batch; token < std::min((task + 1) * batch, op.tokens); ++token) {
+      Place done = {};
+      for (int64_t pair = token * each; pair < (token + 1) * each; ++pair) {
+        const Place to = places[pair];
+        for (int64_t g = 0; to.step && g < groups; ++g) {
+          if (done.step) inputs[to.first + g * to.step] = inputs[done.first + g * done.step];
+          else Math::Prepare(inputs[to.first + g * to.step], op.x + token * op.depth + g * kGroup);
         }
-      });
+        if (!done.step) done = to;
+      }
     }
   });
 }
 
+template <class Math>
+void MultiplyCodes(const Matmul& op, const LivePairs& live) {
+  using Input = typename Math::Input;
+  struct Share { int64_t expert, first_tile, end_tile; };
+  static thread_local Scratch scratch;
+  std::vector<int64_t> tiles = {0};
+  std::vector<Share> shares;
+  for (const LivePairs::Run& run : live.runs) {
+    const int64_t first = tiles.size() - 1, end = run.first + run.count;
+    while (tiles.back() < end) {
+      WithTileSize(end - tiles.back(), [&](int size) { tiles.push_back(tiles.back() + size); });
+    }
+    const int64_t count = tiles.size() - 1 - first, parts = TokenShares(run.count);
+    for (int64_t i = 0; i < parts; ++i) {
+      shares.push_back({run.expert, first + count * i / parts, first + count * (i + 1) / parts});
+    }
+  }
+  const int64_t groups = op.depth / kGroup;
+  Input* inputs = scratch.Get<Input>(live.pairs.size() * groups);
+  FillTiles<Math>(op, live, tiles, inputs);
+  const int64_t block = live.longest > kGroupTokens || op.depth * Math::kBits <= 8192 ? 64 : 32;
+  const auto multiply = [&](const Matrix& stack, int64_t begin, int64_t end, int64_t share) {
+    const Matrix m = ExpertOf<Math::kBits>(stack, shares[share].expert, groups);
+    for (int64_t tile = shares[share].first_tile; tile < shares[share].end_tile; ++tile) {
+      const int64_t first = tiles[tile];
+      WithTileSize(tiles[tile + 1] - first, [&](auto size) {
+        for (int64_t row = begin; row < end; row += 2 * kPanelRows) {
+          MultiplyPair<Math, decltype(size)::value>(m, row / (2 * kPanelRows), groups,
+                                                    inputs + first * groups, &live.pairs[first]);
+        }
+      });
+    }
+  };
+  ForRowBlocks(op, block, shares.size(), multiply);
+}
+
 // In float32 the inputs are not rounded at all.
 inline void RunQuantized(const Matmul& op, int bits) {
-  const std::vector<int64_t> live = LiveTokens(op);
-  if (live.empty()) return;
+  const LivePairs live = FindLive(op);
+  if (live.pairs.empty()) return;
 #if LANES > 4
   if (op.type != Type::kF32) {
     if (bits == 4) return MultiplyCodes<Int4Codes>(op, live);

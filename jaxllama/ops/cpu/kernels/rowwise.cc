@@ -8,14 +8,6 @@
 namespace jaxllama {
 namespace {
 
-template <class Body>
-void ForRows(int64_t rows, const Body& body) {
-  constexpr int64_t kRows = 16;
-  ForEach(CeilDiv(rows, kRows), [&](int64_t i) {
-    for (int64_t row = i * kRows; row < std::min(rows, (i + 1) * kRows); ++row) body(row);
-  });
-}
-
 void NormRow(const float* x, const float* gain, int64_t size, float eps, float* out) {
   float sums[16] = {}, total = 0;
   int64_t i = 0;

@@ -4,6 +4,7 @@
 // wake a thread of XLA's own pool. Beside other busy processes, some workers rest: see crowding.h.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace jaxllama {
@@ -20,6 +21,15 @@ void RunTasks(int64_t count, void (*task)(const void*, int64_t), const void* con
 template <class Task>
 void ForEach(int64_t count, const Task& task) {
   RunTasks(count, [](const void* f, int64_t i) { (*static_cast<const Task*>(f))(i); }, &task);
+}
+
+// For rows that each take too little time to be a task.
+template <class Body>
+void ForRows(int64_t rows, const Body& body) {
+  constexpr int64_t kRows = 16;
+  ForEach((rows + kRows - 1) / kRows, [&](int64_t i) {
+    for (int64_t row = i * kRows; row < std::min(rows, (i + 1) * kRows); ++row) body(row);
+  });
 }
 
 }  // namespace jaxllama

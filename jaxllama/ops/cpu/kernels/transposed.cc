@@ -1,4 +1,4 @@
-// x @ weights, for the gradient of x @ weights.T. Beside a matmul of many tokens, transposing a
+// x @ weights, for the gradients of x @ weights.T. Beside a matmul of many tokens, transposing a
 // stretch of the matrix for the usual kernel costs little.
 
 #include "kernels.h"
@@ -47,6 +47,24 @@ void Turn(T* to, const T* from, int64_t rows, int64_t columns) {
   });
 }
 
+// Calls body(expert, pairs, count, changes) for each expert, with its own rows of `changes`.
+template <class Body>
+void ForExperts(const Matmul& op, const float* changes, const Body& body) {
+  static thread_local Scratch scratch;
+  const int64_t rows = op.matrices[0].rows;
+  // Here it is a change of zero, and not an input of zero, that adds nothing.
+  Matmul back{changes, op.tokens * op.choices.each, rows, op.type, {}};
+  back.choices = {op.choices.experts, op.choices.n_experts, 1};
+  const LivePairs live = FindLive(back);
+  float* own = scratch.Get<float>(live.longest * rows);
+  for (const LivePairs::Run& run : live.runs) {
+    const int64_t* pairs = live.pairs.data() + run.first;
+    ForRows(run.count,
+            [=](int64_t i) { std::copy_n(changes + pairs[i] * rows, rows, own + i * rows); });
+    body(run.expert, pairs, run.count, own);
+  }
+}
+
 }  // namespace
 
 void MultiplyTransposed(const Variant& variant, const float* x, int64_t tokens, Type type,
@@ -68,6 +86,37 @@ void MultiplyTransposed(const Variant& variant, const float* x, int64_t tokens, 
     variant.matmul({part, tokens, depth, type, {{turned, sum, columns}}});
     for (int64_t i = 0; first && i < tokens * columns; ++i) out[i] += sum[i];
   }
+}
+
+void InputGradient(const Variant& variant, const Matmul& op, const float* changes, float* out) {
+  static thread_local Scratch scratch;
+  const Matrix& m = op.matrices[0];
+  const int64_t depth = op.depth, bytes = m.rows * depth * (op.type == Type::kF32 ? 4 : 2);
+  std::fill_n(out, op.tokens * depth, 0.f);
+  ForExperts(op, changes, [&](int64_t expert, const int64_t* pairs, int64_t count, float* own) {
+    float* part = scratch.Get<float>(count * depth);
+    const char* weights = static_cast<const char*>(m.weights) + expert * bytes;
+    MultiplyTransposed(variant, own, count, op.type, weights, m.rows, depth, part);
+    for (int64_t i = 0; i < count; ++i) {
+      float* sum = out + pairs[i] / op.choices.each * depth;
+      for (int64_t d = 0; d < depth; ++d) sum[d] += part[i * depth + d];
+    }
+  });
+}
+
+void StackGradient(const Variant& variant, const Matmul& op, const float* changes, float* out) {
+  static thread_local Scratch scratch;
+  const int64_t rows = op.matrices[0].rows, depth = op.depth;
+  std::fill_n(out, op.choices.n_experts * rows * depth, 0.f);
+  ForExperts(op, changes, [&](int64_t expert, const int64_t* pairs, int64_t count, float* own) {
+    float *x = scratch.Get<float>(count * (depth + rows)), *turned = x + count * depth;
+    ForRows(count, [&](int64_t i) {
+      std::copy_n(op.x + pairs[i] / op.choices.each * depth, depth, x + i * depth);
+    });
+    Turn(turned, own, count, rows);
+    float* gradient = out + expert * rows * depth;
+    MultiplyTransposed(variant, turned, rows, Type::kF32, x, count, depth, gradient);
+  });
 }
 
 }  // namespace jaxllama
