@@ -9,7 +9,7 @@ import safetensors.numpy
 from support import REFERENCE
 
 from jaxllama.checkpoint import read_config
-from jaxllama.checkpoint.families import FAMILIES
+from jaxllama.checkpoint.families.tensors import find_layout, stored_specs
 
 IDS = np.random.default_rng(0).integers(512, size=60).tolist()
 # Recordings keep these columns of the logits, from the first to the last, so as to stay small.
@@ -44,10 +44,10 @@ def random_tensor(name, shape):
 
 
 def write_model(folder, options):
+    """Experts are in the layout that their family is published in."""
     write_config(folder, options)
     config = read_config(folder)
-    stored_name = FAMILIES[config.family].stored_name
-    shapes = {stored_name(name): shape for name, shape in config.tensor_shapes().items()}
-    tensors = {name: random_tensor(name, shape) for name, shape in shapes.items()}
+    specs = stored_specs(config, find_layout(config, ()))
+    tensors = {name: random_tensor(name, spec.shape) for name, spec in specs.items()}
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -1,7 +1,10 @@
 """Small random transformers models, as independent answers."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
-from small_models import IDS, noise, random_tensor, write_config
+from small_models import IDS, noise, random_tensor, write_config, write_model
 from support import log_softmax
 
 
@@ -15,6 +18,10 @@ def random_model(folder, options, **saving):
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for name, parameter in model.named_parameters():
         parameter.data.copy_(torch.from_numpy(random_tensor(name, parameter.shape)))
+    if any(".experts." in name for name in model.state_dict()):
+        # The values follow the names in a file, and transformers renames and fuses those.
+        with tempfile.TemporaryDirectory() as scratch:
+            model.load_state_dict(their_model(write_model(Path(scratch), options)).state_dict())
     model.save_pretrained(folder, **saving)
     write_config(folder, options)  # in its own spelling
     return model

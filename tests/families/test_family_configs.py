@@ -7,7 +7,7 @@ import shutil
 import types
 
 import pytest
-from family_models import FULL, SLIDING, YARN, options
+from family_models import CHUNKED, FULL, MIXTURES, SLIDING, YARN, options
 from recording import recorded
 from small_models import IDS, write_model
 from support import ROOT, TINY, assert_close, load
@@ -34,6 +34,15 @@ KEYS = [
     *("model_type", "vocab_size", "tie_word_embeddings", "max_position_embeddings", "rms_norm_eps"),
     *("num_key_value_heads", "head_dim", "attention_multiplier"),
     *("layer_types", "sliding_window", "no_rope_layers", "rope_parameters"),
+    *(
+        "attention_chunk_size",
+        "use_qk_norm",
+        "attn_temperature_tuning",
+        "attn_scale",
+        "floor_scale",
+    ),
+    *("num_local_experts", "num_experts_per_tok", "norm_topk_prob", "intermediate_size"),
+    *("intermediate_size_mlp", "moe_intermediate_size"),
 ]
 
 
@@ -56,17 +65,35 @@ CONFIGS = [
     ("olmo3", {"rope_parameters": BY_TYPE, "rope_scaling": {"factor": 9.0}}),
     ("smollm3", ON | {"sliding_window": 7, "no_rope_layer_interval": 7}),
     ("smollm3", {"sliding_window": 7}),
+    ("mixtral", {"sliding_window": 7, "num_experts": 3}),
+    ("olmoe", {"num_local_experts": 9, "norm_topk_prob": True}),
+    ("qwen3_moe", ON | {"max_window_layers": 2, "num_local_experts": 9}),
+    ("qwen3_moe", {"decoder_sparse_step": 3, "mlp_only_layers": [2, 3, 40]}),
+    ("qwen3_moe", {"num_experts": 0}),
+    ("llama4_text", {"no_rope_layers": [], "interleave_moe_layer_step": 2, "use_qk_norm": False}),
+    ("llama4_text", {"moe_layers": [0, 7], "interleave_moe_layer_step": 2, "head_dim": 8}),
+    ("llama4_text", {"attention_chunk_size": None, "attn_temperature_tuning": False}),
+    ("llama4_text", {"no_rope_layers": [1, 0] * 15, "layer_types": [FULL, CHUNKED, CHUNKED] * 10}),
+    ("llama4_text", {"moe_layers": [], "num_local_experts": 0, "num_experts_per_tok": 0}),
 ]
 CASES = {f"{i} {name}": (name, changes) for i, (name, changes) in enumerate(CONFIGS)}
 
 
 @recorded("family_configs", CASES)
 def their_config(case, scratch):
+    import torch
     import transformers
 
     name, changes = CASES[case]
     config = transformers.AutoConfig.from_pretrained(written(scratch, name, **changes))
-    return {key: getattr(config, key, None) for key in KEYS}
+    sparse = []
+    if name in MIXTURES:
+        with torch.device("meta"):
+            layers = transformers.AutoModelForCausalLM.from_config(config).model.layers
+        sparse = [
+            i for i, layer in enumerate(layers) if "experts." in str(layer.state_dict().keys())
+        ]
+    return {key: getattr(config, key, None) for key in KEYS} | {"sparse": sparse}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -86,16 +113,26 @@ def test_defaults_and_patterns_are_transformers(case, tmp_path):
     assert ours.attention_scale == their("attention_multiplier")
     kinds, has_rope = their("layer_types", [SLIDING] * 30), their("no_rope_layers", [1] * 30)
     for layer, kind, turns in zip(ours.layers, kinds, has_rope, strict=True):
-        assert layer.window == (their("sliding_window") if kind == SLIDING else None)
+        sizes = {SLIDING: their("sliding_window"), CHUNKED: their("attention_chunk_size")}
+        assert layer.window == sizes.get(kind)
         rope, stated = ours.rope_of(layer), theirs.rope_parameters.get(kind, theirs.rope_parameters)
         found = rope and (rope.theta, rope.scaling and rope.scaling.factor)
         assert found == ((stated["rope_theta"], stated.get("factor")) if turns else None)
+    assert list(filter(ours.is_sparse, range(30))) == theirs.sparse
+    assert ours.ffn_dim == their("intermediate_size_mlp", theirs.intermediate_size)
+    assert (ours.qk_norm == "rope_layers") == their("use_qk_norm", False)
+    scaling = ours.query_scaling and dataclasses.astuple(ours.query_scaling)
+    assert scaling == (their("attn_temperature_tuning") and (theirs.attn_scale, theirs.floor_scale))
+    if moe := ours.moe:
+        assert (moe.n_experts, moe.top_k) == (theirs.num_local_experts, theirs.num_experts_per_tok)
+        assert moe.ffn_dim == their("moe_intermediate_size", theirs.intermediate_size)
+        assert (moe.routing == "softmax") == (theirs.norm_topk_prob is False)
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("mixtral", {"num_local_experts": 8}, '"mixtral" is a mixture of experts.*qwen3, smol'),
+        ("qwen2_moe", {"num_experts": 60}, '"qwen2_moe" is a mixture of experts.*olmoe, mixtral'),
         ("qwen3", {"num_experts": 128}, "mixture of experts .num_experts"),
         ("mistral3", {"vision_config": {"patch_size": 14}}, '"mistral3" is a vision.*olmo3'),
         ("granitemoehybrid", {}, '"granitemoehybrid", which is not supported.*llama, olmo,'),
@@ -181,7 +218,7 @@ def test_metas_shards_open_beside_a_consolidated_safetensors(tmp_path):
 def test_a_preset_survives_both_formats(name, tmp_path):
     config = PRESETS[name]
     described = converted.describe(config)
-    assert described["format_version"] == 2
+    assert described["format_version"] == 3
     (tmp_path / "config.json").write_text(json.dumps(described))
     assert read_config(tmp_path) == config
     family = FAMILIES[config.family]

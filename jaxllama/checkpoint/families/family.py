@@ -63,6 +63,43 @@ def divisor(key: str, field: str) -> Setting:
     )
 
 
+class ExpertLayout(NamedTuple):
+    """The names of a sparse layer's tensors within `mlp`, and how its experts are arranged.
+
+    With {} for an expert's number, each has matrices of its own. Otherwise a tensor stacks them
+    all, and gate and up share one, gate first.
+    """
+
+    mlp: str
+    router: str
+    gate: str
+    up: str
+    down: str
+    input_major: bool = False  # a stack is (experts, in, out)
+
+    @property
+    def is_per_expert(self) -> bool:
+        return "{}" in self.gate
+
+
+class Multimodal(NamedTuple):
+    """A model that holds one of the family's as its `text_config`, of which only that is read."""
+
+    name: str  # the model_type
+    architecture: str
+    prefix: str  # of the text model's tensors
+    skipped: tuple[str, ...]  # the prefixes of the others
+
+    def text_tensors(self, found: Mapping[str, Any]) -> dict[str, Any]:
+        """Without the prefix. One that is there both ways keeps it, and so is refused as extra."""
+        short = {name: name.removeprefix(self.prefix) for name in found}
+        return {
+            name if short[name] in found else short[name]: tensor
+            for name, tensor in found.items()
+            if not name.startswith(self.skipped)
+        }
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
     name: str  # the model_type
@@ -75,12 +112,22 @@ class Family:
     aliases: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     # Text models that were cut out of larger ones keep keys such as vision_config, to no effect.
     ignores_other_modalities: bool = False
+    part_of: Multimodal | None = None
+    # For a mixture of experts. The first is the published one, which an export follows. The second
+    # is how transformers 5 holds them in memory, where peft finds them. Files may have any.
+    layouts: tuple[ExpertLayout, ...] = ()
+    adjacent_rope: bool = False  # RoPE pairs neighbouring rows of q and k
 
     @property
     def keys(self) -> set[str]:
         return {key for setting in self.settings for key in setting.keys}
 
-    def stored_name(self, tensor: str) -> str:
+    def stored_name(self, tensor: str, layout: ExpertLayout | None = None, expert: int = 0) -> str:
+        """The tensor of a file that holds one of the model's, or holds one expert of a stack."""
+        match tensor.split("."):
+            case ["blocks", layer, "mlp", "router" as part, _] | [_, layer, _, "experts", part, _]:
+                layout = layout or self.layouts[0]
+                return f"model.layers.{layer}.{layout.mlp}.{getattr(layout, part).format(expert)}"
         return stored_name(tensor, _MODULES | dict(self.renamed))
 
     def read(self, file: ConfigFile) -> ModelConfig:

@@ -1,14 +1,14 @@
-"""How each family's config.json says which layers have a window, and which have RoPE."""
+"""How each family's config.json says which layers have a window or chunks, and which have RoPE."""
 
 from collections.abc import Sequence
 
 from jaxllama.checkpoint.config_file import ConfigFile
 from jaxllama.checkpoint.families import rope
 from jaxllama.checkpoint.families.family import Setting, Values
-from jaxllama.config import Layer, ModelConfig, Rope
+from jaxllama.config import Layer, ModelConfig, QueryScaling, Rope
 from jaxllama.errors import CheckpointError
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
 _TYPE_KEYS = ("sliding_window", "layer_types")
 _OLMO3_ROPE = Rope(theta=5e5)
 
@@ -34,15 +34,53 @@ def _read_llama(file: ConfigFile, config: ModelConfig) -> Values:
     return (_read_qwen if "use_sliding_window" in file else _read_mistral)(file, config)
 
 
+def _read_mixtral(file: ConfigFile, config: ModelConfig, is_on: bool = True) -> Values:
+    """All layers have the window, or none. transformers would ignore other `layer_types`."""
+    window = file.size("sliding_window") if is_on and "sliding_window" in file else None
+    kind = SLIDING if window else FULL
+    file.per_layer("layer_types", [kind] * config.n_layers, kind)
+    return {"layer_pattern": (Layer(window=window),)}
+
+
+def _read_qwen3_moe(file: ConfigFile, config: ModelConfig) -> Values:
+    return _read_mixtral(file, config, file.flag("use_sliding_window"))
+
+
 def _read_smollm3(file: ConfigFile, config: ModelConfig) -> Values:
-    interval, is_on = file.size("no_rope_layer_interval", 4), file.flag("use_sliding_window")
-    usual = [(i + 1) % interval > 0 for i in range(config.n_layers)]
-    has_rope = file.per_layer("no_rope_layers", usual, 0, 1)  # despite its name, 1 is RoPE
+    has_rope, is_on = _has_rope(file, config), file.flag("use_sliding_window")
     windows = _windows(
         file, [is_on and "sliding_window" in file and not x for x in has_rope], is_on
     )
-    pairs = zip(windows, has_rope, strict=True)
-    return _pattern([Layer(window=window, rope="model" if x else "none") for window, x in pairs])
+    return _rope_pattern(windows, has_rope)
+
+
+def _read_llama4(file: ConfigFile, config: ModelConfig) -> Values:
+    # The published list is empty, for the usual layers. It may also be longer than the model.
+    if isinstance(listed := file.values.get("no_rope_layers"), list):
+        file = ConfigFile(file.values | {"no_rope_layers": listed[: config.n_layers] or None})
+    has_rope, has_chunks = _has_rope(file, config), "attention_chunk_size" in file
+    usual = [CHUNKED if has_chunks and x else FULL for x in has_rope]
+    types = file.per_layer("layer_types", usual, FULL, CHUNKED)
+    if CHUNKED in types and not has_chunks:
+        raise CheckpointError(
+            f'Some layers are "{CHUNKED}", but attention_chunk_size is null. Give it a size, or '
+            f'list only "{FULL}" in layer_types.'
+        )
+    chunks = [file.size("attention_chunk_size") if kind == CHUNKED else None for kind in types]
+    return _rope_pattern(chunks, has_rope) | {
+        "chunked_attention": has_chunks,
+        "qk_norm": "rope_layers" if file.flag("use_qk_norm") else None,
+        "query_scaling": _query_scaling(file),
+    }
+
+
+def _query_scaling(file: ConfigFile) -> QueryScaling | None:
+    # transformers 4.51 wrote 4 for true.
+    is_on = file.values.get("attn_temperature_tuning") == 4 or file.flag("attn_temperature_tuning")
+    if not is_on or file.values.get("attn_scale") == 0:
+        return None
+    factor, interval = file.number("attn_scale", 0.1), file.size("floor_scale", 8192)
+    return QueryScaling(factor=factor, interval=interval)
 
 
 def _read_olmo3(file: ConfigFile, config: ModelConfig) -> Values:
@@ -83,6 +121,17 @@ def _windows(
     return [file.size("sliding_window") if kind == SLIDING else None for kind in types]
 
 
+def _has_rope(file: ConfigFile, config: ModelConfig) -> Sequence[int]:
+    interval = file.size("no_rope_layer_interval", 4)
+    usual = [(i + 1) % interval > 0 for i in range(config.n_layers)]
+    return file.per_layer("no_rope_layers", usual, 0, 1)  # despite its name, 1 is RoPE
+
+
+def _rope_pattern(windows: Sequence[int | None], has_rope: Sequence[int]) -> Values:
+    pairs = zip(windows, has_rope, strict=True)
+    return _pattern([Layer(window=window, rope="model" if x else "none") for window, x in pairs])
+
+
 def _pattern(layers: Sequence[Layer]) -> Values:
     """The shortest `layer_pattern` that repeats to give these layers."""
     count = len(layers)
@@ -102,9 +151,20 @@ def _write_types(config: ModelConfig) -> Values:
     }
 
 
+def _write_window(config: ModelConfig) -> Values:
+    return {"sliding_window": _window(config)}
+
+
+def _write_switch(config: ModelConfig) -> Values:
+    return _write_window(config) | {"use_sliding_window": bool(_window(config))}
+
+
 def _write_switched(config: ModelConfig) -> Values:
-    window = _window(config)
-    return _write_types(config) | {"use_sliding_window": bool(window), "sliding_window": window}
+    return _write_types(config) | _write_switch(config)
+
+
+def _write_has_rope(config: ModelConfig) -> Values:
+    return {"no_rope_layers": [int(layer.rope != "none") for layer in config.layers]}
 
 
 def _write_qwen(config: ModelConfig) -> Values:
@@ -114,8 +174,20 @@ def _write_qwen(config: ModelConfig) -> Values:
 
 
 def _write_smollm3(config: ModelConfig) -> Values:
-    has_rope = [int(layer.rope != "none") for layer in config.layers]
-    return _write_switched(config) | {"no_rope_layers": has_rope}
+    return _write_switched(config) | _write_has_rope(config)
+
+
+def _write_llama4(config: ModelConfig) -> Values:
+    size, scaling = _window(config) or config.context_length, config.query_scaling or QueryScaling()
+    has_chunks = config.chunked_attention
+    return _write_has_rope(config) | {
+        "attention_chunk_size": size if has_chunks else None,
+        "layer_types": [CHUNKED if has_chunks and x.window else FULL for x in config.layers],
+        "use_qk_norm": config.qk_norm == "rope_layers",
+        "attn_temperature_tuning": config.query_scaling is not None,
+        "attn_scale": float(scaling.factor),
+        "floor_scale": scaling.interval,
+    }
 
 
 def _write_olmo3(config: ModelConfig) -> Values:
@@ -126,11 +198,18 @@ def _write_olmo3(config: ModelConfig) -> Values:
 
 
 _SWITCHED_KEYS = (*_TYPE_KEYS, "use_sliding_window")
-MISTRAL = Setting(("sliding_window",), _read_mistral, lambda c: {"sliding_window": _window(c)})
+_NO_ROPE_KEYS = ("no_rope_layers", "no_rope_layer_interval")
+_SCALING_KEYS = ("attn_temperature_tuning", "attn_scale", "floor_scale")
+MISTRAL = Setting(("sliding_window",), _read_mistral, _write_window)
+MIXTRAL = Setting(_TYPE_KEYS, _read_mixtral, _write_window)
+QWEN3_MOE = Setting(_SWITCHED_KEYS, _read_qwen3_moe, _write_switch)
 MINISTRAL = Setting(_TYPE_KEYS, _read_mistral, _write_types)
 QWEN = Setting((*_SWITCHED_KEYS, "max_window_layers"), _read_qwen, _write_qwen)
 LLAMA = Setting(QWEN.keys, _read_llama, lambda c: _write_types(c) if _window(c) else {})
-SMOLLM3 = Setting(
-    (*_SWITCHED_KEYS, "no_rope_layers", "no_rope_layer_interval"), _read_smollm3, _write_smollm3
+SMOLLM3 = Setting((*_SWITCHED_KEYS, *_NO_ROPE_KEYS), _read_smollm3, _write_smollm3)
+LLAMA4 = Setting(
+    ("attention_chunk_size", "layer_types", "use_qk_norm", *_NO_ROPE_KEYS, *_SCALING_KEYS),
+    _read_llama4,
+    _write_llama4,
 )
 OLMO3 = Setting((*_TYPE_KEYS, *rope.KEYS), _read_olmo3, _write_olmo3)

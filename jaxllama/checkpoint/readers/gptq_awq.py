@@ -72,17 +72,26 @@ def parse_scheme(config_file: ConfigFile) -> Scheme | None:
 def gather_matrices(
     stored: matching.StoredArrays, scheme: Scheme, specs: Mapping[str, ParamSpec]
 ) -> dict[str, Tensor]:
-    """Each packed module's arrays as one `MODULE.weight`. Other arrays pass as they are."""
+    """Each packed module's arrays as one `MODULE.weight`. Other arrays pass as they are.
+
+    A router is never packed, and a stack of experts is packed whole or not at all. So a router is
+    unpacked, as is an expert beside one that is stored in floats. float32 holds them exactly.
+    """
+    from jaxllama.checkpoint.quantizer import dequantized  # which imports JAX
+
+    in_floats = {spec.name for name, spec in specs.items() if name in stored}
     matrices: dict[str, Tensor] = {}
     for name, spec in specs.items():
         module = name.removesuffix(".weight")
-        if spec.role is not Role.LINEAR or f"{module}.qweight" not in stored:
+        if spec.role not in (Role.LINEAR, Role.ROUTER) or f"{module}.qweight" not in stored:
             continue
         if name in stored:
             raise CheckpointError(
                 f"{stored.where} has both {name} and its qweight. {matching.ADVICE}"
             )
-        matrices[name] = _take_matrix(stored, scheme, module, *spec.shape)
+        matrix = _take_matrix(stored, scheme, module, *spec.shape)
+        unpacks = spec.role is Role.ROUTER or spec.name in in_floats
+        matrices[name] = dequantized(matrix, np.dtype(np.float32)) if unpacks else matrix
         # AutoGPTQ saved a bias of zeros for each layer that had none.
         bias = f"{module}.bias"
         if bias in stored and bias not in specs and not whole(stored.remaining[bias]).any():

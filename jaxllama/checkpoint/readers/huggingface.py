@@ -8,6 +8,7 @@ from typing import Any
 from jaxllama.checkpoint import families, manifest, matching
 from jaxllama.checkpoint.base import Checkpoint, Formats
 from jaxllama.checkpoint.config_file import GENERATION_CONFIG, ConfigFile, read_config_file
+from jaxllama.checkpoint.families import tensors as layouts
 from jaxllama.checkpoint.readers import gptq_awq
 from jaxllama.checkpoint.readers.base import Reader, not_a_model
 from jaxllama.checkpoint.readers.pth import read_pth
@@ -39,24 +40,26 @@ class HuggingFaceReader(Reader):
 
     def read_config(self) -> ModelConfig:
         with read_config_file(self.folder / "config.json") as config_file:
-            family = families.recognize(config_file)
+            text = families.text_model(config_file)
+            family = families.recognize(text)
             self.parse_scheme(config_file)
-            config = self.parse_config(config_file, family)
-            eos_ids = config_file.token_ids("eos_token_id")
+            self.parse_scheme(text)
+            config = self.parse_config(text, family)
+            eos_ids = text.token_ids("eos_token_id")
         if (self.folder / GENERATION_CONFIG).exists():
             with read_config_file(self.folder / GENERATION_CONFIG) as generation:
                 eos_ids += generation.token_ids("eos_token_id")
         return dataclasses.replace(config, eos_ids=tuple(dict.fromkeys(eos_ids)))
 
     def parse_config(self, config_file: ConfigFile, family: families.Family) -> ModelConfig:
-        families.check_honoured(config_file, family)
-        return family.read(config_file)
+        return families.read_honoured(config_file, family)
 
     def parse_scheme(self, config_file: ConfigFile) -> gptq_awq.Scheme | None:
         return gptq_awq.parse_scheme(config_file)
 
     def open(self) -> Checkpoint:
-        config, found = self.read_config(), self._map_weights()
+        config = self.read_config()
+        found = self._map_weights(config)
         # A quantiser's config may be left over beside float weights.
         scheme = self._scheme() if any(name.endswith(".qweight") for name in found) else None
         checkpoint = self.match_tensors(config, found, scheme)
@@ -70,15 +73,14 @@ class HuggingFaceReader(Reader):
             # Of two names for one matrix, safetensors' save_model may keep either.
             found["model.embed_tokens.weight"] = found.pop("lm_head.weight")
         config = matching.as_stored(config, "lm_head.weight" in found or "lm_head.qweight" in found)
-        shapes = config.tensor_shapes()
-        names = {name: families.FAMILIES[config.family].stored_name(name) for name in shapes}
-        wanted = {names[name]: shapes[name] for name in shapes}
+        if layout := layouts.find_layout(config, found):
+            layouts.check_experts(self.folder, config, layout, found)
+        specs = layouts.stored_specs(config, layout)
         if scheme:
             stored = matching.StoredArrays(self.folder, found)
-            specs = {names[name]: spec for name, spec in config.param_specs().items()}
             found = gptq_awq.gather_matrices(stored, scheme, specs)
-        matching.check_tensors(self.folder, found, wanted)
-        return Checkpoint(config, {name: found[key] for name, key in names.items()}, self.folder)
+        matching.check_tensors(self.folder, found, {key: spec.shape for key, spec in specs.items()})
+        return Checkpoint(config, layouts.from_stored(config, layout, found), self.folder)
 
     def stored_formats(self) -> Formats:
         from jaxllama.checkpoint.quantizer import planned_formats  # which imports JAX
@@ -90,10 +92,10 @@ class HuggingFaceReader(Reader):
         return super().metadata_files() + [n for n in gptq_awq.CONFIG_FILES if n in self.names]
 
     def weight_files(self) -> list[str]:
-        self.read_config()
+        config = self.read_config()
         if not any(name in self.names for name in _STANDARD):
             self._scheme()
-        return self._shards() + [name for name in self.names if name == manifest.NAME]
+        return self._shards(config) + [name for name in self.names if name == manifest.NAME]
 
     def _scheme(self) -> gptq_awq.Scheme | None:
         """From config.json and the quantiser's own config. None if neither names one."""
@@ -101,14 +103,17 @@ class HuggingFaceReader(Reader):
         with error_context(str(self.folder)):
             return self.parse_scheme(config_file)
 
-    def _shards(self) -> list[str]:
+    def _shards(self, config: ModelConfig) -> list[str]:
+        """Without those that hold nothing of the text model."""
+        whole = families.FAMILIES[config.family].part_of
+        skipped = whole.skipped if whole else ()
         standard = next((name for name in _STANDARD if name in self.names), None)
-        files = _listed_by(standard, self.fetch) if standard else []
+        files = _listed_by(standard, self.fetch, skipped) if standard else []
         # Some quantised uploads kept the float model's index, without its shards.
         if not any(name in self.names for name in files) and (
             own := _quantized_weights_file(self.names, self.folder)
         ):
-            return _listed_by(own, self.fetch)
+            return _listed_by(own, self.fetch, skipped)
         if not files and "consolidated.safetensors" in self.names:
             raise not_a_model(self.folder, self.names)
         if not files:
@@ -118,11 +123,11 @@ class HuggingFaceReader(Reader):
             )
         return files
 
-    def _map_weights(self) -> dict[str, Any]:
+    def _map_weights(self, config: ModelConfig) -> dict[str, Any]:
         """NumPy views, but for an export of ours, whose tensors are checked as they are read."""
         listing = manifest.find(self.folder)
         tensors: dict[str, Any] = {}
-        for name in self._shards():
+        for name in self._shards(config):
             path = self.folder / name
             shard: dict[str, Any]
             if blocks := listing.blocks_of(name):
@@ -136,7 +141,8 @@ class HuggingFaceReader(Reader):
                     "two different models. Download them again into an empty folder."
                 )
             tensors |= shard
-        return tensors
+        whole = families.FAMILIES[config.family].part_of
+        return whole.text_tensors(tensors) if whole else tensors
 
 
 def _quantized_weights_file(names: Collection[str], folder: Path) -> str | None:
@@ -164,11 +170,12 @@ def _quantized_weights_file(names: Collection[str], folder: Path) -> str | None:
     return None
 
 
-def _listed_by(entry: str, fetch: Callable[[str], Path]) -> list[str]:
+def _listed_by(entry: str, fetch: Callable[[str], Path], skipped: tuple[str, ...]) -> list[str]:
     if not entry.endswith(".json"):
         return [entry]
     with read_config_file(fetch(entry)) as index:
-        names = list(index.section("weight_map").values.values())
+        files = index.section("weight_map").values
+        names = [name for tensor, name in files.items() if not tensor.startswith(skipped)]
         if not names or not all(_is_file_name(name) for name in names):
             raise CheckpointError("weight_map must name files of this folder. Download it again.")
     return sorted(set(names))

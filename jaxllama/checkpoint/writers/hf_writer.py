@@ -2,13 +2,15 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from jaxllama.checkpoint import Checkpoint, LazyTensor, stored_formats
 from jaxllama.checkpoint.config_file import GENERATION_CONFIG, ConfigFile
 from jaxllama.checkpoint.families import FAMILIES
+from jaxllama.checkpoint.families.tensors import Fused, to_stored
 from jaxllama.checkpoint.lazy import bits, in_groups, n_bytes, row_blocks
 from jaxllama.checkpoint.readers.safetensors_file import DTYPES
 from jaxllama.config import ModelConfig
@@ -54,8 +56,7 @@ def differences(config: ModelConfig, exported: ModelConfig) -> list[str]:
 
 
 def write_weights(checkpoint: Checkpoint, folder: Path, advance: Callable[[int], object]) -> None:
-    family = FAMILIES[checkpoint.config.family]
-    tensors = {family.stored_name(name): checkpoint.floats(name) for name in checkpoint.tensors}
+    tensors = to_stored(checkpoint)
     shards = in_groups(tensors, SHARD_BYTES)
     if len(shards) == 1:
         write_safetensors(folder / "model.safetensors", tensors, advance)
@@ -95,5 +96,23 @@ def write_safetensors(
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for tensor in (tensors[name] for name in names):
+            if isinstance(tensor, Fused):
+                _write_fused(file, tensor, advance)
+                continue
             for index in row_blocks(tensor):
                 advance(file.write(bits(tensor[index]).ravel().data))
+
+
+def _write_fused(file: BinaryIO, tensor: Fused, advance: Callable[[int], object]) -> None:
+    """Finishes a part before it reads the next, and leaves gaps for that one.
+
+    A loaded model gathers one stack at a time, and would gather each again for every expert.
+    """
+    start, length = file.tell(), math.prod(tensor.parts[0].shape[tensor.axis :])
+    for i, part in enumerate(tensor.parts):
+        position = start + i * length * tensor.dtype.itemsize
+        for index in row_blocks(part):
+            for run in bits(part[index]).reshape(-1, length):
+                file.seek(position)
+                advance(file.write(run.ravel().data))
+                position += len(tensor.parts) * run.nbytes

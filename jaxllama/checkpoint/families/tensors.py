@@ -1,0 +1,183 @@
+"""Rearranges tensors between a family's files and the model: experts' layouts, and RoPE's order."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxllama.checkpoint import lazy
+from jaxllama.checkpoint.base import Checkpoint, LazyTensor, QuantizedTensor, Tensor
+from jaxllama.checkpoint.families.family import ExpertLayout
+from jaxllama.checkpoint.families.registry import FAMILIES
+from jaxllama.checkpoint.lazy import Index, Lazy
+from jaxllama.checkpoint.matching import ADVICE
+from jaxllama.config import ModelConfig, ParamSpec, Role
+from jaxllama.errors import CheckpointError
+
+_MATRICES = "gate", "up", "down"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fused(Lazy):
+    """A stored tensor that holds several of the model's, side by side along an axis."""
+
+    parts: list[LazyTensor]
+    axis: int
+
+
+def find_layout(config: ModelConfig, found: Collection[str]) -> ExpertLayout | None:
+    """The one that has the most names among `found`, so that a damaged file is told its fault."""
+    if config.moe is None:
+        return None
+    family, layer = FAMILIES[config.family], next(filter(config.is_sparse, range(config.n_layers)))
+
+    def matches(layout: ExpertLayout) -> int:
+        modules = ["router", *(f"experts.{matrix}" for matrix in _MATRICES)]
+        names = (family.stored_name(f"blocks.{layer}.mlp.{m}.weight", layout) for m in modules)
+        return sum(_is_stored(name, found) for name in names)
+
+    return max(family.layouts, key=matches)
+
+
+def check_experts(
+    where: Path, config: ModelConfig, layout: ExpertLayout, found: Mapping[str, Any]
+) -> None:
+    """Stops at the first fault, before anything lists the millions that a bad config can name."""
+    assert config.moe
+    family, count = FAMILIES[config.family], config.moe.n_experts
+    for layer in filter(config.is_sparse, range(config.n_layers)):
+        router = family.stored_name(f"blocks.{layer}.mlp.router.weight", layout)
+        if router in found and found[router].shape[:1] not in ((), (count,)):
+            raise CheckpointError(
+                f"{where} routes between {found[router].shape[0]} experts in layer {layer} "
+                f"({router}), but its config calls for {count}. {ADVICE}"
+            )
+        for matrix in _MATRICES if layout.is_per_expert else ():
+            stack = f"blocks.{layer}.mlp.experts.{matrix}.weight"
+            for expert in range(count):
+                if not _is_stored(name := family.stored_name(stack, layout, expert), found):
+                    raise CheckpointError(
+                        f"{where} is missing expert {expert} of layer {layer} ({name}). {ADVICE}"
+                    )
+            if _is_stored(name := family.stored_name(stack, layout, count), found):
+                raise CheckpointError(
+                    f"{where} has an expert {count} in layer {layer} ({name}), but its config "
+                    f"calls for {count} experts, counted from 0. {ADVICE}"
+                )
+
+
+def _is_stored(name: str, found: Collection[str]) -> bool:
+    return name in found or f"{name.removesuffix('.weight')}.qweight" in found
+
+
+def stored_specs(config: ModelConfig, layout: ExpertLayout | None) -> dict[str, ParamSpec]:
+    """The tensors of a file by their names there. A spec's `name` is the model's tensor."""
+    family, specs = FAMILIES[config.family], {}
+    for name, spec in config.param_specs().items():
+        stored = family.stored_name(name, layout)
+        if layout is None or spec.role is not Role.EXPERTS:
+            specs[stored] = spec
+        elif layout.is_per_expert:
+            matrix = ParamSpec(name, Role.LINEAR, spec.axes[1:], spec.shape[1:])
+            specs |= {family.stored_name(name, layout, e): matrix for e in range(spec.shape[0])}
+        else:
+            count, height, width = spec.shape
+            height *= 2 if stored in specs else 1
+            shape = (count, width, height) if layout.input_major else (count, height, width)
+            specs[stored] = spec._replace(shape=shape)
+    return specs
+
+
+def from_stored(
+    config: ModelConfig, layout: ExpertLayout | None, found: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """The model's tensors, from those that `stored_specs` lists. Nothing is read."""
+    family, tensors = FAMILIES[config.family], {}
+    for name, spec in config.param_specs().items():
+        tensor = found[family.stored_name(name, layout)]
+        if (order := stored_rows(config, spec)) is not None:
+            tensor = _with_rows(tensor, order)
+        elif layout and spec.role is Role.EXPERTS and layout.is_per_expert:
+            names = (family.stored_name(name, layout, e) for e in range(spec.shape[0]))
+            tensor = lazy.stacked([found[stored] for stored in names])
+        elif layout and spec.role is Role.EXPERTS:
+            tensor = _each_transposed(tensor) if layout.input_major else tensor
+            tensor = _part(tensor, spec.shape[1], is_second=name.endswith(".up.weight"))
+        tensors[name] = tensor
+    return tensors
+
+
+def to_stored(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
+    """The inverse of `from_stored`, in the layout that the family is published in."""
+    config, family = checkpoint.config, FAMILIES[checkpoint.config.family]
+    specs, stored = config.param_specs(), dict[str, LazyTensor]()
+    for name in checkpoint.tensors:
+        tensor, key = checkpoint.floats(name), family.stored_name(name)
+        if (order := stored_rows(config, specs[name])) is not None:
+            stored[key] = _with_rows(tensor, np.argsort(order))
+        elif specs[name].role is not Role.EXPERTS:
+            stored[key] = tensor
+        elif (layout := family.layouts[0]).is_per_expert:
+            experts = enumerate(lazy.unstacked(tensor))
+            stored |= {family.stored_name(name, layout, e): matrix for e, matrix in experts}
+        elif name.endswith(".down.weight"):
+            stored[key] = _each_transposed(tensor) if layout.input_major else tensor
+        elif name.endswith(".gate.weight"):
+            up = checkpoint.floats(name.replace(".gate.", ".up."))
+            stored[key] = _fused([tensor, up], layout.input_major)
+    return stored
+
+
+def stored_rows(config: ModelConfig, spec: ParamSpec) -> np.ndarray | None:
+    """For each row of a model's tensor, the row that holds it in the family's files.
+
+    None where they are in the same order, as all are but those of Llama 4's q and k.
+    """
+    if not (FAMILIES[config.family].adjacent_rope and spec.name.split(".")[-2] in ("q", "k")):
+        return None
+    rows = np.arange(spec.shape[0])[:, None]
+    return lazy.whole(lazy.rope_deinterleaved(rows, config.head_dim))[:, 0]
+
+
+def _with_rows(tensor: Any, order: np.ndarray) -> Any:
+    """A matrix, bias or quantised matrix with its rows in another order."""
+    if isinstance(tensor, QuantizedTensor):
+        arrays = {
+            key: _with_rows(array, order) if "out" in tensor.format.arrays[key].axes else array
+            for key, array in tensor.arrays.items()
+        }
+        return QuantizedTensor(tensor.format, arrays)
+
+    def read(index: Index) -> np.ndarray:
+        rows = order[index[0]]
+        first, stop = (int(rows.min()), int(rows.max()) + 1) if len(rows) else (0, 0)
+        return lazy.bits(tensor[slice(first, stop), *index[1:]])[rows - first].view(tensor.dtype)
+
+    return Lazy(tensor.shape, tensor.dtype, read)
+
+
+def _each_transposed(stack: LazyTensor) -> LazyTensor:
+    return lazy.stacked([lazy.transposed(matrix) for matrix in lazy.unstacked(stack)])
+
+
+def _part(stack: LazyTensor, height: int, is_second: bool) -> Lazy:
+    """The first `height` rows of each expert, or the next."""
+    offset = height * is_second
+
+    def read(index: Index) -> np.ndarray:
+        start, stop, _ = index[1].indices(height)
+        return stack[index[0], slice(offset + start, offset + stop), index[2]]
+
+    return Lazy((stack.shape[0], height, stack.shape[2]), stack.dtype, read)
+
+
+def _fused(stacks: list[LazyTensor], input_major: bool) -> Fused:
+    if len({stack.dtype for stack in stacks}) > 1:
+        stacks = [
+            lazy.mapped(x, np.float32, lambda block: block.astype(np.float32)) for x in stacks
+        ]
+    parts, axis = (list(map(_each_transposed, stacks)), 2) if input_major else (stacks, 1)
+    joined = lazy.concatenated(parts, axis)
+    return Fused(joined.shape, joined.dtype, joined.read, parts, axis)
