@@ -26,8 +26,6 @@ from jaxllama.chat.rewriting import Rewriter, with_role, with_tools_as_text
 from jaxllama.chat.template import ChatTemplate, Variables
 from jaxllama.chat.tool_formats import (
     DEVSTRAL,
-    END_OF_MESSAGE,
-    LLAMA3,
     MISTRAL,
     PLAIN,
     ToolFormats,
@@ -47,7 +45,7 @@ class ChatFormat:
     The last two are recognised by the strings in the template.
 
     Attributes:
-        template: None for one of Meta's formats, which `meta_format` then names.
+        template: None for one of Meta's formats, which `meta_format` then holds.
         tool_template: takes its place in a chat with tools.
         reasoning: None if the model does not reason.
     """
@@ -57,7 +55,7 @@ class ChatFormat:
         *,
         source: str | None,
         tool_source: str | None,
-        meta_format: str | None,
+        meta_format: meta_formats.Format | None,
         named_tokens: Mapping[str, str],
         special_ids: Mapping[str, int],
         added_ids: Mapping[str, int],
@@ -68,7 +66,7 @@ class ChatFormat:
         self._special_ids, self._bos_id, self._eos_ids = special_ids, bos_id, eos_ids
         sources = (source or "") + (tool_source or "")
         self.template = self.tool_template = self.reasoning = None
-        self.tool_formats = LLAMA3 if meta_format == "llama3" else (PLAIN,)
+        self.tool_formats = meta_format.tool_formats if meta_format else (PLAIN,)
         if source is not None:
             self.template = self.tool_template = ChatTemplate(source, named_tokens)
             if tool_source:
@@ -100,7 +98,8 @@ class ChatFormat:
 
     @property
     def shows_tools(self) -> bool:
-        return self.tool_template.shows_tools if self.tool_template else self.tool_formats == LLAMA3
+        template = self.tool_template
+        return template.shows_tools if template else self.tool_formats != (PLAIN,)
 
     @property
     def reply_formats(self) -> ToolFormats:
@@ -116,8 +115,8 @@ class ChatFormat:
     @property
     def call_end_ids(self) -> tuple[int, ...]:
         """The tokens that end a turn after a tool call, which a model's config may not name."""
-        waits = self.reply_formats == LLAMA3 and END_OF_MESSAGE in self._special_ids
-        return (self._special_ids[END_OF_MESSAGE],) if waits else ()
+        token = self._special_ids.get(self.reply_formats[0].end_token)
+        return () if token is None else (token,)
 
     @functools.cached_property
     def usual_reasoning_start(self) -> ReasoningStart | None:
@@ -222,18 +221,20 @@ class ChatFormat:
             )
         if continued and len(messages) == 1:
             raise PromptError("Meta's chat formats need a turn before the reply. Add a user's.")
-        begun = content_text(messages[-1]).strip() if continued else ""
+        begun = content_text(messages[-1]) if continued else ""
+        begun = begun.strip() if self.meta_format.trims else begun
         turns = with_role(messages[:-1] if continued else messages, ["developer"], "system")
         if not self.shows_tools:
             turns, toolset = with_tools_as_text(turns, toolset), None
         turns = [{**with_arguments(m, parse_arguments), "content": content_text(m)} for m in turns]
         variables = {**self._named_tokens, "tools": toolset and toolset.shown}
-        return meta_formats.render(self.meta_format, turns, variables) + self._after_gap(begun)
+        return self.meta_format.render(turns, variables) + self._after_gap(begun)
 
     def _split_as_meta(self, prompt: Text) -> list[int | Text]:
         """Meta's tokenizers find no special token in text, so its code adds each by its id."""
-        ids = dict(self._ids)
-        if self.meta_format != "llama3":  # an adapter may have an end token of its own
+        assert self.meta_format
+        ids, header_end = dict(self._ids), self.meta_format.header_end
+        if not header_end:  # an adapter may have an end token of its own
             ids[self._named_tokens["eos_token"]] = self._eos_ids[0]
         parts: list[int | Text] = []
         text, start = prompt.text, 0
@@ -242,7 +243,7 @@ class ChatFormat:
                 parts += [self._tokens.as_literal(text[start : match.start()]), ids[match[0]]]
                 start = match.end()
                 # It also encodes the blank line after a header apart from the message.
-                if match[0] == "<|end_header_id|>" and text.startswith("\n\n", start):
+                if match[0] == header_end and text.startswith("\n\n", start):
                     parts.append(Text("\n\n"))
                     start += 2
         return [*parts, self._tokens.as_literal(text[start:])]

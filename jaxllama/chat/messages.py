@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 from jaxllama.errors import PromptError, SettingError, error_context
-from jaxllama.utils.checks import brief
+from jaxllama.utils.checks import brief, is_empty
 from jaxllama.utils.text import count_characters, plain_data
 
 Message = Mapping[str, Any]
@@ -23,6 +23,7 @@ MAX_TOOLS = 128
 
 # Keys of OpenAI's that no template reads, each with the key to use instead.
 _UNREAD = {"function_call": "tool_calls", "refusal": "content"}
+_MEDIA = re.compile(r"(?:input_)?(image|video|audio)(?:s|_url|_urls|_pil|_embeds|_data)?")
 # transformers adds "return" when it describes a Python function.
 _FIELDS = {"name": str, "description": str, "parameters": dict, "strict": bool, "return": dict}
 _MESSAGE = '{"role": "user", "content": "Hi"}'
@@ -42,6 +43,7 @@ def check_messages(messages: object) -> None:
     for i, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise PromptError(f"messages[{i}] must be a mapping with a role, such as {_MESSAGE}.")
+        _refuse_media(message, i)
         count_characters(message)
         for key in (key for key in _UNREAD if message.get(key)):
             raise PromptError(f"messages[{i}] has {key!r}. Give it under {_UNREAD[key]}.")
@@ -59,6 +61,21 @@ def check_messages(messages: object) -> None:
                 raise PromptError(
                     f"messages[{i}] has {brief(message[key])} as its {key}. Give a string."
                 )
+
+
+def _refuse_media(message: Message, index: int) -> None:
+    """Clients name an image in the type of a part, or in a key of a part or of the message."""
+    content = message.get("content")
+    parts = content if isinstance(content, list | tuple) else [content]
+    names: list[Any] = [key for key, value in message.items() if not is_empty(value)]
+    for part in (part for part in parts if isinstance(part, Mapping)):
+        names += [part.get("type"), *(key for key, value in part.items() if not is_empty(value))]
+    for name in names:
+        if isinstance(name, str) and (found := _MEDIA.fullmatch(name)):
+            raise PromptError(
+                f"messages[{index}] has {found[1]} input ({name!r}), but jaxllama reads only text, "
+                "even with a multimodal model such as Llama 4. Leave it out."
+            )
 
 
 def _check_parts(parts: Sequence[Any], index: int) -> None:

@@ -4,11 +4,13 @@ These are the only templates that run in the calling process. A checkpoint's fil
 its name, and their own templates always go through `template.render_sandboxed`.
 """
 
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxllama.chat.messages import ROLES, TOOL_ROLES, Message, check_roles
+from jaxllama.chat.tool_formats import LLAMA3, LLAMA4, PLAIN, ToolFormats
 from jaxllama.errors import PromptError
 
 STEP = "<step>"  # ends a turn in Code Llama 70B, whose tokenizer alone has it
@@ -21,9 +23,15 @@ _BEFORE_TOOLS = (
     "Here is a list of functions in JSON format:\n"
 )
 _AFTER_TOOLS = "\nReturn function calls in JSON format."
+# Those with which its prompt format for Llama 4 asks for a Python list.
+_BEFORE_FUNCTIONS = "Here is a list of functions in JSON format that you can invoke:\n"
+_AFTER_FUNCTIONS = (
+    "\n\nShould you decide to return the function call(s), put them in the format of "
+    "[func1(params_name=params_value, params_name2=params_value2...), func2(params)]\n\n"
+    "You SHOULD NOT include any other text in the response."
+)
 
-TEMPLATES = {
-    "llama2": r"""
+_LLAMA2 = r"""
 {%- set has_system = messages[0].role == 'system' %}
 {%- for message in (messages[1:] if has_system else messages) %}
     {%- if message.role != loop.cycle('user', 'assistant') %}
@@ -36,8 +44,10 @@ TEMPLATES = {
         {{- bos_token ~ '[INST] ' ~ text | trim ~ ' [/INST]' }}
     {%- endif %}
 {%- endfor %}
-""".lstrip(),
-    "llama3": r"""
+""".lstrip()
+
+_LLAMA3 = (
+    r"""
 {{- bos_token }}
 {%- set joins_system = tools and messages[0].role == 'system' %}
 {%- if tools %}
@@ -65,8 +75,64 @@ TEMPLATES = {
 """.lstrip()
     .replace("ENVIRONMENT", json.dumps(_ENVIRONMENT))
     .replace("BEFORE_TOOLS", json.dumps(_BEFORE_TOOLS))
-    .replace("AFTER_TOOLS", json.dumps(_AFTER_TOOLS)),
-    "codellama70b": r"""
+    .replace("AFTER_TOOLS", json.dumps(_AFTER_TOOLS))
+)
+
+# A list of calls counts as one only at the start of a reply, so after text it gets its tags.
+_LLAMA4 = (
+    r"""
+{%- macro literal(value) %}
+    {%- if value is mapping %}
+        {{- '{' }}
+        {%- for key, item in value.items() %}
+            {{- key | tojson ~ ': ' ~ literal(item) ~ ('' if loop.last else ', ') }}
+        {%- endfor %}
+        {{- '}' }}
+    {%- elif value is string %}
+        {{- value | tojson }}
+    {%- elif value is iterable %}
+        {{- '[' }}
+        {%- for item in value %}
+            {{- literal(item) ~ ('' if loop.last else ', ') }}
+        {%- endfor %}
+        {{- ']' }}
+    {%- else %}
+        {{- value }}
+    {%- endif %}
+{%- endmacro %}
+{{- bos_token }}
+{%- set joins_system = tools and messages[0].role == 'system' %}
+{%- if tools %}
+    {{- '<|header_start|>system<|header_end|>\n\n' }}
+    {{- messages[0].content ~ '\n\n' if joins_system and messages[0].content else '' }}
+    {{- BEFORE_FUNCTIONS ~ tools | map(attribute='function') | list | tojson(indent=4) }}
+    {{- AFTER_FUNCTIONS ~ '<|eot|>' }}
+{%- endif %}
+{%- for message in (messages[1:] if joins_system else messages) %}
+    {%- set role = 'ipython' if message.role == 'tool' else message.role %}
+    {{- '<|header_start|>' ~ role ~ '<|header_end|>\n\n' ~ (message.content or '') }}
+    {%- if message.tool_calls %}
+        {{- '<|python_start|>[' if message.content else '[' }}
+        {%- for call in message.tool_calls %}
+            {{- call.function.name ~ '(' }}
+            {%- for key, value in call.function.arguments.items() %}
+                {{- key ~ '=' ~ literal(value) ~ ('' if loop.last else ', ') }}
+            {%- endfor %}
+            {{- ')' if loop.last else '), ' }}
+        {%- endfor %}
+        {{- ']<|python_end|>' if message.content else ']' }}
+    {%- endif %}
+    {{- '<|eom|>' if message.tool_calls or role == 'ipython' else '<|eot|>' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|header_start|>assistant<|header_end|>\n\n' }}
+{%- endif %}
+""".lstrip()
+    .replace("BEFORE_FUNCTIONS", json.dumps(_BEFORE_FUNCTIONS))
+    .replace("AFTER_FUNCTIONS", json.dumps(_AFTER_FUNCTIONS))
+)
+
+_CODE_LLAMA_70B = r"""
 {{- bos_token }}
 {%- if messages[0].role != 'system' %}
     {{- ' Source: system<step>' }}
@@ -80,24 +146,37 @@ TEMPLATES = {
 {%- if add_generation_prompt %}
     {{- ' Source: assistant\nDestination: user \n\n ' }}
 {%- endif %}
-""".lstrip(),
+""".lstrip()
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    model: str
+    template: str
+    # A format with headers takes tools, and roles in any order. The others take turns.
+    header_end: str = ""
+    tool_formats: ToolFormats = (PLAIN,)
+    trims: bool = True  # the white space around a message
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """The prompt for the next reply."""
+        from jaxllama.chat.sandbox import compile_template  # which imports Jinja
+
+        check_roles(messages, (*ROLES, *TOOL_ROLES) if self.header_end else ROLES)
+        roles = [message["role"] for message in messages]
+        turns = roles[1:] if roles[0] == "system" else roles
+        if not self.header_end and turns != ["user", "assistant"] * (len(turns) // 2) + ["user"]:
+            raise PromptError(
+                f"{self.model}'s chat format takes an optional system message, then user and "
+                f"assistant in turn, ending with user. Got: {', '.join(roles):.200}."
+            )
+        template = compile_template(self.template)
+        return template.render(variables, messages=messages, add_generation_prompt=True)
+
+
+FORMATS = {
+    "llama2": Format("Llama 2", _LLAMA2),
+    "llama3": Format("Llama 3", _LLAMA3, "<|end_header_id|>", LLAMA3),
+    "llama4": Format("Llama 4", _LLAMA4, "<|header_end|>", LLAMA4, trims=False),
+    "codellama70b": Format("Code Llama 70B", _CODE_LLAMA_70B),
 }
-
-# The formats that demand alternating roles, with their models' names.
-_ALTERNATING = {"llama2": "Llama 2", "codellama70b": "Code Llama 70B"}
-
-
-def render(name: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-    """The prompt for the next reply, in the format of that name."""
-    from jaxllama.chat.sandbox import compile_template  # which imports Jinja
-
-    check_roles(messages, ROLES if name in _ALTERNATING else (*ROLES, *TOOL_ROLES))
-    roles = [message["role"] for message in messages]
-    turns = roles[1:] if roles[0] == "system" else roles
-    if name in _ALTERNATING and turns != ["user", "assistant"] * (len(turns) // 2) + ["user"]:
-        raise PromptError(
-            f"{_ALTERNATING[name]}'s chat format takes an optional system message, then user and "
-            f"assistant in turn, ending with user. Got: {', '.join(roles):.200}."
-        )
-    template = compile_template(TEMPLATES[name])
-    return template.render(variables, messages=messages, add_generation_prompt=True)

@@ -128,15 +128,19 @@ class Rewriter:
     def _accepted(self, messages: list[Message]) -> tuple[list[Message], str]:
         """The messages in a form that the template accepts, and their prompt.
 
-        Llama's templates refuse several calls in a turn, though its models make them.
+        Llama 3's templates refuse several calls in a turn, though its models make them. Mixtral's
+        knows no tools, and refuses a tool's result.
         """
         try:
             return messages, self._render(messages)
         except PromptError:
             several = {i for i, m in enumerate(messages) if len(m.get("tool_calls", ())) > 1}
-            if not several or self._tool_formats != LLAMA3:
+            if several and self._tool_formats == LLAMA3:
+                messages = self._calls_as_text(messages, several)
+            elif any(m["role"] in TOOL_ROLES for m in messages) and not self._template.shows_tools:
+                messages = with_tools_as_text(messages, None)
+            else:
                 raise
-        messages = self._calls_as_text(messages, several)
         return messages, self._render(messages)
 
     def _dropped(self, messages: list[Message], rendered: str) -> list[_Part]:

@@ -9,9 +9,8 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
-from jaxllama.chat.messages import ToolCall
+from jaxllama.chat.messages import TOOL_NAME, ToolCall
 
-END_OF_MESSAGE = "<|eom_id|>"
 PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
 
 _SPACE = r"[ \t\r\n]*"
@@ -26,6 +25,8 @@ class ToolFormat:
     separator: str = ""  # without one, each call has an opening of its own
     is_listed: bool = False  # the calls are in square brackets
     is_bare: bool = False  # a reply that starts with a call needs no opening
+    before_text: str = ""  # precedes the text that comes before the opening
+    end_token: str = ""  # may end a turn of calls, in place of the usual one
     # One call is `before`, its name, `between`, its arguments and `after`.
     before: str = '{"name": "'
     between: str = '", "arguments": '
@@ -37,6 +38,11 @@ class ToolFormat:
     def is_object(self) -> bool:
         """Whether a whole call is JSON, whose keys may then come in any order."""
         return self.before.startswith("{")
+
+    def bare_prefix(self) -> str:
+        """A regex for the start of a reply that is, or may yet become, calls without an opening."""
+        call = r"\{" if self.is_object else rf"{TOOL_NAME}\s*(\(|\Z)"
+        return _SPACE + (rf"\[\s*({call}|\Z)" if self.is_listed else call)
 
     def bare_start(self) -> tuple[str, str]:
         """Regexes for what stands before and after the first name, where there is no opening."""
@@ -84,7 +90,7 @@ def markers_of(formats: Sequence[ToolFormat]) -> list[str]:
     return [
         s
         for f in formats
-        for s in (f.opening, f.closing, f.before, f.between, f.after, f.before_id)
+        for s in (f.before_text, f.opening, f.closing, f.before, f.between, f.after, f.before_id)
     ]
 
 
@@ -96,6 +102,10 @@ PLAIN = ToolFormat(is_bare=True, separator="\n")
 _HERMES = ToolFormat(opening="<tool_call>", closing="</tool_call>", padding="\n")
 _LISTED = ToolFormat(is_listed=True, separator=", ")
 _MISTRAL = _with(_LISTED, opening="[TOOL_CALLS]")
+LLAMA_JSON = ToolFormat(separator="; ", between='", "parameters": ')
+_PYTHON_LIST = _with(_PYTHON, separator=", ", is_listed=True)
+_FUNCTION_TAG = ToolFormat(opening="<function=", before="", between=">", after="</function>")
+_PYTHON_START, _PYTHON_END = "<|python_start|>", "<|python_end|>"
 _DEVSTRAL = ToolFormat(
     opening="[TOOL_CALLS]", before="", between="[ARGS]", after="", before_id="[CALL_ID]"
 )
@@ -107,9 +117,26 @@ HERMES: ToolFormats = (_HERMES,)
 MISTRAL: ToolFormats = (_MISTRAL, _DEVSTRAL)
 DEVSTRAL: ToolFormats = (_DEVSTRAL, _MISTRAL)
 LLAMA3: ToolFormats = (
-    ToolFormat(opening="<|python_tag|>", separator="; ", is_bare=True, between='", "parameters": '),
-    _with(_PYTHON, opening="<|python_tag|>", separator=", ", is_listed=True, is_bare=True),
-    ToolFormat(opening="<function=", before="", between=">", after="</function>"),
+    *(
+        _with(each, opening="<|python_tag|>", is_bare=True, end_token="<|eom_id|>")
+        for each in (LLAMA_JSON, _PYTHON_LIST)
+    ),
+    _FUNCTION_TAG,
+)
+LLAMA4: ToolFormats = (
+    *(
+        _with(each, opening=_PYTHON_START, closing=_PYTHON_END, is_bare=True, end_token="<|eom|>")
+        for each in (_PYTHON_LIST, LLAMA_JSON)
+    ),
+    _FUNCTION_TAG,
+)
+# Hugging Face's template asks for JSON. It puts the tags around a turn's text, and its calls after
+# them, so that is what a model learns from it.
+LLAMA4_JSON: ToolFormats = (
+    LLAMA4[1],
+    LLAMA4[0],
+    _FUNCTION_TAG,
+    _with(LLAMA_JSON, before_text=_PYTHON_START, opening=_PYTHON_END),
 )
 GRANITE: ToolFormats = (
     _with(_LISTED, opening="<|tool_call|>", is_bare=True),
@@ -144,6 +171,8 @@ _BY_MARKERS = {
     (GRANITE[0].opening,): GRANITE,
     (DEEPSEEK[0].opening,): DEEPSEEK,
     ("<|start_header_id|>", "tools"): LLAMA3,
+    ("<|header_start|>", "tools", '"parameters"'): LLAMA4_JSON,
+    ("<|header_start|>", "tools"): LLAMA4,
     (OLMO3[0].opening, "<functions>"): OLMO3,
 }
 

@@ -60,14 +60,14 @@ class ToolParser:
             self.placeholders.substitute(each.opening) for each in formats if each.opening
         }
         self._any_opening = any_of(self._openings)
-        self._bare_starts = tuple("[" if n.is_listed else "{" for n in formats if n.is_bare)
+        self._bare_prefixes = [re.compile(each.bare_prefix()) for each in formats if each.is_bare]
         self._passed = self._held = ""
         self._in_calls = False
 
     def push(self, text: str) -> str:
         """Returns the content that is now certain."""
         self._held += text
-        if self._in_calls:
+        if self._in_calls or self._may_be_bare():
             return ""
         start = self._next_start(0)
         self._in_calls = start >= 0
@@ -86,13 +86,21 @@ class ToolParser:
             calls, at = self._calls_at(start)
             if calls and not self._is_in_reasoning(start, at):
                 self.calls += calls
-                texts.append(self._held[taken:start].rstrip())
+                texts.append(self._text_before(taken, start))
                 taken = at
         rest, self._held = self._held[taken:], ""
         text = without_placeholders("".join([*texts, rest]))
         if not texts:
             return text
         return text.rstrip() if self._passed else text.strip()
+
+    def _text_before(self, start: int, end: int) -> str:
+        """The content that precedes the calls at `end`."""
+        text, substitute = self._held[start:end], self.placeholders.substitute
+        for each in self._formats:
+            if each.before_text and self._held.startswith(substitute(each.opening), end):
+                text = text.replace(substitute(each.before_text), "", 1)
+        return text.rstrip()
 
     def _is_in_reasoning(self, start: int, end: int) -> bool:
         """A model may reason again once its answer has begun, where the markers stay text."""
@@ -102,9 +110,11 @@ class ToolParser:
         is_open = before.rfind(markers.opening) > before.rfind(markers.closing)
         return is_open and markers.closing in self._held[end:]
 
+    def _may_be_bare(self) -> bool:
+        return not self._passed and any(prefix.match(self._held) for prefix in self._bare_prefixes)
+
     def _next_start(self, at: int) -> int:
-        is_first = at == 0 and not self._passed
-        if is_first and self._held.lstrip(" \t\r\n").startswith(self._bare_starts):
+        if at == 0 and self._may_be_bare():
             return self._past(_SPACE, 0)
         found = self._any_opening.search(self._held, at)
         return found.start() if found else -1

@@ -32,7 +32,10 @@ _ASKING = {
     *("prompt", "messages", "conversations", "instruction", "input", "context", "history"),
     *("system", "system_prompt", "system_message", "inputs", "suffix"),
 }
-_UNSUPPORTED = {"functions", "documents", "images", "videos", "audios", "chat_template_kwargs"}
+_UNSUPPORTED = {
+    *("functions", "documents", "chat_template_kwargs"),
+    *("image", "image_url", "images", "videos", "audios"),
+}
 # These matter only to training. Beside a prompt they are a reference answer, or the like.
 _ANSWERING = {"completion", "response", "output", "outputs"}
 _UNSUPPORTED_IN_TRAINING = {

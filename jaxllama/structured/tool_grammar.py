@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxllama.chat.messages import TOOL_NAME, Tool, ToolChoice, Toolset, checked_tools
 from jaxllama.chat.tool_formats import (
-    LLAMA3,
+    LLAMA_JSON,
     PARAMETER,
     PARAMETER_END,
     ToolFormat,
@@ -24,7 +24,7 @@ from jaxllama.tokenizer import Tokenizer
 # With any of these, a schema may need keys that its own `properties` does not list.
 _OPEN = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties", "enum", "const")
 _ANY_ARGUMENTS = {"type": "object"}
-_WITH_TYPE = '{"type": "function", "name": "'  # as Llama 3.1 often begins a call
+_WITH_TYPE = '{"type": "function", "name": "'  # as Llama 3.1 and 4 often begin a call
 _SPACE = r"/[ \n]{1,20}/?"  # where a model indents its JSON
 _KEY = r"[A-Za-z0-9_.-]+"
 _DEFINITIONS = ("$defs", "definitions")
@@ -101,10 +101,7 @@ class _CallGrammar:
         # A model whose calls need no opening makes one in a turn, unless it writes a list.
         several &= first.is_listed or not first.is_bare
         alike = [each for each in formats if each.opening == first.opening]
-        groups = [
-            f"{self._group(each, several)} {self._writer.text(each.padding + each.closing)}"
-            for each in alike
-        ]
+        groups = [f"{self._group(each, several)} {self._closing(each)}" for each in alike]
         if first.is_bare:
             opening = f"({opening})?" if first.opening in self._writer.special_ids else ""
         one = self._writer.rule(f"{opening} ({' | '.join(groups)})")
@@ -118,12 +115,20 @@ class _CallGrammar:
         for each in (each for each in formats if each.opening):
             # Text after calls that nothing closes could be read as one more.
             ending = rest if each.is_listed or not each.separator else ""
-            if each.closing:  # for which the end of the turn may stand
-                ending = f"({writer.text(each.padding + each.closing)} {rest})?"
+            ending = self._closed(each, rest) or ending
             ways.append(f"{writer.up_to(each.opening)} {self._group(each, several=True)} {ending}")
         writer.define(rest, " | ".join([f"{text}?", *ways]))
         bare = [self._bare(each, rest) for each in formats if each.is_bare]
         return " | ".join([rest, *bare])
+
+    def _closing(self, tool_format: ToolFormat) -> str:
+        closing = self._writer.text(tool_format.padding + tool_format.closing)
+        return f"({closing})?" if closing and tool_format.is_bare else closing
+
+    def _closed(self, tool_format: ToolFormat, rest: str) -> str:
+        """The closing, if there is one, and `rest`. The end of the turn may stand for both."""
+        closing = self._writer.text(tool_format.padding + tool_format.closing)
+        return f"({closing} {rest})?" if tool_format.closing else ""
 
     def _group(self, tool_format: ToolFormat, several: bool) -> str:
         """What stands between an opening and the padding before its closing."""
@@ -139,7 +144,7 @@ class _CallGrammar:
 
     def _call(self, tool_format: ToolFormat) -> str:
         writer, before = self._writer, self._writer.text(tool_format.before)
-        if tool_format == LLAMA3[0]:
+        if tool_format.between == LLAMA_JSON.between:
             before = f"({before} | {literal(_WITH_TYPE)})"
         between = writer.text(tool_format.between)
         ways = [f"{each.name} {between} {self._tail(tool_format, each)}" for each in self._callees]
@@ -155,7 +160,9 @@ class _CallGrammar:
             for each in self._callees
             if each.is_offered
         ]
-        ending = f'{_SPACE} "]" {rest}' if tool_format.is_listed else ""
+        ending = self._closed(tool_format, rest)
+        if tool_format.is_listed:
+            ending = f'{_SPACE} "]" {ending or rest}'
         return f"({' | '.join(firsts)}) {self._more(tool_format)} {ending}"
 
     def _tail(self, tool_format: ToolFormat, callee: _Callee) -> str:

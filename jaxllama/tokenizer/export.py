@@ -14,7 +14,7 @@ from jaxllama.tokenizer.settings import (
     prepare_folder,
     write_template_file,
 )
-from jaxllama.tokenizer.tiktoken_ranks import SPLIT_PATTERN, TiktokenRanks
+from jaxllama.tokenizer.tiktoken_ranks import TiktokenRanks
 from jaxllama.tokenizer.tokenizer import Tokenizer
 from jaxllama.tokenizer.tokenizer_json import BYTE_LETTERS, TokenizerJson
 from jaxllama.utils.files import PathLike, as_path, write_json
@@ -125,7 +125,7 @@ def _from_tiktoken(ranks: TiktokenRanks, added: Mapping[int, AddedToken]) -> "to
     backend = Tokenizer(models.BPE(ids, merges, ignore_merges=True))
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated"),
+            pre_tokenizers.Split(Regex(ranks.release.pattern), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )

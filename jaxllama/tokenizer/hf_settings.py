@@ -31,7 +31,15 @@ _ADDED_TOKENS = "added_tokens.json"
 _MODEL_CONFIGS = ("generation_config.json", "config.json")
 _NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "pad", "sep", "cls", "mask")]
 # For these types of model, transformers ignores the class that a config names.
-_TYPES_WITHOUT_CLASS = ("mistral", "ministral", "olmo2", "olmo3", "granite")
+_TYPES_WITHOUT_CLASS = (
+    "mistral",
+    "ministral",
+    "mixtral",
+    "olmo2",
+    "olmo3",
+    "granite",
+    "granitemoe",
+)
 
 _REPLACE_SPACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _PATTERN = (  # Qwen's, as are the steps below
@@ -107,6 +115,8 @@ def _model_ids(folder: Path, size: int) -> tuple[list[int], list[int]]:
     found: dict[str, list[int]] = {"bos_token_id": [], "eos_token_id": []}
     for name in _MODEL_CONFIGS:
         config = _read(folder / name)
+        if isinstance(text := config.get("text_config"), dict):  # of a model that reads images too
+            config |= {key: text.get(key) for key in found if config.get(key) is None}
         for key, ids in found.items():
             value = config.get(key)
             listed = [] if value is None else value if isinstance(value, list) else [value]
@@ -217,7 +227,7 @@ def _templates(folder: Path, config: dict[str, Any]) -> dict[str, str | None]:
 def names_qwens_class(folder: Path) -> bool:
     """Whether transformers would use Qwen's class. An adapter's folder has no model type."""
     is_named = _named_class(folder) == "qwen2tokenizer"
-    return is_named and _model_type(folder) in ("qwen2", "qwen3", None)
+    return is_named and _model_type(folder) in ("qwen2", "qwen3", "qwen3_moe", None)
 
 
 def _named_class(folder: Path) -> str:

@@ -12,9 +12,9 @@ SETTINGS_FILE = "jaxllama_tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"  # where transformers keeps it
 VOCAB_FILE, MERGES_FILE = "vocab.json", "merges.txt"
-FORMAT_VERSION = 2  # which added the values "codellama70b" and "where_missing"
+FORMAT_VERSION = 3  # 2 added the values "codellama70b" and "where_missing", and 3 "llama4"
 
-MetaFormat = Literal["llama2", "llama3", "codellama70b"]
+MetaFormat = Literal["llama2", "llama3", "llama4", "codellama70b"]
 SpacePrefix = Literal["always", "where_missing", "first", "never"]
 
 

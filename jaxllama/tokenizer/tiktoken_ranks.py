@@ -1,32 +1,78 @@
-"""Llama 3's tiktoken file, which holds neither the split pattern nor the special tokens."""
+"""Meta's tiktoken files, which hold neither the split pattern nor the special tokens."""
 
 import binascii
+import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxllama.errors import TokenizerError
-from jaxllama.tokenizer.settings import TokenizerSettings
+from jaxllama.tokenizer.settings import MetaFormat, TokenizerSettings
 from jaxllama.tokenizer.vocabulary import Literals, Vocabulary
 from jaxllama.utils.files import decode_text
 
-SPLIT_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Release:
+    """What Meta's code knows about one model's file."""
+
+    name: str
+    chat_format: MetaFormat
+    n_ranks: int
+    first_merges: Sequence[bytes]
+    pattern: str
+    specials: Sequence[str]  # in the order of their ids, which follow the last rank
+    ends: Sequence[str]
+
+
+def _reserved(start: int, stop: int, kind: str = "") -> list[str]:
+    return [f"{kind}reserved_special_token_{n}" for n in range(start, stop)]
+
+
+LLAMA3 = Release(
+    name="Llama 3",
+    chat_format="llama3",
+    n_ranks=128_000,
+    first_merges=[b"  ", b"    ", b"in", b" t", b" " * 8, b"er"],
+    pattern=(
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+    specials=[
+        *("begin_of_text", "end_of_text", *_reserved(0, 2), "finetune_right_pad_id"),
+        *(*_reserved(2, 3), "start_header_id", "end_header_id", "eom_id", "eot_id", "python_tag"),
+        *_reserved(3, 248),
+    ],
+    ends=["end_of_text", "eom_id", "eot_id"],
 )
-_LLAMA3_RANKS = 128_000
-_LLAMA3_FIRST_MERGES = [b"  ", b"    ", b"in", b" t", b" " * 8, b"er"]
-_SPECIAL_COUNT = 256
-_SPECIAL_NAMES = {
-    0: "begin_of_text",
-    1: "end_of_text",
-    4: "finetune_right_pad_id",
-    6: "start_header_id",
-    7: "end_header_id",
-    8: "eom_id",
-    9: "eot_id",
-    10: "python_tag",
-}
+
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_BEFORE_WORD, _AFTER_WORD = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+LLAMA4 = Release(
+    name="Llama 4",
+    chat_format="llama4",
+    n_ranks=200_000,
+    first_merges=[b"  ", b"    ", b"er", b"in", b" t", b"on"],
+    pattern=(  # that of OpenAI's o200k_base
+        f"{_BEFORE_WORD}{_UPPER}*{_LOWER}+{_AFTER_WORD}|{_BEFORE_WORD}{_UPPER}+{_LOWER}*{_AFTER_WORD}"
+        r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+    specials=[
+        *("begin_of_text", "end_of_text", "fim_prefix", "fim_middle", "fim_suffix"),
+        *("header_start", "header_end", "eom", "eot", "step", *_reserved(0, 6, "text_post_train_")),
+        *("python_start", "python_end", "finetune_right_pad"),
+        *_reserved(8, 69, "text_post_train_"),
+        *("image_start", "image_end", *_reserved(0, 2, "vision_")),
+        *("tile_x_separator", "tile_y_separator", *_reserved(2, 6, "vision_")),
+        *("image", *_reserved(6, 7, "vision_"), "patch", *_reserved(7, 1048, "vision_")),
+        *(*_reserved(0, 8, "reasoning_"), "reasoning_thinking_start", "reasoning_thinking_end"),
+        *_reserved(0, 904),
+    ],
+    ends=["end_of_text", "eom", "eot"],
+)
+# Llama 4's ranks begin with the bytes that UTF-8 never has, and Llama 3's with punctuation.
+_LLAMA4_FIRST_RANKS = [b"\xc0", b"\xc1", b"\xf5"]
+
 _MAX_CHUNK = 400_000
 _MAX_RUN = 25_000
 _RUN = re.compile(r"\s+|\S+")
@@ -41,19 +87,19 @@ class TiktokenRanks(Vocabulary):
         super().__init__(data, path)
         self.tokens = self._parse()
         self.ranks = {token: rank for rank, token in enumerate(self.tokens)}
+        self.release = release = LLAMA4 if self.tokens[:3] == _LLAMA4_FIRST_RANKS else LLAMA3
         self._check()
         self._encoding = tiktoken.Encoding(
-            path.name, pat_str=SPLIT_PATTERN, mergeable_ranks=self.ranks, special_tokens={}
+            path.name, pat_str=release.pattern, mergeable_ranks=self.ranks, special_tokens={}
         )
-        self.size = len(self.tokens) + _SPECIAL_COUNT
-        self.controls = {name: len(self.tokens) + i for i, name in enumerate(_special_names())}
-        stops = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
+        self.size = len(self.tokens) + len(release.specials)
+        self.controls = {f"<|{s}|>": i for i, s in enumerate(release.specials, len(self.tokens))}
         self.defaults = TokenizerSettings(
             bos_id=self.controls["<|begin_of_text|>"],
             add_bos=True,
-            eos_ids=tuple(self.controls[name] for name in stops),
-            chat_format="llama3",
-            named_tokens={"bos_token": "<|begin_of_text|>", "eos_token": stops[0]},
+            eos_ids=tuple(self.controls[f"<|{name}|>"] for name in release.ends),
+            chat_format=release.chat_format,
+            named_tokens={"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"},
         )
 
     def _parse(self) -> list[bytes]:
@@ -70,11 +116,13 @@ class TiktokenRanks(Vocabulary):
         if len(self.ranks) < count or any(bytes([b]) not in self.ranks for b in range(256)):
             raise self.damaged("a token is repeated or a byte has none")
         # Special ids follow the last rank, so a file cut at a line's end would shift them all.
-        starts_as_llama3 = self.tokens[256:262] == _LLAMA3_FIRST_MERGES
-        if count > _LLAMA3_RANKS or (count < _LLAMA3_RANKS and starts_as_llama3):
+        release = self.release
+        is_metas = self.tokens[256:262] == release.first_merges
+        if count > release.n_ranks or (count < release.n_ranks and is_metas):
             raise TokenizerError(
-                f"{self.path} has {count} tokens, but Llama 3's has {_LLAMA3_RANKS}: it is cut "
-                "short or belongs to another model. Download it again, or use a tokenizer.json."
+                f"{self.path} has {count} tokens, but {release.name}'s has {release.n_ranks}: it "
+                "is cut short or belongs to another model. Download it again, or use a "
+                "tokenizer.json."
             )
 
     def encode(self, text: str, literals: Literals) -> list[int]:
@@ -94,12 +142,6 @@ class TiktokenRanks(Vocabulary):
 
     def token_id(self, content: str) -> int | None:
         return self.ranks.get(content.encode())
-
-
-def _special_names() -> Iterator[str]:
-    reserved = (f"reserved_special_token_{n}" for n in range(_SPECIAL_COUNT))
-    for offset in range(_SPECIAL_COUNT):
-        yield f"<|{_SPECIAL_NAMES.get(offset) or next(reserved)}|>"
 
 
 def cut(text: str) -> Iterator[str]:

@@ -181,8 +181,8 @@ class Tokenizer:
     @property
     def chat_template(self) -> str | None:
         """The model's own Jinja template, or else that of its Meta format."""
-        settings = self.settings
-        return settings.chat_template or meta_formats.TEMPLATES.get(settings.chat_format or "")
+        meta_format = meta_formats.FORMATS.get(self.settings.chat_format or "")
+        return meta_format.template if meta_format else self.settings.chat_template or None
 
     @functools.cached_property
     def chat_format(self) -> ChatFormat:
@@ -200,7 +200,7 @@ class Tokenizer:
         return ChatFormat(
             source=settings.chat_template,
             tool_source=settings.tool_template,
-            meta_format=settings.chat_format,
+            meta_format=meta_formats.FORMATS.get(settings.chat_format or ""),
             named_tokens=named_tokens,
             special_ids=self.special_ids,
             added_ids={token.content: i for i, token in vocabulary.added.by_id.items()},

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jaxllama.errors import TokenizerError
 from jaxllama.tokenizer.settings import AddedToken, TokenizerSettings
+from jaxllama.utils.text import any_of
 
 MID_TEXT = -1  # see `Vocabulary.token_bytes`
 
@@ -72,7 +73,9 @@ class AddedTokens:
         self.by_id = {token.id: token for token in tokens}
         self._by_content = {token.content: token for token in tokens}
         longest_first = sorted(tokens, key=lambda token: -len(token.content))
-        self._pattern = re.compile("|".join(map(_token_pattern, longest_first)) or "(?!)")
+        each = "|".join(map(_token_pattern, longest_first))
+        # The look-ahead is quick, and spares trying each token wherever one might begin.
+        self._pattern = re.compile(f"(?={any_of(self._by_content).pattern})(?:{each})")
 
     def split(self, text: str, literals: Literals) -> Iterator[int | str]:
         """The ids of the added tokens, and the non-empty text around them."""

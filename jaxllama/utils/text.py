@@ -1,6 +1,9 @@
 """Checks of the text in a request, and helpers for finding markers in a model's output."""
 
+import functools
+import itertools
 import json
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -9,6 +12,7 @@ from jaxllama.errors import Error, PromptError, SettingError, error_context
 
 MAX_DEPTH = 100
 
+_TRIE_LEVELS = 16  # `re` compiles nested groups by recursion
 _FIRST_SURROGATE = 0xD800
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -57,7 +61,23 @@ def plain_data(value: Any, place: str, error: type[Error] = SettingError) -> Any
 
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of the strings. Without any, it matches nothing."""
-    return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
+    return _any_of(frozenset(strings))
+
+
+@functools.lru_cache(maxsize=64)
+def _any_of(strings: frozenset[str]) -> re.Pattern[str]:
+    # In this order, a string comes before those that it begins with.
+    return re.compile(_as_trie(sorted(strings, reverse=True), _TRIE_LEVELS) or "(?!)")
+
+
+def _as_trie(strings: list[str], levels: int) -> str:
+    """`re` tries alternatives one by one, and Llama 4 has 2,048 names that begin alike."""
+    if len(strings) < 2 or not levels:
+        return "|".join(map(re.escape, strings))
+    shared = os.path.commonprefix(strings)  # noqa: RUF071
+    groups = itertools.groupby((s[len(shared) :] for s in strings), lambda rest: rest[:1])
+    branches = "|".join(_as_trie(list(group), levels - 1) for _, group in groups)
+    return f"{re.escape(shared)}(?:{branches})"
 
 
 def partial_match_length(text: str, markers: Collection[str]) -> int:

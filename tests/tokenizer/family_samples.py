@@ -21,7 +21,7 @@ from tokenizers import (
 )
 
 from jaxllama.tokenizer import load_tokenizer
-from jaxllama.tokenizer.tiktoken_ranks import SPLIT_PATTERN
+from jaxllama.tokenizer.tiktoken_ranks import LLAMA3
 
 CHATML = (
     "{{ '<tool_call><think>' ~ tools | tojson if tools }}{% for m in messages %}"
@@ -35,7 +35,7 @@ MISTRAL = (
     "{{ eos_token }}{% else %}[INST] {{ m.content }}[/INST]{% endif %}{% endfor %}"
 )
 CONTROLS = ["[INST]", "[/INST]", "[TOOL_CALLS]"]
-QWEN_PATTERN = SPLIT_PATTERN.replace("{1,3}", "")
+QWEN_PATTERN = LLAMA3.pattern.replace("{1,3}", "")
 
 
 def _byte_level(pattern, first=()):
@@ -76,7 +76,7 @@ def _write(folder, backend, model_type, ids, **settings):
 
 
 def qwen(folder, model_type, own_steps=True, has_json=True):
-    backend = _byte_level(QWEN_PATTERN if own_steps else SPLIT_PATTERN)
+    backend = _byte_level(QWEN_PATTERN if own_steps else LLAMA3.pattern)
     backend.normalizer = normalizers.NFC() if own_steps else None
     backend.post_processor = processors.ByteLevel(trim_offsets=False)
     plain = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
@@ -124,7 +124,7 @@ def distilled_qwen(folder):
 
 
 def olmo3(folder):
-    backend = _byte_level(SPLIT_PATTERN)
+    backend = _byte_level(LLAMA3.pattern)
     plain = ["<functions>", "<function_calls>", "</function_calls>"]
     text, _, turn = _add(backend, ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], plain)
     names = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
@@ -163,7 +163,7 @@ def with_controls():
     return proto.SerializeToString()
 
 
-def mistral(folder, steps, legacy):
+def mistral(folder, steps, legacy, model_type="mistral"):
     """`steps` are those of the tokenizer.json: "2023", "2024", or None for no such file."""
     with tempfile.TemporaryDirectory() as name:
         (model := Path(name) / "tokenizer.model").write_bytes(with_controls())
@@ -181,7 +181,7 @@ def mistral(folder, steps, legacy):
         file |= {"normalizer": None, "pre_tokenizer": json.loads(first.__getstate__())}
     ends = {"bos_token_id": 1, "eos_token_id": 2}
     write_json(
-        folder, tokenizer=file, tokenizer_config=config, config={"model_type": "mistral", **ends}
+        folder, tokenizer=file, tokenizer_config=config, config={"model_type": model_type, **ends}
     )
     (folder / "chat_template.jinja").write_text(MISTRAL)
     if steps is None:

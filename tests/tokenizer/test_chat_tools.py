@@ -156,7 +156,9 @@ def test_the_template_for_tools_is_chosen_and_kept(tmp_path):
         tokenizer.encode_chat(NOTHING, tools=TOOLS)
 
 
-@pytest.mark.parametrize(("style", "typed"), [("hermes", "<|end|>"), ("llama3", "<|eot_id|>")])
+@pytest.mark.parametrize(
+    ("style", "typed"), [("hermes", "<|end|>"), ("llama3", "<|eot_id|>"), ("llama4", "<|eom|>")]
+)
 def test_descriptions_arguments_and_results_stay_text(style, typed):
     def count(text, **options):
         tool = {"type": "function", "function": {"name": "add", "description": text}}
@@ -176,7 +178,7 @@ def test_template_args_reach_the_template(tmp_path):
     assert tokenizer.decode(tokenizer.encode_chat(NOTHING, template_args=given)) == "glad <|end|>"
 
 
-@pytest.mark.parametrize("style", ["plain", "llama3", "hermes"])
+@pytest.mark.parametrize("style", ["plain", "llama3", "llama4", "hermes"])
 def test_a_begun_reply_goes_on(style):
     tokenizer = styled(style)
     turns = [*HI, {"role": "assistant", "content": "It is"}]
@@ -225,6 +227,19 @@ def test_a_bad_option_is_named(style, options, cause):
 def test_bad_arguments_are_named(arguments):
     with pytest.raises(PromptError, match=r"messages\[2\].tool_calls\[0\] has the arguments"):
         styled("hermes").encode_chat(exchange(arguments))
+
+
+def test_a_template_that_refuses_results_as_mixtrals_does_gets_them_as_text(tmp_path):
+    template = (
+        "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
+        "{{ raise_exception('Take turns.') }}{% endif %}[{{ m.content }}]{% endfor %}"
+    )
+    tokenizer = with_template(tmp_path, template)
+    assert tokenizer.decode(tokenizer.encode_chat(exchange()[1:])) == (
+        '[Hi][{"name": "add", "arguments": {"a": 1, "b": "é"}}][The function returned: 4]'
+    )
+    with pytest.raises(PromptError, match="Take turns"):
+        tokenizer.encode_chat([*HI, *exchange()[1:]])
 
 
 def test_a_tool_that_is_left_out_is_named_though_a_turn_mentions_it(tmp_path):

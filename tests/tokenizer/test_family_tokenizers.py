@@ -38,6 +38,8 @@ BUILT = {
     "qwen3": (partial(qwen, model_type="qwen3"), CHATML_ENDS),
     "qwen2 without json": (partial(qwen, model_type="qwen2", has_json=False), CHATML_ENDS),
     "qwen3 with other steps": (partial(qwen, model_type="qwen3", own_steps=False), CHATML_ENDS),
+    "qwen3_moe": (partial(qwen, model_type="qwen3_moe", own_steps=False), CHATML_ENDS),
+    "mixtral": (partial(mistral, steps="2023", legacy=False, model_type="mixtral"), ["</s>"]),
     "distilled qwen": (distilled_qwen, ["<end>"]),
     "olmo3": (olmo3, CHATML_ENDS[::-1]),
     "nemo": (partial(nemo, model_type="mistral"), ["</s>"]),
@@ -132,6 +134,7 @@ def test_published_templates_on_their_own_shape(shape, template, licensed_data, 
         ("allenai/OLMo-2-0425-1B-Instruct", "<|endoftext|>", None),
         ("HuggingFaceTB/SmolLM3-3B", "<|im_end|>", TOOLS),
         ("ibm-granite/granite-3.3-2b-instruct", "<|end_of_text|>", TOOLS),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", "<|end_of_text|>", TOOLS),
     ],
 )
 def test_real_tokenizers_give_transformers_ids(repo, end, tools, tmp_path):

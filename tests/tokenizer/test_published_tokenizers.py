@@ -130,7 +130,7 @@ def test_version_2_of_the_stored_format_opens(tmp_path):
     assert tokenizer.encode("the</s> the</s>the") == [1, 263, 2, 263, 2, 263]
     tokenizer.save(tmp_path / "again")
     again = json.loads((tmp_path / "again" / "jaxllama_tokenizer.json").read_text())
-    assert again == json.loads(stored)
+    assert again == json.loads(stored) | {"format_version": 3}
 
 
 @pytest.mark.parametrize("vocabulary", VOCABULARIES[:2], ids="+".join)

@@ -9,7 +9,7 @@ import pytest
 from tokenizer_samples import HI, write_small
 
 from jaxllama.chat import sandbox
-from jaxllama.chat.meta_formats import TEMPLATES
+from jaxllama.chat.meta_formats import FORMATS
 from jaxllama.chat.template import render_sandboxed
 from jaxllama.errors import PromptError, TokenizerError
 from jaxllama.tokenizer import load_tokenizer
@@ -62,7 +62,7 @@ def test_only_jaxllamas_own_templates_run_in_this_process(kind, name, tmp_path, 
     assert "{{ 6 * 7 }}" in echo(load_tokenizer(saved), "{{ 6 * 7 }}")
     (saved / "chat_template.jinja").write_text(ECHO)
     assert echo(load_tokenizer(saved), "the end") == "the end"
-    assert set(sources) == {TEMPLATES[name]}
+    assert set(sources) == {FORMATS[name].template}
 
     settings = saved / "jaxllama_tokenizer.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"chat_format": ECHO}))

@@ -1,5 +1,6 @@
 import datetime
 
+import numpy as np
 import pytest
 from tokenizer_samples import CONVERSATION, HI, NOTHING, sample, write_json, write_small
 
@@ -146,6 +147,30 @@ def test_a_hugging_face_folder_without_a_template_cannot_chat(kind, tmp_path):
 def test_malformed_messages_are_refused(kind, messages, cause, request):
     with pytest.raises(PromptError, match=cause):
         sample(kind, request).tokenizer.encode_chat(messages)
+
+
+@pytest.mark.parametrize(
+    ("message", "named"),
+    [
+        ({"content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}, "image_url"),
+        ({"content": [{"type": "text", "text": "Hi"}, {"type": "image"}]}, "image"),
+        ({"content": [{"type": "input_image"}]}, "input_image"),
+        ({"content": [{"type": "text", "text": "Hi", "image": "a.png"}]}, "image"),
+        ({"content": {"type": "image", "url": "a.png"}}, "image"),
+        ({"content": "Hi", "images": [np.zeros((2, 2, 3))]}, "images"),
+    ],
+)
+def test_an_image_is_refused_by_name(message, named, request):
+    tokenizer = sample("tiktoken", request).tokenizer
+    with pytest.raises(PromptError, match=rf"messages\[1\] has image input \('{named}'\)"):
+        tokenizer.encode_chat([*HI, {"role": "user", **message}])
+
+
+def test_a_tables_empty_column_of_images_is_no_image(request):
+    tokenizer = sample("tiktoken", request).tokenizer
+    parts = [{"type": "text", "text": "Hi", "image": None}]
+    turns = [{"role": "user", "content": parts, "images": []}]
+    assert tokenizer.encode_chat(turns) == tokenizer.encode_chat(HI)
 
 
 @pytest.mark.parametrize("roles", ["system", "user user", "user assistant", "user system user"])

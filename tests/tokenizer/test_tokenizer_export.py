@@ -35,6 +35,14 @@ def exported(each, tmp_path_factory):
     return folder, load_tokenizer(folder)
 
 
+def conversation_for(tokenizer):
+    """Meta's code for Llama 4 keeps a message's first line end apart from those of its header,
+    which no tokenizer.json can."""
+    if tokenizer.settings.chat_format != "llama4":
+        return CONVERSATION
+    return [turn | {"content": turn["content"].lstrip("\n")} for turn in CONVERSATION]
+
+
 def assert_transformers_agrees(tokenizer, folder, samples=TEXTS):
     from transformers import AutoTokenizer
 
@@ -43,7 +51,8 @@ def assert_transformers_agrees(tokenizer, folder, samples=TEXTS):
         assert theirs.encode(text) == tokenizer.encode(text)
     assert len(theirs) == tokenizer.vocab_size
     if tokenizer.settings.chat_format or tokenizer.settings.chat_template:
-        for messages in (HI, CONVERSATION, CONVERSATION[1:]):
+        turns = conversation_for(tokenizer)
+        for messages in (HI, turns, turns[1:]):
             ids = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
             assert ids == tokenizer.encode_chat(messages)
 
@@ -75,7 +84,8 @@ def test_the_export_has_the_same_special_tokens(each, exported):
     for name in ("bos_id", "eos_ids", "vocab_size"):
         assert getattr(again, name) == getattr(each.tokenizer, name)
     if each.tokenizer.settings.chat_format:
-        assert again.encode_chat(CONVERSATION) == each.tokenizer.encode_chat(CONVERSATION)
+        turns = conversation_for(each.tokenizer)
+        assert again.encode_chat(turns) == each.tokenizer.encode_chat(turns)
 
 
 def test_user_defined_symbols_are_exported(tmp_path):

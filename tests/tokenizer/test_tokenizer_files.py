@@ -88,8 +88,9 @@ def test_a_file_cut_anywhere_is_refused(kind, tmp_path, capfd):
 
 
 @pytest.mark.parametrize("extra", [0, 3, 10])
-def test_a_cut_llama3_file_is_refused(extra, licensed_data, tmp_path):
-    data = (licensed_data / "tokenizers" / "llama3" / "tokenizer.model").read_bytes()
+@pytest.mark.parametrize("kind", ["llama3", "llama4"])
+def test_a_cut_tiktoken_file_is_refused(kind, extra, licensed_data, tmp_path):
+    data = (licensed_data / "tokenizers" / kind / "tokenizer.model").read_bytes()
     (tmp_path / "tokenizer.model").write_bytes(data[: data.index(b" 999\n") + 5 + extra])
     with pytest.raises(TokenizerError, match="cut short"):
         load_tokenizer(tmp_path)
@@ -152,7 +153,7 @@ def test_the_older_token_files_are_read(tmp_path):
         ({"tokenizer_config": {"split_special_tokens": True}}, "split_special_tokens"),
         ({"tokenizer_config": {"added_tokens_decoder": {"x": {}}}}, "malformed"),
         ({"tokenizer_config": {"added_tokens_decoder": {"900": {"content": "<x>"}}}}, "id 900"),
-        ({"jaxllama_tokenizer": {"format_version": 3}}, "Upgrade jaxllama"),
+        ({"jaxllama_tokenizer": {"format_version": 4}}, "Upgrade jaxllama"),
         ({"jaxllama_tokenizer": {"format_version": 1}}, "damaged"),
         ({"jaxllama_tokenizer": {"eos_ids": [900], "added_tokens": []}}, "another tokenizer"),
     ],
@@ -165,7 +166,7 @@ def test_bad_settings_are_refused(files, cause, tmp_path):
 
 def test_a_saved_tokenizer_opens_the_same(each, tmp_path):
     each.tokenizer.save(tmp_path)
-    assert json.loads((tmp_path / "jaxllama_tokenizer.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "jaxllama_tokenizer.json").read_text())["format_version"] == 3
     write_json(tmp_path, config={"format_version": 1, "eos_token_id": 5})
     again, text = load_tokenizer(tmp_path), " a</s><|eot_id|><|im_end|> 🦙"
     assert again.settings == each.tokenizer.settings

@@ -3,14 +3,16 @@
 import numpy as np
 import pytest
 import tokenizers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import slow
 from tokenizer_samples import KINDS, each, sample, texts, write_json, write_small  # noqa: F401
 
 from jaxllama.errors import PromptError, SettingError
 from jaxllama.tokenizer import load_tokenizer
 from jaxllama.tokenizer.detokenizer import deciding_end
 from jaxllama.tokenizer.tiktoken_ranks import cut
+from jaxllama.utils.text import any_of
 
 # ruff: noqa: F811
 
@@ -49,7 +51,8 @@ def test_golden_encodings(text, request):
         ("tiktoken", 265, True, (266, 273, 274), 521),
         ("llama2", 1, True, (2,), 32000),
         ("llama3", 128000, True, (128001, 128008, 128009), 128256),
-        pytest.param("smol", 1, False, (2,), 49152, marks=pytest.mark.slow),
+        slow("llama4", 200000, True, (200001, 200007, 200008), 202048),
+        slow("smol", 1, False, (2,), 49152),
     ],
 )
 def test_special_ids(kind, bos_id, adds_bos, eos_ids, size, request):
@@ -157,6 +160,17 @@ def test_long_text_is_cut_where_meta_cuts_it():
     assert [len(p) for p in cut("ab " + "c" * 50_001 + " d")] == [25_003, 25_000, 3]
     assert [len(p) for p in cut("a" * 25_000 + " " * 25_000)] == [50_000]
     assert [len(p) for p in cut("a " * 200_001)] == [400_000, 2]
+
+
+@settings(max_examples=40)
+@given(names=st.lists(st.text("a|(", min_size=1, max_size=4)), text=st.text("a|(", max_size=30))
+def test_the_longest_name_is_found(names, text):
+    names += ["a" * n for n in range(2, 22)]  # more levels than the trie has
+    for each_text in (text, "a" * 19 + text):
+        found = any_of(names).match(each_text)
+        assert (found and found[0]) == max(
+            filter(each_text.startswith, names), key=len, default=None
+        )
 
 
 def test_a_million_spaces_encode(request):

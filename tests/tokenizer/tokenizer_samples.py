@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from support import REFERENCE, SMOL, TINY, slow
 
 from jaxllama.tokenizer import load_tokenizer
-from jaxllama.tokenizer.tiktoken_ranks import SPLIT_PATTERN
+from jaxllama.tokenizer.tiktoken_ranks import LLAMA3, LLAMA4
 
 OLMO = REFERENCE / "olmo-tied"
 # For templates that show no turn, which any other would be refused for.
@@ -28,7 +28,7 @@ CONVERSATION = [
     {"role": "user", "content": "And  then?"},
 ]
 SMALL = ["sentencepiece", "tiktoken", "byte_level", "byte_fallback"]
-KINDS = [*SMALL, "llama2", "llama3", slow("smol")]
+KINDS = [*SMALL, "llama2", "llama3", slow("llama4"), slow("smol")]
 
 _FRAGMENTS = [" ", "   ", "\n", "\t", "the", " in", "'s", "123", "é", "🦙", "鸵", "\ufffd", "▁"]
 texts = st.lists(st.sampled_from(_FRAGMENTS) | st.text(max_size=4), max_size=12).map("".join)
@@ -54,9 +54,10 @@ def write_small(kind, folder):
     elif kind == "byte_level":
         shutil.copyfile(OLMO / "tokenizer.json", folder / "tokenizer.json")
         write_json(folder, config={"eos_token_id": 499})
-    elif kind == "tiktoken":
+    elif kind in ("tiktoken", "llama4_like"):
         merged = [b"he", b"the", b" the", b"in", b"  ", b"\n\n", b"\xf0\x9f", b" \xf0\x9f", b"12"]
-        tokens = [bytes([byte]) for byte in range(256)] + merged
+        first = b"\xc0\xc1\xf5" if kind == "llama4_like" else b""
+        tokens = [bytes([byte]) for byte in dict.fromkeys([*first, *range(256)])] + merged
         lines = [b"%s %d\n" % (base64.b64encode(t), rank) for rank, t in enumerate(tokens)]
         (folder / "tokenizer.model").write_bytes(b"".join(lines))
     else:
@@ -118,12 +119,11 @@ def _library(kind, folder):
     if kind in ("sentencepiece", "llama2"):
         model = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
         return model.encode, model.decode
-    if kind in ("tiktoken", "llama3"):
+    if kind in ("tiktoken", "llama3", "llama4"):
         lines = map(bytes.split, (folder / "tokenizer.model").read_bytes().splitlines())
         ranks = {base64.b64decode(token): int(rank) for token, rank in lines}
-        model = tiktoken.Encoding(
-            kind, pat_str=SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens={}
-        )
+        pattern = (LLAMA4 if kind == "llama4" else LLAMA3).pattern
+        model = tiktoken.Encoding(kind, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
         return model.encode, lambda ids: model.decode([i for i in ids if i < len(ranks)])
     model = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     return lambda text: model.encode(text, add_special_tokens=False).ids, model.decode

@@ -44,6 +44,7 @@ STYLES = {
     "granite": ("byte_level", ["<|tool_call|>"], True),
     "olmo3": ("byte_level", ["<function_calls>", "</function_calls>", "<functions>"], False),
     "llama3": ("tiktoken", [], None),
+    "llama4": ("llama4_like", [], None),
     "plain": ("sentencepiece", [], None),
 }
 
@@ -84,10 +85,12 @@ def reply_ids(tokenizer, text):
 
 
 def written(style, calls):
-    key = "parameters" if style == "llama3" else "arguments"
+    key = "parameters" if style.startswith("llama") else "arguments"
     each = [json.dumps({"name": c.name, key: c.arguments}, ensure_ascii=False) for c in calls]
     if style.startswith("hermes"):
         return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in each)
+    if style == "llama4":
+        return f"<|python_start|>{'; '.join(each)}<|python_end|>"
     if style == "olmo3":  # as under a constraint
         return "".join(f"<function_calls>{call}</function_calls>" for call in each)
     if style in ("mistral", "granite"):
