@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from jaxllama.checkpoint.base import LazyTensor, QuantizedTensor, Tensor
-from jaxllama.checkpoint.lazy import bits, row_blocks, unstacked, whole
+from jaxllama.checkpoint.lazy import bits, matrices, row_blocks, whole
 from jaxllama.config import ModelConfig
 
 # These change no logit, and the formats disagree on them.
@@ -43,7 +43,7 @@ def _values(tensor: Tensor, dtype: np.dtype) -> Iterator[np.ndarray]:
                 block = tensor[index].astype(dtype, copy=False)
             yield block
         return
-    for matrix in unstacked(tensor) if len(tensor.shape) > 2 else [tensor]:
+    for matrix in matrices(tensor):
         codes = matrix.arrays["codes"]
         yield from (codes[index] for index in row_blocks(codes, _BLOCK_BYTES))
         yield from matrix.format.fingerprinted(matrix.arrays)

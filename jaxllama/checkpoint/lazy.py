@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from jaxllama.config import ModelConfig
 from jaxllama.utils.arithmetic import ceil_div
 
 Index = tuple[slice, ...]
+
+_TILE = 256  # the side of a square that is transposed within a core's cache
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,8 +36,45 @@ def mapped(tensor: LazyTensor, dtype: DTypeLike, change: Callable[[np.ndarray], 
     return Lazy(tensor.shape, np.dtype(dtype), lambda index: change(tensor[index]))
 
 
-def transposed(matrix: LazyTensor) -> Lazy:
-    return Lazy(matrix.shape[::-1], matrix.dtype, lambda i: np.ascontiguousarray(matrix[i[::-1]].T))
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Transposed(Lazy):
+    source: LazyTensor
+
+
+def transposed(tensor: LazyTensor) -> LazyTensor:
+    """A matrix, or each of a stack's, with rows for columns."""
+    if isinstance(tensor, _Transposed):  # as when Meta's experts are exported for transformers
+        return tensor.source
+
+    def read(index: Index) -> np.ndarray:
+        block = bits(tensor[_swapped(index)])
+        result = np.empty(_swapped(block.shape), block.dtype)
+        for expert in np.ndindex(block.shape[:-2]):
+            _copy_in_tiles(result[expert].T, block[expert])
+        return result.view(tensor.dtype)
+
+    return _Transposed(_swapped(tensor.shape), tensor.dtype, read, tensor)
+
+
+def _swapped(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    return *items[:-2], items[-1], items[-2]
+
+
+def _copy_in_tiles(target: np.ndarray, matrix: np.ndarray) -> None:
+    """Several times as fast as one assignment, where `target` is transposed.
+
+    A model's rows are a multiple of 1 KiB apart, so a column's values compete for a few sets of the
+    cache. Each tile goes through a buffer whose rows are not.
+    """
+    width = min(matrix.shape[1], _TILE) or 1
+    height = _TILE**2 // width
+    buffer = np.empty((height, width + width // 8), matrix.dtype)
+    tops, lefts = range(0, len(matrix), height), range(0, matrix.shape[1], width)
+    for top, left in itertools.product(tops, lefts):
+        tile = slice(top, top + height), slice(left, left + width)
+        held = buffer[*map(slice, matrix[tile].shape)]
+        held[...] = matrix[tile]
+        target[tile] = held
 
 
 def concatenated(parts: Sequence[LazyTensor], axis: int) -> Lazy:
@@ -88,6 +128,11 @@ def unstacked(stack: Any) -> list[Any]:
     return [Lazy(stack.shape[1:], stack.dtype, functools.partial(read, e)) for e in experts]
 
 
+def matrices(tensor: Any) -> list[Any]:
+    """A stack's experts, or any other tensor alone."""
+    return unstacked(tensor) if len(tensor.shape) > 2 else [tensor]
+
+
 def rope_deinterleaved(matrix: LazyTensor, head_dim: int) -> Lazy:
     """A q or k matrix whose RoPE pairs are neighbours, as Meta's, with them half a head apart."""
 
@@ -134,10 +179,16 @@ def bits(array: np.ndarray) -> np.ndarray:
 
 
 def row_blocks(tensor: LazyTensor, block_bytes: int = 2**24) -> Iterator[Index]:
-    """Indices of consecutive runs of whole rows."""
-    rows = max(1, block_bytes // (math.prod(tensor.shape[1:]) * tensor.dtype.itemsize))
-    for start in range(0, tensor.shape[0], rows):
-        yield slice(start, start + rows), *(slice(None) for _ in tensor.shape[1:])
+    """Indices of consecutive runs of whole rows. A stack is cut within each expert that is larger
+    than a block."""
+    shape, itemsize = tensor.shape, tensor.dtype.itemsize
+    axis = int(len(shape) > 2 and math.prod(shape[1:]) * itemsize > block_bytes)
+    rows = max(1, block_bytes // (math.prod(shape[axis + 1 :]) * itemsize))
+    whole_axes = [slice(None)] * len(shape[axis + 1 :])
+    for *experts, start in itertools.product(
+        *map(range, shape[:axis]), range(0, shape[axis], rows)
+    ):
+        yield *(slice(e, e + 1) for e in experts), slice(start, start + rows), *whole_axes
 
 
 def identical(a: LazyTensor, b: LazyTensor) -> bool:

@@ -110,3 +110,66 @@ def write_meta(folder, weights, n_shards, embedding_axis=1, **params):
             shard[name] = array if array.ndim == 1 else np.split(array, n_shards, axis)[i]
         write_pth(folder / f"consolidated.{i:02}.pth", shard)
     return folder
+
+
+def write_llama4(folder, params, tensors, n_shards=2):
+    """Meta's shards, with the published names, from a model's own `tensors`."""
+    folder.mkdir()
+    (folder / "params.json").write_text(json.dumps(params))
+    shutil.copy(REFERENCE / "olmo-tied" / "tokenizer.json", folder)
+    for i in range(n_shards):
+        shard = llama4_shard(params, tensors, i, n_shards)
+        write_pth(folder / f"consolidated.{i:02}.pth", shard)
+    return folder
+
+
+def llama4_shard(params, tensors, i, n_shards):
+    dim = params["dim"]
+
+    def part(name, axis=0):
+        return np.split(tensors[f"{name}.weight"], n_shards, axis)[i]
+
+    def interleaved(name):
+        halves = part(name).reshape(-1, 2, dim // params["n_heads"] // 2, dim)
+        return halves.swapaxes(1, 2).reshape(-1, dim)
+
+    def input_major(name, axis):
+        return np.concatenate([expert.T for expert in part(name, axis)])
+
+    shard = {
+        "tok_embeddings.weight": part("embed"),
+        "norm.weight": tensors["norm.weight"],
+        "output.weight": part("unembed"),
+        "vision_embeddings.vision_encoder.class_embedding": np.ones(3, np.float32),
+        "vision_projection.weight": np.ones((2, 3), np.float32),
+    }
+    for layer in range(params["n_layers"]):
+        attention, mlp = f"blocks.{layer}.attention", f"blocks.{layer}.mlp"
+        qkv = interleaved(f"{attention}.q"), interleaved(f"{attention}.k"), part(f"{attention}.v")
+        own = {
+            "wqkv.layer_norm_weight": tensors[f"{attention}_norm.weight"],
+            "wqkv.weight": np.concatenate(qkv),
+            "wo.weight": part(f"{attention}.out", 1),
+        }
+        shard |= {f"layers.{layer}.attention.{name}": x for name, x in own.items()}
+        if f"{mlp}.router.weight" in tensors:
+            own = {
+                "norm.weight": tensors[f"{mlp}_norm.weight"],
+                "router_DE": tensors[f"{mlp}.router.weight"].T,
+                "experts.moe_w_in_eD_F": input_major(f"{mlp}.experts.gate", 1),
+                "experts.moe_w_swiglu_eD_F": input_major(f"{mlp}.experts.up", 1),
+                "experts.moe_w_out_eF_D": input_major(f"{mlp}.experts.down", 2),
+                "w_in_shared_FD.weight": part(f"{mlp}.shared.gate"),
+                "w_swiglu_FD.weight": part(f"{mlp}.shared.up"),
+                "w_out_shared_DF.weight": part(f"{mlp}.shared.down", 1),
+                "running_gate_stats_3E": np.full((3, 4), i, np.float32),
+                "expert_activation_DE": np.full((dim, 4), i, np.float32),
+            }
+        else:
+            own = {
+                "mlp.layer_norm_weight": tensors[f"{mlp}_norm.weight"],
+                "mlp.fc1_weight": np.concatenate([part(f"{mlp}.gate"), part(f"{mlp}.up")]),
+                "mlp.fc2_weight": part(f"{mlp}.down", 1),
+            }
+        shard |= {f"layers.{layer}.feed_forward.{name}": x for name, x in own.items()}
+    return shard

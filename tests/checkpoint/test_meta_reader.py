@@ -17,7 +17,7 @@ from support import REFERENCE, ROOT, TINY
 
 import jaxllama
 from jaxllama.checkpoint import open_checkpoint, open_tokenizer, read_config
-from jaxllama.checkpoint.readers import meta
+from jaxllama.checkpoint.readers import meta_params
 from jaxllama.checkpoint.readers.pth import read_pth
 
 
@@ -59,7 +59,7 @@ def test_kv_heads_repeated_across_shards_are_kept_once(n_kv_heads, tmp_path):
 
 @pytest.mark.parametrize("output", ["same", "absent", "different"])
 def test_llama_32_is_tied_unless_its_output_differs(output, tmp_path, monkeypatch):
-    monkeypatch.setattr(meta, "_LLAMA_32", {(48, 1)})
+    monkeypatch.setattr(meta_params, "_LLAMA_32", {(48, 1)})
     weights = random_meta_weights()
     if output == "same":
         weights["output.weight"] = weights["tok_embeddings.weight"]
@@ -134,7 +134,7 @@ def test_a_gguf_file_is_known_by_its_content(tmp_path):
         open_checkpoint(tmp_path / "model")
 
 
-@pytest.mark.parametrize("name", ["meta-llama2", "meta-llama31"])
+@pytest.mark.parametrize("name", ["meta-llama2", "meta-llama31", "meta-llama4"])
 @pytest.mark.parametrize("shard", ["consolidated.00.pth", "consolidated.01.pth"])
 def test_a_missing_shard_is_named(name, shard, tmp_path):
     folder = copy_of(name, tmp_path)

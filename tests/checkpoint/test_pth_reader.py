@@ -75,12 +75,26 @@ def test_reads_zip64_and_the_legacy_format(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("protocol", [2, 4])
-def test_a_pickle_that_names_code_is_refused_and_not_run(protocol, tmp_path):
+@pytest.mark.parametrize("data", [b"", b"\xff" * 9, b"\xff" * 999], ids=len)
+def test_a_bytesio_is_skipped_only_as_a_modules_extra_state(data, protocol, tmp_path):
+    def read(name):
+        opcodes = pickle.dumps({name: io.BytesIO(data)}, protocol)[2:-1] + one_tensor()[1:]
+        write_archive(tmp_path / "a.pth", opcodes, {"data/0": FLOATS.tobytes()})
+        return read_pth(tmp_path / "a.pth")
+
+    assert list(read("wo._extra_state")) == ["w"]
+    with pytest.raises(jaxllama.Error, match=r"'wo\.weight', which is not a tensor"):
+        read("wo.weight")
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("name", ["w", "wo._extra_state"])
+def test_a_pickle_that_names_code_is_refused_and_not_run(name, protocol, tmp_path):
     class MakesAFile:
         def __reduce__(self):
             return open, (str(tmp_path / "made"), "w")
 
-    write_archive(tmp_path / "a.pth", pickle.dumps({"w": MakesAFile()}, protocol)[2:-1])
+    write_archive(tmp_path / "a.pth", pickle.dumps({name: MakesAFile()}, protocol)[2:-1])
     with pytest.raises(jaxllama.Error, match=r"names '_?io\.open'"):
         read_pth(tmp_path / "a.pth")
     assert not (tmp_path / "made").exists()

@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-from support import REFERENCE, assert_close, load
+from support import REFERENCE, assert_close, load, slow
 
 from convert import convert
 
 
-def check(name, source, devices):
+def check(name, source, mesh, **settings):
     expected = np.load(REFERENCE / name / "expected.npz")
-    with load(source, mesh=f"tensor={devices}") as llm:
+    with load(source, mesh=mesh, **settings) as llm:
         logits = llm.logits(expected["tokens"])
     assert logits.dtype == np.float32
     assert_close(logits[expected["positions"]], expected["logits"])
@@ -19,10 +19,16 @@ def check(name, source, devices):
 def test_meta_directly_and_converted_on_any_number_of_devices(name, tmp_path):
     for source in (REFERENCE / name, convert(REFERENCE / name, tmp_path / "converted")):
         for devices in (1, 2, 4, 8):
-            check(name, source, devices)
+            check(name, source, f"tensor={devices}")
+
+
+@pytest.mark.parametrize("mesh", ["tensor=1", slow("stage=3,tensor=2"), slow("stage=2,tensor=3")])
+def test_llama_4(mesh):
+    # The folder has no tokenizer.
+    check("meta-llama4", REFERENCE / "meta-llama4", mesh, tokenizer=REFERENCE / "olmo-tied")
 
 
 @pytest.mark.parametrize("devices", [1, 2, 4])
 @pytest.mark.parametrize("name", ["olmo-tied", "olmo-clipped"])
 def test_olmo(name, devices):
-    check(name, REFERENCE / name, devices)
+    check(name, REFERENCE / name, f"tensor={devices}")

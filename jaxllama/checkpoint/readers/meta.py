@@ -2,16 +2,19 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
+
+import numpy as np
 
 from jaxllama.checkpoint import matching
 from jaxllama.checkpoint.base import Checkpoint, Formats, LazyTensor
-from jaxllama.checkpoint.config_file import ConfigFile, read_config_file
-from jaxllama.checkpoint.lazy import concatenated, identical, rope_deinterleaved
+from jaxllama.checkpoint.config_file import read_config_file
+from jaxllama.checkpoint.lazy import concatenated, identical, rope_deinterleaved, transposed
+from jaxllama.checkpoint.readers import meta_params
 from jaxllama.checkpoint.readers.base import Reader
 from jaxllama.checkpoint.readers.pth import read_pth
-from jaxllama.config import ModelConfig, RopeScaling
+from jaxllama.config import ModelConfig, ParamSpec, Role
 from jaxllama.errors import CheckpointError
 
 SHARD = re.compile(r"consolidated\.(\d\d)\.pth")
@@ -30,14 +33,30 @@ MODULES = {
     "norm": "norm",
     "unembed": "output",
 }
-_KEYS = {"dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "multiple_of", "norm_eps"}
-_KEYS |= {"ffn_dim_multiplier", "rope_theta", "use_scaled_rope", "max_seq_len", "max_batch_size"}
+# The tensors of a block that Llama 4 names otherwise. Those that share a name are its rows.
+_LLAMA_4_NAMES = {
+    "attention_norm": ["attention.wqkv.layer_norm_weight"],
+    "attention.q": ["attention.wqkv.weight"],
+    "attention.k": ["attention.wqkv.weight"],
+    "attention.v": ["attention.wqkv.weight"],
+    "mlp_norm": ["feed_forward.norm.weight", "feed_forward.mlp.layer_norm_weight"],
+    "mlp.gate": ["feed_forward.mlp.fc1_weight"],
+    "mlp.up": ["feed_forward.mlp.fc1_weight"],
+    "mlp.down": ["feed_forward.mlp.fc2_weight"],
+    "mlp.router": ["feed_forward.router_DE"],
+    "mlp.experts.gate": ["feed_forward.experts.moe_w_in_eD_F"],
+    "mlp.experts.up": ["feed_forward.experts.moe_w_swiglu_eD_F"],
+    "mlp.experts.down": ["feed_forward.experts.moe_w_out_eF_D"],
+    "mlp.shared.gate": ["feed_forward.w_in_shared_FD.weight"],
+    "mlp.shared.up": ["feed_forward.w_swiglu_FD.weight"],
+    "mlp.shared.down": ["feed_forward.w_out_shared_DF.weight"],
+}
+# Llama 4's vision tower, and what is left of its routers' training.
+_UNUSED = re.compile(r"vision_.*|.*\.(\w+_gate_stats_3E|expert_activation_DE)")
+_BLOCK = re.compile(r"blocks\.(\d+)\.(.*)\.weight")
+_INPUT_MAJOR = (Role.ROUTER, Role.EXPERTS)
 
-# params.json does not say which release it is from, so these are known by (dim, n_layers).
-_LLAMA_32 = {(2048, 16), (3072, 28)}
-_LLAMA_30B_AND_65B = {(6656, 60), (8192, 80)}
-
-_Shard = Mapping[str, LazyTensor]
+_Shard = Mapping[str, np.ndarray]
 
 
 class MetaReader(Reader):
@@ -69,9 +88,10 @@ class MetaReader(Reader):
             # A shard cannot hold less than one head, so the heads must have been repeated.
             config = dataclasses.replace(config, n_kv_heads=len(shards))
 
-        split_axes = {name: _split_axis(spec.axes) for name, spec in config.param_specs().items()}
+        specs = {name: _as_stored(spec) for name, spec in config.param_specs().items()}
+        split_axes = {name: _split_axis(spec) for name, spec in specs.items()}
         split_axes["embed.weight"] = embedding_axis
-        parts = _checked_parts(config, shards, split_axes)
+        parts = _checked_parts(config, shards, specs, split_axes)
         config = _drop_repeated_kv_heads(config, parts)
 
         tensors: dict[str, LazyTensor] = {}
@@ -79,6 +99,8 @@ class MetaReader(Reader):
             tensors[name] = parts[name][0] if axis is None else concatenated(parts[name], axis)
             if name.endswith((".q.weight", ".k.weight")):
                 tensors[name] = rope_deinterleaved(tensors[name], config.head_dim)
+            elif specs[name].role in _INPUT_MAJOR:
+                tensors[name] = transposed(tensors[name])
         context_is_guessed = self.peek("params.json").get("max_seq_len") is None
         checkpoint = Checkpoint(config, tensors, self.folder, context_is_guessed)
         return matching.tie_if_equal(checkpoint, warn=False) if tied else checkpoint
@@ -92,55 +114,11 @@ class MetaReader(Reader):
 
     def _parse_params(self, default_vocab_size: int = 1, is_llama_2: bool = False) -> ModelConfig:
         with read_config_file(self.folder / "params.json") as params:
-            return _parse(params, default_vocab_size, is_llama_2)
+            return meta_params.parse(params, default_vocab_size, is_llama_2)
 
 
 def shard_paths(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if SHARD.fullmatch(path.name))
-
-
-def _parse(params: ConfigFile, default_vocab_size: int, is_llama_2: bool) -> ModelConfig:
-    if unknown := sorted(params.values.keys() - _KEYS):
-        raise CheckpointError(
-            f"{', '.join(unknown)}: not supported. Only Meta's unquantised Llama text models are; "
-            "remove a key if it has no effect on the model."
-        )
-    dim, n_heads = params.size("dim", 4096), params.size("n_heads", 32)
-    n_layers, multiple = params.size("n_layers", 32), params.size("multiple_of", 256)
-    if dim % n_heads:
-        raise CheckpointError(f"dim ({dim}) must be a multiple of n_heads ({n_heads}).")
-    ffn_dim = int(params.number("ffn_dim_multiplier", 1) * (8 * dim // 3))
-    stated_vocab = params.values.get("vocab_size", -1) != -1
-    scaled = params.flag("use_scaled_rope")
-    is_llama_32 = scaled and (dim, n_layers) in _LLAMA_32
-    scaling = RopeScaling(kind="llama3", factor=32.0 if is_llama_32 else 8.0)
-    config = ModelConfig(
-        dim=dim,
-        n_layers=n_layers,
-        n_heads=n_heads,
-        n_kv_heads=params.size("n_kv_heads", n_heads),
-        head_dim=dim // n_heads,
-        ffn_dim=ffn_dim + -ffn_dim % multiple,
-        vocab_size=params.size("vocab_size") if stated_vocab else default_vocab_size,
-        context_length=1,
-        norm_eps=params.number("norm_eps", 1e-5),
-        rope_theta=params.number("rope_theta", 10000),
-        rope_scaling=scaling if scaled else None,
-        tied=is_llama_32,
-    )
-    context_length = params.size("max_seq_len", _guess_context(config, is_llama_2))
-    return dataclasses.replace(config, context_length=context_length)
-
-
-def _guess_context(config: ModelConfig, is_llama_2: bool) -> int:
-    if config.rope_scaling:
-        return 131072
-    if config.rope_theta in (5e5, 1e6):
-        return 8192 if config.rope_theta == 5e5 else 16384
-    # Llama 2 70B has the width and depth of LLaMA 65B, but fewer KV heads.
-    ungrouped = config.n_kv_heads == config.n_heads
-    is_large_llama_1 = ungrouped and (config.dim, config.n_layers) in _LLAMA_30B_AND_65B
-    return 2048 if is_large_llama_1 or (config.norm_eps == 1e-6 and not is_llama_2) else 4096
 
 
 def _is_llama_2_7b(shards: Mapping[Path, _Shard]) -> bool:
@@ -158,11 +136,11 @@ def _read_shards(folder: Path, config: ModelConfig) -> dict[Path, _Shard]:
                 raise CheckpointError(f"The shard {path} is missing. Download it again.")
 
     require(max(len(paths), 1))
-    shards: dict[Path, _Shard] = {p: matching.without_rope_tables(read_pth(p)) for p in paths}
+    shards = {path: _read_shard(path, config) for path in paths}
     # Nothing lists the shards, but each holds an equal share of the query heads.
-    query = shards[paths[0]].get("layers.0.attention.wq.weight")
-    if query is not None and query.shape[1:] == (config.dim,) and query.shape[0]:
-        count, remainder = divmod(config.dim, query.shape[0])
+    out = shards[paths[0]].get("layers.0.attention.wo.weight")
+    if out is not None and out.shape[:-1] == (config.dim,) and out.size:
+        count, remainder = divmod(config.dim, out.shape[1])
         if not remainder:
             require(count)
             if count < len(paths):
@@ -171,6 +149,13 @@ def _read_shards(folder: Path, config: ModelConfig) -> dict[Path, _Shard]:
                     "belongs to another. Give each model its own folder."
                 )
     return shards
+
+
+def _read_shard(path: Path, config: ModelConfig) -> _Shard:
+    tensors = matching.without_rope_tables(read_pth(path))
+    if config.family != meta_params.LLAMA_4:
+        return tensors
+    return {name: tensor for name, tensor in tensors.items() if not _UNUSED.fullmatch(name)}
 
 
 def _embedding_shape(path: Path, shard: _Shard) -> tuple[int, ...]:
@@ -183,32 +168,57 @@ def _embedding_shape(path: Path, shard: _Shard) -> tuple[int, ...]:
     return embedding.shape
 
 
-def _split_axis(axes: Sequence[str]) -> int | None:
-    """Meta splits the axis that is not the model's width, and repeats the norms."""
-    return next((i for i, axis in enumerate(axes) if axis != "embed"), None)
+def _as_stored(spec: ParamSpec) -> ParamSpec:
+    """With the axes in Meta's order: a router and an expert are (in, out)."""
+    if spec.role not in _INPUT_MAJOR:
+        return spec
+    (*stack, out_axis, in_axis), (*experts, rows, columns) = spec.axes, spec.shape
+    return spec._replace(axes=(*stack, in_axis, out_axis), shape=(*experts, columns, rows))
+
+
+def _split_axis(spec: ParamSpec) -> int | None:
+    """Meta splits the axis that is not the model's width, and repeats the norms and the routers."""
+    whole = ("embed", "experts", "all_experts")
+    return next((i for i, axis in enumerate(spec.axes) if axis not in whole), None)
+
+
+def _stored_name(name: str, config: ModelConfig, shard: _Shard) -> str:
+    """Like Meta's code, this takes a tensor of Llama 4 under its older name too."""
+    block, names = _BLOCK.fullmatch(name), []
+    if block and config.family == meta_params.LLAMA_4:
+        names = [f"layers.{block[1]}.{own}" for own in _LLAMA_4_NAMES.get(block[2], ())]
+    if not block or f"blocks.{{}}.{block[2]}" in MODULES:
+        names.append(matching.stored_name(name, MODULES))
+    return next((each for each in names if each in shard), names[0])
 
 
 def _checked_parts(
-    config: ModelConfig, shards: Mapping[Path, _Shard], split_axes: Mapping[str, int | None]
-) -> dict[str, list[LazyTensor]]:
+    config: ModelConfig,
+    shards: Mapping[Path, _Shard],
+    specs: Mapping[str, ParamSpec],
+    split_axes: Mapping[str, int | None],
+) -> dict[str, list[np.ndarray]]:
     """Each tensor's parts, once it is certain that the shards fit the config and one another."""
     first, *others = shards
-    names = {name: matching.stored_name(name, MODULES) for name in split_axes}
-    shapes = {}
-    for name, shape in config.tensor_shapes().items():
-        axis = split_axes[name]
-        shapes[names[name]] = tuple(
-            n // len(shards) if a == axis else n for a, n in enumerate(shape)
-        )
-        if axis is not None and shape[axis] % len(shards):
+    places, stored_shapes = {}, dict[str, tuple[int, ...]]()
+    for name, spec in specs.items():
+        stored, axis = _stored_name(name, config, shards[first]), split_axes[name]
+        if axis is not None and spec.shape[axis] % len(shards):
             raise CheckpointError(
-                f"{first.parent} has {len(shards)} shards, which cannot share {names[name]} of "
-                f"shape {shape}. Check that params.json and the shards come from one model."
+                f"{first.parent} has {len(shards)} shards, which cannot share {stored} of "
+                f"shape {spec.shape}. Check that params.json and the shards come from one model."
             )
+        shape = [n // len(shards) if a == axis else n for a, n in enumerate(spec.shape)]
+        # A stack is stored as one matrix, with each expert's rows after the last one's.
+        rows, *columns = (shape[0] * shape[1], shape[2]) if spec.role is Role.EXPERTS else shape
+        start = stored_shapes.get(stored, (0,))[0]
+        stored_shapes[stored] = (start + rows, *columns)
+        places[name] = stored, slice(start, start + rows), shape
     for path, shard in shards.items():
-        matching.check_tensors(path, shard, shapes)
+        _check_expert_counts(path, shard, config, stored_shapes)
+        matching.check_tensors(path, shard, stored_shapes)
     for path in others:
-        for name, stored in names.items():
+        for name, (stored, _, _) in places.items():
             a, b = shards[first][stored], shards[path][stored]
             # Two models of one size differ in the norms, which every shard holds whole.
             if a.dtype != b.dtype or (split_axes[name] is None and not identical(a, b)):
@@ -216,10 +226,32 @@ def _checked_parts(
                     f"{first} and {path.name} are shards of two different models: they disagree "
                     f"on {stored}. Download them again into an empty folder."
                 )
-    return {name: [shard[stored] for shard in shards.values()] for name, stored in names.items()}
+    return {
+        name: [shard[stored][span].reshape(shape) for shard in shards.values()]
+        for name, (stored, span, shape) in places.items()
+    }
 
 
-def _drop_repeated_kv_heads(config: ModelConfig, parts: dict[str, list[LazyTensor]]) -> ModelConfig:
+def _check_expert_counts(
+    path: Path, shard: _Shard, config: ModelConfig, shapes: Mapping[str, tuple[int, ...]]
+) -> None:
+    """Says so if whole experts explain a tensor's wrong shape, which alone would not show it."""
+    stated = config.moe.n_experts if config.moe else 0
+    for name, shape in shapes.items():
+        if name not in shard or shard[name].shape == shape:
+            continue
+        axis = 1 if name.endswith("router_DE") else 0 if ".experts." in name else None
+        if axis is not None and shard[name].ndim == 2:
+            count, remainder = divmod(shard[name].shape[axis], shape[axis] // stated)
+            if not remainder and shard[name].shape[1 - axis] == shape[1 - axis]:
+                raise CheckpointError(
+                    f"{path} has {count} experts in {name}, but num_experts in params.json is "
+                    f"{stated}. {matching.ADVICE}"
+                )
+        return
+
+
+def _drop_repeated_kv_heads(config: ModelConfig, parts: dict[str, list[np.ndarray]]) -> ModelConfig:
     """Keeps one copy of each KV head where neighbouring shards repeat it, as 405B's 16 do."""
     names = [name for name in parts if name.endswith((".k.weight", ".v.weight"))]
     if config.n_kv_heads != len(parts[names[0]]) or config.n_kv_heads % 2:

@@ -22,6 +22,7 @@ _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _Spans = dict[str, tuple[int, int]]  # where each storage's bytes start and end in the file
 
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
+_LITERALS |= {"BINBYTES", "SHORT_BINBYTES"}
 _LITERALS |= {"BINSTRING", "SHORT_BINSTRING"}  # from Python 2
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
@@ -58,6 +59,10 @@ _STAND_INS: dict[str, object] = {
     "collections.OrderedDict": lambda: {},
     "torch._utils._rebuild_tensor_v2": _rebuild_tensor,
     "torch._utils._rebuild_parameter": lambda tensor, requires_grad, hooks: tensor,
+    # Llama 4's `_extra_state` entries are BytesIO objects. The other two spell their bytes.
+    "_io.BytesIO": lambda: None,
+    "_codecs.encode": lambda text, encoding: None,
+    "__builtin__.bytes": lambda: None,
     "torch.BFloat16Storage": np.dtype(ml_dtypes.bfloat16),
     "torch.HalfStorage": np.dtype(np.float16),
     "torch.FloatStorage": np.dtype(np.float32),
@@ -77,6 +82,8 @@ def read_pth(path: Path) -> dict[str, np.ndarray]:
         state, spans = (_read_zip if data[:2] == b"PK" else _read_legacy)(path, data)
         if not isinstance(state, dict):
             raise _unsupported(path, "holds something other than a dict")
+        # torch's name for whatever a module saves beside its weights.
+        state = {k: value for k, value in state.items() if not str(k).endswith("._extra_state")}
         for name, value in state.items():
             if not isinstance(name, str) or not isinstance(value, _Tensor):
                 raise _unsupported(path, f"holds {name!r}, which is not a tensor")
@@ -226,11 +233,11 @@ def _unpickle(
                 stack.append(find_global(".".join(pop_from(-2))))
             case "BINPERSID":
                 stack.append(load_persistent(stack.pop()))
-            case "REDUCE":
+            case "REDUCE" | "NEWOBJ":
                 function, arguments = pop_from(-2)
                 stack.append(function(*arguments))
             case "BUILD":
-                stack.pop()  # a state dict's `_metadata`, which holds only version numbers
+                stack.pop()  # the version numbers in a state dict's `_metadata`, or a BytesIO's
             case "PROTO" | "FRAME" | "STOP":
                 pass
             case name:
