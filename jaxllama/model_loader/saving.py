@@ -1,10 +1,7 @@
 """`LLM.save`: gathers the weights from the mesh as a lazy checkpoint, and writes that."""
 
-import contextlib
 import dataclasses
-import functools
 import re
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,10 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxllama.checkpoint import Checkpoint, QuantizedTensor, placement
-from jaxllama.checkpoint.base import Tensor
-from jaxllama.checkpoint.lazy import Lazy
-from jaxllama.checkpoint.placement import unshard
+from jaxllama.checkpoint import Checkpoint, QuantizedTensor
 from jaxllama.checkpoint.quantizer import dequantized
 from jaxllama.checkpoint.writers.folder import (
     FORMATS,
@@ -25,11 +19,12 @@ from jaxllama.checkpoint.writers.folder import (
     write_model,
 )
 from jaxllama.distributed import hosts, sharding
-from jaxllama.errors import Error, SettingError
+from jaxllama.errors import SettingError
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.lora import attaching
 from jaxllama.lora.adapter import Adapter, merge
 from jaxllama.model import Transformer
+from jaxllama.model_loader.gathering import GatheredWeights
 from jaxllama.ops.quantized import Quantized
 from jaxllama.utils.checks import check_flag
 from jaxllama.utils.files import PathLike, is_path, real_path, writing
@@ -48,9 +43,11 @@ def save(engine: LLMEngine, folder: PathLike, to: str, overwrite: bool) -> None:
         raise SettingError(f"to must be {' or '.join(map(repr, FORMATS))}, got {to!r}.")
     check_flag("overwrite", overwrite)
     output, model = real_path(folder), engine.programs.snapshot().model
-    weights = _Weights(model)
+    parameters = sharding.parameters(model.config, model.backend.mesh)
+    values = _checked_values(model, parameters)
     hosts.agree(saving=to, adapter=model.dropout_rate is not None)
     hosts.from_first(writing(output)(lambda: check_output(output, overwrite)))
+    weights = GatheredWeights(parameters, values, model.backend.mesh)
     attaching.check_padding(model)
     adapter = attaching.gather_adapter(model)
 
@@ -63,59 +60,6 @@ def save(engine: LLMEngine, folder: PathLike, to: str, overwrite: bool) -> None:
             write_model(new, merged, tokenizer, engine.stated_sampling, to, "Saving")
 
     weights.serve(write)
-
-
-class _Weights:
-    """A model's base as stored tensors, of which the host holds one parameter's at a time."""
-
-    def __init__(self, model: Transformer) -> None:
-        self._parameters = sharding.parameters(model.config, model.backend.mesh)
-        self._values = _checked_values(model, self._parameters)
-        self._latest: dict[str, list[Tensor]] = {}
-
-    def serve(self, read: Callable[[], None]) -> None:
-        """Process 0 calls `read`. The others take part in gathering what it asks for."""
-        if hosts.index() > 0:
-            while name := hosts.from_first(lambda: None):
-                with contextlib.suppress(Error):  # process 0 meets it too, and passes it on
-                    self._collect(name)
-            return
-        try:
-            read()
-        except BaseException as e:
-            error = e if isinstance(e, Error) else Error(f"Process 0 stopped saving: {e!r}.")
-            with contextlib.suppress(Error):
-                hosts.from_first(functools.partial(_raise, error))
-            raise
-        hosts.from_first(lambda: None)
-
-    def tensors(self) -> dict[str, Tensor]:
-        """The layers that share a parameter are neighbours, so that it is fetched once."""
-        return {
-            stored: self._lazy(name, stage)
-            for name, parameter in self._parameters.items()
-            for stage, stored in enumerate(parameter.stored)
-            if stored
-        }
-
-    def _lazy(self, name: str, stage: int) -> Tensor:
-        def fetch() -> Any:
-            if name not in self._latest:
-                self._latest.clear()
-                self._latest[name] = self._collect(hosts.from_first(lambda: name))
-            return self._latest[name][stage]
-
-        def array(key: str, like: np.ndarray) -> Lazy:
-            return Lazy(like.shape, like.dtype, lambda index: fetch().arrays[key][index])
-
-        if not isinstance(value := self._values[name], Quantized):
-            return Lazy(self._parameters[name].sizes, value.dtype, lambda index: fetch()[index])
-        # Only its values tell how many groups it has.
-        found = fetch()
-        return QuantizedTensor(found.format, {k: array(k, a) for k, a in found.arrays.items()})
-
-    def _collect(self, name: str) -> list[Tensor]:
-        return unshard(name, self._parameters[name], placement.copy_to_host(self._values[name]))
 
 
 def _checked_values(
@@ -179,7 +123,3 @@ def _dequantized(base: Checkpoint, adapter: Adapter | None, to: str, dtype: np.d
         if isinstance(tensor, QuantizedTensor) and (to == "hf" or kind(name) in kinds):
             tensors[name] = dequantized(tensor, dtype)
     return dataclasses.replace(base, tensors=tensors)
-
-
-def _raise(error: Error) -> None:
-    raise error
