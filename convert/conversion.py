@@ -128,8 +128,14 @@ def _compare(source: Checkpoint, folder: Path) -> None:
         raise mismatch(changed[0])
     # With int4 codes unpacked, so that a fault in packing them shows too.
     expected, found = (packed.flatten(each.tensors, paired=False) for each in (source, written))
+    if lost := sorted(expected.keys() ^ found.keys()):
+        raise mismatch(lost[0])
     with progress_bar("Verifying", n_bytes(*expected.values())) as bar:
-        for name, array in expected.items():
-            if name not in found or not identical(array, found[name]):
-                raise mismatch(name)
-            bar.update(n_bytes(array))
+        for name in source.tensors:
+            parts = (
+                packed.by_expert(name, c.tensors[name], paired=False) for c in (source, written)
+            )
+            for (key, array), (_, read_back) in zip(*parts, strict=True):
+                if not identical(array, read_back):
+                    raise mismatch(key)
+                bar.update(n_bytes(array))

@@ -59,11 +59,11 @@ def quantize_checkpoint(checkpoint: Checkpoint, quantize: str | None) -> Checkpo
         tensor = checkpoint.floats(name)
         if not all(np.isfinite(tensor[index]).all() for index in row_blocks(tensor)):
             raise _not_finite(name)
-    # Readers finish a tensor before they start the next, so only the latest one is remembered.
-    latest = functools.lru_cache(1)(lambda name: _Rounding(matrices[name]))
+    # Readers finish a matrix before they start the next, so only the latest one is remembered.
+    latest = functools.lru_cache(1)(lambda name, expert: _Rounding(matrices[name][expert]))
 
     def read(name: str, expert: int, key: str, index: Index) -> np.ndarray:
-        return latest(name).read(expert, key, index)
+        return latest(name, expert).read(key, index)
 
     def quantized(name: str, expert: int, matrix: _Matrix) -> QuantizedTensor:
         by_row = {
@@ -121,43 +121,24 @@ def _matrices(checkpoint: Checkpoint, spec: ParamSpec, format: QuantFormat) -> l
 
 
 class _Rounding:
-    """Quantises a tensor's rows when they are first asked for, and keeps their arrays.
+    """Quantises a matrix's rows when they are first asked for, and keeps their arrays."""
 
-    Of a stack's codes, which can be many gigabytes, it keeps only those of the latest expert.
-    """
+    def __init__(self, matrix: _Matrix) -> None:
+        self._matrix, self._importance = matrix, functools.cache(matrix.importance)
+        self._done = np.zeros(matrix.source.shape[0], bool)
+        layouts = _row_arrays(matrix.format, matrix.source.shape)
+        self._arrays = {key: np.empty(*layout) for key, layout in layouts.items()}
 
-    def __init__(self, matrices: list[_Matrix]) -> None:
-        self._matrices, self._expert = matrices, 0
-        self._importance = functools.cache(lambda expert: matrices[expert].importance())
-        (height, _) = shape = matrices[0].source.shape
-        layouts = _row_arrays(matrices[0].format, shape)
-        self._codes, self._has_codes = np.empty(*layouts.pop("codes")), np.zeros(height, bool)
-        self._others = {k: np.empty((len(matrices), *own), t) for k, (own, t) in layouts.items()}
-        self._has_others = np.zeros((len(matrices), height), bool)
-
-    def read(self, expert: int, key: str, index: Index) -> np.ndarray:
-        start, stop, _ = index[0].indices(len(self._codes))
-        step = max(1, _BLOCK_WEIGHTS // self._codes.shape[1])
-        if key == "codes":
-            self._turn_to(expert)
+    def read(self, key: str, index: Index) -> np.ndarray:
+        start, stop, _ = index[0].indices(len(self._done))
+        step = max(1, _BLOCK_WEIGHTS // self._matrix.source.shape[1])
         for begin in range(start, stop, step):
-            done = self._has_codes if key == "codes" else self._has_others[expert]
-            if not done[rows := slice(begin, min(begin + step, stop))].all():
-                self._quantize(expert, rows)
-        return (self._codes if key == "codes" else self._others[key][expert])[index]
-
-    def _turn_to(self, expert: int) -> None:
-        if expert != self._expert:  # a new array, since a reader may still hold a view of the old
-            self._expert, self._codes = expert, np.empty_like(self._codes)
-            self._has_codes[:] = False
-
-    def _quantize(self, expert: int, rows: slice) -> None:
-        self._turn_to(expert)
-        found = self._matrices[expert].quantize(rows, functools.partial(self._importance, expert))
-        self._codes[rows] = found["codes"]
-        for key, array in self._others.items():
-            array[expert, rows] = found[key]
-        self._has_codes[rows] = self._has_others[expert, rows] = True
+            if not self._done[rows := slice(begin, min(begin + step, stop))].all():
+                found = self._matrix.quantize(rows, self._importance)
+                for name, array in self._arrays.items():
+                    array[rows] = found[name]
+                self._done[rows] = True
+        return self._arrays[key][index]
 
 
 def _row_arrays(

@@ -62,8 +62,8 @@ def test_a_folder_of_version_1_opens_whole():
 
 def test_a_newer_folder_is_refused(tmp_path):
     folder = shutil.copytree(VERSION_1, tmp_path / "m")
-    edit_json(folder / "config.json", format_version=3)
-    with pytest.raises(jaxllama.Error, match=r"format_version is 3.*Upgrade"):
+    edit_json(folder / "config.json", format_version=4)
+    with pytest.raises(jaxllama.Error, match=r"format_version is 4.*Upgrade"):
         open_checkpoint(folder)
 
 
@@ -250,7 +250,7 @@ def test_the_command_shows_only_progress_and_the_result(tmp_path):
     assert done.stdout == f"Wrote and verified {output}\n"
     assert "Converting" in done.stderr
     assert all(not line.strip() or "%|" in line for line in done.stderr.splitlines())
-    assert json.loads((output / "config.json").read_text())["format_version"] == 2
+    assert json.loads((output / "config.json").read_text())["format_version"] == 3
 
 
 @pytest.mark.slow

@@ -5,17 +5,19 @@ Mapping those files reads any block alone, and spares the seconds that importing
 """
 
 import dataclasses
+import inspect
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
 
 from jaxllama.checkpoint import manifest, matching
 from jaxllama.checkpoint.base import Checkpoint, Formats
-from jaxllama.checkpoint.config_file import ConfigFile, read_config_file
+from jaxllama.checkpoint.config_file import ConfigFile, read_config_file, show
 from jaxllama.checkpoint.families import FAMILIES
 from jaxllama.checkpoint.lazy import Index, Lazy
 from jaxllama.checkpoint.readers import packed
@@ -31,6 +33,8 @@ _DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
 FORMAT_VERSION = 3
 _CHUNK = re.compile(r"0(\.0)*")
 
+_Record = TypeVar("_Record")
+
 
 class ConvertedReader(Reader):
     config_pattern = "config.json"
@@ -41,10 +45,7 @@ class ConvertedReader(Reader):
     def read_config(self) -> ModelConfig:
         with read_config_file(self.folder / "config.json") as config_file:
             version = config_file.format_version(FORMAT_VERSION, "convert the model again")
-            try:
-                return _parse(config_file.section("model"), version)
-            except TypeError as e:  # an unknown or missing field
-                raise CheckpointError(f"{e}. {manifest.ADVICE}") from None
+            return _parse(config_file.section("model"), version)
 
     def open(self) -> Checkpoint:
         folder, config = self.folder, self.read_config()
@@ -79,6 +80,11 @@ def describe(config: ModelConfig) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "model": dataclasses.asdict(config)}
 
 
+def chunk_name(shape: Sequence[int]) -> str:
+    """Zarr's, for the only chunk of an array."""
+    return ".".join("0" * len(shape))
+
+
 def _stored_tensor(listing: manifest.Manifest, name: Path) -> Lazy:
     with read_config_file(listing.folder / name / ".zarray") as array:
         shape, dtype = array.values.get("shape"), _DTYPES.get(str(array.values.get("dtype")))
@@ -88,7 +94,7 @@ def _stored_tensor(listing: manifest.Manifest, name: Path) -> Lazy:
         array.require("order", "C")
         array.require("compressor", None)
         array.require("filters", None)
-    chunk = name / ".".join("0" * len(shape))
+    chunk = name / chunk_name(shape)
     path, size = listing.folder / chunk, math.prod(shape) * dtype.itemsize
     _check_file(path, size)
     blocks = listing.blocks_of(chunk.as_posix())
@@ -124,22 +130,40 @@ def _parse(model: ConfigFile, version: int) -> ModelConfig:
             "Upgrade jaxllama, or convert the model again."
         )
     if "layer_pattern" in model:
-        fields["layer_pattern"] = tuple(_layer(**layer) for layer in fields["layer_pattern"])
-    fields["rope_scaling"] = _scaling(model, "rope_scaling")
+        fields["layer_pattern"] = tuple(map(_layer, _list(model.values, "layer_pattern")))
+    if "rope_scaling" in model:
+        fields["rope_scaling"] = _record(RopeScaling, "rope_scaling", fields["rope_scaling"])
     if "query_scaling" in model:
-        fields["query_scaling"] = QueryScaling(**model.section("query_scaling").values)
+        fields["query_scaling"] = _record(QueryScaling, "query_scaling", fields["query_scaling"])
     if "moe" in model:
-        moe = dict(model.section("moe").values)
-        fields["moe"] = MoE(dense_layers=tuple(moe.pop("dense_layers", ())), **moe)
-    return ModelConfig(**fields)
+        moe = model.section("moe").values
+        fields["moe"] = _record(MoE, "moe", moe | {"dense_layers": _list(moe, "dense_layers")})
+    return _record(ModelConfig, "model", fields)
 
 
-def _layer(rope: Any = "model", **others: Any) -> Layer:
-    if isinstance(rope, dict):
-        fields: dict[str, Any] = rope | {"scaling": _scaling(ConfigFile(rope), "scaling")}
-        rope = Rope(**fields)
-    return Layer(rope=rope, **others)
+def _layer(values: Any) -> Layer:
+    if isinstance(values, dict) and isinstance(rope := values.get("rope"), dict):
+        if rope.get("scaling") is not None:
+            rope = rope | {"scaling": _record(RopeScaling, "scaling", rope["scaling"])}
+        values = values | {"rope": _record(Rope, "rope", rope)}
+    return _record(Layer, "A layer of layer_pattern", values)
 
 
-def _scaling(owner: ConfigFile, key: str) -> RopeScaling | None:
-    return RopeScaling(**owner.section(key).values) if key in owner else None
+def _list(owner: dict[str, Any], key: str) -> tuple[Any, ...]:
+    if not isinstance(items := owner.get(key, []), list):
+        raise CheckpointError(f"{key} must be a list, got {show(items)}. {manifest.ADVICE}")
+    return tuple(items)
+
+
+def _record(kind: type[_Record], key: str, values: Any) -> _Record:
+    """One of the config's dataclasses, which checks its own values, from the object at `key`."""
+    if not isinstance(values, dict):
+        raise CheckpointError(f"{key} must be an object, got {show(values)}. {manifest.ADVICE}")
+    fields = inspect.signature(kind).parameters
+    given = ConfigFile(values).values
+    if unknown := [name for name in given if name not in fields]:
+        raise CheckpointError(f"{key} has the unknown key {unknown[0]!r:.60}. {manifest.ADVICE}")
+    for name, field in fields.items():
+        if name not in given and field.default is field.empty:
+            raise CheckpointError(f"{key} is missing {name}. {manifest.ADVICE}")
+    return kind(**given)

@@ -1,13 +1,13 @@
 """How a converted folder stores a quantised matrix: as its format's arrays, named after it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxllama.checkpoint.base import LazyTensor, QuantizedTensor, Tensor
-from jaxllama.checkpoint.lazy import Index, Lazy, unpacked_int4
+from jaxllama.checkpoint.lazy import Index, Lazy, matrices, unpacked_int4
 from jaxllama.checkpoint.matching import StoredArrays
 from jaxllama.config import ParamSpec, Role
 from jaxllama.utils.arithmetic import ceil_div
@@ -29,17 +29,26 @@ def flatten(tensors: Mapping[str, Tensor], paired: bool = True) -> dict[str, Laz
     return arrays
 
 
+def by_expert(name: str, tensor: Tensor, paired: bool = True) -> Iterator[tuple[str, LazyTensor]]:
+    """One tensor's arrays, with a stack's in parts: all of one expert's, and then the next one's.
+
+    Read in this order, an expert is quantised or fetched once, and need not be kept.
+    """
+    for matrix in matrices(tensor):
+        yield from flatten({name: matrix}, paired).items()
+
+
 def unflatten(
     where: Path, arrays: Mapping[str, LazyTensor], specs: Mapping[str, ParamSpec]
 ) -> dict[str, Tensor]:
     """Puts together and checks each quantised matrix. Other arrays pass as they are."""
     stored = StoredArrays(where, arrays)
-    matrices = {
+    quantized = {
         name: _take_matrix(stored, spec)
         for name, spec in specs.items()
         if spec.role.is_quantizable and f"{name}.codes" in stored
     }
-    return {**matrices, **stored.remaining}
+    return {**quantized, **stored.remaining}
 
 
 def _take_matrix(stored: StoredArrays, spec: ParamSpec) -> QuantizedTensor:
@@ -51,7 +60,10 @@ def _take_matrix(stored: StoredArrays, spec: ParamSpec) -> QuantizedTensor:
         if array.vocabulary_only and not (name in stored and "vocab" in spec.axes):
             continue
         if array.is_group_index:
-            arrays[key] = stored.take_groups(name, (*experts, width), n_groups or 0)
+            groups = stored.take_groups(name, (*experts, width), n_groups or 0)
+            if experts and (groups == groups[0]).all():  # or Maverick's would take 0.2 GB
+                groups = np.broadcast_to(groups[0].copy(), groups.shape)
+            arrays[key] = groups
         elif array.nibbles:
             pairs = stored.take(name, (*experts, height, ceil_div(width, 2)), array.dtype)
             arrays[key] = unpacked_int4(pairs, len(experts) + 1, width)

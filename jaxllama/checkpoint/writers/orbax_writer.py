@@ -1,6 +1,7 @@
 """Writes arrays with Orbax: a converted folder's weights, and a training run's checkpoints."""
 
 import contextlib
+import json
 import logging
 import os
 import re
@@ -11,28 +12,41 @@ from typing import Any
 import numpy as np
 
 from jaxllama.checkpoint import Checkpoint, LazyTensor
-from jaxllama.checkpoint.lazy import bits, in_groups, n_bytes, row_blocks
+from jaxllama.checkpoint.lazy import bits, in_groups, row_blocks
 from jaxllama.checkpoint.readers import converted, packed
 from jaxllama.distributed import hosts
 from jaxllama.utils.interrupts import uninterrupted
 
-# Orbax holds all of a tree in memory while it saves, so the group's size bounds the memory used.
+# Orbax restores all of a tree at once, so a model is stored as several.
 GROUP_BYTES = 2**28
 
 
 def write_weights(checkpoint: Checkpoint, folder: Path, advance: Callable[[int], object]) -> None:
+    """Orbax saves only arrays that are whole in memory, and a stack of experts can have 10 GB.
+
+    So it writes the metadata. Each array is one chunk of plain bytes, which is streamed here.
+    """
+    chunks: dict[str, Path] = {}
     for i, group in enumerate(in_groups(packed.flatten(checkpoint.tensors), GROUP_BYTES)):
-        # Uncompressed, each tensor is one file of its plain bytes, which the reader can map.
-        save_arrays(folder / converted.WEIGHTS / f"{i:04}", _read(group), compress=False)
-        advance(n_bytes(*group.values()))
+        chunks |= _save_empty(folder / converted.WEIGHTS / f"{i:04}", group)
+    for name, tensor in checkpoint.tensors.items():
+        for key, array in packed.by_expert(name, tensor):
+            with chunks[key].open("ab") as file:
+                for index in row_blocks(array):
+                    advance(file.write(bits(array[index]).ravel().data))
 
 
-def _read(group: Mapping[str, LazyTensor]) -> dict[str, np.ndarray]:
-    arrays = {name: np.empty(tensor.shape, tensor.dtype) for name, tensor in group.items()}
-    for name, tensor in group.items():
-        for index in row_blocks(tensor):
-            bits(arrays[name])[index] = bits(tensor[index])
-    return arrays
+def _save_empty(path: Path, group: Mapping[str, LazyTensor]) -> dict[str, Path]:
+    """An Orbax checkpoint for these arrays, and the empty file that is each one's chunk."""
+    single_values = {name: np.ones([1] * len(x.shape), x.dtype) for name, x in group.items()}
+    save_arrays(path, single_values, compress=False)
+    chunks = {}
+    for name, array in group.items():
+        zarray, sizes = path / name / ".zarray", {"shape": array.shape, "chunks": array.shape}
+        zarray.write_text(json.dumps(json.loads(zarray.read_text()) | sizes))
+        chunks[name] = path / name / converted.chunk_name(array.shape)
+        chunks[name].write_bytes(b"")
+    return chunks
 
 
 @contextlib.contextmanager
