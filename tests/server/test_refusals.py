@@ -76,7 +76,7 @@ def test_a_completions_bad_field_is_named(server, fields, param):
         ({"messages": []}, "messages"),
         ({"messages": [{"content": "Hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0]"),
-        ({"messages": [{"role": "user", "content": [PICTURE]}]}, "messages"),
+        ({"messages": [{**HELLO[0], "images": ["picture.png"]}]}, "messages[0].images"),
         ({"messages": [{"role": "user", "content": "a b " * CONTEXT}]}, "messages"),
         ({"messages": [BROKEN_CALL]}, "messages[0].tool_calls[0].function.arguments"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens"),
@@ -93,6 +93,13 @@ def test_a_chats_bad_field_is_named(client, fields, param):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.chat.completions.create(model="tiny", messages=HELLO, extra_body=fields)
     assert refusal.value.param == param, refusal.value.message
+
+
+def test_an_image_is_refused_by_name(client):
+    turns = [{"role": "user", "content": [PICTURE]}]
+    with pytest.raises(openai.BadRequestError, match=r"has image input .*image_url") as refusal:
+        client.chat.completions.create(model="tiny", messages=turns)
+    assert refusal.value.param == "messages"
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from tokenizer_samples import CONVERSATION, HI, NOTHING, sample, write_json, write_small
 
+from jaxllama.data.dataset_formats import as_prompt
 from jaxllama.errors import PromptError, TokenizerError
 from jaxllama.tokenizer import load_tokenizer
 
@@ -164,6 +165,11 @@ def test_an_image_is_refused_by_name(message, named, request):
     tokenizer = sample("tiktoken", request).tokenizer
     with pytest.raises(PromptError, match=rf"messages\[1\] has image input \('{named}'\)"):
         tokenizer.encode_chat([*HI, {"role": "user", **message}])
+
+
+def test_an_image_beside_a_records_conversation_is_refused():
+    with pytest.raises(PromptError, match="'image' is not supported"):
+        as_prompt({"image": "a.png", "messages": HI})
 
 
 def test_a_tables_empty_column_of_images_is_no_image(request):
