@@ -11,7 +11,7 @@ import numpy as np
 from jaxllama.checkpoint import Checkpoint, LazyTensor, QuantizedTensor
 from jaxllama.checkpoint.families import FAMILIES
 from jaxllama.checkpoint.fingerprint import short_digest
-from jaxllama.checkpoint.lazy import Index, Lazy
+from jaxllama.checkpoint.lazy import Index, Lazy, stacked, unstacked
 from jaxllama.checkpoint.matching import tie_if_equal
 from jaxllama.config import ModelConfig, ParamSpec
 from jaxllama.errors import CheckpointError, SettingError
@@ -23,7 +23,10 @@ _TILE_ROWS = 64
 
 @dataclasses.dataclass(frozen=True)
 class LowRank:
-    """`scale * b @ a` is added to a matrix, or its transpose to the embedding."""
+    """`scale * b @ a` is added to a matrix, or its transpose to the embedding.
+
+    For a stack of experts, both factors have an axis of experts in front.
+    """
 
     a: np.ndarray  # (rank, in), float32
     b: np.ndarray  # (out, rank), float32
@@ -31,7 +34,7 @@ class LowRank:
 
     @property
     def rank(self) -> int:
-        return len(self.a)
+        return self.a.shape[-2]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,36 +93,45 @@ def param_specs(config: ModelConfig) -> dict[str, ParamSpec]:
     return dataclasses.replace(config, tied=False).param_specs()
 
 
-def matrices(config: ModelConfig) -> dict[str, tuple[str, str]]:
-    """The modules that can take a LoRA, with the logical axes of their output and input."""
+def matrices(config: ModelConfig) -> dict[str, tuple[str, ...]]:
+    """The modules that can take a LoRA, with their logical axes: any experts, output and input."""
     found = {
-        name.removesuffix(".weight"): (spec.axes[0], spec.axes[1])
+        name.removesuffix(".weight"): spec.axes
         for name, spec in param_specs(config).items()
         if spec.role.takes_lora
     }
     return found | {"embed": ("embed", "vocab")}
 
 
-def peft_path(config: ModelConfig, module: str) -> str:
-    return FAMILIES[config.family].stored_name(f"{module}.weight").removesuffix(".weight")
-
-
 def target_modules(config: ModelConfig, targets: Any) -> list[str]:
     """The modules that `targets` names, by our names or by transformers'."""
     names = targets.split(",") if isinstance(targets, str) else targets
     names = list(names) if isinstance(names, Iterable) else []
-    aliases = {
-        module: (*module.split(".")[-2:], peft_path(config, module).rpartition(".")[2])
-        for module in matrices(config)
-    }
+    aliases = {module: _aliases(config, module) for module in matrices(config)}
     known = [name for each in aliases.values() for name in each]
     names = [name.strip() if isinstance(name, str) else name for name in names]
     if (wrong := [name for name in names if name not in known]) or not names:
+        mixture = "".join(f"{name}, " for name in ("experts", "shared", "router") if name in known)
         raise SettingError(
             f"targets has no matrix {wrong[0] if names else targets!r}. Use attention (or any of "
-            "q, k, v, out), mlp (or gate, up, down), embed and unembed."
+            f"q, k, v, out), mlp (or gate, up, down), {mixture}embed and unembed."
         )
     return [module for module, each in aliases.items() if set(each) & set(names)]
+
+
+def _aliases(config: ModelConfig, module: str) -> list[str]:
+    family, parts = FAMILIES[config.family], module.split(".")
+    match parts[2:]:
+        case ["mlp", "router"]:  # which some families call "gate"
+            return ["router"]
+        case ["mlp", kind, matrix]:
+            stored = [getattr(layout, matrix) for layout in family.layouts if kind == "experts"]
+            return ["mlp", kind, matrix, f"{matrix}_proj", *map(_last_name, stored)]
+    return [*parts[-2:], _last_name(family.stored_name(f"{module}.weight"))]
+
+
+def _last_name(tensor: str) -> str:
+    return tensor.removesuffix(".weight").rpartition(".")[2]
 
 
 def merge(base: Checkpoint, adapter: Adapter, dtype: np.dtype | None = None) -> Checkpoint:
@@ -147,6 +159,10 @@ def merge(base: Checkpoint, adapter: Adapter, dtype: np.dtype | None = None) -> 
 
 
 def _merged(name: str, tensor: LazyTensor, lora: LowRank | None, dtype: np.dtype) -> Lazy:
+    if lora and lora.a.ndim == 3:
+        experts = zip(unstacked(tensor), lora.a, lora.b, strict=True)
+        return stacked([_merged(name, w, LowRank(a, b, lora.scale), dtype) for w, a, b in experts])
+
     def read(index: Index) -> np.ndarray:
         block = tensor[index].astype(np.float32)
         if lora and block.size:

@@ -1,5 +1,7 @@
 """Shards an adapter onto a model's mesh, and gathers back the one that a model carries."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,11 +31,11 @@ def attach(model: Transformer, adapter: Adapter | None) -> None:
         return
     if adapter.base_sample is not None:
         adapter.check_base(embedding_sample(model))
-    placed, axes = {}, matrices(model.config)
+    placed, axes, stored = {}, matrices(model.config), _stored_modules(model)
     for path, module in model.adaptable().items():
-        names = _stored_modules(model, path)
+        names = stored.get(path, [])
         loras = [adapter.loras.get(name) for name in names]
-        parts = _place_loras(module, axes[path], loras) if any(loras) else {}
+        parts = _place_loras(module, axes[next(filter(None, names))], loras) if any(loras) else {}
         for leaf in ("weight", "bias"):
             if any(f"{name}.{leaf}" in adapter.saved for name in names):
                 parts[leaf] = _place_saved(module, leaf, names, adapter)
@@ -50,13 +52,14 @@ def gather_adapter(model: Transformer) -> Adapter | None:
         return None
     loras: dict[str, LowRank] = {}
     saved: dict[str, np.ndarray] = {}
+    stored = _stored_modules(model)
     for path, own in model.lora_weights().items():
-        names = _stored_modules(model, path)
+        names = stored[path]
         if own.a is not None:
             a, b, scales = (_gather(own, part) for part in (own.a, own.b, own.scale))
             for i, (name, rank) in enumerate(zip(names, own.ranks, strict=False)):
                 if rank:
-                    loras[name] = LowRank(a[i][:rank], b[i][:, :rank], float(scales[i][0]))
+                    loras[name] = LowRank(a[i][..., :rank, :], b[i][..., :rank], scales[i].item())
         for leaf in ("weight", "bias"):
             if (variable := getattr(own, leaf)) is not None:
                 tensors = zip(names, _gather(own, variable), variable.replaces, strict=False)
@@ -89,33 +92,36 @@ def embedding_sample(model: Transformer) -> np.ndarray:
     return to_host(embed(rows))[:, columns]
 
 
-def _stored_modules(model: Transformer, path: str) -> list[str]:
-    """The module that each stage holds at this path. A short stage has "" in its last block."""
-    if not path.startswith("blocks."):
-        return [path]
-    _, j, rest = path.split(".", 2)
-    stages = sharding.stage_layers(model.config.n_layers, model.backend.mesh.shape["stage"])
-    return [f"blocks.{s[int(j)]}.{rest}" if int(j) < len(s) else "" for s in stages]
+def _stored_modules(model: Transformer) -> dict[str, list[str]]:
+    """For each path in the model, the module that each stage holds there, or "" for zeros."""
+    untied = dataclasses.replace(model.config, tied=False)
+    return {
+        name.rpartition(".")[0]: [(own or "").rpartition(".")[0] for own in parameter.stored]
+        for name, parameter in sharding.parameters(untied, model.backend.mesh).items()
+    }
 
 
 def _place_loras(
-    module: Adaptable, axes: tuple[str, str], loras: list[LowRank | None]
+    module: Adaptable, axes: tuple[str, ...], loras: list[LowRank | None]
 ) -> dict[str, nnx.Variable]:
-    sizes, rank = module.config.axis_sizes(), max(lora.rank for lora in loras if lora)
-    a = np.zeros((len(loras), rank, sizes[axes[1]]), _FLOAT)
-    b = np.zeros((len(loras), sizes[axes[0]], rank), _FLOAT)
+    config, shards = module.config, module.backend.mesh.shape["tensor"]
+    *stack, outputs, inputs = sharding.on_shards(axes, config, shards)
+    a_axes, b_axes = (*stack, RANK, inputs), (*stack, outputs, RANK)
+    sizes = config.axis_sizes() | {RANK: max(lora.rank for lora in loras if lora)}
+    a, b = (np.zeros((len(loras), *(sizes[x] for x in own)), _FLOAT) for own in (a_axes, b_axes))
     scales = np.zeros((len(loras), 1), _FLOAT)
     for i, lora in enumerate(loras):
         if lora:
-            a[i, : lora.rank], b[i, :, : lora.rank], scales[i] = lora.a, lora.b, lora.scale
+            a[i, ..., : lora.rank, :], b[i, ..., : lora.rank] = lora.a, lora.b
+            scales[i] = lora.scale
 
     def place(kind: type[nnx.Variable], tensors: np.ndarray, *axes: str) -> nnx.Variable:
         placed = _shard(module, axes, list(tensors), _FLOAT)
         return kind(placed, axes=axes, staged=len(loras) > 1)
 
     return {
-        "a": place(nnx.LoRAParam, a, RANK, axes[1]),
-        "b": place(nnx.LoRAParam, b, axes[0], RANK),
+        "a": place(nnx.LoRAParam, a, *a_axes),
+        "b": place(nnx.LoRAParam, b, *b_axes),
         "scale": place(nnx.Variable, scales, RANK),
     }
 

@@ -42,7 +42,7 @@ class LoraWeights(Module):
             return x
         key, rate = self.dropout
         # Devices that hold the same input must drop the same features.
-        for axis in ("batch", "layers", self.a.axes[1]):
+        for axis in ("batch", "layers", self.a.axes[-1]):
             if sharding.RULES[axis]:
                 key = jax.random.fold_in(key, sharding.shard_index(axis))
         return jnp.where(jax.random.uniform(key, x.shape) < rate, 0, x / (1 - rate))

@@ -25,7 +25,8 @@ class TrainingOptions:
     )
     targets: str | Sequence[str] | None = option(
         None,
-        "From attention (or q,k,v,out), mlp (or gate,up,down), embed and unembed. "
+        "From attention (or q,k,v,out), mlp (or gate,up,down), embed and unembed. In a mixture, "
+        "mlp includes experts and shared, but not router. "
         f"By default {','.join(TARGETS)}.",
     )
     dropout: float | None = option(

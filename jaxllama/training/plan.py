@@ -158,8 +158,8 @@ def initial_adapter(config: ModelConfig, options: TrainingOptions) -> Adapter:
         raise SettingError(f"rank={rank} is more than the model's width. Use at most {config.dim}.")
     for module in target_modules(config, TARGETS if options.targets is None else options.targets):
         rng = np.random.default_rng([options.seed, zlib.crc32(module.encode())])
-        rows, columns = (sizes[axis] for axis in axes[module])
-        a, b = np.zeros((rank, columns), np.float32), np.zeros((rows, rank), np.float32)
+        *stack, rows, columns = (sizes[axis] for axis in axes[module])
+        a, b = (np.zeros((*stack, *shape), np.float32) for shape in ((rank, columns), (rows, rank)))
         if module == "embed":
             b[...] = rng.standard_normal(b.shape)
         else:

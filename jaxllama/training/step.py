@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -251,9 +252,18 @@ def _kept_bytes(model: Transformer, rows: int, width: int) -> int:
     split = {axis: s.width for axis, s in sharding.splits(config, shape["tensor"]).items()}
     scores = split["heads"] // config.head_dim * width
     tokens = min(rows * width, max(width, model.backend.training_tokens))
-    floats = tokens * (6 * config.dim + 6 * split["heads"] + 6 * split["ffn"] + 3 * scores)
-    if model.backend.widens_for_gradient(model.blocks[0].mlp.up.tensor("weight")):
-        floats += config.dim * (4 * split["heads"] + 3 * split["ffn"])
+    # Where the stages of a block differ in kind, each computes both MLPs.
+    stages = sharding.stage_layers(config.n_layers, shape["stage"])
+    kinds = [{config.is_sparse(i) for i in own if i is not None} for own in zip_longest(*stages)]
+    dense, sparse = (np.mean([kind in own for own in kinds]) for kind in (False, True))
+    ffn, routed = dense * split["ffn"] + sparse * split.get("shared_ffn", 0), 0
+    if config.moe:
+        (axis,) = sharding.on_shards(("expert_ffn",), config, shape["tensor"])
+        routed = sparse * config.moe.top_k * (4 * config.dim + 8 * split[axis])
+    floats = tokens * (6 * config.dim + 6 * split["heads"] + 6 * ffn + routed + 3 * scores)
+    # Routed experts are widened one at a time, and are not kept.
+    if model.backend.widens_for_gradient(model.blocks[0].attention.q.tensor("weight")):
+        floats += config.dim * (4 * split["heads"] + 3 * ffn)
     return int(4 * floats * config.n_layers)
 
 

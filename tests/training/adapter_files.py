@@ -10,7 +10,7 @@ from quantization.quantized_files import dequantized as in_float64
 from support import REFERENCE, ROOT, TINY, random_ids
 
 from jaxllama.checkpoint import open_checkpoint
-from jaxllama.checkpoint.lazy import whole
+from jaxllama.checkpoint.lazy import unstacked, whole
 from jaxllama.checkpoint.quantizer import quantize_checkpoint
 from jaxllama.distributed.mesh import make_mesh
 from jaxllama.model import Transformer
@@ -53,7 +53,14 @@ def write_peft(folder, base=TINY, ranks=None, seed=0, extra=None, **settings):
 
 
 def dequantized(base, quantize):
-    return in_float64(quantize_checkpoint(open_checkpoint(base), quantize))
+    stored, stacks = quantize_checkpoint(open_checkpoint(base), quantize), {}
+    for name in [name for name, tensor in stored.tensors.items() if len(tensor.shape) == 3]:
+        experts = dataclasses.replace(
+            stored, tensors=dict(enumerate(unstacked(stored.tensors[name])))
+        )
+        stacks[name] = np.stack(list(in_float64(experts).values()))
+    others = {name: tensor for name, tensor in stored.tensors.items() if name not in stacks}
+    return in_float64(dataclasses.replace(stored, tensors=others)) | stacks
 
 
 def merged_logits(products, scale, base=TINY, replaced=None, ids=IDS):
@@ -75,6 +82,23 @@ def merged_model(products, scale, base=TINY, replaced=None):
 
 def read_tensors(folder):
     return safetensors.numpy.load_file(folder / "adapter_model.safetensors")
+
+
+def to_record(folder):
+    """peft's folder, without the copies of the base's tables and what differs between runs."""
+    config = json.loads((folder / "adapter_config.json").read_text())
+    sets = {key: sorted(x) for key, x in config.items() if key.startswith("target_") and x}
+    config |= {"base_model_name_or_path": None, **sets}
+    tensors = read_tensors(folder).items()
+    return {"config": config} | {k: x for k, x in tensors if not k.endswith("base_layer.weight")}
+
+
+def write_recorded(folder, answers):
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps(answers["config"]))
+    tensors = {key: x for key, x in answers.items() if key.startswith("base_model.")}
+    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
 
 
 def examples(count, seed=0):

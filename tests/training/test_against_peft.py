@@ -1,11 +1,8 @@
 """peft as the independent answer: adapters in both directions, merging, and the gradient."""
 
-import json
-
 import numpy as np
 import pytest
-import safetensors.numpy
-from adapter_files import EVERYTHING, PATHS, examples, read_tensors
+from adapter_files import EVERYTHING, PATHS, examples, to_record, write_recorded
 from recording import recorded
 from small_models import COLUMNS, IDS, write_model
 from support import TINY, assert_close, load, slow
@@ -51,22 +48,6 @@ CASES = {  # the base's options, and the adapter's
     "tied, saved output": (TIED, {"modules_to_save": ["lm_head"]}),
     "olmo": ({"model_type": "olmo", "clip_qkv": 0.5}, {"target_modules": LINEAR}),
 }
-
-
-def to_record(folder):
-    """peft's folder, without the copies of the base's tables and what differs between runs."""
-    config = json.loads((folder / "adapter_config.json").read_text())
-    config |= {"base_model_name_or_path": None, "target_modules": sorted(config["target_modules"])}
-    tensors = read_tensors(folder).items()
-    return {"config": config} | {k: x for k, x in tensors if not k.endswith("base_layer.weight")}
-
-
-def write_recorded(folder, answers):
-    folder.mkdir(exist_ok=True)
-    (folder / "adapter_config.json").write_text(json.dumps(answers["config"]))
-    tensors = {key: x for key, x in answers.items() if key.startswith("base_model.")}
-    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
-    return folder
 
 
 RECORDED = ["rslora and patterns", "one layer, and biases", "tied, output alone"]
