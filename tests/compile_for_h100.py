@@ -25,6 +25,7 @@ from support import TINY, quick_only, run_command, slow
 from jaxllama.checkpoint.presets import PRESETS
 from jaxllama.checkpoint.quantizer import planned_formats
 from jaxllama.checkpoint.random_weights import describe
+from jaxllama.config import MoE, Role
 from jaxllama.distributed import sharding
 from jaxllama.distributed.mesh import parse_mesh
 from jaxllama.lora.adapter import matrices
@@ -33,7 +34,7 @@ from jaxllama.model.lora import LoraWeights
 from jaxllama.model.module import ParamScope
 from jaxllama.ops import LayerCache, paged_attention
 from jaxllama.ops.gpu import GpuBackend, launcher, tuning
-from jaxllama.ops.gpu.kernels import Kernel, Tiles, candidates
+from jaxllama.ops.gpu.kernels import EXPERT_KERNELS, Kernel, Tiles, candidates
 from jaxllama.ops.gpu.trials import TRIALS, Widths
 from jaxllama.planner import aot
 from jaxllama.planner.memory import Step, Workload
@@ -43,7 +44,7 @@ from jaxllama.training.step import factors_of, loss_and_gradient
 BFLOAT16 = jnp.dtype("bfloat16")
 CARD_BYTES = 80e9
 CHUNK = 2048
-TRITON_KERNELS = [kernel for kernel in Kernel if kernel != Kernel.CUDNN]
+TRITON_KERNELS = [kernel for kernel in Kernel if kernel not in (Kernel.CUDNN, *EXPERT_KERNELS)]
 
 # A cached program would make the compile times meaningless.
 jax.config.update("jax_enable_compilation_cache", False)
@@ -119,11 +120,16 @@ def compiled(case):
     return step
 
 
+def computations(step):
+    """Each one's name and instructions."""
+    return re.findall(r"^(?:ENTRY )?(%[\w.-]+) .*\{\n((?:  .*\n)+)", step.text, re.M)
+
+
 def written_shapes(step, dtype=""):
     """The shape of each array that a kernel writes to memory, which none inside a fusion is."""
     fused = set(re.findall(r" fusion\(.*?calls=(%[\w.-]+)", step.text))
     views = ("parameter", "get-tuple-element", "bitcast", "tuple", "while", "call", "constant")
-    for name, body in re.findall(r"^(?:ENTRY )?(%[\w.-]+) .*\{\n((?:  .*\n)+)", step.text, re.M):
+    for name, body in computations(step):
         for result, kind in re.findall(r"^  .*? = (.*?) ([a-z][a-z-]*)\(", body, re.M):
             if name not in fused and kind not in views:
                 for sizes in re.findall(rf"{dtype}\[([\d,]*)\]", result):
@@ -198,14 +204,16 @@ def spilt_bytes(ptx, tmp_path):
 def check_no_matrix_written(step, case):
     """Nor are those that take one input joined."""
     written, parameters = set(written_shapes(step)), sharding.parameters(case.config, case.sizes)
-    shapes = {p.local_shape for p in parameters.values() if p.role.is_quantizable}
+    shapes = {p.local_shape for p in parameters.values() if p.role in (Role.LINEAR, Role.EMBEDDING)}
     for names in (
         "attention.q attention.k attention.v",
         "attention.k attention.v",
         "mlp.gate mlp.up",
+        "mlp.shared.gate mlp.shared.up",
     ):
-        rows = (parameters[f"blocks.0.{name}.weight"].local_shape[0] for name in names.split())
-        shapes.add((sum(rows), case.config.dim))
+        joined = [parameters.get(f"blocks.0.{name}.weight") for name in names.split()]
+        if all(joined):
+            shapes.add((sum(p.local_shape[0] for p in joined), case.config.dim))
     for rows, columns in shapes:
         # The two halves of int4's bytes may be unpacked apart.
         sizes = (rows * columns, rows * columns // 2)
@@ -213,12 +221,29 @@ def check_no_matrix_written(step, case):
         assert not found, f"a matrix is written out as {found[0]}"
 
 
-def check_one_graph_of_few_launches(one, two):
+def check_only_kernels_read_experts(step, case):
+    """So no stack, nor any part of one, is copied, widened or sent to another device."""
+    parameters = sharding.parameters(case.config, case.sizes).values()
+    stacks = [p.local_shape for p in parameters if p.role is Role.EXPERTS]
+    # A packed stack's arrays begin with the same two axes.
+    starts, reads = "|".join({f"{count},{rows}," for count, rows, _ in stacks}), 0
+    for _, body in computations(step):
+        held = set(
+            re.findall(rf"(%\S+) = \w+\[(?:{starts}).* (?:parameter|get-tuple-element)\(", body)
+        )
+        for kind, operands, rest in re.findall(r" = .*? ([a-z][a-z-]*)\((.*?)\)(.*)", body):
+            if kind != "tuple" and (used := held.intersection(re.findall(r"%[\w.-]+", operands))):
+                assert "triton_kernel_call" in rest, f"a {kind} reads a stack of experts"
+                reads += len(used)
+    assert reads == len(stacks) * {None: 1, "int8": 2, "int4": 3}[case.quantize], f"{reads} reads"
+
+
+def check_one_graph_of_few_launches(one, two, most_in_layer=12):
     """From the counts of a model with one layer, and of one with two."""
     in_layer = two.launches - one.launches
     print(f"  {in_layer} launches in a layer, and {one.launches - in_layer} outside them")
     assert (one.graphs, two.graphs) == (1, 1), f"{two.graphs} graphs"
-    assert 0 < in_layer <= 12, "too many launches in a layer"
+    assert 0 < in_layer <= most_in_layer, "too many launches in a layer"
     assert one.launches - in_layer <= 40, "too many launches outside the layers"
 
 
@@ -249,6 +274,9 @@ def check_step(case):
         check_no_part_of_the_cache_copied(step, case)
     if case.width != CHUNK:  # whose activations have the size of half a matrix
         check_no_matrix_written(step, case)
+    if case.config.moe:
+        check_no_host_wait(step)
+        check_only_kernels_read_experts(step, case)
     if case.layers is None:
         check_fits_as_planned(step, case)
     return step
@@ -360,11 +388,29 @@ def trial_shapes(kernel, widths):
 )
 def test_every_candidate_compiles_with_no_spills(capability, kernel, int8_cache, tmp_path):
     widths = Widths.of(TOY.config, TOY.backend)._replace(int8_cache=int8_cache)
+    check_candidates(capability, kernel, widths, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("capability", "kernel"),
+    [
+        (card, k) if card == 90 and k.name in ("ROUTE", "EXPERTS_PREFILL") else slow(card, k)
+        for card, k in itertools.product([80, 89, 90], EXPERT_KERNELS)
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_every_candidate_for_experts_compiles_with_no_spills(capability, kernel, tmp_path):
+    case = Case("qwen3-30b-a3b", "tensor=8")
+    check_candidates(capability, kernel, Widths.of(case.config, case.backend), tmp_path)
+
+
+def check_candidates(capability, kernel, widths, tmp_path):
     for tiles in candidates(kernel, BFLOAT16, capability):
         code = triton_code(capability, kernel, tiles, widths)
         assert [spilt_bytes(ptx, tmp_path) for ptx in code] == [0] * len(code), tiles
         if tiles.stages > 1:
-            assert any("mma" in ptx for ptx in code), "no tensor cores"
+            is_float32 = kernel == Kernel.EXPERTS_LORA
+            assert is_float32 or any("mma" in ptx for ptx in code), "no tensor cores"
             assert any("cp.async.cg" in ptx for ptx in code), "no loads of 16 bytes run ahead"
         if tiles.stages >= 5:
             assert re.search(r"cp.async.wait_group\s+[1-9]", "".join(code)), "it waits for them all"
@@ -373,11 +419,15 @@ def test_every_candidate_compiles_with_no_spills(capability, kernel, int8_cache,
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize(
     "kernel",
-    quick_only(TRITON_KERNELS, Kernel.ROW_ATTENTION, Kernel.CACHE_WRITE, Kernel.INT4_32),
+    quick_only(
+        [*TRITON_KERNELS, *EXPERT_KERNELS], Kernel.ROW_ATTENTION, Kernel.CACHE_WRITE, Kernel.INT4_32
+    ),
     ids=lambda kernel: kernel.name,
 )
 def test_odd_shapes_compile(kernel, dtype):
     widths = Widths(dim=576, ffn=1000, heads=6, kv_heads=2, head_dim=80, dtype=jnp.dtype(dtype))
+    moe = MoE(n_experts=5, top_k=3, ffn_dim=200, routing="softmax")
+    widths = widths._replace(moe=moe, experts=5, expert_ffn=200)
     triton_code(89, kernel, candidates(kernel, widths.dtype)[0], widths)
 
 
@@ -472,6 +522,41 @@ def test_large_model(case):
 @pytest.mark.parametrize("quantize", [None, slow("int4")])
 def test_prefill_through_stages(quantize):
     check_step(dataclasses.replace(LARGE[-1], layers=4, width=CHUNK, quantize=quantize))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (32, 1), (256, 1), (1, CHUNK)])
+@pytest.mark.parametrize(
+    ("model", "quantize"), [("llama4-scout", None), ("llama4-maverick", "int8")]
+)
+def test_llama4(model, quantize, rows, width):
+    check_step(Case(model, "tensor=8", quantize=quantize, rows=rows, width=width))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("llama4-scout", "tensor=8", layers=4, width=CHUNK),
+        Case("llama4-maverick", "tensor=8", layers=4, quantize="int8"),
+        Case("qwen3-30b-a3b", "tensor=8", layers=1, quantize="int4", rows=8),  # split by expert
+        slow(Case("qwen3-30b-a3b", "tensor=8", layers=2, width=CHUNK)),
+        slow(Case("mixtral-8x7b", layers=2, quantize="int4", width=CHUNK)),
+    ],
+    ids=lambda case: f"{case.model}-{case.width}",
+)
+def test_a_shallow_mixture(case):
+    step, sparse = check_step(case), sum(map(case.config.is_sparse, range(case.layers)))
+    placements = re.findall(r"= \((?:s32\[[\d,]+\]\S* ?){3}\) custom-call", step.text)
+    assert len(placements) == sparse * (case.rows * case.width > 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "rows", "most"), [("mixtral-8x7b", 1, 13), ("llama4-scout", 32, 20)]
+)
+def test_a_mixtures_decode_step_is_one_graph_of_few_launches(model, rows, most):
+    steps = (check_step(Case(model, layers=n, rows=rows, cached_rows=33)) for n in (1, 2))
+    check_one_graph_of_few_launches(*(step.counts for step in steps), most)
 
 
 def training_step(config, checkpointing):
@@ -591,6 +676,13 @@ def test_a_dequantized_matrix_is_caught():
     prefill = jax.jit(lambda x, weight: reference.matmul(x, [weight]))
     step = aot.examine(prefill.lower(jax.ShapeDtypeStruct((128, 4096), jnp.float32), weight))
     fails(check_no_matrix_written, step, case, match="is written out")
+
+
+def test_a_copied_expert_is_caught():
+    case = Case("olmoe-1b-7b", layers=1)
+    step = toy(lambda stack, ids: stack[ids[0].astype(int)], (64, 1024, 2048), (1,), case=case)
+    fails(check_only_kernels_read_experts, step, case, match="reads a stack")
+    fails(check_only_kernels_read_experts, toy(jnp.negative, (8,)), case, match="0 reads")
 
 
 def test_joined_matrices_are_caught():

@@ -88,13 +88,13 @@ def reproducible_variant(mesh: Mesh) -> str:
 
 
 def deviceless_gpu_backend(
-    config: ModelConfig, mesh: Mesh, dtype: np.dtype, int8_cache: bool = False
+    config: ModelConfig, mesh: Mesh, dtype: np.dtype, formats: Collection[str], int8_cache: bool
 ) -> Backend:
     """For recent GPUs that can be compiled for but not run on, so that no kernel can be tried."""
     from jaxllama.ops import gpu
 
     reference = gpu.GpuBackend(mesh=mesh, dtype=dtype, int8_cache=int8_cache)
-    return gpu.untried_backend(config, reference)
+    return gpu.untried_backend(config, reference, formats)
 
 
 def parse_dtype(dtype: DTypeLike | None) -> np.dtype | None:

@@ -77,7 +77,10 @@ def deviceless_backend(workload: Workload, sizes: Mapping[str, int], card: str =
     """A mesh of H100s or A100s that XLA can compile for, though not run on."""
     devices = np.reshape(_cards(card, math.prod(sizes.values())), tuple(sizes.values()))
     mesh = make_mesh(Mesh(devices, tuple(sizes)))
-    return deviceless_gpu_backend(workload.config, mesh, workload.dtype, workload.int8_cache)
+    formats = {format.name for format in workload.formats.values()}
+    return deviceless_gpu_backend(
+        workload.config, mesh, workload.dtype, formats, workload.int8_cache
+    )
 
 
 @functools.cache

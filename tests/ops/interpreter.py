@@ -19,6 +19,7 @@ import triton.language as tl  # noqa: E402
 from triton.runtime import interpreter  # noqa: E402
 
 from jaxllama.ops.gpu import launcher  # noqa: E402
+from jaxllama.ops.gpu.kernels import Kernel  # noqa: E402
 
 _GUARD = 4096  # bytes of NaN on each side of an array
 _UNWATCHED = 2**30  # bytes: a larger array is used where it lies, with only its bounds checked
@@ -143,6 +144,8 @@ def interpret(monkeypatch):
 def for_interpreter(choice):
     """A kernel with few and large tiles, since the interpreter's time follows their number."""
     kernel, tiles = choice
+    if kernel == Kernel.ROUTE:
+        return kernel, tiles._replace(tokens=128, depth=64)
     return kernel, tiles._replace(
         rows=tiles.rows and (tiles.rows if tiles.programs else 256),
         # One token alone would take the int4 matmul that has code for each row.

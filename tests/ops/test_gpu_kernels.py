@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh
-from ops.interpreter import interpret, tl, triton
+from ops.interpreter import Memory, interpret, tl, triton
 from ops.sorted_filters import kept_by_a_sort
 from packed_weights import pack
 from support import slow
 
 import jaxllama
+from jaxllama.config import MoE
 from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import LayerCache, Ragged, Rotation
 from jaxllama.ops.gpu import GpuBackend, launcher
@@ -401,6 +402,134 @@ def test_gradients_are_the_references_and_a_batch_can_be_mapped(device):
         np.testing.assert_allclose(got, expected, 1e-5, 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("routing", "n_experts", "top_k", "dtype"),
+    [("softmax", 5, 2, "bfloat16"), slow("renormalized", 70, 8, "f4"), slow("sigmoid", 1, 1, "f2")],
+)
+def test_routing(device, routing, n_experts, top_k, dtype):
+    rng, moe = (
+        np.random.default_rng(0),
+        MoE(n_experts=n_experts, top_k=top_k, ffn_dim=8, routing=routing),
+    )
+    x, logits = np.zeros((5, 40), np.float32), np.float32(rng.integers(-3, 3, (5, n_experts)))
+    x[0, 0], x[2:, -1], logits[2], logits[3, -1] = 1, -1, logits[2] - 20, np.nan
+    logits[4] += 100  # whose exponentials overflow
+    route = functools.partial(backend_for(device, dtype, depth=16).route, moe=moe)
+    experts, weights = map(np.array, jax.jit(route)(x, logits))
+
+    best = np.argsort(-np.nan_to_num(logits, nan=np.inf), kind="stable")[:, :top_k]
+    np.testing.assert_array_equal(experts, np.where(x.any(1)[:, None], best, -1))
+    powers = np.exp(np.float64(logits))
+    own = np.take_along_axis(powers, best, 1)
+    totals = {"softmax": powers.sum(1)[:, None], "renormalized": own.sum(1)[:, None]}
+    np.testing.assert_allclose(weights, own / totals.get(routing, 1 + own), 1e-5)
+
+
+def stacked(weights):
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *weights)
+
+
+def products(x, experts, matrices):
+    """Zeros for an expert that is out of range."""
+    matrices = np.stack([*matrices, 0 * matrices[0]])
+    own = matrices[np.where((experts >= 0) & (experts < len(matrices)), experts, -1)]
+    return (own @ x[..., None])[..., 0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "n_tokens", "n_inputs", "heights", "width", "dtype", "candidate"),
+    [
+        (None, 1, 1, [20, 20], 70, "bfloat16", 0),
+        slow(None, 5, 3, [33, 20], 130, "float32", 1),
+        slow(None, 300, 1, [70], 45, "float16", 1),
+        ("int8", 20, 3, [70], 90, "float16", 0),
+        slow("int8", 1, 3, [9, 9], 1100, "bfloat16", 1),
+        slow("int8", 700, 1, [5, 5], 40, "bfloat16", 1),
+        slow("int4", 1, 3, [5, 5], 100, "bfloat16", 2),
+        slow("int4", 9, 1, [20, 20], 290, "float16", 1),
+        slow("int4", 40, 3, [70], 70, "float32", 0),
+        slow("lora", 1, 1, [4], 100, "bfloat16", 0),
+        slow("lora", 20, 3, [40], 4, "bfloat16", 1),
+    ],
+)
+def test_grouped_matmuls(device, kind, n_tokens, n_inputs, heights, width, dtype, candidate):
+    rng, backend = np.random.default_rng(0), backend_for(device, dtype, candidate)
+    dtype = "float32" if kind == "lora" else dtype
+    stacks = [[random_matrix(rng, kind, n, width, dtype) for _ in range(4)] for n in heights]
+    x = rounded(rng.standard_normal((n_tokens, n_inputs, width)), dtype)
+    # Expert 1 gets no token, and expert 2 all of them.
+    experts = rng.choice(np.int32([-5, -1, 0, 3, 3, 4, 9]), (n_tokens, 3))
+    experts[:, 1], experts[0] = 2, [3, 2, 4]
+    weights = [stacked([weight for weight, _, _ in stack]) for stack in stacks]
+    outputs = jax.jit(backend.grouped_matmul)(np.float32(x), experts, weights)
+    for got, stack in zip(outputs, stacks, strict=True):
+        matrices = [exact if n_tokens == 1 else in_dtype for _, exact, in_dtype in stack]
+        bound = 2 * width * roundoff("float32") * products(np.abs(x), experts, np.abs(matrices))
+        assert (np.abs(got - products(x, experts, matrices)) <= bound).all()
+
+
+@pytest.mark.slow
+def test_int4_experts_that_each_read_the_input_in_their_own_order(device):
+    rng, experts = np.random.default_rng(0), np.int32([[0, 2], [2, 1], [-1, 3]])
+    orders = np.maximum(rng.permuted(np.tile(np.arange(96), (2, 3, 1, 1)), axis=-1) - 6, -1)
+    stacks = [[int4_matrix(rng, 9, 3, order) for order in own] for own in orders]
+    x = rng.standard_normal((3, 1, 90), np.float32)
+    weights = [stacked([weight for weight, _ in stack]) for stack in stacks]
+    outputs = jax.jit(backend_for(device, "float32").grouped_matmul)(x, experts, weights)
+    for got, stack in zip(outputs, stacks, strict=True):
+        matrices = [dense @ (np.arange(90) == w.columns.T) for w, dense in stack]
+        np.testing.assert_allclose(got, products(x, experts, matrices), atol=1e-4)
+
+
+@pytest.mark.parametrize("n_tokens", [1, slow(3)])
+def test_one_launch_reads_only_the_chosen_experts_even_past_32_bits(monkeypatch, n_tokens):
+    """The system maps only the pages of this stack that are touched."""
+    interpret(monkeypatch)
+    launched, read, run, note = [], set(), launcher.run, Memory.note
+
+    def watch(memory, addresses, *rest):
+        if memory.name.startswith("codes"):
+            read.update((addresses - memory.data_ptr()) // memory.array[0].nbytes)
+        note(memory, addresses, *rest)
+
+    def on_the_last_two(call):
+        """Placing would take a program for each of so many experts, so they are numbered late."""
+        launched.append(call.kernel.__name__)
+        if "codes_a" in (arguments := call.arguments):
+            arguments["owners"] = np.asarray(arguments["owners"]) + len(huge) - 2
+            arguments |= {"codes_a": huge, "codes_b": huge, "n_experts": len(huge)}
+        return run(call)
+
+    memory = mmap.mmap(-1, 2 * (2**31 + 2 * 256), mmap.MAP_PRIVATE)
+    huge = np.frombuffer(memory, np.float16).reshape(-1, 16, 16)
+    huge[-1] = 2 * np.eye(16)
+    monkeypatch.setattr(launcher, "run", on_the_last_two)
+    monkeypatch.setattr(Memory, "note", watch)
+    x, experts = np.ones((n_tokens, 1, 16), np.float32), np.ones((n_tokens, 1), np.int32)
+    backend = backend_for(jax.devices("cpu")[0], "float16")
+    np.testing.assert_array_equal(backend.grouped_matmul(x, experts, [huge[:2]] * 2), [2 * x] * 2)
+    assert read == {len(huge) - 1}
+    assert launched == ["place_pairs"] * (n_tokens > 1) + ["grouped_matmul"]
+
+
+@pytest.mark.slow
+def test_the_gradients_of_experts_and_of_their_router_are_the_references(device):
+    rng, fast = np.random.default_rng(0), backend_for(device, "float32")
+    x, stack = rng.standard_normal((3, 8), np.float32), rng.standard_normal((4, 5, 8), np.float32)
+    moe = MoE(n_experts=4, top_k=2, ffn_dim=5, routing="softmax")
+
+    def loss(backend, x, stack):
+        experts, weights = backend.route(x, x[:, :4], moe)
+        (outputs,) = backend.grouped_matmul(x[:, None], experts, [stack])
+        return jnp.square(backend.combine(outputs, weights)).sum()
+
+    got, expected = (
+        jax.jit(jax.grad(functools.partial(loss, backend), (0, 1)))(x, stack)
+        for backend in (fast, GpuBackend(mesh=fast.mesh, dtype=fast.dtype))
+    )
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5), got, expected)
+
+
 @triton.jit
 def shifted_copy(x, READ: tl.constexpr, WRITTEN: tl.constexpr):
     lane, part = tl.arange(0, 4), tl.program_id(0)
@@ -460,12 +589,14 @@ def test_the_kernels_lower_with_this_jax_and_triton(monkeypatch):
     """`make gpu-check` compiles every candidate."""
     found = compiled_for_hopper(monkeypatch)
     backend = backend_for(jax.devices("cpu")[0], "bfloat16")
-    widths = Widths(256, 512, 4, 2, 64, backend.dtype, int8_cache=True)
+    moe = MoE(n_experts=4, top_k=2, ffn_dim=64, routing="softmax")
+    widths = Widths(256, 512, 4, 2, 64, backend.dtype, True, moe=moe, experts=4, expert_ffn=64)
     kernels = "PREFILL_ATTENTION CACHE_WRITE NORM GATED KEEP_BEST MATMUL_1 INT8_32 INT4_1 INT4_256"
+    kernels += " ROUTE EXPERTS_INT4_32"
     for trial in (TRIALS[Kernel[name]] for name in kernels.split()):
         traced = jax.jit(functools.partial(trial.run, backend)).trace(
             *trial.inputs(widths, np.random.default_rng(0))
         )
         assert "triton_kernel_call_ffi" in traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert len({each.name for each in found}) == 8
+    assert len({each.name for each in found}) == 11
     assert all(".version 8.4\n.target sm_90a" in each.ptx for each in found)

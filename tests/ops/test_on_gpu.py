@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from expert_models import MIXED, NARROW, numpy_logits, random_tensors, write_converted
 from jax.sharding import Mesh
 from ops.interpreter import for_interpreter, interpret
 from packed_weights import pack
@@ -36,7 +37,7 @@ def devices(request, monkeypatch, interpreted):
         return jax.devices()
 
     def choose(config, mesh, dtype, formats, int8_cache, reproducible):
-        backend = ops.deviceless_gpu_backend(config, mesh, dtype, int8_cache)
+        backend = ops.deviceless_gpu_backend(config, mesh, dtype, formats, int8_cache)
         kernels = (for_interpreter(c) for c in backend.kernels if re.search(interpreted, c[0].name))
         return dataclasses.replace(backend, kernels=tuple(kernels))
 
@@ -84,6 +85,22 @@ def test_reference_greedy_tokens(devices, name, count):
             whole = llm.logits(row.prompt_tokens + row.tokens)[len(row.prompt_tokens) - 1 : -1]
             assert row.tokens == whole.argmax(-1).tolist()
             assert_close(row.logprobs, log_softmax(whole).max(-1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "count", "interpreted"),
+    [(MIXED, 1, "ROUTE|EXPERTS|ATTENTION"), (NARROW, 2, "ROUTE|EXPERTS")],
+    ids=["chunks", "by_expert"],
+)
+def test_a_mixture_gives_numpys_logits(devices, tmp_path, config, count):
+    """The prompt has two chunks, and the token that it decodes begins the third."""
+    with load(write_converted(tmp_path, config), mesh=mesh_of(devices[:count])) as llm:
+        done = llm.generate(
+            random_ids(24), max_gen_len=2, seed=0, ignore_eos=True, full_logprobs=True
+        )
+    logits = numpy_logits(config, random_tensors(config), done.prompt_tokens + done.tokens)
+    assert_close(done.full_logprobs, log_softmax(logits[23:-1]))
 
 
 @pytest.mark.parametrize("interpreted", ["INT4"])

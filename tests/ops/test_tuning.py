@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import json
+import re
 import subprocess
 import sys
 import warnings
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import Mesh
 from ops.interpreter import for_interpreter, interpret
@@ -17,14 +19,17 @@ from support import TINY, run_command
 import jaxllama
 from jaxllama import checkpoint, ops
 from jaxllama.checkpoint.presets import PRESETS
+from jaxllama.config import MoE
 from jaxllama.distributed import hosts
 from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import gpu
-from jaxllama.ops.gpu import GpuBackend, attention, cudnn, rowwise, trials, tuning
-from jaxllama.ops.gpu.kernels import Kernel, candidates
+from jaxllama.ops.gpu import GpuBackend, attention, cudnn, mixture, rowwise, trials, tuning
+from jaxllama.ops.gpu.kernels import EXPERT_KERNELS, Kernel, candidates
 
 BFLOAT16 = jnp.dtype("bfloat16")
 WIDTHS = trials.Widths(dim=64, ffn=96, heads=2, kv_heads=1, head_dim=16, dtype=BFLOAT16)
+MOE = MoE(n_experts=5, top_k=2, ffn_dim=24, routing="renormalized")
+SPARSE = WIDTHS._replace(ffn=0, moe=MOE, experts=2, expert_ffn=24)
 ROW, BATCH, NORM = Kernel.ROW_ATTENTION, Kernel.BATCH_ATTENTION, Kernel.NORM
 
 
@@ -59,13 +64,18 @@ def plain_attention(q, k, v, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", Kernel)
+@pytest.mark.parametrize(
+    "kernel",
+    # The other grouped matmuls' trials pair the same formats and sizes otherwise.
+    [k for k in Kernel if not re.fullmatch("EXPERTS_(1|32|256|INT8_[^1].*|INT4_[^3].*)", k.name)],
+)
 def test_every_kernel_passes_its_trial(monkeypatch, records, kernel):
     monkeypatch.setattr(cudnn, "_attention", plain_attention)
     _, tiles = for_interpreter((kernel, candidates(kernel, BFLOAT16)[0]))
     monkeypatch.setattr(tuning, "candidates", lambda *_: [tiles])
     set_times(monkeypatch, 2, 1)
-    assert choose(kernel) == {kernel: tiles}
+    widths = SPARSE if kernel in (*EXPERT_KERNELS, Kernel.GATED, Kernel.MATMUL_1) else WIDTHS
+    assert choose(kernel, widths=widths) == {kernel: tiles}
     (record,) = records.iterdir()
     assert [error for _, error, _ in json.loads(record.read_text()) if error] == []
 
@@ -129,6 +139,18 @@ def test_a_nan_is_wrong(monkeypatch):
         assert choose(NORM) == {}
 
 
+@pytest.mark.slow
+def test_a_neighbouring_expert_is_wrong(monkeypatch):
+    def off_by_one(x, logits, moe, tiles):
+        routing = GpuBackend(mesh=mesh(), dtype=BFLOAT16).route(x, logits, moe)
+        return routing._replace(experts=routing.experts + (routing.experts > 100))
+
+    monkeypatch.setattr(mixture, "route", off_by_one)
+    widths = SPARSE._replace(moe=dataclasses.replace(MOE, n_experts=128))
+    with pytest.warns(UserWarning, match="choice of experts differs"):
+        assert choose(Kernel.ROUTE, widths=widths) == {}
+
+
 def test_processes_take_what_is_fastest_on_the_slowest_and_works_on_all(monkeypatch):
     outcome = tuning.Outcome
     own = [outcome(9), outcome(1), outcome(2), outcome(3)]
@@ -164,6 +186,23 @@ def test_a_model_tries_only_the_matmuls_of_its_formats():
     for formats, expected in [([], "MATMUL"), (["int8"], "INT8"), (["int4", "int8"], "INT4 INT8")]:
         kernels = gpu.usable_kernels(PRESETS["llama3-8b"], reference, formats)
         assert {k.name.split("_")[0] for k in kernels if "matmul" in k} == set(expected.split())
+
+
+def test_a_mixture_tries_its_kernels_at_the_sizes_that_a_device_holds():
+    reference = GpuBackend(mesh=make_mesh("tensor=8"), dtype=BFLOAT16)
+    for model, sizes in [
+        ("llama3-8b", (1792, 0, 0)),
+        ("qwen3-30b-a3b", (0, 16, 768)),
+        ("llama4-scout", (1024, 16, 1024)),
+        ("llama4-maverick", (2048, 128, 1024)),
+    ]:
+        widths = trials.Widths.of(PRESETS[model], reference)
+        assert (widths.ffn, widths.experts, widths.expert_ffn) == sizes
+        tried = set(gpu.usable_kernels(PRESETS[model], reference, ["int8"])) & set(EXPERT_KERNELS)
+        expected = {k for k in EXPERT_KERNELS if re.search("ROUTE|INT8|LORA", k.name)}
+        assert tried == (expected if widths.experts else set())
+    inputs = trials.TRIALS[Kernel.EXPERTS_INT8_1].inputs(widths, np.random.default_rng(0))
+    assert sum(x.nbytes for x in jax.tree.leaves(inputs)) < 128 * 3 * 1024 * 5120 / 7
 
 
 @pytest.mark.slow

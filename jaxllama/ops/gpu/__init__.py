@@ -10,7 +10,7 @@ from jaxllama.distributed import hosts
 from jaxllama.errors import SettingError
 from jaxllama.ops.gpu import cudnn, tuning
 from jaxllama.ops.gpu.backend import TRITON_ERROR, GpuBackend
-from jaxllama.ops.gpu.kernels import MATMULS, Kernel, untried
+from jaxllama.ops.gpu.kernels import EXPERT_KERNELS, GROUPED_MATMULS, MATMULS, Kernel, untried
 from jaxllama.ops.gpu.trials import Widths
 
 __all__ = ["GpuBackend", "tuned_backend", "untried_backend", "usable_kernels"]
@@ -28,9 +28,11 @@ def tuned_backend(
     return dataclasses.replace(reference, kernels=chosen)
 
 
-def untried_backend(config: ModelConfig, reference: GpuBackend) -> GpuBackend:
+def untried_backend(
+    config: ModelConfig, reference: GpuBackend, formats: Collection[str]
+) -> GpuBackend:
     """`reference` with the first candidate of each kernel."""
-    kernels = usable_kernels(config, reference, formats=MATMULS)
+    kernels = usable_kernels(config, reference, formats)
     return dataclasses.replace(reference, kernels=untried(kernels, reference.dtype))
 
 
@@ -44,7 +46,9 @@ def usable_kernels(
     if setting:
         raise SettingError(f"{_VARIABLE}={setting} is not understood. Use none, or leave it unset.")
     others = MATMULS.keys() - (formats or [None])
-    unused = {kernel for name in others for kernel in MATMULS[name]}
+    unused = {kernel for name in others for kernel in MATMULS[name] | GROUPED_MATMULS[name]}
+    if not any(map(config.is_sparse, range(config.n_layers))):
+        unused.update(EXPERT_KERNELS)
     if TRITON_ERROR:
         warnings.warn(
             f"The GPU kernels need Triton ({TRITON_ERROR}), so XLA takes their place, which is "

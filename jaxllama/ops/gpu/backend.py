@@ -11,15 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxllama.config import MoE
+from jaxllama.ops import experts as routed
 from jaxllama.ops.backend import Backend, Buckets, Rotation, Weight
 from jaxllama.ops.common import compute_capability, with_reference
+from jaxllama.ops.experts import Routing, Stack
 from jaxllama.ops.gpu import cudnn
-from jaxllama.ops.gpu.kernels import MATMULS, Choices, Kernel, Tiles
+from jaxllama.ops.gpu.kernels import GROUPED_MATMULS, MATMULS, ByFormat, Choices, Kernel, Tiles
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
 from jaxllama.ops.quantized import GROUP, ZERO_STEPS, Grouped, Int4Weight, Quantized
 
 try:
-    from jaxllama.ops.gpu import attention, cache_write, keep_best, matmul, rowwise
+    from jaxllama.ops.gpu import attention, cache_write, keep_best, matmul, mixture, rowwise
 
     TRITON_ERROR = None
 except ImportError as error:  # none of its kernels is then chosen
@@ -110,10 +113,10 @@ class GpuBackend(Backend):
 
     def matmul(self, x: Array, weights: Sequence[Weight]) -> list[Array]:
         n_tokens = math.prod(x.shape[:-1])
-        chosen = [self._matmul_tiles(weight, n_tokens) for weight in weights]
+        chosen = [self._matmul_tiles(MATMULS, weight, n_tokens) for weight in weights]
         if not (x.size and any(chosen)):
             return self._xla_matmuls(x, weights)
-        if len(weights) > 1 and not _can_share_a_launch(weights):
+        if len(weights) > 1 and not _can_share_a_launch(weights, matmul.MOST_MATRICES):
             return [self.matmul(x, [weight])[0] for weight in weights]
 
         def fast(x: Array, weights: list[Weight]) -> list[Array]:
@@ -131,11 +134,11 @@ class GpuBackend(Backend):
         inputs = jax.lax.optimization_barrier([x.astype(self.dtype)] * len(weights))
         return [Backend.matmul(self, x, [w])[0] for x, w in zip(inputs, weights, strict=True)]
 
-    def _matmul_tiles(self, weight: Weight, n_tokens: int) -> Tiles | None:
+    def _matmul_tiles(self, table: ByFormat, weight: Weight, n_tokens: int) -> Tiles | None:
         if isinstance(weight, Quantized):
-            kernels = MATMULS.get(weight.format, {})
+            kernels = table.get(weight.format, {})
         else:
-            kernels = MATMULS[None] if weight.dtype == self.dtype else {}
+            kernels = table[None] if weight.dtype == self.dtype else {}
         return self._tiles(next((k for k, most in kernels.items() if n_tokens <= most), None))
 
     def _quantized_matmul(self, x: Array, weight: Quantized) -> Array:
@@ -150,6 +153,41 @@ class GpuBackend(Backend):
         low, high = weight.codes << shift >> shift, weight.codes >> shift
         first, second = jnp.split(x.reshape(*x.shape[:-1], 1, -1, GROUP), 2, axis=-1)
         return ((first * low + second * high - (first + second) * zeros) * scales).sum((-2, -1))
+
+    def route(self, x: Array, logits: Array, moe: MoE) -> Routing:
+        plain = functools.partial(super().route, moe=moe)
+        if not (x.size and (tiles := self._tiles(Kernel.ROUTE))):
+            return plain(x, logits)
+
+        def fast(x: Array, logits: Array) -> Routing:
+            return mixture.route(x.astype(self.dtype), logits, moe, tiles)
+
+        return with_reference(fast, plain)(x, logits)
+
+    def grouped_matmul(self, x: Array, experts: Array, stacks: Sequence[Stack]) -> list[Array]:
+        chosen = [self._grouped_tiles(stack, len(x)) for stack in stacks]
+        if not (x.size and any(chosen)):
+            return super().grouped_matmul(x, experts, stacks)
+        shapes = {arrays[0].shape for arrays in map(jax.tree.leaves, stacks)}
+        is_shared = len(shapes) == 1 and _can_share_a_launch(stacks, mixture.MOST_STACKS)
+        if len(stacks) > 1 and not is_shared:
+            return [self.grouped_matmul(x, experts, [stack])[0] for stack in stacks]
+
+        def fast(x: Array, experts: Array, stacks: list[Stack]) -> list[Array]:
+            assert chosen[0]
+            if isinstance(stacks[0], Quantized):
+                x = _arranged(x, experts, stacks[0]).astype(self.dtype)
+            else:
+                x = x.astype(stacks[0].dtype)
+            return list(mixture.multiply(x, experts, stacks, chosen[0]))
+
+        plain = super().grouped_matmul
+        return with_reference(fast, plain)(x.astype(jnp.float32), experts, list(stacks))
+
+    def _grouped_tiles(self, stack: Stack, n_tokens: int) -> Tiles | None:
+        tiles = self._matmul_tiles(GROUPED_MATMULS, stack, n_tokens)
+        is_float32 = not isinstance(stack, Quantized) and stack.dtype == jnp.float32
+        return tiles or self._tiles(Kernel.EXPERTS_LORA if is_float32 else None)
 
     def add_and_norm(self, x: Array, branch: Array, gain: Array, eps: float) -> tuple[Array, Array]:
         plain = functools.partial(super().add_and_norm, eps=eps)
@@ -185,8 +223,23 @@ class GpuBackend(Backend):
         return isinstance(weight, Quantized)
 
 
-def _can_share_a_launch(weights: Sequence[Weight]) -> bool:
+def _arranges(weight: Weight) -> bool:
+    return any(getattr(weight, name, None) is not None for name in _ARRANGERS)
+
+
+def _arranged(x: Array, experts: Array, stack: Quantized) -> Array:
+    """The input as a stack's kernel takes it: one for each pair, if each expert has its order."""
+
+    def for_expert(x: Array, expert: Array | int) -> Array:
+        return routed.matrix(stack, expert).arrange_input(x)
+
+    if not _arranges(stack):
+        return for_expert(x, 0)
+    pairs = jnp.broadcast_to(x, (*experts.shape, x.shape[-1]))
+    return jax.vmap(jax.vmap(for_expert))(pairs, experts)
+
+
+def _can_share_a_launch(weights: Sequence[Weight], most: int) -> bool:
     """Whether they have one format, and all read the input as it is."""
     kinds = {(type(w), *(part.dtype for part in jax.tree.leaves(w))) for w in weights}
-    arranges = any(getattr(w, name, None) is not None for w in weights for name in _ARRANGERS)
-    return len(weights) <= matmul.MOST_MATRICES and len(kinds) == 1 and not arranges
+    return len(weights) <= most and len(kinds) == 1 and not any(map(_arranges, weights))

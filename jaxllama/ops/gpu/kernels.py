@@ -51,10 +51,25 @@ class Kernel(enum.StrEnum):
     INT4_128 = "int4 matmul of up to 128 tokens"
     INT4_256 = "int4 matmul of up to 256 tokens"
     INT4_PREFILL = "int4 matmul of a prompt"
+    ROUTE = "choice of experts"
+    EXPERTS_1 = "grouped matmul of one token"
+    EXPERTS_32 = "grouped matmul of up to 32 tokens"
+    EXPERTS_256 = "grouped matmul of up to 256 tokens"
+    EXPERTS_PREFILL = "grouped matmul of a prompt"
+    EXPERTS_INT8_1 = "grouped int8 matmul of one token"
+    EXPERTS_INT8_32 = "grouped int8 matmul of up to 32 tokens"
+    EXPERTS_INT8_256 = "grouped int8 matmul of up to 256 tokens"
+    EXPERTS_INT8_PREFILL = "grouped int8 matmul of a prompt"
+    EXPERTS_INT4_1 = "grouped int4 matmul of one token"
+    EXPERTS_INT4_32 = "grouped int4 matmul of up to 32 tokens"
+    EXPERTS_INT4_256 = "grouped int4 matmul of up to 256 tokens"
+    EXPERTS_INT4_PREFILL = "grouped int4 matmul of a prompt"
+    EXPERTS_LORA = "grouped matmul of LoRA's factors"
 
 
 # By the weights' format, the most tokens that each kernel serves. XLA takes those beyond.
-MATMULS: dict[str | None, dict[Kernel, float]] = {
+ByFormat = dict[str | None, dict[Kernel, float]]
+MATMULS: ByFormat = {
     None: {
         Kernel.MATMUL_1: 1,
         Kernel.MATMUL_32: 32,
@@ -70,6 +85,32 @@ MATMULS: dict[str | None, dict[Kernel, float]] = {
         Kernel.INT4_PREFILL: math.inf,
     },
 }
+# The same for stacks of experts, where XLA would need a loop.
+GROUPED_MATMULS: ByFormat = {
+    None: {
+        Kernel.EXPERTS_1: 1,
+        Kernel.EXPERTS_32: 32,
+        Kernel.EXPERTS_256: 256,
+        Kernel.EXPERTS_PREFILL: math.inf,
+    },
+    "int8": {
+        Kernel.EXPERTS_INT8_1: 1,
+        Kernel.EXPERTS_INT8_32: 32,
+        Kernel.EXPERTS_INT8_256: 256,
+        Kernel.EXPERTS_INT8_PREFILL: math.inf,
+    },
+    "int4": {
+        Kernel.EXPERTS_INT4_1: 1,
+        Kernel.EXPERTS_INT4_32: 32,
+        Kernel.EXPERTS_INT4_256: 256,
+        Kernel.EXPERTS_INT4_PREFILL: math.inf,
+    },
+}
+EXPERT_KERNELS = (
+    Kernel.ROUTE,
+    *(kernel for kernels in GROUPED_MATMULS.values() for kernel in kernels),
+    Kernel.EXPERTS_LORA,
+)
 
 Choices = tuple[tuple[Kernel, Tiles], ...]  # the others are left to the reference
 
@@ -139,6 +180,41 @@ _CANDIDATES = {
         Tiles(rows=64, tokens=256, depth=64, warps=8, stages=3),
     ),
 }
+# An expert may get one token of a step or hundreds, by the model. These have rising room for them.
+_FLOAT = (
+    Tiles(rows=64, tokens=16, depth=128, stages=4),
+    Tiles(rows=64, tokens=64, depth=128, stages=3),
+    Tiles(rows=64, tokens=128, depth=64, stages=4),
+)
+_INT8 = (
+    Tiles(rows=64, tokens=16, depth=256, stages=4),
+    Tiles(rows=64, tokens=64, depth=128, stages=4),
+    Tiles(rows=128, tokens=128, depth=64, warps=8, stages=4),
+)
+_INT4 = (
+    Tiles(rows=64, tokens=16, depth=128, stages=4),
+    Tiles(rows=64, tokens=64, depth=128, stages=4),
+    Tiles(rows=128, tokens=128, depth=64, warps=8, stages=3),
+)
+_CANDIDATES |= {
+    Kernel.ROUTE: (Tiles(tokens=1, depth=8192),),
+    Kernel.EXPERTS_1: _CANDIDATES[Kernel.MATMUL_1],
+    Kernel.EXPERTS_32: (_FLOAT[0], Tiles(rows=32, tokens=8, splits=2, depth=128, stages=4)),
+    Kernel.EXPERTS_256: _FLOAT[:2],
+    Kernel.EXPERTS_PREFILL: _FLOAT[1:],
+    Kernel.EXPERTS_INT8_1: _CANDIDATES[Kernel.INT8_1],
+    Kernel.EXPERTS_INT8_32: (_INT8[0], Tiles(rows=32, tokens=8, splits=2, depth=256, stages=4)),
+    Kernel.EXPERTS_INT8_256: _INT8[:2],
+    Kernel.EXPERTS_INT8_PREFILL: _INT8[1:],
+    Kernel.EXPERTS_INT4_1: _CANDIDATES[Kernel.INT4_1],
+    Kernel.EXPERTS_INT4_32: (_INT4[0], Tiles(rows=32, tokens=8, splits=2, depth=128, stages=4)),
+    Kernel.EXPERTS_INT4_256: _INT4[:2],
+    Kernel.EXPERTS_INT4_PREFILL: _INT4[1:],
+    Kernel.EXPERTS_LORA: (
+        Tiles(rows=16, tokens=16, depth=64, stages=3),
+        Tiles(rows=32, tokens=32, depth=32, stages=3),
+    ),
+}
 # Hopper's tensor cores read these from shared memory. In other cards' registers they would spill.
 _ALSO_FOR_HOPPER = {
     Kernel.PREFILL_ATTENTION: (
@@ -152,6 +228,8 @@ _ALSO_FOR_HOPPER = {
         Tiles(rows=128, tokens=256, depth=128, warps=8, stages=3),
         Tiles(rows=128, tokens=128, depth=128, warps=8, stages=4),
     ),
+    Kernel.EXPERTS_PREFILL: (Tiles(rows=128, tokens=128, depth=64, warps=8, stages=4),),
+    Kernel.EXPERTS_INT4_PREFILL: (Tiles(rows=128, tokens=128, depth=128, warps=8, stages=4),),
 }
 
 

@@ -10,6 +10,7 @@ every pair of them, which costs tensor cores nothing, and keeps the pairs whose 
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +27,7 @@ from jaxllama.utils.arithmetic import ceil_div
 MOST_MATRICES = 3
 _GROUP = tl.constexpr(GROUP)
 _BYTES = tl.constexpr(GROUP // 2)  # in a group of int4
-_SIXTEEN = tl.constexpr(0x41800000)  # the bits of that float32
+SIXTEEN = tl.constexpr(0x41800000)  # the bits of that float32
 _ZERO_STEP = tl.constexpr(1 / ZERO_STEPS)
 
 
@@ -37,12 +38,7 @@ def multiply(
     # Absent matrices have no rows, so that one compiled kernel serves any number of them.
     absent = MOST_MATRICES - len(weights)
     heights = [*map(len, weights), *[0] * absent]
-    parts = [
-        (w.codes, w.scales, getattr(w, "zeros", None))
-        if isinstance(w, Grouped)
-        else (w, None, None)
-        for w in (*weights, *[weights[0]] * absent)
-    ]
+    parts = map(arrays_of, (*weights, *[weights[0]] * absent))
     n_groups = x.shape[1] // GROUP if isinstance(weights[0], Int4Weight) else 0
     results = [jax.ShapeDtypeStruct((len(x), max(n, 1)), jnp.float32) for n in heights]
     row_tiles = sum(ceil_div(n, tiles.rows) for n in heights)
@@ -51,12 +47,19 @@ def multiply(
         (row_tiles * ceil_div(len(x), tiles.tokens),),
         tiles,
         *(x, *itertools.chain(*parts), *results),
-        *(*heights, len(x), x.shape[1], n_groups, _SIXTEEN.value),
+        *(*heights, len(x), x.shape[1], n_groups, SIXTEEN.value),
         ROWS=tiles.rows,
         TOKENS=tiles.tokens,
         SPLITS=tiles.splits or 1,
         DEPTH=tiles.depth,
     )[: len(weights)]
+
+
+def arrays_of(weight: Weight) -> tuple[Any, Any, Any]:
+    """The codes, scales and zero points of a matrix or a stack, as far as it has them."""
+    if isinstance(weight, Grouped):
+        return weight.codes, weight.scales, getattr(weight, "zeros", None)
+    return weight, None, None
 
 
 @triton.jit
@@ -101,35 +104,60 @@ def matmul(
     first_row = (tile - _pick(which, 0, first_b, first_c)) * ROWS
     first_token = (tl.program_id(0) % token_tiles).to(tl.int64) * TOKENS
 
+    scales, zeros = None, None
+    if scales_a is not None:
+        scales = _pick(which, scales_a, scales_b, scales_c)
+    if zeros_a is not None:
+        zeros = _pick(which, zeros_a, zeros_b, zeros_c)
+    token = first_token
+    if TOKENS * SPLITS > 1:
+        token += tl.arange(0, TOKENS * SPLITS)[:, None] // SPLITS
+    inputs, matrix = x + token * width, (codes, scales, zeros, height, width, n_groups)
+    sums = tile_sums(inputs, token < n_tokens, matrix, first_row, sixteen, ROWS, SPLITS, DEPTH)
+
+    out_row = first_row + tl.arange(0, ROWS)[:, None]
+    out_token = first_token + tl.arange(0, TOKENS)[None, :]
+    out = _pick(which, out_a, out_b, out_c) + out_token * height + out_row
+    tl.store(out, sums, (out_row < height) & (out_token < n_tokens))
+
+
+@triton.jit
+def tile_sums(
+    inputs: tl.tensor,
+    is_token: tl.tensor,
+    matrix: tl.tuple,
+    first_row: tl.tensor,
+    sixteen: tl.tensor,
+    ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """One program's results, (rows, tokens).
+
+    `inputs` is a column that points to each token's input, once for each split. A single pointer
+    chooses the int4 matmul for one token.
+    """
+    codes, scales, zeros, height, width, n_groups = matrix
     # Rows past the last repeat it, and so need no mask.
     row = first_row + tl.arange(0, ROWS * SPLITS)[:, None] // SPLITS
     row = tl.minimum(row, height - 1).to(tl.int64)
-    token = first_token + tl.arange(0, TOKENS * SPLITS)[:, None] // SPLITS
-    inputs, is_token = x + token * width, token < n_tokens
-    if zeros_a is None:
+    if zeros is None:
         sums = _sums(inputs, is_token, codes + row * width, None, width, SPLITS, DEPTH)
+    elif len(inputs.shape) == 0:
+        sums = _int4_sums_of_one(inputs, matrix, first_row, sixteen, ROWS, DEPTH // _GROUP)
     else:
-        scales = _pick(which, scales_a, scales_b, scales_c)
-        zeros = _pick(which, zeros_a, zeros_b, zeros_c)
-        if TOKENS * SPLITS == 1:
-            matrix, only = (codes, scales, zeros, height, n_groups), x + first_token * width
-            sums = _int4_sums_of_one(only, matrix, first_row, sixteen, ROWS, DEPTH // _GROUP)
-        else:
-            int4 = scales + row * n_groups, zeros + row * n_groups, n_groups
-            codes += row * n_groups * _BYTES
-            sums = _sums(inputs, is_token, codes, int4, width, SPLITS, DEPTH)
+        int4 = scales + row * n_groups, zeros + row * n_groups, n_groups
+        sums = _sums(inputs, is_token, codes + row * n_groups * _BYTES, int4, width, SPLITS, DEPTH)
 
     if SPLITS > 1:
         split = tl.arange(0, SPLITS)
         matches = split[None, :, None, None] == split[None, None, None, :]
-        matched = tl.where(matches, tl.reshape(sums, [ROWS, SPLITS, TOKENS, SPLITS]), 0.0)
-        sums = tl.sum(tl.sum(matched, 3), 1)
-    out_row = first_row + tl.arange(0, ROWS)[:, None]
-    out_token = first_token + tl.arange(0, TOKENS)[None, :]
-    if scales_a is not None and zeros_a is None:  # int8 has a scale for each row
-        sums *= tl.load(_pick(which, scales_a, scales_b, scales_c) + out_row, out_row < height)
-    out = _pick(which, out_a, out_b, out_c) + out_token * height + out_row
-    tl.store(out, sums, (out_row < height) & (out_token < n_tokens))
+        by_split = tl.reshape(sums, [ROWS, SPLITS, inputs.shape[0] // SPLITS, SPLITS])
+        sums = tl.sum(tl.sum(tl.where(matches, by_split, 0.0), 3), 1)
+    if scales is not None and zeros is None:  # int8 has a scale for each row
+        own_row = first_row + tl.arange(0, ROWS)[:, None]
+        sums *= tl.load(scales + own_row, own_row < height)
+    return sums
 
 
 @triton.jit
@@ -192,7 +220,7 @@ def _as_floats(pairs: tl.tensor, sixteen: tl.tensor) -> tl.tuple:
 def _unpack_int4(pairs: tl.tensor, scale: tl.tensor, zero: tl.tensor) -> tl.tensor:
     """Float32 weights. Their parts have so few bits that every step here is exact."""
     by_group = tl.reshape(pairs, [scale.shape[0], scale.shape[1], _BYTES])
-    low, high = _as_floats(by_group, _SIXTEEN)
+    low, high = _as_floats(by_group, SIXTEEN)
     scale, zero = scale.to(tl.float32)[:, :, None], zero.to(tl.float32)[:, :, None] * _ZERO_STEP
     low, high = low * scale - (zero + 256) * scale, high * scale - (zero + 16) * scale
     halves = tl.permute(tl.join(low, high), [0, 1, 3, 2])
@@ -213,7 +241,7 @@ def _int4_sums_of_one(
     Each row has tensors of its own, so that the same thread has the same group in all of them.
     `sixteen` is an argument because an AND and an OR with two constants take two instructions.
     """
-    codes, scales, zeros, height, n_groups = matrix
+    codes, scales, zeros, height, _, n_groups = matrix
     byte = tl.arange(0, 8)[None, :]  # half of a group's: as many as a thread reads of x at once
     sums = (tl.full([GROUPS], 0, tl.float32),) * ROWS
     for first in range(0, n_groups, GROUPS):

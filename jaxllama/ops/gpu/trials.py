@@ -1,5 +1,6 @@
 """For each kernel, a workload at a model's shapes that shows whether it is right and fast."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -9,37 +10,52 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxllama.config import ModelConfig
+from jaxllama.config import ModelConfig, MoE
 from jaxllama.distributed import sharding
 from jaxllama.ops import paged_attention
 from jaxllama.ops.backend import Rotation, Weight
 from jaxllama.ops.gpu.backend import GpuBackend
-from jaxllama.ops.gpu.kernels import MATMULS, Kernel
+from jaxllama.ops.gpu.kernels import GROUPED_MATMULS, MATMULS, Kernel
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
 from jaxllama.ops.quantized import GROUP, Int4Weight, Int8Weight
 from jaxllama.utils.arithmetic import ceil_div
 
 _PAGE = 16
+_MOST_WEIGHTS = 2**28  # of the experts in a trial: about a dense block's
+_RANK = 16
 
 
 class Widths(NamedTuple):
     """One device's share of a block."""
 
     dim: int
-    ffn: int
+    ffn: int  # of its dense MLP or its shared expert, or 0 if it has neither
     heads: int
     kv_heads: int
     head_dim: int
     dtype: np.dtype
     int8_cache: bool = False
     vocab: int = 5000
+    moe: MoE | None = None
+    experts: int = 0  # that the device holds
+    expert_ffn: int = 0
 
     @classmethod
     def of(cls, config: ModelConfig, backend: GpuBackend) -> "Widths":
-        splits = sharding.splits(config, backend.mesh.shape["tensor"])
-        heads, kv_heads = (splits[axis].width // config.head_dim for axis in ("heads", "kv_heads"))
-        sizes = config.dim, splits["ffn"].width, heads, kv_heads, config.head_dim
-        return cls(*sizes, backend.dtype, backend.int8_cache, config.vocab_size)
+        shards, specs = backend.mesh.shape["tensor"], config.param_specs().values()
+        held = {axis: split.width for axis, split in sharding.splits(config, shards).items()}
+        mlps = {"ffn", "shared_ffn"} & {axis for spec in specs for axis in spec.axes}
+        heads, kv_heads = (held[axis] // config.head_dim for axis in ("heads", "kv_heads"))
+        sizes = (
+            config.dim,
+            max([0, *(held[axis] for axis in mlps)]),
+            heads,
+            kv_heads,
+            config.head_dim,
+        )
+        axes = sharding.on_shards(("experts", "expert_ffn"), config, shards)
+        stack = (held.get(axis, 0) for axis in axes)
+        return cls(*sizes, backend.dtype, backend.int8_cache, config.vocab_size, config.moe, *stack)
 
 
 class Trial(NamedTuple):
@@ -114,7 +130,7 @@ def _norm_inputs(widths: Widths, rng: np.random.Generator) -> tuple[Any, ...]:
 
 
 def _gated_inputs(widths: Widths, rng: np.random.Generator) -> tuple[Any, ...]:
-    return tuple(3 * _normal(rng, 2, 1, 8, widths.ffn))
+    return tuple(3 * _normal(rng, 2, 1, 8, widths.ffn or widths.expert_ffn))
 
 
 # These round their results as the next operation does. Otherwise a kernel's would be widened in a
@@ -144,39 +160,42 @@ def _sampling_inputs(widths: Widths, rng: np.random.Generator) -> tuple[Any, ...
     return scores, np.exp(scores), top_k, top_p
 
 
-def _matmul_inputs(
-    format_name: str | None, sizes: tuple[int, ...], widths: Widths, rng: np.random.Generator
-) -> tuple[Any, ...]:
+def _weight(
+    format_name: str | None, shape: tuple[int, ...], dtype: Any, rng: np.random.Generator
+) -> Weight:
+    """A matrix, or a stack of them."""
+
     def random(low: float, high: float, dtype: Any, *shape: int) -> Any:
         """Drawing every weight would take longer than the trial, so a prime number repeat."""
         size = min(math.prod(shape), 100_003)
         return np.resize(rng.uniform(low, high, size).astype(dtype), shape)
 
-    def weight(rows: int, columns: int) -> Weight:
-        groups = rows, ceil_div(columns, GROUP)
-        if format_name == "int4":
-            codes = random(0, 256, np.uint8, *groups, GROUP // 2)
-            scales, zeros = (
-                random(1e-3, 2e-3, np.float16, *groups),
-                random(40, 80, np.uint8, *groups),
-            )
-            return Int4Weight(codes=codes, scales=scales, zeros=zeros, rows=rows)
-        if format_name == "int8":
-            codes = random(-127, 127, np.int8, *groups, GROUP)
-            return Int8Weight(
-                codes=codes, scales=random(1e-4, 2e-4, np.float32, rows, 1), rows=rows
-            )
-        return random(-0.02, 0.02, widths.dtype, rows, columns)
+    groups = *shape[:-1], ceil_div(shape[-1], GROUP)
+    if format_name == "int4":
+        codes = random(0, 256, np.uint8, *groups, GROUP // 2)
+        scales, zeros = random(1e-3, 2e-3, np.float16, *groups), random(40, 80, np.uint8, *groups)
+        return Int4Weight(codes=codes, scales=scales, zeros=zeros, rows=shape[-2])
+    if format_name == "int8":
+        codes = random(-127, 127, np.int8, *groups, GROUP)
+        scales = random(1e-4, 2e-4, np.float32, *shape[:-1], 1)
+        return Int8Weight(codes=codes, scales=scales, rows=shape[-2])
+    return random(-0.02, 0.02, dtype, *shape)
 
+
+def _matmul_inputs(
+    format_name: str | None, sizes: tuple[int, ...], widths: Widths, rng: np.random.Generator
+) -> tuple[Any, ...]:
     heads, kv_heads = widths.heads * widths.head_dim, widths.kv_heads * widths.head_dim
-    matmuls = [
-        (widths.dim, [heads, kv_heads, kv_heads]),
-        (heads, [widths.dim]),
-        (widths.dim, [widths.ffn, widths.ffn]),
-        (widths.ffn, [widths.dim]),
-    ]
+    matmuls = [(widths.dim, [heads, kv_heads, kv_heads]), (heads, [widths.dim])]
+    if widths.ffn:
+        matmuls += [(widths.dim, [widths.ffn, widths.ffn]), (widths.ffn, [widths.dim])]
+    if widths.moe and format_name is None:  # the router
+        matmuls += [(widths.dim, [widths.moe.n_experts])]
     return tuple(
-        ([_normal(rng, n, columns) for n in sizes], [weight(rows, columns) for rows in heights])
+        (
+            [_normal(rng, n, columns) for n in sizes],
+            [_weight(format_name, (rows, columns), widths.dtype, rng) for rows in heights],
+        )
         for columns, heights in matmuls
     )
 
@@ -185,6 +204,67 @@ def _multiply(backend: GpuBackend, *matmuls: tuple[list[Array], list[Weight]]) -
     # Size by size, so that no matrix is still in the card's cache from its last use.
     sizes = range(len(matmuls[0][0]))
     return [backend.matmul(inputs[i], weights) for i in sizes for inputs, weights in matmuls]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Rule:
+    """Lets a trial's inputs hold what is not an array."""
+
+    moe: MoE
+
+
+def _routing_inputs(widths: Widths, rng: np.random.Generator) -> tuple[Any, ...]:
+    assert widths.moe
+    x = _normal(rng, 32, widths.dim)
+    x[-2:, :-1] = x[-1] = 0  # only the last is padding
+    logits = (4 * _normal(rng, len(x), widths.moe.n_experts)).round() / 4  # with ties
+    return x, logits, _Rule(widths.moe)
+
+
+def _route(backend: GpuBackend, x: Array, logits: Array, rule: _Rule) -> Any:
+    return backend.route(x, logits, rule.moe)
+
+
+def _grouped_inputs(
+    format_name: str | None, sizes: tuple[int, ...], widths: Widths, rng: np.random.Generator
+) -> tuple[Any, ...]:
+    """Of large stacks it has the first experts. The others are as if on another device."""
+    moe, dim, ffn, dtype = widths.moe, widths.dim, widths.expert_ffn, widths.dtype
+    assert moe
+    matmuls = [(1, dim, [ffn, ffn]), (moe.top_k, ffn, [dim])]  # inputs of a token, columns, rows
+    if format_name == "lora":
+        matmuls, dtype = [(1, dim, [_RANK]), (moe.top_k, _RANK, [ffn])], np.dtype(np.float32)
+    each = sum(columns * sum(heights) for _, columns, heights in matmuls)
+    held = min(widths.experts, max(2, _MOST_WEIGHTS // each))
+
+    def chosen(n_tokens: int) -> np.ndarray:
+        """An expert gets about as many tokens as in a real step."""
+        among = min(moe.n_experts, max(held, n_tokens * moe.top_k))
+        experts = rng.random((n_tokens, among)).argsort(1)[:, : moe.top_k].astype(np.int32)
+        experts[0, 0] %= held  # so that there is always a result to compare
+        return experts
+
+    experts = [chosen(n) for n in sizes]
+    return tuple(
+        (
+            [(_normal(rng, len(own), count, columns), own) for own in experts],
+            [_weight(format_name, (held, rows, columns), dtype, rng) for rows in heights],
+        )
+        for count, columns, heights in matmuls
+    )
+
+
+def _multiply_grouped(
+    backend: GpuBackend, *matmuls: tuple[list[tuple[Array, Array]], list[Weight]]
+) -> Any:
+    sizes = range(len(matmuls[0][0]))
+    return [backend.grouped_matmul(*inputs[i], stacks) for i in sizes for inputs, stacks in matmuls]
+
+
+def _grouped(format_name: str | None, sizes: tuple[int, ...]) -> Trial:
+    inputs = functools.partial(_grouped_inputs, format_name, sizes)
+    return Trial(inputs, _multiply_grouped, repeats=1 if max(sizes) > 256 else 2)
 
 
 TRIALS = {
@@ -196,9 +276,17 @@ TRIALS = {
     Kernel.NORM: Trial(_norm_inputs, _add_and_norm, repeats=32),
     Kernel.GATED: Trial(_gated_inputs, _gated, repeats=32),
     Kernel.KEEP_BEST: Trial(_sampling_inputs, GpuBackend.keep_best, repeats=1),
+    Kernel.ROUTE: Trial(_routing_inputs, _route, repeats=16),
+    Kernel.EXPERTS_LORA: _grouped("lora", (1, 32, 128)),
 } | {
     kernel: Trial(functools.partial(_matmul_inputs, name, sizes), _multiply, repeats=2)
     for name, kernels in MATMULS.items()
     # Tiles that suit a kernel's largest step may leave half of the card idle in its smallest.
     for kernel, sizes in zip(kernels, [(1,), (8, 32), (48, 96), (256,), (1024,)], strict=False)
+}
+TRIALS |= {
+    kernel: _grouped(name, sizes)
+    for name, kernels in GROUPED_MATMULS.items()
+    # One token's experts alone may stay in the card's cache.
+    for kernel, sizes in zip(kernels, [(1, 1, 1), (8, 32), (96, 256), (2048,)], strict=True)
 }
