@@ -109,7 +109,9 @@ _MAVERICK = _LLAMA4 | {
 _OLMOE = {
     "family": "olmoe",
     "vocab_size": 50304,
+    "n_tokens": 50280,
     "context_length": 4096,
+    "eos_ids": (50279,),
     "qk_norm": "all_heads",
     "moe": MoE(n_experts=64, top_k=8, ffn_dim=1024, routing="softmax"),
 }

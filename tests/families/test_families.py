@@ -1,8 +1,10 @@
 """Every family against transformers and peft."""
 
+import copy
+
 import numpy as np
 import pytest
-from family_models import ROWS, options
+from family_models import MIXTURES, ROWS, options
 from recording import recorded
 from small_models import COLUMNS, IDS, write_model
 from support import TINY, assert_close, load, random_ids, slow
@@ -74,7 +76,8 @@ def test_transformers_gives_the_same_logits_from_an_export(saved, name, tmp_path
     converted = convert(folder, tmp_path / "orbax", verify=True)
     exported = their_model(convert(converted, tmp_path / "hf", to="hf", verify=True))
     assert type(exported) is type(model)
-    np.testing.assert_array_equal(their_logits(exported), their_logits(model))
+    # A copy is aligned in memory as `model` is. From the mapped file, torch would round otherwise.
+    np.testing.assert_array_equal(their_logits(copy.deepcopy(exported)), their_logits(model))
     # As transformers itself saves it, in the new spellings.
     exported.config.save_pretrained(tmp_path / "again")
     assert read_config(tmp_path / "again").layers == read_config(folder).layers
@@ -85,7 +88,9 @@ def test_transformers_gives_the_same_logits_from_an_export(saved, name, tmp_path
 def test_pefts_adapter_gives_pefts_logits_and_goes_back(saved, name, tmp_path):
     (base, model), from_peft, ours = saved(name), tmp_path / "from_peft", tmp_path / "ours"
     norms = ["q_norm", "k_norm", "post_attention_layernorm", "post_feedforward_layernorm"]
-    targets = r".*(_proj|embed_tokens)"
+    targets = (
+        r".*(self_attn.*_proj|embed_tokens)" if name in MIXTURES else r".*(_proj|embed_tokens)"
+    )
     adapted = train_with_peft(
         their_model(base), from_peft, target_modules=targets, modules_to_save=norms
     )

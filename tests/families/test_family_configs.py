@@ -133,7 +133,36 @@ def test_defaults_and_patterns_are_transformers(case, tmp_path):
     ("name", "changes", "message"),
     [
         ("qwen2_moe", {"num_experts": 60}, '"qwen2_moe" is a mixture of experts.*olmoe, mixtral'),
+        ("deepseek_v3", {"n_routed_experts": 256}, '"deepseek_v3" is a mixture of experts'),
+        ("granitemoeshared", {"num_local_experts": 8}, '"granitemoeshared" is a mixture'),
         ("qwen3", {"num_experts": 128}, "mixture of experts .num_experts"),
+        ("olmoe", {"scoring_func": "sigmoid"}, 'scoring_func is "sigmoid".*olmoe'),
+        ("qwen3_moe", {"topk_method": "noaux_tc"}, "topk_method"),
+        ("qwen3_moe", {"n_group": 8}, "n_group is 8"),
+        ("qwen3_moe", {"routed_scaling_factor": 2.5}, "routed_scaling_factor is 2.5"),
+        ("qwen3_moe", {"shared_expert_intermediate_size": 8}, "shared_expert_intermediate_size"),
+        ("granitemoe", {"shared_intermediate_size": 8}, "shared_intermediate_size is 8"),
+        ("mixtral", {"norm_topk_prob": False}, "norm_topk_prob is false.*mixtral"),
+        ("llama4_text", {"scoring_func": "softmax"}, 'scoring_func is "softmax"'),
+        ("olmoe", {"mlp_only_layers": [0]}, r"mlp_only_layers is \[0\].*olmoe"),
+        ("olmoe", {"num_experts": 8, "num_local_experts": 9}, r"\(9\) and num_experts \(8\) disag"),
+        ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok is 9.*only 8 experts"),
+        ("mixtral", {"num_experts_per_tok": 0}, "num_experts_per_tok must be a positive"),
+        ("mixtral", {"num_local_experts": 0}, "only 0 experts"),
+        ("mixtral", {"num_local_experts": 10**9}, "number of experts.*1,024, got 1000000000"),
+        ("mixtral", {"num_local_experts": "8"}, "num_local_experts must be"),
+        ("mixtral", {"sliding_window": 7, "layer_types": [FULL] * 30}, "layer_types.*sliding"),
+        ("qwen3_moe", ON | {"layer_types": [FULL, SLIDING] * 15}, "layer_types"),
+        ("qwen3_moe", {"mlp_only_layers": [-1]}, "mlp_only_layers must be a list of layers"),
+        ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
+        ("llama4_text", {"moe_layers": "all"}, "moe_layers must be a list of layers"),
+        ("llama4_text", {"floor_scale": 8.5}, "floor_scale must be a positive integer"),
+        ("llama4_text", {"attn_temperature_tuning": "no"}, "attn_temperature_tuning must be"),
+        ("llama4_text", {"no_rope_layers": [1, 0]}, "no_rope_layers.*each of the 30"),
+        ("llama4_text", {"layer_types": [SLIDING] * 30}, "sliding_attention.*chunked_attention"),
+        ("llama4_text", {"layer_types": [CHUNKED] * 30, "attention_chunk_size": None}, "is null"),
+        ("llama4_text", {"rope_scaling": YARN}, "attention_factor.*use_qk_norm"),
+        ("smollm3", {"attn_temperature_tuning": True}, "attn_temperature_tuning is true"),
         ("mistral3", {"vision_config": {"patch_size": 14}}, '"mistral3" is a vision.*olmo3'),
         ("granitemoehybrid", {}, '"granitemoehybrid", which is not supported.*llama, olmo,'),
         (["qwen2"], {}, "model_type is"),
@@ -193,6 +222,61 @@ def test_a_llamas_window_is_mistrals_and_survives_an_export(tmp_path):
 def test_keys_that_change_nothing_are_accepted(left_over, tmp_path):
     plain = read_config(written(tmp_path, "llama"))
     assert read_config(written(tmp_path, "llama", **left_over)) == plain
+
+
+@pytest.mark.parametrize(
+    ("name", "left_over"),
+    [
+        ("mixtral", {"router_jitter_noise": 0.1, "router_aux_loss_coef": 0.02}),
+        ("mixtral", {"output_router_logits": True, "norm_topk_prob": True, "n_group": 1}),
+        ("qwen3_moe", {"shared_expert_intermediate_size": 0, "scoring_func": "softmax"}),
+        ("qwen3_moe", {"sliding_window": 7, "layer_types": [FULL] * 30}),
+        ("olmoe", {"mlp_only_layers": [], "num_experts": 64, "num_local_experts": 64}),
+        ("llama4_text", {"attn_temperature_tuning": 4, "floor_scale": 8192.0}),
+        ("llama4_text", {"no_rope_layers": [1, 1, 1, 0] * 12, "moe_layers": list(range(48))}),
+    ],
+)
+def test_a_mixtures_keys_that_change_nothing_are_accepted(name, left_over, tmp_path):
+    plain = read_config(written(tmp_path, name))
+    assert read_config(written(tmp_path, name, **left_over)) == plain
+
+
+@pytest.mark.parametrize("case", [case for case, (name, _) in CASES.items() if name in MIXTURES])
+def test_a_mixtures_config_survives_an_export(case, tmp_path):
+    name, changes = CASES[case]
+    config = read_config(written(tmp_path, name, **changes))
+    assert read_config(written(tmp_path, name, **FAMILIES[name].write(config))) == config
+
+
+LLAMA4 = {"attention_chunk_size": 8192, "intermediate_size_mlp": 16384, "no_rope_layers": []}
+SCOUT_ROPE = {"rope_type": "llama3", "factor": 16.0, "low_freq_factor": 1, "high_freq_factor": 1}
+PUBLISHED_KEYS = (
+    *("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("intermediate_size", "num_local_experts", "num_experts_per_tok", "max_position_embeddings"),
+)
+PUBLISHED = {  # those keys, and the others of a release's config.json that are not defaults
+    "llama4-scout": (
+        *(5120, 48, 40, 8, 8192, 16, 1, 10485760),
+        LLAMA4 | {"rope_scaling": SCOUT_ROPE | {"original_max_position_embeddings": 8192}},
+    ),
+    "llama4-maverick": (
+        *(5120, 48, 40, 8, 8192, 128, 1, 1048576),
+        LLAMA4 | {"interleave_moe_layer_step": 2, "use_qk_norm": False},
+    ),
+    "olmoe-1b-7b": (2048, 16, 16, 16, 1024, 64, 8, 4096, {"eos_token_id": 50279}),
+    "mixtral-8x7b": (4096, 32, 32, 8, 14336, 8, 2, 32768, {}),
+    "qwen3-30b-a3b": (
+        *(2048, 48, 32, 4, 6144, 128, 8, 40960),
+        {"head_dim": 128, "norm_topk_prob": True, "rope_theta": 1e6},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_mixtures_published_config_gives_its_preset(name, tmp_path):
+    (*sizes, others), preset = PUBLISHED[name], PRESETS[name]
+    written(tmp_path, preset.family, **dict(zip(PUBLISHED_KEYS, sizes, strict=True)), **others)
+    assert read_config(tmp_path) == dataclasses.replace(preset, n_tokens=None)
 
 
 def test_yarns_attn_factor_multiplies_its_gain(tmp_path):

@@ -108,11 +108,14 @@ def _write_fused(file: BinaryIO, tensor: Fused, advance: Callable[[int], object]
 
     A loaded model gathers one stack at a time, and would gather each again for every expert.
     """
-    start, length = file.tell(), math.prod(tensor.parts[0].shape[tensor.axis :])
+    # The parts take turns in the file, each with this many values: a row, or an expert's matrix.
+    start, turn = file.tell(), math.prod(tensor.parts[0].shape[tensor.axis :])
     for i, part in enumerate(tensor.parts):
-        position = start + i * length * tensor.dtype.itemsize
+        written = 0
         for index in row_blocks(part):
-            for run in bits(part[index]).reshape(-1, length):
-                file.seek(position)
-                advance(file.write(run.ravel().data))
-                position += len(tensor.parts) * run.nbytes
+            block = bits(part[index]).ravel()
+            for values in block.reshape(-1, min(turn, block.size)):
+                place = (written // turn * len(tensor.parts) + i) * turn + written % turn
+                file.seek(start + place * block.itemsize)
+                advance(file.write(values.data))
+                written += values.size
