@@ -122,8 +122,7 @@ def test_any_block_of_llama_4s_tensors_can_be_read(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama4_text", "granitemoe", "mixtral"])
-@pytest.mark.parametrize("block_bytes", [5000, 50000])
-def test_an_export_reads_each_tensor_once_and_in_blocks(name, block_bytes, tmp_path, monkeypatch):
+def test_an_export_reads_each_expert_once_and_in_blocks(name, tmp_path, monkeypatch):
     source, reads = open_checkpoint(write_model(tmp_path / "in", options(name))), []
 
     def note(tensor, block):
@@ -134,17 +133,14 @@ def test_an_export_reads_each_tensor_once_and_in_blocks(name, block_bytes, tmp_p
         key: lazy.mapped(tensor, tensor.dtype, functools.partial(note, key))
         for key, tensor in source.tensors.items()
     }
-    blocks = functools.partial(lazy.row_blocks, block_bytes=block_bytes)
+    blocks = functools.partial(lazy.row_blocks, block_bytes=5000)  # less than an expert
     monkeypatch.setattr(hf_writer, "row_blocks", blocks)
     monkeypatch.setattr(hf_writer, "SHARD_BYTES", 200_000)
     hf_writer.write_weights(Checkpoint(source.config, tensors, tmp_path), tmp_path, lambda _: None)
     assert_same_bits(stored(tmp_path), stored(tmp_path / "in"))
-    # A loaded model would gather a tensor from its devices again each time that it came back.
-    order = [key for i, (key, _) in enumerate(reads) if i == 0 or key != reads[i - 1][0]]
-    assert order == list(tensors)
     sizes = [size for key, size in reads if ".experts." in key]
     assert sum(sizes) == lazy.n_bytes(*(x for key, x in tensors.items() if ".experts." in key))
-    assert max(sizes) <= block_bytes
+    assert max(sizes) <= 5000
 
 
 def test_gate_and_up_of_two_dtypes_are_fused_without_rounding(tmp_path):

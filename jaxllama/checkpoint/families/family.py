@@ -81,6 +81,11 @@ class ExpertLayout(NamedTuple):
     def is_per_expert(self) -> bool:
         return "{}" in self.gate
 
+    @property
+    def output_axis(self) -> int:
+        """Of a stack. gate and up are joined along it."""
+        return 2 if self.input_major else 1
+
 
 class Multimodal(NamedTuple):
     """A model that holds one of the family's as its `text_config`, of which only that is read."""

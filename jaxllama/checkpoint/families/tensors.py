@@ -1,6 +1,5 @@
 """Rearranges tensors between a family's files and the model: experts' layouts, and RoPE's order."""
 
-import dataclasses
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,14 +16,6 @@ from jaxllama.config import ModelConfig, ParamSpec, Role
 from jaxllama.errors import CheckpointError
 
 _MATRICES = "gate", "up", "down"
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Fused(Lazy):
-    """A stored tensor that holds several of the model's, side by side along an axis."""
-
-    parts: list[LazyTensor]
-    axis: int
 
 
 def find_layout(config: ModelConfig, found: Collection[str]) -> ExpertLayout | None:
@@ -103,8 +94,9 @@ def from_stored(
             names = (family.stored_name(name, layout, e) for e in range(spec.shape[0]))
             tensor = lazy.stacked([found[stored] for stored in names])
         elif layout and spec.role is Role.EXPERTS:
-            tensor = _each_transposed(tensor) if layout.input_major else tensor
-            tensor = _part(tensor, spec.shape[1], is_second=name.endswith(".up.weight"))
+            if not name.endswith(".down.weight"):
+                tensor = _half(tensor, layout.output_axis, is_second=name.endswith(".up.weight"))
+            tensor = _oriented(tensor, layout)
         tensors[name] = tensor
     return tensors
 
@@ -123,10 +115,10 @@ def to_stored(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
             experts = enumerate(lazy.unstacked(tensor))
             stored |= {family.stored_name(name, layout, e): matrix for e, matrix in experts}
         elif name.endswith(".down.weight"):
-            stored[key] = _each_transposed(tensor) if layout.input_major else tensor
+            stored[key] = _oriented(tensor, layout)
         elif name.endswith(".gate.weight"):
             up = checkpoint.floats(name.replace(".gate.", ".up."))
-            stored[key] = _fused([tensor, up], layout.input_major)
+            stored[key] = _fused([tensor, up], layout)
     return stored
 
 
@@ -158,26 +150,25 @@ def _with_rows(tensor: Any, order: np.ndarray) -> Any:
     return Lazy(tensor.shape, tensor.dtype, read)
 
 
-def _each_transposed(stack: LazyTensor) -> LazyTensor:
-    return lazy.stacked([lazy.transposed(matrix) for matrix in lazy.unstacked(stack)])
-
-
-def _part(stack: LazyTensor, height: int, is_second: bool) -> Lazy:
-    """The first `height` rows of each expert, or the next."""
-    offset = height * is_second
+def _half(stack: LazyTensor, axis: int, is_second: bool) -> Lazy:
+    size = stack.shape[axis] // 2
+    offset = size * is_second
 
     def read(index: Index) -> np.ndarray:
-        start, stop, _ = index[1].indices(height)
-        return stack[index[0], slice(offset + start, offset + stop), index[2]]
+        start, stop, _ = index[axis].indices(size)
+        return stack[*index[:axis], slice(offset + start, offset + stop), *index[axis + 1 :]]
 
-    return Lazy((stack.shape[0], height, stack.shape[2]), stack.dtype, read)
+    return Lazy((*stack.shape[:axis], size, *stack.shape[axis + 1 :]), stack.dtype, read)
 
 
-def _fused(stacks: list[LazyTensor], input_major: bool) -> Fused:
+def _fused(stacks: list[LazyTensor], layout: ExpertLayout) -> Lazy:
     if len({stack.dtype for stack in stacks}) > 1:
         stacks = [
             lazy.mapped(x, np.float32, lambda block: block.astype(np.float32)) for x in stacks
         ]
-    parts, axis = (list(map(_each_transposed, stacks)), 2) if input_major else (stacks, 1)
-    joined = lazy.concatenated(parts, axis)
-    return Fused(joined.shape, joined.dtype, joined.read, parts, axis)
+    return lazy.concatenated([_oriented(stack, layout) for stack in stacks], layout.output_axis)
+
+
+def _oriented(stack: LazyTensor, layout: ExpertLayout) -> LazyTensor:
+    """From the layout's order of axes to the model's, or back."""
+    return lazy.transposed(stack) if layout.input_major else stack

@@ -2,15 +2,14 @@
 
 import dataclasses
 import json
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from jaxllama.checkpoint import Checkpoint, LazyTensor, stored_formats
 from jaxllama.checkpoint.config_file import GENERATION_CONFIG, ConfigFile
 from jaxllama.checkpoint.families import FAMILIES
-from jaxllama.checkpoint.families.tensors import Fused, to_stored
+from jaxllama.checkpoint.families.tensors import to_stored
 from jaxllama.checkpoint.lazy import bits, in_groups, n_bytes, row_blocks
 from jaxllama.checkpoint.readers.safetensors_file import DTYPES
 from jaxllama.config import ModelConfig
@@ -96,26 +95,5 @@ def write_safetensors(
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for tensor in (tensors[name] for name in names):
-            if isinstance(tensor, Fused):
-                _write_fused(file, tensor, advance)
-                continue
             for index in row_blocks(tensor):
                 advance(file.write(bits(tensor[index]).ravel().data))
-
-
-def _write_fused(file: BinaryIO, tensor: Fused, advance: Callable[[int], object]) -> None:
-    """Finishes a part before it reads the next, and leaves gaps for that one.
-
-    A loaded model gathers one stack at a time, and would gather each again for every expert.
-    """
-    # The parts take turns in the file, each with this many values: a row, or an expert's matrix.
-    start, turn = file.tell(), math.prod(tensor.parts[0].shape[tensor.axis :])
-    for i, part in enumerate(tensor.parts):
-        written = 0
-        for index in row_blocks(part):
-            block = bits(part[index]).ravel()
-            for values in block.reshape(-1, min(turn, block.size)):
-                place = (written // turn * len(tensor.parts) + i) * turn + written % turn
-                file.seek(start + place * block.itemsize)
-                advance(file.write(values.data))
-                written += values.size
