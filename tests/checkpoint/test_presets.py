@@ -41,6 +41,11 @@ PUBLISHED = {
     "qwen3-8b": 8_190_735_360,
     "smollm3-3b": 3_075_098_624,
     "granite3.3-2b": 2_533_539_840,
+    "llama4-scout": 107_769_861_120,  # both without the vision tower
+    "llama4-maverick": 400_711_848_960,
+    "olmoe-1b-7b": 6_919_161_856,
+    "mixtral-8x7b": 46_702_792_704,
+    "qwen3-30b-a3b": 30_532_122_624,
 }
 OLD = {"vocab_size": 32000}
 NEW = {"vocab_size": 128256, "n_kv_heads": 8, "rope_theta": 5e5}
@@ -128,4 +133,4 @@ def test_rope_scaling_checks_itself():
     with pytest.raises(jaxllama.Error, match="factor"):
         RopeScaling(kind="linear", factor=float("inf"))
     with pytest.raises(jaxllama.Error, match="high_freq_factor"):
-        RopeScaling(kind="llama3", factor=8, high_freq_factor=1)
+        RopeScaling(kind="llama3", factor=8, high_freq_factor=0.5)

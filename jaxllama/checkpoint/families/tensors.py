@@ -89,7 +89,7 @@ def from_stored(
     for name, spec in config.param_specs().items():
         tensor = found[family.stored_name(name, layout)]
         if (order := stored_rows(config, spec)) is not None:
-            tensor = _with_rows(tensor, order)
+            tensor = _reordered(tensor, order)
         elif layout and spec.role is Role.EXPERTS and layout.is_per_expert:
             names = (family.stored_name(name, layout, e) for e in range(spec.shape[0]))
             tensor = lazy.stacked([found[stored] for stored in names])
@@ -108,7 +108,7 @@ def to_stored(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
     for name in checkpoint.tensors:
         tensor, key = checkpoint.floats(name), family.stored_name(name)
         if (order := stored_rows(config, specs[name])) is not None:
-            stored[key] = _with_rows(tensor, np.argsort(order))
+            stored[key] = _reordered(tensor, np.argsort(order))
         elif specs[name].role is not Role.EXPERTS:
             stored[key] = tensor
         elif (layout := family.layouts[0]).is_per_expert:
@@ -133,11 +133,11 @@ def stored_rows(config: ModelConfig, spec: ParamSpec) -> np.ndarray | None:
     return lazy.whole(lazy.rope_deinterleaved(rows, config.head_dim))[:, 0]
 
 
-def _with_rows(tensor: Any, order: np.ndarray) -> Any:
+def _reordered(tensor: Any, order: np.ndarray) -> Any:
     """A matrix, bias or quantised matrix with its rows in another order."""
     if isinstance(tensor, QuantizedTensor):
         arrays = {
-            key: _with_rows(array, order) if "out" in tensor.format.arrays[key].axes else array
+            key: _reordered(array, order) if "out" in tensor.format.arrays[key].axes else array
             for key, array in tensor.arrays.items()
         }
         return QuantizedTensor(tensor.format, arrays)
