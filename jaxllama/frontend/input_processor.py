@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jaxllama.chat.messages import check_messages
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts
 from jaxllama.engine.request import CachedWindow, Request, reading_history
@@ -64,7 +65,8 @@ def _check_keys(prompt: Mapping[str, Any]) -> None:
             "A conversation goes to chat(), or under 'messages'."
         )
     # Scoring ignores a prompt's other keys, but these would change its tokens.
-    unsupported = [key for key in ("system", "documents") if not is_empty(prompt.get(key))]
+    keys = "system", "documents", "image", "images"
+    unsupported = [key for key in keys if not is_empty(prompt.get(key))]
     check_names(Options, unsupported, of_one_prompt=True)
 
 
@@ -329,6 +331,8 @@ class InputProcessor:
         limit = max(CHARACTERS_PER_TOKEN * self.max_seq_len, LEAST_CHARACTER_LIMIT)
         size = len(prompt) if isinstance(prompt, str) else count_characters(prompt)
         if size > limit:
+            if _is_chat(prompt):  # an image is the likely cause, and has an error of its own
+                check_messages(prompt["messages"])
             raise PromptError(
                 f"The prompt has {size:,} characters, over the limit of {limit:,} for a context "
                 f"of {self.max_seq_len} tokens. Shorten it."

@@ -1,5 +1,7 @@
 """The other features, on mixtures of experts."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -120,7 +122,10 @@ def test_the_pattern_shows_the_chunks(folder_of):
 
 @pytest.mark.slow
 def test_a_draft_model_changes_no_token(folder_of):
-    with load(folder_of(MIXED), draft=folder_of(NARROW)) as llm:
+    small = dataclasses.replace(
+        NARROW, dim=8, n_layers=1
+    )  # or its drafts would not be worth making
+    with load(folder_of(MIXED), draft=folder_of(small)) as llm:
         done = llm.generate(IDS[:20], temperature=0, max_gen_len=12, ignore_eos=True)
         known = llm.tokenizer.vocab_size
     logits = numpy_logits(MIXED, random_tensors(MIXED), IDS[:20] + done.tokens)
@@ -154,3 +159,11 @@ def test_reproducible_logprobs_are_the_same_bits_in_any_batch(folder_of, name, s
     if "dtype" not in settings:
         logits = numpy_logits(MIXED, random_tensors(MIXED), IDS[:21] + done.tokens)
         assert_close(done.logprobs, log_softmax(logits)[range(20, 25), done.tokens])
+
+
+def test_an_image_is_refused_by_name_however_large():
+    photo = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 2**21}}
+    with pytest.raises(jaxllama.Error, match="has image input"):
+        load().chat([{"role": "user", "content": [photo]}])
+    with pytest.raises(jaxllama.Error, match="images"):
+        load().score({"prompt": "What is this?", "images": ["cat.png"]})
