@@ -559,6 +559,19 @@ def test_a_mixtures_decode_step_is_one_graph_of_few_launches(model, rows, most):
     check_one_graph_of_few_launches(*(step.counts for step in steps), most)
 
 
+@pytest.mark.parametrize("n_tokens", [1, slow(CHUNK)])
+def test_an_adapter_on_quantized_experts_needs_no_loop(n_tokens):
+    backend = Case("olmoe-1b-7b", quantize="int4").backend
+
+    def update(x, experts, a, b):
+        (narrow,) = backend.grouped_matmul(x, experts, [a])
+        return backend.grouped_matmul(narrow, experts, [b])
+
+    shapes = (n_tokens, 1, 2048), (n_tokens, 8), (64, 4, 2048), (64, 1024, 4)
+    step = on_card(backend, update, *map(jax.ShapeDtypeStruct, shapes, ["f4", "i4", "f4", "f4"]))
+    assert (step.counts.launches, step.counts.host_waits) == (2 + (n_tokens > 1), 0)
+
+
 def training_step(config, checkpointing):
     backend = aot.deviceless_backend(Workload(config, {}, BFLOAT16, CHUNK), Case().sizes)
     model, whole = Transformer(config, backend, describe(config, backend, {})), {}

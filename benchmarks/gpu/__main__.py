@@ -7,7 +7,8 @@ kernels     the kernels that are chosen on this card, and why
 one_row     one row's top-p decode in bfloat16 and int4, and prefill, with random weights
 throughput  many requests in bfloat16, offline and then at --request_rate
 reference   the logits of the reference checkpoints, with the chosen kernels
-vllm        the same row, prefill and requests with vLLM, if --vllm_python has it
+experts     for --mixture: its kernels against XLA, then one row, a batch and prefill
+vllm        one_row's and throughput's work with vLLM, if --vllm_python has it
 decode      bfloat16 decode of each batch, greedy and top-p, and the profile of one step
 ours        prefill and the other decodes, in bfloat16, int8 and int4, and on several GPUs
 peer        the same in bfloat16 with transformers, compiled
@@ -36,12 +37,14 @@ _ESSENTIAL = ("kernels", "one_row", "throughput", "reference")  # the others run
 _SHARES = {
     "kernels": (1 / 3, "one_row"),
     "one_row": (1 / 2, "throughput"),
+    "experts": (1 / 2, "vllm"),
     "vllm": (1 / 2, "decode"),
     "ours": (2 / 3, "peer"),
 }
 
 _ON_GPU = {
     "model": "llama3-8b",
+    "mixture": "olmoe-1b-7b",
     "batch_sizes": [1, 32],
     "contexts": [1024, 8192],
     "prefill": 2048,
@@ -54,6 +57,7 @@ _ON_GPU = {
 }
 _ON_CPU = _ON_GPU | {
     "model": str(ROOT / "tests" / "data" / "reference" / "meta-llama2"),
+    "mixture": str(ROOT / "tests" / "data" / "reference" / "meta-llama4"),
     "batch_sizes": [1, 8],
     "contexts": [129],
     "prefill": 128,
@@ -80,6 +84,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--stories", type=as_path, help="stories260K's folder, with expected.txt")
     parser.add_argument("--model", help="only its config is read (default: llama3-8b)")
+    parser.add_argument("--mixture", help="the same for the part experts (default: olmoe-1b-7b)")
     parser.add_argument("--batch_sizes", type=int, nargs="+")
     parser.add_argument("--contexts", type=int, nargs="+")
     parser.add_argument("--prefill", type=int, help="the prompt that is timed")

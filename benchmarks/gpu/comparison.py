@@ -37,7 +37,8 @@ def _rates(job: Job) -> Iterator[list[str]]:
     for row in rows:
         if row.engine == "jaxllama":
             peers = (rates.get((peer, row.devices, row.work)) for peer in _PEERS)
-            own = [f"{row.tokens_per_s:.1f}", f"{row.share_of_limit:.0%}"]
+            share = row.share_of_limit
+            own = [f"{row.tokens_per_s:.1f}", "" if share is None else f"{share:.0%}"]
             ratios = [_ratio(row.tokens_per_s, peer) for peer in peers]
             yield [str(row.devices), row.weights, row.work, *own, *ratios]
 

@@ -21,6 +21,7 @@ PARTS = {
     "one_row": "ours:one_row",
     "throughput": "ours:throughput",
     "reference": "reference:run",
+    "experts": "ours:experts",
     "vllm": "vllm:run",
     "decode": "ours:decode",
     "ours": "ours:the_rest",
@@ -95,6 +96,7 @@ class Row:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
     model: str
+    mixture: str
     batch_sizes: list[int]
     contexts: list[int]
     prefill: int

@@ -12,25 +12,29 @@ from jaxllama.checkpoint import read_config
 from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops.gpu import GpuBackend, tuning, usable_kernels
 from jaxllama.ops.gpu.backend import TRITON_ERROR
-from jaxllama.ops.gpu.kernels import MATMULS, Kernel
+from jaxllama.ops.gpu.kernels import EXPERT_KERNELS, MATMULS, Kernel
 from jaxllama.ops.gpu.trials import Widths
 
 DTYPE = jnp.dtype("bfloat16")
 QUANTIZED_KERNELS = tuple(kernel for name in MATMULS if name for kernel in MATMULS[name])
-BFLOAT16_KERNELS = tuple(kernel for kernel in Kernel if kernel not in QUANTIZED_KERNELS)
+BFLOAT16_KERNELS = tuple(k for k in Kernel if k not in (*QUANTIZED_KERNELS, *EXPERT_KERNELS))
 
 
 def run(job: Job) -> None:
     jax_device.announce(job)
     # If a trial crashes, hangs or breaks the device, it would do so in every later load too.
     job.results.update(xla_alone=True)
-    faults = _report(job, BFLOAT16_KERNELS)
+    faults = report(job, BFLOAT16_KERNELS)
     job.results.update(xla_alone=False)
-    if faults := faults + _report(job, QUANTIZED_KERNELS):
+    exit_if_any(faults + report(job, QUANTIZED_KERNELS))
+
+
+def exit_if_any(faults: list[Kernel]) -> None:
+    if faults:
         sys.exit(f"These kernels are wrong or do not run: {', '.join(faults)}.")
 
 
-def _report(job: Job, kernels: Sequence[Kernel]) -> list[Kernel]:
+def report(job: Job, kernels: Sequence[Kernel]) -> list[Kernel]:
     """Gives those that have a fault."""
     faults = []
     for decision, reason in decisions(job, kernels):

@@ -1,5 +1,6 @@
 """The parts that time jaxllama, on a model with random weights."""
 
+import dataclasses
 import sys
 import traceback
 from collections.abc import Callable, Iterable
@@ -7,10 +8,11 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.gpu import jax_device, step_profile
+from benchmarks.gpu import jax_device, kernels, step_profile
 from benchmarks.gpu.job import TOP_P, Decode, Job
 from benchmarks.gpu.timing import TimedModel
 from jaxllama.checkpoint import read_config
+from jaxllama.ops.gpu.kernels import EXPERT_KERNELS
 
 
 def one_row(job: Job) -> None:
@@ -30,6 +32,23 @@ def throughput(job: Job) -> None:
             model.time_traffic(traffic)
 
     _with_each(job, [("bfloat16", 1)], time)
+
+
+def experts(job: Job) -> None:
+    """The kernels of a mixture, and then its rates."""
+
+    def time(model: TimedModel) -> None:
+        model.time_decode(job.one_row)
+        model.time_prefill()
+        model.time_decode(Decode(job.one_row.lengths * max(job.batch_sizes), TOP_P))
+
+    jax_device.announce(job)
+    if not read_config(job.mixture).moe:
+        sys.exit(f"--mixture={job.mixture} has no experts. Use a model such as olmoe-1b-7b.")
+    job = dataclasses.replace(job, model=job.mixture)
+    faults = kernels.report(job, EXPERT_KERNELS)
+    _with_each(job, [("bfloat16", 1)], time)
+    kernels.exit_if_any(faults)
 
 
 def decode(job: Job) -> None:

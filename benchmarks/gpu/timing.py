@@ -3,6 +3,7 @@
 import functools
 import time
 import warnings
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -47,6 +48,8 @@ class TimedModel:
 
     def __init__(self, job: Job, weights: str, devices: int) -> None:
         self._job, self.weights, self.devices = job, weights, devices
+        # So that a mixture's figures are not taken for the main model's.
+        self._label = f"{Path(job.model).name}: " if job.model == job.mixture else ""
         warnings.filterwarnings("ignore", "max_seq_len=.* is beyond")  # the text is random anyway
         settings: dict[str, Any] = {
             "random_weights": True,
@@ -97,7 +100,9 @@ class TimedModel:
         cached_bytes = token_bytes(llm.config, llm.mesh.shape, jnp.dtype("bfloat16"))
         cached = sum(length + job.tokens / 2 for length in decode.lengths)
         read = (bytes_per_token(llm) + cached * cached_bytes) * rate / len(prompts)
-        self._record(str(decode), rate, read / self._limits.read_bytes)
+        # How many experts a batch reads depends on its routing.
+        is_known = len(prompts) == 1 or not llm.config.moe
+        self._record(str(decode), rate, read / self._limits.read_bytes if is_known else None)
 
     def time_traffic(self, traffic: throughput.Traffic) -> None:
         figures = throughput.measure(self.llm, traffic, **TRAFFIC_SAMPLING)
@@ -105,19 +110,18 @@ class TimedModel:
 
     def _is_timed(self, work: str) -> bool:
         timed = {(row.engine, row.devices, row.weights, row.work) for row in self._job.recorded()}
-        return ("jaxllama", self.devices, self.weights, work) in timed
+        return ("jaxllama", self.devices, self.weights, self._label + work) in timed
 
-    def _record(self, work: str, rate: float, share: float) -> None:
-        where = {"engine": "jaxllama", "weights": self.weights, "work": work}
+    def _record(self, work: str, rate: float, share: float | None) -> None:
+        where = {"engine": "jaxllama", "weights": self.weights, "work": self._label + work}
         row = Row(**where, devices=self.devices, tokens_per_s=rate, share_of_limit=share)
         self._job.record(row)
 
 
 def _operations_per_token(config: ModelConfig, length: int) -> float:
     """In the blocks. On average a token of a prompt attends to half of it."""
-    heads, kv_heads = (n * config.head_dim for n in (config.n_heads, config.n_kv_heads))
-    weights = config.dim * (2 * heads + 2 * kv_heads + 3 * config.ffn_dim)
-    return 2.0 * config.n_layers * (weights + heads * length)
+    weights = config.n_active_params - (1 if config.tied else 2) * config.vocab_size * config.dim
+    return 2.0 * (weights + config.n_layers * config.n_heads * config.head_dim * length)
 
 
 def _matmul_rate(size: int) -> float:

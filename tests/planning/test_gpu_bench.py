@@ -16,7 +16,8 @@ from support import ROOT, with_devices
 from benchmarks.gpu import __main__ as command
 from benchmarks.gpu.supervisor import Outcome, Status
 
-PARTS = ["kernels", "one_row", "throughput", "reference", "vllm", "decode", "ours", "peer", "tests"]
+PARTS = ["kernels", "one_row", "throughput", "reference", "experts"]
+PARTS += ["vllm", "decode", "ours", "peer", "tests"]
 SMALL = ["--tokens=8", "--repeats=1", "--batch_sizes", "1", "2"]
 SMALL += ["--contexts=128", "--prefill=40", "--num_prompts=4"]
 ENVIRONMENT = os.environ | {
@@ -71,19 +72,20 @@ def test_a_whole_run_with_neither_llguidance_nor_starlette(tmp_path):
     assert list(outcomes(output).items()) == [(part, "passed") for part in PARTS]
     assert "1 passed" in output
     peer = dict(re.findall(r"transformers in .*, (.*): ([\d.]+) tokens/s", output))
-    rows = re.findall(r"\| (\d) \| (\w+) \| (.*?) \| ([\d.]+) \| \d+% \| \S* \| (\S*) \|", output)
+    rows = re.findall(r"\| (\d) \| (\w+) \| (.*?) \| ([\d.]+) \| \S* \| \S* \| (\S*) \|", output)
     top_p = [f"top-p decode at batch {n} after 128" for n in (1, 2)]
     decodes = ["1 after 128", "2 after 2 to 128", "2 after 128"]
     works = ["prefill of 40", *(f"greedy decode at batch {decode}" for decode in decodes)]
     assert [row[:3] for row in rows] == [
         *(("1", "bfloat16", work) for work in (top_p[0], works[0])),
         ("1", "int4", top_p[0]),
+        *(("1", "bfloat16", f"meta-llama4: {work}") for work in (top_p[0], works[0], top_p[1])),
         *(("1", "bfloat16", work) for work in (works[1], works[3], top_p[1], works[2])),
         *(("1", kind, work) for kind in ("int8", "int4") for work in works),
         *(("2", "bfloat16", work) for work in works[:2]),
     ]
     for devices, _, work, rate, ratio in rows:
-        if devices == "1" and "top-p" not in work:
+        if devices == "1" and work in works:
             expected = float(rate) / float(peer[work])
             assert float(ratio) == pytest.approx(expected, rel=0.02, abs=0.01)
     assert len(re.findall(r"^jaxllama in .* tokens/s", output, re.M)) == len(rows)
@@ -94,6 +96,8 @@ def test_a_whole_run_with_neither_llguidance_nor_starlette(tmp_path):
     results = written(tmp_path)
     assert [part["part"] for part in results["parts"]] == PARTS
     timed = [row for row in results["timings"] if row["engine"] == "jaxllama"]
+    unknown = [row["work"] for row in timed if row["share_of_limit"] is None]
+    assert unknown == [f"meta-llama4: {top_p[1]}"]
     assert [f"{row['tokens_per_s']:.1f}" for row in timed] == [row[3] for row in rows]
     assert (tmp_path / results["profiles"][0]["trace"]).stat().st_size
 

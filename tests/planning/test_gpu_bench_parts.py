@@ -18,7 +18,7 @@ from jaxllama import ops
 from jaxllama.checkpoint import read_config
 from jaxllama.evaluation.throughput import Received, Request, figures
 from jaxllama.ops.gpu import rowwise, tuning
-from jaxllama.ops.gpu.kernels import Kernel, candidates
+from jaxllama.ops.gpu.kernels import EXPERT_KERNELS, Kernel, candidates
 from jaxllama.ops.gpu.tuning import Outcome
 
 
@@ -27,7 +27,7 @@ def job(tmp_path):
     sizes = {"batch_sizes": [1, 2], "contexts": [17], "prefill": 9, "tokens": 8, "repeats": 1}
     sizes |= {"num_prompts": 3, "input_len": 8, "output_len": 4, "request_rate": 50}
     paths = {"stories": None, "vllm_python": sys.executable, "output": f"{tmp_path}/out.json"}
-    job = Job(model=str(TINY), **sizes, **paths, on_cpu=True)
+    job = Job(model=str(TINY), mixture="olmoe-1b-7b", **sizes, **paths, on_cpu=True)
     job.results.write({"limits": [{"read_bytes": 1e9, "operations": 1e9}]})
     return job
 
@@ -56,10 +56,10 @@ def test_each_kernel_has_its_reason_and_a_fault_fails_the_part(job, trials, caps
     with pytest.raises(SystemExit, match=f"{Kernel.CACHE_WRITE}, {Kernel.NORM}"):
         kernels.run(job)
     out, entries = capsys.readouterr().out, job.results.read()["kernels"]
-    assert [entry["kernel"] for entry in entries] == list(Kernel)
+    assert [entry["kernel"] for entry in entries] == [k for k in Kernel if k not in EXPERT_KERNELS]
     assert entries[0]["tiles"] == candidates(Kernel.ROW_ATTENTION, kernels.DTYPE)[1].sizes()
     assert entries[0]["trial_s"] == [6, 3, 2, None]
-    assert [entry["tiles"] for entry in entries[1:]] == [None] * (len(Kernel) - 1)
+    assert [entry["tiles"] for entry in entries[1:]] == [None] * (len(entries) - 1)
     for line in [
         f"{Kernel.ROW_ATTENTION}: the kernel, because it gives XLA's result and is 3.00 times",
         f"{Kernel.BATCH_ATTENTION}: XLA, because the kernel is at best 0.50 times as fast",
@@ -77,6 +77,23 @@ def test_only_an_unfinished_bfloat16_trial_turns_the_kernels_off(job, trials, la
     with pytest.raises(TypeError):
         kernels.run(job)
     assert job.results.read()["xla_alone"] == xla_alone
+
+
+def test_a_mixture_is_timed_even_if_one_of_its_kernels_is_wrong(job, trials, monkeypatch):
+    trials[Kernel.EXPERTS_32], timed = [Outcome(1), Outcome(math.inf, difference=0.5)], []
+    monkeypatch.setattr(ours, "_with_each", lambda job, *_: timed.append(job.model))
+    with pytest.raises(SystemExit, match=f"do not run: {Kernel.EXPERTS_32}"):
+        ours.experts(job)
+    assert (list(reasons(job)), timed) == (list(EXPERT_KERNELS), ["olmoe-1b-7b"])
+    with pytest.raises(SystemExit, match="--mixture=7B has no experts"):
+        ours.experts(dataclasses.replace(job, mixture="7B"))
+
+
+def test_a_mixtures_share_of_the_limit_counts_only_the_chosen_experts():
+    attention, router, expert = 4 * 2048**2, 64 * 2048, 3 * 2048 * 1024
+    expected = 2 * 16 * (attention + router + 8 * expert + 2048 * 100)
+    found = timing._operations_per_token(read_config("olmoe-1b-7b"), 100)
+    assert found == pytest.approx(expected, rel=1e-3)  # which leaves room for the norms
 
 
 def test_a_kernel_that_is_not_tried_says_why(job, monkeypatch):
