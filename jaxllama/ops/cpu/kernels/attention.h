@@ -111,8 +111,10 @@ INLINE void WeighSpan(float* scores, int64_t count, float scale, float* peak_and
 }
 
 // For each head, `stride` floats of `out`: the weighted values, then the weights' peak and total.
+// It takes the KV heads from `first_kv` up to `end_kv`.
 template <class T>
-void AttendSpan(const Attention& op, const Span& span, float* out, int64_t stride) {
+void AttendSpan(const Attention& op, const Span& span, int64_t first_kv, int64_t end_kv, float* out,
+                int64_t stride) {
   const int64_t dim = op.dim, group = op.heads / op.kv_heads, count = span.end - span.begin;
   int64_t firsts[kSpan], offsets[kSpan];
   for (int64_t i = 0; i < RoundUp(count, 4); ++i) {
@@ -121,7 +123,7 @@ void AttendSpan(const Attention& op, const Span& span, float* out, int64_t strid
   }
   const int64_t to_values = static_cast<const T*>(op.values) - static_cast<const T*>(op.keys);
   Upcoming<T> upcoming = {};
-  for (int64_t head = 0, heads; head < op.heads; head += heads) {
+  for (int64_t head = first_kv * group, heads; head < end_kv * group; head += heads) {
     heads = std::min<int64_t>(kGroupHeads, group - head % group);
     const float* q = op.q + (span.token * op.heads + head) * dim;
     const T* keys = static_cast<const T*>(op.keys) + head / group * dim;
@@ -182,8 +184,13 @@ __attribute__((noinline)) void AttendQueries(const Attention& op, const std::vec
   static thread_local Scratch scratch;
   const int64_t dim = op.dim, stride = RoundUp(dim, kLanes) + kLanes, size = op.heads * stride;
   float* parts = scratch.Get<float>(spans.size() * size);
-  ParallelFor(spans.size(),
-              [&](int64_t i) { AttendSpan<T>(op, spans[i], parts + i * size, stride); });
+  // A lone span would leave the other threads idle, so its heads are divided.
+  const int64_t cuts = spans.size() == 1 ? std::min<int64_t>(2, op.kv_heads) : 1;
+  ParallelFor(spans.size() * cuts, [&](int64_t task) {
+    const int64_t i = task / cuts, cut = task % cuts;
+    AttendSpan<T>(op, spans[i], op.kv_heads * cut / cuts, op.kv_heads * (cut + 1) / cuts,
+                  parts + i * size, stride);
+  });
 
   // A task merges one head of one query. With few spans, that is not worth sharing.
   const auto merge = [&](int64_t task) {

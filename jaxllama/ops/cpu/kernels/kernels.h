@@ -180,6 +180,12 @@ void AddLowRank(const Variant& variant, const float* x, int64_t tokens, int64_t 
 inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
 
+// sum += factor * x. Inside a task's lambda such a loop stays scalar, since a store might change
+// what the lambda captured.
+inline void AddScaled(float* sum, const float* x, int64_t size, float factor = 1) {
+  for (int64_t i = 0; i < size; ++i) sum[i] += factor * x[i];
+}
+
 // Cache-aligned memory that only grows, so that a warm kernel allocates nothing.
 class Scratch {
  public:

@@ -3,6 +3,8 @@
 constexpr int64_t kFewTokens = 8;  // up to here, reading the weights is the cost
 constexpr int kDotTokens = kLanes == 16 ? 4 : 2;
 constexpr int64_t kPrefetchBytes = 1536;  // ahead, in each stream of weights
+// A Zen 3 fetches several streams fastest by itself, so with AVX2 only a lone one is prefetched.
+constexpr bool kPrefetchStreams = kLanes != 8;
 
 // Many tokens meet the weights in shares, so that a thread's inputs and results stay in its cache.
 INLINE int64_t TokenShares(int64_t tokens) { return CeilDiv(tokens, 128); }
@@ -55,7 +57,7 @@ INLINE void DotRows(Quad* out, const W* const* rows, const typename Math::Elemen
   for (; i + kStep <= depth; i += kStep) {
     UNROLL for (int r = 0; r < 4; ++r) {
       const char* upcoming = reinterpret_cast<const char*>(rows[r] + i) + kPrefetchBytes;
-      if (i * sizeof(W) % 64 == 0) __builtin_prefetch(upcoming, 0, 2);
+      if (kPrefetchStreams && i * sizeof(W) % 64 == 0) __builtin_prefetch(upcoming, 0, 2);
     }
     UNROLL for (int r = 0; r < 4; ++r) w[r] = LoadWords<Math>(rows[r] + i);
     accumulate(i);

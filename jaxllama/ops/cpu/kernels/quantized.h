@@ -6,13 +6,11 @@
 constexpr int kPanelRows = 16;  // rows stored together: one line holds a word of each
 constexpr int kPanelVectors = kPanelRows / kLanes;
 constexpr int kGroupTokens = kLanes == 16 ? 6 : 4;  // at a time: what the registers allow
-// One line of codes in this many is prefetched. A Zen 3 reads int8 a tenth slower if all are.
-constexpr int kPrefetchLines = kLanes == 16 ? 1 : 4;
 
 // The rows of kPanels panels against kTokens tokens.
 template <class Math, int kPanels, int kTokens>
-void MultiplyPanels(const Matrix& m, const int64_t* panels, int64_t groups,
-                    const typename Math::Input* x, const int64_t* live) {
+__attribute__((noinline)) void MultiplyPanels(const Matrix& m, const int64_t* panels, int64_t groups,
+                                              const typename Math::Input* x, const int64_t* live) {
   constexpr int kLines = Math::kBits, kVectors = kPanels * kPanelVectors;
   Vec totals[kTokens][kVectors] = {};
   for (int64_t group = 0; group < groups; ++group, x += kTokens) {
@@ -25,7 +23,7 @@ void MultiplyPanels(const Matrix& m, const int64_t* panels, int64_t groups,
       UNROLL for (int v = 0; v < kVectors; ++v) {
         const int64_t first_line = (panels[v / kPanelVectors] * groups + group) * kLines;
         const char* from = static_cast<const char*>(m.weights) + (first_line + line) * 64;
-        if (v % kPanelVectors == 0 && line % kPrefetchLines == 0) {
+        if (v % kPanelVectors == 0 && (kPrefetchStreams || kPanels == 1)) {
           __builtin_prefetch(from + kPrefetchBytes, 0, 2);
         }
         codes[v] = Math::Unpack(Read<IntVec>(from + v % kPanelVectors * sizeof(IntVec)));
@@ -58,24 +56,59 @@ void MultiplyPanels(const Matrix& m, const int64_t* panels, int64_t groups,
   }
   UNROLL for (int v = 0; v < kVectors; ++v) {
     const int64_t row = panels[v / kPanelVectors] * kPanelRows + v % kPanelVectors * kLanes;
-    const int64_t left = m.rows - row;  // the last panel may be padded
-    if (left <= 0) continue;
-    const Vec scale = Math::kBits == 8 ? LoadSome(m.row_scales + row, left) : Splat(1);
+    const Vec scale = Math::kBits == 8 ? Load(m.row_scales + row) : Splat(1);
     UNROLL for (int t = 0; t < kTokens; ++t) {
-      StoreSome(m.out + live[t] * m.rows + row, totals[t][v] * scale, left);
+      Store(m.out + live[t] * m.rows + row, totals[t][v] * scale);
     }
   }
 }
 
-// A panel from each half of the matrix. A core reads two long streams faster than one.
+// A core reads a few long streams faster than one.
+constexpr int Streams(int64_t tokens) { return kLanes == 8 && tokens == 1 ? 4 : 2; }
+
+// A panel from each of those parts of the matrix. A last panel that is padded is in none.
 template <class Math, int kTokens>
-INLINE void MultiplyPair(const Matrix& m, int64_t pair, int64_t groups,
-                         const typename Math::Input* x, const int64_t* live) {
-  constexpr int kPanels = kLanes == 16 || kTokens <= 2 ? 2 : 1;
-  const int64_t count = CeilDiv(m.rows, kPanelRows);
-  const int64_t panels[] = {pair, std::min(pair + CeilDiv(count, 2), count - 1)};
-  for (int i = 0; i < 2; i += kPanels) {
+INLINE void MultiplyStreams(const Matrix& m, int64_t index, int64_t groups,
+                            const typename Math::Input* x, const int64_t* live) {
+  constexpr int kStreams = Streams(kTokens), kPanels = kLanes == 16 || kTokens <= 2 ? kStreams : 1;
+  const int64_t count = m.rows / kPanelRows;
+  int64_t panels[kStreams];
+  for (int i = 0; i < kStreams; ++i) {
+    panels[i] = std::min(index + i * CeilDiv(count, kStreams), count - 1);
+  }
+  for (int i = 0; i < kStreams; i += kPanels) {
     MultiplyPanels<Math, kPanels, kTokens>(m, panels + i, groups, x, live);
+  }
+}
+
+// One expert of a stack, from `row` on, which begins a panel.
+template <int kBits>
+INLINE Matrix PartOf(Matrix stack, int64_t expert, int64_t row, int64_t groups) {
+  const int64_t skipped = (expert * RoundUp(stack.rows, kPanelRows) + row) * groups;
+  stack.weights = static_cast<const char*>(stack.weights) + skipped * kGroup * kBits / 8;
+  if constexpr (kBits == 4) {
+    stack.scales += skipped;
+    stack.zeros += skipped;
+  } else {
+    stack.row_scales += expert * stack.rows + row;
+  }
+  return stack;
+}
+
+// The padded panel goes through a buffer. A branch for it would slow every other panel's loop.
+template <class Math, int kTokens>
+INLINE void MultiplyLastRows(const Matrix& m, int64_t groups, const typename Math::Input* x,
+                             const int64_t* live) {
+  const int64_t count = m.rows % kPanelRows, first = m.rows - count;
+  float out[kTokens * kPanelRows], scales[kPanelRows] = {};
+  int64_t in_order[kTokens];
+  for (int t = 0; t < kTokens; ++t) in_order[t] = t;
+  const Matrix last = PartOf<Math::kBits>(m, 0, first, groups);
+  if (Math::kBits == 8) std::copy_n(last.row_scales, count, scales);
+  const Matrix panel{last.weights, out, kPanelRows, last.scales, last.zeros, scales};
+  MultiplyStreams<Math, kTokens>(panel, 0, groups, x, in_order);
+  for (int t = 0; t < kTokens; ++t) {
+    std::copy_n(out + t * kPanelRows, count, m.out + live[t] * m.rows + first);
   }
 }
 
@@ -85,19 +118,6 @@ INLINE void WithTileSize(int64_t left, const Body& body) {
   if (left >= kGroupTokens) return body(std::integral_constant<int, kGroupTokens>{});
   if (left >= 4) return body(std::integral_constant<int, 4>{});
   WithConstant<2>(left, body);
-}
-
-template <int kBits>
-INLINE Matrix ExpertOf(Matrix stack, int64_t expert, int64_t groups) {
-  const int64_t skipped = expert * RoundUp(stack.rows, kPanelRows) * groups;
-  stack.weights = static_cast<const char*>(stack.weights) + skipped * kGroup * kBits / 8;
-  if constexpr (kBits == 4) {
-    stack.scales += skipped;
-    stack.zeros += skipped;
-  } else {
-    stack.row_scales += expert * stack.rows;
-  }
-  return stack;
 }
 
 // Rounds each token once, and copies it to the tiles of all its experts. `tiles` has where each
@@ -149,16 +169,19 @@ void MultiplyCodes(const Matmul& op, const LivePairs& live) {
   const int64_t groups = op.depth / kGroup;
   Input* inputs = scratch.Get<Input>(live.pairs.size() * groups);
   FillTiles<Math>(op, live, tiles, inputs);
-  const int64_t block = live.longest > kGroupTokens || op.depth * Math::kBits <= 8192 ? 64 : 32;
+  const bool takes_more = live.longest > kGroupTokens || op.depth * Math::kBits <= 8192;
+  const int64_t block = takes_more ? 64 : Streams(1) * kPanelRows;
   const auto multiply = [&](const Matrix& stack, int64_t begin, int64_t end, int64_t share) {
-    const Matrix m = ExpertOf<Math::kBits>(stack, shares[share].expert, groups);
+    const Matrix m = PartOf<Math::kBits>(stack, shares[share].expert, 0, groups);
     for (int64_t tile = shares[share].first_tile; tile < shares[share].end_tile; ++tile) {
-      const int64_t first = tiles[tile];
-      WithTileSize(tiles[tile + 1] - first, [&](auto size) {
-        for (int64_t row = begin; row < end; row += 2 * kPanelRows) {
-          MultiplyPair<Math, decltype(size)::value>(m, row / (2 * kPanelRows), groups,
-                                                    inputs + first * groups, &live.pairs[first]);
+      const Input* x = inputs + tiles[tile] * groups;
+      const int64_t* pairs = &live.pairs[tiles[tile]];
+      WithTileSize(tiles[tile + 1] - tiles[tile], [&](auto size) {
+        constexpr int kTokens = decltype(size)::value, kStep = Streams(kTokens) * kPanelRows;
+        for (int64_t row = begin; row + kPanelRows <= end; row += kStep) {
+          MultiplyStreams<Math, kTokens>(m, row / kStep, groups, x, pairs);
         }
+        if (end % kPanelRows) MultiplyLastRows<Math, kTokens>(m, groups, x, pairs);
       });
     }
   };

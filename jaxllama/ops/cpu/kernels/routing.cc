@@ -91,11 +91,10 @@ void Route(const float* x, const float* logits, int64_t tokens, int64_t depth, i
 void Combine(const float* outputs, const float* weights, int64_t tokens, int64_t top_k,
              int64_t size, float* out) {
   ForRows(tokens, [=](int64_t token) {
-    float* __restrict sum = out + token * size;
+    float* sum = out + token * size;
     std::fill_n(sum, size, 0.f);
     for (int64_t pair = token * top_k; pair < (token + 1) * top_k; ++pair) {
-      const float weight = weights[pair], *output = outputs + pair * size;
-      for (int64_t i = 0; i < size; ++i) sum[i] += weight * output[i];
+      AddScaled(sum, outputs + pair * size, size, weights[pair]);
     }
   });
 }

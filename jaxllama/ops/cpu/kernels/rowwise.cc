@@ -1,6 +1,7 @@
 // The small steps between a block's matmuls. They take no time as plain loops, where XLA would
 // make several fusions of each, wake its threads for them and compute RoPE's sines in every layer.
 
+#include <functional>
 #include <numeric>
 
 #include "kernels.h"
@@ -18,6 +19,12 @@ void NormRow(const float* x, const float* gain, int64_t size, float eps, float* 
   for (float sum : sums) total += sum;
   const float scale = 1 / std::sqrt(total / size + eps);
   for (i = 0; i < size; ++i) out[i] = x[i] * scale * gain[i];
+}
+
+void RotateHead(const float* x, const float* cos, const float* sin, int64_t half,
+                float* __restrict out) {
+  for (int64_t i = 0; i < half; ++i) out[i] = x[i] * cos[i] - x[half + i] * sin[i];
+  for (int64_t i = 0; i < half; ++i) out[half + i] = x[i] * sin[i] + x[half + i] * cos[i];
 }
 
 }  // namespace
@@ -48,7 +55,8 @@ void CosAndSin(const float* angles, int64_t rows, int64_t size, float gain, floa
 void AddAndNorm(const float* x, const float* branch, const float* gain, int64_t rows, int64_t size,
                 float eps, float* total, float* out) {
   ForRows(rows, [=](int64_t row) {
-    for (int64_t i = row * size; i < (row + 1) * size; ++i) total[i] = x[i] + branch[i];
+    const float* from = x + row * size;
+    std::transform(from, from + size, branch + row * size, total + row * size, std::plus<>());
     NormRow(total + row * size, gain, size, eps, out + row * size);
   });
 }
@@ -58,12 +66,7 @@ void Rotate(const float* x, const float* cos, const float* sin, int64_t tokens, 
   ForRows(tokens, [=](int64_t token) {
     const float *c = cos + token % angles * half, *s = sin + token % angles * half;
     for (int64_t head = token * heads; head < (token + 1) * heads; ++head) {
-      const float* from = x + 2 * head * half;
-      float* __restrict to = out + 2 * head * half;
-      for (int64_t i = 0; i < half; ++i) {
-        to[i] = from[i] * c[i] - from[half + i] * s[i];
-        to[half + i] = from[i] * s[i] + from[half + i] * c[i];
-      }
+      RotateHead(x + 2 * head * half, c, s, half, out + 2 * head * half);
     }
   });
 }
@@ -81,7 +84,7 @@ void AddLowRank(const Variant& variant, const float* x, int64_t tokens, int64_t 
   multiply(x, depth, {lora.a, narrow, lora.rank});
   for (int64_t i = 0; i < tokens * lora.rank; ++i) narrow[i] *= lora.scale;
   multiply(narrow, lora.rank, {lora.b, wide, lora.rows});
-  for (int64_t i = 0; i < tokens * lora.rows; ++i) out[i] += wide[i];
+  AddScaled(out, wide, tokens * lora.rows);
 }
 
 }  // namespace jaxllama

@@ -84,7 +84,7 @@ void MultiplyTransposed(const Variant& variant, const float* x, int64_t tokens, 
     float* sum = first ? sums.Get<float>(tokens * columns) : out;
     for (int64_t t = 0; t < tokens; ++t) std::copy_n(x + t * rows + first, depth, part + t * depth);
     variant.matmul({part, tokens, depth, type, {{turned, sum, columns}}});
-    for (int64_t i = 0; first && i < tokens * columns; ++i) out[i] += sum[i];
+    if (first) AddScaled(out, sum, tokens * columns);
   }
 }
 
@@ -98,8 +98,7 @@ void InputGradient(const Variant& variant, const Matmul& op, const float* change
     const char* weights = static_cast<const char*>(m.weights) + expert * bytes;
     MultiplyTransposed(variant, own, count, op.type, weights, m.rows, depth, part);
     for (int64_t i = 0; i < count; ++i) {
-      float* sum = out + pairs[i] / op.choices.each * depth;
-      for (int64_t d = 0; d < depth; ++d) sum[d] += part[i * depth + d];
+      AddScaled(out + pairs[i] / op.choices.each * depth, part + i * depth, depth);
     }
   });
 }
