@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxllama.cli.bench import random_prompts
+from jaxllama.config import ModelConfig
 from jaxllama.llm import LLM
 
 _NAMES = {
@@ -26,27 +27,36 @@ _NAMES = {
     "mlp.gate": "ffn_gate",
     "mlp.up": "ffn_up",
     "mlp.down": "ffn_down",
+    "mlp.router": "ffn_gate_inp",
+    "mlp.experts.gate": "ffn_gate_exps",
+    "mlp.experts.up": "ffn_up_exps",
+    "mlp.experts.down": "ffn_down_exps",
 }
+_FAMILIES = "llama", "granite", "granitemoe"
 _SILENCE = lib.llama_log_callback(lambda *_: None)
 lib.llama_log_set(_SILENCE, ctypes.c_void_p())
 
 
 def write_gguf(llm: LLM, path: Path) -> None:
-    """A Llama's bfloat16 weights, from one device, without its tokenizer or any RoPE scaling."""
+    """The bfloat16 weights, from one device, as a Llama with no tokenizer or RoPE scaling."""
     config = llm.config
-    if config.family != "llama":
-        raise SystemExit(f"Only a Llama can be written for llama.cpp, and not {config.family}.")
+    if config.family not in _FAMILIES:
+        known = ", ".join(_FAMILIES)
+        raise SystemExit(f"{config.family} cannot be written for llama.cpp. Use one of {known}.")
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.context_length)
     writer.add_embedding_length(config.dim)
     writer.add_block_count(config.n_layers)
-    writer.add_feed_forward_length(config.ffn_dim)
+    writer.add_feed_forward_length(config.moe.ffn_dim if config.moe else config.ffn_dim)
     writer.add_head_count(config.n_heads)
     writer.add_head_count_kv(config.n_kv_heads)
-    writer.add_layer_norm_rms_eps(config.norm_eps)
+    writer.add_layer_norm_rms_eps(config.norm_eps / config.branch_scale**2)
     writer.add_rope_freq_base(config.rope_theta)
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("none")
+    if config.moe:
+        writer.add_expert_count(config.moe.n_experts)
+        writer.add_expert_used_count(config.moe.top_k)
     for name in config.tensor_shapes():
         node: Any = llm.model
         for part in name.split("."):
@@ -58,6 +68,10 @@ def write_gguf(llm: LLM, path: Path) -> None:
         if module in ("attention.q", "attention.k"):  # llama.cpp turns neighbouring features
             halves = tensor.reshape(-1, 2, config.head_dim // 2, config.dim)
             tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
+        if (factor := _folded_scales(config).get(module, 1)) != 1:
+            tensor = (tensor.astype(np.float32) * factor).astype(tensor.dtype)
+        if module == "mlp.router":  # as llama.cpp's own converter stores it
+            tensor = tensor.astype(np.float32)
         kind = gguf.GGMLQuantizationType.BF16 if tensor.dtype == ml_dtypes.bfloat16 else None
         data = tensor.view(np.uint8) if kind else tensor
         writer.add_tensor(f"{prefix}{_NAMES[module]}.weight", data, raw_dtype=kind)
@@ -65,6 +79,18 @@ def write_gguf(llm: LLM, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _folded_scales(config: ModelConfig) -> dict[str, float]:
+    """Granite's multipliers as factors of weights, in a stream that is divided by `branch_scale`.
+
+    Given them as settings, ik_llama.cpp scales the stream with the branch: another model, which
+    would choose other experts.
+    """
+    embed = config.embed_scale / config.branch_scale
+    query = config.attention_scale * config.head_dim**0.5 if config.attention_scale else 1
+    norm = config.logit_scale / (embed if config.tied else 1)
+    return {"embed": embed, "attention.q": query, "norm": norm}
 
 
 def quantize_gguf(source: Path, target: Path, kind: str) -> None:

@@ -26,6 +26,7 @@ class Bench:
     scratch: Path
     release_python: str | None = None  # has an earlier jaxllama
     llama_benches: Sequence[LlamaBench] = ()
+    gguf_dir: Path | None = None  # keeps the peers' files, which are otherwise in `scratch`
 
     def take_turns(
         self, contenders: Mapping[str, Callable[[], Result]], warm_up: bool = True

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -34,13 +35,17 @@ def load(bench: Bench, **settings: object) -> jaxllama.LLM:
 
 
 def gguf_file(bench: Bench, peer_kind: str) -> Path:
-    plain, own = (bench.scratch / f"{bench.model[-9:]}-{k}.gguf" for k in ("BF16", peer_kind))
-    if not plain.exists():
-        with load(bench) as llm:
-            write_gguf(llm, plain)
-    if not own.exists():
-        quantize_gguf(plain, own, peer_kind)
-    return own
+    folder, name = bench.gguf_dir or bench.scratch, re.sub(r"[^\w.-]", "_", bench.model)
+    path, unfinished = (folder / f"{name}-{peer_kind}.{suffix}" for suffix in ("gguf", "part"))
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        if peer_kind == "BF16":
+            with load(bench) as llm:
+                write_gguf(llm, unfinished)
+        else:
+            quantize_gguf(gguf_file(bench, "BF16"), unfinished, peer_kind)
+        unfinished.rename(path)
+    return path
 
 
 def load_kind(bench: Bench, kind: str, **settings: object) -> jaxllama.LLM:

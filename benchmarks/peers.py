@@ -41,6 +41,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "1b": one_row.larger_shape,
     "settings": one_row.settings,
     "start": processes.start_up,
+    "memory": processes.loaded_memory,
     "rounding": processes.rounding,
     "busy": processes.beside_busy_processes,
     "batch": batches.steady,
@@ -81,6 +82,7 @@ def main() -> None:
         metavar="NAME=COMMAND",
         help="a further peer for the parts bfloat16, int8, int4 and q4_k_m; may be repeated",
     )
+    parser.add_argument("--gguf_dir", type=Path, help="keeps the peers' files for later runs")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - PARTS.keys():
         parser.error(f"There is no part {min(unknown)}. Use {', '.join(PARTS)}.")
@@ -95,6 +97,7 @@ def main() -> None:
             Path(scratch),
             arguments.release_python,
             arguments.llama_bench,
+            arguments.gguf_dir,
         )
         for name in arguments.parts or PARTS:
             PARTS[name](bench)

@@ -36,6 +36,17 @@ from jaxllama.cli.bench import SHORT_PROMPT, decode_rate
 llm = jaxllama.load(sys.argv[1], dtype="bfloat16", quantize="int4", mesh="tensor=1")
 print([decode_rate(llm, 1, SHORT_PROMPT, tokens, temperature=0) for tokens in (8, 256)][-1])
 """
+# Prints how much private memory a load adds, and the weights' size. The KV cache comes later.
+_LOADING = """
+import pathlib, sys, jax, tokenizers, jaxllama.checkpoint, jaxllama.loading
+def private():
+    return 1024 * int(pathlib.Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
+jax.devices()
+jaxllama.checkpoint.read_config(sys.argv[1])  # which imports the hub's client
+libraries = private()
+llm = jaxllama.load(sys.argv[1], dtype="bfloat16", quantize=sys.argv[2] or None, mesh="tensor=1")
+print(private() - libraries, sum(array.nbytes for array in jax.tree.leaves(llm.model)))
+"""
 _COUNTING = """
 import contextlib, io, sys, time, jax
 from jaxllama.cli import main
@@ -64,6 +75,13 @@ def start_up(bench: Bench) -> None:
     cache = 2048 * 2 * config.n_layers * config.n_kv_heads * config.head_dim
     allowed = 1.3 * 2 * (config.n_params + cache) + 700e6
     report("Peak private memory, GB", peak / 1e9, "1.3 × (weights + cache) + 0.7", allowed / 1e9)
+
+
+def loaded_memory(bench: Bench) -> None:
+    for quantize in ("", "int8", "int4"):
+        output, _ = watch(sys.executable, "-c", _LOADING, bench.model, quantize)
+        added, weights = (int(word) / 1e9 for word in output.split())
+        report(f"Memory after loading, {quantize or 'bfloat16'}, GB", added, "the weights", weights)
 
 
 def rounding(bench: Bench) -> None:
