@@ -8,6 +8,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from expert_models import MIXED, write_converted
 from flax import nnx
 from quantization.quantized_files import (
     TOKENS,
@@ -224,7 +225,7 @@ def test_ctrl_c_leaves_nothing(tiny, tmp_path, monkeypatch):
 TWO_PROCESSES = """
 import sys
 import jax, jaxllama
-address, rank, source = sys.argv[1:]
+address, rank, source, mixture = sys.argv[1:]
 jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
 llm = jaxllama.load(source, mesh="tensor=4", dtype="float32", max_seq_len=64)
 llm.save("out")
@@ -234,17 +235,21 @@ for folder in ("out", "uneven"):
         llm.save(folder)
     except jaxllama.Error as e:
         print(e)
+jaxllama.load(mixture, mesh="stage=2,tensor=2", dtype="float32", max_seq_len=64).save("moe")
 """
 
 
 @pytest.mark.slow
-def test_the_first_of_two_processes_writes_and_both_hear_of_a_fault(odd, tmp_path):
+def test_the_first_of_two_processes_writes_and_both_hear_of_a_fault(
+    odd, tmp_path, tmp_path_factory
+):
     address, processes = free_address(), []
+    mixture = write_converted(tmp_path_factory.mktemp("mixture"), MIXED)
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     try:
         for rank in "01":
             (folder := tmp_path / rank).mkdir()
-            command = [sys.executable, "-c", TWO_PROCESSES, address, rank, odd]
+            command = [sys.executable, "-c", TWO_PROCESSES, address, rank, odd, mixture]
             processes.append(
                 subprocess.Popen(command, cwd=folder, env=environment(), text=True, **pipes)
             )
@@ -255,5 +260,6 @@ def test_the_first_of_two_processes_writes_and_both_hear_of_a_fault(odd, tmp_pat
     for status, out, errors in outcomes:
         assert status == 0, errors
         assert "exists" in out and "is padded" in out
-    assert list(tmp_path.glob("*/*")) == [tmp_path / "0" / "out"]
+    assert sorted(tmp_path.glob("*/*")) == [tmp_path / "0" / "moe", tmp_path / "0" / "out"]
+    assert_same_values(stored(tmp_path / "0" / "moe"), stored(mixture))
     assert_same_values(stored(tmp_path / "0" / "out"), stored(odd))
