@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from expert_models import NARROW, numpy_logits, random_tensors
 from support import REFERENCE, assert_close, load, random_ids
 
 import jaxllama
+from convert import convert
 from jaxllama.checkpoint import open_checkpoint, read_config
 from jaxllama.checkpoint.presets import PRESETS
 from jaxllama.checkpoint.readers.pth import read_pth
@@ -223,3 +225,15 @@ def test_a_params_json_that_disagrees_with_the_shards_is_refused(keys, message, 
     edit_json(folder / "params.json", moe_args=PARAMS["moe_args"] | keys)
     with pytest.raises(jaxllama.Error, match=message):
         open_checkpoint(folder)
+
+
+@pytest.mark.slow
+def test_the_real_tokenizer_beside_the_shards_goes_with_an_export(licensed_data, tmp_path):
+    params = SMALL_PARAMS | {"dim": 8, "n_heads": 2, "vocab_size": 202048}
+    folder = write_llama4(tmp_path / "m", params, random_tensors(config_of(params, tmp_path)))
+    (folder / "tokenizer.json").unlink()
+    shutil.copy(licensed_data / "tokenizers" / "llama4" / "tokenizer.model", folder)
+    exported = convert(folder, tmp_path / "hf", to="hf", dtype="bfloat16", verify=True)
+    config = json.loads((exported / "config.json").read_text())
+    assert (config["model_type"], config["bos_token_id"]) == ("llama4_text", 200000)
+    assert sorted(config["eos_token_id"]) == [200001, 200007, 200008]
