@@ -259,7 +259,8 @@ def _kept_bytes(model: Transformer, rows: int, width: int) -> int:
     ffn, routed = dense * split["ffn"] + sparse * split.get("shared_ffn", 0), 0
     if config.moe:
         (axis,) = sharding.on_shards(("expert_ffn",), config, shape["tensor"])
-        routed = sparse * config.moe.top_k * (4 * config.dim + 8 * split[axis])
+        # The reference `grouped_matmul` keeps tiles that can be half padding. Kernels keep less.
+        routed = sparse * config.moe.top_k * (12 * config.dim + 12 * split[axis])
     floats = tokens * (6 * config.dim + 6 * split["heads"] + 6 * ffn + routed + 3 * scores)
     # Routed experts are widened one at a time, and are not kept.
     if model.backend.widens_for_gradient(model.blocks[0].attention.q.tensor("weight")):

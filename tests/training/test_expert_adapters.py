@@ -171,7 +171,7 @@ def factors(path, rank, rows, columns):
     ("family", "mlp", "names"),
     [
         ("mixtral", "block_sparse_moe", ("w1", "w3", "w2")),
-        ("qwen3_moe", "mlp", ("gate_proj", "up_proj", "down_proj")),
+        slow("qwen3_moe", "mlp", ("gate_proj", "up_proj", "down_proj")),
     ],
 )
 def test_a_lora_for_each_of_some_experts_is_merged_and_written_back(family, mlp, names, tmp_path):
