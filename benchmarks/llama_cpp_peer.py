@@ -38,16 +38,18 @@ lib.llama_log_set(_SILENCE, ctypes.c_void_p())
 
 
 def write_gguf(llm: LLM, path: Path) -> None:
-    """The bfloat16 weights, from one device, as a Llama with no tokenizer or RoPE scaling."""
+    """The bfloat16 weights, from one device, without the tokenizer or any RoPE scaling."""
     config = llm.config
     if config.family not in _FAMILIES:
         known = ", ".join(_FAMILIES)
         raise SystemExit(f"{config.family} cannot be written for llama.cpp. Use one of {known}.")
-    writer = gguf.GGUFWriter(path, "llama")
+    # ERNIE 4.5 is a Llama with Granite's routing. In a Llama's or a Granite's own mixture,
+    # ik_llama.cpp adds the experts to the norm's output, and so computes another model.
+    writer = gguf.GGUFWriter(path, "ernie4_5-moe" if config.moe else "llama")
     writer.add_context_length(config.context_length)
     writer.add_embedding_length(config.dim)
     writer.add_block_count(config.n_layers)
-    writer.add_feed_forward_length(config.moe.ffn_dim if config.moe else config.ffn_dim)
+    writer.add_feed_forward_length(config.ffn_dim)
     writer.add_head_count(config.n_heads)
     writer.add_head_count_kv(config.n_kv_heads)
     writer.add_layer_norm_rms_eps(config.norm_eps / config.branch_scale**2)
@@ -57,6 +59,9 @@ def write_gguf(llm: LLM, path: Path) -> None:
     if config.moe:
         writer.add_expert_count(config.moe.n_experts)
         writer.add_expert_used_count(config.moe.top_k)
+        writer.add_expert_feed_forward_length(config.moe.ffn_dim)
+        writer.add_interleave_moe_layer_step(1)
+        writer.add_leading_dense_block_count(0)
     for name in config.tensor_shapes():
         node: Any = llm.model
         for part in name.split("."):
@@ -84,8 +89,7 @@ def write_gguf(llm: LLM, path: Path) -> None:
 def _folded_scales(config: ModelConfig) -> dict[str, float]:
     """Granite's multipliers as factors of weights, in a stream that is divided by `branch_scale`.
 
-    Given them as settings, ik_llama.cpp scales the stream with the branch: another model, which
-    would choose other experts.
+    Of the architectures that `write_gguf` names, neither has settings for them.
     """
     embed = config.embed_scale / config.branch_scale
     query = config.attention_scale * config.head_dim**0.5 if config.attention_scale else 1
