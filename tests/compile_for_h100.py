@@ -214,9 +214,10 @@ def check_no_matrix_written(step, case):
         joined = [parameters.get(f"blocks.0.{name}.weight") for name in names.split()]
         if all(joined):
             shapes.add((sum(p.local_shape[0] for p in joined), case.config.dim))
+    stream = max(case.rows, case.width) * case.config.dim  # which a narrow shard may equal
     for rows, columns in shapes:
         # The two halves of int4's bytes may be unpacked apart.
-        sizes = (rows * columns, rows * columns // 2)
+        sizes = {rows * columns, rows * columns // 2} - {stream}
         found = [s for s in written if rows in s and math.prod(s) in sizes]
         assert not found, f"a matrix is written out as {found[0]}"
 
@@ -269,13 +270,12 @@ def check_step(case):
     check_no_sort(step)
     if case.sizes["stage"] == 1:  # the last stage sends the stream, which is float32
         check_16_bit_all_reduces(step)
-    if case.sizes["tensor"] == 1:
         check_no_host_wait(step)
+    if case.sizes["tensor"] == 1:
         check_no_part_of_the_cache_copied(step, case)
     if case.width != CHUNK:  # whose activations have the size of half a matrix
         check_no_matrix_written(step, case)
     if case.config.moe:
-        check_no_host_wait(step)
         check_only_kernels_read_experts(step, case)
     if case.layers is None:
         check_fits_as_planned(step, case)

@@ -61,8 +61,9 @@ class GpuBackend(Backend):
         return max(map(compute_capability, self.mesh.devices.flat))
 
     def steps_ahead(self, weight_bytes: int) -> int:
-        # Where a device reads its weights in less than the time of a launch.
-        return 4 if weight_bytes / self.mesh.shape["tensor"] <= 1e9 else 1
+        # Where a device reads its weights in less than the time of a launch. In a loop that has
+        # collectives, XLA leaves the sampler out of the graphs, and waits at each of its branches.
+        return 4 if weight_bytes <= 1e9 and self.mesh.shape["tensor"] == 1 else 1
 
     def describe(self) -> dict[str, Any]:
         chosen = {str(kernel): tiles.sizes() for kernel, tiles in self.kernels}
