@@ -24,7 +24,7 @@ from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.lora import attaching
 from jaxllama.lora.adapter import Adapter, merge
 from jaxllama.model import Transformer
-from jaxllama.model_loader.gathering import GatheredWeights
+from jaxllama.model.gathering import GatheredWeights
 from jaxllama.ops.quantized import Quantized
 from jaxllama.utils.checks import check_flag
 from jaxllama.utils.files import PathLike, is_path, real_path, writing

@@ -23,12 +23,12 @@ from jaxllama.checkpoint import legacy, manifest, placement
 from jaxllama.checkpoint.base import Tensor
 from jaxllama.checkpoint.config_file import read_config_file
 from jaxllama.checkpoint.fingerprint import fingerprint
-from jaxllama.checkpoint.placement import unshard
 from jaxllama.checkpoint.writers.orbax_writer import restore_arrays, save_arrays
 from jaxllama.distributed import sharding
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.lora import attaching
 from jaxllama.model import Transformer
+from jaxllama.model.gathering import stored_tensors
 from jaxllama.ops.quantized import Quantized
 from jaxllama.utils.files import (
     PARTIAL_SUFFIX,
@@ -198,7 +198,7 @@ def model_in_version_1(model: Transformer, longest: int) -> str:
 
 
 def _tensors(model: Transformer) -> Iterator[tuple[str, Tensor]]:
-    """The base's tensors as they would be stored, one parameter's at a time."""
+    """The base's tensors as they would be stored, one parameter or expert at a time."""
     base = model.copy()
     base.set_lora_weights({}, None)
     parameters = sharding.parameters(model.config, model.backend.mesh)
@@ -221,7 +221,6 @@ def _as_stored(
     if not isinstance(value, Quantized) and value.shape != shape:
         return []
     try:
-        tensors = unshard(name, parameter, placement.copy_to_host(value))
+        return list(stored_tensors(name, parameter, value, model.backend.mesh).items())
     except SettingError:
         return []
-    return [(own, tensor) for own, tensor in zip(parameter.stored, tensors, strict=True) if own]

@@ -15,7 +15,7 @@ from convert import convert
 from jaxllama.checkpoint import lazy, manifest, open_checkpoint, quantizer, read_config
 from jaxllama.checkpoint.fingerprint import fingerprint
 from jaxllama.checkpoint.readers import packed
-from jaxllama.model_loader.gathering import GatheredWeights
+from jaxllama.model.gathering import GatheredWeights
 
 LLAMA_4 = REFERENCE / "meta-llama4"
 DOWN = "blocks.1.mlp.experts.down.weight"

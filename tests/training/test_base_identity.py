@@ -1,7 +1,11 @@
 """One fingerprint of all the weights, from the files or from any mesh."""
 
+import dataclasses
+import tracemalloc
+
 import numpy as np
 import pytest
+from expert_models import MIXED, NARROW, write_converted
 from flax import nnx
 from quantization.quantized_files import packed_llama, write_folder
 from support import TINY, load, slow
@@ -64,3 +68,33 @@ def test_an_adapter_does_not_count_but_what_no_file_could_hold_does():
         llm.model.blocks[0].gain = nnx.Param(np.float32(value))
         seen.append(of(llm))
     assert len(set(seen)) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("config", "quantize"), [(MIXED, None), (NARROW, "int4")])
+def test_a_mixture_on_a_mesh_gives_the_fingerprint_of_the_files(config, quantize, tmp_path):
+    llm = load(write_converted(tmp_path, config), mesh="stage=2,tensor=3", quantize=quantize)
+    stored = quantize_checkpoint(open_checkpoint(tmp_path), quantize)
+    seen = [of(llm)]
+    assert seen[0] == fingerprint(stored.config, stored.tensors.items(), np.dtype(np.float32))
+    if not quantize:
+        for _ in range(2):
+            llm.model.blocks[0].mlp.experts.down.weight[...] += 1  # which fills its padding
+            seen.append(of(llm))
+        assert len(set(seen)) == 3
+
+
+@pytest.mark.slow
+def test_the_host_never_holds_a_stack_of_experts(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxllama.checkpoint.fingerprint._BLOCK_BYTES", 2**16)
+    moe = dataclasses.replace(NARROW.moe, n_experts=32, ffn_dim=512)
+    config = dataclasses.replace(NARROW, n_layers=1, moe=moe)
+    llm = load(write_converted(tmp_path, config), mesh="tensor=2")
+    of(llm)  # which compiles
+    tracemalloc.start()
+    try:
+        of(llm)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < llm.model.blocks[0].mlp.experts.up.weight[...].nbytes / 2

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from jaxllama.checkpoint.lazy import Index, Lazy, stacked
 from jaxllama.config import Role
 from jaxllama.distributed import hosts, sharding
 from jaxllama.distributed.sharding import Parameter, Split
-from jaxllama.errors import Error, SettingError
+from jaxllama.errors import Error
 from jaxllama.ops.quantized import Quantized
 from jaxllama.quantization import FORMATS
 
@@ -35,7 +36,7 @@ class GatheredWeights:
         self._held: dict[tuple[Any, ...], list[Tensor]] = {}
         for name, parameter in parameters.items():
             if parameter.role is Role.EXPERTS:
-                _check_spare_stages(name, parameter, values[name])
+                _check_padding(name, parameter, values[name])
 
     def serve(self, read: Callable[[], None]) -> None:
         """Process 0 calls `read`. The others take part in gathering what it asks for."""
@@ -97,6 +98,14 @@ class GatheredWeights:
         return placement.unshard(name, matrix, jax.tree.map(placement.to_host, pieces))
 
 
+def stored_tensors(name: str, parameter: Parameter, value: Any, mesh: Mesh) -> dict[str, Tensor]:
+    """One parameter's. An edit that they could not hold is refused now, not when they are read."""
+    weights = GatheredWeights({name: parameter}, {name: value}, mesh)
+    if parameter.role is not Role.EXPERTS:
+        weights._fetch(name)
+    return weights.tensors()
+
+
 @functools.partial(jax.jit, static_argnames=("mesh", "layout"))
 def _take_expert(stack: Any, owner: int, index: int, mesh: Mesh, layout: PartitionSpec) -> Any:
     """One matrix: the `index`-th on the `owner`-th of the devices that divide the first axis."""
@@ -143,21 +152,21 @@ def _of_one_shape(
     return list(map(quantized, fetches))
 
 
-def _check_spare_stages(name: str, parameter: Parameter, stack: Any) -> None:
-    """A stage with no such layer holds zeros, which are never gathered, and so not checked then."""
-    if all(parameter.stored) or isinstance(stack, Quantized) or "down" not in name.split("."):
+def _check_padding(name: str, parameter: Parameter, stack: Any) -> None:
+    """On the devices, since a spare stage and a spare expert are never gathered."""
+    if isinstance(stack, Quantized) or "down" not in name.split("."):
         return
-    used = placement.to_host(_has_values(stack)).reshape(len(parameter.stored), -1)
-    if any(own.any() and not stored for own, stored in zip(used, parameter.stored, strict=True)):
-        raise SettingError(
-            f"{name} is padded with zeros on this mesh, and an edit has changed them. "
-            f"{sharding.UNEVEN_EDIT_ADVICE}"
-        )
+    if stack.size == math.prod(parameter.sizes) * sum(map(bool, parameter.stored)):
+        return
+    (n_experts, _, width), (experts, _, columns) = parameter.sizes, parameter.splits
+    splits = experts, sharding.plain_split(parameter.axes[1], 1, parameter.shards), columns
+    one_row = dataclasses.replace(parameter, sizes=(n_experts, 1, width), splits=splits)
+    placement.unshard(name, one_row, placement.to_host(_columns_in_use(stack)))
 
 
 @jax.jit
-def _has_values(stack: jax.Array) -> jax.Array:
-    return jnp.any(stack != 0, axis=(1, 2))
+def _columns_in_use(stack: jax.Array) -> jax.Array:
+    return jnp.any(stack != 0, axis=1, keepdims=True)
 
 
 def _raise(error: Error) -> None:
