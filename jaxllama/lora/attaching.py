@@ -10,7 +10,7 @@ from flax import nnx
 from jaxllama.checkpoint import placement
 from jaxllama.checkpoint.placement import to_host, unshard
 from jaxllama.distributed import hosts, sharding
-from jaxllama.errors import CheckpointError
+from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.lora.adapter import Adapter, LowRank, matrices, param_specs, sample_index
 from jaxllama.lora.overrides import overrides_to_save
 from jaxllama.model import Transformer
@@ -32,7 +32,14 @@ def attach(model: Transformer, adapter: Adapter | None) -> None:
     if adapter.base_sample is not None:
         adapter.check_base(embedding_sample(model))
     placed, axes, stored = {}, matrices(model.config), _stored_modules(model)
-    for path, module in model.adaptable().items():
+    modules = model.adaptable()
+    changed = {*adapter.loras, *(name.rpartition(".")[0] for name in adapter.saved)}
+    if lost := sorted(changed.difference(*(stored.get(path, []) for path in modules))):
+        raise SettingError(
+            f"The adapter changes {lost[0]}, which an edit of the model has moved or removed. "
+            "Undo that edit, or choose targets without that module."
+        )
+    for path, module in modules.items():
         names = stored.get(path, [])
         loras = [adapter.loras.get(name) for name in names]
         parts = _place_loras(module, axes[next(filter(None, names))], loras) if any(loras) else {}
@@ -54,7 +61,11 @@ def gather_adapter(model: Transformer) -> Adapter | None:
     saved: dict[str, np.ndarray] = {}
     stored = _stored_modules(model)
     for path, own in model.lora_weights().items():
-        names = stored[path]
+        if (names := stored.get(path)) is None:
+            raise SettingError(
+                f"An edit of the model has moved a part of its adapter to {path}, for which an "
+                "adapter has no name. Undo that edit first."
+            )
         if own.a is not None:
             a, b, scales = (_gather(own, part) for part in (own.a, own.b, own.scale))
             for i, (name, rank) in enumerate(zip(names, own.ranks, strict=False)):

@@ -93,3 +93,25 @@ def test_the_models_own_call_serves_only_when_it_is_called():
     for call in (llm.model.token_logprobs, llm.generate):
         with pytest.raises(jaxllama.Error, match="model is a Doubled"):
             call([IDS])
+
+
+class Wrapper(nnx.Module):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __call__(self, x):
+        return self.inner(x)
+
+
+def test_no_part_of_an_adapter_is_lost_to_a_wrapper(tmp_path):
+    llm = load()
+    llm.add_adapter(2)
+    llm.save_adapter(tmp_path / "whole")
+    llm.model.blocks[1].mlp = Wrapper(llm.model.blocks[1].mlp)
+    with pytest.raises(jaxllama.Error, match=r"adapter to blocks\.1\.mlp\.inner\.down"):
+        llm.save_adapter(tmp_path / "moved")
+    with pytest.raises(jaxllama.Error, match=r"adapter changes blocks\.1\.mlp\.down"):
+        llm.set_adapter(tmp_path / "whole")
+    llm.set_adapter(None)
+    llm.add_adapter(2, targets="attention")
+    assert len(llm.model.lora_weights()) == 4 * llm.config.n_layers
