@@ -4,11 +4,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxllama.distributed import sharding
+from jaxllama.errors import SettingError
 from jaxllama.model.layers import Linear, column_parallel, local_matmuls
 from jaxllama.model.lora import Adaptable, add_grouped_low_rank
 from jaxllama.model.module import BlockPart, Module, ParamScope, on_mesh, refuse_own_call
 from jaxllama.model.sites import HIDDEN, ROUTER, HookPoints
 from jaxllama.ops import Routing
+from jaxllama.ops.experts import count
 
 _MATRICES = "gate", "up", "down"
 
@@ -33,6 +35,12 @@ class MLP(BlockPart):
         return self.run(x, HookPoints())
 
     def run(self, x: Float[Array, "*batch dim"], hooks: HookPoints) -> Float[Array, "*batch dim"]:
+        for part, is_sparse in ((HIDDEN, False), (ROUTER, True)):
+            if hooks.uses(part) and is_sparse not in self.sparse:
+                raise SettingError(
+                    "An edit has put a layer of the other kind here, which has no site "
+                    f"{part[1:]}. Use the site mlp."
+                )
         # Zeros give zeros, so each stage passes them to the kind of layer that it does not have.
         terms = []
         if not all(self.sparse):
@@ -49,6 +57,7 @@ class MLP(BlockPart):
         for name in ("router", "experts", "shared"):
             refuse_own_call(getattr(self, name, None), f"mlp.{name}")
         (logits,) = local_matmuls(x, self.router)
+        _check_count("mlp.router", logits.shape[-1], moe.n_experts)
         logits = hooks.apply(ROUTER, logits).reshape(-1, moe.n_experts)
         flat = x.reshape(-1, x.shape[-1])
         routed = self.experts.run(flat, self.backend.route(flat, logits, moe)).reshape(x.shape)
@@ -88,12 +97,13 @@ class Experts(Module):
 
     def run(self, x: Float[Array, "tokens dim"], routing: Routing) -> Float[Array, "tokens dim"]:
         """This device's part of the output: that of its own experts, or of its share of each."""
-        for name in _MATRICES:
-            refuse_own_call(getattr(self, name), f"mlp.experts.{name}")
-        (experts, weights), inputs = routing, x[:, None]
         stack_axis, _, width_axis = self.down.weight.axes
+        held = sharding.splits(self.config, self.backend.mesh.shape["tensor"])[stack_axis].width
+        for name in _MATRICES:
+            refuse_own_call(layer := getattr(self, name), f"mlp.experts.{name}")
+            _check_count(f"mlp.experts.{name}", count(layer.tensor("weight")), held)
+        (experts, weights), inputs = routing, x[:, None]
         if sharding.RULES[stack_axis]:
-            held = sharding.local_split(self.config, stack_axis).width
             experts -= sharding.shard_index(stack_axis) * held
         if self.config.moe and self.config.moe.routing == "sigmoid":
             inputs, weights = inputs * weights[..., None], jnp.ones_like(weights)
@@ -101,6 +111,16 @@ class Experts(Module):
         if sharding.RULES[width_axis]:
             hidden = sharding.zero_padding(hidden, self.config, width_axis)
         return self.backend.combine(_grouped_matmuls(hidden, experts, self.down)[0], weights)
+
+
+def _check_count(name: str, found: int, expected: int) -> None:
+    """A token would get zeros from an expert that an edit has cut off."""
+    if found != expected:
+        raise SettingError(
+            f"{name} has {found} experts on a device, where the config calls for {expected}. Give "
+            "it the shape that it was loaded with. To keep tokens from an expert, set its logit "
+            "to -inf with a hook on the router."
+        )
 
 
 def _grouped_matmuls(

@@ -242,7 +242,9 @@ class Backend:
         self, x: Float[Array, "tokens dim"], logits: Float[Array, "tokens experts"], moe: MoE
     ) -> Routing:
         """Ties go to the lower expert. A token whose `x` is all zero, as padding is, takes none."""
-        chosen = self._places_of_best(jax.lax.stop_gradient(logits), moe.top_k)
+        # By their bits, -0 is below 0, and a negative NaN is last, and so would pass unnoticed.
+        ranked = jnp.where(jnp.isnan(logits), jnp.nan, jnp.where(logits == 0, 0, logits))
+        chosen = self._places_of_best(jax.lax.stop_gradient(ranked), moe.top_k)
         weights = routed.weights_of(chosen, logits, moe)
         return Routing(jnp.where((x != 0).any(-1, keepdims=True), chosen, -1), weights)
 

@@ -167,3 +167,11 @@ def test_an_image_is_refused_by_name_however_large():
         load().chat([{"role": "user", "content": [photo]}])
     with pytest.raises(jaxllama.Error, match="images"):
         load().score({"prompt": "What is this?", "images": ["cat.png"]})
+
+
+@pytest.mark.parametrize("site", ["blocks.0.mlp.hidden", "blocks.1.mlp.router"])
+def test_a_site_is_refused_once_a_layer_of_the_other_kind_is_in_its_place(folder_of, site):
+    blocks = (llm := load(folder_of(MIXED))).model.blocks
+    blocks[0], blocks[1] = blocks[1], blocks[0]
+    with pytest.raises(jaxllama.Error, match=f"has no site {site[9:]}"):
+        llm.logits(IDS, hooks={site: lambda x: 0 * x})

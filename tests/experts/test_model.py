@@ -1,6 +1,7 @@
 """Mixtures of experts against NumPy in float64, on meshes that divide nothing."""
 
 import dataclasses
+import operator
 import re
 
 import jax
@@ -62,6 +63,24 @@ def test_no_token_is_dropped_when_all_choose_one_expert(mesh, tmp_path):
     tensors |= {name: 0 * x for name, x in tensors.items() if "router" in name}
     llm, ids = load(write_converted(tmp_path, MIXED, tensors), mesh=mesh), random_ids(200)
     assert_close(llm.logits(ids), numpy_logits(MIXED, tensors, ids))
+
+
+@pytest.mark.parametrize("part", ["router", "experts.gate", "experts.down"])
+def test_an_edit_that_cuts_experts_off_is_refused(folder_of, part):
+    model = load(folder_of(NARROW)).model
+    weight = operator.attrgetter(part)(model.blocks[0].mlp).weight
+    weight.set_value(weight[...][:3])
+    with pytest.raises(jaxllama.Error, match=f"blocks.0.*mlp.{part} has 3 experts.*calls for 5"):
+        model([IDS])
+
+
+def test_the_reference_router_ignores_the_sign_of_nan_and_of_zero():
+    logits = np.array([[1, 2, np.nan, 0, 0], [1, 2, -np.nan, 0, 0], [-0.0, -0.0, 0, 0, -1]], "f4")
+    backend = Backend(mesh=make_mesh("tensor=1"), dtype=logits.dtype)
+    moe = dataclasses.replace(NARROW.moe, routing="renormalized")
+    experts, weights = jax.jit(lambda x: backend.route(x + 1, x, moe))(logits)
+    assert experts.tolist() == [[2, 1], [2, 1], [0, 1]]
+    assert np.isnan(weights).any(1).tolist() == [True, True, False]
 
 
 @pytest.mark.slow
