@@ -63,8 +63,8 @@ class Block(BlockPart):
         attended, cache = self.attention.run(given, angles, cache, rows, hooks)
         attended = hooks.apply(ATTENTION, self._branch_output(self.attention_norm, attended))
         x, given = self._branch_input(self.mlp_norm, Residual(x, attended))
-        if hooks.uses(HIDDEN, ROUTER):
-            refuse_own_call(self.mlp, "mlp", "Use the site mlp in place of those inside it.")
+        if inside := [part[1:] for part in (HIDDEN, ROUTER) if hooks.uses(part)]:
+            refuse_own_call(self.mlp, "mlp", f"Use the site mlp in place of {inside[0]}.")
             mixed = self.mlp.run(given, hooks)
         else:  # a user's own module may stand in for the MLP
             mixed = self.mlp(given)
