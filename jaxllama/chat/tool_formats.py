@@ -123,18 +123,17 @@ LLAMA3: ToolFormats = (
     ),
     _FUNCTION_TAG,
 )
-LLAMA4: ToolFormats = (
-    *(
-        _with(each, opening=_PYTHON_START, closing=_PYTHON_END, is_bare=True, end_token="<|eom|>")
-        for each in (_PYTHON_LIST, LLAMA_JSON)
-    ),
-    _FUNCTION_TAG,
+_LLAMA4_PYTHON, _LLAMA4_OBJECTS, _LLAMA4_ARRAY = (
+    _with(each, opening=_PYTHON_START, closing=_PYTHON_END, is_bare=True, end_token="<|eom|>")
+    for each in (_PYTHON_LIST, LLAMA_JSON, _with(LLAMA_JSON, is_listed=True, separator=", "))
 )
+LLAMA4: ToolFormats = (_LLAMA4_PYTHON, _LLAMA4_OBJECTS, _LLAMA4_ARRAY, _FUNCTION_TAG)
 # Hugging Face's template asks for JSON. It puts the tags around a turn's text, and its calls after
 # them, so that is what a model learns from it.
 LLAMA4_JSON: ToolFormats = (
-    LLAMA4[1],
-    LLAMA4[0],
+    _LLAMA4_OBJECTS,
+    _LLAMA4_ARRAY,
+    _LLAMA4_PYTHON,
     _FUNCTION_TAG,
     _with(LLAMA_JSON, before_text=_PYTHON_START, opening=_PYTHON_END),
 )

@@ -177,10 +177,19 @@ def test_the_other_notations_are_read(reply):
     assert parsed(styled("llama4"), reply) == ("", "So", WIPE_D)
 
 
+def test_a_json_array_of_calls_is_read_and_held_to_its_schemas():
+    tokenizer, call = styled("llama4"), '{"name": "wipe", "parameters": {"disk": "D"}}'
+    assert parsed(tokenizer, f"[\n  {call},\n  {call}\n]") == ("", "", WIPE_D * 2)
+    constraint = tool_constraint(tokenizer, [STRICT], "auto")
+    assert fits(tokenizer, constraint, f"[{call}, {call}]")
+    assert not fits(tokenizer, constraint, f'[{call}, {{"name": "wipe", "parameters": {{}}}}]')
+
+
 @pytest.mark.parametrize(
     "text",
     [
         "[]",
+        '[{"name": "wipe", "age": 3}]',
         "[1] Smith (2020)",
         "[wipe](docs.md)",
         "[wipe(disk='D')] is how to call it.",
