@@ -292,6 +292,7 @@ def packed(tmp_path, name, method, pattern):
         tensors |= {module + part: array for part, array in (parts | {"scales": scales}).items()}
     folder = copy_with(source, tmp_path / "packed", tensors)
     scheme = {"quant_method": method, "bits": 4, "group_size": 32, "desc_act": method == "gptq"}
+    scheme["dynamic"] = {"-:.*mlp.gate$": {}}  # GPTQModel's way to skip the routers
     edit_json(folder / "config.json", quantization_config=scheme)
     return folder, copy_with(source, tmp_path / "meant", meant)
 
@@ -309,6 +310,7 @@ def test_gptq_and_awq_experts_have_their_exact_values(name, method, pattern, sta
     checkpoint = open_checkpoint(folder)
     formats = stored_formats(checkpoint)
     assert [".".join(key.split(".")[3:-1]) for key in formats] == stay_packed
+    assert open_reader(folder, weights=False).stored_formats() == formats  # as the planner asks
     for key, expected in arrays(open_checkpoint(meant)).items():
         tensor = checkpoint.tensors[key]
         tensor = dequantized(tensor, np.dtype(np.float32)) if key in formats else tensor

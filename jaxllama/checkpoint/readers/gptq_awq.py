@@ -53,7 +53,10 @@ def parse_scheme(config_file: ConfigFile) -> Scheme | None:
     section.size("bits")
     section.require("bits", 4)
     section.require("pack_dtype", "int32")
-    for key in ("dynamic", "rotation", "adapter", "is_marlin_format"):
+    # A rule of `dynamic` with "-:" only leaves modules in floats, as the tensors show too.
+    dynamic = section.values.get("dynamic")
+    only_skips = isinstance(dynamic, dict) and all(rule.startswith("-:") for rule in dynamic)
+    for key in ("rotation", "adapter", "is_marlin_format", *([] if only_skips else ["dynamic"])):
         if section.values.get(key):
             raise CheckpointError(
                 f"quantization_config sets {key}, which is not supported. {_ADVICE}"

@@ -1,5 +1,6 @@
 """Reads a Hugging Face folder: config.json, with safetensors or pytorch_model.bin."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -83,9 +84,14 @@ class HuggingFaceReader(Reader):
         return Checkpoint(config, layouts.from_stored(config, layout, found), self.folder)
 
     def stored_formats(self) -> Formats:
+        """Only the weights show which of the blocks' matrices a quantiser left in floats."""
         from jaxllama.checkpoint.quantizer import planned_formats  # which imports JAX
 
-        matrices = planned_formats(self.read_config(), "int4") if self._scheme() else {}
+        if not self._scheme():
+            return {}
+        with contextlib.suppress(CheckpointError):  # the weights are not here, or not all of them
+            return super().stored_formats()
+        matrices = planned_formats(self.read_config(), "int4")
         return {name: format for name, format in matrices.items() if name.startswith("blocks.")}
 
     def metadata_files(self) -> list[str]:
