@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import operator
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -185,43 +184,18 @@ def collect_arrays(parameter: Parameter, placed: jax.Array) -> list[np.ndarray]:
 def unshard(name: str, parameter: Parameter, placed: np.ndarray | Quantized) -> list[Tensor]:
     """The inverse of `place`, for a parameter that is on the host: each stage's stored tensor.
 
-    It refuses an edit that no stored tensor could hold.
+    It refuses an edit that no stored tensor could hold. A quantised stack must come an expert at
+    a time.
     """
     if isinstance(placed, Quantized):
         format, parameter = FORMATS[placed.format], parameter.repeated
-        join = format.unshard
-        if parameter.role is Role.EXPERTS:
-            join = functools.partial(_unshard_stack, format)
         stages = _split(parameter, placed)
-        return [QuantizedTensor(format, join(name, parameter, own)) for own in stages]
+        return [QuantizedTensor(format, format.unshard(name, parameter, own)) for own in stages]
     tensors: list[Tensor] = []
     for stage, shards in enumerate(_split(parameter, placed)):
         _check_padding(name, parameter, stage, shards)
         tensors.append(join_blocks(name, parameter.sizes, parameter.parts, shards))
     return tensors
-
-
-def _unshard_stack(
-    format: QuantFormat, name: str, parameter: Parameter, shards: Sequence[Quantized]
-) -> dict[str, np.ndarray]:
-    split, matrix, experts = parameter.splits[0], parameter.matrix, []
-    for expert in range(parameter.sizes[0]):
-        parts = [
-            jax.tree.map(operator.itemgetter(expert - own.start), shard)
-            for own, shard in zip(split.slices, shards, strict=True)
-            if own.start <= expert < own.stop
-        ]
-        # A whole expert lies on one shard, which then stands for a mesh of one.
-        whole = tuple(sharding.Split(s.width, s.slices[: len(parts)]) for s in matrix.splits)
-        experts.append(format.unshard(name, dataclasses.replace(matrix, splits=whole), parts))
-    stacks = {}
-    for key in experts[0]:  # experts may differ in their number of groups
-        arrays = [expert[key] for expert in experts]
-        shape = np.max([array.shape for array in arrays], axis=0)
-        stacks[key] = np.zeros((len(arrays), *shape), arrays[0].dtype)
-        for target, array in zip(stacks[key], arrays, strict=True):
-            target[*map(slice, array.shape)] = array
-    return stacks
 
 
 def _split(parameter: Parameter, placed: Any) -> list[list[Any]]:
