@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.flags import FlagValues
-from support import REFERENCE, load, random_ids
+from support import REFERENCE, TINY, load, random_ids
 
 import convert
 import jaxllama
@@ -160,6 +160,7 @@ RESULTS = {
     "superposed": lambda: superposed(load()),
     "finetuning": lambda: finetuning(load()),
     "olmo": lambda: sampled(load(REFERENCE / "olmo-clipped")),
+    "llama4": lambda: sampled(load(REFERENCE / "meta-llama4", tokenizer=TINY)),
     "int8": lambda: sampled(load(quantize="int8")),
     # Where two candidates tie, the search's choice follows the compiler's rounding. So only stored
     # codes fix the log-probabilities.

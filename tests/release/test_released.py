@@ -1,6 +1,5 @@
 """What a release offered still exists, takes the same arguments and gives the same results."""
 
-import functools
 import json
 
 import pytest
@@ -15,11 +14,6 @@ NEW_DEFAULTS = {"jaxllama serve --max_requests": None}  # CHANGELOG.md has each
 @pytest.fixture(params=RELEASES, ids=lambda path: path.stem)
 def release(request):
     return json.loads(request.param.read_text())
-
-
-@functools.cache
-def result(name):
-    return released.RESULTS[name]()
 
 
 def accepts_every_call(new, old):
@@ -84,5 +78,10 @@ def test_flags_and_their_defaults(release):
 
 
 @pytest.mark.parametrize("name", quick_only(released.RESULTS, *QUICK))
-def test_seeded_float32_results(release, name):
-    assert_same(result(name), release["results"][name], name)
+def test_seeded_float32_results(name):
+    recorded = {path.stem: json.loads(path.read_text())["results"] for path in RELEASES}
+    versions = [version for version, results in recorded.items() if name in results]
+    assert versions
+    now = released.RESULTS[name]()
+    for version in versions:
+        assert_same(now, recorded[version][name], f"{name} in {version}")
