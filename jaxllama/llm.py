@@ -290,11 +290,12 @@ class LLM:
     def _repr_html_(self) -> str:
         config, model = self.config, self.model
         heads = f"{config.n_heads} heads and {config.n_kv_heads} KV heads"
+        experts = f", {moe.top_k} of {moe.n_experts} experts" if (moe := config.moe) else ""
         weights = "closed" if self._engine.programs.closed else f"{model.nbytes / 1e6:,.1f} MB"
         rows = {
             "Model": self._source,
             "Loaded": self,
-            "Shape": f"{config.n_layers} layers, {config.dim} wide, {heads}",
+            "Shape": f"{config.n_layers} layers, {config.dim} wide, {heads}{experts}",
             "Weights": weights,
             "Context": f"{self.max_seq_len:,} tokens",
             "Adapter": f"on {n} modules" if (n := len(model.lora_weights())) else "none",

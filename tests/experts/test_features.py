@@ -175,3 +175,7 @@ def test_a_site_is_refused_once_a_layer_of_the_other_kind_is_in_its_place(folder
     blocks[0], blocks[1] = blocks[1], blocks[0]
     with pytest.raises(jaxllama.Error, match=f"has no site {site[9:]}"):
         llm.logits(IDS, hooks={site: lambda x: 0 * x})
+
+
+def test_a_notebook_shows_the_experts(folder_of):
+    assert "1 of 4 experts" in load(folder_of(MIXED))._repr_html_()
