@@ -436,7 +436,7 @@ def test_a_trial_compiles_as_the_first_load_does():
     trial, widths = TRIALS[kernel], Widths.of(case.config, case.backend)
     program = tuning._repeated(functools.partial(trial.run, case.backend), trial.repeats)
     step = on_card(case.backend, program, trial_shapes(kernel, widths))
-    assert step.text.count("triton_kernel_call") == 4 * trial.repeats  # two windows, and merges
+    assert step.text.count("triton_kernel_call") == 2 * trial.repeats
 
 
 @pytest.mark.parametrize("with_kernel", [True, False])

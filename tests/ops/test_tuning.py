@@ -29,7 +29,7 @@ from jaxllama.ops.gpu.kernels import EXPERT_KERNELS, Kernel, candidates
 BFLOAT16 = jnp.dtype("bfloat16")
 WIDTHS = trials.Widths(dim=64, ffn=96, heads=2, kv_heads=1, head_dim=16, dtype=BFLOAT16)
 MOE = MoE(n_experts=5, top_k=2, ffn_dim=24, routing="renormalized")
-SPARSE = WIDTHS._replace(ffn=0, moe=MOE, experts=2, expert_ffn=24)
+SPARSE = WIDTHS._replace(ffn=0, chunked=True, moe=MOE, experts=2, expert_ffn=24)
 ROW, BATCH, NORM = Kernel.ROW_ATTENTION, Kernel.BATCH_ATTENTION, Kernel.NORM
 
 
@@ -74,7 +74,7 @@ def test_every_kernel_passes_its_trial(monkeypatch, records, kernel):
     _, tiles = for_interpreter((kernel, candidates(kernel, BFLOAT16)[0]))
     monkeypatch.setattr(tuning, "candidates", lambda *_: [tiles])
     set_times(monkeypatch, 2, 1)
-    widths = SPARSE if kernel in (*EXPERT_KERNELS, Kernel.GATED, Kernel.MATMUL_1) else WIDTHS
+    widths = SPARSE if kernel in (*EXPERT_KERNELS, BATCH, Kernel.GATED, Kernel.MATMUL_1) else WIDTHS
     assert choose(kernel, widths=widths) == {kernel: tiles}
     (record,) = records.iterdir()
     assert [error for _, error, _ in json.loads(record.read_text()) if error] == []
@@ -198,6 +198,7 @@ def test_a_mixture_tries_its_kernels_at_the_sizes_that_a_device_holds():
     ]:
         widths = trials.Widths.of(PRESETS[model], reference)
         assert (widths.ffn, widths.experts, widths.expert_ffn) == sizes
+        assert widths.chunked == model.startswith("llama4")
         tried = set(gpu.usable_kernels(PRESETS[model], reference, ["int8"])) & set(EXPERT_KERNELS)
         expected = {k for k in EXPERT_KERNELS if re.search("ROUTE|INT8|LORA", k.name)}
         assert tried == (expected if widths.experts else set())

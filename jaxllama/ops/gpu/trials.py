@@ -36,6 +36,7 @@ class Widths(NamedTuple):
     dtype: np.dtype
     int8_cache: bool = False
     vocab: int = 5000
+    chunked: bool = False  # as `Window.chunked`
     moe: MoE | None = None
     experts: int = 0  # that the device holds
     expert_ffn: int = 0
@@ -55,7 +56,8 @@ class Widths(NamedTuple):
         )
         axes = sharding.on_shards(("experts", "expert_ffn"), config, shards)
         stack = (held.get(axis, 0) for axis in axes)
-        return cls(*sizes, backend.dtype, backend.int8_cache, config.vocab_size, config.moe, *stack)
+        rest = backend.int8_cache, config.vocab_size, config.chunked_attention, config.moe
+        return cls(*sizes, backend.dtype, *rest, *stack)
 
 
 class Trial(NamedTuple):
@@ -93,17 +95,13 @@ def _attention_inputs(
     # With large queries a few keys decide each result, so that a wrong one shows.
     q = 3 * _normal(rng, n_tokens, widths.heads, widths.head_dim)
     q[rows.size.sum() :] = 0  # as `rotate_and_write` leaves padding
-    return q, _cache(pools, widths), rows
-
-
-def _attend(backend: GpuBackend, q: Array, cache: LayerCache, rows: Ragged) -> list[Array]:
-    # A window is data to the kernels, so models without one run the same code.
-    windows = Window(1200), Window(700, chunked=True)
-    return [backend.attend_written(q, cache, rows, window) for window in windows]
+    # A window is data to the kernels, so layers without one run the same code.
+    return q, _cache(pools, widths), rows, Window(1200, chunked=widths.chunked)
 
 
 def _attention(runs: list[tuple[int, int]], n_tokens: int, repeats: int) -> Trial:
-    return Trial(functools.partial(_attention_inputs, runs, n_tokens), _attend, repeats)
+    inputs = functools.partial(_attention_inputs, runs, n_tokens)
+    return Trial(inputs, GpuBackend.attend_written, repeats)
 
 
 def _whole_rows(widths: Widths, rng: np.random.Generator) -> tuple[Any, ...]:
@@ -268,9 +266,9 @@ def _grouped(format_name: str | None, sizes: tuple[int, ...]) -> Trial:
 
 
 TRIALS = {
-    Kernel.ROW_ATTENTION: _attention([(1030, 1)], n_tokens=1, repeats=8),
-    Kernel.BATCH_ATTENTION: _attention([(2 * i * i, 1) for i in range(30)], 32, repeats=4),
-    Kernel.PREFILL_ATTENTION: _attention([(0, 1500), (700, 1), (37, 500)], 2048, repeats=1),
+    Kernel.ROW_ATTENTION: _attention([(1030, 1)], n_tokens=1, repeats=16),
+    Kernel.BATCH_ATTENTION: _attention([(2 * i * i, 1) for i in range(30)], 32, repeats=8),
+    Kernel.PREFILL_ATTENTION: _attention([(0, 1500), (700, 1), (37, 500)], 2048, repeats=2),
     Kernel.CUDNN: Trial(_whole_rows, _attend_and_go_back, repeats=2),
     Kernel.CACHE_WRITE: Trial(_write_inputs, _write, repeats=16),
     Kernel.NORM: Trial(_norm_inputs, _add_and_norm, repeats=32),
