@@ -1,6 +1,7 @@
 """A model's weights, tokenizer and adapter, opened and checked but not yet read."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -31,6 +32,8 @@ from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
 from jaxllama.utils.files import PathLike
 
+_SMALL_MODEL = 2**26  # parameters, whose load frees too little to repay a walk through the heap
+
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
@@ -54,7 +57,15 @@ class Weights:
         model.loaded_tokens = self.loaded_tokens
         if self.adapter:
             attach(model, self.adapter)
+        if self.config.n_params > _SMALL_MODEL:
+            _trim_heap()
         return model
+
+
+def _trim_heap() -> None:
+    """glibc would keep the tens of megabytes that parsing a tokenizer and quantising have freed."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def open_weights(options: LoadOptions, keep_quantized: bool = False) -> Weights:
