@@ -411,9 +411,11 @@ def test_routing(device, routing, n_experts, top_k, dtype):
         np.random.default_rng(0),
         MoE(n_experts=n_experts, top_k=top_k, ffn_dim=8, routing=routing),
     )
-    x, logits = np.zeros((5, 40), np.float32), np.float32(rng.integers(-3, 3, (5, n_experts)))
+    x, logits = np.zeros((7, 40), np.float32), np.float32(rng.integers(-3, 3, (7, n_experts)))
     x[0, 0], x[2:, -1], logits[2], logits[3, -1] = 1, -1, logits[2] - 20, np.nan
     logits[4] += 100  # whose exponentials overflow
+    logits[5], logits[5, 0] = 0.0, -0.0
+    logits[6, -1], logits[6, n_experts // 2] = np.nan, -np.nan
     route = functools.partial(backend_for(device, dtype, depth=16).route, moe=moe)
     experts, weights = map(np.array, jax.jit(route)(x, logits))
 

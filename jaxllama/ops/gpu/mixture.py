@@ -31,6 +31,7 @@ MOST_STACKS = 2
 _BAND = 8
 _PLACING = Tiles(depth=2048, warps=8)
 _BYTES = tl.constexpr(GROUP // 2)  # in a group of int4
+_INFINITY = tl.constexpr(0x7F800000)  # the bits of that float32
 
 
 def route(
@@ -78,8 +79,10 @@ def choose_experts(
         features = tl.load(x + token * dim + feature, is_token & (feature < dim), other=0.0)
         nonzero |= (features.to(tl.float32) != 0).to(tl.int32)
 
+    # As in the reference, the two zeros tie, and so do all NaNs, which come first.
     bits = logit.to(tl.int32, bitcast=True)
-    order = tl.where(bits < 0, bits ^ (2**31 - 1), bits)  # in which a NaN has a place too
+    magnitude = bits & (2**31 - 1)
+    order = tl.where(magnitude > _INFINITY, 2**31 - 1, tl.where(bits < 0, -magnitude, magnitude))
     rank = tl.full([TOKENS, LANES], TOP_K, tl.int32)
     for k in range(TOP_K):
         is_free = (rank == TOP_K) & (expert < EXPERTS)
