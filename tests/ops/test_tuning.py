@@ -151,6 +151,10 @@ def test_a_neighbouring_expert_is_wrong(monkeypatch):
         assert choose(Kernel.ROUTE, widths=widths) == {}
 
 
+def test_a_low_index_beside_a_high_one_must_be_right_too():
+    assert tuning._difference(np.int32([[127, 1]]), np.int32([[127, 0]])) >= 1
+
+
 def test_processes_take_what_is_fastest_on_the_slowest_and_works_on_all(monkeypatch):
     outcome = tuning.Outcome
     own = [outcome(9), outcome(1), outcome(2), outcome(3)]

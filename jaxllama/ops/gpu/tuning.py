@@ -181,7 +181,7 @@ def _difference(got: Any, expected: Any) -> float:
         # An int8 cache's code may be rounded either way.
         apart = np.maximum(np.abs(a - b) - (pair[1].dtype == np.int8), 0)
         if pair[1].dtype == np.int32:  # an index is right or wrong, however near
-            apart = np.where(apart > 0, np.abs(b) + 1, 0)
+            apart = np.where(apart > 0, np.abs(b).max() + 1, 0)
         shares.append((apart.max(-1) / (np.abs(b).max(-1) + 1e-30)).max())
     return float(np.max(shares))
 
