@@ -249,7 +249,7 @@ def _open_proposer(given: LoadOptions, target: Weights) -> Weights | NgramPropos
 def _backend(
     weights: Weights, mesh: Mesh, workload: Workload, reproducible: bool = False
 ) -> ops.Backend:
-    formats = {format.name for format in weights.formats.values()}
+    formats = ops.format_names(weights.config, weights.formats)
     return ops.choose_backend(
         weights.config, mesh, workload.dtype, formats, workload.int8_cache, reproducible
     )

@@ -4,7 +4,7 @@ This file picks the dtype and the back end for a mesh.
 """
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxllama.config import ModelConfig
+from jaxllama.config import ModelConfig, Role
 from jaxllama.errors import SettingError
 from jaxllama.ops.backend import Backend, Buckets, Rotation
 from jaxllama.ops.common import compute_capability
@@ -44,15 +44,24 @@ def default_dtype(mesh: Mesh) -> np.dtype:
     return jnp.dtype("float16" if is_older else "bfloat16")
 
 
+def format_names(config: ModelConfig, formats: Mapping[str, Any]) -> set[str | None]:
+    """Of a model's quantised matrices, given by name, and None if it has experts in floats.
+
+    XLA serves a matrix that a quantiser left in floats, but for a stack it would need a loop.
+    """
+    stacks = {name for name, spec in config.param_specs().items() if spec.role is Role.EXPERTS}
+    return {formats[name].name if name in formats else None for name in stacks.union(formats)}
+
+
 def choose_backend(
     config: ModelConfig,
     mesh: Mesh,
     dtype: np.dtype,
-    formats: Collection[str] = (),
+    formats: Collection[str | None] = (),
     int8_cache: bool = False,
     reproducible: bool = False,
 ) -> Backend:
-    """`formats` names those of the model's quantised matrices, whose kernels a GPU then tunes."""
+    """A GPU tunes the kernels for `formats`, which come from `format_names`."""
     settings: dict[str, Any] = {"mesh": mesh, "dtype": dtype, "int8_cache": int8_cache}
     if reproducible:
         return ReproducibleBackend(**settings, variant=reproducible_variant(mesh))
@@ -88,7 +97,11 @@ def reproducible_variant(mesh: Mesh) -> str:
 
 
 def deviceless_gpu_backend(
-    config: ModelConfig, mesh: Mesh, dtype: np.dtype, formats: Collection[str], int8_cache: bool
+    config: ModelConfig,
+    mesh: Mesh,
+    dtype: np.dtype,
+    formats: Collection[str | None],
+    int8_cache: bool,
 ) -> Backend:
     """For recent GPUs that can be compiled for but not run on, so that no kernel can be tried."""
     from jaxllama.ops import gpu

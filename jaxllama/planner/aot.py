@@ -26,7 +26,7 @@ from jaxllama.engine.model_runner import ModelRunner, StepConfig
 from jaxllama.engine.shapes import Shapes
 from jaxllama.errors import SettingError
 from jaxllama.model import Transformer, repeat_kv
-from jaxllama.ops import Backend, deviceless_gpu_backend
+from jaxllama.ops import Backend, deviceless_gpu_backend, format_names
 from jaxllama.planner.memory import Workload
 from jaxllama.sampling.sampler import TOP_LOGPROBS, SamplerConfig
 from jaxllama.utils.arithmetic import ceil_div
@@ -77,7 +77,7 @@ def deviceless_backend(workload: Workload, sizes: Mapping[str, int], card: str =
     """A mesh of H100s or A100s that XLA can compile for, though not run on."""
     devices = np.reshape(_cards(card, math.prod(sizes.values())), tuple(sizes.values()))
     mesh = make_mesh(Mesh(devices, tuple(sizes)))
-    formats = {format.name for format in workload.formats.values()}
+    formats = format_names(workload.config, workload.formats)
     return deviceless_gpu_backend(
         workload.config, mesh, workload.dtype, formats, workload.int8_cache
     )

@@ -19,6 +19,7 @@ from support import TINY, run_command
 import jaxllama
 from jaxllama import checkpoint, ops
 from jaxllama.checkpoint.presets import PRESETS
+from jaxllama.checkpoint.quantizer import planned_formats
 from jaxllama.config import MoE
 from jaxllama.distributed import hosts
 from jaxllama.distributed.mesh import make_mesh
@@ -190,6 +191,19 @@ def test_a_model_tries_only_the_matmuls_of_its_formats():
     for formats, expected in [([], "MATMUL"), (["int8"], "INT8"), (["int4", "int8"], "INT4 INT8")]:
         kernels = gpu.usable_kernels(PRESETS["llama3-8b"], reference, formats)
         assert {k.name.split("_")[0] for k in kernels if "matmul" in k} == set(expected.split())
+
+
+def test_experts_that_a_quantizer_left_in_floats_get_their_kernels():
+    config, reference = PRESETS["olmoe-1b-7b"], GpuBackend(mesh=mesh(), dtype=BFLOAT16)
+    formats = planned_formats(config, "int8")
+
+    def tried():
+        kernels = gpu.usable_kernels(config, reference, ops.format_names(config, formats))
+        return Kernel.EXPERTS_INT8_1 in kernels, Kernel.EXPERTS_1 in kernels
+
+    assert tried() == (True, False)
+    del formats["blocks.3.mlp.experts.down.weight"]
+    assert tried() == (True, True)
 
 
 def test_a_mixture_tries_its_kernels_at_the_sizes_that_a_device_holds():

@@ -19,7 +19,7 @@ _VARIABLE = "JAXLLAMA_GPU_KERNELS"
 
 
 def tuned_backend(
-    config: ModelConfig, reference: GpuBackend, formats: Collection[str]
+    config: ModelConfig, reference: GpuBackend, formats: Collection[str | None]
 ) -> GpuBackend:
     """`reference`, which has no kernels, with those that prove right and faster."""
     kernels = usable_kernels(config, reference, formats)
@@ -29,7 +29,7 @@ def tuned_backend(
 
 
 def untried_backend(
-    config: ModelConfig, reference: GpuBackend, formats: Collection[str]
+    config: ModelConfig, reference: GpuBackend, formats: Collection[str | None]
 ) -> GpuBackend:
     """`reference` with the first candidate of each kernel."""
     kernels = usable_kernels(config, reference, formats)
@@ -39,7 +39,7 @@ def untried_backend(
 def usable_kernels(
     config: ModelConfig, reference: GpuBackend, formats: Collection[str | None]
 ) -> list[Kernel]:
-    """For a model whose matrices have these quantised formats, if any."""
+    """For a model whose matrices have these formats. None, or no format at all, means floats."""
     setting = os.environ.get(_VARIABLE, "").strip().lower()
     if setting == "none":
         return []
