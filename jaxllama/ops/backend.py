@@ -90,7 +90,7 @@ class Backend:
     def steps_ahead(self, weight_bytes: int) -> int:
         """How many decode steps a lone row takes in one launch (multi-step decoding)."""
         # A launch costs a millisecond or two, and reading this much takes some tens.
-        return next((steps for steps in (8, 4, 2) if steps * weight_bytes <= 2.2e9), 1)
+        return next((steps for steps in (8, 4, 2) if steps * weight_bytes <= 2.4e9), 1)
 
     def describe(self) -> dict[str, Any]:
         """The kernels in use, for `jaxllama info`."""
