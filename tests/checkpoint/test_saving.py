@@ -86,6 +86,7 @@ def test_a_quantised_model_stays_packed_as_the_converter_packs_it(odd, tmp_path,
             np.testing.assert_array_equal(whole(saved.tensors[name].arrays[key]), whole(array))
 
 
+@pytest.mark.slow
 def test_gptqs_scattered_groups_are_put_together_again(tmp_path):
     config, floats, packed, meant = packed_llama("gptq", group_size=64, act_order=True)
     llm = load(write_folder(tmp_path / "gptq", config, floats, packed), mesh="tensor=3")

@@ -146,6 +146,7 @@ def test_a_template_that_drops_part_of_a_reply_is_named(reply, tmp_path, recwarn
     assert re.fullmatch(r"<think>\s*why\s*</think>\s*the end", reader.tokenizer.decode(last))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_template", [False, True])
 def test_ten_times_the_exchanges_take_ten_times_the_work(has_template, tmp_path, monkeypatch):
     reader = with_template(tmp_path) if has_template else reader_of()

@@ -59,9 +59,10 @@ def test_nothing_compiles_after_a_streams_first_token(compiles, settings, option
     assert not compiles
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernels", "mesh"),
-    [(None, "tensor=1"), slow(None, "stage=2,tensor=2"), slow("none", "tensor=1")],
+    [(None, "tensor=1"), (None, "stage=2,tensor=2"), ("none", "tensor=1")],
 )
 def test_no_program_copies_the_cache(monkeypatch, kernels, mesh):
     if kernels:

@@ -117,6 +117,7 @@ def test_masks_are_made_after_the_steps_layers_are_launched(llm, monkeypatch):
     ]
 
 
+@pytest.mark.slow
 def test_guesses_replicas_and_a_small_cache_change_no_token(alone):
     llm = load(draft="lookup", mesh="data=2", cache_tokens=224, max_seq_len=112)
     results = llm.generate(MIXED, **HOT)

@@ -5,7 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
-from support import TINY, load, log_softmax, random_ids, run_command, slow
+from support import TINY, load, log_softmax, random_ids, run_command
 
 import jaxllama
 
@@ -24,9 +24,10 @@ def test_logits_move_by_about_a_step_of_the_codes(llm):
     assert 1e-4 < np.std(rounded - exact) / np.std(exact) < 8 / 254
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "kernels"),
-    [({"mesh": "stage=2,tensor=3"}, ""), slow({"draft": TINY}, ""), slow({}, "none")],
+    [({"mesh": "stage=2,tensor=3"}, ""), ({"draft": TINY}, ""), ({}, "none")],
     ids=["mesh", "draft", "twin"],
 )
 def test_other_ways_to_run_give_the_same_tokens(llm, settings, kernels, monkeypatch):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from checkpoint.checkpoint_files import edit_json, edit_safetensors
 from numpy.testing import assert_array_equal
-from support import REFERENCE, ROOT, TINY, assert_close, load, random_ids, slow, users_environment
+from support import REFERENCE, ROOT, TINY, assert_close, load, random_ids, users_environment
 from training.adapter_files import write_peft
 
 import jaxllama
@@ -120,11 +120,12 @@ def biased(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("is_olmo", "settings"),
     [
         (True, {"dtype": "float32", "mesh": "tensor=3"}),
-        slow(
+        (
             False,
             {
                 "dtype": "float16",

@@ -59,7 +59,8 @@ def together(monkeypatch):
     return hold
 
 
-@pytest.mark.parametrize(("cache_tokens", "rows"), [(None, 8), slow(3 * 192, 3)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("cache_tokens", "rows"), [(None, 8), (3 * 192, 3)])
 def test_rows_from_eight_threads_equal_their_runs_alone(alone, steps, together, cache_tokens, rows):
     expected = [alone.generate(prompt, **LONG) for prompt in PROMPTS]
     llm = load(cache_tokens=cache_tokens)
@@ -256,7 +257,8 @@ def test_a_stream_that_nobody_reads_gives_up_its_place(alone, steps):
     assert last(idle).tokens == alone.generate(PROMPTS[0], **LONG).tokens
 
 
-@pytest.mark.parametrize("kind", ["score", slow("superpose")])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["score", "superpose"])
 def test_other_work_takes_turns_with_a_stream_inside_the_cache(alone, kind, monkeypatch):
     llm, rows = load(cache_tokens=256), [random_ids(100, seed) for seed in range(24)]
     work = {
@@ -317,7 +319,8 @@ def test_closing_ends_calls_on_other_threads():
             reading.result()
 
 
-@pytest.mark.parametrize("draft", [None, slow(TINY)])
+@pytest.mark.slow
+@pytest.mark.parametrize("draft", [None, TINY])
 def test_only_an_idle_cache_is_freed_or_resized(draft):
     llm, greedy = load(cache_tokens=1024, draft=draft), {"temperature": 0, "max_gen_len": 20}
     engine, expected = llm._engine, llm.generate([1, 5], **greedy).tokens

@@ -51,6 +51,7 @@ def test_tokens_and_logprobs_are_those_of_plain_decoding(plain, speculative, sam
     assert len(chunks) == 60 - accepted < 60
 
 
+@pytest.mark.slow
 def test_a_draft_that_is_its_target_is_always_right(monkeypatch):
     """A wrong position or cache in the draft would change no token, and only cost speed."""
     monkeypatch.setattr("jaxllama.engine.speculation.worthwhile", lambda *_: 3)

@@ -76,6 +76,7 @@ def test_a_prefix_longer_than_the_cache_is_reused(llm):
     check("prefix", got)
 
 
+@pytest.mark.slow
 def test_guesses_from_the_row_itself(folder):
     llm = load(folder, draft="lookup", cache_tokens=48, max_seq_len=320, max_batch_size=1)
     prompt, count, logit_bias = ROWS["guessed"]

@@ -57,6 +57,7 @@ def test_a_second_writer_is_refused_and_changes_nothing(writing, kept, tmp_path)
     assert files(tmp_path) == {name: before[name] for name in kept}
 
 
+@pytest.mark.slow
 @each_writer
 def test_a_killed_writer_does_not_block_the_next(writing, kept, tmp_path):
     code = f"""

@@ -91,6 +91,7 @@ def test_equal_prompts_get_arrays_of_their_own(llm):
     assert first.flags.owndata and not np.shares_memory(first, second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{"quantize": "int4", "mesh": "tensor=2"}, {"adapter": ROOT / "tests/data/adapter-v1"}],

@@ -7,7 +7,7 @@ import tracemalloc
 import jax
 import numpy as np
 import pytest
-from support import assert_close, load, random_ids, slow
+from support import assert_close, load, random_ids
 
 from jaxllama.frontend.llm_engine import LLMEngine
 
@@ -46,9 +46,8 @@ def with_peak(call):
         return call(), tracemalloc.get_traced_memory()[1]
 
 
-@pytest.mark.parametrize(
-    "lengths", [slow([5] * 40), [130], slow([128] * 8)], ids=["short", "long", "many"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("lengths", [[5] * 40, [130], [128] * 8], ids=["short", "long", "many"])
 def test_logits_hold_little_more_than_their_results(llm, outputs, lengths):
     prompts = [random_ids(length, seed) for seed, length in enumerate(lengths)]
     found, peak = with_peak(lambda: llm.logits(prompts))

@@ -205,7 +205,8 @@ def test_decoding_rows_beside_a_prompt_are_split_by_their_length(monkeypatch):
     assert splits == [{0: 8, 1: 1}] * 2 + [{2: 1}]  # by row, in the three launches
 
 
-@pytest.mark.parametrize("int8", [True, slow(False)])
+@pytest.mark.slow
+@pytest.mark.parametrize("int8", [True, False])
 def test_offsets_past_32_bits(monkeypatch, int8):
     """The system maps only the pages of these caches that are touched."""
     interpret(monkeypatch)

@@ -103,6 +103,7 @@ def test_a_mixture_gives_numpys_logits(devices, tmp_path, config, count):
     assert_close(done.full_logprobs, log_softmax(logits[23:-1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interpreted", ["INT4"])
 def test_an_int4_model_gives_what_its_release_gave(devices):
     release = json.loads((REFERENCE.parent / "released" / "0.1.0.json").read_text())

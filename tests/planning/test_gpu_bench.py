@@ -125,6 +125,7 @@ def test_without_a_gpu_nothing_passes_or_is_timed():
     assert "tokens/s" not in output
 
 
+@pytest.mark.slow
 def test_each_part_names_the_packages_that_a_bare_python_lacks(tmp_path):
     venv.create(tmp_path, symlinks=True)
     output = bench(python=tmp_path / "bin" / "python", status=1)

@@ -120,6 +120,7 @@ def test_the_reference_check_runs_the_chosen_kernels_and_can_fail(job, trials, m
         reference.run(job)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_misses_its_logits_fails_the_part(job, tmp_path, monkeypatch):
     expected = dict(np.load(TINY / "expected.npz"))
     expected["logits"][3, 7] += 0.001
@@ -132,6 +133,7 @@ def test_a_checkpoint_that_misses_its_logits_fails_the_part(job, tmp_path, monke
     assert [entry["passed"] for entry in job.results.read()["reference"]] == [True, False]
 
 
+@pytest.mark.slow
 def test_decode_times_each_batch_greedy_and_top_p_and_profiles_one_step(job, capsys):
     ours.decode(job)
     works = [f"{kind} decode at batch {n} after 17" for n in (1, 2) for kind in ("greedy", "top-p")]

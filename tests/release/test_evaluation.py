@@ -97,6 +97,7 @@ def test_the_harness_gives_the_same_answers_as_with_transformers(tmp_path):
         assert_close(ours["passages"][i], theirs["passages"][i], bound(passage))
 
 
+@pytest.mark.slow
 @pytest.mark.harness
 def test_tasks_run_from_the_command_line(tmp_path, capsys):
     from jaxllama.evaluation.harness import HarnessModel

@@ -7,7 +7,7 @@ from release import released
 from support import ROOT, assert_close, quick_only
 
 RELEASES = sorted((ROOT / "tests" / "data" / "released").glob("*.json"))
-QUICK = ("generation", "inspection", "superposed", "finetuning", "stored_int4", "lookup")
+QUICK = ("generation", "inspection", "stored_int4")
 NEW_DEFAULTS = {"jaxllama serve --max_requests": None}  # CHANGELOG.md has each
 
 

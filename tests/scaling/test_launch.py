@@ -153,6 +153,7 @@ def test_bad_flags_are_refused_before_any_connection(settings, message):
         jaxllama.join_processes(*settings)
 
 
+@pytest.mark.slow
 def test_too_few_cpu_devices_are_refused_with_the_way_to_get_more():
     with pytest.raises(jaxllama.Error, match="needs 9 devices, but JAX sees 8") as refusal:
         mesh.make_mesh("tensor=9")

@@ -8,7 +8,7 @@ import optax
 import pytest
 from flax import nnx
 from quantization.quantized_files import dequantized, random_llama, write_folder
-from support import TINY, assert_close, load, random_ids, slow
+from support import TINY, assert_close, load, random_ids
 from training.adapter_files import write_peft
 
 import jaxllama
@@ -43,7 +43,8 @@ def odd(tmp_path_factory):
     return write_folder(tmp_path_factory.mktemp("odd") / "model", *random_llama(42, bias=True))
 
 
-@pytest.mark.parametrize("loss", [by_logits, slow(by_logprobs)])
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [by_logits, by_logprobs])
 def test_a_repeated_kv_head_has_one_gradient(loss):
     got, expected = (gradient_of(loss)(load(TINY, mesh=m).model) for m in ("tensor=4", "tensor=1"))
     jax.tree.map(lambda x, y: assert_close(x, y, 1e-5), got, expected)
@@ -88,6 +89,7 @@ def test_a_forward_derivative_and_filled_padding():
     assert_close(got, expected)
 
 
+@pytest.mark.slow
 def test_decoding_reads_an_edited_kv_head_from_one_copy_that_the_plan_counts():
     llm, one = load(mesh="tensor=4"), load()
     for each in (llm, one):

@@ -6,7 +6,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from support import REFERENCE, SMOL, TINY, assert_close, load, quick_only, random_ids, slow
+from support import REFERENCE, SMOL, TINY, assert_close, load, quick_only, random_ids
 
 import jaxllama
 
@@ -54,6 +54,7 @@ def test_two_layers(mesh):
     check(TINY, mesh)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", factorisations([4, 8]))
 def test_nine_layers_which_divide_by_no_number_of_stages(family, mesh):
     check(family[0], mesh)
@@ -69,6 +70,7 @@ def test_int4():
     check(TINY, "data=2,stage=2,tensor=2", quantize="int4")
 
 
+@pytest.mark.slow
 def test_replicas_with_too_little_cache_lose_no_row():
     llm = load(mesh="data=2", cache_tokens=192, max_batch_size=5)
     completions = llm.generate(RAGGED, ignore_eos=True)
@@ -106,7 +108,8 @@ def test_hooks_states_scores_and_steps(family):
         assert_close(got, expected)
 
 
-@pytest.mark.parametrize("mesh", [slow("stage=2,tensor=2"), "data=2,stage=2,tensor=2"])
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", ["stage=2,tensor=2", "data=2,stage=2,tensor=2"])
 def test_each_device_holds_only_its_share_of_the_blocks_and_the_cache(mesh):
     llm, whole = load(mesh=mesh, cache_tokens=512), load(cache_tokens=512)
 

@@ -292,6 +292,7 @@ def test_a_faulty_schema_is_refused_with_its_cause(schema, cause):
         checked_constraint(json_schema=schema)
 
 
+@pytest.mark.slow
 def test_many_objects_with_optional_properties_fit_in_one_grammar():
     objects = {f"o{i}": {"properties": {f"{c}{i}": {} for c in "abcde"}} for i in range(400)}
     constraint = checked_constraint(json_schema={"properties": objects})

@@ -36,6 +36,7 @@ def assert_decodes(done, products, scale=lambda _: 2):
 
 
 # With 3 shards, one holds only padding for the heads. With 4, each KV head has two copies.
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", ["tensor=1", "tensor=3", "stage=2,tensor=4"])
 def test_patterns_gaps_and_saved_modules_hold_on_any_mesh_and_survive_saving(tmp_path, mesh):
     ranks = dict.fromkeys(PATHS, 4) | {"blocks.1.attention.k": 2, "blocks.0.mlp.up": 6}
@@ -97,6 +98,7 @@ def test_an_adapter_changes_one_side_of_a_tied_model(tmp_path, side):
     assert_close(logits, merged_logits(products, lambda _: 2, TIED))
 
 
+@pytest.mark.slow
 def test_swapping_compiles_nothing_and_reuses_no_prefix(llm, tmp_path):
     plain = llm.generate(IDS, **GREEDY)
     first = write_peft(tmp_path / "first")

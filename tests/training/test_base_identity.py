@@ -37,7 +37,8 @@ def test_a_mesh_gives_the_fingerprint_of_the_files(mesh, dtype, quantize):
     assert of(llm) == fingerprint(stored.config, stored.tensors.items(), llm.model.backend.dtype)
 
 
-@pytest.mark.parametrize("mesh", ["tensor=3", slow("stage=2,tensor=2")])
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", ["tensor=3", "stage=2,tensor=2"])
 def test_groups_that_a_mesh_cuts_and_reorders_give_the_same(mesh, tmp_path):
     *files, _ = packed_llama("gptq", group_size=48, act_order=True)
     stored = open_checkpoint(write_folder(tmp_path / "model", *files))

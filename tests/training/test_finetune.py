@@ -213,6 +213,7 @@ def test_another_run_does_not_touch_the_folder(llm, unbroken, tmp_path, change, 
     assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
 
 
+@pytest.mark.slow
 def test_resuming_knows_the_first_adapter_the_held_out_set_and_what_dropout_follows(llm, tmp_path):
     run = RUN | {"output": tmp_path, "resume": True, "steps": 1, "held_out": examples(2)}
 

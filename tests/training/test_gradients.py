@@ -66,13 +66,14 @@ def test_the_gradient_is_the_slope_of_the_loss_from_the_logits(run, quantize):
         assert measured == pytest.approx(slope, rel=0.01), part
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "checkpointing"),
     [
         ("tensor=4", True),  # each KV head has two copies
         ("data=2,stage=2", False),
-        slow("tensor=1", True),
-        slow("stage=2,tensor=3", True),  # one shard is padding
+        ("tensor=1", True),
+        ("stage=2,tensor=3", True),  # one shard is padding
     ],
 )
 def test_every_mesh_gives_the_gradient_of_one_device(run, mesh, checkpointing):

@@ -66,6 +66,7 @@ def test_the_values_and_every_weights_gradient_are_torchs(by_torch, mesh):
                 assert_close(tensor, expected_gradient[theirs])
 
 
+@pytest.mark.slow
 def test_an_adapter_on_a_quantised_base_gets_the_gradient_of_the_merged_weights(tmp_path):
     products = write_peft(tmp_path)
     model = load(adapter=tmp_path, quantize="int4").model
@@ -85,6 +86,7 @@ def test_an_adapter_on_a_quantised_base_gets_the_gradient_of_the_merged_weights(
         assert_close(got.b, 2 * of_matrix @ loras[name].a.T)
 
 
+@pytest.mark.slow
 def test_neither_pass_holds_all_the_logits(tmp_path):
     config, _ = random_llama(24, ffn=32, vocab=8192, layers=1)
     (tmp_path / "config.json").write_text(json.dumps(config))
