@@ -318,7 +318,9 @@ def test_windows_that_differ_by_stage_and_norms_over_split_heads():
     assert len(step.collectives["all-reduce"]) == 3 * case.blocks + 2
 
 
-@pytest.mark.parametrize("change", [{"cached_rows": 132}, {"max_seq_len": 32768, "cached_rows": 9}])
+@pytest.mark.parametrize(
+    "change", [slow({"cached_rows": 132}), {"max_seq_len": 32768, "cached_rows": 9}]
+)
 def test_a_batchs_temporaries_follow_neither_the_pool_nor_the_context(change):
     check_no_growth(check_step(BATCH), check_step(dataclasses.replace(BATCH, **change)))
 
@@ -340,7 +342,12 @@ def test_quantized_decode(quantize, rows):
 
 @pytest.mark.parametrize(
     ("card", "quantize", "rows"),
-    [*itertools.product(["h100"], [None, "int8", "int4"], [1, 32, 256]), slow("a100", "int4", 32)],
+    [
+        *(("h100", None, rows) for rows in (1, 32, 256)),
+        *(("h100", quantize, 1) for quantize in ("int8", "int4")),
+        *(slow(*case) for case in itertools.product(["h100"], ["int8", "int4"], [32, 256])),
+        slow("a100", "int4", 32),
+    ],
 )
 def test_a_decode_step_is_one_graph_of_few_launches(card, quantize, rows):
     case = dataclasses.replace(BATCH, card=card, quantize=quantize, rows=rows)
@@ -464,7 +471,7 @@ def test_a_lone_row_does_not_copy_a_very_long_context():
     check_no_growth(short, long)
 
 
-@pytest.mark.parametrize("quantize", [None, "int4", slow("int8")])
+@pytest.mark.parametrize("quantize", [None, slow("int4"), slow("int8")])
 def test_a_prompt_among_decoding_rows(quantize):
     """The sampler is a program of its own here, as it is for structured outputs."""
     step = check_step(dataclasses.replace(BATCH, rows=256, width=1536, quantize=quantize))
