@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxllama.config import MoE
-from jaxllama.ops.quantized import Quantized
+from jaxllama.ops.quantized import Quantized, arranges_input
 
 Stack = Float[Array, "experts out in"] | Quantized
 
@@ -40,6 +40,18 @@ def count(stack: Stack) -> int:
 def matrix(stack: Stack, expert: Int[Array, ""] | int) -> Any:
     """One expert's weight."""
     return jax.tree.map(lambda a: jax.lax.dynamic_index_in_dim(a, expert, keepdims=False), stack)
+
+
+def arrange_input(x: Array, experts: Int[Array, "tokens top_k"], stack: Quantized) -> Array:
+    """The input as a stack's kernel takes it: one for each pair, if each expert has its order."""
+
+    def for_expert(x: Array, expert: Array | int) -> Array:
+        return matrix(stack, expert).arrange_input(x)
+
+    if not arranges_input(stack):
+        return for_expert(x, 0)
+    pairs = jnp.broadcast_to(x, (*experts.shape, x.shape[-1]))
+    return jax.vmap(jax.vmap(for_expert))(pairs, experts)
 
 
 def most_tiles(n_pairs: int, n_experts: int, size: int) -> int:

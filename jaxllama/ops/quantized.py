@@ -177,6 +177,11 @@ class Int4Weight(Grouped):
         return self._times(x, (codes - zeros) * scales, dtype)
 
 
+def arranges_input(weight: Array | Quantized) -> bool:
+    """Whether it reorders or scales its input, as int4's `columns` and int8's `gains` do."""
+    return any(getattr(weight, name, None) is not None for name in ("columns", "gains"))
+
+
 def _library_of(x: Any) -> Any:
     return np if isinstance(x, np.ndarray) else jnp
 

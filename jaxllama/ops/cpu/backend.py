@@ -20,7 +20,7 @@ from jaxllama.ops.common import einsum, with_backward, with_reference, with_tran
 from jaxllama.ops.cpu import kernel, like, thread_count
 from jaxllama.ops.experts import Routing, Stack
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
-from jaxllama.ops.quantized import Grouped, Int4Weight, Int8Weight, Quantized
+from jaxllama.ops.quantized import Grouped, Int4Weight, Int8Weight, Quantized, arranges_input
 
 FLOATS = "bfloat16", "float16", "float32"  # that the kernels read
 
@@ -155,13 +155,7 @@ class CpuBackend(Backend):
         return outputs
 
     def _grouped_codes(self, x: Array, experts: Array, stacks: list[Grouped]) -> list[Array]:
-        def arrange(x: Array, expert: Array | int) -> Array:
-            return routed.matrix(stacks[0], expert).arrange_input(x)
-
-        if not _arranges(stacks[0]):
-            return self._quantized_kernel(arrange(x, 0), experts, stacks)
-        pairs = jnp.broadcast_to(x, (*experts.shape, x.shape[-1]))
-        return self._quantized_kernel(jax.vmap(jax.vmap(arrange))(pairs, experts), experts, stacks)
+        return self._quantized_kernel(routed.arrange_input(x, experts, stacks[0]), experts, stacks)
 
     def _grouped_backward(
         self, changes: list[Array], x: Array, experts: Array, stacks: list[Array]
@@ -268,12 +262,7 @@ def _input_kind(w: Weight) -> str:
     """Weights of one kind take the same input, and can share a kernel's call."""
     if not isinstance(w, Quantized):
         return w.dtype.name
-    return f"own {id(w)}" if _arranges(w) else w.format
-
-
-def _arranges(w: Quantized) -> bool:
-    """Whether `arrange_input` does more than pad."""
-    return any(getattr(w, key, None) is not None for key in ("columns", "gains"))
+    return f"own {id(w)}" if arranges_input(w) else w.format
 
 
 def _kernel_arrays(w: Grouped) -> tuple[Array, ...]:

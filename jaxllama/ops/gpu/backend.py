@@ -19,7 +19,7 @@ from jaxllama.ops.experts import Routing, Stack
 from jaxllama.ops.gpu import cudnn
 from jaxllama.ops.gpu.kernels import GROUPED_MATMULS, MATMULS, ByFormat, Choices, Kernel, Tiles
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
-from jaxllama.ops.quantized import GROUP, ZERO_STEPS, Grouped, Int4Weight, Quantized
+from jaxllama.ops.quantized import GROUP, ZERO_STEPS, Grouped, Int4Weight, Quantized, arranges_input
 
 try:
     from jaxllama.ops.gpu import attention, cache_write, keep_best, matmul, mixture, rowwise
@@ -28,7 +28,6 @@ try:
 except ImportError as error:  # none of its kernels is then chosen
     TRITON_ERROR = str(error)
 
-_ARRANGERS = "columns", "gains"  # of int4 and of int8
 _MOST_COMPARED = 2**14  # logits, each with every other. The best 256 tokens need no more
 _FEW_TOKENS = 64  # with more, XLA's matmuls are bound by arithmetic and not by their weights
 
@@ -177,7 +176,7 @@ class GpuBackend(Backend):
         def fast(x: Array, experts: Array, stacks: list[Stack]) -> list[Array]:
             assert chosen[0]
             if isinstance(stacks[0], Quantized):
-                x = _arranged(x, experts, stacks[0]).astype(self.dtype)
+                x = routed.arrange_input(x, experts, stacks[0]).astype(self.dtype)
             else:
                 x = x.astype(stacks[0].dtype)
             return list(mixture.multiply(x, experts, stacks, chosen[0]))
@@ -224,23 +223,7 @@ class GpuBackend(Backend):
         return isinstance(weight, Quantized)
 
 
-def _arranges(weight: Weight) -> bool:
-    return any(getattr(weight, name, None) is not None for name in _ARRANGERS)
-
-
-def _arranged(x: Array, experts: Array, stack: Quantized) -> Array:
-    """The input as a stack's kernel takes it: one for each pair, if each expert has its order."""
-
-    def for_expert(x: Array, expert: Array | int) -> Array:
-        return routed.matrix(stack, expert).arrange_input(x)
-
-    if not _arranges(stack):
-        return for_expert(x, 0)
-    pairs = jnp.broadcast_to(x, (*experts.shape, x.shape[-1]))
-    return jax.vmap(jax.vmap(for_expert))(pairs, experts)
-
-
 def _can_share_a_launch(weights: Sequence[Weight], most: int) -> bool:
     """Whether they have one format, and all read the input as it is."""
     kinds = {(type(w), *(part.dtype for part in jax.tree.leaves(w))) for w in weights}
-    return len(weights) <= most and len(kinds) == 1 and not any(map(_arranges, weights))
+    return len(weights) <= most and len(kinds) == 1 and not any(map(arranges_input, weights))
