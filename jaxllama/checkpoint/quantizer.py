@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +13,8 @@ from jaxllama.checkpoint.base import (
     format_name,
     stored_formats,
 )
-from jaxllama.checkpoint.lazy import Index, Lazy, row_blocks, stacked, unstacked, whole
-from jaxllama.config import ModelConfig, ParamSpec, Role
+from jaxllama.checkpoint.lazy import Index, Lazy, matrices, row_blocks, stacked, unstacked, whole
+from jaxllama.config import ModelConfig, Role
 from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.quantization import FORMATS, QuantFormat
 from jaxllama.utils.arithmetic import ceil_div
@@ -59,23 +58,29 @@ def quantize_checkpoint(checkpoint: Checkpoint, quantize: str | None) -> Checkpo
         tensor = checkpoint.floats(name)
         if not all(np.isfinite(tensor[index]).all() for index in row_blocks(tensor)):
             raise _not_finite(name)
+    # Only the vocabulary's column arrays depend on the values, so a stack's serve all its experts.
+    sources = {name: matrices(checkpoint.floats(name)) for name in formats}
+    shared = {n: format.column_arrays(specs[n], sources[n][0]) for n, format in formats.items()}
+
     # Readers finish a matrix before they start the next, so only the latest one is remembered.
-    latest = functools.lru_cache(1)(lambda name, expert: _Rounding(matrices[name][expert]))
+    @functools.lru_cache(1)
+    def matrix(name: str, expert: int) -> _Matrix:
+        importance = functools.partial(column_importance, checkpoint, name, expert)
+        return _Matrix(name, sources[name][expert], formats[name], shared[name], importance)
 
     def read(name: str, expert: int, key: str, index: Index) -> np.ndarray:
-        return latest(name, expert).read(key, index)
+        return matrix(name, expert).read(key, index)
 
-    def quantized(name: str, expert: int, matrix: _Matrix) -> QuantizedTensor:
+    def quantized(name: str, expert: int) -> QuantizedTensor:
         by_row = {
             key: Lazy(*layout, functools.partial(read, name, expert, key))
-            for key, layout in _row_arrays(matrix.format, matrix.source.shape).items()
+            for key, layout in _row_arrays(formats[name], specs[name].shape[-2:]).items()
         }
-        return QuantizedTensor(matrix.format, {**by_row, **matrix.shared})
+        return QuantizedTensor(formats[name], {**by_row, **shared[name]})
 
-    matrices = {name: _matrices(checkpoint, specs[name], formats[name]) for name in formats}
     tensors = dict(checkpoint.tensors)
-    for name, own in matrices.items():
-        each = [quantized(name, expert, matrix) for expert, matrix in enumerate(own)]
+    for name in formats:
+        each = [quantized(name, expert) for expert in range(len(sources[name]))]
         tensors[name] = stacked(each) if specs[name].role is Role.EXPERTS else each[0]
     return dataclasses.replace(checkpoint, tensors=tensors)
 
@@ -87,58 +92,45 @@ def dequantized(matrix: QuantizedTensor, dtype: np.dtype) -> Lazy:
     return Lazy(matrix.shape, dtype, lambda index: dequantize(*index).astype(dtype))
 
 
-class _Matrix(NamedTuple):
-    """A matrix to quantise, which may be one of a stack."""
+class _Matrix:
+    """Quantises rows when they are first asked for, and keeps their arrays."""
 
-    name: str
-    format: QuantFormat
-    source: LazyTensor
-    shared: dict[str, np.ndarray]
-    importance: Callable[[], np.ndarray]
-
-    def quantize(self, rows: slice, importance: Callable[[], np.ndarray]) -> dict[str, np.ndarray]:
-        block = self.source[rows, :]
-        found = self.format.quantize(block, self.shared, importance)
-        if np.isfinite(found["scales"]).all():
-            return found
-        if not np.isfinite(block).all():
-            raise _not_finite(self.name)
-        raise CheckpointError(
-            f"{self.name} has values too large for {self.format.name}'s scales. Leave quantize out."
-        )
-
-
-def _matrices(checkpoint: Checkpoint, spec: ParamSpec, format: QuantFormat) -> list[_Matrix]:
-    tensor = checkpoint.floats(spec.name)
-    sources = unstacked(tensor) if spec.role is Role.EXPERTS else [tensor]
-    importance = functools.partial(column_importance, checkpoint, spec.name)
-    # Only the vocabulary's column arrays depend on the values, so a stack's serve all its experts.
-    shared = format.column_arrays(spec, sources[0])
-    return [
-        _Matrix(spec.name, format, source, shared, functools.partial(importance, expert))
-        for expert, source in enumerate(sources)
-    ]
-
-
-class _Rounding:
-    """Quantises a matrix's rows when they are first asked for, and keeps their arrays."""
-
-    def __init__(self, matrix: _Matrix) -> None:
-        self._matrix, self._importance = matrix, functools.cache(matrix.importance)
-        self._done = np.zeros(matrix.source.shape[0], bool)
-        layouts = _row_arrays(matrix.format, matrix.source.shape)
+    def __init__(
+        self,
+        name: str,
+        source: LazyTensor,
+        format: QuantFormat,
+        shared: dict[str, np.ndarray],
+        importance: Callable[[], np.ndarray],
+    ) -> None:
+        self._name, self._format, self._shared = name, format, shared
+        self._source = source
+        self._importance = functools.cache(importance)
+        self._done = np.zeros(self._source.shape[0], bool)
+        layouts = _row_arrays(format, self._source.shape)
         self._arrays = {key: np.empty(*layout) for key, layout in layouts.items()}
 
     def read(self, key: str, index: Index) -> np.ndarray:
         start, stop, _ = index[0].indices(len(self._done))
-        step = max(1, _BLOCK_WEIGHTS // self._matrix.source.shape[1])
+        step = max(1, _BLOCK_WEIGHTS // self._source.shape[1])
         for begin in range(start, stop, step):
             if not self._done[rows := slice(begin, min(begin + step, stop))].all():
-                found = self._matrix.quantize(rows, self._importance)
-                for name, array in self._arrays.items():
-                    array[rows] = found[name]
-                self._done[rows] = True
+                self._quantize(rows)
         return self._arrays[key][index]
+
+    def _quantize(self, rows: slice) -> None:
+        block = self._source[rows, :]
+        found = self._format.quantize(block, self._shared, self._importance)
+        if not np.isfinite(found["scales"]).all():
+            if not np.isfinite(block).all():
+                raise _not_finite(self._name)
+            raise CheckpointError(
+                f"{self._name} has values too large for {self._format.name}'s scales. "
+                "Leave quantize out."
+            )
+        for key, array in self._arrays.items():
+            array[rows] = found[key]
+        self._done[rows] = True
 
 
 def _row_arrays(
@@ -186,9 +178,7 @@ def _squared_gains(checkpoint: Checkpoint, prefix: str) -> np.ndarray:
 
 
 def _squares(checkpoint: Checkpoint, module: str, expert: int = 0) -> Iterator[np.ndarray]:
-    matrix = checkpoint.floats(f"{module}.weight")
-    if len(matrix.shape) > 2:
-        matrix = unstacked(matrix)[expert]
+    matrix = matrices(checkpoint.floats(f"{module}.weight"))[expert]
     for index in row_blocks(matrix, 2**16):
         squares = np.square(matrix[index].astype(np.float32), dtype=np.float64)
         if not np.isfinite(squares.max()):

@@ -85,10 +85,10 @@ def test_converting_holds_no_stack(options, many_experts, tmp_path, monkeypatch)
 def test_each_expert_is_quantised_once_and_stored_as_it_is_loaded(tmp_path, monkeypatch):
     source, rounded = write_converted(tmp_path / "in", NARROW), []
     expected = quantizer.quantize_checkpoint(open_checkpoint(source), "int4")
-    quantize = quantizer._Matrix.quantize
+    quantize = quantizer._Matrix._quantize
     with monkeypatch.context() as patch:
         patch.setattr(
-            quantizer._Matrix, "quantize", lambda *a: rounded.append(a[0].name) or quantize(*a)
+            quantizer._Matrix, "_quantize", lambda *a: rounded.append(a[0]._name) or quantize(*a)
         )
         stored = open_checkpoint(convert(source, tmp_path / "out", quantize="int4"))
     assert rounded.count(DOWN) == NARROW.moe.n_experts
