@@ -198,8 +198,8 @@ def _as_text(plan: dict[str, Any]) -> str:
 
     device, best = plan["device"], plan["meshes"][0]
     is_sparse = plan["active_parameters"] < plan["parameters"]
-    parts = {"weights": "weight_bytes", "active": "active_bytes"} if is_sparse else {}
-    parts |= {"weights": "weight_bytes", "cache": "cache_bytes", "total": "total_bytes"}
+    parts = {"weights": "weight_bytes"} | ({"active": "active_bytes"} if is_sparse else {})
+    parts |= {"cache": "cache_bytes", "total": "total_bytes"}
     table = [("mesh", *parts, "largest cache", "ceiling")]
     for mesh in plan["meshes"]:
         sizes = (format_bytes(mesh[key]) for key in parts.values())
