@@ -28,8 +28,21 @@ _NARROWEST = 128  # below this, compiling another width costs more than the padd
 
 @dataclasses.dataclass(frozen=True)
 class Example:
+    """A row of tokens, or a preference pair: the chosen row, which holds the rejected one."""
+
     ids: np.ndarray
     loss_mask: np.ndarray  # for each id, whether the loss covers it
+    rejected: "Example | None" = None
+    reference: float = 0.0  # in a pair, this row's summed log-probability under the reference
+
+    @property
+    def rows(self) -> tuple["Example", ...]:
+        return (self, self.rejected) if self.rejected else (self,)
+
+    @property
+    def length(self) -> int:
+        """The tokens of the longest row."""
+        return max(len(row.ids) for row in self.rows)
 
 
 def numbered(examples: Any, noun: str) -> list[tuple[str, Any]]:
@@ -130,10 +143,14 @@ def _is_turn(item: Any) -> bool:
 
 
 class Batch(NamedTuple):
-    """-1 is padding in `tokens`, and no loss in `targets`."""
+    """-1 is padding in `tokens`, and no loss in `targets`.
+
+    With a `reference`, rows 2i and 2i + 1 are the chosen and the rejected row of pair i.
+    """
 
     tokens: np.ndarray
     targets: np.ndarray
+    reference: np.ndarray | None = None  # for each row, as in `Example`
 
 
 def hold_out(examples: list[Example], count: int, seed: int) -> tuple[list[Example], list[Example]]:
@@ -150,15 +167,38 @@ def examples_for_step(examples: list[Example], step: int, size: int, seed: int) 
 
 
 def padded(examples: Sequence[Example], rows: int, longest: int) -> Iterator[Batch]:
-    """Batches of `rows`. Widths are `longest`, its half, its quarter, etc., so few compile."""
-    ordered = sorted(examples, key=lambda example: -len(example.ids))
+    """Batches of `rows` examples, so of twice as many rows for pairs. The longest come first.
+
+    Widths are `longest`, its half, its quarter, etc., so few compile.
+    """
+    ordered = [examples[i] for i in _longest_first(examples)]
     for group in (ordered[i : i + rows] for i in range(0, len(ordered), rows)):
-        batch = Batch(*np.full((2, rows, width_for(len(group[0].ids), longest)), -1, np.int32))
-        for row, example in enumerate(group):
-            end = len(example.ids) - 1
-            batch.tokens[row, :end] = example.ids[:-1]
-            batch.targets[row, :end] = np.where(example.loss_mask, example.ids, -1)[1:]
-        yield batch
+        height = rows * len(group[0].rows)
+        tokens, targets = np.full((2, height, width_for(group[0].length, longest)), -1, np.int32)
+        reference = np.zeros(height, np.float32)
+        for i, row in enumerate(row for example in group for row in example.rows):
+            end = len(row.ids) - 1
+            tokens[i, :end] = row.ids[:-1]
+            targets[i, :end] = np.where(row.loss_mask, row.ids, -1)[1:]
+            reference[i] = row.reference
+        yield Batch(tokens, targets, reference if group[0].rejected else None)
+
+
+def with_references(pairs: Sequence[Example], logprobs: np.ndarray) -> list[Example]:
+    """`logprobs` has a value for each row of `padded(pairs, ...)`, batch after batch."""
+    scored = list(pairs)
+    # The values beyond the last pair are those of padding.
+    for i, values in zip(_longest_first(pairs), logprobs.reshape(-1, 2).tolist(), strict=False):
+        chosen, rejected = (
+            dataclasses.replace(row, reference=value)
+            for row, value in zip(pairs[i].rows, values, strict=True)
+        )
+        scored[i] = dataclasses.replace(chosen, rejected=rejected)
+    return scored
+
+
+def _longest_first(examples: Sequence[Example]) -> list[int]:
+    return sorted(range(len(examples)), key=lambda i: -examples[i].length)
 
 
 def width_for(length: int, longest: int) -> int:
@@ -169,7 +209,8 @@ def width_for(length: int, longest: int) -> int:
 
 
 def count_targets(examples: Sequence[Example]) -> int:
-    return sum(int(example.loss_mask.sum()) for example in examples)
+    """What the summed loss is divided by: the target tokens, or the pairs."""
+    return sum(1 if example.rejected else int(example.loss_mask.sum()) for example in examples)
 
 
 @functools.lru_cache(maxsize=2)
