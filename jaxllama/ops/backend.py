@@ -59,7 +59,7 @@ class Backend:
     mesh: Mesh
     dtype: np.dtype  # of the weights, the cache and each matmul's input; all else is float32
     int8_cache: bool = False  # whether `new_cache` holds int8 in place of `dtype`
-    frozen_base: bool = False  # fast kernels may then serve the backward pass too
+    reverse_mode: bool = False  # fast kernels may then serve the backward pass too
 
     # Whether each token's results are the same bits in any shape and by any operation.
     reproducible = False
@@ -372,9 +372,9 @@ class Backend:
 
     # Training
 
-    def with_frozen_base(self) -> "Backend":
-        """For reverse-mode gradients that leave the base's weights out, which may be faster."""
-        return dataclasses.replace(self, frozen_base=True)
+    def with_reverse_mode(self) -> "Backend":
+        """For `jax.grad` and `jax.vjp`, which may then be faster. `jax.jvp` may not work."""
+        return dataclasses.replace(self, reverse_mode=True)
 
     def widens_for_gradient(self, weight: Weight) -> bool:
         """Whether a backward pass keeps a float32 copy of this weight."""

@@ -76,7 +76,7 @@ def loss_and_gradient(
     model: Transformer, factors: Factors, batch: Batch, key: Array | None, checkpointing: bool
 ) -> tuple[Float[Array, ""], Factors]:
     """The summed loss of a batch, and its gradient for the factors. `key` is for dropout."""
-    model = _with_frozen_base(model)
+    model = _with_reverse_mode(model)
     split, mesh = specs(variables(model)), model.backend.mesh
 
     def local(model: Transformer, batch: Batch, key: Array | None) -> Any:
@@ -136,8 +136,8 @@ def loss_and_gradient(
     return total, *add_replicas(gradient)
 
 
-def _with_frozen_base(model: Transformer) -> Transformer:
-    model, backend = model.copy(), model.backend.with_frozen_base()
+def _with_reverse_mode(model: Transformer) -> Transformer:
+    model, backend = model.copy(), model.backend.with_reverse_mode()
     for _, module in nnx.iter_modules(model):
         if isinstance(module, Module):
             module.backend = backend

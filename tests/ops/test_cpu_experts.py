@@ -116,7 +116,7 @@ def test_no_stack_is_copied(kind):
 )
 def test_gradients(variant, dtype, frozen):
     rng, backend = np.random.default_rng(0), backend_for(variant, "bfloat16")
-    backend = backend.with_frozen_base() if frozen else backend
+    backend = backend.with_reverse_mode() if frozen else backend
 
     @jax.jit
     def gradients(x, experts, stack, change):
@@ -135,7 +135,7 @@ def test_gradients(variant, dtype, frozen):
 
 
 def test_a_frozen_stack_costs_no_gradient():
-    backend = backend_for(cpu.choose_variant(), "float32").with_frozen_base()
+    backend = backend_for(cpu.choose_variant(), "float32").with_reverse_mode()
     slope = jax.grad(lambda x, *rest: backend.grouped_matmul(x, *rest)[0].sum())
     arguments = np.ones((2, 1, 3), "f4"), np.zeros((2, 1), int), [np.ones((EXPERTS, 4, 3), "f4")]
     assert jax.jit(slope).lower(*arguments).as_text().count("grouped_gradient") == 1

@@ -437,7 +437,7 @@ def test_the_fused_steps(variant, shape):
 @dtypes
 def test_the_gradient_of_a_matmul_with_frozen_weights(variant, dtype):
     rng = np.random.default_rng(0)
-    backend = backend_for(variant, dtype).with_frozen_base()
+    backend = backend_for(variant, dtype).with_reverse_mode()
     for tokens, rows, depth in [(1, 1, 1), (5, 67, 35), (21, 3301, 17)]:
         weights = [rng.normal(0, 0.1, (n, depth)).astype(backend.dtype) for n in (rows, 3)]
         changes = [inputs(rng, tokens, len(w)) for w in weights]

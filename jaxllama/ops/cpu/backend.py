@@ -59,7 +59,7 @@ class CpuBackend(Backend):
         return out, LayerCache(*pools)
 
     def attend(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
-        if window or not self.frozen_base:  # the faster backward pass reads every key
+        if window or not self.reverse_mode:  # the faster backward pass reads every key
             return super().attend(q, k, v, window)
 
         def forward(q: Array, k: Array, v: Array) -> Array:
@@ -99,12 +99,14 @@ class CpuBackend(Backend):
         def fast(x: Array, weights: list[Array]) -> list[Array]:
             return self._float_kernel(x, None, weights)
 
-        def backward(gradients: list[Array], weights: list[Array]) -> Any:
-            call = kernel("matmul_transposed", like(x))
-            return sum(call(y, w, **self._choice) for y, w in zip(gradients, weights, strict=True))
+        def backward(changes: list[Array], x: Array, weights: list[Array]) -> Any:
+            call, rounded = kernel("matmul_transposed", like(x)), x.astype(weights[0].dtype)
+            d_x = sum(call(y, w, **self._choice) for y, w in zip(changes, weights, strict=True))
+            sums = (einsum("...o,...i->oi", y, rounded.astype(jnp.float32)) for y in changes)
+            return d_x, [d_w.astype(rounded.dtype) for d_w in sums]
 
-        if self.frozen_base:
-            return with_transpose(fast, backward)(x, weights)
+        if self.reverse_mode:
+            return with_backward(fast, backward)(x, weights)
         return with_reference(fast, super().matmul)(x, weights)
 
     def _multiply_codes(self, x: Array, weights: list[Grouped]) -> list[Array]:
@@ -147,7 +149,7 @@ class CpuBackend(Backend):
             if _is_tiled(group[0]):
                 multiply = with_reference(self._grouped_codes, multiply)
             elif not isinstance(group[0], Quantized) and group[0].dtype.name in FLOATS:
-                if self.frozen_base:
+                if self.reverse_mode:
                     multiply = with_backward(self._float_kernel, self._grouped_backward)
                 else:
                     multiply = with_reference(self._float_kernel, multiply)
@@ -218,7 +220,7 @@ class CpuBackend(Backend):
         def fast(arrays: Sequence[Array], cos: Array, sin: Array) -> list[Array]:
             return list(kernel("rotate", [like(x) for x in arrays])(cos, sin, *arrays))
 
-        if self.frozen_base:
+        if self.reverse_mode:
             return with_transpose(fast, lambda g, cos, sin: fast(g, cos, -sin))([*arrays], cos, sin)
         return with_reference(fast, super().rotate)(arrays, cos, sin)
 

@@ -100,7 +100,7 @@ class ReproducibleBackend(CpuBackend):
     def logprobs_of(self, logits: Array, ids: Array) -> Array:
         return jnp.take_along_axis(self.log_softmax(logits), ids[..., None], -1)[..., 0]
 
-    def with_frozen_base(self) -> Backend:
+    def with_reverse_mode(self) -> Backend:
         """Gradients are promised nothing, so training keeps the faster kernels."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return CpuBackend(**fields).with_frozen_base()
+        return CpuBackend(**fields).with_reverse_mode()

@@ -102,7 +102,7 @@ class GpuBackend(Backend):
         return attention.attend(q, cache, rows, window, tiles).astype(jnp.float32)
 
     def attend(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
-        if self.frozen_base and self._tiles(Kernel.CUDNN) and not window:
+        if self.reverse_mode and self._tiles(Kernel.CUDNN) and not window:
             return cudnn.attend(q, k, v, self.dtype)
         return super().attend(q, k, v, window)
 

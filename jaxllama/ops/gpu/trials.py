@@ -110,7 +110,7 @@ def _whole_rows(widths: Widths, rng: np.random.Generator) -> tuple[Any, ...]:
 
 
 def _attend_and_go_back(backend: GpuBackend, q: Array, k: Array, v: Array, change: Array) -> Any:
-    out, backward = jax.vjp(backend.with_frozen_base().attend, q, k, v)
+    out, backward = jax.vjp(backend.with_reverse_mode().attend, q, k, v)
     # Some tokens' gradients cancel to nothing, so these are compared as wholes.
     return out, [gradient.ravel() for gradient in backward(change)]
 
