@@ -5,18 +5,32 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxllama.utils.checks import check_options, integer, number, option
+from jaxllama.errors import SettingError
+from jaxllama.utils.checks import brief, check_options, integer, number, option
 from jaxllama.utils.files import PathLike
 
 RANK, TARGETS = 16, ("attention", "mlp")
+BETA = 0.1
 
 _ZERO_IS_OFF = number(0, math.inf, "0 is off")
+
+
+def _checked_method(name: str, value: Any) -> str:
+    if not isinstance(value, str) or value not in ("lora", "full"):
+        raise SettingError(f"{name} must be lora or full, got {brief(value)}.")
+    return value
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingOptions:
     """`finetune`'s keywords. `make_plan` checks those whose limits depend on the model or data."""
 
+    method: str = option("lora", "lora trains an adapter, and full every weight.", _checked_method)
+    beta: float | None = option(
+        None,
+        f"DPO's: the larger, the closer the model stays to where it began. By default {BETA}.",
+        number(1e-6, math.inf, f"{BETA} is usual"),
+    )
     rank: int | None = option(None, f"Of a new adapter. By default {RANK}.", integer(1))
     alpha: float | None = option(
         None,
@@ -67,6 +81,10 @@ class TrainingOptions:
 
     def __post_init__(self) -> None:
         check_options(self)
+
+    @property
+    def dpo_beta(self) -> float:
+        return BETA if self.beta is None else self.beta
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
