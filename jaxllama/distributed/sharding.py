@@ -253,6 +253,25 @@ def own_share(x: jax.Array, axis: str, split: Split, dim: int = -1) -> jax.Array
     return jnp.take(x, jnp.where(index < stop, index, x.shape[dim]), dim, fill_value=0)
 
 
+def to_whole(x: jax.Array, config: ModelConfig, axis: str) -> jax.Array:
+    """Inside `shard_map`: the last dimension, which is a logical axis, as one device has it."""
+    return join_unpadded(x, axis, local_split(config, axis)) if _is_split(axis) else x
+
+
+def to_local(x: jax.Array, config: ModelConfig, axis: str) -> jax.Array:
+    """Undoes `to_whole`."""
+    return own_share(x, axis, local_split(config, axis)) if _is_split(axis) else x
+
+
+def as_partial_sum(x: jax.Array, axis: str) -> jax.Array:
+    """Inside `shard_map`: what `sum_shards` makes `x` of, where every device has all of that."""
+    return jnp.where(shard_index(axis) == 0, x, 0) if _is_split(axis) else x
+
+
+def _is_split(axis: str) -> bool:
+    return bool(RULES[axis]) and jax.lax.axis_size(RULES[axis]) > 1
+
+
 @functools.partial(jax.jit, static_argnames=("config", "mesh", "layout"))
 def gather_kv_head(
     rows: jax.Array, config: ModelConfig, mesh: Mesh, layout: PartitionSpec

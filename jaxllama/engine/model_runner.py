@@ -109,7 +109,7 @@ class ModelRunnerOutput:
 class ModelRunner:
     """Only the engine's thread launches steps. Any thread may compile them."""
 
-    def __init__(self, model: Transformer, shapes: Shapes) -> None:
+    def __init__(self, model: Transformer, shapes: Shapes, cache_layers: int = 0) -> None:
         self.shapes = shapes
         self.kv_cache: KVCache | None = None  # the KV cache, once a step has needed it
         self._carry: functions.Carry | None = None
@@ -119,8 +119,11 @@ class ModelRunner:
         self._most_samples = shapes.every_size.samples[-1]
         rows, pages = shapes.scheduler.max_rows, pages_for(shapes.max_seq_len)
         self._batch = PersistentBatch(rows, pages, self._most_samples, self._vocab_size)
-        self._new_kv_cache = kv_cache_allocator(model.config, model.backend, shapes.scheduler.pages)
+        self._new_kv_cache = kv_cache_allocator(
+            model.config, model.backend, shapes.scheduler.pages, cache_layers
+        )
         self.kv_cache_shape = self._new_kv_cache.eval_shape()
+        self.cache_layers = len(self.kv_cache_shape)
 
         def array(rows: int, *rest: int, dtype: Any = np.int32) -> Any:
             split = sharding.placed(self._mesh, "batch")

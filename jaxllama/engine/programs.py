@@ -19,9 +19,11 @@ from jax.sharding import NamedSharding
 
 from jaxllama.distributed import hosts, sharding
 from jaxllama.errors import ClosedError
-from jaxllama.hooks.activation_hooks import BoundHooks
+from jaxllama.hooks.hook_functions import BoundHooks
+from jaxllama.hooks.sites import SiteShapes
 from jaxllama.hooks.tracing import ReentryGuard, TracedFunction
 from jaxllama.model import Transformer, kv_cache_spec, repeat_kv, specs
+from jaxllama.model.own_modules import check_arrays
 from jaxllama.ops import LayerCache
 from jaxllama.utils.display import announce
 
@@ -115,6 +117,15 @@ class Snapshot:
         return weights + jax.tree.leaves(computation.hooks) if computation.hooks else weights
 
     @functools.cached_property
+    def cache_layers(self) -> int | None:
+        """That a KV cache needs. None if a user's module needs each row whole."""
+        return self.model.cache_layers()
+
+    @functools.cached_property
+    def site_shapes(self) -> SiteShapes:
+        return self.model.site_shapes()
+
+    @functools.cached_property
     def _head_leaves(self) -> list[jax.Array]:
         return jax.tree.leaves(self.model.head())
 
@@ -159,6 +170,8 @@ class ProgramCache:
         self.check_open()
         with self._lock:
             leaves, tree = jax.tree.flatten(self.model)
+            if any(map(callable, leaves)):
+                check_arrays(self.model)
             described = (tree, *((leaf.shape, leaf.dtype) for leaf in leaves))
             structure = self._structures.setdefault(described, len(self._structures))
             latest = self._latest

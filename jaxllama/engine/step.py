@@ -12,9 +12,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxllama.engine.input_batch import FIRST_PLACEHOLDER, PADDING, InputBatch
-from jaxllama.hooks.activation_hooks import BoundHooks, site_changes
+from jaxllama.hooks.hook_functions import BoundHooks, site_changes
+from jaxllama.hooks.sites import EMBED, NORM, Change
 from jaxllama.model import KVCache, Transformer
-from jaxllama.model.sites import EMBED, NORM, Change, layers_needed
 from jaxllama.sampling import sampler
 from jaxllama.sampling.sampler import SamplerConfig, SamplerOutput, SamplingMetadata, TokenHistory
 
@@ -46,12 +46,9 @@ def run_model(
     `embed` replaces the embeddings, as superposed decoding does.
     """
     tokens = batch.tokens if batch.rows is None else batch.tokens[None]
-    changes = site_changes(hooks, batch.hook_params) | ({EMBED: embed} if embed else {})
+    changes = site_changes(hooks, batch.hook_params, whole_rows=batch.rows is None)
+    changes |= {EMBED: embed} if embed else {}
     found, filled = model.read_sites(tokens, sites, changes, kv_cache, batch.rows)
-    if kv_cache and filled and model.backend.mesh.shape["stage"] == 1:
-        # Once nothing keeps their keys, the compiler leaves out the layers after the last site.
-        depth = layers_needed(model.config, sites)
-        filled = filled[:depth] + kv_cache[depth:]
     return filled, found
 
 
@@ -92,7 +89,7 @@ def sample(
     """Makes logits from as many of the carried states as `metadata` covers, and draws tokens."""
     count = len(metadata.tensors.temperature)
     history = TokenHistory(carry.ids, carry.tables[:count], carry.lengths[:count])
-    logits = model.unembed(carry.states[:count])
+    logits = model.compute_logits(carry.states[:count])
     output = sampler.sample(model.backend, logits, history, metadata, config)
     # Not `.at[:count].set`: where that is the whole array, jax 0.11.2 crashes on several devices.
     return carry._replace(tokens=jnp.concat([output.token, carry.tokens[count:]])), output

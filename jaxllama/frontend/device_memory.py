@@ -177,10 +177,8 @@ def _describe(engine: LLMEngine, loaded: _Loaded, is_idle: bool) -> _Cache:
     parts = [(engine.programs.model, engine.runner)]
     if isinstance(draft := engine.proposer, DraftModelProposer):
         parts.append((draft.programs.model, draft.runner))
-    sizes = [
-        (token_bytes(model.config, backend.mesh.shape, backend.dtype, backend.int8_cache), runner)
-        for model, runner in parts
-    ]
+    cached = backend.mesh.shape, backend.dtype, backend.int8_cache
+    sizes = [(token_bytes(m.config, *cached, runner.cache_layers), runner) for m, runner in parts]
     unallocated = sum(size for size, runner in sizes if runner.kv_cache is None)
     # One whole row stays, so every prompt that the model took before still fits.
     beyond_a_row = max(0, tokens - pages_for(engine.shapes.max_seq_len) * PAGE_SIZE)

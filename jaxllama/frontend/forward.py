@@ -30,8 +30,8 @@ from jaxllama.engine.step import run_model
 from jaxllama.frontend.device_memory import run_with_room
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.hooks.activation_hooks import TracedHooks
+from jaxllama.hooks.sites import PATTERN
 from jaxllama.model import PAGE_SIZE, KVCache
-from jaxllama.model.sites import PATTERN
 from jaxllama.utils.arithmetic import bucket, ceil_div, shared_length
 
 _LENGTHS = (512,)  # the buckets of the longest prompt
@@ -71,10 +71,11 @@ def site_values(
         return
     lengths = [len(request.prompt) for request in requests]
     has_pattern = any(site.endswith(PATTERN) for site in sites)
-    with engine.open_call():
+    is_whole = has_pattern or hooks.for_length or hooks.calls_python
+    with engine.open_call(snapshot):
         config, sizes = engine.shapes.scheduler, engine.shapes.buckets.prefill
         capacity = config.pages * PAGE_SIZE
-        if not (max(lengths) > capacity or has_pattern or hooks.for_length or hooks.calls_python):
+        if max(lengths) <= capacity and snapshot.cache_layers is not None and not is_whole:
             work = max(*lengths, ceil_div(sum(lengths), config.replicas))
             tokens = bucket(min(work, sizes[-1]), sizes)
             shape, packs = plan_packs(requests, tokens, capacity, config.replicas)
@@ -248,7 +249,8 @@ def _uncached_values(
 ) -> Iterator[tuple[int, Values]]:
     """Passes prompts whole, between two steps, for what needs all of one at once.
 
-    That is a prompt longer than the KV cache, an attention pattern, and some plain hooks.
+    That is a prompt longer than the KV cache, an attention pattern, some plain hooks, and a user's
+    module that mixes tokens.
     """
     replicas, budget = engine.shapes.scheduler.replicas, engine.shapes.buckets.prefill[-1]
     ordered = sorted(requests, key=lambda request: len(request.prompt))

@@ -18,14 +18,16 @@ from jaxllama.engine.input_batch import (
     build_uncached_batch,
 )
 from jaxllama.engine.model_runner import ModelRunnerOutput, StepConfig, StepPrograms
-from jaxllama.engine.programs import Computation
+from jaxllama.engine.programs import Computation, Snapshot
 from jaxllama.engine.request import Request, RequestQueue, Row
 from jaxllama.engine.step import decode_uncached
+from jaxllama.errors import SettingError
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.frontend.llm_engine import LLMEngine, with_hook_params
 from jaxllama.frontend.output_processor import OutputProcessor
 from jaxllama.frontend.outputs import Chunk
-from jaxllama.hooks.activation_hooks import CallLengths, checked_sites
+from jaxllama.hooks.activation_hooks import CallLengths
+from jaxllama.hooks.sites import PATTERN, checked_sites
 from jaxllama.hooks.tracing import trace_processor
 from jaxllama.sampling.options import PROMPT_OPTIONS, Options
 from jaxllama.sampling.sampler import SamplerConfig, top_logprobs_size
@@ -49,16 +51,17 @@ class Generation:
         requests: Sequence[Request],
         options: Options,
     ) -> None:
-        inputs, processor = engine.input_processor, None
-        capture = () if options.capture is None else checked_sites(options.capture, inputs.config)
+        inputs, processor, snapshot = engine.input_processor, None, engine.programs.snapshot()
+        capture = () if options.capture is None else _captured_sites(options.capture, snapshot)
+        use_cache = options.use_cache and snapshot.cache_layers is not None
         if options.logits_processor is not None:
             with engine.programs.guard.tracing():
                 processor = trace_processor(
                     options.logits_processor, inputs.config.vocab_size, inputs.max_seq_len
                 )
         longest = max((request.end for request in requests), default=0)
-        lengths = CallLengths([len(r.prompt) for r in requests], longest, not options.use_cache)
-        hooks = engine.trace_hooks(options.hooks, lengths)
+        lengths = CallLengths([len(r.prompt) for r in requests], longest, not use_cache)
+        hooks = engine.trace_hooks(options.hooks, lengths, snapshot)
         top = max((request.options.top_logprobs for request in requests), default=0)
         sampler = SamplerConfig(
             n_tokens=inputs.n_tokens,
@@ -69,11 +72,8 @@ class Generation:
             processor=processor,
         )
         self._engine, self._requests = engine, with_hook_params(requests, hooks)
-        self._snapshot, self._config = (
-            engine.programs.snapshot(),
-            StepConfig(sampler, hooks, capture),
-        )
-        self._use_cache, self._progress = options.use_cache, options.progress
+        self._snapshot, self._config = snapshot, StepConfig(sampler, hooks, capture)
+        self._use_cache, self._progress = use_cache, options.progress
         if hosts.count() > 1:
             options_of = operator.attrgetter(*PROMPT_OPTIONS, "use_cache")
             hosts.agree(
@@ -134,7 +134,7 @@ class Generation:
             return chunk
 
         with (
-            engine.open_call(self._batch_key, len(requests)),
+            engine.open_call(self._snapshot, self._batch_key, len(requests)),
             engine.progress_bar(self._progress, total, unit) as advance,
         ):
             yield report
@@ -249,6 +249,16 @@ class GenerationCall(SamplingCall[Update]):
         if is_last:
             del self._processors[row]
         return is_last
+
+
+def _captured_sites(given: Any, snapshot: Snapshot) -> tuple[str, ...]:
+    sites = checked_sites(given, snapshot.site_shapes)
+    if patterns := [site for site in sites if site.endswith(PATTERN)]:
+        raise SettingError(
+            f"{patterns[0]!r} cannot be captured while generating, because attention's kernels "
+            "never hold it. Read it with llm.activations."
+        )
+    return sites
 
 
 async def _off_the_event_loop(work: Callable[[], Result]) -> Result:

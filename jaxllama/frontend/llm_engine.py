@@ -20,9 +20,11 @@ from jaxllama.engine.programs import Computation, ProgramCache, Snapshot
 from jaxllama.engine.request import Request
 from jaxllama.engine.shapes import Shapes
 from jaxllama.engine.speculation import DraftModelProposer, NgramProposer, Proposer
+from jaxllama.errors import SettingError
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.hooks.activation_hooks import CallLengths, TracedHooks, trace_hooks
-from jaxllama.model import Transformer
+from jaxllama.model import PAGE_SIZE, Transformer, pages_for
+from jaxllama.ops import memory
 from jaxllama.utils.cancellation import check_cancelled
 
 Output = TypeVar("Output")
@@ -77,8 +79,12 @@ class LLMEngine:
         return f"{config.n_params:,} parameters in {backend.dtype} on the mesh {mesh} ({device})"
 
     @contextlib.contextmanager
-    def open_call(self, batch_key: Hashable = None, rows: int = 0) -> Iterator[None]:
+    def open_call(
+        self, snapshot: Snapshot, batch_key: Hashable = None, rows: int = 0
+    ) -> Iterator[None]:
         """Around a call that uses the KV cache, from before it compiles for that cache's size."""
+        if (snapshot.cache_layers or 0) > self.runner.cache_layers:
+            self._add_cache_layers(snapshot.cache_layers or 0)
         name = object()
         try:
             # A resize that begins after this sees the call, so only one under way is waited for.
@@ -102,14 +108,29 @@ class LLMEngine:
         """Frees the KV cache until a step needs it again. False, and nothing, if a call is open."""
         return self._replace_cache(self.runner, self.proposer)
 
-    def resize_cache(self, cache_tokens: int) -> bool:
+    def resize_cache(self, cache_tokens: int, layers: int = 0) -> bool:
         """`free_cache`, with a new size that steps are compiled for again.
 
         Requests that are already checked must still fit it.
         """
         shapes = self.shapes.with_cache_tokens(cache_tokens)
         proposer = self.proposer and self.proposer.with_shapes(shapes)
-        return self._replace_cache(ModelRunner(self.programs.model, shapes), proposer)
+        runner = ModelRunner(self.programs.model, shapes, max(layers, self.runner.cache_layers))
+        return self._replace_cache(runner, proposer)
+
+    def _add_cache_layers(self, layers: int) -> None:
+        """For a model whose edits have it call attention more often."""
+        config = self.shapes.scheduler
+        pages = config.pages
+        if memory.is_gpu(self.programs.model.backend.mesh):  # where it must keep to its memory
+            fitting = pages * self.runner.cache_layers // layers
+            pages = max(fitting, min(pages, pages_for(self.shapes.max_seq_len)))
+        self.resize_cache(pages * PAGE_SIZE * config.replicas, layers)
+        if self.runner.cache_layers < layers:  # or another thread has just done it
+            raise SettingError(
+                f"The model now has {layers} layers of attention, and its KV cache cannot grow "
+                "while another call is open. Finish or close that call first."
+            )
 
     def _replace_cache(self, runner: ModelRunner, proposer: Proposer | None) -> bool:
         self.programs.check_open()
@@ -166,11 +187,13 @@ class LLMEngine:
         state, inputs = computation.state, computation.inputs
         return self.loop.run(lambda: jax.block_until_ready(program(state, *inputs)))
 
-    def trace_hooks(self, hooks: Any, lengths: CallLengths) -> TracedHooks:
+    def trace_hooks(self, hooks: Any, lengths: CallLengths, snapshot: Snapshot) -> TracedHooks:
         if hooks is None:
             hosts.agree(hooks=[])
             return TracedHooks()
-        return trace_hooks(hooks, lengths, self.programs.model, self.programs.guard)
+        return trace_hooks(
+            hooks, lengths, snapshot.site_shapes, snapshot.model.backend.mesh, self.programs.guard
+        )
 
     @contextlib.contextmanager
     def progress_bar(self, shown: bool, total: int, unit: str) -> Iterator[Callable[[int], Any]]:

@@ -16,9 +16,9 @@ from jaxllama.errors import NumericalError, PromptError, SettingError, error_con
 from jaxllama.frontend.forward import Values, site_values
 from jaxllama.frontend.llm_engine import LLMEngine, with_hook_params
 from jaxllama.frontend.outputs import Score
-from jaxllama.hooks.activation_hooks import CallLengths, checked_sites
+from jaxllama.hooks.activation_hooks import CallLengths
+from jaxllama.hooks.sites import EMBED, NORM, checked_sites
 from jaxllama.model import Transformer
-from jaxllama.model.sites import EMBED, NORM
 from jaxllama.sampling.sampler import top_logprobs_size
 from jaxllama.utils.arithmetic import round_up
 from jaxllama.utils.checks import check_flag, checked_integer
@@ -56,7 +56,7 @@ class _Prompts:
         hosts.agree(prompts=(self.ids, self.first_scored))
         self.snapshot, lengths = engine.programs.snapshot(), list(map(len, self.ids))
         call_lengths = CallLengths(lengths, max(lengths, default=0), whole_rows=True)
-        self.hooks = engine.trace_hooks(hooks, call_lengths)
+        self.hooks = engine.trace_hooks(hooks, call_lengths, self.snapshot)
 
     def values(
         self, sites: tuple[str, ...], end: int | None = None
@@ -79,7 +79,7 @@ class _Prompts:
 def activations(
     engine: LLMEngine, prompts: Sequence[Any], sites: Any, hooks: Any, progress: bool
 ) -> list[Values]:
-    if not (sites := checked_sites(sites, engine.input_processor.config, patterns=True)):
+    if not (sites := checked_sites(sites, engine.programs.snapshot().site_shapes)):
         raise SettingError("Name at least one site, such as 'blocks.0'.")
     hosts.agree(sites=sites)
     with _Prompts(engine, prompts, hooks, progress).values(sites) as found:
@@ -90,7 +90,7 @@ def activations(
 def hidden_states(
     engine: LLMEngine, prompts: Sequence[Any], hooks: Any, progress: bool
 ) -> list[np.ndarray]:
-    sites = (EMBED, *(f"blocks.{i}" for i in range(engine.input_processor.config.n_layers)))
+    sites = (EMBED, *(f"blocks.{i}" for i in range(engine.programs.model.n_layers)))
     with _Prompts(engine, prompts, hooks, progress).values(sites) as found:
         by_index = {i: np.stack([values[site] for site in sites]) for i, values in found}
     return [by_index[i] for i in range(len(prompts))]
@@ -206,7 +206,7 @@ def _output_head(
     *,
     top: int | None,
 ) -> tuple[None, Any]:
-    logits = model.unembed(x)
+    logits = model.compute_logits(x)
     return None, logits if top is None else _logprobs(model, logits, targets, top)
 
 

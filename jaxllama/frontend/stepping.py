@@ -21,6 +21,7 @@ from jaxllama.frontend.forward import Branch, PackedCall
 from jaxllama.frontend.llm_engine import LLMEngine, with_hook_params
 from jaxllama.frontend.scoring import LOGIT_ROWS, compute_logits
 from jaxllama.hooks.activation_hooks import CallLengths
+from jaxllama.hooks.sites import NORM
 from jaxllama.model import (
     PAGE_SIZE,
     KVCache,
@@ -29,7 +30,6 @@ from jaxllama.model import (
     pages_for,
     token_bytes,
 )
-from jaxllama.model.sites import NORM
 from jaxllama.utils.arithmetic import bucket, ceil_div, round_up
 from jaxllama.utils.checks import brief, checked_integer
 
@@ -77,14 +77,15 @@ class Cache:
 
 def new_cache(engine: LLMEngine, batch_size: int) -> Cache:
     batch_size = checked_integer("batch_size", batch_size, 1, _MOST_ROWS)
-    model, max_seq_len = engine.programs.snapshot().model, engine.input_processor.max_seq_len
-    config, backend = model.config, model.backend
+    snapshot, max_seq_len = engine.programs.snapshot(), engine.input_processor.max_seq_len
+    config, backend = snapshot.model.config, snapshot.model.backend
+    layers = snapshot.cache_layers or 0
     pages = ceil_div(batch_size, backend.replicas) * pages_for(max_seq_len)
-    each = token_bytes(config, backend.mesh.shape, backend.dtype, backend.int8_cache)
+    each = token_bytes(config, backend.mesh.shape, backend.dtype, backend.int8_cache, layers)
     # Free memory cannot decide this beforehand, because a CPU's cache takes only what is written.
     try:
         with make_room(backend.mesh, pages * PAGE_SIZE * each, for_good=True):
-            kv_cache = jax.block_until_ready(kv_cache_allocator(config, backend, pages)())
+            kv_cache = jax.block_until_ready(kv_cache_allocator(config, backend, pages, layers)())
     except jax.errors.JaxRuntimeError as e:
         if "out of memory" not in str(e).lower():
             raise
@@ -113,7 +114,7 @@ def step(engine: LLMEngine, tokens: Any, cache: Cache, given_hooks: Any) -> tupl
     rows = [inputs.checked_ids(row) for row in ids]
     hosts.agree(tokens=rows)
     hooks = engine.trace_hooks(
-        given_hooks, CallLengths([size] * batch, done + size, whole_rows=False)
+        given_hooks, CallLengths([size] * batch, done + size, whole_rows=False), snapshot
     )
     requests = [Request(index=i, prompt=row, end=size) for i, row in enumerate(rows)]
     shape, packs = _pack_by_replica(engine, with_hook_params(requests, hooks), done)

@@ -68,6 +68,12 @@ def treats_tokens_alike(trace: Trace, call: CallLengths) -> bool:
         return False
 
 
+def may_mix_tokens(traced: ClosedJaxpr, count: int) -> bool:
+    """By its operations alone, for a function that is traced on a prime `count` of tokens."""
+    equations = all_equations(_without_effects(traced).jaxpr)
+    return any(_updates_a_part(each, count) or _may_tell_apart(each, count) for each in equations)
+
+
 def treats_rows_alike(trace: Trace, call: CallLengths) -> bool:
     length = call.lengths[0]
     traced = _without_effects(trace(1, length))

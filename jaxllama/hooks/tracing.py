@@ -124,10 +124,22 @@ def trace_checked(name: str, function: Any, *examples: Any, advice: str = "") ->
     return traced
 
 
-def fingerprint(function: Callable[..., Any], *examples: Any) -> bytes:
+def fingerprint(
+    function: Callable[..., Any], *examples: Any, differentiable: bool = False
+) -> bytes:
+    examples = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), examples)
     text = _lowered_text(function, examples)
+    if differentiable:
+        # `stop_gradient` and a custom rule show only in the backward pass, if it can have one.
+        with contextlib.suppress(TypeError, ValueError, NotImplementedError):
+            text += _lowered_text(functools.partial(_gradients, function), examples)
     # What Python will do in a callback is not in the text, so such a function is like no other.
     return secrets.token_bytes(16) if _has_callback(text) else _digest(text)
+
+
+def _gradients(function: Callable[..., Any], *arguments: Any) -> list[jax.Array]:
+    y, backward = jax.vjp(function, *arguments)
+    return [x for x in jax.tree.leaves(backward(y)) if x.dtype != jax.dtypes.float0]
 
 
 def _lowered_text(function: Callable[..., Any], examples: tuple[Any, ...]) -> str:
@@ -144,10 +156,10 @@ def _digest(text: str) -> bytes:
 
 class Lifted(NamedTuple):
     function: Callable[..., Any]  # takes `values`, and then the original's arguments
-    values: list[np.ndarray]
+    values: list[Any]
 
 
-def lift(traced: core.ClosedJaxpr) -> Lifted:
+def lift(traced: core.ClosedJaxpr, copy: Callable[[Any], Any] | None = None) -> Lifted:
     """Turns the values that a function closes over into arguments, so new ones compile nothing.
 
     Plain numbers count too: in `x + 2.0 * vector`, both do.
@@ -171,13 +183,25 @@ def lift(traced: core.ClosedJaxpr) -> Lifted:
     def function(values: Sequence[jax.Array], *arguments: jax.Array) -> jax.Array:
         return jax.core.eval_jaxpr(jaxpr, restore(values), *arguments)[0]
 
-    return Lifted(function, list(map(host_copy, values)))
+    return Lifted(function, list(map(copy or host_copy, values)))
 
 
 def host_copy(value: Any) -> np.ndarray:
     """In the dtype that JAX would give it. A random key becomes its integers."""
+    if isinstance(value, jax.core.Tracer):
+        raise SettingError(
+            "This call runs on the engine, so its hooks cannot be under jit, grad or vmap. Use "
+            "llm.model(tokens, hooks=...) there, or llm.gradients."
+        )
     array = np.asarray(jax.random.key_data(value) if _is_key(value) else value)
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def as_argument(value: Any) -> Any:
+    """`host_copy`, but a tracer stays one."""
+    if not isinstance(value, jax.core.Tracer):
+        return host_copy(value)
+    return jax.random.key_data(value) if _is_key(value) else value
 
 
 def restorer(originals: Sequence[Any]) -> Callable[[Sequence[jax.Array]], list[jax.Array]]:

@@ -11,11 +11,14 @@ from jaxtyping import Array, Float, Int
 
 from jaxllama.config import Layer, ModelConfig, QueryScaling, Rope
 from jaxllama.distributed import sharding
+from jaxllama.errors import SettingError
+from jaxllama.hooks.sites import HEADS, KEY, PATTERN, QUERY, VALUE, HookPoints
 from jaxllama.model.cache import PAGE_SIZE
-from jaxllama.model.layers import Linear, QKNorm, column_parallel, row_parallel
-from jaxllama.model.module import Module, ParamScope, refuse_own_call
-from jaxllama.model.sites import HEADS, PATTERN, HookPoints
-from jaxllama.ops import Backend, LayerCache, Ragged, Rotation
+from jaxllama.model.context import ForwardContext
+from jaxllama.model.layers import Linear, QKNorm, add_bias, column_parallel, row_parallel
+from jaxllama.model.module import Module, ParamScope, on_mesh
+from jaxllama.model.own_modules import is_ours
+from jaxllama.ops import Backend, Ragged, Rotation
 from jaxllama.ops.common import einsum
 from jaxllama.ops.paged_attention import UNLIMITED, Window, is_visible
 
@@ -32,55 +35,87 @@ class Attention(Module):
             self.q_norm = QKNorm(scope / "q_norm")
             self.k_norm = QKNorm(scope / "k_norm")
 
-    def run(
-        self,
-        x: Float[Array, "batch seq dim"],
-        angles: Rotation,
-        cache: LayerCache | None,
-        rows: Ragged | None,
-        hooks: HookPoints,
-    ) -> tuple[Float[Array, "batch seq dim"], LayerCache | None]:
-        for name in ("q", "k", "v", "out", "q_norm", "k_norm"):
-            refuse_own_call(getattr(self, name, None), f"attention.{name}")
-        q, k, v = (y.reshape(*x.shape[:2], -1, self.config.head_dim) for y in self._project(x))
-        q, k = self._adjust_by_rope(q, k, rows)
-        if cache is None or rows is None:
-            window = self._window(longest_row=x.shape[1])
-            q, k = self.backend.rotate((q, k), *angles)
-            k, v = self.backend.as_cached(k, v)
-            mixed = self.backend.attend(q, k, v, window).reshape(*x.shape[:2], -1)
-            # A padded head attends too. Only a gradient would show that, so decoding spares this.
-            mixed = sharding.zero_padding(mixed, self.config, "heads")
-            if hooks.uses(PATTERN):
-                hooks.apply(PATTERN, self._pattern(q, k, window))
-        else:
-            qkv = q[0], k[0], v[0]
-            mixed, cache = self.backend.attend_paged(qkv, cache, rows, self._window(), angles)
-        mixed = hooks.apply_sharded(HEADS, mixed.reshape(*x.shape[:2], -1), self.config, "heads")
-        return row_parallel(mixed, self.out), cache
+    @on_mesh
+    def __call__(self, x: Float[Array, "batch seq dim"]) -> Float[Array, "batch seq dim"]:
+        if x.ndim != 3:
+            raise SettingError(f"Attention takes the shape (batch, tokens, dim), got {x.shape}.")
+        return self.run(x, ForwardContext.current(x, needs_cache=True))
 
-    def _project(self, x: Array) -> list[Array]:
-        config = self.config
-        q, k, v = column_parallel(x, self.q, self.k, self.v)
+    def run(
+        self, x: Float[Array, "batch seq dim"], context: ForwardContext
+    ) -> Float[Array, "batch seq dim"]:
+        config, backend, rows = self.config, self.backend, context.rows
+        q, k, v = self._project(x, context)
+        q = self._scaled(q, rows)
+        angles = context.angles or self.rotation(x.shape[1], rows)
+        if rows is None:
+            mixed, cache = (
+                self._attend_rows(*backend.rotate((q, k), *angles), v, context.hooks),
+                None,
+            )
+        else:
+            qkv, cache = (q[0], k[0], v[0]), context.take_cache()
+            mixed, cache = backend.attend_paged(qkv, cache, rows, self._window(), angles)
+        context.filled.append(cache)
+        mixed = context.hooks.apply_sharded(HEADS, mixed.reshape(*x.shape[:2], -1), config, "heads")
+        partial = row_parallel(mixed, self, "attention", context, "out", "heads")
+        return add_bias(backend.sum_shards(partial, "heads"), self.out)
+
+    def rotation(self, width: int, rows: Ragged | None) -> Rotation:
+        positions = rows.locate(width).position if rows else jnp.arange(width)
+        return rotation(self.backend, self.config, self.layers, positions[None])
+
+    def _project(self, x: Array, context: ForwardContext) -> list[Array]:
+        """This device's heads of q, k and v, as they are at their sites."""
+        config, axes = self.config, {"q": "heads", "k": "kv_heads", "v": "kv_heads"}
+        q, k, v = column_parallel(x, self, "attention", context, **axes)
         if config.has_qk_weights:
-            q, k = self.q_norm.run(q), self.k_norm.run(k)
+            q = self._normed(q, "q_norm", "heads", context)
+            k = self._normed(k, "k_norm", "kv_heads", context)
         if (limit := config.clip_qkv) is not None:
             q, k, v = (jnp.clip(y, -limit, limit) for y in (q, k, v))
+        q, k, v = (y.reshape(*x.shape[:2], -1, config.head_dim) for y in (q, k, v))
+        if config.qk_norm == "rope_layers" and any(self._rotates):
+            gain = jnp.ones(config.head_dim)
+            normed = (self.backend.rms_norm(y, gain, config.norm_eps) for y in (q, k))
+            q, k = map(functools.partial(sharding.by_stage, self._rotates), normed, (q, k))
+        at_sites = zip((QUERY, KEY, VALUE), (q, k, v), axes.values(), strict=True)
+        return [context.hooks.apply_sharded(part, y, config, axis) for part, y, axis in at_sites]
+
+    def _normed(self, x: Array, name: str, axis: str, context: ForwardContext) -> Array:
+        if is_ours(norm := getattr(self, name), QKNorm):
+            return norm.run(x)
+        config, whole = self.config, sharding.to_whole(x, self.config, axis)
+        shape = (*x.shape[:2], -1, config.head_dim) if config.qk_norm == "head" else whole.shape
+        normed = context.call(f"attention.{name}", norm, whole.reshape(shape))
+        return sharding.to_local(normed.reshape(whole.shape), config, axis)
+
+    def _scaled(self, q: Array, rows: Ragged | None) -> Array:
+        config = self.config
         if config.attention_scale is not None:  # every kernel divides by the root
             q = self.backend.scaled(q, config.attention_scale * config.head_dim**0.5)
-        return [q, k, v]
-
-    def _adjust_by_rope(self, q: Array, k: Array, rows: Ragged | None) -> tuple[Array, Array]:
-        """Llama 4 normalises the heads of layers with RoPE, and scales the queries of the rest."""
-        config, rotates = self.config, [layer.rope != "none" for layer in self.layers]
-        if config.qk_norm == "rope_layers" and any(rotates):
-            gain = jnp.ones(config.head_dim)
-            normed = (self.backend.rms_norm(x, gain, config.norm_eps) for x in (q, k))
-            q, k = map(functools.partial(sharding.by_stage, rotates), normed, (q, k))
-        if config.query_scaling and not all(rotates):
+        if config.query_scaling and not all(self._rotates):
             scales = query_scales(config.query_scaling, q.shape[1], rows)
-            q = sharding.by_stage(rotates, q, q * scales[:, None, None])
-        return q, k
+            q = sharding.by_stage(self._rotates, q, q * scales[:, None, None])
+        return q
+
+    @property
+    def _rotates(self) -> list[bool]:
+        """Llama 4 normalises the heads of layers with RoPE, and scales the queries of the rest."""
+        return [layer.rope != "none" for layer in self.layers]
+
+    def _attend_rows(self, q: Array, k: Array, v: Array, hooks: HookPoints) -> Array:
+        """Within whole rows, with no cache."""
+        window = self._window(longest_row=q.shape[1])
+        k, v = self.backend.as_cached(k, v)
+        if PATTERN in hooks.used:
+            pattern = hooks.apply(PATTERN, self._pattern(q, k, window))
+        if PATTERN in hooks.changes:
+            mixed = self._mix(pattern, v, hooks)
+        else:
+            mixed = self.backend.attend(q, k, v, window)
+        # A padded head attends too. Only a gradient would show that, so decoding spares this.
+        return sharding.zero_padding(mixed.reshape(*q.shape[:2], -1), self.config, "heads")
 
     def _window(self, longest_row: int = UNLIMITED) -> Window | None:
         """None where no stage's window hides anything, which some kernels need."""
@@ -103,6 +138,18 @@ class Attention(Module):
         weights = jax.nn.softmax(scores.reshape(batch, width, width, -1), axis=2, where=visible)
         split = sharding.local_split(self.config, "heads").in_units(dim)
         return sharding.join_unpadded(weights, "heads", split).swapaxes(2, 3)
+
+    def _mix(
+        self, pattern: Float[Array, "batch seq heads seq"], v: Array, hooks: HookPoints
+    ) -> Array:
+        """This device's heads, from a pattern that a hook has changed. Padding stays unseen."""
+        (batch, width, kv_heads, dim), dtype = v.shape, self.backend.dtype
+        assert hooks.positions is not None
+        pattern = jnp.where(hooks.positions.is_real[:, None, None], pattern, 0)
+        split = sharding.local_split(self.config, "heads").in_units(dim)
+        own = sharding.own_share(pattern, "heads", split, dim=2)
+        grouped = own.reshape(batch, width, kv_heads, -1, width)
+        return einsum("bqhgk,bkhd->bqhgd", grouped.astype(dtype), v.astype(dtype))
 
 
 def query_scales(scaling: QueryScaling, width: int, rows: Ragged | None) -> Float[Array, " width"]:

@@ -27,18 +27,22 @@ def pages_for(tokens: int) -> int:
 
 
 def token_bytes(
-    config: ModelConfig, sizes: Mapping[str, int], dtype: np.dtype, int8: bool = False
+    config: ModelConfig,
+    sizes: Mapping[str, int],
+    dtype: np.dtype,
+    int8: bool = False,
+    layers: int = 0,
 ) -> int:
     """What one cached token takes on each device of a mesh with these sizes."""
-    layers, kv_heads = _local_shape(config, sizes)
+    layers, kv_heads = _local_shape(config, sizes, layers)
     head_bytes = config.head_dim + _SCALE_BYTES if int8 else config.head_dim * dtype.itemsize
     return 2 * layers * kv_heads * head_bytes
 
 
 @functools.lru_cache(maxsize=16)
-def kv_cache_allocator(config: ModelConfig, backend: Backend, pages: int) -> Any:
+def kv_cache_allocator(config: ModelConfig, backend: Backend, pages: int, layers: int = 0) -> Any:
     """A jitted function that makes an empty cache, with `pages` pages in each replica."""
-    layers, kv_heads = _local_shape(config, backend.mesh.shape)
+    layers, kv_heads = _local_shape(config, backend.mesh.shape, layers)
     shape = (pages, PAGE_SIZE, kv_heads, config.head_dim)
     allocate = jax.shard_map(
         lambda: backend.new_cache(shape, layers),
@@ -50,6 +54,7 @@ def kv_cache_allocator(config: ModelConfig, backend: Backend, pages: int) -> Any
     return jax.jit(allocate, out_shardings=NamedSharding(backend.mesh, kv_cache_spec()))
 
 
-def _local_shape(config: ModelConfig, sizes: Mapping[str, int]) -> tuple[int, int]:
-    """One device's layers and KV heads."""
-    return ceil_div(config.n_layers, sizes["stage"]), ceil_div(config.n_kv_heads, sizes["tensor"])
+def _local_shape(config: ModelConfig, sizes: Mapping[str, int], layers: int) -> tuple[int, int]:
+    """One device's layers and KV heads. An edited model may need more `layers` than its config."""
+    layers = max(layers, ceil_div(config.n_layers, sizes["stage"]))
+    return layers, ceil_div(config.n_kv_heads, sizes["tensor"])

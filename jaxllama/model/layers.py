@@ -1,29 +1,71 @@
 """The layers that hold weights: tensor-parallel linear layers, the embedding, and the norms."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxllama.distributed import sharding
+from jaxllama.errors import SettingError
+from jaxllama.model.context import ForwardContext
 from jaxllama.model.lora import Adaptable, add_low_rank
-from jaxllama.model.module import on_mesh
+from jaxllama.model.module import Module, on_mesh
+from jaxllama.model.own_modules import is_ours
 
 
 class Linear(Adaptable):
+    @on_mesh
+    def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
+        """On all the features. Our own modules leave them split, with the functions below."""
+        config, (outputs, inputs) = self.config, self.weight.axes
+        if x.shape[-1:] != (width := config.axis_sizes()[inputs],):
+            raise SettingError(
+                f"This linear layer takes {width} features, got the shape {x.shape}."
+            )
+        (y,) = local_matmuls(sharding.to_local(x, config, inputs), self)
+        if sharding.RULES[inputs]:
+            y = self.backend.sum_shards(y, inputs)
+        return sharding.to_whole(self.add_bias(y), config, outputs)
+
     def add_bias(self, y: Array) -> Array:
         bias = self.tensor("bias")
         return y if bias is None else y + bias
 
-
-def column_parallel(x: Float[Array, "*batch dim"], *layers: Linear) -> list[Array]:
-    """For layers that are split by output: each one's local outputs. Nothing crosses devices."""
-    outputs = local_matmuls(x, *layers)
-    return [layer.add_bias(y) for layer, y in zip(layers, outputs, strict=True)]
+    def stand_in(self, x: Array) -> Array:
+        width = self.config.axis_sizes()[self.weight.axes[0]]
+        return jnp.broadcast_to(x[..., :1].astype(jnp.float32), (*x.shape[:-1], width))
 
 
-def row_parallel(x: Array, layer: Linear) -> Float[Array, "*batch dim"]:
-    """For a layer that is split by input: its whole output, after one all-reduce."""
-    (partial,) = local_matmuls(x, layer)
-    return layer.add_bias(layer.backend.sum_shards(partial, layer.weight.axes[-1]))
+def column_parallel(
+    x: Float[Array, "*batch dim"], owner: Module, path: str, context: ForwardContext, **axes: str
+) -> list[Array]:
+    """Local outputs of the owner's layers that are split by output, each along its logical axis.
+
+    Ours share one matmul, and nothing crosses devices.
+    """
+    layers = {name: getattr(owner, name) for name in axes}
+    ours = {name: layer for name, layer in layers.items() if is_ours(layer, Linear)}
+    outputs = dict(zip(ours, local_matmuls(x, *ours.values()), strict=True)) if ours else {}
+    for name, axis in axes.items():
+        if name not in ours:
+            whole = context.call(f"{path}.{name}", layers[name], x, owner.config.axis_sizes()[axis])
+            outputs[name] = sharding.to_local(whole, owner.config, axis)
+    return [add_bias(outputs[name], layer) for name, layer in layers.items()]
+
+
+def row_parallel(
+    x: Array, owner: Module, path: str, context: ForwardContext, name: str, axis: str
+) -> Float[Array, "*batch dim"]:
+    """This device's part of the sum, for a layer that is split by input. `add_bias` follows it."""
+    if is_ours(layer := getattr(owner, name), Linear):
+        return local_matmuls(x, layer)[0]
+    x = sharding.to_whole(x, owner.config, axis)
+    return sharding.as_partial_sum(context.call(f"{path}.{name}", layer, x, owner.config.dim), axis)
+
+
+def add_bias(y: Array, layer: Any) -> Array:
+    """A user's layer has been called, and so has added its own."""
+    return layer.add_bias(y) if is_ours(layer, Linear) else y
 
 
 def local_matmuls(x: Array, *layers: Linear) -> list[Array]:
@@ -47,11 +89,14 @@ class Embed(Adaptable):
         x = self.backend.scaled(self.backend.sum_shards(x, "vocab"), self.config.embed_scale)
         return jnp.where(known, x, jnp.nan)
 
+    def stand_in(self, x: Array) -> Array:
+        return jnp.broadcast_to(x[..., None].astype(jnp.float32), (*x.shape, self.config.dim))
+
 
 class Unembed(Linear):
     @on_mesh
     def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch vocab"]:
-        (local,) = column_parallel(x, self)
+        local = self.add_bias(local_matmuls(x, self)[0])
         logits = sharding.join_shards(local, "vocab")[..., : self.config.vocab_size]
         return logits * self.config.logit_scale
 
@@ -79,6 +124,11 @@ class Norm(Adaptable):
 
 class QKNorm(Adaptable):
     """Over each head, or over all heads at once, as its weight's axis says."""
+
+    @on_mesh
+    def __call__(self, x: Float[Array, "*batch features"]) -> Float[Array, "*batch features"]:
+        (axis,), config = self.weight.axes, self.config
+        return sharding.to_whole(self.run(sharding.to_local(x, config, axis)), config, axis)
 
     def run(self, x: Float[Array, "*batch features"]) -> Float[Array, "*batch features"]:
         """On this device's heads."""

@@ -5,17 +5,20 @@ from jaxtyping import Array, Float, Int
 
 from jaxllama.distributed import sharding
 from jaxllama.errors import SettingError
-from jaxllama.model.layers import Linear, column_parallel, local_matmuls
+from jaxllama.hooks.sites import GATE, HIDDEN, ROUTER, HookPoints
+from jaxllama.model.context import ForwardContext
+from jaxllama.model.layers import Linear, add_bias, column_parallel, row_parallel
 from jaxllama.model.lora import Adaptable, add_grouped_low_rank
-from jaxllama.model.module import BlockPart, Module, ParamScope, on_mesh, refuse_own_call
-from jaxllama.model.sites import HIDDEN, ROUTER, HookPoints
+from jaxllama.model.module import Module, ParamScope, on_mesh
+from jaxllama.model.own_modules import is_ours, refuse_own_call
 from jaxllama.ops import Routing
 from jaxllama.ops.experts import count
 
 _MATRICES = "gate", "up", "down"
+_INSTEAD_OF_EXPERTS = "Wrap the whole mlp or its router, or use an adapter."
 
 
-class MLP(BlockPart):
+class MLP(Module):
     """A dense layer has `gate`, `up` and `down`. A sparse one has `router`, `experts` and perhaps
     `shared`. Stages share a program, so where their layers differ it has both."""
 
@@ -32,38 +35,36 @@ class MLP(BlockPart):
 
     @on_mesh
     def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
-        return self.run(x, HookPoints())
+        return self.run(x, ForwardContext.current(x))
 
-    def run(self, x: Float[Array, "*batch dim"], hooks: HookPoints) -> Float[Array, "*batch dim"]:
-        for part, is_sparse in ((HIDDEN, False), (ROUTER, True)):
-            if hooks.uses(part) and is_sparse not in self.sparse:
-                raise SettingError(
-                    "An edit has put a layer of the other kind here, which has no site "
-                    f"{part[1:]}. Use the site mlp."
-                )
+    def run(
+        self, x: Float[Array, "*batch dim"], context: ForwardContext
+    ) -> Float[Array, "*batch dim"]:
         # Zeros give zeros, so each stage passes them to the kind of layer that it does not have.
         terms = []
         if not all(self.sparse):
-            terms += [_swiglu(self, "mlp", sharding.by_stage(self.sparse, 0, x), hooks)]
+            dense = sharding.by_stage(self.sparse, 0, x)
+            terms += [_swiglu(dense, self, "mlp", "ffn", context, context.hooks)]
         if any(self.sparse):
-            terms += self._mixture(sharding.by_stage(self.sparse, x, 0), hooks)
+            terms += self._mixture(sharding.by_stage(self.sparse, x, 0), context)
         total = self.backend.sum_shards(sum(terms[1:], terms[0]), "ffn")
-        return total if any(self.sparse) else self.down.add_bias(total)
+        return total if any(self.sparse) else add_bias(total, self.down)
 
-    def _mixture(self, x: Float[Array, "*batch dim"], hooks: HookPoints) -> list[Array]:
+    def _mixture(self, x: Float[Array, "*batch dim"], context: ForwardContext) -> list[Array]:
         """This device's part of the routed experts' output, and of the shared one's."""
         moe = self.config.moe
         assert moe is not None
-        for name in ("router", "experts", "shared"):
-            refuse_own_call(getattr(self, name, None), f"mlp.{name}")
-        (logits,) = local_matmuls(x, self.router)
+        (logits,) = column_parallel(x, self, "mlp", context, router="all_experts")
         _check_count("mlp.router", logits.shape[-1], moe.n_experts)
-        logits = hooks.apply(ROUTER, logits).reshape(-1, moe.n_experts)
+        logits = context.hooks.apply(ROUTER, logits).reshape(-1, moe.n_experts)
         flat = x.reshape(-1, x.shape[-1])
+        refuse_own_call(self.experts, "mlp.experts", _INSTEAD_OF_EXPERTS)
         routed = self.experts.run(flat, self.backend.route(flat, logits, moe)).reshape(x.shape)
         if not moe.shared_ffn_dim:
             return [routed]
-        return [routed, _swiglu(self.shared, "mlp.shared", x, HookPoints())]
+        if is_ours(self.shared, SharedExpert):
+            return [routed, self.shared.run(x, context)]
+        return [routed, sharding.as_partial_sum(context.call("mlp.shared", self.shared, x), "ffn")]
 
 
 class SharedExpert(Module):
@@ -73,15 +74,24 @@ class SharedExpert(Module):
         super().__init__(scope)
         self.gate, self.up, self.down = (Linear(scope / name) for name in _MATRICES)
 
+    @on_mesh
+    def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        return self.backend.sum_shards(self.run(x, ForwardContext.current(x)), "shared_ffn")
 
-def _swiglu(owner: MLP | SharedExpert, path: str, x: Array, hooks: HookPoints) -> Array:
+    def run(self, x: Array, context: ForwardContext) -> Array:
+        """This device's part of the output."""
+        return _swiglu(x, self, "mlp.shared", "shared_ffn", context, HookPoints())
+
+
+def _swiglu(
+    x: Array, owner: Module, path: str, axis: str, context: ForwardContext, hooks: HookPoints
+) -> Array:
     """This device's part of the output, without the bias of `down`."""
-    for name in _MATRICES:
-        refuse_own_call(getattr(owner, name), f"{path}.{name}")
-    config, axis = owner.config, owner.down.weight.axes[-1]
-    hidden = owner.backend.gated(*column_parallel(x, owner.gate, owner.up))
+    config = owner.config
+    gate, up = column_parallel(x, owner, path, context, gate=axis, up=axis)
+    hidden = owner.backend.gated(hooks.apply_sharded(GATE, gate, config, axis), up)
     hidden = hooks.apply_sharded(HIDDEN, sharding.zero_padding(hidden, config, axis), config, axis)
-    return local_matmuls(hidden, owner.down)[0]
+    return row_parallel(hidden, owner, path, context, "down", axis)
 
 
 class GroupedLinear(Adaptable):
@@ -100,7 +110,9 @@ class Experts(Module):
         stack_axis, _, width_axis = self.down.weight.axes
         held = sharding.splits(self.config, self.backend.mesh.shape["tensor"])[stack_axis].width
         for name in _MATRICES:
-            refuse_own_call(layer := getattr(self, name), f"mlp.experts.{name}")
+            refuse_own_call(
+                layer := getattr(self, name), f"mlp.experts.{name}", _INSTEAD_OF_EXPERTS
+            )
             _check_count(f"mlp.experts.{name}", count(layer.tensor("weight")), held)
         (experts, weights), inputs = routing, x[:, None]
         if sharding.RULES[stack_axis]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
@@ -13,12 +12,12 @@ from flax import nnx
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts, sharding
 from jaxllama.errors import SettingError
+from jaxllama.model.own_modules import OUR_CALLS, check_arrays, uses_stand_ins
 from jaxllama.ops import Backend
 from jaxllama.ops.quantized import Quantized
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 AnyModule = TypeVar("AnyModule", bound="Module")
-_OUR_CALLS: set[Any] = set()  # as our classes define them; None where one has no `__call__`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,26 +47,11 @@ class Module(nnx.Module):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.__module__.startswith(f"{__package__}."):
-            _OUR_CALLS.add(vars(cls).get("__call__"))
+            OUR_CALLS.add(vars(cls).get("__call__"))
 
-
-class BlockPart(Module):
-    """A block or its MLP. With pipeline stages, one holds a layer from each."""
-
-
-def has_own_call(module: Any) -> bool:
-    """Whether its `__call__` is a user's: a subclass's, a wrapper's, or one that replaced ours."""
-    return inspect.getattr_static(module, "__call__", None) not in _OUR_CALLS
-
-
-def refuse_own_call(module: Any, name: str, advice: str = "") -> None:
-    """For a module whose parts a pass is about to use, without calling it."""
-    if has_own_call(module):
-        advice = advice or "Use a hook or an adapter, or override the __call__ of a norm or an MLP."
-        raise SettingError(
-            f"{name} is a {type(module).__name__} with its own __call__, which this pass would "
-            f"not run. {advice}"
-        )
+    def stand_in(self, x: jax.Array) -> jax.Array:
+        """Something shaped like its result, for `own_modules`."""
+        return x.astype(jnp.float32)
 
 
 def specs(tree: Any) -> Any:
@@ -104,28 +88,41 @@ def _is_variable(leaf: Any) -> bool:
     return isinstance(leaf, nnx.Variable)
 
 
+def map_over_rows(
+    function: Callable[..., Any], module: Module, rows: Any, *shared: Any, divide: bool = True
+) -> Any:
+    """`function(module, rows, *shared)` on each device's shards.
+
+    The replicas `divide` the first axis of `rows` and of the results, where they can evenly.
+    """
+    mesh, first = module.backend.mesh, jax.tree.leaves(rows)[0]
+    divide = divide and first.ndim > 1 and len(first) % mesh.shape["data"] == 0
+    by_row = sharding.spec("batch") if divide else sharding.spec()
+    given = specs(module), by_row, *(sharding.spec() for _ in shared)
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=by_row, check_vma=False)
+    return mapped(repeat_kv(module), rows, *shared)
+
+
 def on_mesh(method: Method) -> Method:
     """Lets a method written for local shards be called from outside too, on a whole array."""
 
     @jax.jit
     def sharded(module: Module, x: jax.Array) -> Any:
-        mesh = module.backend.mesh
-        if isinstance(module, BlockPart) and mesh.shape["stage"] > 1:
+        if any(getattr(v, "staged", False) for v in jax.tree.leaves(module, is_leaf=_is_variable)):
             raise SettingError(
                 "With stages, blocks[j] holds a layer from each and cannot run alone. "
                 "Use hooks or hidden_states, or a mesh without 'stage'."
             )
-        divides = x.ndim > 1 and len(x) % mesh.shape["data"] == 0
-        rows = sharding.spec("batch") if divides else sharding.spec()
-        return jax.shard_map(
-            method, mesh=mesh, in_specs=(specs(module), rows), out_specs=rows, check_vma=False
-        )(repeat_kv(module), x)
+        return map_over_rows(method, module, x)
 
     @functools.wraps(method)
     def call(module: Module, x: Any) -> Any:
+        if uses_stand_ins.get():
+            return module.stand_in(x)
         if sharding.in_shard_map():
             return method(module, x)
         hosts.check_not_forked()
+        check_arrays(module)
         return sharded(module, jnp.asarray(x))
 
     return cast(Method, call)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxllama.distributed import sharding
+from jaxllama.hooks.sites import OUTPUT
 from jaxllama.model.cache import KVCache
-from jaxllama.model.sites import OUTPUT
 from jaxllama.ops.paged_attention import Ragged, TokenPositions
 
 Outputs = list[dict[str, Array]]  # for each layer, the values at its sites
@@ -17,6 +17,7 @@ Outputs = list[dict[str, Array]]  # for each layer, the values at its sites
 def run_pipeline(
     run_stage: Callable[..., tuple[Outputs, KVCache | None]],
     stages: list[range],
+    most_batches: int,
     fewest_tokens: int,
     x: Array,
     cache: KVCache | None,
@@ -28,7 +29,7 @@ def run_pipeline(
     It gives every layer's outputs, on every stage. Only those that are used are ever sent.
     """
     axis, me, last = sharding.RULES["layers"], sharding.shard_index("layers"), len(stages) - 1
-    batches = _microbatches(x, rows, positions, len(stages), fewest_tokens)
+    batches = _microbatches(x, rows, positions, most_batches, fewest_tokens)
     count = len(batches[0])
 
     def tick(state: tuple[Array, KVCache | None], now: Array) -> tuple[tuple, Outputs]:
@@ -40,9 +41,9 @@ def run_pipeline(
         rows = rows and rows._replace(size=rows.size * busy)
         positions = positions and positions._replace(is_real=positions.is_real & busy)
         given = jnp.where(busy, jnp.where(me == 0, x, received), 0)
-        outputs, cache = run_stage(given, cache, rows, positions)
+        outputs, filled = run_stage(given, cache, rows, positions)
         sent = jax.lax.ppermute(outputs[-1][OUTPUT], axis, [(i, i + 1) for i in range(last)])
-        return (sent, cache), outputs
+        return (sent, cache and filled), outputs
 
     ticks = jnp.arange(count + last)
     (_, cache), by_tick = jax.lax.scan(tick, (jnp.zeros_like(batches[0][0]), cache), ticks)

@@ -1,8 +1,9 @@
 """The whole model, and the forward pass that every kind of decoding shares."""
 
+import dataclasses
 import functools
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +11,39 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxllama.config import Layer, ModelConfig
+from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts, sharding
-from jaxllama.errors import PromptError, error_context
-from jaxllama.model.block import Block, Residual, Stream
+from jaxllama.errors import PromptError, SettingError
+from jaxllama.hooks.hook_functions import BoundHooks, Params, site_changes, trace_differentiable
+from jaxllama.hooks.padding import PaddingLast
+from jaxllama.hooks.sites import (
+    EMBED,
+    NORM,
+    PATTERN,
+    Change,
+    HookPoints,
+    SiteShapes,
+    apply_change,
+    checked_sites,
+    layer_of,
+)
+from jaxllama.model.block import Block, Stream, site_shapes
 from jaxllama.model.cache import KVCache
+from jaxllama.model.context import ForwardContext
 from jaxllama.model.layers import Embed, Norm, Unembed
 from jaxllama.model.lora import Adaptable, LoadedTokens, LoraWeights
 from jaxllama.model.mlp import Experts
-from jaxllama.model.module import Module, ParamScope, on_mesh, refuse_own_call
-from jaxllama.model.pipeline import Outputs, run_pipeline
-from jaxllama.model.sites import EMBED, INSIDE_BLOCK, NORM, OUTPUT, Change, HookPoints, apply_change
-from jaxllama.ops import Backend, Ragged, Rotation
+from jaxllama.model.module import Module, ParamScope, map_over_rows
+from jaxllama.model.own_modules import (
+    NeedsWholeRows,
+    check_arrays,
+    find,
+    is_ours,
+    own_calls,
+    refuse_own_call,
+)
+from jaxllama.model.stack import PassOptions, run_blocks
+from jaxllama.ops import Backend, Ragged
 from jaxllama.ops.paged_attention import TokenPositions
 from jaxllama.ops.quantized import Quantized
 from jaxllama.utils.arithmetic import ceil_div
@@ -29,6 +51,9 @@ from jaxllama.utils.arithmetic import ceil_div
 LOGIT_ROWS = 256  # at a time: Llama 3's logits for 2,048 tokens and their gradient take 2 GB
 _INSTEAD_OF_CALL = "Use a hook or a logits_processor."
 Rows = Int[Array, "batch seq"]
+Hooks = Mapping[str, Any] | None
+Sites = str | Iterable[str]
+Activations = dict[str, Array]  # by site
 
 
 class Transformer(Module):
@@ -43,8 +68,11 @@ class Transformer(Module):
         scope = ParamScope(config, backend, params)
         super().__init__(scope)
         self.embed = Embed(scope / "embed")
+        # A short stage ends with zeros, which follow the first stage.
+        stages = sharding.stage_layers(config.n_layers, backend.mesh.shape["stage"])
         self.blocks = nnx.List(
-            Block(scope / f"blocks.{j}", layers) for j, layers in enumerate(self._layers_by_block())
+            Block(scope / f"blocks.{j}", [own[j] if j < len(own) else j for own in stages])
+            for j in stages[0]
         )
         self.norm = Norm(scope / "norm")
         if not config.tied:
@@ -56,16 +84,20 @@ class Transformer(Module):
     def __getattr__(self, name: str) -> Any:
         # A tied output is a view, so the matrix is one leaf and gets one whole gradient.
         if name == "unembed":
-            view = Unembed(ParamScope(self.config, self.backend, {"weight": self.embed.weight}))
+            if (embed := find(self.embed, Embed)) is None:
+                raise SettingError(
+                    "This model's output matrix is its embedding's, which an edit has replaced. "
+                    "Assign model.unembed first, as in `model.unembed = model.unembed`."
+                )
+            view = Unembed(ParamScope(self.config, self.backend, {"weight": embed.weight}))
             view.lora = self.tied_lora
             return view
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def adaptable(self) -> dict[str, Adaptable]:
         """Every module with a weight, by its path."""
-        modules = ((".".join(map(str, path)), module) for path, module in nnx.iter_modules(self))
-        found = {path: module for path, module in modules if isinstance(module, Adaptable)}
-        return found | {"unembed": self.unembed}
+        modules = [*nnx.iter_modules(self), (["unembed"], self.unembed)]
+        return {".".join(map(str, path)): m for path, m in modules if isinstance(m, Adaptable)}
 
     def lora_weights(self) -> dict[str, LoraWeights]:
         """The adapter, by the paths of the modules that it changes."""
@@ -83,6 +115,14 @@ class Transformer(Module):
     def copy(self) -> "Transformer":
         """New modules and variables over the same arrays."""
         return jax.tree.map(lambda leaf: leaf, self)
+
+    def with_reverse_mode(self) -> "Transformer":
+        """A copy for `jax.vjp` alone, which the back end may serve with faster kernels."""
+        model, backend = self.copy(), self.backend.with_reverse_mode()
+        for _, module in nnx.iter_modules(model):
+            if isinstance(module, Module):
+                module.backend = backend
+        return model
 
     def head(self) -> "Transformer":
         """A copy without the blocks, which still serves for `unembed`."""
@@ -111,6 +151,28 @@ class Transformer(Module):
                 lora.dropout = own, model.dropout_rate[...]
         return model
 
+    @property
+    def n_layers(self) -> int:
+        """As it now is, with any blocks dropped or repeated."""
+        return len(self.blocks) if self.backend.mesh.shape["stage"] == 1 else self.config.n_layers
+
+    def site_shapes(self) -> SiteShapes:
+        stages = sharding.stage_layers(self.n_layers or 1, self.backend.mesh.shape["stage"])
+        blocks = {
+            f"blocks.{layer}{part}": shape
+            for stage, own in enumerate(stages)
+            for layer, block in zip(own, self.blocks, strict=False)
+            for part, shape in site_shapes(block, self.config, stage).items()
+        }
+        return {EMBED: (self.config.dim,), **blocks, NORM: (self.config.dim,)}
+
+    def cache_layers(self) -> int | None:
+        """How many layers a KV cache needs. None if a user's module needs each row whole."""
+        if not any(own_calls(self)):
+            return len(self.blocks)
+        calls = _attention_calls.eval_shape(self)
+        return None if calls is None else len(calls)
+
     def read_sites(
         self,
         tokens: Rows,
@@ -118,138 +180,175 @@ class Transformer(Module):
         changes: Mapping[str, Change],
         cache: KVCache | None = None,
         rows: Ragged | None = None,
-    ) -> tuple[dict[str, Array], KVCache | None]:
+        **options: Any,
+    ) -> tuple[Activations, KVCache | None]:
         """Inside `shard_map`: the forward pass, for the values at `sites`.
 
-        Logits are `unembed` of the value at "norm". With a cache, the tokens are a flat batch,
-        (1, tokens), which `rows` divides. Without one, they are whole rows from position 0.
+        Logits are `compute_logits` of the value at "norm". With a cache, the tokens are a flat
+        batch, (1, tokens), which `rows` divides. Without one, they are whole rows from position 0.
+        The options are those of `PassOptions`.
         """
         refuse_own_call(self, "The model", _INSTEAD_OF_CALL)
-        positions = TokenPositions.of(tokens, rows) if changes else None
-        x = apply_change(self.embed(tokens), changes.get(EMBED), positions)
-        outputs, cache = self._run_blocks(x, HookPoints(changes, sites, positions), cache, rows)
-        normed = apply_change(self.norm(outputs[-1][OUTPUT]), changes.get(NORM), positions)
-        found = {EMBED: x, NORM: normed}
-        for layer, parts in enumerate(outputs):
-            found |= {f"blocks.{layer}{part}": value for part, value in parts.items()}
-        return {site: found[site] for site in sites}, cache
+        chosen = PassOptions(sites, changes, is_flat=rows is not None, **options)
+        found, filled = self._run(tokens, chosen, cache, rows)
+        return {site: found[site] for site in sites}, cache and filled + cache[len(filled) :]
 
     def last_block_output(self, tokens: Rows | np.ndarray, checkpointed: bool) -> Stream:
-        """Inside `shard_map`: the forward pass for gradients, on whole rows.
+        """Inside `shard_map`: the forward pass for gradients, on whole rows."""
+        site = f"blocks.{self.n_layers - 1}" if self.blocks else EMBED
+        return self.read_sites(jnp.asarray(tokens), [site], {}, checkpointed=checkpointed)[0][site]
 
-        The backward pass computes each `checkpointed` block again, and keeps only its input.
+    def _run(
+        self, tokens: Rows, options: PassOptions, cache: KVCache | None, rows: Ragged | None
+    ) -> tuple[Activations, list[Any]]:
+        positions, changes = TokenPositions.of(tokens, rows), options.changes
+        context = ForwardContext(HookPoints(positions=positions), is_flat=options.is_flat)
+        x = apply_change(self.embed_tokens(tokens, context), changes.get(EMBED), positions)
+        found, blocks = {EMBED: x}, list(self.blocks)
+        if NORM not in options.sites and self.backend.mesh.shape["stage"] == 1:
+            layers = [layer for site in options.sites if (layer := layer_of(site)) is not None]
+            blocks = blocks[: max(layers, default=-1) + 1]
+        outputs, filled = run_blocks(self, blocks, options, x, cache, rows, positions)
+        for layer, parts in enumerate(outputs):
+            found |= {f"blocks.{layer}{part}": value for part, value in parts.items()}
+        if NORM in options.sites:
+            normed = self._normed(found.get(f"blocks.{len(outputs) - 1}", x), context)
+            found[NORM] = apply_change(normed, changes.get(NORM), positions)
+        return found, filled
+
+    def embed_tokens(self, tokens: Int[Array, "*batch"], context: ForwardContext) -> Array:
+        if is_ours(self.embed, Embed):
+            return self.embed(tokens)
+        return context.call("embed", self.embed, tokens, self.config.dim)
+
+    def _normed(self, x: Array, context: ForwardContext) -> Array:
+        return self.norm(x) if is_ours(self.norm, Norm) else context.call("norm", self.norm, x)
+
+    def compute_logits(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch vocab"]:
+        """Inside `shard_map`: from the last norm's output, for tokens of any rows."""
+        if is_ours(unembed := self.unembed, Unembed):
+            return unembed(x)
+        return ForwardContext(is_flat=True).call("unembed", unembed, x, self.config.vocab_size)
+
+    def target_logprobs(self, x: Float[Array, "n dim"], targets: Int[Array, " n"]) -> Array:
+        """Inside `shard_map`: from the last block's output. A negative target gives 0."""
+        return _logprobs_of(self, self._normed(x, ForwardContext(is_flat=True)), targets)
+
+    @overload
+    def __call__(self, tokens: Any, hooks: Hooks = None, capture: None = None) -> Array: ...
+    @overload
+    def __call__(self, tokens: Any, hooks: Hooks, capture: Sites) -> tuple[Array, Activations]: ...
+    @overload
+    def __call__(self, tokens: Any, *, capture: Sites) -> tuple[Array, Activations]: ...
+
+    def __call__(self, tokens: Any, hooks: Hooks = None, capture: Sites | None = None) -> Any:
+        """Logits `(batch, n, vocab)` for ids `(batch, n)`. With `capture`, also `{site: array}`.
+
+        It works under `jit`, `grad` and `vmap`. A negative id is padding, wherever it stands. No
+        token sees it, and its logits and activations are 0.
         """
-        refuse_own_call(self, "The model", _INSTEAD_OF_CALL)
-        x = self.embed(jnp.asarray(tokens))
-        outputs, _ = self._run_blocks(x, HookPoints(), checkpointed=checkpointed)
-        return outputs[-1][OUTPUT]
+        sites = () if capture is None else checked_sites(capture, self.site_shapes())
+        logits, found = self._on_rows(_logits, _checked_rows(tokens, shortest=1), hooks, sites)
+        return logits if capture is None else (logits, {site: found[site] for site in sites})
 
-    def _run_blocks(
-        self,
-        x: Stream,
-        hooks: HookPoints,
-        cache: KVCache | None = None,
-        rows: Ragged | None = None,
-        checkpointed: bool = False,
-    ) -> tuple[Outputs, KVCache | None]:
-        run = functools.partial(self._run_stage, hooks, checkpointed)
-        if len(self._stages) > 1:
-            run = functools.partial(
-                run_pipeline, run, self._stages, self.backend.buckets.prefill[0]
-            )
-        return run(x, cache, rows, hooks.positions)
-
-    def _run_stage(
-        self,
-        hooks: HookPoints,
-        checkpointed: bool,
-        x: Stream,
-        cache: KVCache | None,
-        rows: Ragged | None,
-        positions: TokenPositions | None,
-    ) -> tuple[Outputs, KVCache | None]:
-        """This device's blocks, and the outputs of each."""
-        width = x.shape[1]
-        position_ids = rows.locate(width).position if rows else jnp.arange(width)
-        angles: dict[tuple[Layer, ...], Rotation] = {}  # made once for each kind of block
-        residual, outputs = Residual.of(x), []
-        caches: list[Any] = list(cache) if cache else [None] * len(self.blocks)
-        for j, block in enumerate(self.blocks):
-            layers = [stage[j] for stage in self._stages if j < len(stage)]
-            own, before = HookPoints(hooks.changes, hooks.wanted, positions, layers), residual
-            with error_context(f"blocks.{j}"):
-                refuse_own_call(block, "the block")
-                refuse_own_call(block.attention, "attention")
-                if (kind := block.attention.layers) not in angles:
-                    angles[kind] = block.rotation(position_ids[None])
-                inputs = angles[kind], caches[j], rows
-                if own.uses(*INSIDE_BLOCK):
-                    residual, caches[j] = block.run_with_hooks(residual, *inputs, own)
-                elif checkpointed:
-                    residual, caches[j] = _run_checkpointed(block, residual.total(), *inputs)
-                else:
-                    residual, caches[j] = Block.run(block, residual, *inputs)
-            if len(layers) < len(self._stages):  # so a short stage's padding gets no gradient
-                is_layer = sharding.shard_index("layers") < len(layers)
-                residual = jax.tree.map(functools.partial(jnp.where, is_layer), residual, before)
-            x = own.apply(OUTPUT, residual.total())  # which XLA leaves out unless it is used
-            if own.changes_by_stage(OUTPUT):
-                residual = Residual.of(x)
-            outputs.append(own.found | {OUTPUT: x})
-        return outputs, caches if cache else None
-
-    @property
-    def _stages(self) -> list[range]:
-        return sharding.stage_layers(self.config.n_layers, self.backend.mesh.shape["stage"])
-
-    def _layers_by_block(self) -> list[list[int]]:
-        """Each stage's layer. A short stage ends with zeros, which follow the first stage."""
-        stages = self._stages
-        return [[own[j] if j < len(own) else j for own in stages] for j in stages[0]]
-
-    def __call__(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq vocab"]:
-        """A negative id is padding, wherever it stands. No token sees it, and its logits are 0."""
-        return self._logits(_checked_rows(tokens, shortest=1))
-
-    @on_mesh
-    def _logits(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq vocab"]:
-        moved, places = _padding_last(tokens)
-        outputs, _ = self._run_blocks(self.embed(moved), HookPoints())
-        x = jnp.take_along_axis(outputs[-1][OUTPUT], places[..., None], axis=1)
-        return jnp.where(tokens[..., None] < 0, 0, self.unembed(self.norm(x)))
-
-    def token_logprobs(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq-1"]:
+    def token_logprobs(self, tokens: Any, hooks: Hooks = None) -> Float[Array, "batch seq-1"]:
         """Entry i is for token i + 1. It has a gradient, and never holds all the logits.
 
         A negative id is padding, on either side, and no token sees it. It gives 0, and so does a
         row's first real token. An id past the vocabulary gives NaN.
         """
-        return self._token_logprobs(_checked_rows(tokens, shortest=2))
+        return self._on_rows(_token_logprobs, _checked_rows(tokens, shortest=2), hooks, ())
 
-    @on_mesh
-    def _token_logprobs(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq-1"]:
-        tokens, places = _padding_last(tokens)
-        targets = tokens[:, 1:]
-        x = self.last_block_output(tokens[:, :-1], checkpointed=True)
-        found = self._logprobs_in_chunks(jax.lax.collapse(x, 0, 2), targets.ravel())
-        found = jnp.where(targets < self.config.vocab_size, found.reshape(targets.shape), jnp.nan)
-        return jnp.take_along_axis(jnp.pad(found, ((0, 0), (1, 0))), places, axis=1)[:, 1:]
+    def _on_rows(
+        self, function: Callable[..., Any], tokens: Rows, hooks: Hooks, sites: tuple[str, ...]
+    ) -> Any:
+        check_arrays(self)
+        bound, tables = (), ()
+        if hooks is not None:
+            bound, tables = trace_differentiable(hooks, self.site_shapes(), *tokens.shape)
+        return _on_rows(function, sites, self, tokens, bound, tables)
 
-    def _logprobs_in_chunks(self, x: Float[Array, "n dim"], targets: Int[Array, " n"]) -> Array:
-        """The backward pass makes each chunk's logits again."""
-        count = ceil_div(len(x), LOGIT_ROWS)
-        missing = -len(x) % count
-        chunks = (
-            jnp.pad(x, ((0, missing), (0, 0))).reshape(count, -1, x.shape[-1]),
-            jnp.pad(targets, (0, missing), constant_values=-1).reshape(count, -1),
-        )
-        found = jax.lax.map(jax.checkpoint(lambda chunk: self.target_logprobs(*chunk)), chunks)
-        return found.ravel()[: len(x)]
 
-    def target_logprobs(self, x: Float[Array, "n dim"], targets: Int[Array, " n"]) -> Array:
-        """Inside `shard_map`: from the last block's output. A negative target gives 0."""
-        logits = self.unembed(self.norm(x))
-        return jnp.where(targets >= 0, self.backend.logprobs_of(logits, targets), 0)
+@dataclasses.dataclass(frozen=True)
+class _WholeRows:
+    """Inside `shard_map`: a user's rows, with their hooks."""
+
+    tokens: Rows  # with their padding last
+    padding: PaddingLast
+    options: PassOptions
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _on_rows(
+    function: Callable[[Transformer, _WholeRows], Any],
+    sites: tuple[str, ...],
+    model: Transformer,
+    tokens: Rows,
+    hooks: BoundHooks,
+    tables: Params,
+) -> Any:
+    divides = not any(hook.function.takes_batch for hook in hooks)
+
+    def local(model: Transformer, rows: tuple[Rows, Params], hooks: BoundHooks) -> Any:
+        padding = PaddingLast.of(rows[0])
+        changes = site_changes(hooks, rows[1], whole_rows=True, padding=padding)
+        options = PassOptions((*sites, NORM), changes, divides_rows=divides)
+        return function(model, _WholeRows(padding.move(rows[0]), padding, options))
+
+    return map_over_rows(local, model, (tokens, tables), hooks, divide=divides)
+
+
+def _logits(model: Transformer, rows: _WholeRows) -> tuple[Array, Activations]:
+    found, _ = model._run(rows.tokens, rows.options, None, None)
+    is_real = rows.padding.restore(rows.tokens) >= 0
+
+    def masked(x: Array) -> Array:
+        return jnp.where(jnp.expand_dims(is_real, range(2, x.ndim)), x, 0)
+
+    *sites, _ = rows.options.sites
+    values = {s: masked(rows.padding.restore(found[s], s.endswith(PATTERN))) for s in sites}
+    return masked(model.compute_logits(rows.padding.restore(found[NORM]))), values
+
+
+def _token_logprobs(model: Transformer, rows: _WholeRows) -> Float[Array, "batch seq-1"]:
+    refuse_own_call(model, "The model", _INSTEAD_OF_CALL)
+    targets, options = rows.tokens[:, 1:], rows.options._replace(checkpointed=True)
+    # The last token decides nothing, unless a hook sees the whole row.
+    fed = rows.tokens if options.changes else rows.tokens[:, :-1]
+    x = model._run(fed, options, None, None)[0][NORM][:, : targets.shape[1]]
+    found = _logprobs_in_chunks(model, jax.lax.collapse(x, 0, 2), targets.ravel())
+    found = jnp.where(targets < model.config.vocab_size, found.reshape(targets.shape), jnp.nan)
+    return rows.padding.restore(jnp.pad(found, ((0, 0), (1, 0))))[:, 1:]
+
+
+def _logprobs_in_chunks(
+    model: Transformer, x: Float[Array, "n dim"], targets: Int[Array, " n"]
+) -> Array:
+    """The backward pass makes each chunk's logits again."""
+    count = ceil_div(len(x), LOGIT_ROWS)
+    missing = -len(x) % count
+    chunks = (
+        jnp.pad(x, ((0, missing), (0, 0))).reshape(count, -1, x.shape[-1]),
+        jnp.pad(targets, (0, missing), constant_values=-1).reshape(count, -1),
+    )
+    found = jax.lax.map(jax.checkpoint(lambda chunk: _logprobs_of(model, *chunk)), chunks)
+    return found.ravel()[: len(x)]
+
+
+def _logprobs_of(model: Transformer, x: Float[Array, "n dim"], targets: Int[Array, " n"]) -> Array:
+    logprobs = model.backend.logprobs_of(model.compute_logits(x), targets)
+    return jnp.where(targets >= 0, logprobs, 0)
+
+
+@jax.jit  # which is never run, but remembers each trace
+def _attention_calls(model: Transformer) -> list[None] | None:
+    def local(model: Transformer, tokens: Rows) -> list[None]:
+        return model._run(tokens, PassOptions([NORM], {}, is_flat=True), None, None)[1]
+
+    try:
+        return map_over_rows(local, model, jnp.zeros((1, 8), jnp.int32), divide=False)
+    except NeedsWholeRows:
+        return None
 
 
 def _nbytes(tree: Any) -> int:
@@ -274,18 +373,3 @@ def _checked_rows(tokens: Any, shortest: int) -> Rows:
     if isinstance(ids, np.ndarray):  # whose larger ids would wrap into the vocabulary
         ids = ids.astype(np.int64).clip(-1, 2**31 - 1)
     return jnp.asarray(ids, jnp.int32)
-
-
-def _padding_last(tokens: Rows) -> tuple[Rows, Rows]:
-    """The rows with their padding at the end, and where each token went.
-
-    Attention within whole rows has no mask but the causal one, so only there is padding unseen.
-    """
-    order = jnp.argsort(tokens < 0, axis=1, stable=True)
-    return jnp.take_along_axis(tokens, order, axis=1), jnp.argsort(order, axis=1)
-
-
-@jax.checkpoint
-def _run_checkpointed(block: Block, x: Stream, *rest: Any) -> tuple[Residual, Any]:
-    """The backward pass keeps `x`, the stream's total, which is half the size of its two terms."""
-    return block.run(Residual.of(x), *rest)

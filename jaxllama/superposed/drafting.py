@@ -12,7 +12,7 @@ from jaxllama.distributed import hosts
 from jaxllama.engine.call import ForwardCall
 from jaxllama.engine.input_batch import PADDING, BatchRow, BatchShape, build_batch
 from jaxllama.engine.model_runner import ModelRunner
-from jaxllama.engine.programs import Computation
+from jaxllama.engine.programs import Computation, Snapshot
 from jaxllama.engine.request import Request, RequestQueue, Row
 from jaxllama.engine.scheduler import ScheduledRow, SchedulerOutput
 from jaxllama.errors import SettingError
@@ -40,9 +40,9 @@ def superpose(
     )
     if not requests:
         return
-    has_warned = False
-    with engine.open_call():
-        for beam in engine.ordered_outputs(SuperposedCall(engine, requests, options)):
+    has_warned, snapshot = False, engine.programs.snapshot()
+    with engine.open_call(snapshot):
+        for beam in engine.ordered_outputs(SuperposedCall(engine, snapshot, requests, options)):
             if beam.alive and beam.request.cut_by_context and not has_warned:
                 has_warned = True
                 engine.input_processor.warn_of_cut(stacklevel=3)
@@ -53,9 +53,13 @@ class SuperposedCall(ForwardCall[tuple[int, Beam]]):
     needs_last_output = True
 
     def __init__(
-        self, engine: LLMEngine, requests: Sequence[Request], options: SuperposedOptions
+        self,
+        engine: LLMEngine,
+        snapshot: Snapshot,
+        requests: Sequence[Request],
+        options: SuperposedOptions,
     ) -> None:
-        inputs, shapes, snapshot = engine.input_processor, engine.shapes, engine.programs.snapshot()
+        inputs, shapes = engine.input_processor, engine.shapes
         self._options, self._shapes, self._eos_ids = options, shapes, inputs.eos_ids
         self._index = index_for(options.ngrams, inputs.tokenizer) if options.ngrams else None
         self._beams: dict[Row, Beam] = {}

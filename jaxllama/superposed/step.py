@@ -12,8 +12,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxllama.engine.input_batch import InputBatch
 from jaxllama.engine.step import run_model
+from jaxllama.hooks.sites import EMBED, NORM
 from jaxllama.model import KVCache, Transformer
-from jaxllama.model.sites import EMBED, NORM
+from jaxllama.model.context import ForwardContext
 from jaxllama.ops.paged_attention import TokenPositions
 from jaxllama.sampling.sampler import hide_padding
 
@@ -47,18 +48,18 @@ def superposed_step(
 ) -> tuple[KVCache | None, Candidates]:
     rows = batch.rows
     assert rows is not None
-    mixed = (mixes.weights[..., None] * model.embed(mixes.tokens)).sum(1)
+    mixed = (mixes.weights[..., None] * model.embed_tokens(mixes.tokens, ForwardContext())).sum(1)
 
     def mix(x: Array, places: TokenPositions) -> Array:
         return jnp.where(rows.decoding[places.row, None], mixed[places.row], x)
 
-    layers = range(model.config.n_layers)
+    layers = range(model.n_layers)
     streams = [EMBED, *(f"blocks.{i}" for i in layers)] if config.states else []
     filled, found = run_model(model, kv_cache, batch, hooks=(), sites=(*streams, NORM), embed=mix)
     last, has_any = rows.offset + rows.size - 1, rows.size[:, None] > 0
     found = {site: jnp.where(has_any, x[0, last], 0) for site, x in found.items()}
 
-    logits = model.unembed(found[NORM])
+    logits = model.compute_logits(found[NORM])
     allowed = hide_padding(logits, config.n_tokens, config.eos_ids)
     best, tokens = model.backend.top_k(allowed, config.n_candidates)
     # Cutting a softmax and renormalising it is a softmax of what is left.

@@ -173,7 +173,7 @@ def test_an_image_is_refused_by_name_however_large():
 def test_a_site_is_refused_once_a_layer_of_the_other_kind_is_in_its_place(folder_of, site):
     blocks = (llm := load(folder_of(MIXED))).model.blocks
     blocks[0], blocks[1] = blocks[1], blocks[0]
-    with pytest.raises(jaxllama.Error, match=f"has no site {site[9:]}"):
+    with pytest.raises(jaxllama.Error, match=f"no site .{site}.. That layer is"):
         llm.logits(IDS, hooks={site: lambda x: 0 * x})
 
 

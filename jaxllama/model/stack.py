@@ -1,0 +1,113 @@
+"""Runs a model's blocks one after another, each with its layer of the KV cache and its hooks."""
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxllama.config import Layer
+from jaxllama.distributed import sharding
+from jaxllama.errors import SettingError, error_context
+from jaxllama.hooks.sites import OUTPUT, Change, HookPoints
+from jaxllama.model.attention import Attention
+from jaxllama.model.block import Block, Residual, Stream, checkpointed, jitted, run_block
+from jaxllama.model.cache import KVCache
+from jaxllama.model.context import ForwardContext
+from jaxllama.model.module import Module
+from jaxllama.model.own_modules import is_ours, own_calls
+from jaxllama.model.pipeline import Outputs, run_pipeline
+from jaxllama.ops import Ragged, Rotation
+from jaxllama.ops.paged_attention import TokenPositions
+
+_WITHOUT_HOOKS = jitted()  # with hooks, its cache would keep the user's functions alive
+
+
+class PassOptions(NamedTuple):
+    sites: Collection[str]  # whose values are wanted
+    changes: Mapping[str, Change]
+    is_flat: bool = False  # as in `ForwardContext`
+    # Whether the backward pass computes each block again, and keeps only its input.
+    checkpointed: bool = False
+    divides_rows: bool = True  # into microbatches, where there are stages
+
+
+def run_blocks(
+    model: Module,
+    blocks: Sequence[Any],
+    options: PassOptions,
+    x: Stream,
+    cache: KVCache | None,
+    rows: Ragged | None,
+    positions: TokenPositions,
+) -> tuple[Outputs, list[Any]]:
+    """Each layer's values, and the layers of the cache that were filled."""
+    if (count := model.backend.mesh.shape["stage"]) == 1:
+        return _run_stage(blocks, [range(len(blocks))], options, x, cache, rows, positions)
+    stages = sharding.stage_layers(model.config.n_layers, count)
+    run = functools.partial(_run_stage, _as_loaded(blocks, len(stages[0])), stages, options)
+    batches = count if options.divides_rows else 1, model.backend.buckets.prefill[0]
+    outputs, filled = run_pipeline(run, stages, *batches, x, cache, rows, positions)
+    return outputs, filled or [None] * len(blocks)
+
+
+def _run_stage(
+    blocks: Sequence[Any],
+    stages: list[range],
+    options: PassOptions,
+    x: Stream,
+    cache: KVCache | None,
+    rows: Ragged | None,
+    positions: TokenPositions,
+) -> tuple[Outputs, list[Any]]:
+    """This device's blocks."""
+    runners = {"own": run_block, "hooked": jitted(), "plain": _WITHOUT_HOOKS}
+    if options.checkpointed:
+        runners = {kind: checkpointed(run) for kind, run in runners.items()}
+    angles: dict[tuple[Layer, ...], Rotation] = {}  # made once for each kind of block
+    residual, outputs, filled = Residual.of(x), [], list[Any]()
+    for j, block in enumerate(blocks):
+        layers = [stage[j] for stage in stages if j < len(stage)]
+        hooks = HookPoints.of(layers, options.changes, options.sites, positions)
+        unused = list(cache or ())[len(filled) :]
+        context, run = (
+            ForwardContext(hooks, rows, None, unused, [], options.is_flat),
+            runners["own"],
+        )
+        # Only a block with a user's module may call attention any number of times.
+        if _is_unchanged(block):
+            if (kind := block.attention.layers) not in angles:
+                angles[kind] = block.attention.rotation(x.shape[1], rows)
+            context.angles, context.caches = angles[kind], unused[:1]
+            run = runners["hooked" if hooks.changes else "plain"]
+        with error_context(f"blocks.{j}"):
+            after, own, found = run(block, residual, context)
+        if len(layers) < len(stages):  # so a short stage's padding gets no gradient
+            is_layer = sharding.shard_index("layers") < len(layers)
+            after = jax.tree.map(functools.partial(jnp.where, is_layer), after, residual)
+        residual, filled = after, filled + own
+        outputs.append(found | {OUTPUT: residual.total()})  # which XLA leaves out unless it is used
+    return outputs, filled
+
+
+def _is_unchanged(block: Any) -> bool:
+    is_block = is_ours(block, Block) and is_ours(block.attention, Attention)
+    return is_block and not any(own_calls(block))
+
+
+def _as_loaded(blocks: Sequence[Any], count: int) -> list[Block]:
+    """For stages, whose layers an edit of `blocks[j]` would change all at once."""
+    advice = (
+        "With stages, blocks[j] holds a layer from each. Use a mesh without 'stage', or a hook."
+    )
+    for j, block in enumerate(blocks):
+        for path, module in own_calls(block):
+            name = f"blocks.{j}.{path}".rstrip(".")
+            raise SettingError(f"{name} is a {type(module).__name__} of your own. {advice}")
+    if [getattr(block, "first_layer", None) for block in blocks] != list(range(count)):
+        raise SettingError(f"An edit has dropped, repeated or moved some of the blocks. {advice}")
+    copies = jax.tree.map(lambda leaf: leaf, list(blocks))
+    for block in copies:
+        block.first_layer = None
+    return copies
