@@ -5,7 +5,7 @@ Converted folders, exports, adapters and a run's checkpoints all have one. Every
 
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +27,7 @@ _SECTIONS = {"checksums": str, "sizes": int, "blocks": str}
 _OTHER_KEYS = ("format_version", "files", "samples")  # version 1 had the last
 
 Advance = Callable[[int], object]
+Measure = tuple[str, int, str]  # a file's checksum, its size and its blocks' checksums
 
 _OUR_HEADER_STYLE = b'"dtype": "'  # the safetensors library writes no spaces in a header
 
@@ -53,7 +54,7 @@ class Manifest:
                     raise CheckpointError(damaged(path))
 
     def matches(self, name: str, advance: Advance = lambda _: None) -> bool:
-        checksum, size, blocks = _measure(self.folder / name, advance)
+        checksum, size, blocks = measure(self.folder / name, advance)
         recorded = self.checksums[name], self.sizes.get(name, size), self.blocks.get(name, blocks)
         return (checksum, size, blocks) == recorded
 
@@ -145,9 +146,12 @@ def check_settings(folder: Path) -> None:
     listing.check(n for n in listing.files if n.endswith((".json", ".jinja", ".model")))
 
 
-def write(folder: Path, advance: Advance = lambda _: None) -> None:
-    """Records the folder as it now is."""
-    found = {name: _measure(folder / name, advance) for name in files_in(folder) if name != NAME}
+def write(
+    folder: Path, advance: Advance = lambda _: None, measured: Mapping[str, Measure] = {}
+) -> None:
+    """Records the folder as it now is. The files that are `measured` are not read again."""
+    names = sorted({*files_in(folder), *measured} - {NAME})
+    found = {name: measured.get(name) or measure(folder / name, advance) for name in names}
     record = {
         "format_version": FORMAT_VERSION,
         "files": list(found),
@@ -185,8 +189,7 @@ def missing(path: Path) -> str:
     )
 
 
-def _measure(path: Path, advance: Advance) -> tuple[str, int, str]:
-    """A file's checksum, its size and its blocks' checksums."""
+def measure(path: Path, advance: Advance = lambda _: None) -> Measure:
     whole, size, blocks = xxhash.xxh3_64(), 0, []
     for chunk in read_chunks(path, advance):
         if size % BLOCK_BYTES == 0:

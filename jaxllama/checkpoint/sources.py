@@ -203,6 +203,8 @@ def _check_is_model(path: Path) -> None:
         # Going on with the folder could load other weights than the file that was meant.
         raise CheckpointError(f"{path} is a file. Pass the model's folder: {path.parent}")
     names = [child.name for child in path.iterdir()]
+    if (path / "checkpoints" / "run.json").exists() and "adapter_config.json" not in names:
+        raise CheckpointError(f"{path} holds an unfinished run. Finish it with --resume.")
     inner = sorted(
         config.parent
         for kind in READERS

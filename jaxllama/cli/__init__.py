@@ -26,7 +26,7 @@ COMMANDS = {
     "generate": "Continues a prompt, or a file of prompts.",
     "chat": "Holds a conversation.",
     "serve": "Serves the model to OpenAI's clients.",
-    "finetune": "Trains a LoRA adapter on a file of examples.",
+    "finetune": "Trains a LoRA adapter, or every weight, on a file of examples.",
     "evaluate": "Measures perplexity, or runs tasks of lm-evaluation-harness.",
     "bench": "Times prefill and decode, or the throughput and latency of many requests.",
     "plan": "Lists the meshes on which a model fits.",

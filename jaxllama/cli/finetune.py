@@ -1,4 +1,4 @@
-"""`jaxllama finetune`: trains a LoRA adapter on a file of examples."""
+"""`jaxllama finetune`: trains a LoRA adapter, or every weight, on a file of examples."""
 
 from typing import Any, cast
 
@@ -9,6 +9,7 @@ from jaxllama.cli.prompts_file import EXAMPLE_COLUMNS
 from jaxllama.cli.terminal import report
 from jaxllama.data.data_files import read_records
 from jaxllama.data.dataset_formats import as_example
+from jaxllama.distributed import hosts
 from jaxllama.errors import SettingError, error_context
 from jaxllama.training.options import TrainingOptions
 from jaxllama.utils.files import as_path
@@ -25,8 +26,8 @@ def define(flags: FlagValues) -> None:
         "data",
         None,
         "A .jsonl, .json, .csv or .tsv file of examples with text, prompt and completion, or "
-        "messages, or in ShareGPT's or Alpaca's shape; or a .txt file with a text on each line. "
-        "--held_out may name such a file too.",
+        "messages, or in ShareGPT's or Alpaca's shape, or for DPO with chosen and rejected; or a "
+        ".txt file with a text on each line. --held_out may name such a file too.",
     )
     add.options(TrainingOptions)
 
@@ -35,6 +36,8 @@ def main(flags: FlagValues) -> None:
     if not (flags.data and flags.output):
         raise SettingError("--data and --output are required: a file of examples and a new folder.")
     options = TrainingOptions(**shared_flags.given_options(flags, TrainingOptions))
+    # Once before any download, and again when the model's files are known.
+    options.check_model(bool(flags.quantize), bool(flags.adapter))
     shared_flags.join_processes(flags)
     examples = _read_examples(flags.data)
     try:
@@ -45,11 +48,14 @@ def main(flags: FlagValues) -> None:
 
     from jaxllama.training.plan import make_plan  # which imports JAX
 
-    plan = make_plan(prepared.input_processor, prepared.adapter, options, examples, held_out)
+    processor, backend, adapter = prepared.input_processor, prepared.backend, prepared.adapter
+    with hosts.together():
+        options.check_model(bool(prepared.weights.formats), adapter is not None)
+        plan = make_plan(processor, backend, adapter, options, examples, held_out)
     llm = shared_flags.load_model(prepared)
     report(
-        f"Training {plan.adapter.n_params:,} parameters on {len(plan.examples):,} examples, "
-        f"with {len(plan.held_out):,} more held out."
+        f"Training {plan.n_params:,} parameters on {len(plan.examples):,} "
+        f"{'pairs' if plan.is_dpo else 'examples'}, with {len(plan.held_out):,} more held out."
     )
     record = llm.finetune(cast(Any, plan))  # its public type lists only examples
     what, losses = (

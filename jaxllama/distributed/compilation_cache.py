@@ -1,8 +1,6 @@
 """Turns on JAX's persistent compilation cache, where its folder is safe to use."""
 
-import contextlib
 import os
-import secrets
 import stat
 import warnings
 from pathlib import Path
@@ -53,20 +51,7 @@ def _make_private(folder: Path) -> bool:
 
 
 def _is_shared(folder: str) -> bool:
-    """Whether every process sees a file that process 0 puts there."""
     folders = hosts.gather(folder)
     if any("://" in each for each in folders):  # a bucket
         return len(set(folders)) == 1
-
-    def leave_mark() -> str:
-        name = f"shared-{secrets.token_hex(8)}"
-        with contextlib.suppress(OSError):
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            Path(folder, name).touch()
-        return name
-
-    mark = Path(folder, hosts.from_first(leave_mark))
-    seen = all(hosts.gather(os.access(mark, os.F_OK)))
-    with contextlib.suppress(OSError):
-        mark.unlink()
-    return seen
+    return hosts.is_shared(Path(folder))

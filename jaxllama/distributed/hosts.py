@@ -5,6 +5,7 @@ that disagree about the mesh can still find that out, and one can wait for a per
 """
 
 import collections
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -13,17 +14,20 @@ import os
 import secrets
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from jaxllama import errors
 from jaxllama.errors import Error, SettingError
+from jaxllama.utils.files import PARTIAL_SUFFIX
 
 _LONGEST_WAIT_MS = 2**31 - 1  # a process that dies is noticed by its heartbeat
 # Messages that a channel deletes at once. Every step waits for all, so none lags by this many.
 _CHANNEL_FOLDER = 4096
 
 _turns = itertools.count()
+_faults = 0  # the turns so far in which a process told of an error
 _channels = itertools.count()
 _first_pid = functools.cache(os.getpid)  # of the process that loaded a model first
 
@@ -60,27 +64,74 @@ def gather(value: Any) -> list[Any]:
     """Every process's `value`, which must be JSON. All must call this in the same order."""
     if count() == 1:
         return [value]
-    client, turn = _state().client, next(_turns)
-    client.key_value_set(f"jaxllama/{turn}/{index()}", json.dumps(value))
-    texts = [_wait_for(f"jaxllama/{turn}/{i}") for i in range(count())]
-    if turn:  # all have posted again, so all have read the last
-        client.key_value_delete(f"jaxllama/{turn - 1}/{index()}")
-    return [json.loads(text) for text in texts]
+    messages = _exchange(value, None)
+    for number, (_, fault) in enumerate(messages):
+        if fault:
+            kind, message = fault
+            raise getattr(errors, kind)(
+                f"Process {number} failed: {message}" if number else message
+            )
+    return [value for value, _ in messages]
 
 
 def from_first(read: Callable[[], Any]) -> Any:
     """What `read` gives or raises in process 0, which alone calls it."""
-    if count() == 1:
-        return read()
-    value = fault = None
-    try:
+    with _telling_the_others():
         value = read() if index() == 0 else None
-    except Error as e:
-        fault = type(e).__name__, str(e)
-    value, fault = gather((value, fault))[0]
-    if fault:
-        raise getattr(errors, fault[0])(fault[1])
-    return value
+    return gather(value)[0]
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """An error that one process meets in the block is raised in all, or the rest would wait for it.
+
+    The block may `gather`. It must run no program on the mesh, where they would not hear of it.
+    """
+    with _telling_the_others():
+        yield
+    gather(None)
+
+
+@contextlib.contextmanager
+def _telling_the_others() -> Iterator[None]:
+    """They raise the block's error from their next `gather`, unless all know of it already."""
+    known = _faults
+    try:
+        yield
+    except Exception as e:
+        if count() > 1 and _faults == known:
+            _exchange(
+                None, (type(e).__name__, str(e)) if isinstance(e, Error) else ("Error", repr(e))
+            )
+        raise
+
+
+def _exchange(value: Any, fault: tuple[str, str] | None) -> list[Any]:
+    global _faults
+    client, turn = _state().client, next(_turns)
+    client.key_value_set(f"jaxllama/{turn}/{index()}", json.dumps([value, fault]))
+    messages = [json.loads(_wait_for(f"jaxllama/{turn}/{i}")) for i in range(count())]
+    if turn:  # all have posted again, so all have read the last
+        client.key_value_delete(f"jaxllama/{turn - 1}/{index()}")
+    _faults += any(fault for _, fault in messages)
+    return messages
+
+
+def is_shared(folder: Path) -> bool:
+    """Whether every process sees, in its `folder`, a file that process 0 puts in its own."""
+
+    def leave_mark() -> str:
+        name = f"shared-{secrets.token_hex(8)}{PARTIAL_SUFFIX}"
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / name).touch()
+        return name
+
+    mark = folder / from_first(leave_mark)
+    seen = all(gather(os.access(mark, os.F_OK)))
+    with contextlib.suppress(OSError):
+        mark.unlink()
+    return seen
 
 
 class Channel:

@@ -87,6 +87,21 @@ def gather_adapter(model: Transformer) -> Adapter | None:
     )
 
 
+def factor_parameters(model: Transformer) -> dict[str, sharding.Parameter]:
+    """Each LoRA's `a` and `b` by their paths, with names such as "blocks.7.mlp.up.a" as `stored`.
+
+    Where the stages differ in rank, `sizes` has the largest.
+    """
+    found, stored = {}, _stored_modules(model)
+    for path, own in model.lora_weights().items():
+        for leaf in "ab" if own.a is not None else "":
+            stages = zip(stored[path], own.ranks, strict=True)
+            names = tuple(f"{name}.{leaf}" if rank else None for name, rank in stages)
+            layout = _layout_of(own, getattr(own, leaf))
+            found[f"{path}.{leaf}"] = dataclasses.replace(layout, stored=names)
+    return found
+
+
 def check_padding(model: Transformer) -> None:
     """Refuses an adapter whose padding an edit has filled."""
     for path, own in model.lora_weights().items():

@@ -61,6 +61,8 @@ def read_adapter(path: PathLike, config: ModelConfig) -> Adapter:
     folder = current_folder(as_folder(path))
     if not os.path.isfile(folder / CONFIG):  # noqa: PTH113 (Path's raises on a name too long)
         if os.path.isfile(folder / "checkpoints" / "run.json"):  # noqa: PTH113
+            if find_reader(folder):
+                raise CheckpointError(f"{folder} holds a whole model. Pass it as the model.")
             raise CheckpointError(f"{folder} holds an unfinished run. Finish it with --resume.")
         raise CheckpointError(
             f"{folder} is not an adapter's folder: it has no {CONFIG}. Pass the folder that "

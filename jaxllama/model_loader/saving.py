@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from jaxllama.checkpoint.writers.folder import (
     FORMATS,
     check_output,
     staged,
+    staged_inside,
     stored_bytes,
     write_model,
 )
@@ -43,11 +45,9 @@ def save(engine: LLMEngine, folder: PathLike, to: str, overwrite: bool) -> None:
         raise SettingError(f"to must be {' or '.join(map(repr, FORMATS))}, got {to!r}.")
     check_flag("overwrite", overwrite)
     output, model = real_path(folder), engine.programs.snapshot().model
-    parameters = sharding.parameters(model.config, model.backend.mesh)
-    values = _checked_values(model, parameters)
+    weights = gathered(model)
     hosts.agree(saving=to, adapter=model.dropout_rate is not None)
     hosts.from_first(writing(output)(lambda: check_output(output, overwrite)))
-    weights = GatheredWeights(parameters, values, model.backend.mesh)
     attaching.check_padding(model)
     adapter = attaching.gather_adapter(model)
 
@@ -62,10 +62,28 @@ def save(engine: LLMEngine, folder: PathLike, to: str, overwrite: bool) -> None:
     weights.serve(write)
 
 
+def save_inside(engine: LLMEngine, model: Transformer, folder: Path) -> None:
+    """Adds a model that has no adapter to a run's folder, with the engine's tokenizer."""
+    weights = gathered(model)
+
+    def write() -> None:
+        checkpoint = Checkpoint(model.config, weights.tensors(), folder)
+        with staged_inside(folder) as new:
+            tokenizer = engine.input_processor.tokenizer
+            write_model(new, checkpoint, tokenizer, engine.stated_sampling, "orbax", "Saving")
+
+    weights.serve(write)
+
+
+def gathered(model: Transformer) -> GatheredWeights:
+    """The base's weights. It refuses a model that its config no longer describes."""
+    parameters = sharding.parameters(model.config, model.backend.mesh)
+    return GatheredWeights(parameters, _checked_values(model, parameters), model.backend.mesh)
+
+
 def _checked_values(
     model: Transformer, parameters: dict[str, sharding.Parameter]
 ) -> dict[str, Any]:
-    """Each weight of the base, once it is clear that the config still describes the model."""
     base = model.copy()
     base.set_lora_weights({}, None)
     nodes = _nodes(base)

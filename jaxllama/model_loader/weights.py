@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -51,7 +50,7 @@ class Weights:
         if self.stored is None:
             tensors = jax.block_until_ready(place_random(self.config, backend, self.formats))
         else:
-            with _failing_together():
+            with hosts.together():  # each process checks only what it reads
                 tensors = placement.place(resize_vocabulary(self.stored, self.config), backend)
         model = Transformer(self.config, backend, tensors)
         model.loaded_tokens = self.loaded_tokens
@@ -76,7 +75,7 @@ def open_weights(options: LoadOptions, keep_quantized: bool = False) -> Weights:
     )
     stored, reader = None, None
     if not random:
-        with _failing_together():
+        with hosts.together():
             reader = open_reader()
             stored = reader.open()
             sample = fingerprint.sample(stored.config, stored.tensors) if hosts.count() > 1 else ""
@@ -115,19 +114,6 @@ def open_draft_model(source: PathLike, options: LoadOptions, target: Weights) ->
     # Rows of zeros only make for poor drafts of the tokens that the target's adapter added.
     config = dataclasses.replace(draft.config, vocab_size=target.config.vocab_size, n_tokens=None)
     return dataclasses.replace(draft, config=config)
-
-
-@contextlib.contextmanager
-def _failing_together() -> Iterator[None]:
-    """A process checks only what it reads, so it tells the others of damage, or they would wait."""
-    try:
-        yield
-    except CheckpointError as e:
-        hosts.gather(str(e))
-        raise
-    for number, fault in enumerate(hosts.gather(None)):
-        if fault:
-            raise CheckpointError(f"Process {number} cannot load the model: {fault}")
 
 
 def _vocabulary_difference(draft: Weights, target: Weights) -> str | None:

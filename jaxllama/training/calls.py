@@ -1,4 +1,4 @@
-"""Implements `LLM`'s adapter methods. Calls that have begun keep the adapter that they had."""
+"""Implements `finetune` and `LLM`'s adapter methods. Calls that have begun keep their weights."""
 
 import contextlib
 import dataclasses
@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import flax.errors
+import jax
 from flax import nnx
 
 from jaxllama.distributed import hosts
@@ -18,8 +19,10 @@ from jaxllama.lora.overrides import check_compatible, needs_reload, sampling_wit
 from jaxllama.lora.peft_format import read_adapter, write_adapter
 from jaxllama.model import Transformer
 from jaxllama.model.lora import LoraWeights
+from jaxllama.ops.quantized import Quantized
 from jaxllama.sampling.defaults import Defaults
 from jaxllama.training.examples import numbered
+from jaxllama.training.methods import Full, Lora
 from jaxllama.training.options import Finetuning, TrainingOptions
 from jaxllama.training.plan import Plan, initial_adapter, make_plan
 from jaxllama.utils.checks import check_names
@@ -33,17 +36,31 @@ def finetune(
     from jaxllama.training.loop import train  # which imports optax
 
     _check_enabled(engine, "finetune")
-    plan, model = examples, engine.programs.snapshot().model
-    if not isinstance(plan, Plan):
+    model = engine.programs.snapshot().model
+    plan = examples if isinstance(examples, Plan) else _plan(engine, model, examples, given)
+    method = Lora(model, plan.adapter, source) if plan.adapter else Full(model, engine)
+    trained, record = train(method, plan)
+    if plan.adapter:
+        _install(engine, attaching.gather_adapter(trained))
+    else:  # into the same variables, since an optimizer may refer to them
+        engine.programs.change_model(lambda own: nnx.update(own, nnx.state(trained, nnx.Param)))
+    return record
+
+
+def _plan(engine: LLMEngine, model: Transformer, examples: Any, given: Mapping[str, Any]) -> Plan:
+    with hosts.together():
         check_names(TrainingOptions, given)
         options, held_out = TrainingOptions(**given), given.get("held_out")
+        weights = jax.tree.leaves(model, is_leaf=lambda leaf: isinstance(leaf, Quantized))
+        is_quantized = any(isinstance(weight, Quantized) for weight in weights)
+        options.check_model(is_quantized, model.dropout_rate is not None)
         if hasattr(held_out, "__iter__"):
             held_out = numbered(held_out, "Held-out example")
-        records, current = numbered(examples, "Example"), attaching.gather_adapter(model)
-        plan = make_plan(engine.input_processor, current, options, records, held_out)
-    adapter, record = train(model, plan, source)
-    _install(engine, adapter)
-    return record
+        records = numbered(examples, "Example")
+        hosts.agree(adapter=model.dropout_rate is not None)
+    current = attaching.gather_adapter(model)
+    with hosts.together():
+        return make_plan(engine.input_processor, model.backend, current, options, records, held_out)
 
 
 def add_adapter(engine: LLMEngine, **options: Any) -> None:

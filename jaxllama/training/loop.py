@@ -1,94 +1,116 @@
-"""The training loop: the steps, the held-out loss, the log and the checkpoints."""
+"""The training loop: DPO's reference, the steps, the held-out loss, the log and the checkpoints."""
 
 import contextlib
 import functools
 import math
 import sys
 import time
+from typing import Any
 
 import jax
 import numpy as np
+import optax
 from tqdm import tqdm
 
+from jaxllama.distributed import hosts
 from jaxllama.errors import NumericalError
 from jaxllama.frontend.device_memory import make_room
-from jaxllama.lora import attaching
-from jaxllama.lora.adapter import Adapter, LowRank
-from jaxllama.lora.peft_format import check_no_file_is_lost, write_adapter
 from jaxllama.model import Transformer
 from jaxllama.training import step
-from jaxllama.training.examples import Example, count_targets, examples_for_step, padded
+from jaxllama.training.base_identity import model_in_version_1
+from jaxllama.training.examples import (
+    Example,
+    count_targets,
+    examples_for_step,
+    padded,
+    with_references,
+)
+from jaxllama.training.methods import Full, Lora
 from jaxllama.training.options import Finetuning
 from jaxllama.training.plan import Plan
-from jaxllama.training.run_folder import RunCheckpoint, base_identity, model_in_version_1
-from jaxllama.training.step import Factors, State
+from jaxllama.training.run_checkpoint import State
+from jaxllama.training.trainer import Trainer
 from jaxllama.utils.arithmetic import ceil_div
 
 
-def train(base: Transformer, plan: Plan, source: str | None) -> tuple[Adapter, Finetuning]:
-    """`base` is left as it is. `source` is its name, for the adapter's config."""
-    wanted = step.wanted_bytes(base, *_micro_batch(base, plan), plan.adapter.n_params)
+def train(method: Lora | Full, plan: Plan) -> tuple[Transformer, Finetuning]:
+    """A trained copy of the method's model."""
+    model, folder = method.model, plan.folder
+    wanted = step.wanted_bytes(model, plan.replica_rows, plan.longest, plan.n_params)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(make_room(base.backend.mesh, wanted))
-        model = base.copy()
-        attaching.attach(model, plan.adapter)
-        run, folder = _Run(model, plan), plan.folder
+        stack.enter_context(make_room(model.backend.mesh, wanted))
         if folder:
-            identity = plan.identity() | base_identity(model)
-            if plan.adapter.dropout:  # these decide which inputs are dropped
-                identity |= {"micro_batch_size": run.rows, "mesh": dict(model.backend.mesh.shape)}
-            older = functools.partial(model_in_version_1, model, run.longest)
+            identity = plan.identity() | method.identity()
+            if identity.get("dropout"):  # these decide which inputs are dropped
+                identity |= {"micro_batch_size": plan.rows, "mesh": dict(model.backend.mesh.shape)}
+            older = functools.partial(model_in_version_1, model, plan.longest)
             stack.enter_context(folder.claimed(identity, older))
-            check_no_file_is_lost(run.as_adapter(run.state.factors), folder.path)
+            has_ended = folder.last_step() == plan.steps
+            method.check_output(folder.path, has_ended)
+        run = _Run(method, plan)
         run.restore()
         run.train()
-        adapter = run.as_adapter(run.state.factors)
+        trained = run.trainer.trained_model()
+        record = Finetuning(
+            losses=run.losses,
+            held_out_losses=list(run.held_out.values()),
+            held_out_steps=list(run.held_out),
+        )
+        del run  # writing gathers the weights, which may need the memory of its state
         if folder:
-            write_adapter(adapter, model.config, folder.path, source, overwrite=True)
-    return adapter, Finetuning(
-        losses=run.losses,
-        held_out_losses=list(run.held_out.values()),
-        held_out_steps=list(run.held_out),
-    )
+            folder.record_result(method.write(trained, folder.path, has_ended))
+    return trained, record
 
 
-def _micro_batch(model: Transformer, plan: Plan) -> tuple[int, int]:
-    """The rows that one replica takes at a time, and the longest's tokens."""
-    options = plan.options
-    rows = min(options.micro_batch_size or options.batch_size, options.batch_size)
-    longest = max(len(example.ids) for example in (*plan.examples, *plan.held_out))
-    return ceil_div(rows, model.backend.replicas), longest
+def learning_rates(peak: float, warmup_steps: int, steps: int) -> np.ndarray:
+    """For each step. The curve starts before the first and ends after the last, so neither is 0."""
+    schedule = optax.warmup_cosine_decay_schedule(0, peak, warmup_steps, steps + 1)
+    return np.asarray(schedule(np.arange(1, steps + 1)))
 
 
 class _Run:
-    def __init__(self, model: Transformer, plan: Plan) -> None:
-        self.model, self.plan, self.options = model, plan, plan.options
-        self.state = State.start(model)
+    def __init__(self, method: Lora | Full, plan: Plan) -> None:
+        self.plan, self.options, self.dtype = plan, plan.options, method.model.backend.dtype
+        self.trainer = Trainer(method.model, plan.options, plan.replica_rows, plan.longest)
+        self.state = State(self.trainer, method.parameters(), plan.shapes) if plan.folder else None
+        self.examples, self.held_out_examples = list(plan.examples), plan.held_out
+        self.rates = learning_rates(plan.learning_rate, plan.warmup_steps, plan.steps)
         self.losses: list[float] = []
         self.held_out: dict[int, float] = {}
-        self.saved_step: int | None = None
+        self.saved_step = 0
 
-        options, (each, self.longest) = plan.options, _micro_batch(model, plan)
-        self.rows = each * model.backend.replicas
-        self.rates = step.learning_rates(options.learning_rate, plan.warmup_steps, plan.steps)
-        self.checkpointing = (
-            step.needs_checkpointing(model, each, self.longest)
-            if options.checkpointing is None
-            else options.checkpointing
-        )
+    def restore(self) -> None:
+        """Brings the run to its newest checkpoint, if it has one."""
+        plan = self.plan
+        saved = plan.folder.restore(self.state.shapes) if plan.folder and self.state else None
+        if plan.is_dpo and not (saved and len(saved.losses) == plan.steps):
+            self._add_references()  # while the weights are still those that the run began with
+        if saved and self.state:
+            self.state.restore(saved.tensors)
+            self.losses, self.held_out = saved.losses, saved.held_out
+            self.trainer.step = self.saved_step = len(saved.losses)
+
+    def _add_references(self) -> None:
+        """Also for the steps that a resumed run has behind it, so that its batches round alike."""
+        plan, count = self.plan, len(self.examples)
+        drawn = min(plan.steps * self.options.batch_size, count)
+        places: Any = range(count)
+        used: Any = examples_for_step(places, 0, drawn, self.options.seed)
+        pairs, logprobs = [*plan.held_out, *(self.examples[i] for i in used)], []
+        with self._progress_bar("Reference", "batch", ceil_div(len(pairs), plan.rows)) as bar:
+            for batch in padded(pairs, plan.rows, plan.longest):
+                logprobs.append(self.trainer.row_logprobs(batch))
+                bar.update()
+        pairs = with_references(pairs, np.concatenate(logprobs))
+        self.held_out_examples = pairs[: len(plan.held_out)]
+        for i, pair in zip(used, pairs[len(plan.held_out) :], strict=True):
+            self.examples[i] = pair
 
     def train(self) -> None:
-        plan, options = self.plan, self.options
-        with tqdm(
-            desc="Training",
-            total=plan.steps,
-            initial=self.state.step,
-            unit="step",
-            file=sys.stderr,
-            disable=not options.progress,
-        ) as bar:
-            while (done := self.state.step) < plan.steps:
-                if done % options.eval_every == 0:
+        plan = self.plan
+        with self._progress_bar("Training", "step", plan.steps, self.trainer.step) as bar:
+            while (done := self.trainer.step) < plan.steps:
+                if done % self.options.eval_every == 0:
                     self._evaluate()
                 self._step()
                 shown = {"loss": self.losses[-1]}
@@ -98,86 +120,59 @@ class _Run:
             if plan.held_out:
                 self._evaluate()
             else:  # nothing has yet run on the last update
-                self._mean_loss(plan.examples[: self.rows])
+                self._mean_loss(self.examples[: plan.rows])
             self._save()
 
+    def _progress_bar(self, action: str, unit: str, total: int, done: int = 0) -> tqdm:
+        hidden = not self.options.progress or hosts.index() > 0
+        return tqdm(None, action, total, initial=done, unit=unit, file=sys.stderr, disable=hidden)
+
     def _step(self) -> None:
-        began, options, done = time.perf_counter(), self.options, self.state.step
-        examples = examples_for_step(self.plan.examples, done, options.batch_size, options.seed)
+        began, plan, options, done = time.perf_counter(), self.plan, self.options, self.trainer.step
+        examples = examples_for_step(self.examples, done, options.batch_size, options.seed)
         key = None
-        if self.plan.adapter.dropout:
+        if plan.adapter and plan.adapter.dropout:
             key = jax.random.fold_in(jax.random.key(options.seed % 2**31), done)
-        batches = padded(examples, self.rows, self.longest)
-        total, gradient = step.accumulate(
-            self.model, self.state.factors, batches, key, self.checkpointing
-        )
-        n_targets = count_targets(examples)
-        mean, norm = total / n_targets, step.norm(gradient) / n_targets
+        batches = padded(examples, plan.rows, plan.longest)
+        mean, norm = self.trainer.accumulate(batches, key, count_targets(examples))
         self._check("loss", mean)
         self._check("gradient", norm)
         seconds = time.perf_counter() - began
         # Only now is this state known to be good, so a checkpoint comes one step late.
-        if done and done % options.save_every == 0:
+        if done % options.save_every == 0:
             self._save()
         clipped = options.max_grad_norm / norm if 0 < options.max_grad_norm < norm else 1
         rate = float(self.rates[done])
-        self.state = step.update(self.state, gradient, clipped / n_targets, rate, options)
+        self.trainer.update(clipped, rate)
         self.losses.append(mean)
-        tokens = sum(len(example.ids) - 1 for example in examples)
+        tokens = sum(len(row.ids) - 1 for example in examples for row in example.rows)
         self._log(loss=mean, learning_rate=rate, grad_norm=norm, tokens=tokens, seconds=seconds)
 
     def _evaluate(self) -> None:
-        if self.plan.held_out and self.state.step not in self.held_out:
-            self.held_out[self.state.step] = self._mean_loss(self.plan.held_out)
-            self._log(held_out_loss=self.held_out[self.state.step])
+        if self.held_out_examples and (done := self.trainer.step) not in self.held_out:
+            self.held_out[done] = self._mean_loss(self.held_out_examples)
+            self._log(held_out_loss=self.held_out[done])
 
     def _mean_loss(self, examples: list[Example]) -> float:
-        batches = padded(examples, self.rows, self.longest)
-        total = sum(float(step.total_loss(self.model, self.state.factors, b)) for b in batches)
+        batches = padded(examples, self.plan.rows, self.plan.longest)
+        total = sum(map(self.trainer.total_loss, batches))
         self._check("loss", total)
         return total / count_targets(examples)
 
     def _check(self, what: str, value: float) -> None:
         if not math.isfinite(value):
             kept = f" The checkpoint of step {self.saved_step} is kept." if self.saved_step else ""
-            wider = ", or use bfloat16" if self.model.backend.dtype == np.float16 else ""
+            wider = ", or use bfloat16" if self.dtype == np.float16 else ""
             raise NumericalError(
-                f"The {what} is NaN or infinite after {self.state.step} steps, so training has "
+                f"The {what} is NaN or infinite after {self.trainer.step} steps, so training has "
                 f"stopped.{kept} Lower learning_rate{wider}."
             )
 
     def _log(self, **values: float) -> None:
         if self.plan.folder:
-            self.plan.folder.log(self.state.step, **values)
+            self.plan.folder.log(self.trainer.step, **values)
 
     def _save(self) -> None:
-        if self.plan.folder:
-            state = self.state
-            vectors = map(self._to_vector, (state.factors, state.means, state.variances))
-            held_out = np.array([(-1, 0), *self.held_out.items()], np.float64)
-            self.plan.folder.save(RunCheckpoint._make([*vectors, np.array(self.losses), held_out]))
-            self.saved_step = state.step
-
-    def restore(self) -> None:
-        if saved := self.plan.folder and self.plan.folder.restore(self.plan.adapter.n_params):
-            self.losses, self.saved_step = saved.losses.tolist(), len(saved.losses)
-            self.held_out = {int(at): value for at, value in saved.held_out[1:].tolist()}
-            self.state = State(len(self.losses), *map(self._from_vector, saved[:3]))
-
-    def as_adapter(self, factors: Factors) -> Adapter:
-        adapter = attaching.gather_adapter(step.with_factors(self.model, factors))
-        assert adapter
-        return adapter
-
-    def _to_vector(self, factors: Factors) -> np.ndarray:
-        loras = sorted(self.as_adapter(factors).loras.items())
-        return np.concatenate([x.ravel() for _, lora in loras for x in (lora.a, lora.b)])
-
-    def _from_vector(self, vector: np.ndarray) -> Factors:
-        loras = {}
-        for name, lora in sorted(self.plan.adapter.loras.items()):
-            a, b, vector = np.split(vector, [lora.a.size, lora.a.size + lora.b.size])
-            loras[name] = LowRank(a.reshape(lora.a.shape), b.reshape(lora.b.shape), lora.scale)
-        model = self.model.copy()
-        attaching.attach(model, Adapter(loras))
-        return step.factors_of(model)
+        if self.plan.folder and self.state and self.trainer.step > self.saved_step:
+            self.plan.folder.save(self.state, self.losses, self.held_out)
+            self.saved_step = self.trainer.step

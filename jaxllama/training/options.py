@@ -11,6 +11,13 @@ from jaxllama.utils.files import PathLike
 
 RANK, TARGETS = 16, ("attention", "mlp")
 BETA = 0.1
+# By method, and by whether the examples are pairs. These are what TRL uses or advises.
+LEARNING_RATES = {
+    ("lora", False): 2e-4,
+    ("lora", True): 1e-5,
+    ("full", False): 2e-5,
+    ("full", True): 1e-6,
+}
 
 _ZERO_IS_OFF = number(0, math.inf, "0 is off")
 
@@ -51,8 +58,10 @@ class TrainingOptions:
     seed: int = option(0, "For the adapter's start, the data's order and dropout.", integer(0))
     steps: int | None = option(None, "Updates. By default, one pass.", integer(1, 10**7))
     batch_size: int = option(4, "Examples in each update.", integer(1, 2**16))
-    learning_rate: float = option(
-        2e-4, "AdamW's, at its peak.", number(1e-12, math.inf, "2e-4 is usual")
+    learning_rate: float | None = option(
+        None,
+        "AdamW's peak. By default 2e-4 for lora and 2e-5 for full, or in DPO 1e-5 and 1e-6.",
+        number(1e-12, math.inf, "2e-4 is usual for LoRA"),
     )
     warmup_steps: int | None = option(
         None, "Before the cosine decay. By default a tenth of the steps.", integer(0)
@@ -77,10 +86,29 @@ class TrainingOptions:
     save_every: int = option(50, "Steps between checkpoints.", integer(1))
     resume: bool = option(False, "Continues the run in the output folder from its last checkpoint.")
     progress: bool = option(True, "Shows a progress bar.")
-    output: PathLike | None = option(None, "A new folder for the adapter, log and checkpoints.")
+    output: PathLike | None = option(None, "A new folder for the result, log and checkpoints.")
 
     def __post_init__(self) -> None:
         check_options(self)
+        for name in ("rank", "alpha", "targets", "dropout") if self.method == "full" else ():
+            if getattr(self, name) is not None:
+                raise SettingError(
+                    f"{name} is an adapter's, and method=full trains none. Leave one of them out.",
+                    field=name,
+                )
+
+    def check_model(self, is_quantized: bool, has_adapter: bool) -> None:
+        if self.method == "full" and is_quantized:
+            raise SettingError(
+                "method=full cannot train a quantised model, whose packed weights have no "
+                "gradient. Load one that is stored as floats, without quantize, or use method=lora."
+            )
+        if self.method == "full" and has_adapter:
+            raise SettingError(
+                "method=full cannot train a model that carries an adapter. Merge it with "
+                "llm.save(folder) or `jaxllama convert --adapter`, and load that folder. Or start "
+                "without it, as after set_adapter(None)."
+            )
 
     @property
     def dpo_beta(self) -> float:
@@ -89,7 +117,7 @@ class TrainingOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Finetuning:
-    """Mean losses in nats for each token that is trained on."""
+    """Mean losses in nats: for each token that is trained on, or in DPO for each pair."""
 
     losses: list[float]  # of each step's batch, before its update
     held_out_losses: list[float]  # empty if no example is held out

@@ -1,6 +1,7 @@
 """Settles and checks all of a run that needs no weights: its data, steps and initial adapter."""
 
 import dataclasses
+import functools
 import math
 import numbers
 import zlib
@@ -16,10 +17,12 @@ from jaxllama.errors import SettingError
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.lora.adapter import Adapter, LowRank, matrices, target_modules
 from jaxllama.lora.peft_format import as_folder
+from jaxllama.ops import Backend
 from jaxllama.training.examples import Example, encode_all, hold_out
-from jaxllama.training.options import RANK, TARGETS, TrainingOptions
+from jaxllama.training.options import LEARNING_RATES, RANK, TARGETS, TrainingOptions
+from jaxllama.training.run_checkpoint import Shapes, stored_bytes
 from jaxllama.training.run_folder import RunFolder
-from jaxllama.utils.arithmetic import ceil_div
+from jaxllama.utils.arithmetic import ceil_div, round_up
 
 Records = list[tuple[str, Any]]  # examples as given, each with where it is from: "Example 3"
 
@@ -29,26 +32,60 @@ _MAX_HELD_OUT = 256
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
     options: TrainingOptions
-    adapter: Adapter  # to start from
+    adapter: Adapter | None  # to start from; None in full training
     continued: str | None  # a digest of it, unless it is newly initialised
+    shapes: Shapes
     examples: list[Example]
     held_out: list[Example]
     steps: int
     warmup_steps: int
+    replicas: int
     folder: RunFolder | None
+
+    @property
+    def is_dpo(self) -> bool:
+        return self.examples[0].rejected is not None
+
+    @property
+    def learning_rate(self) -> float:
+        return self.options.learning_rate or LEARNING_RATES[self.options.method, self.is_dpo]
+
+    @property
+    def n_params(self) -> int:
+        """Those that are trained."""
+        return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def rows(self) -> int:
+        """The examples that the mesh takes at a time."""
+        most = self.options.batch_size
+        return round_up(min(self.options.micro_batch_size or most, most), self.replicas)
+
+    @property
+    def replica_rows(self) -> int:
+        """The rows that one replica takes at a time: two for each pair."""
+        return self.rows // self.replicas * len(self.examples[0].rows)
+
+    @functools.cached_property
+    def longest(self) -> int:
+        return max(example.length for example in (*self.examples, *self.held_out))
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with its beginning, beside the model."""
-        loras, options = self.adapter.loras, self.options
-        names = ("seed", "batch_size", "learning_rate", "weight_decay", "max_grad_norm")
-        return {
-            **{name: getattr(options, name) for name in names},
-            **{
-                name: _digest(x.tobytes() for e in examples for x in (e.ids, e.loss_mask))
-                for name, examples in (("data", self.examples), ("held_out", self.held_out))
-            },
+        options, names = self.options, ("method", "seed", "batch_size")
+        identity = {
+            **{name: getattr(options, name) for name in (*names, "weight_decay", "max_grad_norm")},
+            "data": _digest_examples(self.examples),
+            "held_out": _digest_examples(self.held_out),
+            "learning_rate": self.learning_rate,
+            "beta": options.dpo_beta if self.is_dpo else None,
             "steps": self.steps,
             "warmup_steps": self.warmup_steps,
+        }
+        if self.adapter is None:
+            return identity
+        loras = self.adapter.loras
+        return identity | {
             "targets": _digest(name.encode() for name in sorted([*loras, *self.adapter.saved])),
             "rank": sorted({lora.rank for lora in loras.values()}),
             "alpha": sorted({float(f"{x.scale * x.rank:.5g}") for x in loras.values()}),
@@ -59,17 +96,19 @@ class Plan:
 
 def make_plan(
     processor: InputProcessor,
+    backend: Backend,
     current: Adapter | None,
     options: TrainingOptions,
     examples: Records,
     held_out: Records | float | None,
 ) -> Plan:
-    """`current` is the model's adapter. `held_out` is that option, with its examples labelled."""
-    if hosts.count() > 1:
-        raise SettingError(
-            "finetune does not run across several processes. Train in one, on all of its devices; "
-            "the adapter then loads on any mesh."
-        )
+    """`current` is the model's adapter. `held_out` is that option, with its examples labelled.
+
+    Every process must call it, inside `hosts.together`.
+    """
+    # The identity has the others.
+    names = ("method", "micro_batch_size", "checkpointing", "eval_every", "save_every", "resume")
+    hosts.agree(**{n: getattr(options, n) for n in names}, output=options.output is not None)
     if options.resume and options.output is None:
         raise SettingError("resume needs output: the folder of the run to continue.")
     if (longest := options.max_length or processor.max_seq_len) > processor.max_seq_len:
@@ -77,16 +116,16 @@ def make_plan(
             f"max_length={longest} is more than max_seq_len={processor.max_seq_len}. "
             "Raise that too."
         )
-    adapter = (
-        _continued(current, processor.config, options)
-        if current
-        else initial_adapter(processor.config, options)
-    )
+    config, adapter = processor.config, None
+    if options.method == "lora":
+        adapter = (
+            _continued(current, config, options) if current else initial_adapter(config, options)
+        )
     folder = (
         None if options.output is None else RunFolder(as_folder(options.output), options.resume)
     )
     # Older runs cut long examples unasked. The digest of the data shows whether this one did.
-    cut_at = longest if folder and folder.is_resumed else options.max_length
+    cut_at = longest if folder and folder.is_resumed() else options.max_length
     encoded = encode_all(processor, examples, cut_at)
     if isinstance(held_out, list):
         held = encode_all(processor, held_out, cut_at) if held_out else []
@@ -99,16 +138,43 @@ def make_plan(
     plan = Plan(
         options=options,
         adapter=adapter,
+        shapes=_factor_shapes(adapter) if adapter else config.tensor_shapes(),
         examples=encoded,
         held_out=held,
         steps=steps,
         warmup_steps=warmup_steps,
+        replicas=backend.replicas,
         folder=folder,
         continued=current.digest() if current else None,
     )
+    _check_pairs(plan)
+    hosts.agree(**(identity := plan.identity()))
     if folder:
-        folder.check(plan.identity())
+        folder.check(identity)
+        folder.check_shared()
+        result = plan.n_params * (4 if adapter else backend.dtype.itemsize)
+        folder.check_space(steps, options.save_every, stored_bytes(plan.shapes), result)
     return plan
+
+
+def _check_pairs(plan: Plan) -> None:
+    if plan.options.beta is not None and not plan.is_dpo:
+        raise SettingError(
+            "beta is DPO's, and these examples have no chosen and rejected. Leave it out.",
+            field="beta",
+        )
+    if plan.held_out and (plan.held_out[0].rejected is not None) != plan.is_dpo:
+        pairs, others = ("examples", "held_out")[:: 1 if plan.is_dpo else -1]
+        raise SettingError(
+            f"There are pairs of chosen and rejected in {pairs}, and none in {others}, so their "
+            "losses would differ in kind. Give pairs in both, or in neither.",
+            field="held_out",
+        )
+
+
+def _factor_shapes(adapter: Adapter) -> Shapes:
+    loras = adapter.loras.items()
+    return {f"{name}.{x}": getattr(lora, x).shape for name, lora in loras for x in "ab"}
 
 
 def _continued(adapter: Adapter, config: ModelConfig, options: TrainingOptions) -> Adapter:
@@ -143,6 +209,12 @@ def _held_out_count(share: Any, total: int) -> int:
             f"held_out={share} leaves none of {total} examples to train on. Lower it."
         )
     return count
+
+
+def _digest_examples(examples: list[Example]) -> str:
+    return _digest(
+        x.tobytes() for e in examples for row in e.rows for x in (row.ids, row.loss_mask)
+    )
 
 
 def _digest(parts: Iterable[bytes]) -> str:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from files.run_states import save, saved_step
 from jax.experimental.compilation_cache import compilation_cache
 from support import ROOT, TINY, run_converter
 
@@ -21,7 +22,7 @@ from jaxllama.checkpoint.writers.orbax_writer import save_arrays
 from jaxllama.distributed.compilation_cache import use_compilation_cache
 from jaxllama.errors import Error
 from jaxllama.lora.peft_format import read_adapter, write_adapter
-from jaxllama.training.run_folder import RunCheckpoint, RunFolder
+from jaxllama.training.run_folder import RunFolder
 from jaxllama.utils.files import atomic_write
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
@@ -66,11 +67,6 @@ def messages(capsys):
     return [line for line in lines if line.strip() and "%|" not in line]
 
 
-def saved(step, size=4096):
-    vectors = np.random.default_rng(step).normal(size=(3, size)).astype(np.float32)
-    return RunCheckpoint(*vectors, np.ones(step), np.zeros((1, 2)))
-
-
 @pytest.mark.usefixtures("ctrl_c_inside_orbax")
 def test_ctrl_c_during_a_conversion(tmp_path, capsys, monkeypatch, ctrl_c):
     def press_again(*arguments, remove=shutil.rmtree, **options):
@@ -90,7 +86,7 @@ def test_ctrl_c_during_a_conversion(tmp_path, capsys, monkeypatch, ctrl_c):
 @pytest.mark.usefixtures("ctrl_c_inside_orbax")
 def test_ctrl_c_waits_until_orbax_has_stopped_writing(tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        save_arrays(tmp_path / "out", {"a": np.arange(3, dtype=np.uint8)}, compress=False)
+        save_arrays(tmp_path / "out", {"a": np.arange(3, dtype=np.uint8)})
     assert (tmp_path / "out" / "a" / "0").read_bytes() == b"\0\1\2"
 
 
@@ -138,12 +134,12 @@ def test_a_full_disk_during_a_conversion(limit, to, tmp_path, capsys):
 def test_a_full_disk_keeps_a_runs_last_checkpoint(limit, tmp_path):
     run = RunFolder(tmp_path, resume=True)
     with run.claimed({}):
-        run.save(saved(1))
+        save(run, 1)
         before = contents(tmp_path)
         with pytest.raises(Error, match=r"File too large.*resume"), files_limited_to(limit):
-            run.save(saved(2))
+            save(run, 2)
         assert contents(tmp_path) == before
-        np.testing.assert_equal(run.restore(4096), saved(1))
+        assert saved_step(run) == 1
 
 
 def test_a_full_disk_keeps_the_earlier_adapter(tmp_path):
@@ -174,21 +170,21 @@ def test_a_run_that_cannot_begin_leaves_no_folder(tmp_path):
 def test_ctrl_c_lets_a_runs_checkpoint_finish(tmp_path):
     run = RunFolder(tmp_path, resume=True)
     with pytest.raises(KeyboardInterrupt), run.claimed({}):
-        run.save(saved(2))
+        save(run, 2)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["2", "run.json"]
-    np.testing.assert_equal(run.restore(4096), saved(2))
+    assert saved_step(run) == 2
 
 
 def test_a_flipped_bit_in_a_runs_checkpoint_is_not_resumed(tmp_path):
     run = RunFolder(tmp_path, resume=True)
     with run.claimed({}):
-        run.save(saved(2))
-    path = tmp_path / "checkpoints" / "2" / "means" / "0"
+        save(run, 2)
+    path = tmp_path / "checkpoints" / "2" / "w" / "0.0"
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
-    with pytest.raises(Error, match=r"2 is damaged \(means/0"):
-        run.restore(4096)
+    with pytest.raises(Error, match=r"2 is damaged \(w/0.0"):
+        saved_step(run)
 
 
 @pytest.fixture

@@ -6,19 +6,20 @@ import shutil
 
 import numpy as np
 import pytest
+from files.run_states import save, saved_step
 from support import REFERENCE, TINY
 
 import jaxllama
 from convert import convert
 from jaxllama.checkpoint import open_checkpoint, read_config
 from jaxllama.checkpoint.fingerprint import fingerprint
-from jaxllama.checkpoint.writers import hf_writer
+from jaxllama.checkpoint.writers import hf_writer, orbax_writer
+from jaxllama.checkpoint.writers.folder import staged_inside
 from jaxllama.lora import folder as adapter_folder
 from jaxllama.lora import peft_format
 from jaxllama.lora.adapter import LowRank
 from jaxllama.lora.peft_format import read_adapter, write_adapter
-from jaxllama.training import run_folder
-from jaxllama.training.run_folder import RunCheckpoint, RunFolder
+from jaxllama.training.run_folder import RunFolder
 from jaxllama.utils import files
 
 DATA = REFERENCE.parent
@@ -186,17 +187,34 @@ def test_the_converter_does_not_overwrite_an_adapter(tmp_path):
 
 @pytest.mark.slow
 def test_a_runs_checkpoint(tmp_path):
-    def saved(step):
-        return RunCheckpoint(*np.full((3, 8), step, np.float32), np.ones(step), np.zeros((1, 2)))
-
     run = RunFolder(tmp_path / "root", resume=True)
     with run.claimed({}):
-        run.save(saved(1))
+        save(run, 1)
     with pytest.MonkeyPatch.context() as patch:
         # Orbax's threads would change the folder as it is copied, so its work is done beforehand.
-        run_folder.save_arrays(tmp_path / "arrays", saved(2)._asdict(), compress=True)
-        copy = lambda path, *_, **__: shutil.copytree(tmp_path / "arrays", path)  # noqa: E731
-        patch.setattr(run_folder, "save_arrays", copy)
-        kills = left_by_kills(run.path, lambda: run.save(saved(2)))
-    seen = [RunFolder(root, resume=True).restore(8).factors[0] for root in kills]
-    assert_old_then_new(seen, 1, 2)
+        orbax_writer.save_arrays(tmp_path / "arrays", {"w": np.ones((1, 1), np.float32)})
+        copy = lambda path, _: shutil.copytree(tmp_path / "arrays", path)  # noqa: E731
+        patch.setattr(orbax_writer, "save_arrays", copy)
+        kills = left_by_kills(run.path, lambda: save(run, 2))
+    assert_old_then_new([saved_step(RunFolder(root, resume=True)) for root in kills], 1, 2)
+
+
+@pytest.mark.slow
+def test_a_runs_model_appears_whole_beside_its_log(tmp_path):
+    def write(root):
+        with staged_inside(root) as new:
+            shutil.copytree(DATA / "converted-v3", new, dirs_exist_ok=True)
+
+    def is_whole(root):
+        try:
+            return bool(open_checkpoint(root))
+        except jaxllama.Error as e:
+            assert "unfinished run" in str(e)
+            return False
+
+    with RunFolder(tmp_path / "root", resume=True).claimed({}):
+        kills = left_by_kills(tmp_path / "root", lambda: write(tmp_path / "root"))
+    assert_old_then_new([is_whole(root) for root in kills], False, True)
+    for root in kills:  # and the resumed run takes none of what is there for a user's
+        write(root)
+        assert is_whole(root)

@@ -8,7 +8,12 @@ from support import ROOT, assert_close, quick_only
 
 RELEASES = sorted((ROOT / "tests" / "data" / "released").glob("*.json"))
 QUICK = ("generation", "inspection", "stored_int4")
-NEW_DEFAULTS = {"jaxllama serve --max_requests": None}  # CHANGELOG.md has each
+# CHANGELOG.md has each.
+NEW_DEFAULTS = {
+    "jaxllama serve --max_requests": None,
+    "jaxllama finetune --learning_rate": None,
+    ("jaxllama.LLM.finetune", "learning_rate"): "None",
+}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.stem)
@@ -46,11 +51,12 @@ def assert_same(got, expected, place):
 def test_names_and_signatures(release):
     now = released.names()
     assert now.keys() >= release["names"].keys()
-    changed = [
-        name
+    expected = {
+        name: [[p, kind, NEW_DEFAULTS.get((name, p), default)] for p, kind, default in old]
         for name, old in release["names"].items()
-        if old and not accepts_every_call(now[name], old)
-    ]
+        if old
+    }
+    changed = [name for name, old in expected.items() if not accepts_every_call(now[name], old)]
     assert changed == []
 
 

@@ -13,7 +13,7 @@ from support import TINY, load, slow
 from jaxllama.checkpoint import open_checkpoint
 from jaxllama.checkpoint.fingerprint import fingerprint
 from jaxllama.checkpoint.quantizer import quantize_checkpoint
-from jaxllama.training.run_folder import base_identity
+from jaxllama.training.base_identity import base_identity
 
 
 def of(llm):

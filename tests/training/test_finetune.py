@@ -16,13 +16,13 @@ from support import REFERENCE, ROOT, TINY, assert_close, load, run_command
 
 import jaxllama
 from convert import convert
-from jaxllama.distributed import hosts
 from jaxllama.loading import prepare
 from jaxllama.training import examples as batches
-from jaxllama.training import step
+from jaxllama.training import loop, step
 from jaxllama.training.examples import Example
 from jaxllama.training.options import TrainingOptions
 from jaxllama.training.plan import make_plan
+from jaxllama.training.trainer import Trainer
 
 # tests/data/run-v1 and run-v2 are this run, stopped after its checkpoint of step 2.
 RUN = {"rank": 2, "targets": "v", "steps": 6, "learning_rate": 0.02, "held_out": 0.2}
@@ -46,14 +46,14 @@ def mean_loss(llm, some):
 
 
 def interrupt(monkeypatch, after):
-    update = step.update
+    update = Trainer.update
 
-    def until(state, *rest):
-        if state.step == after:
+    def until(trainer, *rest):
+        if trainer.step == after:
             raise KeyboardInterrupt
-        return update(state, *rest)
+        return update(trainer, *rest)
 
-    monkeypatch.setattr(step, "update", until)
+    monkeypatch.setattr(Trainer, "update", until)
 
 
 def test_the_losses_cover_the_answers_and_the_model_then_carries_the_adapter(llm):
@@ -114,7 +114,7 @@ def test_micro_batches_on_a_mesh_resume_a_stored_run_to_the_same_end(stored, unb
     now, fresh = (
         json.loads((f / "checkpoints/run.json").read_text()) for f in (folder, unbroken[0])
     )
-    assert (now["format_version"], now["model"]) == (2, fresh["model"])
+    assert (now["format_version"], now["model"]) == (3, fresh["model"])
     for path in filter(Path.is_file, folder.rglob("*")):
         assert not any(bytes(place) in path.read_bytes() for place in (tmp_path, ROOT)), path
 
@@ -129,11 +129,13 @@ def test_a_run_is_not_resumed_on_a_model_that_was_edited_in_memory(stored, modul
 
 
 def test_a_run_that_cut_its_examples_resumes_without_max_length(tmp_path):
-    reader = prepare(TINY, mesh="tensor=1", max_seq_len=64).input_processor
+    prepared = prepare(TINY, mesh="tensor=1", max_seq_len=64)
+    reader = prepared.input_processor
     given = [("Example 0", {"prompt": [1, 5], "completion": [7] * 99})]
 
     def plan(**options):
-        return make_plan(reader, None, TrainingOptions(output=tmp_path, **options), given, None)
+        options = TrainingOptions(output=tmp_path, **options)
+        return make_plan(reader, prepared.backend, None, options, given, None)
 
     with pytest.raises(jaxllama.Error, match="over max_seq_len"):
         plan(resume=True)
@@ -187,8 +189,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(llm, unbroken, tmp_path, monkeypa
         ({"examples": EXAMPLES[::-1]}, "differs in data"),
         ({"model": "meta-llama31"}, "differs in (model|data)"),
         ({"cache_dtype": "int8"}, "differs in cache_dtype"),
-        ({"version": 3}, "format_version is 3.*Upgrade"),
-        ({"damage": "factors"}, "6 is damaged"),
+        ({"version": 4}, "format_version is 4.*Upgrade"),
+        ({"damage": "blocks.1.attention.v.a"}, "6 is damaged"),
     ],
 )
 def test_another_run_does_not_touch_the_folder(llm, unbroken, tmp_path, change, message):
@@ -232,10 +234,10 @@ def test_resuming_knows_the_first_adapter_the_held_out_set_and_what_dropout_foll
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(
     llm, unbroken, tmp_path, monkeypatch
 ):
-    rates = step.learning_rates(0.02, 0, 6).copy()
+    rates = loop.learning_rates(0.02, 0, 6).copy()
     rates[3] = 1e30  # so the state of step 4, which is due to be saved, is finite but useless
     with monkeypatch.context() as patch:
-        patch.setattr(step, "learning_rates", lambda *_: rates)
+        patch.setattr(loop, "learning_rates", lambda *_: rates)
         with pytest.raises(
             jaxllama.Error, match=r"NaN.* after 4 steps.*step 2 is kept.*learning_rate"
         ):
@@ -267,12 +269,6 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(
 def test_bad_settings_are_refused(llm, options, message):
     with pytest.raises(jaxllama.Error, match=message):
         llm.finetune(EXAMPLES, **options)
-
-
-def test_several_processes_are_refused_by_name(llm, monkeypatch):
-    monkeypatch.setattr(hosts, "count", lambda: 2)
-    with pytest.raises(jaxllama.Error, match="several processes"):
-        llm.finetune(EXAMPLES)
 
 
 def test_each_pass_has_every_example_once_in_a_new_order():

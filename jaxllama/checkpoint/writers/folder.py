@@ -11,6 +11,7 @@ from jaxllama.checkpoint import Checkpoint, manifest
 from jaxllama.checkpoint.config_file import GENERATION_CONFIG
 from jaxllama.checkpoint.lazy import n_bytes
 from jaxllama.checkpoint.readers import converted, packed
+from jaxllama.checkpoint.readers.base import TOKENIZER_FILES
 from jaxllama.checkpoint.sources import UNFINISHED_SUFFIX, unfinished
 from jaxllama.checkpoint.writers import hf_writer, orbax_writer
 from jaxllama.errors import CheckpointError, SettingError
@@ -21,6 +22,7 @@ from jaxllama.utils.files import (
     progress_bar,
     put_back,
     put_in_place,
+    scratch_folder,
     set_aside,
     write_json,
     writing,
@@ -105,7 +107,7 @@ def staged(output: Path, size: int, overwrite: bool) -> Iterator[Path]:
             check_output(output, overwrite)  # which may have just come back
             shutil.rmtree(new, ignore_errors=True)
             new.mkdir()
-            _check_space(output, size + _ROOM_FOR_SMALL_FILES)
+            check_space(output, size + _ROOM_FOR_SMALL_FILES)
             yield new
             check_output(output, overwrite)  # again, since the conversion may have taken hours
             put_in_place({new: output})
@@ -114,6 +116,38 @@ def staged(output: Path, size: int, overwrite: bool) -> Iterator[Path]:
                 # What is set aside is needless only once a model has the name.
                 is_only_copy = set_aside(new).exists() and not (output / manifest.NAME).exists()
                 shutil.rmtree(new if is_only_copy else workspace, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def staged_inside(output: Path) -> Iterator[Path]:
+    """`staged`, for a folder whose other files stay, as a run's log and checkpoints do.
+
+    It cannot be swapped in one step. So the config goes first and comes last, since no folder is a
+    model without one.
+    """
+    with writing(output), scratch_folder(output / f"model{UNFINISHED_SUFFIX}") as new:
+        yield new
+        check_no_file_is_replaced(output)
+        (output / "config.json").unlink(missing_ok=True)
+        # The manifest says which files are ours, also after a kill.
+        order = {manifest.NAME: -1, "config.json": 1}
+        entries = sorted(new.iterdir(), key=lambda path: order.get(path.name, 0))
+        put_in_place({entry: output / entry.name for entry in entries})
+
+
+def check_no_file_is_replaced(output: Path) -> None:
+    """Refuses a file that is read as part of a model, unless it is as we wrote it."""
+    listing, settings = manifest.find(output), ("config.json", GENERATION_CONFIG, *TOKENIZER_FILES)
+    for name in manifest.files_in(output):
+        if name in settings:
+            is_foreign = not (name in listing.checksums and listing.matches(name))
+        else:
+            is_foreign = Path(name).parts[0] == converted.WEIGHTS and name not in listing.checksums
+        if is_foreign:
+            raise SettingError(
+                f"The trained model would replace {name} in {output}, which jaxllama has no record "
+                "of writing. Move that away, or choose another folder."
+            )
 
 
 def _foreign_files(output: Path) -> list[str]:
@@ -126,8 +160,8 @@ def _foreign_files(output: Path) -> list[str]:
     return [name for name in names if name not in ours and Path(name).name != ".DS_Store"]
 
 
-def _check_space(output: Path, needed: int) -> None:
-    free = shutil.disk_usage(output.parent).free
+def check_space(output: Path, needed: int) -> None:
+    free = shutil.disk_usage(next(p for p in (output, *output.parents) if p.exists())).free
     if free < needed:
         raise SettingError(
             f"{output} needs {needed / 1e9:.2f} GB, and its disk has {free / 1e9:.2f} GB free. "

@@ -38,15 +38,27 @@ def write_weights(checkpoint: Checkpoint, folder: Path, advance: Callable[[int],
 
 def _save_empty(path: Path, group: Mapping[str, LazyTensor]) -> dict[str, Path]:
     """An Orbax checkpoint for these arrays, and the empty file that is each one's chunk."""
-    single_values = {name: np.ones([1] * len(x.shape), x.dtype) for name, x in group.items()}
-    save_arrays(path, single_values, compress=False)
-    chunks = {}
-    for name, array in group.items():
-        zarray, sizes = path / name / ".zarray", {"shape": array.shape, "chunks": array.shape}
-        zarray.write_text(json.dumps(json.loads(zarray.read_text()) | sizes))
-        chunks[name] = path / name / converted.chunk_name(array.shape)
-        chunks[name].write_bytes(b"")
+    save_metadata(path, {name: (x.shape, x.dtype) for name, x in group.items()})
+    chunks = {name: path / name / converted.chunk_name(x.shape) for name, x in group.items()}
+    for chunk in chunks.values():
+        chunk.touch()
     return chunks
+
+
+def save_metadata(path: Path, arrays: Mapping[str, tuple[tuple[int, ...], np.dtype]]) -> None:
+    """An Orbax checkpoint of arrays with these shapes and dtypes, whose chunks are yet to come."""
+    single_values = {
+        name: np.ones([1] * len(shape), dtype) for name, (shape, dtype) in arrays.items()
+    }
+    save_arrays(path, single_values)
+    for name, (shape, _) in arrays.items():
+        (path / name / converted.chunk_name(shape)).unlink()
+        update_metadata(path / name, shape=shape, chunks=shape)
+
+
+def update_metadata(array: Path, **values: Any) -> None:
+    zarray = array / ".zarray"
+    zarray.write_text(json.dumps(json.loads(zarray.read_text()) | values))
 
 
 @contextlib.contextmanager
@@ -65,7 +77,7 @@ def _quiet_and_uninterrupted() -> Iterator[None]:
 
 
 @_quiet_and_uninterrupted()
-def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], compress: bool) -> None:
+def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Writes a file for each array. When this returns or raises, nothing is still writing."""
     import orbax.checkpoint as ocp
 
@@ -83,13 +95,10 @@ def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], compress: bool) ->
     registry = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, WaitingHandler(deepcopy_host_arrays=False))
     )
-    # Otherwise Orbax would wait for every other process to save too.
-    alone = ocp.options.MultiprocessingOptions(
-        primary_host=hosts.index(), active_processes={hosts.index()} if hosts.count() > 1 else None
-    )
+    alone = _alone()
     handler = ocp.PyTreeCheckpointHandler(
         use_ocdbt=False,
-        use_compression=compress,
+        use_compression=False,
         type_handler_registry=registry,
         multiprocessing_options=alone,
     )
@@ -108,8 +117,18 @@ def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], compress: bool) ->
 def restore_arrays(path: Path) -> dict[str, np.ndarray]:
     import orbax.checkpoint as ocp
 
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)) as checkpointer:
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=_alone())
+    with ocp.Checkpointer(handler, multiprocessing_options=_alone()) as checkpointer:
         return checkpointer.restore(path.absolute())
+
+
+def _alone() -> Any:
+    """Otherwise Orbax would wait for every other process, even for one that has failed."""
+    import orbax.checkpoint as ocp
+
+    return ocp.options.MultiprocessingOptions(
+        primary_host=hosts.index(), active_processes={hosts.index()} if hosts.count() > 1 else None
+    )
 
 
 def _as_system_error(error: Exception, path: Path) -> Exception:

@@ -1,0 +1,77 @@
+"""What differs between LoRA and full training on the host: what is trained, and what is written."""
+
+from pathlib import Path
+from typing import Any
+
+from jaxllama.checkpoint.writers.folder import check_no_file_is_replaced
+from jaxllama.distributed import hosts, sharding
+from jaxllama.distributed.sharding import Parameter
+from jaxllama.errors import SettingError
+from jaxllama.frontend.llm_engine import LLMEngine
+from jaxllama.lora import attaching
+from jaxllama.lora.adapter import Adapter
+from jaxllama.lora.peft_format import check_no_file_is_lost, write_adapter
+from jaxllama.model import Transformer
+from jaxllama.model_loader import saving
+from jaxllama.training.base_identity import base_identity
+
+
+class Lora:
+    def __init__(self, base: Transformer, adapter: Adapter, source: str | None) -> None:
+        """`source` is the base's name, for the adapter's config."""
+        self.model, self._source = base.copy(), source
+        attaching.attach(self.model, adapter)
+
+    def parameters(self) -> dict[str, Parameter]:
+        return attaching.factor_parameters(self.model)
+
+    def identity(self) -> dict[str, Any]:
+        return base_identity(self.model)
+
+    def check_output(self, folder: Path, has_ended: bool) -> None:
+        adapter = _adapter_of(self.model)
+        hosts.from_first(lambda: check_no_file_is_lost(adapter, folder))
+
+    def write(self, trained: Transformer, folder: Path, has_ended: bool) -> dict[str, Any]:
+        """Gives the values of the run's identity that training has changed."""
+        adapter, config = _adapter_of(trained), trained.config
+        hosts.from_first(lambda: write_adapter(adapter, config, folder, self._source, True))
+        return {"adapter": adapter.digest()}
+
+
+class Full:
+    def __init__(self, base: Transformer, engine: LLMEngine) -> None:
+        self.model, self._engine = base, engine
+
+    def parameters(self) -> dict[str, Parameter]:
+        return sharding.parameters(self.model.config, self.model.backend.mesh)
+
+    def identity(self) -> dict[str, Any]:
+        """It reads the weights as saving will, and so meets now whatever that would refuse."""
+        try:
+            return base_identity(self.model, saving.gathered(self.model).tensors().items())
+        except SettingError as e:
+            raise SettingError(
+                f"The trained model could not be written to output. {e} Or leave output out, to "
+                "train it in memory."
+            ) from None
+
+    def check_output(self, folder: Path, has_ended: bool) -> None:
+        if not _keeps_model(folder, has_ended):
+            hosts.from_first(lambda: check_no_file_is_replaced(folder))
+
+    def write(self, trained: Transformer, folder: Path, has_ended: bool) -> dict[str, Any]:
+        if not _keeps_model(folder, has_ended):
+            saving.save_inside(self._engine, trained, folder)
+        return {"model": base_identity(trained)["model"]}
+
+
+def _adapter_of(model: Transformer) -> Adapter:
+    adapter = attaching.gather_adapter(model)
+    assert adapter
+    return adapter
+
+
+def _keeps_model(folder: Path, has_ended: bool) -> bool:
+    """The model of a run that has ended may have been edited, or be the one that is loaded."""
+    return has_ended and hosts.from_first((folder / "config.json").exists)
