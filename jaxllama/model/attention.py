@@ -39,7 +39,7 @@ class Attention(Module):
     def __call__(self, x: Float[Array, "batch seq dim"]) -> Float[Array, "batch seq dim"]:
         if x.ndim != 3:
             raise SettingError(f"Attention takes the shape (batch, tokens, dim), got {x.shape}.")
-        return self.run(x, ForwardContext.current(x, needs_cache=True))
+        return self.run(x, ForwardContext.current(x))
 
     def run(
         self, x: Float[Array, "batch seq dim"], context: ForwardContext
@@ -48,13 +48,11 @@ class Attention(Module):
         q, k, v = self._project(x, context)
         q = self._scaled(q, rows)
         angles = context.angles or self.rotation(x.shape[1], rows)
-        if rows is None:
-            mixed, cache = (
-                self._attend_rows(*backend.rotate((q, k), *angles), v, context.hooks),
-                None,
-            )
+        if (cache := context.take_cache()) is None or rows is None:
+            q, k = backend.rotate((q, k), *angles)
+            mixed = self._attend_rows(q, k, v, context.hooks)
         else:
-            qkv, cache = (q[0], k[0], v[0]), context.take_cache()
+            qkv = q[0], k[0], v[0]
             mixed, cache = backend.attend_paged(qkv, cache, rows, self._window(), angles)
         context.filled.append(cache)
         mixed = context.hooks.apply_sharded(HEADS, mixed.reshape(*x.shape[:2], -1), config, "heads")

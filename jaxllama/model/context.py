@@ -38,29 +38,31 @@ class ForwardContext:
     filled: list[Any] = dataclasses.field(default_factory=list)
     # Whether the tokens of several rows lie end to end, so that no user's module may mix them.
     is_flat: bool = dataclasses.field(default=False, metadata={"static": True})
+    # Whether a user's module has reshaped the tokens, or begun a JAX transformation, before here.
+    is_detached: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
-    def current(cls, x: Array, needs_cache: bool = False) -> "ForwardContext":
+    def current(cls, x: Array) -> "ForwardContext":
         """For one of our modules that is called with `x`."""
         if (current := _current.get()) is None:
             return cls()
         context, tokens, trace = current
         if x.shape[:-1] == tokens and trace == get_opaque_trace_state():
             return context
-        if context.is_flat and needs_cache:
+        return cls(is_flat=context.is_flat, is_detached=True)
+
+    def take_cache(self) -> LayerCache | None:
+        if self.is_flat and self.is_detached:
             raise own_modules.NeedsWholeRows(
                 "It calls attention on reshaped tokens, or under a JAX transformation, from where "
                 "the KV cache is out of reach. Use logits or generate, which pass whole rows."
             )
-        return cls(is_flat=context.is_flat)
-
-    def take_cache(self) -> LayerCache:
-        if not self.caches:
+        if self.rows is not None and not self.caches:
             raise SettingError(
                 "The model now has more attention layers than this KV cache. Make the cache after "
                 "the edit."
             )
-        return self.caches.pop(0)
+        return self.caches.pop(0) if self.caches else None
 
     def call(self, name: str, module: Any, x: Array, features: int | None = None) -> Array:
         """Calls a user's module. Its result has `x`'s shape, unless it has other `features`."""

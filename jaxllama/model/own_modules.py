@@ -84,7 +84,7 @@ def check_call(what: str, module: Any, x: Array, token_axes: int, is_flat: bool)
     if is_flat and _mixes_tokens(module, x, token_axes):
         raise NeedsWholeRows(
             f"{what} that mixes tokens or tells their positions apart, but here it would see "
-            "chunks of several rows."
+            "chunks of several rows. Use logits or generate, which pass it whole rows."
         )
 
 

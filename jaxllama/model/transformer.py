@@ -212,8 +212,9 @@ class Transformer(Module):
         for layer, parts in enumerate(outputs):
             found |= {f"blocks.{layer}{part}": value for part, value in parts.items()}
         if NORM in options.sites:
-            normed = self._normed(found.get(f"blocks.{len(outputs) - 1}", x), context)
-            found[NORM] = apply_change(normed, changes.get(NORM), positions)
+            x = found.get(f"blocks.{len(outputs) - 1}", x)
+            x = self.norm(x) if is_ours(self.norm, Norm) else context.call("norm", self.norm, x)
+            found[NORM] = apply_change(x, changes.get(NORM), positions)
         return found, filled
 
     def embed_tokens(self, tokens: Int[Array, "*batch"], context: ForwardContext) -> Array:
@@ -221,18 +222,16 @@ class Transformer(Module):
             return self.embed(tokens)
         return context.call("embed", self.embed, tokens, self.config.dim)
 
-    def _normed(self, x: Array, context: ForwardContext) -> Array:
-        return self.norm(x) if is_ours(self.norm, Norm) else context.call("norm", self.norm, x)
-
     def compute_logits(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch vocab"]:
         """Inside `shard_map`: from the last norm's output, for tokens of any rows."""
         if is_ours(unembed := self.unembed, Unembed):
             return unembed(x)
-        return ForwardContext(is_flat=True).call("unembed", unembed, x, self.config.vocab_size)
+        return _call_on_tokens("unembed", unembed, x, self.config.vocab_size)
 
     def target_logprobs(self, x: Float[Array, "n dim"], targets: Int[Array, " n"]) -> Array:
         """Inside `shard_map`: from the last block's output. A negative target gives 0."""
-        return _logprobs_of(self, self._normed(x, ForwardContext(is_flat=True)), targets)
+        x = self.norm(x) if is_ours(self.norm, Norm) else _call_on_tokens("norm", self.norm, x)
+        return _logprobs_of(self, x, targets)
 
     @overload
     def __call__(self, tokens: Any, hooks: Hooks = None, capture: None = None) -> Array: ...
@@ -349,6 +348,16 @@ def _attention_calls(model: Transformer) -> list[None] | None:
         return map_over_rows(local, model, jnp.zeros((1, 8), jnp.int32), divide=False)
     except NeedsWholeRows:
         return None
+
+
+def _call_on_tokens(name: str, module: Any, x: Array, features: int | None = None) -> Array:
+    try:
+        return ForwardContext(is_flat=True).call(name, module, x, features)
+    except NeedsWholeRows:
+        raise SettingError(
+            f"{name} is a {type(module).__name__} that mixes tokens, but it is given only those "
+            "that need logits. Make it treat each token alone."
+        ) from None
 
 
 def _nbytes(tree: Any) -> int:
