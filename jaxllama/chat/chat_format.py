@@ -12,6 +12,7 @@ from jaxllama.chat.messages import (
     REASONING_KEYS,
     ROLES,
     TOOL_ROLES,
+    Ending,
     Message,
     Toolset,
     check_messages,
@@ -22,11 +23,9 @@ from jaxllama.chat.messages import (
     with_checked_calls,
 )
 from jaxllama.chat.reasoning import ReasoningStart, detect_reasoning_markers, start_after
-from jaxllama.chat.rewriting import Rewriter, with_role, with_tools_as_text
+from jaxllama.chat.rewriting import Rewriter, with_role, with_tools_as_text, with_tools_before_calls
 from jaxllama.chat.template import ChatTemplate, Variables
 from jaxllama.chat.tool_formats import (
-    DEVSTRAL,
-    MISTRAL,
     PLAIN,
     ToolFormats,
     detect_tool_formats,
@@ -108,11 +107,6 @@ class ChatFormat:
         return tuple(dict.fromkeys((*plain, *self.tool_formats)))
 
     @property
-    def is_mistral(self) -> bool:
-        """Mistral's templates demand a result after each tool call."""
-        return self.tool_formats in (MISTRAL, DEVSTRAL)
-
-    @property
     def call_end_ids(self) -> tuple[int, ...]:
         """The tokens that end a turn after a tool call, which a model's config may not name."""
         token = self._special_ids.get(self.reply_formats[0].end_token)
@@ -125,7 +119,20 @@ class ChatFormat:
 
     def text(self, messages: Sequence[Message], continued: bool = False) -> str:
         """The prompt as one string, with special tokens by name."""
-        return self.render(messages, None, {}, continued, special_in_messages=False).text
+        ending: Ending = "continued" if continued else "prompt"
+        return self.render(messages, None, {}, ending, special_in_messages=False).text
+
+    def as_generated(self, messages: Sequence[Message], toolset: Toolset | None) -> list[Message]:
+        """A finished conversation's checked messages, with what each reply's prompt would add."""
+        keys = self.meta_format.reply_keys if self.meta_format else {}
+        turns: list[Message] = [{**keys, **m} if m["role"] == "assistant" else m for m in messages]
+        if self.shows_tools:
+            return turns
+        # Beside no content, DeepSeek's template writes a call and never ends the turn.
+        turns = [{**m, "content": ""} if m.get("content") is None else m for m in turns]
+        if not toolset or not toolset.shown:
+            return turns
+        return with_tools_before_calls(turns, toolset, self.reasoning)
 
     def split(self, prompt: Text, reply: str, continued: bool) -> list[int | Text]:
         """A rendered prompt and the start of its reply, as ids and texts to encode one by one."""
@@ -139,21 +146,23 @@ class ChatFormat:
         messages: Sequence[Message],
         toolset: Toolset | None,
         variables: Variables,
-        continued: bool,
+        ending: Ending,
         special_in_messages: bool,
     ) -> Text:
-        """The prompt for a reply, or for the rest of the last message if it is `continued`.
-
-        `variables` are the user's `template_args`.
-        """
+        """A conversation's text. `variables` are the user's `template_args`."""
         check_messages(messages)
         messages = [with_checked_calls(message, i) for i, message in enumerate(messages)]
-        if continued and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
+        last = messages[-1]
+        if ending == "continued" and (last["role"] != "assistant" or "tool_calls" in last):
             raise PromptError(
                 "continue_final_message needs an assistant's turn without tool_calls at the end of "
                 "messages. Add the beginning of the reply as one.",
                 field="continue_final_message",
             )
+        if ending == "finished":
+            messages = self.as_generated(messages, toolset)
+            if toolset and not self.shows_tools:  # they are in the messages now
+                toolset = Toolset([], "none", {})
         if toolset and toolset.mode == "auto" and not self.shows_tools:
             kind = "chat template" if self.template else "chat format"
             raise PromptError(
@@ -169,7 +178,7 @@ class ChatFormat:
                 shown, allowed = escaper.escape([toolset.shown, toolset.allowed], self._tokens)
                 toolset = dataclasses.replace(toolset, shown=shown, allowed=allowed)
         if self.template is None:
-            text = self._render_as_meta(messages, toolset, variables, continued)
+            text = self._render_as_meta(messages, toolset, variables, ending)
             return escaper.restore(text, self._tokens)
 
         if toolset and not self.shows_tools:
@@ -182,7 +191,7 @@ class ChatFormat:
         if toolset and (toolset.shown or template is not self.template):
             variables = {**variables, "tools": toolset.shown}
         rewriter = Rewriter(template, variables, self.tool_formats, self.reasoning)
-        return escaper.restore(rewriter.render(messages, continued), self._tokens)
+        return escaper.restore(rewriter.render(messages, ending), self._tokens)
 
     def _escaped(self, message: Message, escaper: Escaper) -> Message:
         def escaped_arguments(given: Any) -> Any:
@@ -210,9 +219,10 @@ class ChatFormat:
         messages: Sequence[Message],
         toolset: Toolset | None,
         template_args: Variables,
-        continued: bool,
+        ending: Ending,
     ) -> str:
         assert self.meta_format
+        continued = ending == "continued"
         if template_args:
             raise SettingError(
                 f"template_args has {brief(min(template_args))}, but this model has Meta's "
@@ -228,7 +238,9 @@ class ChatFormat:
             turns, toolset = with_tools_as_text(turns, toolset), None
         turns = [{**with_arguments(m, parse_arguments), "content": content_text(m)} for m in turns]
         variables = {**self._named_tokens, "tools": toolset and toolset.shown}
-        return self.meta_format.render(turns, variables) + self._after_gap(begun)
+        return self.meta_format.render(turns, variables, ending == "finished") + self._after_gap(
+            begun
+        )
 
     def _split_as_meta(self, prompt: Text) -> list[int | Text]:
         """Meta's tokenizers find no special token in text, so its code adds each by its id."""

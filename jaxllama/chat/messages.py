@@ -14,6 +14,8 @@ from jaxllama.utils.text import count_characters, plain_data
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
 ToolChoice = str | Mapping[str, Any] | None
+# A conversation's text ends in the prompt for a reply, inside its last message, or after that.
+Ending = Literal["prompt", "continued", "finished"]
 
 ROLES = ("system", "user", "assistant")
 TOOL_ROLES = ("tool", "ipython")

@@ -157,26 +157,32 @@ class Format:
     header_end: str = ""
     tool_formats: ToolFormats = (PLAIN,)
     trims: bool = True  # the white space around a message
+    # What its prompt gives the reply that it asks for.
+    reply_keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        """The prompt for the next reply."""
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], finished: bool
+    ) -> str:
+        """With the prompt for the next reply, unless the conversation is `finished`."""
         from jaxllama.chat.sandbox import compile_template  # which imports Jinja
 
         check_roles(messages, (*ROLES, *TOOL_ROLES) if self.header_end else ROLES)
         roles = [message["role"] for message in messages]
         turns = roles[1:] if roles[0] == "system" else roles
-        if not self.header_end and turns != ["user", "assistant"] * (len(turns) // 2) + ["user"]:
+        ending = [] if finished and turns[-1:] == ["assistant"] else ["user"]
+        if not self.header_end and turns != ["user", "assistant"] * (len(turns) // 2) + ending:
             raise PromptError(
                 f"{self.model}'s chat format takes an optional system message, then user and "
-                f"assistant in turn, ending with user. Got: {', '.join(roles):.200}."
+                f"assistant in turn{'' if finished else ', ending with user'}. "
+                f"Got: {', '.join(roles):.200}."
             )
         template = compile_template(self.template)
-        return template.render(variables, messages=messages, add_generation_prompt=True)
+        return template.render(variables, messages=messages, add_generation_prompt=not finished)
 
 
 FORMATS = {
     "llama2": Format("Llama 2", _LLAMA2),
     "llama3": Format("Llama 3", _LLAMA3, "<|end_header_id|>", LLAMA3),
     "llama4": Format("Llama 4", _LLAMA4, "<|header_end|>", LLAMA4, trims=False),
-    "codellama70b": Format("Code Llama 70B", _CODE_LLAMA_70B),
+    "codellama70b": Format("Code Llama 70B", _CODE_LLAMA_70B, reply_keys={"destination": "user"}),
 }

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from jaxllama.chat.messages import (
     TOOL_ROLES,
+    Ending,
     Message,
     Tool,
     ToolCall,
@@ -24,7 +25,7 @@ from jaxllama.chat.messages import (
     with_reasoning,
     with_suffix,
 )
-from jaxllama.chat.reasoning import ReasoningMarkers
+from jaxllama.chat.reasoning import Phase, ReasoningMarkers, start_after
 from jaxllama.chat.template import ChatTemplate, Variables
 from jaxllama.chat.tool_formats import (
     DEVSTRAL,
@@ -36,11 +37,13 @@ from jaxllama.chat.tool_formats import (
     as_json,
 )
 from jaxllama.errors import Error, PromptError
+from jaxllama.utils.arithmetic import shared_length
 
 # These show places in a template's output. No filter escapes, trims or capitalises digits.
 _NUMBER_PREFIX, _CALL_START, _REPLY_END = (f"8{secrets.randbits(96):o}9" for _ in range(3))
 _NUMBERS = re.compile(rf"{_NUMBER_PREFIX}(\d{{8}})")
 _MISTRAL_ID_LENGTH = 9
+_AFTER_CALLS = "content_after_calls"  # a key of a message
 
 
 class _Part(NamedTuple):
@@ -64,15 +67,46 @@ class Rewriter:
         self._inline_markers = None if template.reasoning_keys else markers
         self._inserts_text = False
 
-    def render(self, messages: Sequence[Message], continued: bool) -> str:
-        """The prompt for the next reply, or for the rest of the last message if `continued`."""
+    def render(self, messages: Sequence[Message], ending: Ending) -> str:
         if "developer" not in self._template.quoted_words:
             messages = with_role(messages, ["developer"], "system")
         self._template.check_roles(messages)
         if self._is_mistral:
             messages = _with_short_ids(messages)
-        if not continued:
+        if ending == "prompt":
             return self._render_all(messages, add_generation_prompt=True)
+        return self._continued(messages) if ending == "continued" else self._finished(messages)
+
+    def _finished(self, messages: Sequence[Message]) -> str:
+        """The last reply keeps its reasoning, and follows the prompt that asks for it.
+
+        DeepSeek's template would do neither: it drops all reasoning, and only its prompt opens one.
+        """
+        text = self._render_all(messages, add_generation_prompt=False)
+        *before, reply = messages
+        if not (before and (markers := self._markers) and reply["role"] == "assistant"):
+            return text
+        prompt = self._render_all(before, add_generation_prompt=True)
+        phase, reasoning = start_after(markers, prompt).phase, reasoning_of(reply)
+        if reasoning.strip() and phase is Phase.ANSWER:
+            raise PromptError(
+                "The last reply has reasoning, but its prompt turns reasoning off, as "
+                "enable_thinking=False does. Turn it on, or remove the reasoning."
+            )
+        content = content_text(_with_calls_in_content(reply, self._tool_formats[0]))
+        has_markers = markers.answer_start(content) or content.lstrip().startswith(markers.opening)
+        said = content if has_markers and not reasoning else markers.write(reasoning, content)
+        said = said.lstrip().removeprefix(markers.opening)
+        thought = said.partition(markers.closing)[0].strip()
+        is_kept = thought in text[shared_length(prompt, text) :]
+        if is_kept and (phase is not Phase.OPENED or text.startswith(prompt)):
+            return text
+        stand_in = {"role": "assistant", "content": _REPLY_END}
+        closed = self._render_all([*before, stand_in], add_generation_prompt=False)
+        said = said.lstrip() if phase is Phase.OPENED else markers.opening + said
+        return prompt + said + closed.rpartition(_REPLY_END)[2]
+
+    def _continued(self, messages: Sequence[Message]) -> str:
         markers = self._markers
         if not (markers and (begun := markers.begun_reply(messages[-1]))):
             return self._left_open(messages)
@@ -273,7 +307,8 @@ def _with_calls_in_content(message: Message, tool_format: ToolFormat) -> Message
     functions = [call["function"] for call in message["tool_calls"]]
     calls = [ToolCall(each["name"], parse_arguments(each["arguments"])) for each in functions]
     gap = tool_format.padding if tool_format.opening else "\n"
-    text = gap.join(filter(None, [content_text(message), tool_format.write(calls)]))
+    parts = [content_text(message), tool_format.write(calls), message.get(_AFTER_CALLS)]
+    text = gap.join(filter(None, parts))
     return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
 
 
@@ -298,19 +333,41 @@ def _with_results_as_user_text(messages: Sequence[Message]) -> list[Message]:
 def with_tools_as_text(messages: Sequence[Message], toolset: Toolset | None) -> list[Message]:
     """For a format that knows no tools: calls as the assistant's JSON, the rest as the user's."""
     turns = _with_results_as_user_text([_with_calls_in_content(m, PLAIN) for m in messages])
+    return _with_tools_listed(turns, toolset, [len(turns)])
+
+
+def with_tools_before_calls(
+    messages: Sequence[Message], toolset: Toolset, markers: ReasoningMarkers | None
+) -> list[Message]:
+    """Such a format makes a call only when forced to, so each call follows that request. Plain JSON
+    is a call only at the start of an answer, so the text beside one goes after it."""
+    turns = _with_results_as_user_text(messages)
+    calls = [i for i, turn in enumerate(turns) if turn.get("tool_calls")]
+    for i in calls:
+        text = content_text(turns[i])
+        if answer := text[markers.answer_start(text) if markers else 0 :].lstrip():
+            turns[i] = {**turns[i], "content": text.removesuffix(answer), _AFTER_CALLS: answer}
+    return _with_tools_listed(turns, toolset, calls)
+
+
+def _with_tools_listed(
+    turns: list[Message], toolset: Toolset | None, replies: Sequence[int]
+) -> list[Message]:
+    """In the user's last turn before each of the replies."""
     if not toolset or not toolset.shown:
         return turns
-
     listed = "\n".join(map(as_json, toolset.allowed.values()))
     request = (
         f"You can call these functions:\n{listed}\n"
         'Reply with one call, as JSON: {"name": its name, "arguments": an object}.'
     )
-    asked = [i for i, turn in enumerate(turns) if turn["role"] == "user"]
-    if not asked:
+    asked = {
+        next((i for i in reversed(range(reply)) if turns[i]["role"] == "user"), None)
+        for reply in replies
+    }
+    if None in asked:
         raise PromptError("This model is told of its tools in a user's turn. Add one to messages.")
-    turns[asked[-1]] = _after(request, turns[asked[-1]])
-    return turns
+    return [_after(request, turn) if i in asked else turn for i, turn in enumerate(turns)]
 
 
 def _after(text: str, message: Message) -> Message:

@@ -194,6 +194,15 @@ def _tool_choice(cell: str) -> Any:
     return _json(cell) if cell.startswith("{") else cell
 
 
+def _text_or_turns(cell: str) -> Any:
+    """Other JSON is text to learn. Turns in Python's quotes, as pandas writes them, are refused."""
+    if not re.match(r"\s*\[\s*{", cell):
+        return cell
+    keys = set(re.findall(r"""["'](\w+)["']\s*:""", cell))
+    is_turns = ("role" in keys and keys & {"content", "tool_calls"}) or {"from", "value"} <= keys
+    return _json(cell) if is_turns else cell
+
+
 _BY_TYPE: dict[Any, Callable[[str], Any]] = {
     int: _trimmed(_integer),
     int | None: _trimmed(_limit),
@@ -214,6 +223,8 @@ PROMPT_COLUMNS = {
 }
 EXAMPLE_COLUMNS = {
     **_SHARED,
-    **dict.fromkeys(("text", "completion", "output", "response"), str),
+    **dict.fromkeys(("text", "output", "response"), str),
+    **dict.fromkeys(("prompt", "completion", "chosen", "rejected"), _text_or_turns),
+    **dict.fromkeys(("chat_template_kwargs", "template_args"), _trimmed(_json)),
     "special_in_messages": _trimmed(_boolean),
 }

@@ -9,6 +9,7 @@ from jaxllama.chat import meta_formats
 from jaxllama.chat.chat_format import ChatFormat
 from jaxllama.chat.messages import (
     TOOL_ROLES,
+    Ending,
     Message,
     Tool,
     ToolCall,
@@ -20,6 +21,7 @@ from jaxllama.chat.reasoning import ReasoningStart, start_after
 from jaxllama.chat.tool_parser import ToolParser
 from jaxllama.errors import SettingError, TokenizerError, error_context
 from jaxllama.tokenizer.detokenizer import NO_TOKEN, Detokenizer, ReplyParser, checked_sequence
+from jaxllama.tokenizer.replies import Reply, ReplyFinder, learnt_turns
 from jaxllama.tokenizer.settings import (
     TEMPLATE_FILE,
     TokenizerSettings,
@@ -95,9 +97,11 @@ class Tokenizer:
         tool_choice: ToolChoice = None,
         template_args: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        add_generation_prompt: bool = True,
         reply: str = "",
     ) -> list[int]:
-        """A conversation, ending where the assistant's reply begins or goes on.
+        """A conversation, ending where the assistant's reply begins or goes on, or, without
+        `add_generation_prompt`, after its last message.
 
         Unless `special_in_messages`, a special token's name stays text in a user's or a tool's
         message, and so does that of one which marks turns in an assistant's. `reply` is text to
@@ -105,6 +109,12 @@ class Tokenizer:
         """
         check_flag("special_in_messages", special_in_messages)
         check_flag("continue_final_message", continue_final_message)
+        check_flag("add_generation_prompt", add_generation_prompt)
+        ending: Ending = "prompt" if add_generation_prompt else "finished"
+        if continue_final_message:  # with which transformers demands add_generation_prompt=False
+            ending = "continued"
+        elif reply and not add_generation_prompt:
+            raise SettingError("reply needs add_generation_prompt. Or add it to messages.")
         with error_context(field="template_args"):
             if not isinstance(template_args, Mapping | None):
                 raise SettingError(
@@ -114,9 +124,7 @@ class Tokenizer:
             template_args = plain_data(template_args or {}, "template_args")
         chat, toolset = self.chat_format, checked_tools(tools, tool_choice)
         with error_context(field="messages"):
-            prompt = chat.render(
-                messages, toolset, template_args, continue_final_message, special_in_messages
-            )
+            prompt = chat.render(messages, toolset, template_args, ending, special_in_messages)
         ids: list[int] = []
         for part in chat.split(prompt, reply, continue_final_message):
             if isinstance(part, int):
@@ -125,6 +133,42 @@ class Tokenizer:
                 check_text(part.text)
                 ids += self.vocabulary.encode(*part)
         return ids
+
+    def assistant_mask(
+        self,
+        messages: Sequence[Message],
+        *,
+        special_in_messages: bool = False,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[bool]:
+        """For each id of `encode_chat(messages, add_generation_prompt=False)` with these options,
+        whether `finetune` learns it: each reply with its end token, unless its `weight` is 0."""
+        ids, replies = self.find_replies(
+            messages,
+            self.eos_ids,
+            special_in_messages=special_in_messages,
+            tools=tools,
+            tool_choice=tool_choice,
+            template_args=template_args,
+        )
+        learnt = {i for reply in replies.values() for i in reply.span}
+        return [i in learnt for i in range(len(ids))]
+
+    def find_replies(
+        self, messages: Sequence[Message], end_ids: Sequence[int], **options: Any
+    ) -> tuple[list[int], dict[int, Reply]]:
+        """A finished conversation's ids, and the replies to learn by their index in `messages`."""
+        ids = self.encode_chat(messages, add_generation_prompt=False, **options)
+        chat, turns = self.chat_format, learnt_turns(messages)
+        toolset = checked_tools(options.get("tools"), options.get("tool_choice"))
+        if not chat.shows_tools:  # `as_generated` puts them in the messages
+            options["tool_choice"] = "none"
+        encode_chat = functools.partial(self.encode_chat, **options)
+        finder = ReplyFinder(encode_chat, self.encode, self.decode, {*end_ids, *chat.call_end_ids})
+        replies = finder.replies(ids, chat.as_generated(messages, toolset))
+        return ids, dict(zip(turns, replies, strict=True))
 
     def reasoning_start(
         self, prompt: Sequence[int], last: Message | None = None, continued: bool = False

@@ -10,16 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxllama.chat.messages import ROLES, TOOL_ROLES, check_messages, check_roles, content_text
 from jaxllama.data.dataset_formats import (
     EXAMPLE_FORMS,
     MOST_RECORDS,
+    SIDES,
+    Record,
     as_example,
     is_alpaca,
     without_chat,
 )
 from jaxllama.errors import PromptError, error_context
 from jaxllama.frontend.input_processor import InputProcessor
-from jaxllama.training.conversations import Encoded, encode_conversation
+from jaxllama.tokenizer.replies import learnt_turns
 from jaxllama.utils.arithmetic import ceil_div, round_up
 from jaxllama.utils.checks import brief
 
@@ -65,81 +68,168 @@ def encode_all(
 ) -> list[Example]:
     """Tokenizes labelled examples. One is truncated only if `max_length` is given."""
     longest = max_length or processor.max_seq_len
-    examples, cut, shortened = [], [], []
+    examples, kinds = [], dict[str, str]()
+    cut, altered, alike = [], [], []
     for place, value in given:
         with error_context(place):
-            example = as_example(value)
+            record = as_example(value)
             if is_alpaca(value) and not processor.can_chat:
-                example = without_chat(example)
-            ids, spans, replies = _encode(processor, example)
-            loss_mask = np.zeros(len(ids), bool)
-            for span in spans:
-                loss_mask[max(span.start, 1) : span.stop] = True
-            if not loss_mask.any():
-                raise PromptError("There is nothing to learn: no token follows the first.")
-            if max_length is None and loss_mask[longest:].any():
+                record = without_chat(record)
+            _check_kind(record, place, kinds)
+            example, turns = _encode(processor, record)
+            if example.length > longest and max_length is None:
                 raise PromptError(
-                    f"It has {len(ids)} tokens, over max_seq_len={longest}. Raise that, or set "
-                    f"max_length={longest} to cut such examples short."
+                    f"It has {example.length} tokens, over max_seq_len={longest}. Raise that, or "
+                    f"set max_length={longest} to cut such examples short."
                 )
-        shortened += [f"{place}, messages[{i}]" for i in replies]
-        if loss_mask[longest:].any():
+        if _prefers_neither(example):
+            alike.append(place)
+            continue
+        altered += [f"{place}, {turn}" for turn in turns]
+        if example.length > longest:
             cut.append(place)
-        if loss_mask[:longest].any():
-            end = np.flatnonzero(loss_mask[:longest])[-1] + 1
-            examples.append(Example(np.array(ids[:end], np.int32), loss_mask[:end]))
+        if (kept := _truncated(example, longest)) and not _prefers_neither(kept):
+            examples.append(kept)
+    if not given:
+        raise PromptError(f"There are no examples. Give some, each as {EXAMPLE_FORMS}.")
     if not examples:
         raise PromptError(
             f"No answer begins within {longest} tokens. Raise max_length and max_seq_len."
-            if given
-            else f"There are no examples. Give some, each as {EXAMPLE_FORMS}."
+            if cut
+            else "In every pair, chosen and rejected are the same. Give pairs that differ."
         )
-    if shortened:
-        warnings.warn(
-            f"The chat template leaves out a part of {len(shortened)} replies, such as a <think> "
-            f"block (first: {shortened[0]}). That part is not learnt. To keep it, give those "
-            "examples as prompt and completion.",
-            stacklevel=5,
+    notes = []
+    if altered:
+        notes.append(
+            f"The chat template leaves out a part of {len(altered)} replies or of their prompts, "
+            f"such as a <think> block or the tools (first: {altered[0]}). They are learnt without "
+            "it. To learn a reply as it is generated, end an example with it."
+        )
+    if alike:
+        notes.append(
+            f"{len(alike)} of {len(given)} pairs were left out, because chosen and rejected are "
+            f"the same (first: {alike[0]})."
         )
     if cut:
-        lost = len(given) - len(examples)
-        warnings.warn(
+        lost = len(given) - len(alike) - len(examples)
+        notes.append(
             f"{len(cut)} of {len(given)} examples were truncated to {longest} tokens (first: "
             f"{cut[0]})"
-            + (f", and {lost} of them left out for lack of any answer" * bool(lost))
-            + ". To keep them whole, raise max_length and max_seq_len.",
-            stacklevel=5,
+            + (f", and {lost} of them left out with nothing to learn" * bool(lost))
+            + ". To keep them whole, raise max_length and max_seq_len."
         )
+    for note in notes:
+        warnings.warn(note, stacklevel=5)
     return examples
 
 
-def _encode(processor: InputProcessor, example: dict[str, Any]) -> Encoded:
-    if "messages" in example:
-        special = example.get("special_in_messages", False)
-        return encode_conversation(processor, example["messages"], special)
-    if "text" in example:
-        if not isinstance(text := example["text"], str) or not text.strip():
-            raise PromptError(f"text must be a string that is not empty, got {brief(text)}.")
-        ids, first = processor.encode(text), 1
+def _check_kind(record: Record, place: str, kinds: dict[str, str]) -> None:
+    """`kinds` has the first place of each kind so far. Pairs have a loss of their own, and a gap
+    in a column of system messages would leave some of them without the chat template."""
+    kind = "no preference pair"
+    if "chosen" in record:
+        kind = f"a pair of {'conversations' if 'messages' in record['chosen'] else 'plain texts'}"
+    kinds.setdefault(kind, place)
+    if (first := next(iter(kinds))) != kind:
+        raise PromptError(
+            f"It is {kind}, but {kinds[first]} is {first}. Give all in one form, or train on each "
+            "kind in a run of its own."
+        )
+
+
+def _prefers_neither(example: Example) -> bool:
+    return example.rejected is not None and np.array_equal(example.ids, example.rejected.ids)
+
+
+def _truncated(example: Example, longest: int) -> Example | None:
+    """Each row ends with its last target within `longest` tokens. None if one has none."""
+    rows = []
+    for row in example.rows:
+        if not len(targets := np.flatnonzero(row.loss_mask[:longest])):
+            return None
+        rows.append((row.ids[: targets[-1] + 1], row.loss_mask[: targets[-1] + 1]))
+    return Example(*rows[0], rejected=Example(*rows[1]) if example.rejected else None)
+
+
+class _Encoded(NamedTuple):
+    ids: list[int]
+    spans: list[range]  # of the ids that the loss covers
+    altered: list[int]  # the replies that the template writes otherwise than they are generated
+
+
+def _encode(processor: InputProcessor, record: Record) -> tuple[Example, list[str]]:
+    """With the names of its altered replies."""
+    if "chosen" not in record:
+        ids, spans, turns = _encode_row(processor, record)
+        return _row(ids, spans), [f"messages[{i}]" for i in turns]
+    sides = {}
+    for side in SIDES:
+        with error_context(side):
+            sides[side] = _encode_row(processor, record[side])
+    if "messages" not in record["chosen"]:
+        # As in TRL, a token of the prompt that joins either side is scored in both.
+        start = min(spans[0].start for _, spans, _ in sides.values())
+        for ids, spans, _ in sides.values():
+            spans[0] = range(start, len(ids))
+    chosen, rejected = (_row(ids, spans) for ids, spans, _ in sides.values())
+    altered = [f"{side}, messages[{i}]" for side in SIDES for i in sides[side].altered]
+    return dataclasses.replace(chosen, rejected=rejected), altered
+
+
+def _row(ids: list[int], spans: list[range]) -> Example:
+    loss_mask = np.zeros(len(ids), bool)
+    for span in spans:
+        loss_mask[max(span.start, 1) : span.stop] = True
+    if not loss_mask.any():
+        raise PromptError("There is nothing to learn: no token follows the first.")
+    return Example(np.array(ids, np.int32), loss_mask)
+
+
+def _encode_row(processor: InputProcessor, record: Record) -> _Encoded:
+    ends, altered = processor.eos_ids, []
+    if "messages" in record:
+        chat = record | {"messages": _up_to_last_reply(record["messages"])}
+        ids, replies = processor.find_replies(chat)
+        *spans, last = (reply.span for reply in replies.values())
+        ids, first = ids[: last.stop], last.start
+        altered = [i for i, reply in replies.items() if reply.is_altered]
+        ends = (*ends, *processor.need_tokenizer().chat_format.call_end_ids)
     else:
-        prompt, completion = example["prompt"], example["completion"]
-        for key, value in (("prompt", prompt), ("completion", completion)):
-            is_list = isinstance(value, list | tuple | np.ndarray)
-            if not isinstance(value, str) and (not is_list or any(map(_is_turn, value))):
-                raise PromptError(
-                    f"{key} must be a string or token ids, got {brief(value)}. "
-                    "A conversation goes under messages."
-                )
-        if not len(completion):
-            raise PromptError("The completion is empty. Write one, or remove the example.")
-        ids, first = processor.join(prompt, completion)
-    if ids[-1] not in processor.eos_ids:
+        (ids, first), spans = _encode_text(processor, record), []
+    if ids[-1] not in ends:
         ids = [*ids, *processor.eos_ids[:1]]
-    return Encoded(ids, [range(first, len(ids))], shortened=[])
+    return _Encoded(ids, [*spans, range(first, len(ids))], altered)
 
 
-def _is_turn(item: Any) -> bool:
-    return isinstance(item, Mapping)
+def _encode_text(processor: InputProcessor, record: Record) -> tuple[list[int], int]:
+    """The ids, and the index of the first to learn."""
+    if "text" in record:
+        if not isinstance(text := record["text"], str) or not text.strip():
+            raise PromptError(f"text must be a string that is not empty, got {brief(text)}.")
+        return processor.encode(text), 1
+    for key in ("prompt", "completion"):
+        if not isinstance(record[key], str | list | tuple | np.ndarray):
+            raise PromptError(
+                f"{key} must be a string, token ids or messages, got {brief(record[key])}."
+            )
+    if not len(record["completion"]):
+        raise PromptError("The completion is empty. Write one, or remove the example.")
+    return processor.join(record["prompt"], record["completion"])
+
+
+def _up_to_last_reply(messages: Any) -> Any:
+    """Later turns teach nothing, and would make some templates drop that reply's reasoning."""
+    check_messages(messages)
+    if not any(message["role"] == "assistant" for message in messages[1:]):
+        raise PromptError("messages has no reply to learn. Add a turn with the role assistant.")
+    if not (turns := learnt_turns(messages)):
+        raise PromptError("Every reply has weight 0. Give one weight 1, or remove the example.")
+    last = turns[-1]
+    # No template sees the later turns, so none would notice a misspelt role there.
+    check_roles(messages[last:], (*ROLES, *TOOL_ROLES), first=last)
+    if not (messages[last].get("tool_calls") or content_text(messages[last]).strip()):
+        raise PromptError(f"messages[{last}] is an empty reply. Write one, or remove it.")
+    return messages[: last + 1]
 
 
 class Batch(NamedTuple):

@@ -23,6 +23,6 @@ def bucket(size: int, buckets: Sequence[int]) -> int:
     return next((b for b in buckets if b >= size), None) or bucket(size, (2 * buckets[-1],))
 
 
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """How many tokens two rows have in common at their start."""
+def shared_length(a: Sequence[int] | str, b: Sequence[int] | str) -> int:
+    """How many tokens two rows, or characters two texts, have in common at their start."""
     return len(os.path.commonprefix([a, b]))  # type: ignore[list-item]  # noqa: RUF071

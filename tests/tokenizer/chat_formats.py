@@ -1,6 +1,7 @@
 """Each published template, with a small tokenizer, and its model's way of writing a reply."""
 
 import functools
+import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -131,3 +132,15 @@ def spelled(tokenizer, ids):
     spellings = {token: spelling for spelling, token in tokenizer.special_ids.items()}
     stream = tokenizer.stream([])
     return "".join(spellings.get(token) or stream.push(token) for token in ids)
+
+
+def masked_runs(ids, mask):
+    runs = itertools.groupby(zip(ids, mask, strict=True), lambda pair: pair[1])
+    return [[int(token) for token, _ in run] for is_learnt, run in runs if is_learnt]
+
+
+def learnt(tokenizer, turns, **options):
+    """Each reply that the loss covers, with its special tokens spelled out."""
+    ids = tokenizer.encode_chat(turns, add_generation_prompt=False, **options)
+    runs = masked_runs(ids, tokenizer.assistant_mask(turns, **options))
+    return [spelled(tokenizer, run) for run in runs]

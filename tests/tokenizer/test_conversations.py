@@ -6,17 +6,13 @@ import re
 import jsonschema
 import pytest
 from chat_formats import FAMILIES, REASONERS, hermes, spelled, tokenizer_of
-from support import TINY
 from test_constrained_text import fits, walks
 from tokenizer_samples import HI
 
 from jaxllama.errors import PromptError
-from jaxllama.frontend.input_processor import InputProcessor
-from jaxllama.loading import prepare
 from jaxllama.structured.constraints import checked_constraint
 from jaxllama.structured.tool_grammar import tool_constraint
 from jaxllama.tokenizer import ToolCall
-from jaxllama.training.conversations import encode_conversation
 from jaxllama.utils.text import any_of
 
 PROPERTIES = {
@@ -394,14 +390,3 @@ def test_nemos_system_text_stays_in_the_last_question_while_its_reply_goes_on(li
     ]
     prompt = tokenizer.encode_chat(asked)
     assert tokenizer.encode_chat([*asked, *loop()[1:]])[: len(prompt)] == prompt
-
-
-def test_the_reasoning_before_a_last_call_is_learnt(licensed_data):
-    tokenizer = tokenizer_of("Qwen3-0.6B", licensed_data)
-    reader = InputProcessor(prepare(TINY, mesh="tensor=1").input_processor.config, tokenizer, 1024)
-    ids, [span], shortened = encode_conversation(reader, loop(reasoning="Hm")[:2])
-    learnt = spelled(tokenizer, ids[span.start : span.stop])
-    assert (learnt, shortened) == (
-        f"<think>\nHm\n</think>\n\nLet me.\n{hermes(WIPE_D)}<|im_end|>",
-        [],
-    )

@@ -1,25 +1,20 @@
 """Llama 4's tokenizer, its chat format and its tool calls."""
 
-import dataclasses
 import hashlib
 import json
 import random
 
 import pytest
-from chat_formats import spelled
+from chat_formats import learnt, spelled
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import TINY
 from test_constrained_text import fits, texts
 from test_conversations import STRICT, WIPE, WIPE_D, parsed
 from tokenizer_samples import HI, sample, write_json, write_small
 from tool_samples import ADD, NOW, styled
 
-from jaxllama.checkpoint import read_config
-from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.structured.tool_grammar import tool_constraint
 from jaxllama.tokenizer import ToolCall, export_for_transformers, load_tokenizer
-from jaxllama.training.conversations import encode_conversation
 
 TAGS = ["<|python_start|>", "<|python_end|>"]
 CALLS = [ToolCall("add", {"a": 1, "b": ['é"', {"k": None}, True, 0.5]}), ToolCall("now", {})]
@@ -47,13 +42,6 @@ NAMES_SHA256 = "18983f8f9866b0145efc5b77300f008c0542aa635920b4bb992f5fb9e058d011
 
 def turn(role, text, end="<|eot|>"):
     return f"<|header_start|>{role}<|header_end|>\n\n{text}{end}"
-
-
-def learnt(tokenizer, turns):
-    config = dataclasses.replace(read_config(TINY), vocab_size=tokenizer.vocab_size, eos_ids=())
-    ids, spans, shortened = encode_conversation(InputProcessor(config, tokenizer, 1024), turns)
-    assert not shortened
-    return [spelled(tokenizer, ids[span.start : span.stop]) for span in spans]
 
 
 def test_the_ids_are_metas(request):

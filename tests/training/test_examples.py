@@ -1,17 +1,17 @@
 """Which tokens of an example the loss covers."""
 
 import dataclasses
+import functools
 import itertools
+import re
 
+import numpy as np
 import pytest
-from support import REFERENCE, SMOL, TINY
+from support import SMOL, TINY
 
 import jaxllama
-from jaxllama.checkpoint.presets import PRESETS
-from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.loading import prepare
-from jaxllama.training.conversations import encode_conversation
-from jaxllama.training.examples import encode_all, numbered
+from jaxllama.training.examples import count_targets, encode_all, numbered, padded, with_references
 
 TURNS = [
     {"role": "system", "content": "Be brief."},
@@ -22,20 +22,9 @@ TURNS = [
 ]
 
 
+@functools.cache
 def reader_of(source):
     return prepare(source, mesh="tensor=1").input_processor
-
-
-def saved_by_transformers(folder, template, **special_tokens):
-    import transformers
-
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_file=str(REFERENCE / "olmo-tied" / "tokenizer.json"),
-        chat_template=template.read_text(),
-        **special_tokens,
-    )
-    tokenizer.save_pretrained(folder)
-    return tokenizer
 
 
 def taught_runs(reader, example):
@@ -86,7 +75,8 @@ def test_truncated_examples_are_counted_aloud():
         ({"messages": TURNS[:2]}, "no reply to learn"),
         ({"messages": [TURNS[1], {"role": "assistant", "content": " "}]}, "empty reply"),
         ({"prompt": "a", "completion": ""}, "completion is empty"),
-        ({"prompt": TURNS[:2], "completion": "a"}, "goes under messages"),
+        ({"prompt": 3, "completion": "a"}, "prompt must be a string"),
+        ({"messages": [TURNS[1], TURNS[2] | {"reasoning": "Hm"}]}, "reasoning, for which"),
         ({"messages": [*TURNS[:4], {"role": "Assistant", "content": "a"}]}, r"\[4\].*Assistant"),
         ({"text": 3}, "must be a string"),
         ("plain", "Expected"),
@@ -97,54 +87,72 @@ def test_a_broken_example_is_named(example, message):
         taught_runs(reader_of(TINY), example)
 
 
-@pytest.mark.slow
-def test_a_tool_call_that_the_template_would_drop_is_learnt_as_json():
-    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "look"}]}
-    reader = reader_of(SMOL)
-    ids, [span], _ = encode_conversation(reader, [TURNS[1], call])
-    learnt = reader.tokenizer.decode(ids[span.start : span.stop])
-    assert learnt == '{"name": "look", "arguments": {}}'
+def encoded(*examples, max_length=None):
+    return encode_all(reader_of(TINY), numbered(examples, "Example"), max_length)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("reply", ["Hello", "<think>\nhmm\n</think>\n\nHello"])
-def test_qwen3s_last_reply_is_learnt_as_transformers_lays_it_out(licensed_data, reply, tmp_path):
-    theirs = saved_by_transformers(
-        tmp_path,
-        licensed_data / "templates" / "Qwen-Qwen3-0.6B.jinja",
-        eos_token="<|im_end|>",
-        extra_special_tokens=["<|im_start|>"],
-    )
-    texts = zip(["user", "assistant"] * 2, ["Hi", "Yes", "And?", reply], strict=True)
-    messages = [{"role": role, "content": text} for role, text in texts]
-    reader = InputProcessor(PRESETS["qwen3-8b"], jaxllama.load_tokenizer(tmp_path), 256)
-    ids, spans, shortened = encode_conversation(reader, messages)
-    assert ids == theirs.apply_chat_template(messages, return_dict=False)[:-1]  # the line's end
-    last = reply if "think" in reply else f"<think>\n\n</think>\n\n{reply}"
-    learnt = [theirs.decode(ids[span.start : span.stop]) for span in spans]
-    assert (learnt, shortened) == (["Yes<|im_end|>", f"{last}<|im_end|>"], [])
+def rows_of(*examples, **options):
+    """Each row's ids, and those that the loss covers."""
+    rows = [row for example in encoded(*examples, **options) for row in example.rows]
+    return [(row.ids.tolist(), row.ids[row.loss_mask].tolist()) for row in rows]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("turns", [2, 4])
-def test_mistrals_calls_are_learnt_as_transformers_lays_them_out(licensed_data, turns, tmp_path):
-    theirs = saved_by_transformers(
-        tmp_path,
-        licensed_data / "templates" / "mistralai-Mistral-Nemo-Instruct-2407.jinja",
-        bos_token="<s>",
-        eos_token="</s>",
-        extra_special_tokens=["[INST]", "[/INST]", "[TOOL_CALLS]"],
-    )
-    call = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": {}}}
-    messages = [
-        {"role": "user", "content": "What is there?"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": "7", "tool_call_id": "abcdefghi"},
-        {"role": "assistant", "content": "Seven"},
-    ][:turns]
-    reader = InputProcessor(PRESETS["ministral-8b"], jaxllama.load_tokenizer(tmp_path), 256)
-    ids, spans, shortened = encode_conversation(reader, messages)
-    assert ids == theirs.apply_chat_template(messages, return_dict=False)
-    replies = ['[TOOL_CALLS][{"name": "look", "arguments": {}, "id": "abcdefghi"}]', "Seven"]
-    learnt = [theirs.decode(ids[span.start : span.stop]) for span in spans]
-    assert (learnt, shortened) == ([f"{reply}</s>" for reply in replies[: turns // 2]], [])
+def reply(text):
+    return {"role": "assistant", "content": text}
+
+
+def test_each_side_of_a_pair_is_its_prompt_and_completion():
+    sides = {"chosen": " sat", "rejected": " ran off"}
+    twins = rows_of(*({"prompt": "the cat", "completion": text} for text in sides.values()))
+    assert rows_of({"prompt": "the cat", **sides}) == twins
+    assert rows_of({side: "the cat" + text for side, text in sides.items()}) == twins
+    ids = [([1, 5, 6, 2], [6, 2]), ([1, 5, 7, 8, 2], [7, 8, 2])]
+    assert rows_of({"prompt": [1, 5], "chosen": [6, 2], "rejected": [7, 8]}) == ids
+    assert rows_of({"chosen": np.array([1, 5, 6]), "rejected": [1, 5, 7, 8]}) == ids
+
+
+def test_a_token_of_the_prompt_that_joins_one_side_is_scored_in_both():
+    encode = reader_of(TINY).tokenizer.encode
+    (_, chosen), (_, rejected) = rows_of({"prompt": "a t", "chosen": "he", "rejected": " a"})
+    assert (chosen, rejected) == tuple(encode(t, eos=True)[2:] for t in ("a the", "a t a"))
+
+
+def test_a_pair_of_conversations_teaches_no_reply_of_its_prompt():
+    reader, prompt = reader_of(TINY), TURNS[:4]
+    rows = rows_of({"prompt": prompt, "chosen": [reply("A box")], "rejected": [reply("No")]})
+    for (ids, scored), text in zip(rows, ["A box", "No"], strict=True):
+        assert ids == reader.tokenizer.encode_chat(prompt) + scored
+        assert (reader.tokenizer.decode(scored).strip(), scored[-1]) == (text, 2)
+    assert rows_of({"prompt": prompt, "completion": [reply("No")]}) == rows[1:]
+
+
+def test_pairs_that_prefer_neither_side_are_left_out_aloud():
+    def pair(chosen, rejected, prompt=1):
+        return {"prompt": [5] * prompt, "chosen": chosen, "rejected": rejected}
+
+    given = [pair([6], [7] * 9), pair([6], [6, 2]), pair([6] * 9, [6] * 8), pair([6], [7], 4)]
+    with pytest.warns(UserWarning, match="of 4") as warned:
+        rows = rows_of(*given, max_length=4)
+    assert rows == [([5, 6, 2], [6, 2]), ([5, 7, 7, 7], [7, 7, 7])]
+    assert re.search(r"1 of 4 pairs .* the same \(first: Example 1\)", str(warned[0].message))
+    assert re.search(r"3 of 4 .* truncated .* 2 of them left out", str(warned[1].message))
+    for examples, message in [
+        (given[1:2], "In every pair, chosen and rejected are the same"),
+        ([pair([6], [7] * 9999)], "Example 0: It has 10001 tokens"),
+        ([pair([6], [10**6])], "Example 0: rejected: Token id"),
+        ([given[0], {"text": "a"}], "Example 1: It is no preference pair, but Example 0 is a pair"),
+        ([given[0], pair("a", "b") | {"prompt": "c", "system": "S"}], "1: .* of conversations"),
+    ]:
+        with pytest.raises(jaxllama.Error, match=message):
+            encoded(*examples)
+
+
+def test_a_batch_holds_each_pairs_rows_side_by_side_with_their_references():
+    pairs = encoded(*({"prompt": [5], "chosen": [6] * n, "rejected": [7] * 4} for n in (1, 9, 5)))
+    sums = [batch.targets.clip(0).sum(1) for batch in padded(pairs, 2, 11)]
+    scored = with_references(pairs, np.concatenate(sums))
+    assert [[row.reference for row in p.rows] for p in scored] == [[8, 30], [56, 30], [32, 30]]
+    first, last = padded(scored, 2, 11)
+    assert (first.reference.tolist(), last.reference.tolist()) == ([56, 30, 32, 30], [8, 30, 0, 0])
+    assert last.targets[:, :3].tolist() == [[6, 2, -1], [7, 7, 7], [-1] * 3, [-1] * 3]
+    assert count_targets(pairs) == 3

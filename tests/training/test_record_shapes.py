@@ -1,5 +1,6 @@
 """Each key that could change an example or a prompt is honoured or refused by name."""
 
+import csv
 import json
 import math
 
@@ -9,6 +10,8 @@ from hypothesis import strategies as st
 from support import REFERENCE, TINY, run_command
 
 import jaxllama
+from jaxllama.cli.prompts_file import EXAMPLE_COLUMNS
+from jaxllama.data.data_files import read_records
 from jaxllama.data.dataset_formats import as_example, as_prompt
 from jaxllama.loading import prepare
 from jaxllama.training import examples
@@ -22,6 +25,7 @@ CHAT = turns(user="Q", assistant="A")
 WITH_SYSTEM = turns(system="S", user="Q", assistant="A")
 SHAREGPT = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
 TEXT, PAIR = {"text": "Is it yes or no?"}, {"prompt": "Translate", "completion": "chat"}
+PREFERENCE, WORSE = {"prompt": "Q", "chosen": "A", "rejected": "B"}, turns(user="Q", assistant="B")
 
 
 @pytest.mark.parametrize(
@@ -41,6 +45,69 @@ TEXT, PAIR = {"text": "Is it yes or no?"}, {"prompt": "Translate", "completion":
 )
 def test_other_shapes_become_messages(record, messages):
     assert as_example(record) == {"messages": messages}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": CHAT[:1], "chosen": CHAT[1:], "rejected": WORSE[1:]},
+        {"chosen": CHAT, "rejected": WORSE},
+        {"prompt": "Q", "chosen": CHAT, "rejected": WORSE, "messages": CHAT, "score_chosen": 8},
+        {"prompt": CHAT[:1], "chosen": CHAT, "rejected": WORSE},
+        {"prompt": "Q", "chosen": CHAT[1:], "rejected": WORSE[1:]},
+        PREFERENCE | {"prompt": CHAT[:1]},
+        PREFERENCE | {"system": ""},
+        {"instruction": "Q", "input": "", "chosen": "A", "rejected": "B"},
+        {"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": WORSE[1]},
+    ],
+)
+def test_each_form_of_a_pair_becomes_two_conversations(record):
+    assert as_example(record) == {"chosen": {"messages": CHAT}, "rejected": {"messages": WORSE}}
+    both = as_example(record | {"system": "S", "tools": json.dumps([LOOK])}).values()
+    assert [(side["messages"][:2], side["tools"]) for side in both] == [
+        (WITH_SYSTEM[:2], TOOLS)
+    ] * 2
+
+
+PLACES = {"at": {"type": "string"}, "near": {"type": ["string", "null"], "default": None}}
+LOOK = {"name": "look", "parameters": {"type": "object", "properties": PLACES}}
+TOOLS, CALL = (
+    [{"type": "function", "function": LOOK}],
+    {"name": "look", "arguments": {"near": None}},
+)
+CALLING = [CHAT[0], {"role": "assistant", "content": "", "tool_calls": [CALL]}, *turns(tool="7")]
+
+
+def test_tools_and_calls_are_read_as_data_sets_store_them():
+    wanted = {"messages": CALLING, "tools": TOOLS}
+    speakers = {"human": "Q", "function_call": json.dumps(CALL), "observation": "7"}
+    sharegpt = [{"from": speaker, "value": value} for speaker, value in speakers.items()]
+    assert as_example({"conversations": sharegpt, "tools": json.dumps([LOOK])}) == wanted
+
+    # Arrow gives each object the keys of all the others in its column.
+    places = PLACES | {"at": {"type": "string", "enum": None}, "other": None}
+    look = LOOK | {"parameters": {"type": "object", "properties": places, "required": None}}
+    call = CALL | {"id": None, "arguments": {"at": None, "near": None, "other": None}}
+    record = {
+        "messages": [CHAT[0], CALLING[1] | {"tool_calls": [call]}, CALLING[2]],
+        "tools": [{"type": "function", "function": look}],
+        "chat_template_kwargs": {"enable_thinking": False, "date": None},
+    }
+    assert as_example(record) == wanted | {"template_args": {"enable_thinking": False}}
+
+
+def test_a_tables_cell_is_messages_only_if_it_has_their_keys(tmp_path):
+    records = [
+        {"prompt": CHAT[:1], "chosen": CHAT[1:], "rejected": WORSE[1:], "tools": TOOLS},
+        {"prompt": "[1, 2]", "chosen": '[{"from": "Oslo"}]', "rejected": " B", "tools": []},
+    ]
+    rows = [[x if isinstance(x, str) else json.dumps(x) for x in r.values()] for r in records]
+    with (path := tmp_path / "pairs.csv").open("w") as file:
+        csv.writer(file).writerows([records[0], *rows])
+    assert [r for _, r in read_records(path, "example", "text", EXAMPLE_COLUMNS)] == records
+    path.write_text(f'chosen,rejected\n"{CHAT}","{WORSE}"')  # as pandas writes lists
+    with pytest.raises(jaxllama.Error, match=r"line 2: chosen .* double quotes"):
+        read_records(path, "example", "text", EXAMPLE_COLUMNS)
 
 
 def test_a_reply_keeps_its_weight():
@@ -80,8 +147,20 @@ def test_notes_and_copies_change_nothing(example, others):
         (TEXT | {"answer": "yes"}, "'answer'"),
         (TEXT | {"conversations": SHAREGPT}, "'conversations'"),
         ({"messages": CHAT, "completion": "B"}, "'completion'"),
-        ({"messages": CHAT, "tools": [{"name": "f"}]}, "'tools' is not supported"),
-        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "'chosen' is not supported"),
+        (PAIR | {"tools": [{"name": "f"}]}, "'tools' is not supported"),
+        ({"messages": CHAT, "tools": "[{'name': 'f'}]"}, "tools is .* not JSON"),
+        ({"messages": CHAT, "chat_template_kwargs": [1]}, "chat_template_kwargs must be"),
+        ({"prompt": CHAT, "completion": "B"}, "prompt ends with a turn of the assistant's"),
+        ({"prompt": CHAT[:1], "completion": CHAT[:1]}, "completion has no reply"),
+        ({"prompt": "Q", "chosen": "A"}, "rejected is missing"),
+        ({"prompt": "Q", "chosen": " ", "rejected": ""}, "chosen is empty"),
+        (PREFERENCE | {"rejected": 4}, "rejected must be a string"),
+        (PREFERENCE | {"chosen": CHAT}, "chosen is messages, but rejected is a string"),
+        (PREFERENCE | {"label": True}, "'label' .* KTO"),
+        ({"question": "Why?", "chosen": "A", "rejected": "B"}, "'question' would be left out"),
+        ({"prompt": "Why?", "chosen": CHAT, "rejected": WORSE}, "'prompt' would be left out"),
+        ({"chosen": CHAT[1:], "rejected": WORSE[1:]}, "no prompt in common"),
+        ({"chosen": WITH_SYSTEM, "rejected": WITH_SYSTEM[::2]}, r"chosen\[1\] and rejected"),
         ({"messages": WITH_SYSTEM, "system": "T"}, "'system' differs"),
         ({"conversations": [{"from": "Bob", "value": "Q"}]}, r"\[0\] is from 'Bob'"),
         ({"conversations": [{"from": "gpt", "text": "Q"}]}, "under value"),
@@ -124,7 +203,7 @@ def test_a_key_that_could_change_a_prompt_is_refused(key):
 
 
 KEYS = """text prompt completion messages conversations instruction input output system history
-    role content from value weight"""
+    role content from value weight chosen rejected tools tool_calls name"""
 keys = st.sampled_from(KEYS.split())
 values = st.recursive(
     st.sampled_from([None, True, 0, math.nan, "", "Q", "gpt", "system", "assistant", CHAT]),
