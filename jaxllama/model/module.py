@@ -103,6 +103,16 @@ def map_over_rows(
     return mapped(repeat_kv(module), rows, *shared)
 
 
+def _check_is_local(module: Module) -> None:
+    """With whole weights in place of its shards, each device would add the whole result."""
+    is_local = (jax.typeof(x).sharding.mesh.manual_axes for x in jax.tree.leaves(module))
+    if jax.lax.axis_size(sharding.RULES["heads"]) > 1 and not all(is_local):
+        raise SettingError(
+            f"The {type(module).__name__} that it calls is no part of the model, so the mesh has "
+            "not split its weights. Keep that module in an attribute."
+        )
+
+
 def on_mesh(method: Method) -> Method:
     """Lets a method written for local shards be called from outside too, on a whole array."""
 
@@ -120,6 +130,7 @@ def on_mesh(method: Method) -> Method:
         if uses_stand_ins.get():
             return module.stand_in(x)
         if sharding.in_shard_map():
+            _check_is_local(module)
             return method(module, x)
         hosts.check_not_forked()
         check_arrays(module)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from jaxllama.config import Layer
 from jaxllama.distributed import sharding
@@ -43,6 +44,7 @@ def run_blocks(
     positions: TokenPositions,
 ) -> tuple[Outputs, list[Any]]:
     """Each layer's values, and the layers of the cache that were filled."""
+    _check_loaded_alike(model)
     if (count := model.backend.mesh.shape["stage"]) == 1:
         return _run_stage(blocks, [range(len(blocks))], options, x, cache, rows, positions)
     stages = sharding.stage_layers(model.config.n_layers, count)
@@ -94,6 +96,21 @@ def _run_stage(
 def _is_unchanged(block: Any) -> bool:
     is_block = is_ours(block, Block) and is_ours(block.attention, Attention)
     return is_block and not any(own_calls(block))
+
+
+def _check_loaded_alike(model: Module) -> None:
+    """A module may come from another model, if its shards and its KV cache are laid out alike."""
+
+    def layout(module: Module) -> tuple[Any, ...]:
+        backend, config = module.backend, module.config
+        return backend.mesh, backend.dtype, backend.int8_cache, config.n_kv_heads, config.head_dim
+
+    for path, module in nnx.iter_modules(model):
+        if isinstance(module, Module) and layout(module) != layout(model):
+            raise SettingError(
+                f"{'.'.join(map(str, path))} comes from a model with another mesh, dtype, "
+                "cache_dtype or KV heads. Load the two alike."
+            )
 
 
 def _as_loaded(blocks: Sequence[Any], count: int) -> list[Block]:

@@ -168,7 +168,7 @@ class Transformer(Module):
 
     def cache_layers(self) -> int | None:
         """How many layers a KV cache needs. None if a user's module needs each row whole."""
-        if not any(own_calls(self)):
+        if all(isinstance(block, Block) for block in self.blocks) and not any(own_calls(self)):
             return len(self.blocks)
         calls = _attention_calls.eval_shape(self)
         return None if calls is None else len(calls)

@@ -227,6 +227,16 @@ def test_what_cannot_work_is_refused_by_name(dense, mesh, call, message, compile
     assert not compiles
 
 
+def test_a_module_from_elsewhere_must_be_split_as_the_model_is(dense):
+    model = load(dense, mesh="tensor=2").model
+    mlp, model.blocks[0].mlp = model.blocks[0].mlp, Wrapper(None, lambda _, x: mlp(x))
+    with pytest.raises(jaxllama.Error, match=r"mlp is a Wrapper\. The MLP that it calls is no"):
+        model([IDS])
+    model.blocks[0] = load(dense, mesh="tensor=2", dtype="bfloat16").model.blocks[0]
+    with pytest.raises(jaxllama.Error, match=r"blocks\.0.* comes from a model with another"):
+        model([IDS])
+
+
 def test_a_function_is_no_module(dense):
     llm = load(dense)
     llm.model.blocks[2].mlp = jnp.zeros_like
