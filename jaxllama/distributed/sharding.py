@@ -285,11 +285,14 @@ def gather_kv_head(
             "Give it the shape that it was loaded with."
         )
 
-    def local(own: jax.Array) -> jax.Array:
-        whole = jax.lax.all_gather(own, RULES["kv_heads"], tiled=True)
-        return own_share(whole, "kv_heads", local_split(config, "kv_heads"), dim=0)
-
+    local = functools.partial(whole_kv_head, config=config)
     return jax.shard_map(local, mesh=mesh, in_specs=layout, out_specs=layout)(rows)
+
+
+def whole_kv_head(rows: jax.Array, config: ModelConfig) -> jax.Array:
+    """Inside `shard_map`: this device's part of `gather_kv_head`."""
+    whole = jax.lax.all_gather(rows, RULES["kv_heads"], tiled=True)
+    return own_share(whole, "kv_heads", local_split(config, "kv_heads"), dim=0)
 
 
 @dataclasses.dataclass(frozen=True)

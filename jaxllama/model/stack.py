@@ -1,7 +1,7 @@
 """Runs a model's blocks one after another, each with its layer of the KV cache and its hooks."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +32,8 @@ class PassOptions(NamedTuple):
     # Whether the backward pass computes each block again, and keeps only its input.
     checkpointed: bool = False
     divides_rows: bool = True  # into microbatches, where there are stages
+    # Applied to each block and its input as the block begins, inside its checkpoint.
+    prepare: Callable[[Any, Residual], tuple[Any, Residual]] | None = None
 
 
 def run_blocks(
@@ -65,6 +67,12 @@ def _run_stage(
 ) -> tuple[Outputs, list[Any]]:
     """This device's blocks."""
     runners = {"own": run_block, "hooked": jitted(), "plain": _WITHOUT_HOOKS}
+    if prepare := options.prepare:
+
+        def prepared(block: Any, residual: Residual, context: ForwardContext) -> Any:
+            return run_block(*prepare(block, residual), context)
+
+        runners = dict.fromkeys(runners, jax.jit(prepared)) | {"own": prepared}
     if options.checkpointed:
         runners = {kind: checkpointed(run) for kind, run in runners.items()}
     angles: dict[tuple[Layer, ...], Rotation] = {}  # made once for each kind of block

@@ -193,10 +193,10 @@ class Transformer(Module):
         found, filled = self._run(tokens, chosen, cache, rows)
         return {site: found[site] for site in sites}, cache and filled + cache[len(filled) :]
 
-    def last_block_output(self, tokens: Rows | np.ndarray, checkpointed: bool) -> Stream:
-        """Inside `shard_map`: the forward pass for gradients, on whole rows."""
+    def last_block_output(self, tokens: Rows | np.ndarray, **options: Any) -> Stream:
+        """Inside `shard_map`: the forward pass for gradients, on whole rows, with `PassOptions`."""
         site = f"blocks.{self.n_layers - 1}" if self.blocks else EMBED
-        return self.read_sites(jnp.asarray(tokens), [site], {}, checkpointed=checkpointed)[0][site]
+        return self.read_sites(jnp.asarray(tokens), [site], {}, **options)[0][site]
 
     def _run(
         self, tokens: Rows, options: PassOptions, cache: KVCache | None, rows: Ragged | None

@@ -20,7 +20,7 @@ from jaxllama.ops.cpu import choose_variant, int4_search
 from jaxllama.ops.cpu.backend import CpuBackend
 from jaxllama.ops.cpu.reproducible import ReproducibleBackend
 from jaxllama.ops.experts import Routing
-from jaxllama.ops.memory import free_bytes
+from jaxllama.ops.memory import free_bytes, gradient_compiler_options
 from jaxllama.ops.paged_attention import LayerCache, Ragged
 
 # What other packages take from the other files here.
@@ -32,6 +32,7 @@ __all__ = [
     "Rotation",
     "Routing",
     "free_bytes",
+    "gradient_compiler_options",
     "int4_search",
 ]
 

@@ -33,6 +33,16 @@ def devices_sharing_memory(mesh: Mesh) -> int:
     return len(mesh.local_devices) if mesh.local_devices[0].platform == "cpu" else 1
 
 
+def gradient_compiler_options(mesh: Mesh) -> dict[str, str]:
+    """For `jax.jit`, so that `jax.checkpoint` and `optimization_barrier` save memory.
+
+    XLA's CPU back end drops barriers early, and then merges what is recomputed with the original.
+    """
+    if mesh.devices.flat[0].platform != "cpu":
+        return {}
+    return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+
+
 def free_bytes(mesh: Mesh) -> int:
     """The memory left on the fullest of this process's devices."""
     devices = mesh.local_devices
