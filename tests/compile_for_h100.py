@@ -38,8 +38,7 @@ from jaxllama.ops.gpu.kernels import EXPERT_KERNELS, Kernel, Tiles, candidates
 from jaxllama.ops.gpu.trials import TRIALS, Widths
 from jaxllama.planner import aot
 from jaxllama.planner.memory import Step, Workload
-from jaxllama.training.examples import Batch
-from jaxllama.training.step import factors_of, loss_and_gradient
+from jaxllama.training.trainer import lower_gradient
 
 BFLOAT16 = jnp.dtype("bfloat16")
 CARD_BYTES = 80e9
@@ -595,15 +594,13 @@ def training_step(config, checkpointing):
             parts["b"] = part(nnx.LoRAParam, rows, "rank")
             whole[path] = LoraWeights(ParamScope(config, backend, parts), (16,))
     model.set_lora_weights(whole, None)
-    batch = Batch(*[jax.ShapeDtypeStruct((1, 2048), jnp.int32, sharding=placed)] * 2)
-    factors = factors_of(model)
-    step = aot.examine(loss_and_gradient.lower(model, factors, batch, None, checkpointing))
+    step = aot.examine(lower_gradient(model, "lora", 1, 2048, checkpointing))
     print(
         f"\n  training, {config.n_layers} layers, checkpointing {checkpointing}: compiled in "
         f"{step.compile_s:.0f} s; {step.total_bytes / 1e9:.2f} GB; "
         f"{step.temporary_bytes / 1e9:.2f} GB temporary"
     )
-    return step, sum(4 * x.size for x in jax.tree.leaves(factors))
+    return step, sum(4 * x.size for x in jax.tree.leaves(nnx.state(model, nnx.LoRAParam)))
 
 
 def test_cudnn_serves_training_and_no_kernel_of_ours_lacks_a_gradient():
@@ -614,8 +611,8 @@ def test_cudnn_serves_training_and_no_kernel_of_ours_lacks_a_gradient():
 @pytest.mark.slow
 def test_lora_on_llama3_8b_fits_24_gb_with_checkpointing():
     step, factor_bytes = training_step(Case().config, True)
-    # AdamW's two moments, and the next state beside the last.
-    assert step.total_bytes + 5 * factor_bytes <= 24e9
+    # AdamW's two moments, and the model's own factors.
+    assert step.total_bytes + 3 * factor_bytes <= 24e9
     # A quarter of the layers is enough to need twice as much without it, and compiles sooner.
     assert (
         2 * step.temporary_bytes <= training_step(Case(layers=8).config, False)[0].temporary_bytes

@@ -16,7 +16,6 @@ from jaxllama.distributed import hosts
 from jaxllama.errors import NumericalError
 from jaxllama.frontend.device_memory import make_room
 from jaxllama.model import Transformer
-from jaxllama.training import step
 from jaxllama.training.base_identity import model_in_version_1
 from jaxllama.training.examples import (
     Example,
@@ -25,6 +24,7 @@ from jaxllama.training.examples import (
     padded,
     with_references,
 )
+from jaxllama.training.memory import wanted_bytes
 from jaxllama.training.methods import Full, Lora
 from jaxllama.training.options import Finetuning
 from jaxllama.training.plan import Plan
@@ -36,7 +36,9 @@ from jaxllama.utils.arithmetic import ceil_div
 def train(method: Lora | Full, plan: Plan) -> tuple[Transformer, Finetuning]:
     """A trained copy of the method's model."""
     model, folder = method.model, plan.folder
-    wanted = step.wanted_bytes(model, plan.replica_rows, plan.longest, plan.n_params)
+    wanted = wanted_bytes(
+        model, plan.replica_rows, plan.longest, plan.n_params, plan.options.method
+    )
     with contextlib.ExitStack() as stack:
         stack.enter_context(make_room(model.backend.mesh, wanted))
         if folder:
@@ -71,7 +73,9 @@ def learning_rates(peak: float, warmup_steps: int, steps: int) -> np.ndarray:
 class _Run:
     def __init__(self, method: Lora | Full, plan: Plan) -> None:
         self.plan, self.options, self.dtype = plan, plan.options, method.model.backend.dtype
-        self.trainer = Trainer(method.model, plan.options, plan.replica_rows, plan.longest)
+        self.trainer = Trainer(
+            method.model, plan.options, plan.replica_rows, plan.longest, method.shared
+        )
         self.state = State(self.trainer, method.parameters(), plan.shapes) if plan.folder else None
         self.examples, self.held_out_examples = list(plan.examples), plan.held_out
         self.rates = learning_rates(plan.learning_rate, plan.warmup_steps, plan.steps)

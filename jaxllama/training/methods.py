@@ -14,12 +14,14 @@ from jaxllama.lora.peft_format import check_no_file_is_lost, write_adapter
 from jaxllama.model import Transformer
 from jaxllama.model_loader import saving
 from jaxllama.training.base_identity import base_identity
+from jaxllama.training.trainer import shared_paths
 
 
 class Lora:
     def __init__(self, base: Transformer, adapter: Adapter, source: str | None) -> None:
         """`source` is the base's name, for the adapter's config."""
         self.model, self._source = base.copy(), source
+        self.shared: dict[str, str] = {}
         attaching.attach(self.model, adapter)
 
     def parameters(self) -> dict[str, Parameter]:
@@ -42,6 +44,7 @@ class Lora:
 class Full:
     def __init__(self, base: Transformer, engine: LLMEngine) -> None:
         self.model, self._engine = base, engine
+        self.shared = shared_paths(engine.programs.model)  # which its copy `base` has forgotten
 
     def parameters(self) -> dict[str, Parameter]:
         return sharding.parameters(self.model.config, self.model.backend.mesh)

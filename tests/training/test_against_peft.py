@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from adapter_files import EVERYTHING, PATHS, examples, to_record, write_recorded
+from adapter_gradients import loss_and_gradient
 from recording import recorded
 from small_models import COLUMNS, IDS, write_model
 from support import TINY, assert_close, load, slow
@@ -16,7 +17,6 @@ from torch_models import (
 
 from convert import convert
 from jaxllama.lora import attaching
-from jaxllama.training import step
 from jaxllama.training.examples import Batch
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -135,11 +135,9 @@ def test_the_loss_and_gradient_are_those_of_torch(tmp_path, mesh, checkpointing)
     expected = {key: x for key, x in answers.items() if key.startswith("gradient of ")}
     model = load(TINY, adapter=write_recorded(tmp_path, answers), mesh=mesh).model
     batch, taught = Batch(ROWS[:, :-1], np.maximum(LABELS[:, 1:], -1)), (LABELS >= 0).sum()
-    total, gradient = step.loss_and_gradient(
-        model, step.factors_of(model), batch, None, checkpointing
-    )
+    total, _, gradient = loss_and_gradient(model, batch, checkpointing)
     assert total / taught == pytest.approx(answers["loss"].item(), abs=1e-4)
-    for module, own in attaching.gather_adapter(step.with_factors(model, gradient)).loras.items():
+    for module, own in attaching.gather_adapter(gradient).loras.items():
         leaf = "lora_embedding_{}.default" if module == "embed" else "lora_{}.default.weight"
         for letter, factor in (("A", own.a), ("B", own.b)):
             key = f"gradient of base_model.model.{PATHS[module]}.{leaf.format(letter)}"

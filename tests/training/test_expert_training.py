@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from adapter_files import read_tensors, to_record, write_recorded
+from adapter_gradients import loss_and_gradient
 from expert_models import NARROW, write_converted
 from families.family_models import options
 from recording import recorded
@@ -15,7 +16,6 @@ from torch_models import their_model, train_with_peft
 
 from jaxllama.lora import attaching
 from jaxllama.lora.peft_format import read_adapter
-from jaxllama.training import step
 from jaxllama.training.examples import Batch
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -67,10 +67,10 @@ def test_the_gradient_on_a_mesh_is_torchs(family, tmp_path):
     expected = read_adapter(write_recorded(tmp_path / "gradient", as_adapter), model.config).loras
     batch, taught = Batch(ROWS[:, :-1], np.maximum(LABELS[:, 1:], -1)), (LABELS >= 0).sum()
 
-    total, gradient = step.loss_and_gradient(model, step.factors_of(model), batch, None, False)
+    total, norm, gradient = loss_and_gradient(model, batch, False)
 
     assert total / taught == pytest.approx(answers["loss"].item(), abs=1e-4)
-    found = attaching.gather_adapter(step.with_factors(model, gradient)).loras
+    found = attaching.gather_adapter(gradient).loras
     assert found.keys() == expected.keys()
     for module, own in found.items():
         # peft's gate and up share one `a`, whose gradient is the sum of our two.
@@ -81,7 +81,7 @@ def test_the_gradient_on_a_mesh_is_torchs(family, tmp_path):
         assert_close(own.b / taught, expected[module].b, err_msg=module)
     # Padding has no gradient, and copies count once.
     stored = np.concatenate([x.ravel() for own in found.values() for x in (own.a, own.b)])
-    assert step.norm(gradient) == pytest.approx(np.linalg.norm(stored), 1e-5)
+    assert norm == pytest.approx(np.linalg.norm(stored), 1e-5)
 
 
 @pytest.mark.slow

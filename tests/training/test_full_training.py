@@ -139,7 +139,7 @@ def test_each_of_four_replicas_holds_a_quarter_of_the_state():
     earlier = {id(x): x for x in jax.live_arrays()}
     trainer = trainer_for(model)
     made = [x for x in jax.live_arrays() if id(x) not in earlier]
-    held = sum(x.nbytes // len(x.devices()) if x.sharding.is_fully_replicated is False else x.nbytes for x in made)
+    held = sum(4 * math.prod(x.sharding.shard_shape(x.shape)) for x in made)
     assert 0.25 <= held / (3 * model.nbytes) <= 0.3
     np.testing.assert_array_equal(trainer.get("weights", "embed.weight"), model.embed.weight[...])
 
@@ -165,14 +165,17 @@ def test_steps_too_small_for_bfloat16_add_up_and_reach_a_module_of_ones_own():
 
     model, ids = load(dtype="bfloat16").model, np.array([random_ids(17)], np.int32)
     model.blocks[1].mlp = Gated(model.blocks[1].mlp)
-    trainer, moved = trainer_for(model), []
+    trainer, old = trainer_for(model), np.asarray(model.blocks[0].mlp.up.weight[...])
     for _ in range(40):
         trainer.accumulate([Batch(ids[:, :-1], ids[:, 1:])], None, 16)
         trainer.update(1, 1e-5)
-        new, old = (m.blocks[0].mlp.up.weight[...] for m in (trainer.trained_model(), model))
-        moved.append(np.mean(np.asarray(new) != np.asarray(old)))
-    assert new.dtype == old.dtype
-    assert moved[0] < 0.1 and moved[-1] > 0.8
+
+    def moved_by(distance):
+        return np.mean((old.astype("f4") + distance).astype(old.dtype) != old)
+
+    new = np.asarray(trainer.trained_model().blocks[0].mlp.up.weight[...])
+    assert new.dtype == old.dtype and moved_by(1e-5) < 0.05
+    assert np.mean(new != old) == pytest.approx(moved_by(40e-5), abs=0.05)
     assert abs(trainer.get("weights", "blocks.1.mlp.gain") - 1) == pytest.approx(40e-5, rel=0.1)
 
 

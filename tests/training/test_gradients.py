@@ -7,11 +7,12 @@ import numpy as np
 import optax
 import pytest
 from adapter_files import EVERYTHING, IDS, write_peft
+from adapter_gradients import loss_and_gradient
 from flax import nnx
 from support import assert_close, load, log_softmax, random_ids, slow
 
 from jaxllama.lora import attaching
-from jaxllama.training import step
+from jaxllama.model.transformer import LOGIT_ROWS
 from jaxllama.training.examples import Batch
 
 
@@ -20,12 +21,12 @@ def make_batch():
     ids = np.array([random_ids(89, seed) for seed in range(4)], np.int32)
     tokens, targets = ids[:, :-1].copy(), ids[:, 1:].copy()
     tokens[1, 60:] = targets[1, 60:] = targets[2, :9] = targets[0, 30:35] = -1
-    assert (targets >= 0).sum() > step.LOGIT_ROWS
+    assert (targets >= 0).sum() > LOGIT_ROWS
     return Batch(tokens, targets)
 
 
-def as_stored(model, factors):
-    loras = attaching.gather_adapter(step.with_factors(model, factors)).loras
+def as_stored(model):
+    loras = attaching.gather_adapter(model).loras
     return np.concatenate([x.ravel() for _, f in sorted(loras.items()) for x in (f.a, f.b)])
 
 
@@ -37,31 +38,31 @@ def run(tmp_path_factory):
     @functools.cache
     def run(mesh, checkpointing, quantize=None):
         model = load(mesh=mesh, adapter=folder, quantize=quantize).model
-        total, gradient = step.loss_and_gradient(
-            model, step.factors_of(model), make_batch(), None, checkpointing
-        )
-        return model, float(total), gradient
+        return model, *loss_and_gradient(model, make_batch(), checkpointing)
 
     return run
 
 
 @pytest.mark.parametrize("quantize", [None, slow("int8")])
 def test_the_gradient_is_the_slope_of_the_loss_from_the_logits(run, quantize):
-    model, total, gradient = run("tensor=1", False, quantize)
+    model, total, _, gradient = run("tensor=1", False, quantize)
     tokens, targets = make_batch()
-    factors = jax.device_get(step.factors_of(model))
+
+    def factors(model, part):
+        loras = (lora for path, lora in model.lora_weights().items() if path.startswith(part))
+        return [factor for lora in loras for factor in (lora.a, lora.b)]
 
     def loss_at(part, move):
-        moved = {
-            part: {n: factors[part][n] + move * np.asarray(g) for n, g in gradient[part].items()}
-        }
-        placed = jax.device_put(moved, jax.tree.map(lambda g: g.sharding, {part: gradient[part]}))
-        logprobs = log_softmax(step.with_factors(model, placed)(tokens))
+        moved = model.copy()
+        for factor, own in zip(factors(moved, part), factors(gradient, part), strict=True):
+            value = np.asarray(factor[...]) + np.float32(move) * np.asarray(own[...])
+            factor.set_value(jax.device_put(value, factor[...].sharding))
+        logprobs = log_softmax(moved(tokens))
         return -np.take_along_axis(logprobs, targets[..., None], -1)[targets >= 0].sum()
 
     assert total == pytest.approx(loss_at("embed", 0), rel=1e-5)
-    for part, own in gradient.items():
-        slope = np.sqrt(sum(np.square(np.asarray(g)).sum() for g in own.values()))
+    for part in ("embed", "blocks.0", "blocks.1", "unembed"):
+        slope = np.sqrt(sum(np.square(np.asarray(g[...])).sum() for g in factors(gradient, part)))
         measured = (loss_at(part, 0.004 / slope) - loss_at(part, -0.004 / slope)) / 0.008
         assert measured == pytest.approx(slope, rel=0.01), part
 
@@ -72,26 +73,25 @@ def test_the_gradient_is_the_slope_of_the_loss_from_the_logits(run, quantize):
     [
         ("tensor=4", True),  # each KV head has two copies
         ("data=2,stage=2", False),
-        ("tensor=1", True),
         ("stage=2,tensor=3", True),  # one shard is padding
     ],
 )
 def test_every_mesh_gives_the_gradient_of_one_device(run, mesh, checkpointing):
-    (one, expected_total, expected), tokens = run("tensor=1", False, None), 300
-    model, total, gradient = run(mesh, checkpointing, None)
+    (_, expected_total, _, expected), tokens = run("tensor=1", False, None), 300
+    _, total, norm, gradient = run(mesh, checkpointing, None)
     assert total == pytest.approx(expected_total, rel=1e-5)
-    assert_close(as_stored(model, gradient) / tokens, as_stored(one, expected) / tokens, 1e-5)
+    assert_close(as_stored(gradient) / tokens, as_stored(expected) / tokens, 1e-5)
     # Padding has no gradient, and copies count once.
-    assert step.norm(gradient) == pytest.approx(np.linalg.norm(as_stored(one, expected)), 1e-5)
+    assert norm == pytest.approx(np.linalg.norm(as_stored(expected)), 1e-5)
 
 
 @pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 0.05), slow("float16", 0.01)])
 def test_16_bit_gradients_are_near_float32s(run, tmp_path, dtype, error):
-    one, _, expected = run("tensor=1", False, None)
+    *_, expected = run("tensor=1", False, None)
     write_peft(tmp_path)
     model = load(adapter=tmp_path, dtype=dtype).model
-    _, gradient = step.loss_and_gradient(model, step.factors_of(model), make_batch(), None, False)
-    got, exact = as_stored(model, gradient), as_stored(one, expected)
+    *_, gradient = loss_and_gradient(model, make_batch(), False)
+    got, exact = as_stored(gradient), as_stored(expected)
     assert np.linalg.norm(got - exact) < error * np.linalg.norm(exact)
 
 
