@@ -1,62 +1,69 @@
-"""LoRA on the 135M model: training beside transformers with peft, and decoding."""
+"""Fine-tuning the 135M model beside transformers, and decoding with an adapter.
+
+Run as a module, it fine-tunes every weight in the dtype that it is given, for `full_memory`.
+"""
 
 import functools
+import os
+import sys
 import time
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
 import jaxllama
-from benchmarks.measuring import Bench, report
+from benchmarks.measuring import Bench, private_bytes, report, watch
 from jaxllama.cli.bench import SHORT_PROMPT, decode_rate
 from jaxllama.ops.cpu import thread_count
-from jaxllama.training import step
 from jaxllama.training.examples import Batch
 from jaxllama.training.options import TrainingOptions
+from jaxllama.training.trainer import Trainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RANK, ROWS, WIDTH = 16, 4, 256
+RANK, ROWS, WIDTH, RATE = 16, 4, 256, 2e-5
+IDS = np.random.default_rng(0).integers(100, 500, (ROWS, WIDTH + 1), np.int32)
 Contender = Callable[[], float]  # gives tokens/s
 
 
-def our_training(dtype: str, ids: np.ndarray) -> Contender:
+def our_training(dtype: str, method: str) -> Contender:
     llm = jaxllama.load(MODEL, dtype=dtype, mesh="tensor=1")
-    llm.add_adapter(rank=RANK)
-    model, batch, settings = llm.model, Batch(ids[:, :-1], ids[:, 1:]), TrainingOptions()
-    state = step.State.start(model)
+    if method == "lora":
+        llm.add_adapter(rank=RANK)
+    trainer = Trainer(llm.model, TrainingOptions(method=method, checkpointing=False), ROWS, WIDTH)
 
     def train() -> float:
-        nonlocal state
         began = time.perf_counter()
-        _, gradient = step.accumulate(model, state.factors, [batch], None, checkpointing=False)
-        gain = 1 / max(ROWS * WIDTH, step.norm(gradient))
-        state = step.update(state, gradient, gain, settings.learning_rate, settings)
-        for part in state.factors.values():
-            next(iter(part.values())).block_until_ready()
+        _, norm = trainer.accumulate([Batch(IDS[:, :-1], IDS[:, 1:])], None, ROWS * WIDTH)
+        trainer.update(1 / max(1, norm), RATE)
+        jax.block_until_ready([trainer.get("weights", path) for path in trainer.paths])
         return ROWS * WIDTH / (time.perf_counter() - began)
 
     return train
 
 
-def peft_training(dtype: str, ids: np.ndarray) -> Contender:
+def torch_training(dtype: str, method: str) -> Contender:
+    """Full training keeps float32 master weights, as ours does, and so computes under autocast."""
     import peft
     import torch
     import transformers
 
     torch.set_num_threads(thread_count())
-    base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
-    config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
-    model = peft.get_peft_model(base, config).train()
-    factors = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(
-        factors, TrainingOptions.learning_rate, weight_decay=0, fused=True
-    )
-    tokens = torch.tensor(ids[:, :-1], dtype=torch.long)
+    held = dtype if method == "lora" else "float32"
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=held).train()
+    if method == "lora":
+        config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
+        model = peft.get_peft_model(model, config).train()
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(trained, RATE, weight_decay=0, fused=True)
+    tokens = torch.tensor(IDS[:, :-1], dtype=torch.long)
 
     def train() -> float:
         began = time.perf_counter()
-        model(tokens, labels=tokens, use_cache=False).loss.backward()
-        torch.nn.utils.clip_grad_norm_(factors, 1.0)
+        with torch.autocast("cpu", torch.bfloat16, enabled=held != dtype):
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return ROWS * WIDTH / (time.perf_counter() - began)
@@ -64,13 +71,45 @@ def peft_training(dtype: str, ids: np.ndarray) -> Contender:
     return train
 
 
+def _contenders(dtype: str, method: str) -> dict[str, Contender]:
+    return {"ours": our_training(dtype, method), "peer": torch_training(dtype, method)}
+
+
 def training(bench: Bench) -> None:
-    ids = np.random.default_rng(0).integers(100, 500, (ROWS, WIDTH + 1), np.int32)
     for dtype in ("float32", "bfloat16"):
-        rates = bench.take_turns(
-            {"ours": our_training(dtype, ids), "peer": peft_training(dtype, ids)}
-        )
+        rates = bench.take_turns(_contenders(dtype, "lora"))
         report(f"Training, 135M, {dtype}", rates["ours"], "peft", rates["peer"])
+
+
+def full_training(bench: Bench) -> None:
+    rates = bench.take_turns(_contenders("float32", "full"))
+    report("Full training, 135M, float32", rates["ours"], "transformers", rates["peer"])
+    # Without instructions for bfloat16, one of torch's steps takes minutes. So it has only one.
+    ours = bench.take_turns({"ours": our_training("bfloat16", "full")})["ours"]
+    theirs = [torch_training("bfloat16", "full")()] * len(ours)
+    report("Full training, 135M, bfloat16", ours, "transformers", theirs)
+
+
+def full_memory(bench: Bench) -> None:
+    """Beside float32 weights, their gradient and AdamW's two moments."""
+    for dtype in ("bfloat16", "float32"):
+        output, peak = watch(sys.executable, "-m", __name__, dtype)
+        libraries, n_params = map(int, output.split())
+        measure = f"Peak GB of full training, 135M, {dtype}"
+        report(measure, (peak - libraries) / 1e9, "its state", 16 * n_params / 1e9)
+
+
+def _finetune_alone(dtype: str) -> None:
+    import jaxllama.training.loop  # so that all the libraries are there
+
+    jax.devices()
+    libraries = private_bytes(os.getpid())
+    llm = jaxllama.load(MODEL, dtype=dtype, mesh="tensor=1")
+    # With the end token, a row has WIDTH inputs.
+    data = [{"prompt": row[:1], "completion": row[1:-1]} for row in IDS.tolist()]
+    options = {"steps": 3, "batch_size": ROWS, "held_out": 0, "progress": False}
+    llm.finetune(data, method="full", checkpointing=True, **options)
+    print(libraries, llm.config.n_params)
 
 
 def decoding(bench: Bench) -> None:
@@ -81,3 +120,7 @@ def decoding(bench: Bench) -> None:
         {n: functools.partial(decode_rate, m, *shape, temperature=0) for n, m in models.items()}
     )
     report("Decode with an adapter, 135M", rates["adapted"], "none", rates["bare"])
+
+
+if __name__ == "__main__":
+    _finetune_alone(sys.argv[1])

@@ -54,14 +54,18 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
+def private_bytes(pid: int) -> int:
+    """Linux's RssAnon, which leaves out mapped files. It is 0 for a process that has ended."""
+    match = re.search(r"RssAnon:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(match[1]) * 1024 if match else 0
+
+
 def watch(*command: object) -> tuple[str, int]:
-    """A command's output, which must be short, and its peak private bytes (Linux's RssAnon)."""
+    """A command's output, which must be short, and its peak of `private_bytes`."""
     peak, words = 0, list(map(str, command))
     with subprocess.Popen(words, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
         while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            if match := re.search(r"RssAnon:\s+(\d+) kB", status):
-                peak = max(peak, int(match[1]) * 1024)
+            peak = max(peak, private_bytes(process.pid))
             time.sleep(0.01)
         output, _ = process.communicate()
     if process.returncode:

@@ -60,6 +60,8 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "schema": constraints.decoding,
     "adapter": finetuning.decoding,
     "training": finetuning.training,
+    "full_training": finetuning.full_training,
+    "full_memory": finetuning.full_memory,
     "release": release.compare,
 }
 

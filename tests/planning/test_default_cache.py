@@ -184,13 +184,13 @@ def test_a_users_own_cache_takes_its_room_for_good(card):
 
 @pytest.mark.slow
 def test_finetune_borrows_the_caches_room(card, monkeypatch):
-    from jaxllama.training import step
+    from jaxllama.training.trainer import Trainer
 
-    llm, seen, accumulate = load(), [], step.accumulate
+    llm, seen, accumulate = load(), [], Trainer.accumulate
     expected = continuation(llm)
     fit(card, 1, FULL)
     monkeypatch.setattr(
-        step,
+        Trainer,
         "accumulate",
         lambda *a: seen.append((tokens_of(llm), is_allocated(llm))) or accumulate(*a),
     )

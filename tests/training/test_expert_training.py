@@ -17,6 +17,7 @@ from torch_models import their_model, train_with_peft
 from jaxllama.lora import attaching
 from jaxllama.lora.peft_format import read_adapter
 from jaxllama.training.examples import Batch
+from jaxllama.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -86,15 +87,15 @@ def test_the_gradient_on_a_mesh_is_torchs(family, tmp_path):
 
 @pytest.mark.slow
 def test_a_run_that_is_resumed_on_a_mesh_ends_as_on_one_device(tmp_path, monkeypatch):
-    run, copy, update = tmp_path / "run", tmp_path / "copy", step.update
+    run, copy, update = tmp_path / "run", tmp_path / "copy", Trainer.update
 
-    def copy_and_update(state, *rest):
-        if state.step == 1:
+    def copy_and_update(trainer, *rest):
+        if trainer.step == 1:
             shutil.copytree(run, copy)
-        return update(state, *rest)
+        return update(trainer, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(step, "update", copy_and_update)
+        patch.setattr(Trainer, "update", copy_and_update)
         llm = load_recorded(tmp_path, "qwen3_moe", "tensor=1")
         expected = llm.finetune(EXAMPLES, output=run, steps=3, save_every=1, **RUN)
     llm = load_recorded(tmp_path, "qwen3_moe", MESH)

@@ -46,7 +46,7 @@ def run(tmp_path_factory):
 @pytest.mark.parametrize("quantize", [None, slow("int8")])
 def test_the_gradient_is_the_slope_of_the_loss_from_the_logits(run, quantize):
     model, total, _, gradient = run("tensor=1", False, quantize)
-    tokens, targets = make_batch()
+    tokens, targets, _ = make_batch()
 
     def factors(model, part):
         loras = (lora for path, lora in model.lora_weights().items() if path.startswith(part))
