@@ -26,6 +26,8 @@ from jaxllama.chat.reasoning import ReasoningStart, detect_reasoning_markers, st
 from jaxllama.chat.rewriting import Rewriter, with_role, with_tools_as_text, with_tools_before_calls
 from jaxllama.chat.template import ChatTemplate, Variables
 from jaxllama.chat.tool_formats import (
+    DEVSTRAL,
+    MISTRAL,
     PLAIN,
     ToolFormats,
     detect_tool_formats,
@@ -105,6 +107,11 @@ class ChatFormat:
         """The formats of a reply's calls: plain JSON first, if the template shows no tools."""
         plain = () if self.shows_tools else (PLAIN,)
         return tuple(dict.fromkeys((*plain, *self.tool_formats)))
+
+    @property
+    def is_mistral(self) -> bool:
+        """Mistral's templates take a tool's result only after a call."""
+        return self.tool_formats in (MISTRAL, DEVSTRAL)
 
     @property
     def call_end_ids(self) -> tuple[int, ...]:

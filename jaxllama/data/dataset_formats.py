@@ -78,7 +78,7 @@ def as_example(record: Any) -> Record:
     its chat. A preference pair has one of the last two under each of `SIDES`."""
     if not isinstance(record, Mapping):
         raise PromptError(f"Expected {EXAMPLE_FORMS}, got {brief(record)}.")
-    rest, asking, answering = dict(record), _ASKING | {"text"}, _ANSWERING
+    rest, asking, answering = _with_lists(record), _ASKING | {"text"}, _ANSWERING
     _refuse_unsupported(rest, _UNSUPPORTED | _UNSUPPORTED_IN_TRAINING)
     if any(_has(rest, side) for side in SIDES):
         return _as_pair(rest)
@@ -143,7 +143,6 @@ def _as_pair(rest: Record) -> Record:
 
 def _take_side(record: Record, side: str) -> Any:
     value = record.pop(side, None)
-    value = value.tolist() if hasattr(value, "tolist") else value
     if is_empty(value):
         raise PromptError(
             f"{side} is {'missing' if value is None else 'empty'}, but a pair needs both chosen "
@@ -167,6 +166,8 @@ def _take_text_pair(record: Record, sides: Record) -> Record:
     chosen, length = sides["chosen"], _shared_prompt(*sides.values())
     if chosen[:length][-1:] == " ":  # it is a part of the next word's token
         length -= 1
+    if not length:
+        raise _no_prompt(sides)
     return {s: {"prompt": own[:length], "completion": own[length:]} for s, own in sides.items()}
 
 
@@ -178,10 +179,7 @@ def _take_chat_pair(record: Record, sides: Record) -> Record:
         prompt = _take_prompt(record)
     length = _shared_prompt(*turns.values())
     if not (prompt := prompt + chosen[:length]):
-        raise PromptError(
-            "chosen and rejected have no prompt in common. Give it under prompt, or begin both "
-            "with the same turns."
-        )
+        raise _no_prompt({side: own[0] for side, own in turns.items()})
     if any(own[length].get("role") != "assistant" for own in turns.values()):
         raise PromptError(
             f"chosen[{length}] and rejected[{length}] must both be the assistant's: a pair is two "
@@ -189,6 +187,13 @@ def _take_chat_pair(record: Record, sides: Record) -> Record:
         )
     prompt = _with_system(prompt, record)
     return {side: _after_prompt(prompt, own[length:], side) for side, own in turns.items()}
+
+
+def _no_prompt(sides: Record) -> PromptError:
+    return PromptError(
+        f"There is no prompt in common: chosen begins with {brief(sides['chosen'])}, and rejected "
+        f"with {brief(sides['rejected'])}. Give it under prompt, or begin both with it."
+    )
 
 
 def _shared_prompt(chosen: Any, rejected: Any) -> int:
@@ -220,8 +225,7 @@ def _after_prompt(prompt: list[Record], turns: list[Record], name: str) -> Recor
 
 
 def _is_turns(value: Any) -> bool:
-    items = value.tolist() if hasattr(value, "tolist") else value
-    items = items if isinstance(items, list | tuple) else [items]
+    items = value if isinstance(value, list | tuple) else [value]
     return any(isinstance(item, Mapping) for item in items)
 
 
@@ -234,7 +238,9 @@ def _as_turns(value: Any, name: str, role: str) -> list[Record]:
         raise PromptError(
             f"In a conversation, {name} must be a string or a list of messages, got {brief(value)}."
         )
-    return [dict(_from_sharegpt(turn, f"{name}[{i}]")) for i, turn in enumerate(turns)]
+    standard = (_from_sharegpt(turn, f"{name}[{i}]") for i, turn in enumerate(turns))
+    # Columns differ in their null keys, and their turns are compared.
+    return [{key: x for key, x in turn.items() if x is not None} for turn in standard]
 
 
 def is_alpaca(record: Record) -> bool:
@@ -254,6 +260,11 @@ def without_chat(shaped: Record) -> Record:
     if turns[-1]["role"] == "assistant":
         rest["completion"] = turns.pop()["content"]
     return rest | {"prompt": "".join(f"{turn['content']}\n\n" for turn in turns)}
+
+
+def _with_lists(record: Mapping[str, Any]) -> Record:
+    """pandas gives a Parquet file's lists as arrays."""
+    return {key: x.tolist() if hasattr(x, "tolist") else x for key, x in record.items()}
 
 
 def _has(record: Record, key: str) -> bool:
@@ -296,7 +307,9 @@ def _turn(role: str, content: Any) -> Record:
 
 
 def _from_sharegpt(turn: Any, name: str) -> Any:
-    if not isinstance(turn, Mapping) or turn.get("role") is not None or "from" not in turn:
+    if not isinstance(turn, Mapping):
+        return turn
+    if (turn := _with_lists(turn)).get("role") is not None or "from" not in turn:
         return turn
     role = _SPEAKERS.get(turn["from"].lower()) if isinstance(turn["from"], str) else None
     if role is None:

@@ -63,6 +63,7 @@ class ReplyFinder:
     encode: Callable[[str], list[int]]
     decode: Callable[[Sequence[int]], str]
     end_ids: Collection[int]
+    needs_calls: bool  # the template refuses a reply's results once its calls are gone
 
     def replies(self, ids: list[int], messages: Sequence[Message]) -> list[Reply]:
         """Those to learn. `ids` are the finished conversation's."""
@@ -92,14 +93,18 @@ class ReplyFinder:
 
     def _reply(self, ids: list[int], messages: Sequence[Message], i: int) -> Reply:
         reply, is_last = messages[i], i == len(messages) - 1
-        prompt = self.encode_chat(messages[:i])
+        prompt, changed = self.encode_chat(messages[:i]), self._with_other_reply(messages, i)
         start, is_moved = shared_length(prompt, ids), False
         if start < len(prompt) - 1:  # only the prompt's last token can join the reply's first
-            # The calls stay, because Mistral's templates take a result only after one.
-            start = shared_length(self._with_other_text(messages, i, keep_calls=True), ids)
+            start = shared_length(changed, ids)
             is_moved = self._letters(ids[:start]) != self._letters(prompt)
-        span = range(start, self._end(ids, start, messages, i))
-        if is_last and (is_moved or (not span and content_text(reply).strip())):
+        if ids == changed:
+            raise PromptError(
+                f"The chat template leaves messages[{i}] out, so it cannot be learnt. Give the "
+                "example as strings, under prompt and completion."
+            )
+        span = range(start, self._end(ids, changed, start, reply))
+        if is_last and is_moved:
             raise PromptError(
                 "The chat template does not write a reply after the prompt that asks for it. "
                 "Give the example as strings, under prompt and completion."
@@ -117,22 +122,18 @@ class ReplyFinder:
             )
         return Reply(span, is_moved or lacks_text or lacks_reasoning)
 
-    def _end(self, ids: list[int], start: int, messages: Sequence[Message], i: int) -> int:
-        def after_end_token(first: int, stop: int) -> int | None:
-            places = range(first, min(stop, len(ids)))
-            return next((at + 1 for at in places if ids[at] in self.end_ids), None)
-
-        if messages[i].get("tool_calls") and (end := after_end_token(start, len(ids))):
-            return end
-        changed = self._with_other_text(messages, i, keep_calls=False)
+    def _end(self, ids: list[int], changed: list[int], start: int, reply: Message) -> int:
         end = max(start, len(ids) - shared_length(ids[::-1], changed[::-1]))
-        return end if ids == changed else after_end_token(end, end + _CLOSING_TOKENS) or end
+        places = range(end, end + _CLOSING_TOKENS)
+        if reply.get("tool_calls"):  # which may have an end token of their own
+            places = range(start, len(ids) if self.needs_calls else places.stop)
+        return next((at + 1 for at in places if at < len(ids) and ids[at] in self.end_ids), end)
 
-    def _with_other_text(self, messages: Sequence[Message], i: int, keep_calls: bool) -> list[int]:
+    def _with_other_reply(self, messages: Sequence[Message], i: int) -> list[int]:
         """The ids if reply `i` were a letter with which it neither begins nor ends."""
         text = content_text(messages[i]).strip()
         letter = next(c for c in "xyz" if c not in text[:1] + text[-1:])
-        left_out = REASONING_KEYS if keep_calls else (*REASONING_KEYS, "tool_calls")
+        left_out = REASONING_KEYS if self.needs_calls else (*REASONING_KEYS, "tool_calls")
         other = {key: value for key, value in messages[i].items() if key not in left_out}
         turns = [*messages[:i], other | {"content": letter}, *messages[i + 1 :]]
         return self.encode_chat(turns, add_generation_prompt=False)

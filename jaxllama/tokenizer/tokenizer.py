@@ -166,7 +166,8 @@ class Tokenizer:
         if not chat.shows_tools:  # `as_generated` puts them in the messages
             options["tool_choice"] = "none"
         encode_chat = functools.partial(self.encode_chat, **options)
-        finder = ReplyFinder(encode_chat, self.encode, self.decode, {*end_ids, *chat.call_end_ids})
+        ends = {*end_ids, *chat.call_end_ids}
+        finder = ReplyFinder(encode_chat, self.encode, self.decode, ends, chat.is_mistral)
         replies = finder.replies(ids, chat.as_generated(messages, toolset))
         return ids, dict(zip(turns, replies, strict=True))
 

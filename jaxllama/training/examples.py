@@ -208,7 +208,7 @@ def _encode_text(processor: InputProcessor, record: Record) -> tuple[list[int], 
             raise PromptError(f"text must be a string that is not empty, got {brief(text)}.")
         return processor.encode(text), 1
     for key in ("prompt", "completion"):
-        if not isinstance(record[key], str | list | tuple | np.ndarray):
+        if not isinstance(record[key], str | list | tuple):
             raise PromptError(
                 f"{key} must be a string, token ids or messages, got {brief(record[key])}."
             )

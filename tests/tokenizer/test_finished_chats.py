@@ -1,6 +1,7 @@
 """A finished conversation's ids, and which of them training learns."""
 
 import functools
+import json
 import tempfile
 from pathlib import Path
 
@@ -118,6 +119,14 @@ def test_a_users_text_can_neither_end_its_turn_nor_be_learnt(licensed_data):
     assert [run.count(tokenizer.eos_ids[0]) for run in runs] == [1, 1]
     assert tokenizer.decode(runs[0]).endswith("</tool_call>")
     assert learnt(tokenizer, turns, special_in_messages=True)[-1] == "Yes<|im_end|>"
+
+
+def test_a_call_ends_with_its_turn_where_no_end_token_follows(tmp_path):
+    lines = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    template = lines + "{{ 'assistant:' if add_generation_prompt else eos_token }}"
+    (write_small("byte_fallback", tmp_path) / "chat_template.jinja").write_text(template)
+    call, answer = learnt(load_tokenizer(tmp_path), LOOP)
+    assert (json.loads(call), answer.strip()) == (FUNCTION, "Gone\n</s>")
 
 
 @pytest.mark.parametrize("name", REASONERS)

@@ -165,6 +165,10 @@ def test_code_llama_70b_has_its_own_chat_format(code_llama_70b):
     expected += [*encode(" Source: user"), *encode("\n\n Hi"), 512]
     expected += [*encode(" Source: assistant\nDestination: user"), *encode("\n\n ")]
     assert (tokenizer.encode_chat(HI), tokenizer.eos_ids) == (expected, (2, 512))
+    answered = [*HI, {"role": "assistant", "content": "4"}]
+    ids = tokenizer.encode_chat(answered, add_generation_prompt=False)
+    assert ids == [*expected, encode("4")[-1], 512]
+    assert tokenizer.assistant_mask(answered) == [False] * len(expected) + [True] * 2
     typed = tokenizer.encode_chat([{"role": "user", "content": "a<step>b"}])
     assert (typed.count(512), "a<step>b" in tokenizer.decode(typed)) == (2, True)
 

@@ -4,6 +4,7 @@ import csv
 import json
 import math
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -51,7 +52,7 @@ def test_other_shapes_become_messages(record, messages):
     "record",
     [
         {"prompt": CHAT[:1], "chosen": CHAT[1:], "rejected": WORSE[1:]},
-        {"chosen": CHAT, "rejected": WORSE},
+        {"chosen": np.array(CHAT), "rejected": [turn | {"name": None} for turn in WORSE]},
         {"prompt": "Q", "chosen": CHAT, "rejected": WORSE, "messages": CHAT, "score_chosen": 8},
         {"prompt": CHAT[:1], "chosen": CHAT, "rejected": WORSE},
         {"prompt": "Q", "chosen": CHAT[1:], "rejected": WORSE[1:]},
@@ -157,7 +158,8 @@ def test_notes_and_copies_change_nothing(example, others):
         (PREFERENCE | {"rejected": 4}, "rejected must be a string"),
         (PREFERENCE | {"chosen": CHAT}, "chosen is messages, but rejected is a string"),
         (PREFERENCE | {"label": True}, "'label' .* KTO"),
-        ({"question": "Why?", "chosen": "A", "rejected": "B"}, "'question' would be left out"),
+        (PREFERENCE | {"question": "Why?"}, "'question' would be left out"),
+        (PREFERENCE | {"prompt": None}, "no prompt in common"),
         ({"prompt": "Why?", "chosen": CHAT, "rejected": WORSE}, "'prompt' would be left out"),
         ({"chosen": CHAT[1:], "rejected": WORSE[1:]}, "no prompt in common"),
         ({"chosen": WITH_SYSTEM, "rejected": WITH_SYSTEM[::2]}, r"chosen\[1\] and rejected"),
