@@ -224,9 +224,10 @@ class LLM:
     @takes_examples
     @takes_options(TrainingOptions)
     def finetune(self, examples: Iterable[Mapping[str, Any]], **options: Any) -> Finetuning:
-        """Trains a LoRA adapter, which the model then carries.
+        """Trains a LoRA adapter, or with `method="full"` every weight. The model keeps the result.
 
-        Each example has `text`, `prompt` and `completion`, or `messages`.
+        Each example has `text`, `prompt` and `completion`, or `messages`. Examples with `chosen`
+        and `rejected` are trained by DPO.
         """
         return training.finetune(self._engine, self._source, examples, options)
 
