@@ -39,7 +39,8 @@ def two_processes(tmp_path, *flags, own=((), ()), command="generate", launcher=N
     """Each works in a folder of its own, as if on another host."""
     address, env = free_address(), environment()
     base = [sys.executable, "-m", "jaxllama", command, f"--coordinator_address={address}"]
-    base += [f"--model={TINY}", "--dtype=float32", "--max_seq_len=256", "--ignore_eos"]
+    base += [f"--model={TINY}", "--dtype=float32", "--max_seq_len=256"]
+    base += [] if command == "finetune" else ["--ignore_eos"]
     processes = []
     try:
         for i in range(2):
