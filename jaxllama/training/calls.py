@@ -38,7 +38,7 @@ def finetune(
     _check_enabled(engine, "finetune")
     model = engine.programs.snapshot().model
     plan = examples if isinstance(examples, Plan) else _plan(engine, model, examples, given)
-    method = Lora(model, plan.adapter, source) if plan.adapter else Full(model, engine)
+    method = Lora(model, engine, plan.adapter, source) if plan.adapter else Full(model, engine)
     trained, record = train(method, plan)
     if plan.adapter:
         _install(engine, attaching.gather_adapter(trained))

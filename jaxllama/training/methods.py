@@ -1,7 +1,10 @@
 """What differs between LoRA and full training on the host: what is trained, and what is written."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+
+from flax import nnx
 
 from jaxllama.checkpoint.writers.folder import check_no_file_is_replaced
 from jaxllama.distributed import hosts, sharding
@@ -18,11 +21,19 @@ from jaxllama.training.trainer import shared_paths
 
 
 class Lora:
-    def __init__(self, base: Transformer, adapter: Adapter, source: str | None) -> None:
+    def __init__(
+        self, base: Transformer, engine: LLMEngine, adapter: Adapter, source: str | None
+    ) -> None:
         """`source` is the base's name, for the adapter's config."""
         self.model, self._source = base.copy(), source
         self.shared: dict[str, str] = {}
+        if base.n_layers != base.config.n_layers:
+            raise SettingError(
+                f"An edit has left the model {base.n_layers} blocks, and an adapter has names for "
+                f"the config's {base.config.n_layers}. Undo that edit, or use method=full."
+            )
         attaching.attach(self.model, adapter)
+        _check_no_module_is_repeated(engine.programs.model, self.model.lora_weights())
 
     def parameters(self) -> dict[str, Parameter]:
         return attaching.factor_parameters(self.model)
@@ -52,12 +63,13 @@ class Full:
     def identity(self) -> dict[str, Any]:
         """It reads the weights as saving will, and so meets now whatever that would refuse."""
         try:
-            return base_identity(self.model, saving.gathered(self.model).tensors().items())
+            identity = base_identity(self.model, saving.gathered(self.model).tensors().items())
         except SettingError as e:
             raise SettingError(
                 f"The trained model could not be written to output. {e} Or leave output out, to "
                 "train it in memory."
             ) from None
+        return identity | {"shared_weights": self.shared or None}
 
     def check_output(self, folder: Path, has_ended: bool) -> None:
         if not _keeps_model(folder, has_ended):
@@ -67,6 +79,17 @@ class Full:
         if not _keeps_model(folder, has_ended):
             saving.save_inside(self._engine, trained, folder)
         return {"model": base_identity(trained)["model"]}
+
+
+def _check_no_module_is_repeated(model: Transformer, adapted: Collection[str]) -> None:
+    """The copy that is trained has a module in each place, but `model` could take only one LoRA."""
+    for paths in nnx.find_duplicates(model):
+        names = [".".join(map(str, path)) for path in paths]
+        if any(f"{path}.".startswith(f"{name}.") for path in adapted for name in names):
+            raise SettingError(
+                f"{' and '.join(names)} are one module, and an adapter has a LoRA for each place. "
+                "Make them copies with nnx.clone, or use method=full."
+            )
 
 
 def _adapter_of(model: Transformer) -> Adapter:

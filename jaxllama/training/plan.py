@@ -22,6 +22,7 @@ from jaxllama.training.examples import Example, encode_all, hold_out
 from jaxllama.training.options import LEARNING_RATES, RANK, TARGETS, TrainingOptions
 from jaxllama.training.run_checkpoint import Shapes, stored_bytes
 from jaxllama.training.run_folder import RunFolder
+from jaxllama.training.trainer import check_dtype
 from jaxllama.utils.arithmetic import ceil_div, round_up
 
 Records = list[tuple[str, Any]]  # examples as given, each with where it is from: "Example 3"
@@ -109,6 +110,7 @@ def make_plan(
     # The identity has the others.
     names = ("method", "micro_batch_size", "checkpointing", "eval_every", "save_every", "resume")
     hosts.agree(**{n: getattr(options, n) for n in names}, output=options.output is not None)
+    check_dtype(backend.dtype, options.method)
     if options.resume and options.output is None:
         raise SettingError("resume needs output: the folder of the run to continue.")
     if (longest := options.max_length or processor.max_seq_len) > processor.max_seq_len:

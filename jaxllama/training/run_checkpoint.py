@@ -16,7 +16,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -27,14 +27,12 @@ from jaxllama.checkpoint.writers import orbax_writer
 from jaxllama.distributed import hosts, sharding
 from jaxllama.distributed.sharding import Parameter
 from jaxllama.errors import CheckpointError
+from jaxllama.training.trainer import Kind, Trainer
 from jaxllama.utils.files import fsync_all, read_json, reading, write_json
-
-if TYPE_CHECKING:  # which imports optax
-    from jaxllama.training.trainer import Kind, Trainer
 
 Shapes = Mapping[str, tuple[int, ...]]  # of the trained tensors, by their stored names
 
-_KINDS: "tuple[Kind, ...]" = ("weights", "means", "variances")
+_KINDS: tuple[Kind, ...] = ("weights", "means", "variances")
 _FLOAT = np.dtype("<f4")
 _CHUNK_VALUES = 2**22  # of each kind, as far as halving a chunk can bring it
 _LOSSES = "losses.json"
@@ -68,7 +66,7 @@ class _Block(NamedTuple):
 class State:
     """Every process must make the same calls. `parameters` has each of the trainer's paths."""
 
-    def __init__(self, trainer: "Trainer", parameters: Mapping[str, Parameter], shapes: Shapes):
+    def __init__(self, trainer: Trainer, parameters: Mapping[str, Parameter], shapes: Shapes):
         self._trainer = trainer
         self._blocks = {path: list(_unpadded(parameters[path], shapes)) for path in trainer.paths}
         # A weight that several modules share is there only once.

@@ -14,7 +14,7 @@ from small_models import COLUMNS, IDS
 from support import ROOT, assert_close, load
 from test_several_processes import PATIENCE_S, environment, finish, free_address, two_processes
 from training.adapter_files import DATA
-from training.test_finetune import EXAMPLES, RUN, interrupt, read_log
+from training.runs import EXAMPLES, RUN, interrupt, read_log
 from training.test_full_training import finetune_case, load_case, torchs
 
 pytestmark = pytest.mark.slow

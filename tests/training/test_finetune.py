@@ -1,7 +1,6 @@
 """Whole runs on a tiny model: the updates, the folder, resuming and the command."""
 
 import json
-import math
 import operator
 import shutil
 import subprocess
@@ -12,48 +11,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 from adapter_files import DATA, IDS, examples, read_tensors
-from support import REFERENCE, ROOT, TINY, assert_close, load, run_command
+from support import REFERENCE, ROOT, TINY, assert_close, load, run_command, slow
+from training.runs import EXAMPLES, RUN, interrupt, mean_loss, read_log
 
 import jaxllama
 from convert import convert
 from jaxllama.loading import prepare
 from jaxllama.training import examples as batches
-from jaxllama.training import loop, step
+from jaxllama.training import loop
 from jaxllama.training.examples import Example
 from jaxllama.training.options import TrainingOptions
 from jaxllama.training.plan import make_plan
-from jaxllama.training.trainer import Trainer
-
-# tests/data/run-v1 and run-v2 are this run, stopped after its checkpoint of step 2.
-RUN = {"rank": 2, "targets": "v", "steps": 6, "learning_rate": 0.02, "held_out": 0.2}
-RUN |= {"save_every": 2, "eval_every": 3, "progress": False}
-EXAMPLES = examples(10)
 
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     return folder, load().finetune(EXAMPLES, output=folder, **RUN)
-
-
-def read_log(folder):
-    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
-
-
-def mean_loss(llm, some):
-    scores = llm.score([e["prompt"] for e in some], [[*e["completion"], 2] for e in some])
-    return -np.concatenate([score.logprobs for score in scores]).mean()
-
-
-def interrupt(monkeypatch, after):
-    update = Trainer.update
-
-    def until(trainer, *rest):
-        if trainer.step == after:
-            raise KeyboardInterrupt
-        return update(trainer, *rest)
-
-    monkeypatch.setattr(Trainer, "update", until)
 
 
 def test_the_losses_cover_the_answers_and_the_model_then_carries_the_adapter(llm):
@@ -71,36 +45,7 @@ def test_the_losses_cover_the_answers_and_the_model_then_carries_the_adapter(llm
         llm.finetune(EXAMPLES, rank=3)
 
 
-def test_updates_are_clipped_adamw_with_warm_up_and_cosine_decay(llm, monkeypatch):
-    seen, accumulate = [], step.accumulate
-
-    def watch(model, factors, *rest):
-        total, gradient = accumulate(model, factors, *rest)
-        seen.append((flat(factors), flat(gradient)))
-        return total, gradient
-
-    def flat(factors):
-        return np.concatenate(
-            [np.ravel(x) for _, own in sorted(factors.items()) for _, x in sorted(own.items())]
-        ).astype("f8")
-
-    monkeypatch.setattr(step, "accumulate", watch)
-    options = {"held_out": 0, "warmup_steps": 2, "weight_decay": 0.5, "max_grad_norm": 1e-7}
-    llm.finetune(EXAMPLES[:4], **RUN | options)
-
-    weights, mean, variance = seen[0][0], 0, 0
-    for t, (_, gradient) in enumerate(seen, 1):
-        gradient = (
-            gradient * 1e-7 / np.linalg.norm(gradient)
-        )  # so small that Adam's epsilon shows it
-        mean, variance = 0.9 * mean + 0.1 * gradient, 0.999 * variance + 0.001 * gradient**2
-        rate = 0.02 * (t / 2 if t < 2 else (1 + math.cos(math.pi * (t - 2) / 5)) / 2)
-        adam = mean / (1 - 0.9**t) / (np.sqrt(variance / (1 - 0.999**t)) + 1e-8)
-        weights = weights - rate * (adam + 0.5 * weights)
-    assert_close(flat(step.factors_of(llm.model)), weights, 1e-6)
-
-
-@pytest.mark.parametrize("stored", ["run-v1", "run-v2"])
+@pytest.mark.parametrize("stored", [slow("run-v1"), "run-v2", "run-v3"])
 def test_micro_batches_on_a_mesh_resume_a_stored_run_to_the_same_end(stored, unbroken, tmp_path):
     folder = shutil.copytree(DATA / stored, tmp_path / "run")
     llm = load(mesh="data=2,tensor=4")

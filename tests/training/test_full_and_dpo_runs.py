@@ -10,7 +10,7 @@ import pytest
 from adapter_files import DATA, IDS, examples
 from flax import nnx
 from support import TINY, assert_close, load, run_command, run_converter, slow
-from test_finetune import interrupt, mean_loss, read_log
+from training.runs import EXAMPLES, interrupt, mean_loss, read_log
 
 import jaxllama
 from convert import convert
@@ -19,7 +19,6 @@ from jaxllama.training.trainer import Trainer
 
 RUN = {"steps": 6, "held_out": 0.2, "save_every": 2, "eval_every": 3, "progress": False}
 FULL = RUN | {"method": "full", "learning_rate": 1e-3}
-EXAMPLES = examples(10)
 PAIRS = [
     {"prompt": one["prompt"], "chosen": one["completion"], "rejected": other["completion"]}
     for one, other in zip(examples(20), examples(21)[1:], strict=True)
@@ -95,7 +94,9 @@ def test_a_failure_leaves_the_model_and_a_checkpoint(fault, unbroken, base, tmp_
             patch.setattr(loop, "learning_rates", lambda *_: rates)
         else:
             patch.setattr("jaxllama.checkpoint.writers.orbax_writer.write_weights", fill_disk)
-        with pytest.raises(jaxllama.Error, match="step 2 is kept" if fault == "NaN" else "No space"):
+        with pytest.raises(
+            jaxllama.Error, match="step 2 is kept" if fault == "NaN" else "No space"
+        ):
             llm.finetune(EXAMPLES, output=tmp_path, **FULL)
     np.testing.assert_equal(weights(llm), before)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoints", "log.jsonl"]
@@ -187,6 +188,16 @@ def test_a_block_that_is_used_twice_is_saved_and_resumed(tmp_path, monkeypatch):
         untied.finetune(EXAMPLES, **run)
     record = llm.finetune(EXAMPLES, **run)
     assert_close(record.held_out_losses[-1], mean_loss(load(tmp_path), EXAMPLES[:4]))
+
+
+def test_lora_refuses_repeated_blocks_before_training():
+    llm = load()
+    llm.model.blocks[1] = llm.model.blocks[0]
+    with pytest.raises(jaxllama.Error, match=r"blocks\.0 and blocks\.1 are one module"):
+        llm.finetune(EXAMPLES)
+    llm.model.blocks.append(llm.model.blocks[0])
+    with pytest.raises(jaxllama.Error, match="3 blocks"):
+        llm.finetune(EXAMPLES)
 
 
 @pytest.mark.parametrize("edit", ["module", "padding"])
