@@ -2,7 +2,8 @@
 
 These are the reference implementations. `CpuBackend` and `GpuBackend` override some with fast
 kernels, each of which is tested against its reference, falls back to it and takes its gradient from
-it. The settings here suit a CPU, where this class serves when the C++ kernels were not built.
+it, unless `with_reverse_mode` allows a kernel for that too. The settings here suit a CPU, where
+this class serves when the C++ kernels were not built.
 """
 
 import dataclasses
@@ -20,7 +21,7 @@ from jaxllama.config import MoE
 from jaxllama.distributed import sharding
 from jaxllama.ops import experts as routed
 from jaxllama.ops import paged_attention
-from jaxllama.ops.common import einsum, with_reference
+from jaxllama.ops.common import einsum, with_backward, with_reference
 from jaxllama.ops.experts import Routing, Stack
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window, is_visible
 from jaxllama.ops.quantized import Quantized
@@ -215,7 +216,7 @@ class Backend:
         """`x @ w.T` for each weight, with float32 sums."""
         x = x.astype(jnp.float32)
         return [
-            self._quantized_matmul(x, w)
+            jax.checkpoint(self._quantized_matmul)(x, w)  # or a gradient would keep it as floats
             if isinstance(w, Quantized)
             else einsum("...i,oi->...o", x.astype(w.dtype), w)
             for w in weights
@@ -230,7 +231,12 @@ class Backend:
         """Rows as float32. An id outside the table gives the nearest row."""
         if isinstance(table, Quantized):
             return table.take_rows(ids, width)
-        return jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
+        if self.reverse_mode:
+            return with_backward(self._take_float_rows, _rows_backward)(table, ids)
+        return with_reference(self._take_float_rows, _float_rows)(table, ids)
+
+    def _take_float_rows(self, table: Array, ids: Array) -> Array:
+        return _float_rows(table, ids)
 
     def repack(self, weight: Quantized) -> Quantized:
         """The weight in the layout that this back end's kernel for its format reads."""
@@ -373,12 +379,28 @@ class Backend:
     # Training
 
     def with_reverse_mode(self) -> "Backend":
-        """For `jax.grad` and `jax.vjp`, which may then be faster. `jax.jvp` may not work."""
+        """With kernels for the backward pass of `jax.grad` and `jax.vjp`. It takes no `jax.jvp`
+        and no second derivative, and a quantised weight's scales may get no gradient."""
         return dataclasses.replace(self, reverse_mode=True)
 
     def widens_for_gradient(self, weight: Weight) -> bool:
         """Whether a backward pass keeps a float32 copy of this weight."""
-        return True
+        return not isinstance(weight, Quantized)
+
+
+def _float_rows(table: Array, ids: Array) -> Array:
+    return jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
+
+
+def _rows_backward(change: Array, table: Array, ids: Array) -> tuple[Array, None]:
+    """Adds up each id's changes in float32: a sum in 16 bits stops growing after some hundreds."""
+    ids, change = jnp.clip(ids.ravel(), 0, len(table) - 1), change.reshape(-1, table.shape[1])
+    first = jnp.full(len(table), len(ids)).at[ids].min(jnp.arange(len(ids)))[ids]
+    rows = jnp.zeros_like(change).at[first].add(change)[first].astype(table.dtype)
+    # To write rows of 16-bit floats, XLA's CPU back end would convert the whole table.
+    bits = jax.lax.bitcast_convert_type(rows, f"uint{8 * table.dtype.itemsize}")
+    gradient = jnp.zeros(table.shape, bits.dtype).at[ids].set(bits)
+    return jax.lax.bitcast_convert_type(gradient, table.dtype), None
 
 
 def _best_prefix(ranks: Array, weights: Array, goal: Float[Array, " batch"], bits: int) -> Array:

@@ -51,16 +51,6 @@ def with_backward(fast: Callable[..., Any], backward: Callable[..., Any]) -> Cal
     return function
 
 
-def with_transpose(fast: Callable[..., Any], transpose: Callable[..., Any]) -> Callable[..., Any]:
-    """For a kernel that is linear in its first argument, where the others need no gradient."""
-    function = jax.custom_vjp(fast)
-    function.defvjp(
-        lambda x, *rest: (fast(x, *rest), rest),
-        lambda rest, gradient: (transpose(gradient, *rest), *(None for _ in rest)),
-    )
-    return function
-
-
 def compute_capability(device: Any) -> int:
     """90 for an NVIDIA card that says "9.0", and 0 for any other device."""
     digits = str(getattr(device, "compute_capability", "")).replace(".", "", 1)

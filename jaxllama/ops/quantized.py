@@ -63,20 +63,14 @@ class Grouped(Quantized):
     @abc.abstractmethod
     def untile(self) -> Self: ...
 
-    @abc.abstractmethod
-    def matmul_arranged(self, x: Array, dtype: np.dtype) -> Array:
-        """`matmul` of what `arrange_input` gave."""
-
-    def matmul(self, x: Array, dtype: np.dtype) -> Array:
-        return self.matmul_arranged(self.arrange_input(x), dtype)
-
     def arrange_input(self, x: Array) -> Array:
         """`x` as the kernels take it: in whole groups, and in the order of the matrix's columns."""
         missing = self.codes.shape[1] * GROUP - x.shape[-1]
         return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)])
 
     def _times(self, x: Array, matrix: Array, dtype: np.dtype) -> Array:
-        return einsum("...i,oi->...o", x.astype(dtype), matrix.reshape(self.rows, -1).astype(dtype))
+        x, matrix = self.arrange_input(x), matrix.reshape(self.rows, -1)
+        return einsum("...i,oi->...o", x.astype(dtype), matrix.astype(dtype))
 
     def _untiled(self, x: Array) -> Array:
         x = jnp.moveaxis(x, min(x.ndim - 1, 3), 1)
@@ -116,7 +110,7 @@ class Int8Weight(Grouped):
     def arrange_input(self, x: Array) -> Array:
         return super().arrange_input(x if self.gains is None else x * self.gains[0])
 
-    def matmul_arranged(self, x: Array, dtype: np.dtype) -> Array:
+    def matmul(self, x: Array, dtype: np.dtype) -> Array:
         return self._times(x, self.untile().codes, dtype) * self.scales[:, 0]
 
     def take_rows(self, ids: Array, width: int) -> Array:
@@ -170,7 +164,7 @@ class Int4Weight(Grouped):
             return super().arrange_input(x)
         return jnp.where(self.columns[0] < 0, 0, x[..., self.columns[0]])
 
-    def matmul_arranged(self, x: Array, dtype: np.dtype) -> Array:
+    def matmul(self, x: Array, dtype: np.dtype) -> Array:
         w = self.untile()
         zeros, scales = w.zeros[..., None] / ZERO_STEPS, w.scales[..., None].astype(jnp.float32)
         codes = jnp.concat([w.codes & 15, w.codes >> 4], axis=-1)

@@ -21,12 +21,18 @@ void RunMatmuls(const Variant& variant, Type type, int64_t tokens, int64_t rows,
 
   std::vector<float> a(3 * depth, 1), b(rows * 3, 1), gain(depth), normed(x.size());
   AddLowRank(variant, x.data(), tokens, depth, {a.data(), b.data(), 2, 3, rows}, out.data());
-  MultiplyTransposed(variant, out.data(), tokens, type, weights.data(), rows, depth, normed.data());
+  std::vector<float> changes(out.size(), 1), d_weights(rows * depth), d_gain(depth);
+  const Matmul back{x.data(), tokens, depth, type, {{weights.data(), changes.data(), rows}}};
+  variant.input_gradient(back, 0, normed.data());
+  variant.weight_gradient(back, d_weights.data());
+  variant.norm_gradient(x.data(), gain.data(), x.data(), tokens, depth, 1, normed.data(),
+                        d_gain.data());
   RmsNorm(x.data(), gain.data(), tokens, depth, 1, normed.data());
 
   std::vector<float> total(x.size());
   AddAndNorm(x.data(), x.data(), gain.data(), tokens, depth, 1, total.data(), normed.data());
   variant.gating(x.data(), x.data(), x.size(), normed.data());
+  variant.gating_gradient(x.data(), x.data(), x.data(), x.size(), normed.data(), total.data());
   variant.log_softmax(x.data(), x.size(), normed.data());
   Center(x.data(), tokens, depth, normed.data());
   CosAndSin(x.data(), tokens, depth, 1, total.data(), normed.data());
@@ -40,6 +46,8 @@ void RunMatmuls(const Variant& variant, Type type, int64_t tokens, int64_t rows,
     std::vector<float> gains(rows);
     const Matrix matrix{codes.data(), out.data(), rows, scales.data(), zeros.data(), gains.data()};
     variant.quantized_matmul({x.data(), tokens, depth, type, {matrix}, type == Type::kF16}, bits);
+    std::fill(out.begin(), out.end(), 1);
+    variant.input_gradient({nullptr, tokens, depth, type, {matrix}}, bits, x.data());
   }
 }
 
@@ -58,9 +66,10 @@ void RunExperts(const Variant& variant, Type type, int64_t tokens, int64_t rows,
   op.choices = {experts.data(), kExperts, kEach};
   variant.matmul(op);
   Combine(out.data(), weights.data(), tokens, kEach, rows, combined.data());
-  std::vector<float> changes(out.size(), 1), d_x(x.size()), d_stack(kExperts * rows * depth);
-  InputGradient(variant, op, changes.data(), d_x.data());
-  StackGradient(variant, op, changes.data(), d_stack.data());
+  std::vector<float> d_x(tokens * kEach * depth), d_stack(kExperts * rows * depth);
+  std::fill(out.begin(), out.end(), 1);
+  variant.input_gradient(op, 0, d_x.data());
+  variant.weight_gradient(op, d_stack.data());
 
   op.depth = RoundUp(depth, 32);
   const std::vector<float> padded(tokens * op.depth, 1), gains(kExperts * rows);
@@ -71,6 +80,9 @@ void RunExperts(const Variant& variant, Type type, int64_t tokens, int64_t rows,
     std::vector<F16> scales(zeros.size());
     op.matrices = {{codes.data(), out.data(), rows, scales.data(), zeros.data(), gains.data()}};
     variant.quantized_matmul(op, bits);
+    std::vector<float> d_padded(kEach * padded.size());
+    std::fill(out.begin(), out.end(), 1);
+    variant.input_gradient(op, bits, d_padded.data());
   }
 }
 
@@ -100,7 +112,12 @@ void RunAttention(const Variant& variant, Type type, int32_t width, int64_t head
   variant.attention({q.data(), fresh.data(), fresh.data(), keys.data(), values.data(),
                      int8 ? scales.data() : nullptr, table.data(),
                      offset.data(), size.data(), start.data(), decoding, out.data(), batch * width,
-                     batch, heads, kv_heads, dim, 16, pages, window, type, chunked});
+                     batch, heads, kv_heads, dim, 16, pages, {window, chunked}, type});
+  if (held != 78) return;  // a gradient has no cache, so one length of it is enough
+  std::vector<float> d_k(fresh.size()), d_v(fresh.size());
+  variant.attention_gradient({q.data(), fresh.data(), fresh.data(), q.data(), out.data(),
+                              d_k.data(), d_v.data(), batch, width, heads, kv_heads, dim,
+                              {window, chunked}, type});
 }
 
 }  // namespace
@@ -120,6 +137,8 @@ int main(int argc, char**) {
         }
       }
       RunMatmuls(*entry.variant, type, 9, 2051, 7);
+      RunMatmuls(*entry.variant, type, 259, 3, 5);
+      RunMatmuls(*entry.variant, type, 2, 3, 601);
       for (int64_t tokens : {1, 21}) {
         for (int64_t depth : {4, 70}) RunExperts(*entry.variant, type, tokens, 67, depth);
         RunAttention(*entry.variant, type, tokens, 10, 2, 22, 78, 5, type == Type::kF32, true);

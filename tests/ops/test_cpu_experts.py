@@ -108,37 +108,54 @@ def test_no_stack_is_copied(kind):
 
 
 @pytest.mark.parametrize(
-    ("variant", "dtype", "frozen"),
+    ("variant", "dtype", "reverse_mode"),
     [
         *((variant, dtype, True) for variant in cpu.variants() for dtype in ("f4", "bfloat16")),
         (cpu.choose_variant(), "f4", False),
     ],
 )
-def test_gradients(variant, dtype, frozen):
+def test_gradients(variant, dtype, reverse_mode):
     rng, backend = np.random.default_rng(0), backend_for(variant, "bfloat16")
-    backend = backend.with_reverse_mode() if frozen else backend
+    backend = backend.with_reverse_mode() if reverse_mode else backend
 
     @jax.jit
     def gradients(x, experts, stack, change):
         return jax.vjp(lambda x, w: backend.grouped_matmul(x, experts, [w])[0], x, stack)[1](change)
 
     for tokens, top_k, each, rows, depth in SHAPES[1:3]:
-        x, experts = inputs(rng, tokens, each, depth), choices(rng, tokens, top_k)
+        # Rounded, since only some variants would round them.
+        x = rounded(inputs(rng, tokens, each, depth), dtype).astype(np.float32)
+        experts = choices(rng, tokens, top_k)
         stack = rng.normal(0, 0.1, (EXPERTS, rows, depth)).astype(dtype)
-        change = rng.normal(0, 0.1, (tokens, top_k, rows)).astype(np.float32)
+        change = rng.normal(0, 0.1, (tokens, top_k, rows)).astype(dtype).astype(np.float32)
         d_x, d_stack = gradients(x, experts, stack, change)
-        back = grouped_in_numpy(rounded(change, dtype), experts, stack.astype("f8").swapaxes(1, 2))
+        back = grouped_in_numpy(change, experts, stack.astype("f8").swapaxes(1, 2))
         assert_close(d_x, back.reshape(tokens, each, -1, depth).sum(2), 1e-5)
         chose = experts[..., None] == np.arange(EXPERTS)
         expected = np.einsum("tke,tko,tki->eoi", chose, change, x, dtype="f8")
         assert_allclose(d_stack.astype("f4"), expected, rtol=jnp.finfo(dtype).eps, atol=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["int8 with gains", "int4 with columns"])
+def test_gradients_through_quantized_stacks(kind):
+    rng, backend = np.random.default_rng(0), backend_for(cpu.choose_variant(), "bfloat16")
+    x, experts, change = inputs(rng, 9, 1, 33), choices(rng, 9, 2), inputs(rng, 9, 2, 21)
+    stack, _, dense = quantized_stack(rng, kind, 21, 33)
+
+    def total(x, stack):
+        return (backend.with_reverse_mode().grouped_matmul(x, experts, [stack])[0] * change).sum()
+
+    back = grouped_in_numpy(change, experts, dense.swapaxes(1, 2))
+    assert_close(jax.jit(jax.grad(total))(x, stack), back.sum(1, keepdims=True), 2e-5)
+
+
 def test_a_frozen_stack_costs_no_gradient():
     backend = backend_for(cpu.choose_variant(), "float32").with_reverse_mode()
     slope = jax.grad(lambda x, *rest: backend.grouped_matmul(x, *rest)[0].sum())
     arguments = np.ones((2, 1, 3), "f4"), np.zeros((2, 1), int), [np.ones((EXPERTS, 4, 3), "f4")]
-    assert jax.jit(slope).lower(*arguments).as_text().count("grouped_gradient") == 1
+    program = jax.jit(slope).lower(*arguments).as_text()
+    assert "input_gradient" in program
+    assert "weight_gradient" not in program
 
 
 @pytest.mark.parametrize("routing", ["softmax", "renormalized", "sigmoid"])

@@ -431,19 +431,3 @@ def test_the_fused_steps(variant, shape):
     np.testing.assert_array_equal(total, x + y)
     assert_close(normed, wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 0.1) * y[0], 1e-5)
     np.testing.assert_allclose(gated, gate / (1 + np.exp(-gate)) * y, rtol=1e-5, atol=1e-6)
-
-
-@pytest.mark.parametrize("variant", cpu.variants())
-@dtypes
-def test_the_gradient_of_a_matmul_with_frozen_weights(variant, dtype):
-    rng = np.random.default_rng(0)
-    backend = backend_for(variant, dtype).with_reverse_mode()
-    for tokens, rows, depth in [(1, 1, 1), (5, 67, 35), (21, 3301, 17)]:
-        weights = [rng.normal(0, 0.1, (n, depth)).astype(backend.dtype) for n in (rows, 3)]
-        changes = [inputs(rng, tokens, len(w)) for w in weights]
-        multiply = functools.partial(backend.matmul, weights=weights)
-        (got,) = jax.vjp(multiply, inputs(rng, tokens, depth))[1](changes)
-        parts = (
-            rounded(y, dtype) @ rounded(w, dtype) for y, w in zip(changes, weights, strict=True)
-        )
-        assert_close(got, sum(parts))

@@ -1,9 +1,9 @@
-"""The CPU's back end. It calls the C++ kernels, and takes their gradients from the reference."""
+"""The CPU's back end. It calls the C++ kernels, and in reverse mode those for their gradients."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,9 +14,8 @@ from jaxtyping import Array
 from jaxllama.config import MoE
 from jaxllama.distributed import sharding
 from jaxllama.ops import experts as routed
-from jaxllama.ops import paged_attention
 from jaxllama.ops.backend import Backend, Factors, Rotation, Weight
-from jaxllama.ops.common import einsum, with_backward, with_reference, with_transpose
+from jaxllama.ops.common import with_backward, with_reference
 from jaxllama.ops.cpu import kernel, like, thread_count
 from jaxllama.ops.experts import Routing, Stack
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
@@ -40,6 +39,12 @@ class CpuBackend(Backend):
             "cpu_threads": thread_count(),
         }
 
+    def _differentiable(
+        self, fast: Callable[..., Any], reference: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        """For a `fast` that has its own backward pass, which serves only in reverse mode."""
+        return fast if self.reverse_mode else with_reference(fast, reference)
+
     def attend_paged(
         self,
         qkv: Sequence[Array],
@@ -59,15 +64,13 @@ class CpuBackend(Backend):
         return out, LayerCache(*pools)
 
     def attend(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
-        if window or not self.reverse_mode:  # the faster backward pass reads every key
-            return super().attend(q, k, v, window)
+        def backward(change: Array, q: Array, k: Array, v: Array, window: Window | None) -> Any:
+            call = kernel("attention_gradient", [like(x) for x in (q, k, v)])
+            size, chunked = (window.size, window.chunked) if window else (0, False)
+            return *call(q, k, v, change, jnp.int32(size), chunked=chunked, **self._choice), None
 
-        def forward(q: Array, k: Array, v: Array) -> Array:
-            return self._attend_forward(q, k, v, None)
-
-        function = jax.custom_vjp(forward)
-        function.defvjp(lambda *qkv: (out := forward(*qkv), (*qkv, out)), _attention_backward)
-        return function(q, k, v)
+        fast = with_backward(self._attend_forward, backward)
+        return self._differentiable(fast, self._attend_in_blocks)(q, k, v, window)
 
     def _attend_forward(self, q: Array, k: Array, v: Array, window: Window | None) -> Array:
         flat = [jax.lax.collapse(x, 0, 2) for x in (q, k, v)]
@@ -80,57 +83,64 @@ class CpuBackend(Backend):
 
     def matmul(self, x: Array, weights: Sequence[Weight]) -> list[Array]:
         """The kernels skip rows of x that are all zero, which makes padding nearly free."""
+
+        def fast(x: Array, weights: list[Any]) -> list[Array]:
+            arranged = weights[0].arrange_input(x) if _is_tiled(weights[0]) else x
+            return self._multiply(arranged, None, weights)
+
         x, outputs = x.astype(jnp.float32), []
         # Neighbours that take the same input share a call.
         for _, alike in itertools.groupby(weights, _input_kind):
             group: list[Any] = list(alike)
-            if _is_tiled(group[0]):
-                outputs += self._multiply_codes(x, group)
-            elif not isinstance(group[0], Quantized) and self._has_kernel_for(group[0]):
-                outputs += self._multiply_floats(x, group)
-            else:
-                outputs += super().matmul(x, group)
+            multiply = super().matmul
+            if self._has_kernel_for(group[0]):
+                multiply = self._differentiable(fast, multiply)
+            outputs += multiply(x, group)
         return outputs
 
-    def _has_kernel_for(self, weight: Array) -> bool:
-        return weight.dtype == self.dtype
+    def _has_kernel_for(self, weight: Weight) -> bool:
+        if isinstance(weight, Quantized):
+            return _is_tiled(weight)
+        any_float = self.reproducible or self.reverse_mode
+        return weight.dtype.name in (FLOATS if any_float else [self.dtype.name])
 
-    def _multiply_floats(self, x: Array, weights: list[Array]) -> list[Array]:
-        def fast(x: Array, weights: list[Array]) -> list[Array]:
-            return self._float_kernel(x, None, weights)
-
-        def backward(changes: list[Array], x: Array, weights: list[Array]) -> Any:
-            call, rounded = kernel("matmul_transposed", like(x)), x.astype(weights[0].dtype)
-            d_x = sum(call(y, w, **self._choice) for y, w in zip(changes, weights, strict=True))
-            sums = (einsum("...o,...i->oi", y, rounded.astype(jnp.float32)) for y in changes)
-            return d_x, [d_w.astype(rounded.dtype) for d_w in sums]
-
-        if self.reverse_mode:
-            return with_backward(fast, backward)(x, weights)
-        return with_reference(fast, super().matmul)(x, weights)
-
-    def _multiply_codes(self, x: Array, weights: list[Grouped]) -> list[Array]:
-        def fast(x: Array, weights: list[Grouped]) -> list[Array]:
-            return self._quantized_kernel(x, None, weights)
-
-        def plain(x: Array, weights: list[Grouped]) -> list[Array]:
-            return [w.matmul_arranged(x, self.dtype) for w in weights]
-
-        return with_reference(fast, plain)(weights[0].arrange_input(x), weights)
-
-    def _float_kernel(self, x: Array, experts: Array | None, weights: list[Array]) -> list[Array]:
-        form = {"dtype": weights[0].dtype.name, "reproducible": self.reproducible}
-        rows = [w.shape[-2] for w in weights]
-        return _multiply("matmul", x, weights, rows, experts, variant=self.variant, **form)
-
-    def _quantized_kernel(
-        self, x: Array, experts: Array | None, weights: list[Grouped]
-    ) -> list[Array]:
-        bits = np.int32(4 if isinstance(first := weights[0], Int4Weight) else 8)
+    def _multiply(self, x: Array, experts: Array | None, weights: list[Any]) -> list[Array]:
+        """The kernels, for weights of one kind, which are stacks if there are experts."""
+        first, batch = weights[0], x.shape[:-1] if experts is None else experts.shape
+        if experts is not None and x.shape[:-1] not in (batch, (batch[0], 1)):
+            raise ValueError(f"Inputs of shape {x.shape} do not match experts of shape {batch}.")
+        is_float = not isinstance(first, Grouped)
+        form = {
+            "variant": self.variant,
+            "dtype": (first.dtype if is_float else self.dtype).name,
+            "n_experts": np.int32(0 if experts is None else routed.count(first)),
+        }
+        bits = np.int32(0 if is_float else 4 if isinstance(first, Int4Weight) else 8)
         # Gains make a few inputs far larger than the rest, which int8 would then blur.
-        form = {"bits": bits, "fine_inputs": getattr(first, "gains", None) is not None}
-        arrays, rows = [a for w in weights for a in _kernel_arrays(w)], [w.rows for w in weights]
-        return _multiply("quantized_matmul", x, arrays, rows, experts, **form, **self._choice)
+        fine_inputs = getattr(first, "gains", None) is not None
+
+        def forward(x: Array, chosen: list[Array], weights: list[Any]) -> list[Array]:
+            results = [_floats(*batch, w.shape[-2] if is_float else w.rows) for w in weights]
+            arrays = [a for w in weights for a in _kernel_arrays(w)]
+            rounding = {"fine_inputs": fine_inputs, "reproducible": self.reproducible}
+            call = kernel("matmul", results)
+            return list(call(x, *arrays, *chosen, bits=bits, **rounding, **form))
+
+        def backward(changes: list[Array], x: Array, chosen: list[Array], weights: Any) -> Any:
+            """Each gradient has a call of its own, so XLA drops those that nothing uses."""
+            pairs = list(zip(changes, weights, strict=True))
+            arrays = [a for y, w in pairs for a in (y, *_kernel_arrays(w))]
+            call = kernel("input_gradient", _floats(*batch, x.shape[-1]))
+            d_x = call(*arrays, *chosen, bits=bits, **form)
+            if d_x.shape != x.shape:  # a token's experts share its input
+                d_x = d_x.sum(1, keepdims=True)
+            if not is_float:
+                return d_x, None, None
+            calls = ((kernel("weight_gradient", _floats(*w.shape)), y) for y, w in pairs)
+            d_weights = [call(x, y, *chosen, **form).astype(form["dtype"]) for call, y in calls]
+            return d_x, None, d_weights
+
+        return with_backward(forward, backward)(x, jax.tree.leaves(experts), weights)
 
     def route(self, x: Array, logits: Array, moe: MoE) -> Routing:
         def fast(x: Array, logits: Array) -> Routing:
@@ -147,82 +157,72 @@ class CpuBackend(Backend):
             group: list[Any] = list(alike)
             multiply = super().grouped_matmul
             if _is_tiled(group[0]):
-                multiply = with_reference(self._grouped_codes, multiply)
+                multiply = self._differentiable(self._grouped_codes, multiply)
             elif not isinstance(group[0], Quantized) and group[0].dtype.name in FLOATS:
-                if self.reverse_mode:
-                    multiply = with_backward(self._float_kernel, self._grouped_backward)
-                else:
-                    multiply = with_reference(self._float_kernel, multiply)
+                multiply = self._differentiable(self._multiply, multiply)
             outputs += multiply(x, experts, group)
         return outputs
 
     def _grouped_codes(self, x: Array, experts: Array, stacks: list[Grouped]) -> list[Array]:
-        return self._quantized_kernel(routed.arrange_input(x, experts, stacks[0]), experts, stacks)
-
-    def _grouped_backward(
-        self, changes: list[Array], x: Array, experts: Array, stacks: list[Array]
-    ) -> tuple[Array, None, list[Array]]:
-        """An adapter's factors are stacks too. XLA drops the gradients of those that are frozen."""
-
-        def gradient(change: Array, stack: Array, of_stack: bool) -> Array:
-            result = jax.ShapeDtypeStruct((stack if of_stack else x).shape, jnp.float32)
-            form = {"dtype": stack.dtype.name, "n_experts": np.int32(len(stack))}
-            call = kernel("grouped_gradient", result)
-            return call(x, change, stack, experts, variant=self.variant, of_stack=of_stack, **form)
-
-        pairs = list(zip(changes, stacks, strict=True))
-        d_x = functools.reduce(jnp.add, (gradient(y, w, of_stack=False) for y, w in pairs))
-        return d_x, None, [gradient(y, w, of_stack=True).astype(w.dtype) for y, w in pairs]
+        return self._multiply(routed.arrange_input(x, experts, stacks[0]), experts, stacks)
 
     def combine(self, outputs: Array, weights: Array) -> Array:
         def fast(outputs: Array, weights: Array) -> Array:
-            result = jax.ShapeDtypeStruct((len(outputs), outputs.shape[2]), jnp.float32)
-            return kernel("combine", result)(outputs, weights)
+            return kernel("combine", _floats(len(outputs), outputs.shape[2]))(outputs, weights)
 
         return with_reference(fast, super().combine)(outputs, weights)
 
-    def take_rows(self, table: Weight, ids: Array, width: int) -> Array:
+    def _take_float_rows(self, table: Array, ids: Array) -> Array:
         # XLA's gather on the CPU converts a whole 16-bit table first.
-        def fast(table: Array, ids: Array) -> Array:
-            result = jax.ShapeDtypeStruct((*ids.shape, width), table.dtype)
-            return kernel("take_rows", result)(table, ids).astype(jnp.float32)
-
-        plain = functools.partial(super().take_rows, width=width)
-        take = plain if isinstance(table, Quantized) else with_reference(fast, plain)
-        return take(table, ids.astype(jnp.int32))
+        result = jax.ShapeDtypeStruct((*ids.shape, table.shape[1]), table.dtype)
+        return kernel("take_rows", result)(table, ids.astype(jnp.int32)).astype(jnp.float32)
 
     def repack(self, weight: Quantized) -> Quantized:
         return weight.tile() if isinstance(weight, Int4Weight | Int8Weight) else weight
 
     def rms_norm(self, x: Array, gain: Array, eps: float) -> Array:
-        def fast(x: Array, gain: Array) -> Array:
-            return kernel("rms_norm", like(x))(x, gain.astype(jnp.float32), eps=np.float32(eps))
+        def forward(x: Array, gain: Array) -> Array:
+            return kernel("rms_norm", like(x))(x, gain, eps=np.float32(eps))
+
+        def backward(change: Array, x: Array, gain: Array) -> tuple[Array, ...]:
+            call = kernel("norm_gradient", (like(x), like(gain)))
+            return tuple(call(x, gain, change, variant=self.variant, eps=np.float32(eps)))
 
         plain = functools.partial(super().rms_norm, eps=eps)
-        # Outside `shard_map`, x may lie on any devices.
-        return (with_reference(fast, plain) if sharding.in_shard_map() else plain)(x, gain)
+        if not sharding.in_shard_map():  # x may lie on any devices
+            return plain(x, gain)
+        fast = with_backward(forward, backward)
+        return self._differentiable(fast, plain)(x, gain.astype(jnp.float32))
 
     def add_and_norm(self, x: Array, branch: Array, gain: Array, eps: float) -> tuple[Array, Array]:
         def fast(x: Array, branch: Array, gain: Array) -> tuple[Array, Array]:
             call = kernel("add_and_norm", (like(x), like(x)))
             return call(x, branch, gain.astype(jnp.float32), eps=np.float32(eps))
 
-        plain = functools.partial(super().add_and_norm, eps=eps)
+        plain = functools.partial(super().add_and_norm, eps=eps)  # which calls our `rms_norm`
         return with_reference(fast, plain)(x, branch, gain)
 
     def gated(self, gate: Array, up: Array) -> Array:
-        def fast(gate: Array, up: Array) -> Array:
+        def forward(gate: Array, up: Array) -> Array:
             return kernel("gating", like(up))(gate, up, variant=self.variant)
 
-        return with_reference(fast, super().gated)(gate, up)
+        def backward(change: Array, gate: Array, up: Array) -> tuple[Array, ...]:
+            call = kernel("gating_gradient", (like(gate), like(up)))
+            return tuple(call(gate, up, change, variant=self.variant))
+
+        return self._differentiable(with_backward(forward, backward), super().gated)(gate, up)
 
     def rotate(self, arrays: Sequence[Array], cos: Array, sin: Array) -> list[Array]:
-        def fast(arrays: Sequence[Array], cos: Array, sin: Array) -> list[Array]:
+        plain = super().rotate
+
+        def forward(arrays: list[Array], cos: Array, sin: Array) -> list[Array]:
             return list(kernel("rotate", [like(x) for x in arrays])(cos, sin, *arrays))
 
-        if self.reverse_mode:
-            return with_transpose(fast, lambda g, cos, sin: fast(g, cos, -sin))([*arrays], cos, sin)
-        return with_reference(fast, super().rotate)(arrays, cos, sin)
+        def backward(changes: list[Array], arrays: list[Array], cos: Array, sin: Array) -> Any:
+            d_angles = jax.vjp(functools.partial(plain, arrays), cos, sin)[1](changes)
+            return forward(changes, cos, -sin), *d_angles
+
+        return self._differentiable(with_backward(forward, backward), plain)([*arrays], cos, sin)
 
     def add_low_rank(
         self, x: Array, outputs: Sequence[Array], factors: Sequence[Factors]
@@ -240,20 +240,11 @@ class CpuBackend(Backend):
         return kernel("keep_best", like(weights))(scores, weights, top_k, top_p)
 
     def widens_for_gradient(self, weight: Weight) -> bool:
-        return isinstance(weight, Quantized)
+        return False
 
 
-def _multiply(
-    name: str, x: Array, arrays: list[Array], rows: list[int], experts: Array | None, **form: Any
-) -> list[Array]:
-    """Calls a matmul's kernel. `arrays` hold the weights, which are stacks if there are experts."""
-    batch, n_experts = x.shape[:-1], 0
-    if experts is not None:
-        batch, n_experts, arrays = experts.shape, len(arrays[0]), [*arrays, experts]
-        if x.shape[:-1] not in (batch, (batch[0], 1)):
-            raise ValueError(f"Inputs of shape {x.shape} do not match experts of shape {batch}.")
-    results = [jax.ShapeDtypeStruct((*batch, count), jnp.float32) for count in rows]
-    return list(kernel(name, results)(x, *arrays, n_experts=np.int32(n_experts), **form))
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def _is_tiled(w: Weight) -> bool:
@@ -267,27 +258,7 @@ def _input_kind(w: Weight) -> str:
     return f"own {id(w)}" if arranges_input(w) else w.format
 
 
-def _kernel_arrays(w: Grouped) -> tuple[Array, ...]:
+def _kernel_arrays(w: Array | Grouped) -> tuple[Array, ...]:
     if isinstance(w, Int4Weight):
         return w.codes, w.scales, w.zeros
-    return w.codes, w.scales
-
-
-def _attention_backward(kept: tuple[Array, ...], d_out: Array) -> tuple[Array, Array, Array]:
-    """Makes the scores again, and never transposes them as the reference's derivative would."""
-    (q, k, v, out), d_out = jax.lax.optimization_barrier((kept, d_out))
-    (batch, width, kv_heads, dim), shape = k.shape, q.shape
-    q, k, v, out, d_out = (
-        x.swapaxes(1, 2).reshape(batch, kv_heads, -1, dim) for x in (q, k, v, out, d_out)
-    )
-    visible = jnp.arange(width) <= jnp.arange(q.shape[2])[:, None] % width
-    scores = einsum("bhqd,bhkd->bhqk", q * dim**-0.5, k)
-    weights = jax.nn.softmax(jnp.where(visible, scores, paged_attention.HIDDEN))
-    d_weights = einsum("bhqd,bhkd->bhqk", d_out, v) - (d_out * out).sum(-1, keepdims=True)
-    d_scores = weights * d_weights * dim**-0.5
-    d_q = einsum("bhqk,bhkd->bhqd", d_scores, k).reshape(batch, shape[2], width, dim)
-    d_k, d_v = (
-        jnp.moveaxis(einsum("bhdq,bhqk->bhdk", x.swapaxes(2, 3), y), 3, 1)
-        for x, y in ((q, d_scores), (d_out, weights))
-    )
-    return d_q.swapaxes(1, 2), d_k, d_v
+    return (w.codes, w.scales) if isinstance(w, Grouped) else (w,)

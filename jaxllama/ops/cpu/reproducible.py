@@ -18,7 +18,7 @@ from jaxllama.distributed import sharding
 from jaxllama.ops.backend import Backend, Factors, Rotation
 from jaxllama.ops.common import with_reference
 from jaxllama.ops.cpu import kernel, like
-from jaxllama.ops.cpu.backend import FLOATS, CpuBackend
+from jaxllama.ops.cpu.backend import CpuBackend
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
 
 
@@ -54,9 +54,6 @@ class ReproducibleBackend(CpuBackend):
     def _temporary_cache(self, k: Array) -> tuple[LayerCache, Ragged]:
         cache, rows = super()._temporary_cache(k)
         return jax.tree.map(jnp.zeros_like, self._layer_cache(cache.keys.shape)), rows
-
-    def _has_kernel_for(self, weight: Array) -> bool:
-        return weight.dtype.name in FLOATS
 
     def sum_shards(self, x: Array, axis: str) -> Array:
         # Between processes, the order of an all-reduce follows an element's place in the array.

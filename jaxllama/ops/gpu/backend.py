@@ -220,7 +220,7 @@ class GpuBackend(Backend):
         return jnp.where(is_at, place, 0).sum(-1, dtype=jnp.int32)
 
     def widens_for_gradient(self, weight: Weight) -> bool:
-        return isinstance(weight, Quantized)
+        return False
 
 
 def _can_share_a_launch(weights: Sequence[Weight], most: int) -> bool:

@@ -218,7 +218,7 @@ void AttendDecoding(const Attention& op) {
         firsts.resize(1);
       }
       const int64_t position = op.start[row] + i;
-      for (int64_t begin = op.FirstVisible(position); begin <= position; begin += kSpan) {
+      for (int64_t begin = op.window.FirstVisible(position); begin <= position; begin += kSpan) {
         const int64_t end = std::min(begin + kSpan, position + 1);
         spans.push_back({row, op.offset[row] + i, position, begin, end});
       }
@@ -249,7 +249,7 @@ void AttendTile(const Attention& op, int64_t row, int64_t kv_head, int64_t first
     const int64_t pair = first + std::min(t, count - 1), token = pair / group;
     places[t] = ((op.offset[row] + token) * op.heads + kv_head * group + pair % group) * dim;
     positions[t] = op.start[row] + token;
-    firsts[t] = op.FirstVisible(op.start[row] + token);
+    firsts[t] = op.window.FirstVisible(op.start[row] + token);
     Convert(by_pair + t * dim, op.q + places[t], dim, scale);
   }
   Transpose(q, kTile, by_pair, dim, kVectors * kLanes, dim);

@@ -18,6 +18,16 @@ struct InputGroup {
 
 INLINE IntVec Broadcast(const void* word) { return IntVec{} + Read<int32_t>(word); }
 
+// One of the codes in each word of a line, and its column in the group.
+template <int kBits>
+INLINE Vec CodesOf(IntVec words, int field) {
+  return ToFloat(kBits == 4 ? words >> 4 * field & 15
+                            : (IntVec)((BitsVec)words << (24 - 8 * field)) >> 24);
+}
+
+template <int kBits>
+INLINE int ColumnOf(int line, int field) { return field % 2 * 16 + line * 16 / kBits + field / 2; }
+
 // Rounds nothing.
 template <int kWidth>
 struct FloatCodes {
@@ -37,10 +47,7 @@ struct FloatCodes {
   static INLINE Sum Start(const Input&) { return Vec{}; }
   static INLINE Sum Add(Sum sum, Line words, int line, const Input& x) {
     UNROLL for (int field = 0; field < 32 / kBits; ++field) {
-      const IntVec codes = kBits == 4 ? words >> 4 * field & 15
-                                      : (IntVec)((BitsVec)words << (24 - 8 * field)) >> 24;
-      const float input = x.values[field % 2 * 16 + line * 16 / kBits + field / 2];
-      sum = Fma(ToFloat(codes), Splat(input), sum);
+      sum = Fma(CodesOf<kBits>(words, field), Splat(x.values[ColumnOf<kBits>(line, field)]), sum);
     }
     return sum;
   }

@@ -29,69 +29,60 @@ Matmul Describe(Floats x, ffi::RemainingArgs arrays, std::string_view dtype, int
   return op;
 }
 
-ffi::Error MatmulHandler(Floats x, ffi::RemainingArgs weights, ffi::RemainingRets outs,
+// Takes the arrays from `next` on: a float matrix, int8 codes and scales, or int4 codes, scales and
+// zeros. False if they do not match the input and the output.
+bool AddMatrix(Matmul& op, ffi::RemainingArgs arrays, size_t& next, int bits, Floats out) {
+  const auto take = [&] { return *arrays.get<ffi::AnyBuffer>(next++); };
+  const ffi::AnyBuffer weights = take();
+  Matrix m{weights.untyped_data(), out.typed_data(), out.dimensions().back()};
+  if (bits == 8) m.row_scales = static_cast<const float*>(take().untyped_data());
+  if (bits == 4) {
+    m.scales = static_cast<const F16*>(take().untyped_data());
+    m.zeros = static_cast<const uint8_t*>(take().untyped_data());
+  }
+  op.matrices.push_back(m);
+  const int64_t columns = op.choices.n_experts * op.depth;
+  if (!bits) return int64_t(weights.element_count()) == m.rows * columns;
+  const int64_t codes = weights.size_bytes() * 8 / bits;
+  return op.depth % 32 == 0 && codes == RoundUp(m.rows, 16) * columns;
+}
+
+ffi::Error Mismatch() {
+  return ffi::Error::InvalidArgument("the weights do not match the input and output");
+}
+
+ffi::Error MatmulHandler(Floats x, ffi::RemainingArgs arrays, ffi::RemainingRets outs,
                          std::string_view variant, std::string_view dtype, int32_t n_experts,
-                         bool reproducible) {
-  Matmul op = Describe(x, weights, dtype, n_experts);
-  op.reproducible = reproducible;
-  for (size_t i = 0; i < outs.size(); ++i) {
-    const ffi::AnyBuffer matrix = *weights.get<ffi::AnyBuffer>(i);
-    ffi::Result<Floats> out = *outs.get<Floats>(i);
-    const int64_t rows = out->dimensions().back();
-    if (int64_t(matrix.element_count()) != op.choices.n_experts * rows * op.depth) {
-      return ffi::Error::InvalidArgument("depths differ");
-    }
-    op.matrices.push_back({matrix.untyped_data(), out->typed_data(), rows});
-  }
-  Find(variant).matmul(op);
-  return ffi::Error::Success();
-}
-
-// After x come the gradient of the output, one stack and the experts.
-ffi::Error GroupedGradientHandler(Floats x, ffi::RemainingArgs arrays, ffi::RemainingRets outs,
-                                  std::string_view variant, std::string_view dtype,
-                                  int32_t n_experts, bool of_stack) {
+                         int32_t bits, bool fine_inputs, bool reproducible) {
   Matmul op = Describe(x, arrays, dtype, n_experts);
-  const ffi::AnyBuffer stack = *arrays.get<ffi::AnyBuffer>(1);
-  op.matrices.push_back({stack.untyped_data(), nullptr, stack.dimensions()[1]});
-  const auto gradient = of_stack ? StackGradient : InputGradient;
-  gradient(Find(variant), op, arrays.get<Floats>(0)->typed_data(),
-           (*outs.get<Floats>(0))->typed_data());
-  return ffi::Error::Success();
-}
-
-ffi::Error TransposedHandler(Floats x, ffi::AnyBuffer weights, ffi::Result<Floats> out,
-                             std::string_view variant, std::string_view dtype) {
-  const int64_t rows = weights.dimensions()[0];
-  if (x.dimensions().back() != rows) return ffi::Error::InvalidArgument("depths differ");
-  MultiplyTransposed(Find(variant), x.typed_data(), x.element_count() / rows, ParseType(dtype),
-                     weights.untyped_data(), rows, weights.dimensions()[1], out->typed_data());
-  return ffi::Error::Success();
-}
-
-// Each int8 matrix is its codes and scales, and each int4 matrix its codes, scales and zeros.
-ffi::Error QuantizedHandler(Floats x, ffi::RemainingArgs parts, ffi::RemainingRets outs,
-                            std::string_view variant, std::string_view dtype, int32_t n_experts,
-                            int32_t bits, bool fine_inputs) {
-  Matmul op = Describe(x, parts, dtype, n_experts);
   op.fine_inputs = fine_inputs;
+  op.reproducible = reproducible;
   for (size_t i = 0, next = 0; i < outs.size(); ++i) {
-    const ffi::AnyBuffer codes = *parts.get<ffi::AnyBuffer>(next++);
-    ffi::Result<Floats> out = *outs.get<Floats>(i);
-    Matrix m{codes.untyped_data(), out->typed_data(), out->dimensions().back()};
-    const int64_t size = op.choices.n_experts * RoundUp(m.rows, 16) * op.depth;
-    if (op.depth % 32 || int64_t(codes.size_bytes()) * 8 != size * bits) {
-      return ffi::Error::InvalidArgument("the codes do not match the input and output");
-    }
-    if (bits == 4) {
-      m.scales = static_cast<const F16*>(parts.get<ffi::AnyBuffer>(next++)->untyped_data());
-      m.zeros = static_cast<const uint8_t*>(parts.get<ffi::AnyBuffer>(next++)->untyped_data());
-    } else {
-      m.row_scales = parts.get<Floats>(next++)->typed_data();
-    }
-    op.matrices.push_back(m);
+    if (!AddMatrix(op, arrays, next, bits, **outs.get<Floats>(i))) return Mismatch();
   }
-  Find(variant).quantized_matmul(op, bits);
+  bits ? Find(variant).quantized_matmul(op, bits) : Find(variant).matmul(op);
+  return ffi::Error::Success();
+}
+
+// Each matrix's arrays follow the gradient of its output.
+ffi::Error InputGradientHandler(ffi::RemainingArgs arrays, ffi::Result<Floats> out,
+                                std::string_view variant, std::string_view dtype,
+                                int32_t n_experts, int32_t bits) {
+  Matmul op = Describe(*out, arrays, dtype, n_experts);
+  for (size_t next = 0; next + (n_experts > 0) < arrays.size();) {
+    const Floats change = *arrays.get<Floats>(next++);
+    if (!AddMatrix(op, arrays, next, bits, change)) return Mismatch();
+  }
+  Find(variant).input_gradient(op, bits, out->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error WeightGradientHandler(Floats x, Floats change, ffi::RemainingArgs experts,
+                                 ffi::Result<Floats> out, std::string_view variant,
+                                 std::string_view dtype, int32_t n_experts) {
+  Matmul op = Describe(x, experts, dtype, n_experts);
+  op.matrices.push_back({nullptr, change.typed_data(), change.dimensions().back()});
+  Find(variant).weight_gradient(op, out->typed_data());
   return ffi::Error::Success();
 }
 
@@ -128,7 +119,7 @@ bool RowFits(const Attention& op, int64_t row, int64_t pool_pages) {
     return false;
   }
   const int32_t* table = op.table + row * op.table_width;
-  return std::all_of(table + op.FirstVisible(start) / op.page_size, table + pages,
+  return std::all_of(table + op.window.FirstVisible(start) / op.page_size, table + pages,
                      [&](int32_t page) { return page >= 0 && page < pool_pages; });
 }
 
@@ -148,14 +139,26 @@ ffi::Error AttentionHandler(Floats q, Floats k, Floats v, Ints table, Ints offse
                      offset.typed_data(), size.typed_data(), start.typed_data(),
                      decoding.typed_data(), out->typed_data(),
                      shape[0], pages[0], shape[1], pool[2], shape[2],
-                     pool[1] / parts, pages[1] * parts, *window.typed_data(), ParseType(dtype),
-                     chunked};
+                     pool[1] / parts, pages[1] * parts, {*window.typed_data(), chunked},
+                     ParseType(dtype)};
   for (int64_t row = 0; row < op.rows; ++row) {
     if (!RowFits(op, row, pool[0] * parts)) {
       return ffi::Error::InvalidArgument("a row reaches outside the cache");
     }
   }
   Find(variant).attention(op);
+  return ffi::Error::Success();
+}
+
+ffi::Error AttentionGradientHandler(Floats q, Floats k, Floats v, Floats change, Ints window,
+                                    ffi::Result<Floats> d_q, ffi::Result<Floats> d_k,
+                                    ffi::Result<Floats> d_v, std::string_view variant,
+                                    std::string_view dtype, bool chunked) {
+  const auto shape = q.dimensions();
+  Find(variant).attention_gradient(
+      {q.typed_data(), k.typed_data(), v.typed_data(), change.typed_data(), d_q->typed_data(),
+       d_k->typed_data(), d_v->typed_data(), shape[0], shape[1], shape[2], k.dimensions()[2],
+       shape[3], {*window.typed_data(), chunked}, ParseType(dtype)});
   return ffi::Error::Success();
 }
 
@@ -188,11 +191,27 @@ ffi::Error AddAndNormHandler(Floats x, Floats branch, Floats gain, ffi::Result<F
   return ffi::Error::Success();
 }
 
+ffi::Error NormGradientHandler(Floats x, Floats gain, Floats change, ffi::Result<Floats> d_x,
+                               ffi::Result<Floats> d_gain, std::string_view variant, float eps) {
+  const int64_t size = gain.element_count();
+  Find(variant).norm_gradient(x.typed_data(), gain.typed_data(), change.typed_data(),
+                              x.element_count() / size, size, eps, d_x->typed_data(),
+                              d_gain->typed_data());
+  return ffi::Error::Success();
+}
+
 ffi::Error GatingHandler(Floats gate, Floats up, ffi::Result<Floats> out,
                          std::string_view variant) {
   const size_t size = gate.element_count();
   if (up.element_count() != size) return ffi::Error::InvalidArgument("sizes differ");
   Find(variant).gating(gate.typed_data(), up.typed_data(), size, out->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error GatingGradientHandler(Floats gate, Floats up, Floats change, ffi::Result<Floats> d_gate,
+                                 ffi::Result<Floats> d_up, std::string_view variant) {
+  Find(variant).gating_gradient(gate.typed_data(), up.typed_data(), change.typed_data(),
+                                gate.element_count(), d_gate->typed_data(), d_up->typed_data());
   return ffi::Error::Success();
 }
 
@@ -292,19 +311,28 @@ XLA_FFI_DEFINE_HANDLER(kReadAll, ReadAllHandler,
 XLA_FFI_DEFINE_HANDLER(kMatmul, MatmulHandler,
                        ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
                            .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
-                           .Attr<int32_t>("n_experts").Attr<bool>("reproducible"));
-XLA_FFI_DEFINE_HANDLER(kGroupedGradient, GroupedGradientHandler,
-                       ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
-                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
-                           .Attr<int32_t>("n_experts").Attr<bool>("of_stack"));
-XLA_FFI_DEFINE_HANDLER(kTransposed, TransposedHandler,
-                       ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Ret<Floats>()
-                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype"));
-XLA_FFI_DEFINE_HANDLER(kQuantized, QuantizedHandler,
-                       ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
-                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
                            .Attr<int32_t>("n_experts").Attr<int32_t>("bits")
-                           .Attr<bool>("fine_inputs"));
+                           .Attr<bool>("fine_inputs").Attr<bool>("reproducible"));
+XLA_FFI_DEFINE_HANDLER(kInputGradient, InputGradientHandler,
+                       ffi::Ffi::Bind().RemainingArgs().Ret<Floats>()
+                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
+                           .Attr<int32_t>("n_experts").Attr<int32_t>("bits"));
+XLA_FFI_DEFINE_HANDLER(kWeightGradient, WeightGradientHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().RemainingArgs().Ret<Floats>()
+                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
+                           .Attr<int32_t>("n_experts"));
+XLA_FFI_DEFINE_HANDLER(kAttentionGradient, AttentionGradientHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                           .Arg<Ints>().Ret<Floats>().Ret<Floats>().Ret<Floats>()
+                           .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
+                           .Attr<bool>("chunked"));
+XLA_FFI_DEFINE_HANDLER(kNormGradient, NormGradientHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                           .Ret<Floats>().Ret<Floats>()
+                           .Attr<std::string_view>("variant").Attr<float>("eps"));
+XLA_FFI_DEFINE_HANDLER(kGatingGradient, GatingGradientHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                           .Ret<Floats>().Ret<Floats>().Attr<std::string_view>("variant"));
 XLA_FFI_DEFINE_HANDLER(kRoute, RouteHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Ints>().Ret<Floats>()
                            .Attr<std::string_view>("routing"));
@@ -353,9 +381,11 @@ std::vector<std::pair<const char*, void*>> NamedHandlers() {
   };
   return {
       named("matmul", kMatmul),
-      named("matmul_transposed", kTransposed),
-      named("quantized_matmul", kQuantized),
-      named("grouped_gradient", kGroupedGradient),
+      named("input_gradient", kInputGradient),
+      named("weight_gradient", kWeightGradient),
+      named("attention_gradient", kAttentionGradient),
+      named("norm_gradient", kNormGradient),
+      named("gating_gradient", kGatingGradient),
       named("route", kRoute),
       named("combine", kCombine),
       named("attention", kAttention),

@@ -68,6 +68,16 @@ struct Matmul {
 // Leaves out the tokens that are all zero, as padding is, and writes their results.
 LivePairs FindLive(const Matmul& op);
 
+struct Window {
+  int64_t size;          // 0 is none
+  bool chunked = false;  // it does not slide, but cuts a row into chunks
+
+  int64_t FirstVisible(int64_t position) const {
+    if (!size) return 0;
+    return chunked ? position - position % size : std::max<int64_t>(0, position + 1 - size);
+  }
+};
+
 // Stores the new keys and values in their pages, then attends causally. ops/ragged.py describes
 // the rows.
 struct Attention {
@@ -79,14 +89,17 @@ struct Attention {
   const bool* decoding;
   float* out;  // like q; zero for padding
   int64_t tokens, rows, heads, kv_heads, dim, page_size, table_width;
-  int64_t window;  // 0 is none
+  Window window;
   Type type;
-  bool chunked = false;  // the window does not slide, but cuts a row into chunks
+};
 
-  int64_t FirstVisible(int64_t position) const {
-    if (!window) return 0;
-    return chunked ? position - position % window : std::max<int64_t>(0, position + 1 - window);
-  }
+// For whole rows from position 0. `change` is the gradient of attention's output.
+struct AttentionGradient {
+  const float *q, *k, *v, *change;  // (rows, width, heads or kv_heads, dim)
+  float *d_q, *d_k, *d_v;
+  int64_t rows, width, heads, kv_heads, dim;
+  Window window;
+  Type type;
 };
 
 // Finds int4 codes for a matrix, whose depth is in whole groups.
@@ -109,6 +122,16 @@ struct Variant {
   void (*int4_search)(const Int4Search&);
   void (*gating)(const float* gate, const float* up, int64_t size, float* out);  // silu(gate) * up
   void (*log_softmax)(const float* x, int64_t size, float* out);
+
+  // For these two, each matrix's `out` is read, and holds the gradient of its output. The input's
+  // gradient has a row for each pair, summed over the matrices. `bits` is 0 for float weights.
+  void (*input_gradient)(const Matmul&, int bits, float* out);
+  void (*weight_gradient)(const Matmul&, float* out);  // of one matrix or stack
+  void (*attention_gradient)(const AttentionGradient&);
+  void (*gating_gradient)(const float* gate, const float* up, const float* change, int64_t size,
+                          float* d_gate, float* d_up);
+  void (*norm_gradient)(const float* x, const float* gain, const float* change, int64_t rows,
+                        int64_t size, float eps, float* d_x, float* d_gain);
 };
 
 namespace portable { extern const Variant kVariant; }
@@ -130,14 +153,6 @@ const Variant& Find(std::string_view name);
 // `top_p` of their mass. The rest become zero. Ties go to the lower index.
 void KeepBest(const float* scores, const float* weights, int64_t size, int64_t top_k, float top_p,
               float* out);
-
-// out = x @ weights, which are (rows, columns).
-void MultiplyTransposed(const Variant& variant, const float* x, int64_t tokens, Type type,
-                        const void* weights, int64_t rows, int64_t columns, float* out);
-
-// The gradients of a matmul by one float stack, where `changes` is that of its output.
-void InputGradient(const Variant& variant, const Matmul& op, const float* changes, float* out);
-void StackGradient(const Variant& variant, const Matmul& op, const float* changes, float* out);
 
 // How the logits of a token's experts become weights. config.py describes them, as `MoE.routing`.
 enum class Routing { kSoftmax, kRenormalized, kSigmoid };

@@ -27,10 +27,14 @@ namespace jaxllama::NAME {
 #include "log_softmax.h"
 #include "cache.h"
 #include "attention.h"
+#include "matmul_gradients.h"
+#include "attention_gradient.h"
+#include "norm_gradient.h"
 // clang-format on
 
-const Variant kVariant = {RunMatmul, RunQuantized, RunAttention,
-                          RunInt4Search, RunGating, RunLogSoftmax};
+const Variant kVariant = {
+    RunMatmul, RunQuantized, RunAttention, RunInt4Search, RunGating, RunLogSoftmax,
+    RunInputGradient, RunWeightGradient, RunAttentionGradient, RunGatingGradient, RunNormGradient};
 }  // namespace jaxllama::NAME
 
 #if defined(TARGET) && defined(__clang__)
