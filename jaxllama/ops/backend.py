@@ -231,7 +231,7 @@ class Backend:
         """Rows as float32. An id outside the table gives the nearest row."""
         if isinstance(table, Quantized):
             return table.take_rows(ids, width)
-        if self.reverse_mode:
+        if self.reverse_mode and table.dtype.itemsize == 2:
             return with_backward(self._take_float_rows, _rows_backward)(table, ids)
         return with_reference(self._take_float_rows, _float_rows)(table, ids)
 
@@ -398,8 +398,8 @@ def _rows_backward(change: Array, table: Array, ids: Array) -> tuple[Array, None
     first = jnp.full(len(table), len(ids)).at[ids].min(jnp.arange(len(ids)))[ids]
     rows = jnp.zeros_like(change).at[first].add(change)[first].astype(table.dtype)
     # To write rows of 16-bit floats, XLA's CPU back end would convert the whole table.
-    bits = jax.lax.bitcast_convert_type(rows, f"uint{8 * table.dtype.itemsize}")
-    gradient = jnp.zeros(table.shape, bits.dtype).at[ids].set(bits)
+    bits = jax.lax.bitcast_convert_type(rows, jnp.uint16)
+    gradient = jnp.zeros(table.shape, jnp.uint16).at[ids].set(bits)
     return jax.lax.bitcast_convert_type(gradient, table.dtype), None
 
 

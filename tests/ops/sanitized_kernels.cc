@@ -21,10 +21,10 @@ void RunMatmuls(const Variant& variant, Type type, int64_t tokens, int64_t rows,
 
   std::vector<float> a(3 * depth, 1), b(rows * 3, 1), gain(depth), normed(x.size());
   AddLowRank(variant, x.data(), tokens, depth, {a.data(), b.data(), 2, 3, rows}, out.data());
-  std::vector<float> changes(out.size(), 1), d_weights(rows * depth), d_gain(depth);
+  std::vector<float> changes(out.size(), 1), d_gain(depth);
   const Matmul back{x.data(), tokens, depth, type, {{weights.data(), changes.data(), rows}}};
   variant.input_gradient(back, 0, normed.data());
-  variant.weight_gradient(back, d_weights.data());
+  variant.weight_gradient(back, weights.data());
   variant.norm_gradient(x.data(), gain.data(), x.data(), tokens, depth, 1, normed.data(),
                         d_gain.data());
   RmsNorm(x.data(), gain.data(), tokens, depth, 1, normed.data());
@@ -66,10 +66,10 @@ void RunExperts(const Variant& variant, Type type, int64_t tokens, int64_t rows,
   op.choices = {experts.data(), kExperts, kEach};
   variant.matmul(op);
   Combine(out.data(), weights.data(), tokens, kEach, rows, combined.data());
-  std::vector<float> d_x(tokens * kEach * depth), d_stack(kExperts * rows * depth);
+  std::vector<float> d_x(tokens * kEach * depth);
   std::fill(out.begin(), out.end(), 1);
   variant.input_gradient(op, 0, d_x.data());
-  variant.weight_gradient(op, d_stack.data());
+  variant.weight_gradient(op, stack.data());
 
   op.depth = RoundUp(depth, 32);
   const std::vector<float> padded(tokens * op.depth, 1), gains(kExperts * rows);

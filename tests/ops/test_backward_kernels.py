@@ -41,7 +41,7 @@ def eighths(rng, *shape):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_matmul(variant, dtype):
     rng, backend = np.random.default_rng(0), reverse(variant, "bfloat16")
-    for tokens, rows, depth in [(1, 1, 1), (270, 531, 35), (5, 67, 601)]:
+    for tokens, rows, depth in [(1, 1, 1), (270, 1043, 35), (5, 67, 601)]:
         x, weights = eighths(rng, tokens, depth), [eighths(rng, n, depth) for n in (rows, 3, 2)]
         changes = [eighths(rng, tokens, len(w)) for w in weights]
         changes[0][1::50] = changes[2][:] = 0  # which the kernels skip
@@ -145,12 +145,12 @@ def test_a_rotation_and_its_angles():
     assert_array_equal(d_cos + 1j * d_sin, (d_z * z.conj()).sum((0, 2), keepdims=True))
 
 
-@pytest.mark.parametrize(("variant", "dtype"), [(cpu.choose_variant(), "bfloat16"), ("gpu", "f4")])
+@pytest.mark.parametrize(("variant", "dtype"), [(cpu.choose_variant(), "bfloat16"), ("gpu", "f2")])
 def test_a_frequent_tokens_changes_add_up_in_float32(variant, dtype):
-    ids = np.array([[2] * 1000 + [-1, 0, 9, 2]])
+    ids = np.array([[2] * 3000 + [-1, 0, 9, 2]])
     take = functools.partial(reverse(variant, dtype).take_rows, ids=ids, width=3)
     (got,) = gradients(take, np.ones((*ids.shape, 3), "f4"), jnp.zeros((4, 3), dtype))
-    assert_array_equal(np.float64(got).T, [rounded([2, 0, 1001, 1], dtype)] * 3)
+    assert_array_equal(np.float64(got).T, [rounded([2, 0, 3001, 1], dtype)] * 3)
 
 
 @variants

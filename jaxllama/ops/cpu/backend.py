@@ -136,8 +136,9 @@ class CpuBackend(Backend):
                 d_x = d_x.sum(1, keepdims=True)
             if not is_float:
                 return d_x, None, None
-            calls = ((kernel("weight_gradient", _floats(*w.shape)), y) for y, w in pairs)
-            d_weights = [call(x, y, *chosen, **form).astype(form["dtype"]) for call, y in calls]
+            d_weights = [
+                kernel("weight_gradient", like(w))(x, y, *chosen, **form) for y, w in pairs
+            ]
             return d_x, None, d_weights
 
         return with_backward(forward, backward)(x, jax.tree.leaves(experts), weights)

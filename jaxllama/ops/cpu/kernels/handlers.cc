@@ -78,11 +78,11 @@ ffi::Error InputGradientHandler(ffi::RemainingArgs arrays, ffi::Result<Floats> o
 }
 
 ffi::Error WeightGradientHandler(Floats x, Floats change, ffi::RemainingArgs experts,
-                                 ffi::Result<Floats> out, std::string_view variant,
+                                 ffi::Result<ffi::AnyBuffer> out, std::string_view variant,
                                  std::string_view dtype, int32_t n_experts) {
   Matmul op = Describe(x, experts, dtype, n_experts);
   op.matrices.push_back({nullptr, change.typed_data(), change.dimensions().back()});
-  Find(variant).weight_gradient(op, out->typed_data());
+  Find(variant).weight_gradient(op, out->untyped_data());
   return ffi::Error::Success();
 }
 
@@ -318,7 +318,8 @@ XLA_FFI_DEFINE_HANDLER(kInputGradient, InputGradientHandler,
                            .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
                            .Attr<int32_t>("n_experts").Attr<int32_t>("bits"));
 XLA_FFI_DEFINE_HANDLER(kWeightGradient, WeightGradientHandler,
-                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().RemainingArgs().Ret<Floats>()
+                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().RemainingArgs()
+                           .Ret<ffi::AnyBuffer>()
                            .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
                            .Attr<int32_t>("n_experts"));
 XLA_FFI_DEFINE_HANDLER(kAttentionGradient, AttentionGradientHandler,

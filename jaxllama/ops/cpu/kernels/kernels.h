@@ -126,7 +126,7 @@ struct Variant {
   // For these two, each matrix's `out` is read, and holds the gradient of its output. The input's
   // gradient has a row for each pair, summed over the matrices. `bits` is 0 for float weights.
   void (*input_gradient)(const Matmul&, int bits, float* out);
-  void (*weight_gradient)(const Matmul&, float* out);  // of one matrix or stack
+  void (*weight_gradient)(const Matmul&, void* out);  // of one matrix or stack, in its type
   void (*attention_gradient)(const AttentionGradient&);
   void (*gating_gradient)(const float* gate, const float* up, const float* change, int64_t size,
                           float* d_gate, float* d_up);

@@ -183,30 +183,53 @@ inline void RunInputGradient(const Matmul& op, int bits, float* out) {
   }
 }
 
-inline void RunWeightGradient(const Matmul& op, float* out) {
+// Writes `rows` rows of one matrix's gradient, from `begin` on, as the sum over `count` pairs.
+inline void SumOverPairs(const Matmul& op, const int64_t* pairs, int64_t count, int64_t begin,
+                         int64_t rows, float* out) {
   const Matrix& m = op.matrices[0];
-  const int64_t depth = op.depth, size = m.rows * depth;
-  const LivePairs live = FindChanged(op, m);
-  int64_t done = 0;  // experts
-  for (const LivePairs::Run& run : live.runs) {
-    std::fill(out + done * size, out + run.expert * size, 0.f);
-    done = run.expert + 1;
-    const int64_t* pairs = &live.pairs[run.first];
-    const auto changes = [&](float* to, int64_t row, int64_t count, int64_t first, int64_t terms) {
-      alignas(64) float by_token[kStretch * kBlockRows];
-      for (int64_t i = 0; i < RoundUp(terms, 4); ++i) {  // whole squares are transposed faster
-        const float* from = m.out + pairs[first + std::min(i, terms - 1)] * m.rows + row;
-        Convert(by_token + i * kBlockRows, from, count);
+  const auto changes = [&](float* to, int64_t row, int64_t rows, int64_t first, int64_t terms) {
+    alignas(64) float by_pair[kStretch * kBlockRows];
+    for (int64_t i = 0; i < RoundUp(terms, 4); ++i) {  // whole squares are transposed faster
+      const float* from = m.out + pairs[first + std::min(i, terms - 1)] * m.rows + begin + row;
+      Convert(by_pair + i * kBlockRows, from, rows);
+    }
+    Transpose(to, kStretch, by_pair, kBlockRows, RoundUp(terms, 4), rows);
+  };
+  const auto inputs = [&](float* to, int64_t stride, int64_t first, int64_t terms) {
+    for (int64_t i = 0; i < terms; ++i) {
+      Convert(to + i * stride, op.x + pairs[first + i] / op.choices.each * op.depth, op.depth);
+    }
+  };
+  const auto result = [&](int64_t row) { return out + row * op.depth; };
+  MultiplyAs(op.type, rows, count, op.depth, changes, inputs, Bytes{}, result, false);
+}
+
+inline void RunWeightGradient(const Matmul& op, void* out) {
+  constexpr int64_t kHeld = 1024;  // rows of a 16-bit gradient that are float32 at a time
+  static thread_local Scratch scratch;
+  const int64_t rows = op.matrices[0].rows, depth = op.depth, size = rows * depth;
+  const LivePairs live = FindChanged(op, op.matrices[0]);
+  WithType(op.type, [&](auto element) {
+    using W = decltype(element);
+    W *stack = static_cast<W*>(out), *written = stack;
+    for (const LivePairs::Run& run : live.runs) {
+      W* own = stack + run.expert * size;
+      std::fill(written, own, W{});
+      written = own + size;
+      if constexpr (std::is_same_v<W, float>) {
+        SumOverPairs(op, &live.pairs[run.first], run.count, 0, rows, own);
+      } else {
+        float* sums = scratch.Get<float>(std::min(kHeld, rows) * depth);
+        for (int64_t begin = 0; begin < rows; begin += kHeld) {
+          const int64_t held = std::min(kHeld, rows - begin);
+          SumOverPairs(op, &live.pairs[run.first], run.count, begin, held, sums);
+          ParallelFor(CeilDiv(held, kBlockRows), [=](int64_t block) {
+            const int64_t row = block * kBlockRows, count = std::min(kBlockRows, held - row);
+            Convert(own + (begin + row) * depth, sums + row * depth, count * depth);
+          });
+        }
       }
-      Transpose(to, kStretch, by_token, kBlockRows, RoundUp(terms, 4), count);
-    };
-    const auto inputs = [&](float* to, int64_t stride, int64_t first, int64_t count) {
-      for (int64_t i = 0; i < count; ++i) {
-        Convert(to + i * stride, op.x + pairs[first + i] / op.choices.each * depth, depth);
-      }
-    };
-    const auto result = [&](int64_t row) { return out + run.expert * size + row * depth; };
-    MultiplyAs(op.type, m.rows, run.count, depth, changes, inputs, Bytes{}, result, false);
-  }
-  std::fill(out + done * size, out + op.choices.n_experts * size, 0.f);
+    }
+    std::fill(written, stack + op.choices.n_experts * size, W{});
+  });
 }
