@@ -1,4 +1,4 @@
-"""Experiments with hooks and activations, beside transformers' forward hooks."""
+"""Experiments with hooks, activations and gradients, beside transformers' hooks."""
 
 import contextlib
 import functools
@@ -25,6 +25,7 @@ SITE = f"blocks.{LAYER}"
 STRENGTHS = np.linspace(-2, 2, 20, dtype=np.float32)
 SWEEP_TOKENS = 32
 PROMPTS, PEER_BATCH = 200, 16
+HEADS = "blocks.*.attention.heads"
 
 
 class _Peer:
@@ -69,6 +70,35 @@ class _Peer:
                 ids = torch.tensor([row + [0] * (len(rows[-1]) - len(row)) for row in rows])
                 with contextlib.suppress(StopIteration):
                     self.model.model(ids, use_cache=False)
+
+    def gradients(self, prompts: list[list[int]], answers: np.ndarray, batch: int) -> list[Any]:
+        """`(layers, tokens, features)` for each prompt, with frozen weights.
+
+        Batches are of like length, and only each row's last token gets logits.
+        """
+        body, kept, found = self.model.requires_grad_(False).model, [], {}
+        order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
+
+        def keep(_: Any, inputs: tuple[torch.Tensor]) -> None:
+            if not inputs[0].requires_grad:  # the backward pass ends at the first layer's heads
+                inputs[0].requires_grad_()
+            inputs[0].register_hook(kept.append)
+
+        with contextlib.ExitStack() as stack:
+            for layer in body.layers:
+                stack.enter_context(layer.self_attn.o_proj.register_forward_pre_hook(keep))
+            for first in range(0, len(order), batch):
+                own = order[first : first + batch]
+                lengths = [len(prompts[i]) for i in own]
+                ids = [prompts[i] + [0] * (lengths[-1] - len(prompts[i])) for i in own]
+                states = body(torch.tensor(ids), use_cache=False).last_hidden_state
+                logits = self.model.lm_head(states[range(len(own)), np.subtract(lengths, 1)])
+                right, wrong = logits.gather(1, torch.tensor(answers[own])).T
+                (right - wrong).sum().backward()
+                rows = torch.stack(kept[::-1], 1).numpy()
+                found |= {i: row[:, :n] for i, row, n in zip(own, rows, lengths, strict=True)}
+                kept.clear()
+        return [found[i] for i in range(len(prompts))]
 
 
 def sweep(bench: Bench) -> None:
@@ -139,6 +169,34 @@ def activations(bench: Bench) -> None:
         report(f"One layer's activations for {PROMPTS} prompts", ours, name, theirs)
     for call, peak in grown.items():
         report(f"Their memory in the {call} call, MB", peak / 1e6, "the result", size / 1e6)
+
+
+def attribution_task(vocab_size: int) -> tuple[list[list[int]], np.ndarray]:
+    """32 prompts of 10 to 40 tokens, each with a right and a wrong answer."""
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(vocab_size, size=n).tolist() for n in rng.integers(10, 41, 32)]
+    return prompts, rng.integers(vocab_size, size=(len(prompts), 2))
+
+
+def gradients(bench: Bench) -> None:
+    with load(bench, dtype="float32") as llm:
+        prompts, answers = attribution_task(llm.config.vocab_size)
+        metrics = [lambda x, a=a, b=b: x[-1, a] - x[-1, b] for a, b in answers]
+        ours = functools.partial(llm.gradients, prompts, metrics, HEADS)
+        theirs = functools.partial(_Peer(bench, "float32").gradients, prompts, answers)
+        with _always_compiling():
+            print(f"The first call took {timed(ours):.1f} s.")
+        for own, other in zip(ours(), theirs(8), strict=True):
+            stacked = np.stack(list(own.values())).reshape(other.shape)
+            np.testing.assert_allclose(stacked, other, atol=1e-3 * abs(other).max())
+        batch = min((4, 8, 16, 32), key=lambda size: timed(lambda: theirs(size)))
+        seconds = bench.take_turns(
+            {"ours": lambda: timed(ours), "theirs": lambda: timed(lambda: theirs(batch))},
+            warm_up=False,
+        )
+    own, other = ([sum(map(len, prompts)) / s for s in each] for each in seconds.values())
+    measure = f"Gradients at every head for {len(prompts)} prompts, float32"
+    report(measure, own, f"transformers, in batches of {batch}", other)
 
 
 def decoding(bench: Bench) -> None:

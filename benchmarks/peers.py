@@ -55,6 +55,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "harness": harness.tasks,
     "sweep": hooks.sweep,
     "activations": hooks.activations,
+    "gradients": hooks.gradients,
     "hooked": hooks.decoding,
     "reproducible": reproducible.cost,
     "schema": constraints.decoding,

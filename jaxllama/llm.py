@@ -10,10 +10,11 @@ from jax.sharding import Mesh
 
 from jaxllama.config import ModelConfig
 from jaxllama.errors import SettingError
-from jaxllama.frontend import scoring, stepping
+from jaxllama.frontend import gradients, scoring, stepping
 from jaxllama.frontend.generation import Generation
 from jaxllama.frontend.input_processor import as_batch
 from jaxllama.frontend.llm_engine import LLMEngine, Stats
+from jaxllama.frontend.metrics import MetricFunction
 from jaxllama.frontend.outputs import Chunk, Completion, Score
 from jaxllama.frontend.signatures import (
     Conversation,
@@ -185,6 +186,25 @@ class LLM:
         """`{site: array}` for each prompt, tokens first. A hooked site has its hook's result."""
         batch, single = as_batch(prompts)
         results = scoring.activations(self._engine, batch, sites, hooks, progress)
+        return results[0] if single else results
+
+    @one_or_many
+    def gradients(
+        self,
+        prompts: Prompts,
+        metric: MetricFunction | Sequence[MetricFunction],
+        sites: Sites,
+        hooks: Hooks = None,
+        *,
+        progress: bool = False,
+    ) -> Activations | list[Activations]:
+        """The gradient of `metric(logits)` for each value that `activations` would give.
+
+        `metric` makes a scalar of one prompt's logits, `(tokens, vocab)`, with `jax.numpy`. It may
+        be a list, with one for each prompt. A new one does not compile the model again.
+        """
+        batch, single = as_batch(prompts)
+        results = gradients.gradients(self._engine, batch, metric, sites, hooks, progress)
         return results[0] if single else results
 
     @one_or_many_pairs

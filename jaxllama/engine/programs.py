@@ -145,7 +145,7 @@ class ProgramCache:
         self.guard = ReentryGuard()
         # How many programs the devices have memory to autotune at once.
         self.room_for_compiles: Callable[[], int] = lambda: _MOST_COMPILERS
-        self._has_users_code = False  # in any program, from which a callback might come
+        self.has_users_code = False  # in any program, from which a callback might come
         self._compiling: dict[Hashable, futures.Future[Any]] = {}
         self._lock = threading.Lock()  # for the model, `compiled` and `_compiling`
         self._tracing = threading.Lock()
@@ -156,7 +156,7 @@ class ProgramCache:
 
     def check_open(self) -> None:
         hosts.check_not_forked()
-        self.guard.check(self._has_users_code)
+        self.guard.check(self.has_users_code)
         if self.closed:
             raise ClosedError
 
@@ -235,7 +235,7 @@ class ProgramCache:
     def _lower(self, snapshot: Snapshot, computation: Computation) -> jax.stages.Lowered:
         parts = jax.tree.leaves(computation.static)
         processors = [part for part in parts if isinstance(part, TracedFunction)]
-        self._has_users_code |= bool(processors or computation.hooks)
+        self.has_users_code |= bool(processors or computation.hooks)
         with self.guard.tracing():
             for processor in processors:
                 processor.check_unchanged()

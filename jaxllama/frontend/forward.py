@@ -260,10 +260,15 @@ def _uncached_values(
         while group := list(itertools.islice(alike, rows * replicas)):
             batch = build_uncached_batch([BatchRow(r, r.prompt) for r in group], replicas, shape)
             computation = Computation(run_model, None, (batch,), {"sites": sites}, hooks=bound)
-            padded = run_with_room(engine, snapshot, computation)
-            found: list[Values] = [{} for _ in group]
-            for site in sites:  # popped, so that each is freed once it is copied
-                for request, own, x in zip(group, found, padded.pop(site), strict=False):
-                    n = len(request.prompt)
-                    own[site] = (x[:n, :, :n] if site.endswith(PATTERN) else x[:n]).copy()
+            found = without_padding(run_with_room(engine, snapshot, computation), group)
             yield from ((request.index, own) for request, own in zip(group, found, strict=True))
+
+
+def without_padding(padded: Values, requests: Sequence[Request]) -> list[Values]:
+    """Each request's row of a batch. It empties `padded`, so each site is freed once copied."""
+    found: list[Values] = [{} for _ in requests]
+    for site in list(padded):
+        for request, own, x in zip(requests, found, padded.pop(site), strict=False):
+            n = len(request.prompt)
+            own[site] = (x[:n, :, :n] if site.endswith(PATTERN) else x[:n]).copy()
+    return found

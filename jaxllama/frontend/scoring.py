@@ -26,10 +26,10 @@ from jaxllama.utils.checks import check_flag, checked_integer
 Tag = TypeVar("Tag")
 
 LOGIT_ROWS = 128  # at a time: all of a long prompt's logits would take gigabytes
-_FEW_LOGIT_ROWS = 16  # at a time, where the above would add over an eighth to a call's results
+FEW_LOGIT_ROWS = 16  # at a time, where the above would add over an eighth to a call's results
 
 
-class _Prompts:
+class CheckedPrompts:
     """A call's prompts as checked ids, with its hooks and the weights as they are now."""
 
     def __init__(
@@ -76,13 +76,18 @@ class _Prompts:
         return contextlib.closing(counted())
 
 
+def wanted_sites(engine: LLMEngine, given: Any) -> tuple[str, ...]:
+    if not (sites := checked_sites(given, engine.programs.snapshot().site_shapes)):
+        raise SettingError("Name at least one site, such as 'blocks.0'.")
+    hosts.agree(sites=sites)
+    return sites
+
+
 def activations(
     engine: LLMEngine, prompts: Sequence[Any], sites: Any, hooks: Any, progress: bool
 ) -> list[Values]:
-    if not (sites := checked_sites(sites, engine.programs.snapshot().site_shapes)):
-        raise SettingError("Name at least one site, such as 'blocks.0'.")
-    hosts.agree(sites=sites)
-    with _Prompts(engine, prompts, hooks, progress).values(sites) as found:
+    sites = wanted_sites(engine, sites)
+    with CheckedPrompts(engine, prompts, hooks, progress).values(sites) as found:
         by_index = {i: {site: values[site] for site in sites} for i, values in found}
     return [by_index[i] for i in range(len(prompts))]
 
@@ -91,7 +96,7 @@ def hidden_states(
     engine: LLMEngine, prompts: Sequence[Any], hooks: Any, progress: bool
 ) -> list[np.ndarray]:
     sites = (EMBED, *(f"blocks.{i}" for i in range(engine.programs.model.n_layers)))
-    with _Prompts(engine, prompts, hooks, progress).values(sites) as found:
+    with CheckedPrompts(engine, prompts, hooks, progress).values(sites) as found:
         by_index = {i: np.stack([values[site] for site in sites]) for i, values in found}
     return [by_index[i] for i in range(len(prompts))]
 
@@ -100,12 +105,12 @@ def logits(
     engine: LLMEngine, prompts: Sequence[Any], hooks: Any, progress: bool
 ) -> list[np.ndarray]:
     call, vocab_size = (
-        _Prompts(engine, prompts, hooks, progress),
+        CheckedPrompts(engine, prompts, hooks, progress),
         engine.input_processor.config.vocab_size,
     )
     results = [np.empty((len(ids), vocab_size), np.float32) for ids in call.ids]
     # Each block reads the whole output matrix, and is held beside the results.
-    size = LOGIT_ROWS if sum(map(len, call.ids)) >= 8 * LOGIT_ROWS else _FEW_LOGIT_ROWS
+    size = LOGIT_ROWS if sum(map(len, call.ids)) >= 8 * LOGIT_ROWS else FEW_LOGIT_ROWS
     with call.values((NORM,)) as found:
         positions = (
             (result, state, 0)
@@ -135,7 +140,7 @@ def score(
             f"There are {len(prompts)} prompts and {len(continuations)} continuations. "
             "Give one each."
         )
-    call = _Prompts(engine, prompts, hooks, progress, continuations)
+    call = CheckedPrompts(engine, prompts, hooks, progress, continuations)
     top = top_logprobs and top_logprobs_size(top_logprobs, engine.input_processor.config.vocab_size)
     logprobs: list[list[float]] = [[] for _ in prompts]
     tops: list[list[dict[int, float]]] = [[] for _ in prompts]
