@@ -26,6 +26,7 @@ from jaxllama.hooks import tracing
 from jaxllama.hooks.hook_functions import BoundHooks, Site, TracedHook, site_changes
 from jaxllama.hooks.sites import NORM, Change, SiteShapes
 from jaxllama.model import Transformer, specs
+from jaxllama.model.own_modules import own_calls
 from jaxllama.ops.paged_attention import TokenPositions
 from jaxllama.utils.display import announce
 
@@ -65,11 +66,8 @@ class Passes:
         self._shapes, self._sites, self._checkpointed = shapes, sites, checkpointed
         model, hooks, batch = jax.tree.unflatten(shapes.tree, shapes.leaves)
         self._mesh, by_replica = model.backend.mesh, sharding.spec("batch")
-        self._specs = [
-            *jax.tree.leaves(specs(model)),
-            *[sharding.spec()] * len(jax.tree.leaves(hooks)),
-            *[by_replica] * len(jax.tree.leaves(batch)),
-        ]
+        prefix = specs(model), sharding.spec(), by_replica
+        self._specs = jax.tree.leaves(jax.tree.broadcast(prefix, (model, hooks, batch)))
         self.compiled: list[jax.stages.Compiled] = []
         try:
             forward = self._jit(self._forward, [], (by_replica, _BY_DEVICE))
@@ -79,9 +77,9 @@ class Passes:
                 lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._traced[0].out_info
             )
             self._traced.append(backward.trace(list(shapes.leaves), residuals, output))
-        except Error:
-            raise
         except (TypeError, ValueError, NotImplementedError) as e:
+            if isinstance(e, Error) or not (hooks or any(own_calls(model))):
+                raise
             cause = str(e).partition("\n")[0]
             raise SettingError(
                 "A hook, or a module of your own, cannot be differentiated. Give it a rule with "

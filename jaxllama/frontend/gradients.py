@@ -29,7 +29,6 @@ from jaxllama.utils.arithmetic import bucket, round_up
 from jaxllama.utils.cancellation import check_cancelled
 
 _WIDTHS = (16,)  # the buckets of rows
-_BATCHES_IN_A_COMPILE = 4  # that take about as long
 _RESIDUALS_SHARE = 0.25  # of the free memory, past which blocks are checkpointed
 _LOGIT_COPIES = 4  # that a metric and its gradient may hold
 
@@ -63,7 +62,7 @@ def gradients(
 def _batches(
     engine: LLMEngine, requests: list[Request], hooks: TracedHooks
 ) -> Iterator[tuple[BatchShape, list[list[Request]]]]:
-    """Each shape with its batches. A narrower one is compiled only if that saves time."""
+    """Each shape with its batches. A narrower one is compiled only if that saves a batch."""
     replicas, budget = engine.shapes.scheduler.replicas, engine.shapes.buckets.prefill[-1]
 
     def own_width(request: Request) -> int:
@@ -74,7 +73,7 @@ def _batches(
     for own, alike in itertools.groupby(ordered, own_width):
         group = list(alike)
         padding = len(group) * (width - own)
-        if not width or hooks.for_length or padding > _BATCHES_IN_A_COMPILE * budget * replicas:
+        if not width or hooks.for_length or padding > budget * replicas:
             width = own
         by_width.setdefault(width, []).extend(group)
     for width, group in by_width.items():
