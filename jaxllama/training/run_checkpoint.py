@@ -86,12 +86,12 @@ class State:
                 orbax_writer.save_metadata(folder, arrays)
         written: set[str] = set()
         chunks: dict[str, list[int]] = {}
-        for path, kind in itertools.product(self._blocks, _KINDS):
+        for (turn, path), kind in itertools.product(enumerate(self._blocks), _KINDS):
             array = self._trainer.get(kind, path)  # the moments lie as the weights do
             if kind == "weights":
                 chunks |= self._chunk_shapes(path, array)
             with hosts.together(), writing():
-                written |= self._append(folder, path, array, chunks)
+                written |= self._append(folder, path, array, chunks, turn)
         with hosts.together(), writing():
             for name in written:
                 fsync_all(folder / name)
@@ -120,7 +120,7 @@ class State:
         return chunks
 
     def _append(
-        self, folder: Path, path: str, array: jax.Array, chunks: dict[str, list[int]]
+        self, folder: Path, path: str, array: jax.Array, chunks: dict[str, list[int]], turn: int
     ) -> set[str]:
         """Adds one kind to this process's chunks, and gives their names.
 
@@ -134,7 +134,7 @@ class State:
                 for block in _within(self._blocks[path], shard.index, array.shape)
                 for shape in [self.shapes[block.name]]
                 for part in _within(_grid(shape, chunks[block.name]), block.own, shape)
-            ][shard.replica_id :: copies]
+            ][(shard.replica_id + turn) % copies :: copies]
             held: Any = placement.copy_to_host(shard.data) if parts else None
             for block, part in parts:
                 data = np.zeros(chunks[block.name], _FLOAT)  # at an edge too, Zarr stores it all

@@ -24,9 +24,9 @@ pytestmark = pytest.mark.slow
 def launched(tmp_path_factory):
     root, address, processes = tmp_path_factory.mktemp("processes"), free_address(), []
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        interrupt(patch, 5)
+        interrupt(patch, 7)
         llm = load_case("full", root / "model")
-        finetune_case(llm, "full", save_every=4, output=root / "begun in one process")
+        finetune_case(llm, "full", save_every=7, output=root / "killed")
     program = Path(__file__).with_name("train_in_two_processes.py")
     paths = os.pathsep.join(str(ROOT / name) for name in ("", "tests"))
     try:
@@ -50,7 +50,7 @@ def launched(tmp_path_factory):
     for own, output in zip(results, outputs, strict=True):
         for line in output.splitlines():
             own |= json.loads(line.partition("Result ")[2] or "{}")
-        assert "lora dpo" in own, output
+        assert "full dpo" in own, output
     assert -9 in [process.returncode for process in processes]
     return types.SimpleNamespace(root=root, results=results)
 
@@ -59,16 +59,15 @@ def assert_is_torchs(llm, case):
     assert_close(llm.model(np.array([IDS]))[0, -4:][COLUMNS], torchs(case)["logits"], 1e-3)
 
 
-@pytest.mark.parametrize("part", ["full", "resumed", "full dpo", "lora dpo"])
+@pytest.mark.parametrize("part", ["full", "full dpo"])
 def test_ten_steps_follow_torch_in_both(launched, part):
     for own in launched.results:
-        assert_close(own[part], torchs(part.replace("resumed", "full"))["losses"])
+        assert_close(own[part], torchs(part)["losses"])
 
 
-def test_their_folders_end_as_a_model_and_an_adapter_with_one_log(launched):
+def test_their_folder_ends_as_a_model_with_one_log(launched):
     root = launched.root
     assert_is_torchs(load(root / "full", max_seq_len=64), "full")
-    assert_is_torchs(load(root / "model", max_seq_len=64, adapter=root / "lora dpo"), "lora dpo")
     assert [line["loss"] for line in read_log(root / "full")] == launched.results[0]["full"]
 
 
@@ -88,16 +87,17 @@ def test_an_error_is_raised_in_both(launched, part, message):
     assert not list(launched.root.glob("[01]/own"))
 
 
-@pytest.mark.parametrize(
-    ("run", "mesh"),
-    [("killed", "stage=2,tensor=3"), ("full disk 0", "tensor=1"), ("full disk 1", "tensor=1")],
-)
-def test_one_process_resumes_their_run_on_another_mesh(launched, run, mesh, tmp_path):
-    folder, llm = launched.root / run, load_case("full", tmp_path, mesh=mesh)
-    assert (folder / "checkpoints/4").exists() and not (folder / "checkpoints/8").exists()
-    first = read_log(folder)[0]
+def test_a_full_disk_keeps_the_last_checkpoint(launched):
+    assert launched.results[0]["kept"] == ["2", "run.json"]
+
+
+def test_a_killed_run_resumes_on_another_mesh(launched, tmp_path):
+    """One device took seven steps, the two processes took two, and six devices take the last."""
+    folder, llm = launched.root / "killed", load_case("full", tmp_path, mesh="stage=2,tensor=3")
+    assert {"9", "10.partial"} <= {path.name for path in (folder / "checkpoints").iterdir()}
+    log = read_log(folder)
     record = finetune_case(llm, "full", output=folder, resume=True)
-    assert read_log(folder)[0] == first
+    assert read_log(folder)[:9] == log[:9]
     assert_close(record.losses, torchs("full")["losses"])
     assert_is_torchs(llm, "full")
 

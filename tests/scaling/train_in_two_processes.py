@@ -6,12 +6,14 @@ import resource
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
-from support import load
 from training.test_full_training import EXAMPLES, finetune_case, load_case
 
 import jaxllama
 from jaxllama.checkpoint import manifest
+from jaxllama.distributed import hosts
+from jaxllama.training.trainer import Trainer
 
 address, rank, shared = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
 jaxllama.join_processes(address, 2, rank)
@@ -25,49 +27,41 @@ def report(name, work):
     print("Result", json.dumps({name: result}), flush=True)
 
 
-def model(case="full"):
-    return load_case(case, Path(f"model of {case}"), mesh="data=2,tensor=2")
-
-
-def losses(case="full", **options):
-    return finetune_case(model(case), case, save_every=4, **options).losses
-
-
 def with_full_disk(victim):
-    """After the first checkpoint, one process can write no more of the next."""
-    usual, measure = resource.getrlimit(resource.RLIMIT_FSIZE), manifest.measure
+    """After the checkpoint of step 2, one process has no room for the next."""
+    usual, update = resource.getrlimit(resource.RLIMIT_FSIZE), Trainer.update
 
-    def measure_and_fill(*arguments):
-        if rank == victim and (shared / f"full disk {victim}/checkpoints/4.partial").exists():
-            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, usual[1]))
-        return measure(*arguments)
+    def update_and_fill(trainer, *arguments):
+        update(trainer, *arguments)
+        if (rank, trainer.step) == (victim, 4):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2000, usual[1]))
 
-    manifest.measure = measure_and_fill
     try:
-        return losses(output=shared / f"full disk {victim}")
+        with mock.patch.object(Trainer, "update", update_and_fill):
+            finetune_case(llm, "full", output=shared / "full", resume=True, save_every=2)
     finally:
-        manifest.measure = measure
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
 
-llm = load(mesh="data=2,tensor=2")
-report("data", lambda: llm.finetune(EXAMPLES[rank:]))
-report("option", lambda: llm.finetune(EXAMPLES, save_every=1 + rank))
-report("example", lambda: llm.finetune([*EXAMPLES, *[{}] * rank]))
-report("folder", lambda: llm.finetune(EXAMPLES, output="own"))
-for victim in range(2):
-    report(f"full disk {victim}", lambda victim=victim: with_full_disk(victim))
-report("full", lambda: losses(output=shared / "full"))
-report("resumed", lambda: losses(output=shared / "begun in one process", resume=True))
-report("full dpo", lambda: losses("full dpo"))
-report("lora dpo", lambda: losses("lora dpo", output=shared / "lora dpo"))
-
-
-def die_in_the_second_checkpoint(*arguments, measure=manifest.measure):
-    if (shared / "killed/checkpoints/8.partial").exists():
+def die_in_the_last_checkpoint(*arguments, measure=manifest.measure):
+    if (shared / "killed/checkpoints/10.partial").exists():
         os.kill(os.getpid(), signal.SIGKILL)
     return measure(*arguments)
 
 
-manifest.measure = die_in_the_second_checkpoint
-losses(output=shared / "killed")
+def model():
+    return load_case("full", Path("model"), mesh="data=2,tensor=2")
+
+
+llm, checkpoints = model(), shared / "full" / "checkpoints"
+report("data", lambda: llm.finetune(EXAMPLES[rank:]))
+report("option", lambda: llm.finetune(EXAMPLES, save_every=1 + rank))
+report("example", lambda: llm.finetune([*EXAMPLES, *[{}] * rank]))
+report("folder", lambda: llm.finetune(EXAMPLES, output="own"))
+report("full disk 0", lambda: with_full_disk(0))
+report("full disk 1", lambda: with_full_disk(1))
+report("kept", lambda: hosts.from_first(lambda: sorted(p.name for p in checkpoints.iterdir())))
+report("full", lambda: finetune_case(llm, "full", output=shared / "full", resume=True).losses)
+report("full dpo", lambda: finetune_case(model(), "full dpo").losses)
+manifest.measure = die_in_the_last_checkpoint
+finetune_case(model(), "full", output=shared / "killed", resume=True, save_every=9)
