@@ -1,7 +1,6 @@
 """A model's weights, tokenizer and adapter, opened and checked but not yet read."""
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
 from typing import Any
@@ -30,8 +29,7 @@ from jaxllama.quantization import QuantFormat
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
 from jaxllama.utils.files import PathLike
-
-_SMALL_MODEL = 2**26  # parameters, whose load frees too little to repay a walk through the heap
+from jaxllama.utils.heap import trim_heap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,15 +54,8 @@ class Weights:
         model.loaded_tokens = self.loaded_tokens
         if self.adapter:
             attach(model, self.adapter)
-        if self.config.n_params > _SMALL_MODEL:
-            _trim_heap()
+        trim_heap(self.config.n_params)
         return model
-
-
-def _trim_heap() -> None:
-    """glibc would keep the tens of megabytes that parsing a tokenizer and quantising have freed."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def open_weights(options: LoadOptions, keep_quantized: bool = False) -> Weights:

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from jaxllama.training import memory, optimizer, shards, step
 from jaxllama.training.examples import Batch
 from jaxllama.training.options import TrainingOptions
 from jaxllama.training.shards import Layout, Trained
+from jaxllama.utils.heap import trim_heap
 
 Kind = Literal["weights", "means", "variances"]
 
@@ -62,7 +63,7 @@ class Trainer:
 
         arrays = [variable.get_value() for variable in variables.values()]
         weights = [x for part in self._parts for x in self._split(part, arrays[part])]
-        self._state = {"weights": weights, "means": self._zeros([]), "variances": self._zeros([])}
+        self._state = {"weights": weights}
         self._gradient: list[jax.Array] = []
         self._gain: float | None = None  # from `_gradient` to the mean's, until `update` uses it
         self.checkpointing = (
@@ -98,7 +99,7 @@ class Trainer:
         assert self._gain is not None, "accumulate comes first"
         self.step, decay = self.step + 1, self._options.weight_decay
         scalars = optimizer.scalars(self.step, gain * self._gain, rate, decay)
-        (weights, means, variances), self._gain = self._state.values(), None
+        (weights, means, variances), self._gain = map(self._held, get_args(Kind)), None
         for part in self._parts:
             weights[part], means[part], variances[part] = self._adamw(
                 weights[part], means[part], variances[part], self._gradient[part], scalars
@@ -114,7 +115,7 @@ class Trainer:
     def get(self, kind: Kind, path: str) -> jax.Array:
         """In float32, and shaped like the model's variable. It may not outlive an `update`."""
         i = self.paths.index(path)
-        return self._whole(i, self._state[kind][i])
+        return self._whole(i, self._held(kind)[i])
 
     def gradient(self, path: str) -> jax.Array:
         """The one that `accumulate` has kept, in the same form."""
@@ -124,16 +125,29 @@ class Trainer:
 
     def set(self, kind: Kind, path: str, array: jax.Array | np.ndarray) -> None:
         i = self.paths.index(path)
-        (self._state[kind][i],) = self._split(slice(i, i + 1), [array])
+        (self._held(kind)[i],) = self._split(slice(i, i + 1), [array])
 
     def trained_model(self) -> Transformer:
         """A copy with the present weights, in the model's dtypes and shardings."""
-        if self._gain is None:  # its memory is of more use for the copy
-            self._gradient = []
+        self._drop_used_gradient()
         weights, arrays = self._state["weights"], []
         for part in self._parts:
             arrays += _join(self._layouts[part], weights[part])
         return shards.filled(self._model, dict(enumerate(arrays)))
+
+    def _held(self, kind: Kind) -> list[jax.Array]:
+        """The moments are made late, so that the compiler has finished with their memory."""
+        if kind not in self._state:
+            trim_heap(self._model.config.n_params)
+            self._state[kind] = self._zeros([])
+        return self._state[kind]
+
+    def _drop_used_gradient(self) -> None:
+        """Makes room for other work between two steps."""
+        if self._gain is None and self._gradient:
+            jax.block_until_ready(self._state)
+            self._gradient = []
+            trim_heap(self._model.config.n_params)
 
     def _whole(self, i: int, shard: jax.Array) -> jax.Array:
         layout = dataclasses.replace(self._layouts[i], dtype=np.dtype(np.float32))
@@ -155,6 +169,7 @@ class Trainer:
         return [x for part in parts for x in part]
 
     def _evaluate(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        self._drop_used_gradient()
         beta = np.float32(self._options.dpo_beta)
         return step.evaluate(self._model, self._state["weights"], self._placed(batch), beta)
 

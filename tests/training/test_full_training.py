@@ -138,6 +138,7 @@ def test_each_of_four_replicas_holds_a_quarter_of_the_state():
     model = load(mesh="data=4").model
     earlier = {id(x): x for x in jax.live_arrays()}
     trainer = trainer_for(model)
+    assert not any(trainer.get(kind, "norm.weight").any() for kind in ("means", "variances"))
     made = [x for x in jax.live_arrays() if id(x) not in earlier]
     held = sum(4 * math.prod(x.sharding.shard_shape(x.shape)) for x in made)
     assert 0.25 <= held / (3 * model.nbytes) <= 0.3
