@@ -340,9 +340,7 @@ class Backend:
         self, logits: Float[Array, "*batch vocab"], ids: Int[Array, "*batch"]
     ) -> Float[Array, "*batch"]:
         """One entry from each row of `log_softmax`, which need not make the others."""
-        # Unlike a gather's, this gradient fuses with that of the sum.
-        chosen = jnp.where(jnp.arange(logits.shape[-1]) == ids[..., None], logits, 0).sum(-1)
-        return chosen - jax.nn.logsumexp(logits, -1)
+        return _logprobs_of(logits, ids)
 
     def top_k(self, x: Float[Array, "batch vocab"], k: int) -> tuple[Array, Array]:
         """`jax.lax.top_k`, which need look only in the k blocks with the highest peaks."""
@@ -401,6 +399,24 @@ def _rows_backward(change: Array, table: Array, ids: Array) -> tuple[Array, None
     bits = jax.lax.bitcast_convert_type(rows, jnp.uint16)
     gradient = jnp.zeros(table.shape, jnp.uint16).at[ids].set(bits)
     return jax.lax.bitcast_convert_type(gradient, table.dtype), None
+
+
+@jax.custom_jvp
+def _logprobs_of(logits: Array, ids: Array) -> Array:
+    chosen = jnp.where(jnp.arange(logits.shape[-1]) == ids[..., None], logits, 0).sum(-1)
+    return chosen - jax.nn.logsumexp(logits, -1)
+
+
+@_logprobs_of.defjvp
+def _logprobs_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    """So written that the exponentials, and then the gradient, can overwrite the logits."""
+    logits, ids = primals[0], primals[1][..., None]
+    chosen = jnp.take_along_axis(logits, ids, -1, mode="clip")
+    peak = jnp.maximum(logits.max(-1, keepdims=True), chosen)  # so `chosen` is read first
+    weights = jnp.exp(logits - peak)
+    total = weights.sum(-1, keepdims=True)
+    slopes = (jnp.arange(logits.shape[-1]) == ids) - weights / total
+    return (chosen - peak - jnp.log(total))[..., 0], (slopes * tangents[0]).sum(-1)
 
 
 def _best_prefix(ranks: Array, weights: Array, goal: Float[Array, " batch"], bits: int) -> Array:

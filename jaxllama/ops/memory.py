@@ -37,10 +37,14 @@ def gradient_compiler_options(mesh: Mesh) -> dict[str, str]:
     """For `jax.jit`, so that `jax.checkpoint` and `optimization_barrier` save memory.
 
     XLA's CPU back end drops barriers early, and then merges what is recomputed with the original.
+    Its default order of work suits many threads, and keeps more buffers at once.
     """
     if mesh.devices.flat[0].platform != "cpu":
         return {}
-    return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+    return {
+        "xla_disable_hlo_passes": "cse_barrier_expander",
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    }
 
 
 def free_bytes(mesh: Mesh) -> int:

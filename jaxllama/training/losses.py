@@ -4,7 +4,7 @@ These run inside `shard_map`, and make the logits of one chunk of positions at a
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from jaxtyping import Array, Float, Int
 from jaxllama.model.transformer import LOGIT_ROWS
 from jaxllama.training.examples import Batch
 from jaxllama.utils.arithmetic import round_up
+
+Carry = TypeVar("Carry")
 
 
 class Chunks(NamedTuple):
@@ -29,9 +31,11 @@ class Chunks(NamedTuple):
         places = places.reshape(targets.shape)
         return cls(_in_chunks(x, places, 0), _in_chunks(targets, places, -1), places)
 
-    @property
-    def in_use(self) -> Array:
-        return (self.targets[:, 0] >= 0).sum()
+    def loop(self, body: Callable[[Any, Carry], Carry], start: Carry) -> Carry:
+        """`jax.lax.fori_loop` over the chunks that have a target."""
+        if len(self.targets) == 1:  # XLA would lift all of the body out, and keep all its results
+            return body(0, start)
+        return jax.lax.fori_loop(0, (self.targets[:, 0] >= 0).sum(), body, start)
 
     def from_rows(self, values: Float[Array, " batch"]) -> Float[Array, "chunks rows"]:
         """For each position, the value of its row."""
@@ -51,9 +55,7 @@ def row_logprobs(
     logprobs_of: Callable[[Array, Array], Array], chunks: Chunks
 ) -> Float[Array, " batch"]:
     """`logprobs_of(i, x)` gives those of the targets in chunk i."""
-    found = jax.lax.fori_loop(
-        0,
-        chunks.in_use,
+    found = chunks.loop(
         lambda i, found: found.at[i].set(logprobs_of(i, chunks.x[i])),
         jnp.zeros(chunks.targets.shape, jnp.float32),
     )

@@ -170,7 +170,7 @@ def _back_through_head(
         return found[0].at[n].set(logprobs), found[1].at[n].set(d_x)
 
     empty = jnp.zeros_like(slopes), jnp.zeros_like(chunks.x)
-    logprobs, d_hidden = map(chunks.to_rows, jax.lax.fori_loop(0, chunks.in_use, add_chunk, empty))
+    logprobs, d_hidden = map(chunks.to_rows, chunks.loop(add_chunk, empty))
     totals = {i: sums[i][...] + layouts[i].scatter(jax.freeze(x)) for i, x in unscattered.items()}
     totals, d_hidden = jax.lax.optimization_barrier((totals, d_hidden))
     for i, total in totals.items():

@@ -76,6 +76,7 @@ class Trainer:
         self, batches: Iterable[Batch], key: jax.Array | None, count: int
     ) -> tuple[float, float]:
         """The summed loss over `count`, and the norm of its gradient, which is kept."""
+        trim_heap(self._model.config.n_params)
         gradient, beta = self._zeros(self._gradient), self._options.dpo_beta
         total, scale, self._gradient, self._gain = 0.0, 1.0, [], None
         for batch, own_key in self._passes(batches, key):
