@@ -6,14 +6,19 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from expert_models import MIXED, NARROW
-from support import TINY, slow
+from adapter_files import PATHS, write_peft
+from expert_models import MIXED, NARROW, write_converted
+from support import TINY, load, slow
 
 from jaxllama.checkpoint import placement, read_config
+from jaxllama.checkpoint.lazy import whole
 from jaxllama.distributed import sharding
 from jaxllama.distributed.mesh import make_mesh
+from jaxllama.lora import attaching
 from jaxllama.training import run_checkpoint
+from jaxllama.training.options import TrainingOptions
 from jaxllama.training.run_checkpoint import State, open_checkpoint
+from jaxllama.training.trainer import Trainer
 
 KINDS = ("weights", "means", "variances")
 
@@ -61,3 +66,24 @@ def test_another_mesh_and_orbax_read_it(config, writer, reader, tmp_path, monkey
     expected = Placed(config, reader, tensors)
     np.testing.assert_equal(jax.device_get(restored.arrays), jax.device_get(expected.arrays))
     assert (saved.losses, saved.held_out) == ([0.1], {0: 0.2})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["ranks that differ", "experts"])
+def test_an_adapter_on_stages_is_stored_without_padding(kind, tmp_path):
+    if kind == "experts":
+        llm = load(write_converted(tmp_path / "base", MIXED), mesh="stage=2,tensor=3")
+        llm.add_adapter(2, targets="mlp,router")
+    else:
+        ranks = {"embed": 2, "blocks.0.mlp.up": 3, "blocks.1.mlp.up": 5, "blocks.1.attention.k": 4}
+        pattern = {PATHS[module]: rank for module, rank in ranks.items()}
+        write_peft(tmp_path / "adapter", ranks=ranks, rank_pattern=pattern)
+        llm = load(adapter=tmp_path / "adapter", mesh="stage=2,tensor=4")
+    loras = attaching.gather_adapter(llm.model).loras
+    factors = {f"{name}.{x}": getattr(lora, x) for name, lora in loras.items() for x in "ab"}
+    shapes = {name: factor.shape for name, factor in factors.items()}
+    trainer = Trainer(llm.model, TrainingOptions(), 1, 8)
+    state = State(trainer, attaching.factor_parameters(llm.model), shapes)
+    state.save(tmp_path / "1", [0.1], {}, contextlib.nullcontext)
+    stored = open_checkpoint(tmp_path / "1", shapes).tensors
+    np.testing.assert_equal({name: whole(x)[0] for name, x in stored.items()}, factors)
