@@ -62,15 +62,15 @@ def save(engine: LLMEngine, folder: PathLike, to: str, overwrite: bool) -> None:
     weights.serve(write)
 
 
-def save_inside(engine: LLMEngine, model: Transformer, folder: Path) -> None:
+def save_inside(engine: LLMEngine, model: Transformer, folder: Path, progress: bool) -> None:
     """Adds a model that has no adapter to a run's folder, with the engine's tokenizer."""
     weights = gathered(model)
 
     def write() -> None:
         checkpoint = Checkpoint(model.config, weights.tensors(), folder)
         with staged_inside(folder) as new:
-            tokenizer = engine.input_processor.tokenizer
-            write_model(new, checkpoint, tokenizer, engine.stated_sampling, "orbax", "Saving")
+            tokenizer, label = engine.input_processor.tokenizer, "Saving" if progress else None
+            write_model(new, checkpoint, tokenizer, engine.stated_sampling, "orbax", label)
 
     weights.serve(write)
 

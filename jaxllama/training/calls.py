@@ -38,11 +38,12 @@ def finetune(
     _check_enabled(engine, "finetune")
     model = engine.programs.snapshot().model
     plan = examples if isinstance(examples, Plan) else _plan(engine, model, examples, given)
-    method = Lora(model, engine, plan.adapter, source) if plan.adapter else Full(model, engine)
-    trained, record = train(method, plan)
     if plan.adapter:
+        trained, record = train(Lora(model, engine, plan.adapter, source), plan)
         _install(engine, attaching.gather_adapter(trained))
-    else:  # into the same variables, since an optimizer may refer to them
+    else:
+        trained, record = train(Full(model, engine, plan.options.progress), plan)
+        # Into the same variables, which modules may share and an optimizer may refer to.
         engine.programs.change_model(lambda own: nnx.update(own, nnx.state(trained, nnx.Param)))
     return record
 

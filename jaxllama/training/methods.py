@@ -53,8 +53,8 @@ class Lora:
 
 
 class Full:
-    def __init__(self, base: Transformer, engine: LLMEngine) -> None:
-        self.model, self._engine = base, engine
+    def __init__(self, base: Transformer, engine: LLMEngine, progress: bool) -> None:
+        self.model, self._engine, self._progress = base, engine, progress
         self.shared = shared_paths(engine.programs.model)  # which its copy `base` has forgotten
 
     def parameters(self) -> dict[str, Parameter]:
@@ -77,7 +77,7 @@ class Full:
 
     def write(self, trained: Transformer, folder: Path, has_ended: bool) -> dict[str, Any]:
         if not _keeps_model(folder, has_ended):
-            saving.save_inside(self._engine, trained, folder)
+            saving.save_inside(self._engine, trained, folder, self._progress)
         return {"model": base_identity(trained)["model"]}
 
 

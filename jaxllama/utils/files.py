@@ -296,8 +296,9 @@ def _remove(path: Path) -> None:
             path.unlink()
 
 
-def progress_bar(action: str, total_bytes: int) -> Any:
+def progress_bar(action: str, total_bytes: int, shown: bool = True) -> Any:
     from tqdm import tqdm  # which most commands do without
 
     # Cleared when it ends, so that an error is the only thing left on the terminal.
-    return tqdm(None, action, total_bytes, unit="B", unit_scale=True, leave=False, mininterval=0.5)
+    options: dict[str, Any] = {"leave": False, "mininterval": 0.5, "disable": not shown}
+    return tqdm(None, action, total_bytes, unit="B", unit_scale=True, **options)

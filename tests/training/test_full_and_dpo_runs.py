@@ -244,8 +244,8 @@ def command(capsys, tmp_path, *flags):
 
 def test_the_command_trains_at_the_methods_own_rate(unbroken, tmp_path, capsys):
     flags = f"--model={TINY}", "--dtype=float32", "--steps=1", "--warmup_steps=1", "--held_out=0.2"
-    status, _, errors = command(capsys, tmp_path, *flags)
-    assert status == 0
+    status, _, errors = command(capsys, tmp_path, *flags, "--noprogress")
+    assert (status, "%|" in errors) == (0, False)
     assert f"Training {unbroken.llm.config.n_params:,} parameters on 8 examples" in errors
     step = read_log(tmp_path / "out")[1]
     assert (step["loss"], step["learning_rate"]) == (unbroken.record.losses[0], pytest.approx(2e-5))

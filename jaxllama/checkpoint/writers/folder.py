@@ -41,7 +41,7 @@ def write_model(
     tokenizer: Tokenizer | None,
     generation_config: Mapping[str, Any],
     to: str,
-    progress_label: str,
+    progress_label: str | None,
 ) -> None:
     """Fills an empty folder. A model that the format `to` cannot express is refused at once."""
     if to == "hf":
@@ -52,14 +52,15 @@ def write_model(
         export_for_transformers(tokenizer, folder, checkpoint.config.family)
     elif tokenizer:
         tokenizer.save(folder)
-    with progress_bar(progress_label, stored_bytes(checkpoint)) as bar:
+    shown = progress_label is not None
+    with progress_bar(progress_label or "", stored_bytes(checkpoint), shown) as bar:
         (hf_writer if to == "hf" else orbax_writer).write_weights(checkpoint, folder, bar.update)
     if generation := {**generation_config, **configs.get(GENERATION_CONFIG, {})}:
         write_json(folder / GENERATION_CONFIG, generation)
     # Last, so that no other library takes a half-written folder for a model either.
     write_json(folder / "config.json", configs["config.json"])
     size = sum((folder / name).stat().st_size for name in manifest.files_in(folder))
-    with progress_bar("Taking checksums", size) as bar:
+    with progress_bar("Taking checksums", size, shown) as bar:
         manifest.write(folder, bar.update)
 
 
