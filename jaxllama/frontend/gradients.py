@@ -37,7 +37,7 @@ def gradients(
     engine: LLMEngine, prompts: Sequence[Any], metric: Any, sites: Any, hooks: Any, progress: bool
 ) -> list[Values]:
     sites = scoring.wanted_sites(engine, sites)
-    call = scoring.CheckedPrompts(engine, prompts, hooks, progress)
+    call = scoring.CheckedPrompts(engine, prompts, hooks, progress, differentiated=True)
     vocab_size, replicas = call.snapshot.model.config.vocab_size, engine.shapes.scheduler.replicas
     with engine.programs.guard.tracing():
         metrics = trace_metrics(metric, list(map(len, call.ids)), vocab_size)

@@ -39,6 +39,7 @@ class CheckedPrompts:
         hooks: Any,
         progress: bool,
         continuations: Sequence[Any] | None = None,
+        differentiated: bool = False,
     ) -> None:
         check_flag("progress", progress)
         self._engine, self._progress, inputs = engine, progress, engine.input_processor
@@ -55,7 +56,7 @@ class CheckedPrompts:
             self.first_scored.append(first)
         hosts.agree(prompts=(self.ids, self.first_scored))
         self.snapshot, lengths = engine.programs.snapshot(), list(map(len, self.ids))
-        call_lengths = CallLengths(lengths, max(lengths, default=0), whole_rows=True)
+        call_lengths = CallLengths(lengths, max(lengths, default=0), True, differentiated)
         self.hooks = engine.trace_hooks(hooks, call_lengths, self.snapshot)
 
     def values(

@@ -42,6 +42,7 @@ class CallLengths(NamedTuple):
     lengths: Sequence[int]  # of its prompts
     longest: int  # that a row can become
     whole_rows: bool  # whether it can show a plain function each row whole
+    differentiated: bool = False  # so that equal results do not show that two traces are alike
 
     @property
     def tried_rows(self) -> int:
@@ -63,7 +64,8 @@ def treats_tokens_alike(trace: Trace, call: CallLengths) -> bool:
         if is_plain and len(set(map(_outline, traces))) == 1:
             return True
         shapes = (2, call.longest), (call.tried_rows, min(call.longest, _MOST_TRIED)), *own
-        return not calls_python(traces[0]) and all(_acts_in_parts(trace, s, 1) for s in shapes)
+        can_try = not (call.differentiated or calls_python(traces[0]))
+        return can_try and all(_acts_in_parts(trace, s, 1) for s in shapes)
     except SettingError:  # it fits only some shapes
         return False
 

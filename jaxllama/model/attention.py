@@ -112,8 +112,11 @@ class Attention(Module):
             mixed = self._mix(pattern, v, hooks)
         else:
             mixed = self.backend.attend(q, k, v, window)
+        mixed = mixed.reshape(*q.shape[:2], -1)
+        if hooks.positions is not None:  # the CPU's kernels skip padding only while it is zero
+            mixed = jnp.where(hooks.positions.is_real[..., None], mixed, 0)
         # A padded head attends too. Only a gradient would show that, so decoding spares this.
-        return sharding.zero_padding(mixed.reshape(*q.shape[:2], -1), self.config, "heads")
+        return sharding.zero_padding(mixed, self.config, "heads")
 
     def _window(self, longest_row: int = UNLIMITED) -> Window | None:
         """None where no stage's window hides anything, which some kernels need."""

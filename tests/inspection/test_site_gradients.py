@@ -221,6 +221,13 @@ def test_a_hook_that_only_stops_the_gradient_is_told_from_one_that_does_not(llm)
     )
     assert (passed.any(), stopped.any()) == (True, False)
 
+    def stop_at_one(x):
+        return jnp.where(jnp.arange(x.shape[1])[:, None] == 1, jax.lax.stop_gradient(x), x)
+
+    assert passed[1].any()
+    passed[1] = 0
+    assert_close(llm.gradients(LONG, difference, site, {cut: stop_at_one})[site], passed)
+
 
 def looping(x):
     return jax.lax.while_loop(lambda y: y.sum() < 1, lambda y: 2 * y + 1, x)
