@@ -1,1 +1,1 @@
-"""Trains LoRA adapters. Only `step` and `loop` import optax, so inference does without it."""
+"""Fine-tuning, by LoRA or of every weight. Start at loop.py, and at trainer.py for the devices."""

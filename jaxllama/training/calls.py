@@ -33,7 +33,7 @@ def finetune(
     engine: LLMEngine, source: str | None, examples: Any, given: Mapping[str, Any]
 ) -> Finetuning:
     """`examples` may be a `Plan`, which `jaxllama finetune` makes before it loads the weights."""
-    from jaxllama.training.loop import train  # which imports optax
+    from jaxllama.training.loop import train  # which inference does without
 
     _check_enabled(engine, "finetune")
     model = engine.programs.snapshot().model

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 from tqdm import tqdm
 
 from jaxllama.distributed import hosts
@@ -66,8 +65,9 @@ def train(method: Lora | Full, plan: Plan) -> tuple[Transformer, Finetuning]:
 
 def learning_rates(peak: float, warmup_steps: int, steps: int) -> np.ndarray:
     """For each step. The curve starts before the first and ends after the last, so neither is 0."""
-    schedule = optax.warmup_cosine_decay_schedule(0, peak, warmup_steps, steps + 1)
-    return np.asarray(schedule(np.arange(1, steps + 1)))
+    step = np.arange(1, steps + 1)
+    decay = (1 + np.cos(np.pi * (step - warmup_steps) / (steps + 1 - warmup_steps))) / 2
+    return peak * np.where(step < warmup_steps, step / max(warmup_steps, 1), decay)
 
 
 class _Run:

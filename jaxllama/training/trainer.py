@@ -249,7 +249,8 @@ def _leaves(model: Transformer) -> dict[str, Any]:
 
 
 def _part_of(path: str) -> list[str]:
-    return path.split(".")[: 2 if path.startswith("blocks.") else 1]
+    """Its block. All the other weights are one part."""
+    return path.split(".")[:2] if path.startswith("blocks.") else []
 
 
 def _without_trained(
