@@ -100,15 +100,20 @@ def full_memory(bench: Bench) -> None:
 
 
 def _finetune_alone(dtype: str) -> None:
-    import jaxllama.training.loop  # so that all the libraries are there
-
-    jax.devices()
+    jax.devices()  # which loads the last of the libraries
     libraries = private_bytes(os.getpid())
     llm = jaxllama.load(MODEL, dtype=dtype, mesh="tensor=1")
     # With the end token, a row has WIDTH inputs.
     data = [{"prompt": row[:1], "completion": row[1:-1]} for row in IDS.tolist()]
-    options = {"steps": 3, "batch_size": ROWS, "held_out": 0, "progress": False}
-    llm.finetune(data, method="full", checkpointing=True, **options)
+    llm.finetune(
+        data,
+        method="full",
+        steps=3,
+        batch_size=ROWS,
+        held_out=0,
+        checkpointing=True,
+        progress=False,
+    )
     print(libraries, llm.config.n_params)
 
 

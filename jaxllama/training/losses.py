@@ -25,7 +25,7 @@ class Chunks(NamedTuple):
     places: Int[Array, "batch seq"]  # where each position went
 
     @classmethod
-    def of(cls, x: Float[Array, "batch seq dim"], targets: Int[Array, "batch seq"]) -> "Chunks":
+    def of(cls, x: Float[Array, "batch seq dim"], targets: Any) -> "Chunks":
         has_loss = targets.ravel() >= 0
         places = jnp.where(has_loss, has_loss.cumsum(), has_loss.sum() + (~has_loss).cumsum()) - 1
         places = places.reshape(targets.shape)

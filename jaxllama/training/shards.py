@@ -130,7 +130,7 @@ def split(layouts: tuple[Layout, ...], arrays: Sequence[Array]) -> list[Array]:
     )(list(arrays))
 
 
-def join(layouts: tuple[Layout, ...], shards: Sequence[Array]) -> list[Array]:
+def join(layouts: tuple[Layout, ...], shards: list[Array]) -> list[Array]:
     """From the shards to new arrays for the model."""
 
     def local(shards: list[Array]) -> list[Array]:

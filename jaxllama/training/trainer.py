@@ -258,6 +258,7 @@ def _without_trained(
 ) -> tuple[Transformer, dict[str, nnx.Variable]]:
     """A copy with a `Trained` for each trained weight, and their variables in that order."""
     leaves, shared = _leaves(model), shared_paths(model) if shared is None else shared
+    variables: dict[str, nnx.Variable]
     if method == "full":
         variables = {
             path: leaf
