@@ -90,7 +90,8 @@ def grouped_matmul(
     # Spare tiles take the last expert that is read anyway.
     owners = jnp.minimum(owners, jnp.where(owners < n_experts, owners, 0).max(initial=0))
     pairs = jnp.broadcast_to(x, (*experts.shape, width)).reshape(-1, width)
-    tiles = jnp.zeros((len(owners) * size, width), x.dtype).at[places].set(pairs, mode="drop")
+    tiles = jnp.zeros((len(owners) * size, width), x.dtype)
+    tiles = tiles.at[places].set(pairs, mode="drop", unique_indices=True)
 
     @jax.checkpoint  # or a backward pass would keep a matrix for each tile
     def multiply(stacks: Sequence[Stack], tile: tuple[Array, Array]) -> list[Array]:

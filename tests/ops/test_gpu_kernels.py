@@ -387,6 +387,19 @@ def test_int4_matrices_that_each_read_the_input_in_their_own_order(device):
         np.testing.assert_allclose(got, (x[:, order] * (order >= 0)) @ matrix.T, atol=1e-4)
 
 
+def test_reverse_mode_multiplies_in_bfloat16(device):
+    rng, backend = np.random.default_rng(0), backend_for(device, "bfloat16").with_reverse_mode()
+    x, *weights = (rng.standard_normal(s, np.float32) for s in ((2, 40, 32), (24, 32), (8, 32)))
+    weights = [jnp.asarray(w, jnp.bfloat16) for w in weights]
+    changes = [rng.standard_normal((2, 40, len(w)), np.float32) for w in weights]
+    d_x, d_weights = jax.jit(lambda *given: jax.vjp(backend.matmul, *given)[1](changes))(x, weights)
+    x, *changes = (rounded(a, "bfloat16") for a in (x, *changes))
+    expected = [sum(y @ rounded(w, "bfloat16") for y, w in zip(changes, weights, strict=True))]
+    expected += [np.einsum("bso,bsi->oi", y, x) for y in changes]
+    for got, want in zip([d_x, *d_weights], expected, strict=True):
+        np.testing.assert_allclose(np.asarray(got, np.float64), want, roundoff("bfloat16"), 1e-5)
+
+
 def test_gradients_are_the_references_and_a_batch_can_be_mapped(device):
     rng, fast = np.random.default_rng(0), backend_for(device, "float32")
     x, weight = rng.standard_normal((2, 2, 3, 32), np.float32)[0], int4_matrix(rng, 32, 1)[0]

@@ -14,7 +14,7 @@ from jaxtyping import Array
 from jaxllama.config import MoE
 from jaxllama.ops import experts as routed
 from jaxllama.ops.backend import Backend, Buckets, Rotation, Weight
-from jaxllama.ops.common import compute_capability, with_reference
+from jaxllama.ops.common import compute_capability, einsum, with_backward, with_reference
 from jaxllama.ops.experts import Routing, Stack
 from jaxllama.ops.gpu import cudnn
 from jaxllama.ops.gpu.kernels import GROUPED_MATMULS, MATMULS, ByFormat, Choices, Kernel, Tiles
@@ -112,6 +112,9 @@ class GpuBackend(Backend):
         return super()._attend_forward(q, k, v, window)
 
     def matmul(self, x: Array, weights: Sequence[Weight]) -> list[Array]:
+        if self.reverse_mode and all(map(_is_bfloat16, weights)):
+            multiply = with_backward(self._xla_matmuls, _bfloat16_backward)
+            return multiply(x.astype(jnp.bfloat16), list(weights))
         n_tokens = math.prod(x.shape[:-1])
         chosen = [self._matmul_tiles(MATMULS, weight, n_tokens) for weight in weights]
         if not (x.size and any(chosen)):
@@ -221,6 +224,19 @@ class GpuBackend(Backend):
 
     def widens_for_gradient(self, weight: Weight) -> bool:
         return False
+
+
+def _is_bfloat16(weight: Weight) -> bool:
+    return not isinstance(weight, Quantized) and weight.dtype == jnp.bfloat16
+
+
+def _bfloat16_backward(changes: list[Array], x: Array, weights: list[Array]) -> Any:
+    """Rounds the changes, or both matmuls would be in TF32, which has half the peak rate."""
+    changes = [y.astype(x.dtype) for y in changes]
+    d_x = sum(einsum("...o,oi->...i", y, w) for y, w in zip(changes, weights, strict=True))
+    inputs = jax.lax.optimization_barrier([x] * len(weights))  # as in `_xla_matmuls`
+    d_weights = (einsum("...o,...i->oi", *pair) for pair in zip(changes, inputs, strict=True))
+    return jnp.asarray(d_x, x.dtype), [d_w.astype(x.dtype) for d_w in d_weights]
 
 
 def _can_share_a_launch(weights: Sequence[Weight], most: int) -> bool:
