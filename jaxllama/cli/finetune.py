@@ -50,8 +50,9 @@ def main(flags: FlagValues) -> None:
 
     processor, backend, adapter = prepared.input_processor, prepared.backend, prepared.adapter
     with hosts.together():
-        options.check_model(bool(prepared.weights.formats), adapter is not None)
-        plan = make_plan(processor, backend, adapter, options, examples, held_out)
+        formats = prepared.weights.formats
+        options.check_model(bool(formats), adapter is not None)
+        plan = make_plan(processor, backend, formats, adapter, options, examples, held_out)
     llm = shared_flags.load_model(prepared)
     report(
         f"Training {plan.n_params:,} parameters on {len(plan.examples):,} "

@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 from absl.flags import FlagValues
 
-from jaxllama.cli import shared_flags
+from jaxllama.cli import plan_training, shared_flags
 from jaxllama.cli.terminal import shown
 from jaxllama.distributed import gpu_memory
 from jaxllama.errors import SettingError
 from jaxllama.model_loader.options import DEFAULT_CONTEXT, LoadOptions
+from jaxllama.training.options import TrainingOptions
 from jaxllama.utils.arithmetic import bucket, ceil_div
 from jaxllama.utils.checks import checked_integer
 
 if TYPE_CHECKING:
     from jaxllama.planner.memory import MemoryEstimate, Workload
+    from jaxllama.planner.mesh_search import Hardware
 
 GB = 10**9
 GIB = 2**30
@@ -37,7 +39,7 @@ class _Device:
 def define(flags: FlagValues) -> None:
     add = shared_flags.Definer(flags)
     add.string("model", None, "A folder, a hub id or a preset. Its weights need not be there.")
-    add.integer("devices", None, "How many there are. By default, 1, or what --mesh needs.")
+    add.integer("devices", None, "By default 1, or what --mesh or --finetune needs.")
     add.integer("devices_per_host", 8, "The tensor axis is kept within a host where it can be.")
     add.string("device", None, "h100 (the default), h200, or a100 with 80 GB.")
     add.float("device_memory_gb", None, "Describes any other card.")
@@ -48,6 +50,8 @@ def define(flags: FlagValues) -> None:
     add.bool("compile", False, "Adds XLA's figures for the best mesh of H100s. Needs jax[cuda12].")
     add.bool("json", False, "Prints the plan as JSON.")
     add.options(LoadOptions, ["quantize", "cache_dtype", "max_seq_len", "revision", "cache_dir"])
+    add.string("finetune", None, "full or lora: plans training, which the next flags describe.")
+    add.options(TrainingOptions, plan_training.OPTIONS)
 
 
 def main(flags: FlagValues) -> None:
@@ -58,7 +62,7 @@ def main(flags: FlagValues) -> None:
             checked_integer(name, flags[name].value, 1)
     LoadOptions(flags.model, max_seq_len=flags.max_seq_len)  # which checks it
     checked_integer("max_batch_size", flags.max_batch_size, 1, _MOST_ROWS)
-    device = _device(flags)
+    device, training = _device(flags), plan_training.read_options(flags)
     if flags.compile and device.name != "h100":
         raise SettingError("--compile knows only the H100. Use --device=h100, or leave it out.")
     from jaxllama.checkpoint import format_name
@@ -78,30 +82,46 @@ def main(flags: FlagValues) -> None:
 
     workload = _workload(flags)
     hardware = mesh_search.Hardware(device.usable_bytes, flags.devices_per_host)
-    if sizes:
-        found = [mesh_search.estimate_on(workload, sizes, hardware)]
-    else:
-        found = mesh_search.ranked(workload, devices, hardware)
-    mesh_search.require_fit(workload, found[0].sizes, hardware)
-    meshes = [_describe(f, workload, device) for f in found if f.total_bytes <= device.usable_bytes]
-    plan = {
+    plan: dict[str, Any] = {
         "model": flags.model,
         "parameters": workload.config.n_params,
         "active_parameters": workload.config.n_active_params,
         "dtype": workload.dtype.name,
         "quantize": format_name(workload.formats),
+        "device": dataclasses.asdict(device),
+    }
+    if training:
+        plan |= plan_training.plan(flags, training, workload, hardware, sizes)
+    else:
+        plan |= _plan_generation(flags, device, workload, hardware, sizes)
+    plan["recommended"] = plan["meshes"][0]["mesh"]
+    print(json.dumps(plan) if flags.json else shown(_as_text(plan)))
+
+
+def _plan_generation(
+    flags: FlagValues,
+    device: _Device,
+    workload: "Workload",
+    hardware: "Hardware",
+    sizes: dict[str, int] | None,
+) -> dict[str, Any]:
+    from jaxllama.planner import mesh_search
+
+    if sizes:
+        found = [mesh_search.estimate_on(workload, sizes, hardware)]
+    else:
+        found = mesh_search.ranked(workload, flags.devices or 1, hardware)
+    mesh_search.require_fit(workload, found[0].sizes, hardware)
+    meshes = [_describe(f, workload, device) for f in found if f.total_bytes <= device.usable_bytes]
+    plan = {
         "cache_dtype": "int8" if workload.int8_cache else workload.dtype.name,
         "max_seq_len": workload.max_seq_len,
         "max_batch_size": workload.rows,
         "row_cache_tokens": min(workload.max_seq_len, workload.row_tokens),
-        "devices": needed if sizes else devices,
-        "device": dataclasses.asdict(device),
+        "devices": math.prod(found[0].sizes.values()),
         "meshes": meshes,
-        "recommended": meshes[0]["mesh"],
     }
-    if flags.compile:
-        plan["compiled"] = _compile(workload, found[0])
-    print(json.dumps(plan) if flags.json else shown(_as_text(plan)))
+    return plan | ({"compiled": _compile(workload, found[0])} if flags.compile else {})
 
 
 def _device(flags: FlagValues) -> _Device:
@@ -140,7 +160,7 @@ def _workload(flags: FlagValues) -> "Workload":
         if formats:
             raise SettingError(f"{flags.model} is already quantised. Leave --quantize out.")
         formats = stored
-    length = flags.max_seq_len or min(config.context_length, DEFAULT_CONTEXT)
+    length = flags.max_length or flags.max_seq_len or min(config.context_length, DEFAULT_CONTEXT)
     warn_past_context(length, config)
     rows = flags.max_batch_size
     given = rows if flags["max_batch_size"].present else None
@@ -174,57 +194,31 @@ def _compile(workload: "Workload", footprint: "MemoryEstimate") -> dict[str, Any
     from jaxllama.planner import aot
 
     backend = aot.deviceless_backend(workload, footprint.sizes)
-    rows, found = ceil_div(workload.rows, footprint.sizes["data"]), {}
-    sizes = backend.buckets.prefill
+    rows, sizes = ceil_div(workload.rows, footprint.sizes["data"]), backend.buckets.prefill
     steps = {
         "prefill": bucket(min(workload.max_seq_len, sizes[-1]), sizes),
         "decode": bucket(rows, backend.buckets.coarse),
     }
-    for name, tokens in steps.items():
-        step = aot.compile_step(workload, backend, tokens, rows)
-        found[name] = {
-            "argument_bytes": step.argument_bytes,
-            "temporary_bytes": step.temporary_bytes,
-            "total_bytes": step.total_bytes,
-            "collectives": {kind: len(sizes) for kind, sizes in step.collectives.items()},
-            **step.counts._asdict(),
-            "compile_s": step.compile_s,
-        }
-    return found
+    return {n: aot.compile_step(workload, backend, t, rows).summary() for n, t in steps.items()}
 
 
 def _as_text(plan: dict[str, Any]) -> str:
     from jaxllama.planner.mesh_search import format_bytes
 
-    device, best = plan["device"], plan["meshes"][0]
-    is_sparse = plan["active_parameters"] < plan["parameters"]
-    parts = {"weights": "weight_bytes"} | ({"active": "active_bytes"} if is_sparse else {})
-    parts |= {"cache": "cache_bytes", "total": "total_bytes"}
-    table = [("mesh", *parts, "largest cache", "ceiling")]
-    for mesh in plan["meshes"]:
-        sizes = (format_bytes(mesh[key]) for key in parts.values())
-        rate = mesh["ceiling_tokens_per_s"]
-        ceiling = f"{rate:,.0f} tokens/s" if rate else "unknown"
-        largest = f"{mesh['max_cache_tokens']:,} tokens"
-        table.append((mesh["mesh"], *sizes, largest, ceiling))
+    device, is_training = plan["device"], "finetune" in plan
+    work = plan_training.describe(plan) if is_training else _describe_cache(plan)
+    table, notes = (plan_training.table_and_notes if is_training else _table_and_notes)(plan)
     first, *others = (max(map(len, column)) + 2 for column in zip(*table, strict=True))
-    windowed = ""
-    if plan["row_cache_tokens"] < plan["max_seq_len"]:
-        windowed = f" (the window and a step, for rows of {plan['max_seq_len']:,})"
-    active = f" ({plan['active_parameters']:,} active for a token)" if is_sparse else ""
+    active = f" ({plan['active_parameters']:,} active for a token)" if _is_sparse(plan) else ""
     lines = [
         f"{plan['model']}: {plan['parameters']:,} parameters{active} in "
-        f"{plan['quantize'] or plan['dtype']}, with a cache of {plan['max_batch_size']} x "
-        f"{plan['row_cache_tokens']:,} tokens{windowed}",
+        f"{plan['quantize'] or plan['dtype']}, {work}",
         f"{plan['devices']} x {device['name']}: JAX reserves {format_bytes(device['usable_bytes'])}"
         f" of {format_bytes(device['memory_bytes'])} on each ({gpu_memory.FRACTION_VARIABLE})",
         "",
         *(name.ljust(first) + "".join(map(str.rjust, cells, others)) for name, *cells in table),
         "",
-        "Bytes are per device. The ceiling is what memory bandwidth allows one row.",
-        f"Recommended: --mesh={plan['recommended']}",
-        f"There, max_batch_size is {best['batch_size']:,}, and the default cache has "
-        f"{best['default_cache_tokens']:,} tokens ({best['python_cache_tokens']:,} from Python).",
+        *notes,
     ]
     for name, step in plan.get("compiled", {}).items():
         counts = ", ".join(f"{count} {kind}" for kind, count in step["collectives"].items())
@@ -235,3 +229,34 @@ def _as_text(plan: dict[str, Any]) -> str:
             f"host waits: {step['host_waits']}, graphs: {step['graphs']}"
         )
     return "\n".join(lines)
+
+
+def _is_sparse(plan: dict[str, Any]) -> bool:
+    return plan["active_parameters"] < plan["parameters"]
+
+
+def _describe_cache(plan: dict[str, Any]) -> str:
+    text = f"with a cache of {plan['max_batch_size']} x {plan['row_cache_tokens']:,} tokens"
+    if plan["row_cache_tokens"] < plan["max_seq_len"]:
+        text += f" (the window and a step, for rows of {plan['max_seq_len']:,})"
+    return text
+
+
+def _table_and_notes(plan: dict[str, Any]) -> tuple[list[tuple[str, ...]], list[str]]:
+    from jaxllama.planner.mesh_search import format_bytes
+
+    parts = {"weights": "weight_bytes"} | ({"active": "active_bytes"} if _is_sparse(plan) else {})
+    parts |= {"cache": "cache_bytes", "total": "total_bytes"}
+    table, best = [("mesh", *parts, "largest cache", "ceiling")], plan["meshes"][0]
+    for mesh in plan["meshes"]:
+        sizes = (format_bytes(mesh[key]) for key in parts.values())
+        rate = mesh["ceiling_tokens_per_s"]
+        ceiling = f"{rate:,.0f} tokens/s" if rate else "unknown"
+        largest = f"{mesh['max_cache_tokens']:,} tokens"
+        table.append((mesh["mesh"], *sizes, largest, ceiling))
+    return table, [
+        "Bytes are per device. The ceiling is what memory bandwidth allows one row.",
+        f"Recommended: --mesh={plan['recommended']}",
+        f"There, max_batch_size is {best['batch_size']:,}, and the default cache has "
+        f"{best['default_cache_tokens']:,} tokens ({best['python_cache_tokens']:,} from Python).",
+    ]

@@ -44,6 +44,7 @@ class _Cache:
     tokens: int
     spare_tokens: int  # that it could give up
     token_bytes: int
+    allocated_bytes: int
     promised_bytes: int  # that its steps will take, beyond what it has allocated
 
 
@@ -73,6 +74,18 @@ def most_room(mesh: Mesh) -> int:
         return _room(mesh)
     caches = _caches(mesh)
     return max(0, min(n + _spare_bytes(caches, d) for d, n in _unclaimed(mesh, caches).items()))
+
+
+def most_lent(mesh: Mesh) -> int:
+    """The bytes that would be free on each device with every idle cache emptied."""
+    if not memory.is_gpu(mesh):
+        return _room(mesh)
+    idle = [cache for cache in _caches(mesh) if cache.is_idle]
+    local = [
+        memory.free_gpu_bytes(d) + sum(c.allocated_bytes for c in idle if d.id in c.devices)
+        for d in mesh.local_devices
+    ]
+    return min(hosts.gather(min(local)))
 
 
 @contextlib.contextmanager
@@ -189,6 +202,7 @@ def _describe(engine: LLMEngine, loaded: _Loaded, is_idle: bool) -> _Cache:
         tokens=tokens,
         spare_tokens=beyond_a_row if is_idle and loaded.can_shrink else 0,
         token_bytes=sum(size for size, _ in sizes),
+        allocated_bytes=tokens * (sum(size for size, _ in sizes) - unallocated),
         promised_bytes=loaded.step_bytes + tokens * unallocated,
     )
 

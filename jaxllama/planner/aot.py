@@ -72,6 +72,17 @@ class CompiledStep:
             found.setdefault(kind, []).append(max(sizes))
         return found
 
+    def summary(self) -> dict[str, Any]:
+        """As `jaxllama plan --json` prints it."""
+        return {
+            "argument_bytes": self.argument_bytes,
+            "temporary_bytes": self.temporary_bytes,
+            "total_bytes": self.total_bytes,
+            "collectives": {kind: len(sizes) for kind, sizes in self.collectives.items()},
+            **self.counts._asdict(),
+            "compile_s": self.compile_s,
+        }
+
 
 def deviceless_backend(workload: Workload, sizes: Mapping[str, int], card: str = "h100") -> Backend:
     """A mesh of H100s or A100s that XLA can compile for, though not run on."""

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -158,20 +158,8 @@ class Workload:
 
     def _weight_bytes(self, sizes: Mapping[str, int], repeated: bool = False) -> dict[str, int]:
         """By name, where the first block stands for all that a device holds."""
-        config, found = self.config, {}
-        stages = sharding.stage_layers(config.n_layers, sizes["stage"])
-        blocks = [[own[j] for own in stages if j < len(own)] for j in stages[0]]
-        # Planning tries hundreds of meshes, so it lays out one layer of each kind.
-        kinds = {
-            sparse: sharding.parameters(_one_layer(config, sparse), {**sizes, "stage": 1})
-            for sparse in sorted(set(map(config.is_sparse, range(config.n_layers))))
-        }
-        for name, parameter in collections.ChainMap(*kinds.values()).items():
-            names = [name]
-            if name.startswith("blocks."):
-                # A block holds a tensor if any stage's layer has it.
-                users = ([i for i in own if name in kinds[config.is_sparse(i)]] for own in blocks)
-                names = [name.replace(".0.", f".{own[0]}.") for own in users if own]
+        found = {}
+        for name, parameter, names in held_parameters(self.config, sizes):
             layout = parameter.repeated if repeated else parameter
             floats = math.prod(layout.local_shape) * layout.dtype_in(self.dtype).itemsize
             matrices, matrix = math.prod(layout.local_shape[:-2]), parameter.repeated.matrix
@@ -217,6 +205,26 @@ class Workload:
             return widths["ffn"].width
         axes = ["heads", "ffn" if moe.dense_layers else "", "shared_ffn"]
         return max(widths[axis].width for axis in axes if axis in widths)
+
+
+def held_parameters(
+    config: ModelConfig, sizes: Mapping[str, int]
+) -> Iterator[tuple[str, sharding.Parameter, list[str]]]:
+    """Each kind's name in the first block, its layout, and the names of those that a device has."""
+    stages = sharding.stage_layers(config.n_layers, sizes["stage"])
+    blocks = [[own[j] for own in stages if j < len(own)] for j in stages[0]]
+    # Planning tries hundreds of meshes, so it lays out one layer of each kind.
+    kinds = {
+        sparse: sharding.parameters(_one_layer(config, sparse), {**sizes, "stage": 1})
+        for sparse in sorted(set(map(config.is_sparse, range(config.n_layers))))
+    }
+    for name, parameter in collections.ChainMap(*kinds.values()).items():
+        names = [name]
+        if name.startswith("blocks."):
+            # A block holds a tensor if any stage's layer has it.
+            users = ([i for i in own if name in kinds[config.is_sparse(i)]] for own in blocks)
+            names = [name.replace(".0.", f".{own[0]}.") for own in users if own]
+        yield name, parameter, names
 
 
 def _one_layer(config: ModelConfig, sparse: bool) -> ModelConfig:

@@ -66,7 +66,8 @@ def check_fits(
 def ranked(workload: Workload, n_devices: int, hardware: Hardware) -> list[MemoryEstimate]:
     """Every mesh over all the devices, best first. Those that do not fit come last."""
     device_bytes, in_host = hardware.device_bytes, min(n_devices, hardware.devices_per_host)
-    meshes = [estimate_on(workload, m, hardware) for m in _meshes(n_devices, workload.most_stages)]
+    choices = all_meshes(n_devices, workload.most_stages)
+    meshes = [estimate_on(workload, sizes, hardware) for sizes in choices]
     best_tensor = _best_tensor(workload, meshes, in_host, hardware)
 
     def drawbacks(estimate: MemoryEstimate) -> tuple[int, ...]:
@@ -137,12 +138,18 @@ def format_bytes(size: float) -> str:
     return f"{size / (unit or 1e3):.1f} {name}"
 
 
-def _meshes(n_devices: int, n_layers: int) -> Iterator[dict[str, int]]:
+def all_meshes(n_devices: int, n_layers: int) -> Iterator[dict[str, int]]:
     divisors = [n for n in range(1, n_devices + 1) if n_devices % n == 0]
     for stage in divisors:
         for tensor in divisors:
             if stage <= n_layers and n_devices % (stage * tensor) == 0:
                 yield {"data": n_devices // (stage * tensor), "stage": stage, "tensor": tensor}
+
+
+def device_counts(n_devices: int) -> list[int]:
+    """That many, and the larger numbers that are worth suggesting."""
+    powers = range(n_devices.bit_length(), _MOST_SUGGESTED.bit_length())
+    return [n_devices, *(2**n for n in powers)]
 
 
 def _quantized(workload: Workload, quantize: str) -> Workload:
@@ -175,9 +182,8 @@ def _remedies(workload: Workload, estimate: MemoryEstimate, hardware: Hardware) 
         if estimate_on(changed, sizes, hardware).total_bytes <= device_bytes:
             yield name
 
-    powers = (2**n for n in range(n_devices.bit_length(), _MOST_SUGGESTED.bit_length()))
     weight_bytes = workload.on(dict.fromkeys(sizes, 1)).weight_bytes
-    for count in (n for n in (n_devices, *powers) if weight_bytes <= n * device_bytes):
+    for count in (n for n in device_counts(n_devices) if weight_bytes <= n * device_bytes):
         best = ranked(workload, count, hardware)[0]
         if best.total_bytes <= device_bytes:
             more = f"{count} devices and " if count > n_devices else ""

@@ -61,7 +61,8 @@ def _plan(engine: LLMEngine, model: Transformer, examples: Any, given: Mapping[s
         hosts.agree(adapter=model.dropout_rate is not None)
     current = attaching.gather_adapter(model)
     with hosts.together():
-        return make_plan(engine.input_processor, model.backend, current, options, records, held_out)
+        processor = engine.input_processor
+        return make_plan(processor, model.backend, model, current, options, records, held_out)
 
 
 def add_adapter(engine: LLMEngine, **options: Any) -> None:

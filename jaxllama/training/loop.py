@@ -5,7 +5,6 @@ import functools
 import math
 import sys
 import time
-from typing import Any
 
 import jax
 import numpy as np
@@ -35,9 +34,7 @@ from jaxllama.utils.arithmetic import ceil_div
 def train(method: Lora | Full, plan: Plan) -> tuple[Transformer, Finetuning]:
     """A trained copy of the method's model."""
     model, folder = method.model, plan.folder
-    wanted = wanted_bytes(
-        model, plan.replica_rows, plan.longest, plan.n_params, plan.options.method
-    )
+    wanted = wanted_bytes(model, plan.options, plan.replica_rows, plan.longest, plan.is_dpo)
     with contextlib.ExitStack() as stack:
         stack.enter_context(make_room(model.backend.mesh, wanted))
         if folder:
@@ -74,7 +71,7 @@ class _Run:
     def __init__(self, method: Lora | Full, plan: Plan) -> None:
         self.plan, self.options, self.dtype = plan, plan.options, method.model.backend.dtype
         self.trainer = Trainer(
-            method.model, plan.options, plan.replica_rows, plan.longest, method.shared
+            method.model, plan.options, plan.replica_rows, plan.longest, method.shared, plan.is_dpo
         )
         self.state = State(self.trainer, method.parameters(), plan.shapes) if plan.folder else None
         self.examples, self.held_out_examples = list(plan.examples), plan.held_out
@@ -96,10 +93,7 @@ class _Run:
 
     def _add_references(self) -> None:
         """Also for the steps that a resumed run has behind it, so that its batches round alike."""
-        plan, count = self.plan, len(self.examples)
-        drawn = min(plan.steps * self.options.batch_size, count)
-        places: Any = range(count)
-        used: Any = examples_for_step(places, 0, drawn, self.options.seed)
+        plan, used = self.plan, self.plan.drawn()
         pairs, logprobs = [*plan.held_out, *(self.examples[i] for i in used)], []
         with self._progress_bar("Reference", "batch", ceil_div(len(pairs), plan.rows)) as bar:
             for batch in padded(pairs, plan.rows, plan.longest):

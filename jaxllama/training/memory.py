@@ -1,68 +1,126 @@
-"""Estimates the memory that training takes on each device, beside the model."""
+"""What the planner's estimate decides for a real run: whether it starts, whether it recomputes
+activations, and how much room it asks for. Every process must make the same calls."""
 
-from itertools import zip_longest
+import dataclasses
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxllama import ops
-from jaxllama.distributed import hosts, sharding
+from jaxllama.checkpoint.quantizer import planned_formats
+from jaxllama.checkpoint.random_weights import Formats
+from jaxllama.config import ModelConfig
+from jaxllama.distributed import hosts
+from jaxllama.frontend import device_memory
+from jaxllama.lora.adapter import Adapter
 from jaxllama.model import Transformer
-from jaxllama.model.transformer import LOGIT_ROWS
+from jaxllama.ops.memory import is_gpu
+from jaxllama.ops.quantized import Quantized
+from jaxllama.planner.memory import Workload
+from jaxllama.planner.mesh_search import Hardware
+from jaxllama.planner.training_memory import Loaded, Training, TrainingEstimate
+from jaxllama.training import fitting
+from jaxllama.training.options import TrainingOptions
 
 
-def needs_checkpointing(model: Transformer, rows: int, width: int, method: str) -> bool:
-    """Whether what the backward pass keeps might take half of a device's free memory.
+def check_fits(
+    config: ModelConfig,
+    backend: ops.Backend,
+    weights: Transformer | Formats,
+    adapter: Adapter | None,
+    examples: int,
+    width: int,
+    pairs: bool,
+) -> None:
+    """Refuses only what cannot fit even with checkpointing, when the mesh takes so many `examples`.
 
-    The master weights and AdamW's moments are there already, but not yet the gradient.
+    `weights` is the model, or its formats if it is yet to be loaded.
     """
-    mesh = model.backend.mesh
-    gradient = 4 * model.config.n_params // mesh.size if method == "full" else 0
-    free = min(hosts.gather(ops.free_bytes(mesh))) - gradient
-    return _kept_bytes(model, rows, width) + _gathered_bytes(model, method) > free // 2
+    ranks = adapter and {module: lora.rank for module, lora in adapter.loras.items()}
+    mesh, model = backend.mesh, weights if isinstance(weights, Transformer) else None
+    formats = _formats(weights) if isinstance(weights, Transformer) else weights
+    training = _training(config, backend, formats, ranks, examples, width, pairs)
+    loaded = _loaded(model) if model and not ranks else None
+    estimate = training.on(mesh.shape, True, loaded)
+    held = estimate.weight_bytes - (estimate.trained_bytes if ranks else 0)
+    if model is None:  # a CPU's replicas will share one copy
+        held = 0 if is_gpu(mesh) else held - held // backend.replicas
+    if estimate.least_bytes > (device_bytes := device_memory.most_lent(mesh) + held):
+        in_host = hosts.devices_per_host(jax.local_device_count()) if hosts.count() > 1 else 8
+        hardware = Hardware(device_bytes, in_host, training.is_gpu)
+        raise fitting.refusal(training, estimate, hardware, loaded)
 
 
-def wanted_bytes(model: Transformer, rows: int, width: int, n_params: int, method: str) -> int:
-    """The memory with which each device trains `n_params` values without checkpointing."""
-    config, mesh = model.config, model.backend.mesh
-    # The master weights, the gradient and AdamW's two moments.
-    state = 4 * 4 * n_params // mesh.size
-    head = 4 * 4 * LOGIT_ROWS * config.vocab_size
-    if method == "full":  # the output matrix, a chunk's gradient for it, and the sum of those
-        head += 3 * 4 * config.dim * config.vocab_size // mesh.shape["tensor"]
-    return 2 * (_kept_bytes(model, rows, width) + _gathered_bytes(model, method)) + state + head
+def wanted_bytes(
+    model: Transformer, options: TrainingOptions, rows: int, width: int, pairs: bool
+) -> int:
+    """The room beside the model with which a run that may choose takes no checkpointing."""
+    estimate = _estimate(model, rows, width, options.method, pairs, bool(options.checkpointing))
+    return max(estimate.ample_bytes, estimate.final_bytes) - estimate.weight_bytes
 
 
-def _gathered_bytes(model: Transformer, method: str) -> int:
-    """Without checkpointing, the backward pass keeps each block's weights as they were gathered."""
-    devices = model.backend.mesh.size // model.backend.replicas
-    return model.nbytes // devices if method == "full" else 0
+def needs_checkpointing(
+    model: Transformer, rows: int, width: int, method: str, pairs: bool = False
+) -> bool:
+    """The master weights are there already, but not yet the gradient or AdamW's moments."""
+    estimate = _estimate(model, rows, width, method, pairs, False)
+    free = min(hosts.gather(ops.free_bytes(model.backend.mesh)))
+    return estimate.ample_bytes > free + estimate.weight_bytes + estimate.master_bytes
 
 
-def _variables(tree: Any) -> list[Any]:
-    return jax.tree.leaves(tree, is_leaf=lambda leaf: isinstance(leaf, nnx.Variable))
+def _estimate(
+    model: Transformer, rows: int, width: int, method: str, pairs: bool, checkpointing: bool
+) -> TrainingEstimate:
+    """For `rows` on each replica, and the adapter that the model carries."""
+    backend, loras = model.backend, model.lora_weights().items() if method == "lora" else ()
+    ranks = {path: max(lora.ranks) for path, lora in loras if lora.a is not None}
+    examples = rows // (1 + pairs) * backend.replicas
+    training = _training(model.config, backend, _formats(model), ranks, examples, width, pairs)
+    widens = any(map(backend.widens_for_gradient, _weights(model.blocks[:1])))
+    training = dataclasses.replace(training, is_reference=widens)
+    return training.on(backend.mesh.shape, checkpointing, None if ranks else _loaded(model))
 
 
-def _kept_bytes(model: Transformer, rows: int, width: int) -> int:
-    config, shape = model.config, model.backend.mesh.shape
-    split = {axis: s.width for axis, s in sharding.splits(config, shape["tensor"]).items()}
-    scores = split["heads"] // config.head_dim * width
-    tokens = min(rows * width, max(width, model.backend.training_tokens))
-    # Where the stages of a block differ in kind, each computes both MLPs.
-    stages = sharding.stage_layers(config.n_layers, shape["stage"])
-    kinds = [{config.is_sparse(i) for i in own if i is not None} for own in zip_longest(*stages)]
-    dense, sparse = (np.mean([kind in own for own in kinds]) for kind in (False, True))
-    ffn, routed = dense * split["ffn"] + sparse * split.get("shared_ffn", 0), 0
-    if config.moe:
-        (axis,) = sharding.on_shards(("expert_ffn",), config, shape["tensor"])
-        # The reference `grouped_matmul` keeps tiles that can be half padding. Kernels keep less.
-        routed = sparse * config.moe.top_k * (12 * config.dim + 12 * split[axis])
-    floats = tokens * (6 * config.dim + 6 * split["heads"] + 6 * ffn + routed + 3 * scores)
-    # Routed experts are widened one at a time, and are not kept.
-    matrices = (v for v in _variables(model.blocks[:1]) if len(getattr(v, "axes", ())) == 2)
-    frozen = [v.get_value() for v in matrices if not isinstance(v, nnx.LoRAParam)]
-    if any(map(model.backend.widens_for_gradient, frozen)):
-        floats += config.dim * (4 * split["heads"] + 3 * ffn)
-    return int(4 * floats * config.n_layers)
+def _training(
+    config: ModelConfig,
+    backend: ops.Backend,
+    formats: Formats,
+    ranks: Mapping[str, int] | None,
+    examples: int,
+    width: int,
+    pairs: bool,
+) -> Training:
+    return Training(
+        model=Workload(config, formats, backend.dtype, width, examples),
+        ranks=ranks,
+        pairs=pairs,
+        is_gpu=is_gpu(backend.mesh),
+        pass_tokens=backend.training_tokens,
+    )
+
+
+def _weights(tree: Any) -> list[Any]:
+    return jax.tree.leaves(tree, is_leaf=lambda leaf: isinstance(leaf, Quantized))
+
+
+def _formats(model: Transformer) -> Formats:
+    names = (weight.format for weight in _weights(model) if isinstance(weight, Quantized))
+    return planned_formats(model.config, next(names, None))
+
+
+def _loaded(model: Transformer) -> Loaded:
+    """From its leaves, since it may have any modules. One in several places counts once."""
+    leaves = jax.tree.leaves(model, is_leaf=lambda leaf: isinstance(leaf, nnx.Param))
+    values = (leaf.get_value() for leaf in leaves if isinstance(leaf, nnx.Param))
+    trained = {id(x): x for x in values if jnp.issubdtype(x.dtype, jnp.floating)}.values()
+    shapes = (
+        x.sharding.shard_shape(x.shape) if isinstance(x, jax.Array) else x.shape for x in trained
+    )
+    size = sum(
+        math.prod(shape) * x.dtype.itemsize for shape, x in zip(shapes, trained, strict=True)
+    )
+    return Loaded(size, sum(x.size for x in trained), model.n_layers)

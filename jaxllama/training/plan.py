@@ -6,20 +6,24 @@ import math
 import numbers
 import zlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from jaxllama.checkpoint.fingerprint import short_digest
+from jaxllama.checkpoint.random_weights import Formats
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts
 from jaxllama.errors import SettingError
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.lora.adapter import Adapter, LowRank, matrices, target_modules
 from jaxllama.lora.peft_format import as_folder
+from jaxllama.model import Transformer
 from jaxllama.ops import Backend
-from jaxllama.training.examples import Example, encode_all, hold_out
-from jaxllama.training.options import LEARNING_RATES, RANK, TARGETS, TrainingOptions
+from jaxllama.training import memory
+from jaxllama.training.examples import Example, encode_all, examples_for_step, hold_out, width_for
+from jaxllama.training.fitting import new_ranks
+from jaxllama.training.options import LEARNING_RATES, TrainingOptions
 from jaxllama.training.run_checkpoint import Shapes, stored_bytes
 from jaxllama.training.run_folder import RunFolder
 from jaxllama.training.trainer import check_dtype
@@ -71,6 +75,12 @@ class Plan:
     def longest(self) -> int:
         return max(example.length for example in (*self.examples, *self.held_out))
 
+    def drawn(self) -> list[int]:
+        """The places of the examples that the steps take. A short run leaves some."""
+        places: Any = range(len(self.examples))
+        count = min(self.steps * self.options.batch_size, len(places))
+        return cast(list[int], examples_for_step(places, 0, count, self.options.seed))
+
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with its beginning, beside the model."""
         options, names = self.options, ("method", "seed", "batch_size")
@@ -98,12 +108,14 @@ class Plan:
 def make_plan(
     processor: InputProcessor,
     backend: Backend,
+    weights: Transformer | Formats,
     current: Adapter | None,
     options: TrainingOptions,
     examples: Records,
     held_out: Records | float | None,
 ) -> Plan:
-    """`current` is the model's adapter. `held_out` is that option, with its examples labelled.
+    """`weights` is the model, or its formats until it is loaded. `current` is its adapter.
+    `held_out` is that option, with its examples labelled.
 
     Every process must call it, inside `hosts.together`.
     """
@@ -151,6 +163,8 @@ def make_plan(
     )
     _check_pairs(plan)
     hosts.agree(**(identity := plan.identity()))
+    width = width_for(max(encoded[i].length for i in plan.drawn()), plan.longest)
+    memory.check_fits(config, backend, weights, adapter, plan.rows, width, plan.is_dpo)
     if folder:
         folder.check(identity)
         folder.check_shared()
@@ -226,11 +240,7 @@ def _digest(parts: Iterable[bytes]) -> str:
 def initial_adapter(config: ModelConfig, options: TrainingOptions) -> Adapter:
     """An adapter that changes nothing yet, drawn as peft draws one. It is the same on any mesh."""
     sizes, axes, loras = config.axis_sizes(), matrices(config), {}
-    rank = options.rank or min(RANK, config.dim)
-    alpha = options.alpha or 2 * rank
-    if rank > config.dim:
-        raise SettingError(f"rank={rank} is more than the model's width. Use at most {config.dim}.")
-    for module in target_modules(config, TARGETS if options.targets is None else options.targets):
+    for module, rank in new_ranks(config, options).items():
         rng = np.random.default_rng([options.seed, zlib.crc32(module.encode())])
         *stack, rows, columns = (sizes[axis] for axis in axes[module])
         a, b = (np.zeros((*stack, *shape), np.float32) for shape in ((rank, columns), (rows, rank)))
@@ -238,5 +248,5 @@ def initial_adapter(config: ModelConfig, options: TrainingOptions) -> Adapter:
             b[...] = rng.standard_normal(b.shape)
         else:
             a[...] = rng.uniform(-1, 1, a.shape) * columns**-0.5
-        loras[module] = LowRank(a, b, alpha / rank)
+        loras[module] = LowRank(a, b, (options.alpha or 2 * rank) / rank)
     return Adapter(loras, dropout=options.dropout or 0.0)

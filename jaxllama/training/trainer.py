@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding
 from jaxllama.distributed import sharding
 from jaxllama.errors import SettingError
 from jaxllama.model import Transformer
+from jaxllama.planner.training_memory import count_passes
 from jaxllama.training import memory, optimizer, shards, step
 from jaxllama.training.examples import Batch
 from jaxllama.training.options import TrainingOptions
@@ -39,6 +40,7 @@ class Trainer:
         rows: int,
         width: int,
         shared: Mapping[str, str] | None = None,
+        pairs: bool = False,
     ) -> None:
         """One replica takes at most `rows` rows of `width` tokens at a time.
 
@@ -67,7 +69,7 @@ class Trainer:
         self._gradient: list[jax.Array] = []
         self._gain: float | None = None  # from `_gradient` to the mean's, until `update` uses it
         self.checkpointing = (
-            memory.needs_checkpointing(model, rows, width, options.method)
+            memory.needs_checkpointing(model, rows, width, options.method, pairs)
             if options.checkpointing is None
             else options.checkpointing
         )
@@ -183,10 +185,8 @@ class Trainer:
         backend = self._model.backend
         for i, batch in enumerate(batches):
             (rows, width), unit = batch.tokens.shape, 1 if batch.reference is None else 2
-            rows, examples = rows // backend.replicas, rows // backend.replicas // unit
-            even = (n for n in range(1, examples) if examples % n == 0)
-            count = next(
-                (n for n in even if rows // n * width <= backend.training_tokens), examples
+            count = count_passes(
+                rows // backend.replicas // unit, unit * width, backend.training_tokens
             )
             keys = None if key is None else jax.random.split(jax.random.fold_in(key, i), count)
             places = np.arange(len(batch.tokens)).reshape(backend.replicas, count, -1)

@@ -200,6 +200,15 @@ def test_finetune_borrows_the_caches_room(card, monkeypatch):
         assert continuation(llm) == expected
 
 
+def test_training_may_count_on_all_of_an_idle_cache(card):
+    llm = load(cache_tokens=FULL)
+    mesh = llm.model.backend.mesh
+    before = device_memory.most_lent(mesh)
+    continuation(llm)
+    assert device_memory.most_lent(mesh) == pytest.approx(before, abs=50_000)
+    assert memory.free_bytes(mesh) < before - 500_000
+
+
 def test_only_as_many_programs_compile_at_once_as_there_is_room_to_autotune(card):
     llm = load()
     assert llm._engine.programs.room_for_compiles() > 16

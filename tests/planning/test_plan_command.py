@@ -57,6 +57,37 @@ def test_one_mesh_and_several_hosts(run):
     assert plan["recommended"] == "data=2,tensor=4"
 
 
+def test_training_figures_worked_out_by_hand(run):
+    flags = ("--model=llama3-8b", "--max_length=4096", "--batch_size=8")
+    plan = run(*flags, "--finetune=full", "--devices=8", "--json")
+    mesh, values = plan["meshes"][0], 8_030_261_248 // 8
+    assert plan["recommended"] == "data=8" and mesh["checkpointing"]
+    state = [mesh[f"{part}_bytes"] for part in ("master", "gradient", "moment")]
+    assert state == [4 * values, 4 * values, 8 * values]
+    assert mesh["final_bytes"] == 2 * mesh["weight_bytes"] + 12 * values
+    assert "--mesh=data=4\nIt fits 4 x h100" in run(*flags, "--finetune=full")
+    (mesh,) = run(*flags, "--finetune=lora", "--rank=8", "--targets=q,v", "--json")["meshes"]
+    assert mesh["master_bytes"] == 4 * 3_407_872  # peft's count for its default on this model
+
+
+@pytest.mark.parametrize(
+    ("flags", "kinds"),
+    [
+        ("--mesh=data=8 --batch_size=256", "micro_batch_size max_length mesh"),
+        ("--mesh=data=8 --batch_size=16 --nocheckpointing", "checkpointing max_length mesh"),
+        ("--mesh=tensor=1 --device_memory_gb=16 --batch_size=1 --max_length=512", "quantize mesh"),
+        ("--mesh=tensor=1 --max_length=512", "method mesh"),
+        ("--mesh=tensor=8 --model=llama3.1-405b", "micro_batch_size"),
+    ],
+)
+def test_each_remedy_for_training_is_enough(run, flags, kinds):
+    flags = ["--model=llama3-8b", "--finetune=full", *flags.split()]
+    remedies = run(*flags, status=1).partition("It would fit with ")[2].rstrip(".\n")
+    assert all(f"{kind}=" in remedies for kind in kinds.split()), remedies
+    for remedy in remedies.replace("method=", "finetune=").split("; or "):
+        run(*flags, *(f"--{word}" for word in remedy.split() if "=" in word))
+
+
 def test_another_card(run, monkeypatch):
     card = ("--model=7B", "--device_memory_gb=16")
     assert "quantize=int8" in run(*card, status=1)
@@ -82,6 +113,7 @@ def test_a_quantized_folder_is_planned_as_it_is_stored(run, tmp_path):
     assert stored["quantize"] == "int8"
     assert stored["meshes"] == run(f"--model={TINY}", "--quantize=int8", "--json")["meshes"]
     assert "already quantised" in run(f"--model={folder}", "--quantize=int4", status=1)
+    assert "cannot train a quantised" in run(f"--model={folder}", "--finetune=full", status=1)
 
 
 def test_a_gptq_config_is_planned_in_int4(run, tmp_path):
@@ -120,6 +152,14 @@ def test_a_gptq_config_is_planned_in_int4(run, tmp_path):
         ("--mesh=tensor=8 --devices=4", "needs 8 devices"),
         ("--model=llama3.1-405b --devices=8", "16 devices and mesh=stage=2,tensor=8"),
         ("--max_batch_size=1000", "a cache of at most"),
+        ("--finetune=all", "must be full or lora"),
+        ("--micro_batch_size=2", "Add --finetune"),
+        ("--finetune=full --quantize=int8", "cannot train a quantised model"),
+        ("--finetune=full --dtype=float16", "cannot train a float16 model"),
+        ("--finetune=full --rank=4", "rank is an adapter's"),
+        ("--finetune=lora --targets=nose", "no matrix 'nose'"),
+        ("--finetune=lora --batch_size=2 --max_batch_size=3", "Give only one"),
+        ("--finetune=lora --max_length=99 --max_seq_len=9", "more than --max_seq_len"),
         ("--compile --device=a100", "only the H100"),
         ("--compile --device_memory_gb=24", "only the H100"),
     ],

@@ -80,7 +80,7 @@ def test_a_run_that_cut_its_examples_resumes_without_max_length(tmp_path):
 
     def plan(**options):
         options = TrainingOptions(output=tmp_path, **options)
-        return make_plan(reader, prepared.backend, None, options, given, None)
+        return make_plan(reader, prepared.backend, {}, None, options, given, None)
 
     with pytest.raises(jaxllama.Error, match="over max_seq_len"):
         plan(resume=True)
