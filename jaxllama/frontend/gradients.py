@@ -101,12 +101,9 @@ class _Runner:
         programs, model = self._engine.programs, self._snapshot.repeated
         programs.has_users_code |= bool(self._hooks)
         room, began = most_room(model.backend.mesh), time.perf_counter()
-        # Such weights' float32 copies would all be residuals.
-        weights = (m.tensor("weight") for m in model.adaptable().values())
-        widens = any(w is not None and model.backend.widens_for_gradient(w) for w in weights)
         with programs.guard.tracing():
             shapes = backward.Shapes.of(model, self._hooks, batch)
-            passes = backward.passes(shapes, sites, widens)
+            passes = backward.passes(shapes, sites, False)
             if passes.residual_bytes > _RESIDUALS_SHARE * room:
                 passes = backward.passes(shapes, sites, True)
         is_new = not passes.compiled

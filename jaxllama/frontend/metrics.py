@@ -78,15 +78,16 @@ def trace_metrics(metric: Any, lengths: Sequence[int], vocab_size: int) -> list[
             "one for each prompt."
         )
     traced: dict[tuple[int, int], Metric] = {}
+    derivatives: dict[object, _Derivative] = {}
     for index, (function, length) in enumerate(zip(functions, lengths, strict=True)):
         with error_context(field="metric", index=index if len(lengths) > 1 else None):
             if (key := (id(function), length)) not in traced:
-                traced[key] = _trace(function, (length, vocab_size))
+                traced[key] = _trace(function, (length, vocab_size), derivatives)
     hosts.agree(metric=[(repr(m.slices), tracing.digest(m.values)) for m in traced.values()])
     return [traced[id(f), length] for f, length in zip(functions, lengths, strict=True)]
 
 
-def _trace(function: Any, shape: tuple[int, int]) -> Metric:
+def _trace(function: Any, shape: tuple[int, int], derivatives: dict[object, _Derivative]) -> Metric:
     traced = _checked(function, shape)
     if any(reader.primitive.name == "dynamic_slice" for reader in _readers(traced)):
         with jax.ensure_compile_time_eval():  # which works out its indices
@@ -94,23 +95,31 @@ def _trace(function: Any, shape: tuple[int, int]) -> Metric:
     jaxpr, slices = _of_slices(traced, shape)
     lifted, values = tracing.lift(jaxpr)
 
-    def derivative(values: list[Array], *parts: Array) -> Any:
-        return jax.value_and_grad(lambda parts: lifted(values, *parts))(parts)
-
-    try:
-        _check_has_gradient(lambda parts: lifted(values, *parts), jaxpr.in_avals)
-        fingerprint = tracing.fingerprint(derivative, values, *jaxpr.in_avals)
-    except Error:
-        raise
-    except (TypeError, ValueError, NotImplementedError) as e:
-        cause = str(e).partition("\n")[0]
-        raise SettingError(f"metric cannot be differentiated. {type(e).__name__}: {cause}") from e
+    # Lowering takes far longer than tracing. With no inner jaxpr, the text says all that it does.
+    is_flat = len(list(tracing.all_equations(jaxpr.jaxpr))) == len(jaxpr.eqns)
+    text = str(jaxpr.jaxpr) if is_flat and not tracing.calls_python(jaxpr) else object()
+    if text not in derivatives:
+        derivatives[text] = _differentiate(lifted, values, jaxpr.in_avals)
     is_read = np.zeros(shape[0], bool)
     for rows, _ in slices:
         is_read[rows.start : rows.stop] = True
     place = np.cumulative_sum(is_read, include_initial=True).tolist()
     slices = [(slice(place[r.start], place[r.stop], r.step), columns) for r, columns in slices]
-    return Metric(_Derivative(fingerprint, derivative), values, np.flatnonzero(is_read), slices)
+    return Metric(derivatives[text], values, np.flatnonzero(is_read), slices)
+
+
+def _differentiate(lifted: Callable[..., Array], values: list[Any], parts: Any) -> _Derivative:
+    def derivative(values: list[Array], *parts: Array) -> Any:
+        return jax.value_and_grad(lambda parts: lifted(values, *parts))(parts)
+
+    try:
+        _check_has_gradient(lambda parts: lifted(values, *parts), parts)
+        return _Derivative(tracing.fingerprint(derivative, values, *parts), derivative)
+    except Error:
+        raise
+    except (TypeError, ValueError, NotImplementedError) as e:
+        cause = str(e).partition("\n")[0]
+        raise SettingError(f"metric cannot be differentiated. {type(e).__name__}: {cause}") from e
 
 
 def _checked(function: Any, shape: tuple[int, int]) -> core.ClosedJaxpr:
