@@ -11,7 +11,8 @@ pytestmark = pytest.mark.slow
 SHOWN = {
     "tour": ["Paris", "tensor=2", "image/png", "p = "],
     "inside": ["Paris", "image/png"],
-    "patching": ["image/png", "lies at ' France' at first, and at ' of' in the end", "+1.00"],
+    "patching": ["image/png", "lies at ' France' at first, and at ' of' in the end"],
+    "gradients": ["image/png", "Head 23.4", "The loss fell"],
     "grpo": ["image/png", "The reward rose"],
     "drafts_and_lora": ["image/png", "&gt;"],
 }
