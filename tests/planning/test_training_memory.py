@@ -19,7 +19,7 @@ from jaxllama.training.aot import lower_pass
 from jaxllama.training.fitting import new_ranks
 from jaxllama.training.options import TrainingOptions
 
-SHORT, LONG = ({"prompt": random_ids(3), "completion": random_ids(n)} for n in (5, 250))
+SHORT, LONG = ({"prompt": random_ids(3), "completion": random_ids(n)} for n in (5, 252))
 
 
 class Started(Exception):
