@@ -4,6 +4,7 @@ Each batch of whole rows takes five steps: the layers, the output matrix, the me
 the output matrix backwards and the layers backwards. Only the third depends on the metric.
 """
 
+import contextlib
 import itertools
 import time
 from collections.abc import Iterator, Sequence
@@ -94,7 +95,7 @@ class _Runner:
         self._block = round_up(size, engine.shapes.scheduler.replicas)
         self._bytes = _LOGIT_COPIES * 4 * max(most, size) * snapshot.model.config.vocab_size
 
-    def about(self, request: Request) -> Any:
+    def about(self, request: Request) -> contextlib.AbstractContextManager[None]:
         return error_context(index=request.index if len(self._metrics) > 1 else None)
 
     def compile(self, batch: InputBatch, sites: tuple[str, ...]) -> None:

@@ -103,6 +103,8 @@ def _trace(function: Any, shape: tuple[int, int], derivatives: dict[object, _Der
     is_read = np.zeros(shape[0], bool)
     for rows, _ in slices:
         is_read[rows.start : rows.stop] = True
+    if not is_read.any():
+        raise SettingError(f"metric reads only an empty slice of the logits, shaped {shape}.")
     place = np.cumulative_sum(is_read, include_initial=True).tolist()
     slices = [(slice(place[r.start], place[r.stop], r.step), columns) for r, columns in slices]
     return Metric(derivatives[text], values, np.flatnonzero(is_read), slices)

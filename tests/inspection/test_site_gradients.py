@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from families import family_models
+from flax import nnx
 from recording import recorded
 from small_models import noise, write_model
 from support import assert_close, load, random_ids, slow
@@ -229,6 +230,25 @@ def test_a_hook_that_only_stops_the_gradient_is_told_from_one_that_does_not(llm)
     assert_close(llm.gradients(LONG, difference, site, {cut: stop_at_one})[site], passed)
 
 
+@pytest.mark.slow
+def test_a_hook_on_a_pattern_and_a_wrapped_module_act_as_under_jax_grad(folder):
+    class Halved(nnx.Module):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __call__(self, x):
+            return 0.5 * self.inner(x)
+
+    llm, site = load(folder, max_seq_len=64), "blocks.0.attention.pattern"
+    llm.model.blocks[1].attention = Halved(llm.model.blocks[1].attention)
+
+    def total(zeros, model):
+        return weighted(model([LONG], {site: lambda x: x * x + zeros})[0])
+
+    expected = jax.jit(jax.grad(total))(np.zeros((7, 6, 7), np.float32), llm.model)
+    assert_close(llm.gradients(LONG, weighted, site, {site: lambda x: x * x})[site], expected)
+
+
 def looping(x):
     return jax.lax.while_loop(lambda y: y.sum() < 1, lambda y: 2 * y + 1, x)
 
@@ -243,6 +263,7 @@ def looping(x):
         (lambda logits: 1.0, None, "metric cannot be differentiated.* not at all"),
         (lambda logits: looping(logits[0, 0]), None, "metric cannot be differentiated"),
         (lambda logits: np.asarray(logits).sum(), None, "metric cannot be traced.* jax.numpy"),
+        (lambda logits: logits[3:].sum(), None, "Prompt 0: metric .*(empty slice|not at all)"),
         ("blocks.0", None, "metric must be a function"),
         ([difference], None, "2 prompts and 1 metrics"),
         (difference, {"norm": Hook(lambda x, *_: looping(x))}, "hook.* cannot be differentiated"),

@@ -42,6 +42,7 @@ assert_type(llm.superpose("a", 2, alpha=0.5), Drafts)
 llm.generate(np.arange(3)).text
 llm.finetune([], held_out=0.1, output="run").losses
 llm.activations("a", "blocks.0")["blocks.0"].shape
+llm.gradients(["a"], lambda x: x[-1, 0], "norm")[0]["norm"].shape
 
 async def main() -> None:
     assert_type(await llm.agenerate("a"), Completion)

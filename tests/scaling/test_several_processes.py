@@ -105,6 +105,8 @@ hook = jaxllama.Hook(lambda x, at, own: x * own, np.array([0.5, 2, 1]), per_prom
 prompts = [{"prompt": "A", "regex": "[a-z]{9}"}, {"prompt": "A", "choices": ["1", "2"]}, "A"]
 done = llm.generate(prompts, hooks={"blocks.0.mlp.hidden": hook}, max_gen_len=12, seed=1)
 hooked = [each.tokens for each in done]
+slopes = llm.gradients([[1, 2], [1, 3, 4]] * 9, lambda x: x[-1, 5], "blocks.0.attention.v")
+slopes = [each["blocks.0.attention.v"][0].ravel().tolist() for each in slopes]
 """
 TASKS = f"""
 import asyncio, json, sys, time
@@ -136,7 +138,7 @@ split = jaxllama.load({str(TINY)!r}, mesh=mesh, max_seq_len=256)
 for chunk in split.stream("A", max_gen_len=200, ignore_eos=True):
     unawaited = [split.model([[1, 2]]) for _ in range(3)]
 jax.block_until_ready(unawaited)
-print("Results", json.dumps([tokens, totals, hooked]))
+print("Results", json.dumps([tokens, totals, hooked, slopes]))
 """
 
 
@@ -164,8 +166,9 @@ def test_tasks_that_run_at_different_speeds_in_each_process_stay_in_step():
     exec(HOOKED, alone := {"llm": llm, "jaxllama": jaxllama, "np": np})
     for status, out, errors in outcomes:
         assert status == 0, errors
-        tokens, totals, hooked = json.loads(out.partition("Results")[2])
+        tokens, totals, hooked, slopes = json.loads(out.partition("Results")[2])
         assert (tokens, hooked) == (expected, alone["hooked"])
+        np.testing.assert_allclose(slopes, alone["slopes"], atol=1e-4)
         assert totals == pytest.approx([llm.score("The quick", " brown fox").total] * 3, abs=1e-3)
 
 
