@@ -76,7 +76,8 @@ class _Peer:
 
         Batches are of like length, and only each row's last token gets logits.
         """
-        body, kept, found = self.model.requires_grad_(False).model, [], {}
+        body = self.model.requires_grad_(False).model
+        kept, found = list[torch.Tensor](), dict[int, np.ndarray]()
         order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
 
         def keep(_: Any, inputs: tuple[torch.Tensor]) -> None:
@@ -171,7 +172,7 @@ def activations(bench: Bench) -> None:
         report(f"Their memory in the {call} call, MB", peak / 1e6, "the result", size / 1e6)
 
 
-def attribution_task(vocab_size: int) -> tuple[list[list[int]], np.ndarray]:
+def _attribution_task(vocab_size: int) -> tuple[list[list[int]], np.ndarray]:
     """32 prompts of 10 to 40 tokens, each with a right and a wrong answer."""
     rng = np.random.default_rng(0)
     prompts = [rng.integers(vocab_size, size=n).tolist() for n in rng.integers(10, 41, 32)]
@@ -180,9 +181,9 @@ def attribution_task(vocab_size: int) -> tuple[list[list[int]], np.ndarray]:
 
 def gradients(bench: Bench) -> None:
     with load(bench, dtype="float32") as llm:
-        prompts, answers = attribution_task(llm.config.vocab_size)
+        prompts, answers = _attribution_task(llm.config.vocab_size)
         metrics = [lambda x, a=a, b=b: x[-1, a] - x[-1, b] for a, b in answers]
-        ours = functools.partial(llm.gradients, prompts, metrics, HEADS)
+        ours: Any = functools.partial(llm.gradients, prompts, metrics, HEADS)
         theirs = functools.partial(_Peer(bench, "float32").gradients, prompts, answers)
         with _always_compiling():
             print(f"The first call took {timed(ours):.1f} s.")
@@ -194,9 +195,9 @@ def gradients(bench: Bench) -> None:
             {"ours": lambda: timed(ours), "theirs": lambda: timed(lambda: theirs(batch))},
             warm_up=False,
         )
-    own, other = ([sum(map(len, prompts)) / s for s in each] for each in seconds.values())
+    rates = {name: [sum(map(len, prompts)) / s for s in each] for name, each in seconds.items()}
     measure = f"Gradients at every head for {len(prompts)} prompts, float32"
-    report(measure, own, f"transformers, in batches of {batch}", other)
+    report(measure, rates["ours"], f"transformers, in batches of {batch}", rates["theirs"])
 
 
 def decoding(bench: Bench) -> None:

@@ -199,7 +199,9 @@ def _slice_of(
         strides = given["strides"] or (1, 1)
         return tuple(map(slice, given["start_indices"], given["limit_indices"], strides))
     known = dict(zip(map(id, traced.jaxpr.constvars), traced.consts, strict=True))
-    starts = [x.val if isinstance(x, core.Literal) else known.get(id(x)) for x in reader.invars[1:]]
+    starts: Any = [
+        x.val if isinstance(x, core.Literal) else known.get(id(x)) for x in reader.invars[1:]
+    ]
     if name != "dynamic_slice" or any(start is None for start in starts):
         return None
     found = tuple(
