@@ -15,7 +15,7 @@ from ops.test_kernels import (
     random_quantized,
     rounded,
 )
-from support import assert_close, pairs_first
+from support import assert_close, pairs_first, slow
 
 from jaxllama.ops import cpu
 from jaxllama.ops.paged_attention import Window
@@ -38,7 +38,7 @@ def eighths(rng, *shape):
 
 
 @variants
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES[:2], slow("float16")])
 def test_a_matmul(variant, dtype):
     rng, backend = np.random.default_rng(0), reverse(variant, "bfloat16")
     for tokens, rows, depth in [(1, 1, 1), (270, 1043, 35), (5, 67, 601)]:
@@ -117,7 +117,7 @@ def between_matmuls(backend):
 
 
 @variants
-@pytest.mark.parametrize("shape", [(1, 1), (70, 301)])
+@pytest.mark.parametrize("shape", [slow((1, 1)), (70, 301)])
 def test_the_steps_between_matmuls(variant, shape):
     rng = np.random.default_rng(0)
     x, branch, up, d_total, d_normed, d_gated = rng.standard_normal((6, *shape), np.float32)
@@ -151,6 +151,13 @@ def test_a_frequent_tokens_changes_add_up_in_float32(variant, dtype):
     take = functools.partial(reverse(variant, dtype).take_rows, ids=ids, width=3)
     (got,) = gradients(take, np.ones((*ids.shape, 3), "f4"), jnp.zeros((4, 3), dtype))
     assert_array_equal(np.float64(got).T, [rounded([2, 0, 3001, 1], dtype)] * 3)
+
+
+def test_a_pass_that_asks_for_huge_pages_keeps_its_tokens():
+    table, ids = eighths(np.random.default_rng(0), 3, 512), np.arange(256) % 3
+    take = jax.jit(reverse(cpu.choose_variant(), "float32").take_rows, static_argnums=2)
+    assert "huge_pages" in take.lower(table, ids, 512).as_text()
+    assert_array_equal(take(table, ids, 512), table[ids])
 
 
 @variants

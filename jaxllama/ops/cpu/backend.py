@@ -22,6 +22,7 @@ from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
 from jaxllama.ops.quantized import Grouped, Int4Weight, Int8Weight, Quantized, arranges_input
 
 FLOATS = "bfloat16", "float16", "float32"  # that the kernels read
+_LARGE_PASS = 2**17  # values in the residual stream
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -173,6 +174,11 @@ class CpuBackend(Backend):
 
         return with_reference(fast, super().combine)(outputs, weights)
 
+    def take_rows(self, table: Weight, ids: Array, width: int) -> Array:
+        if self.reverse_mode and ids.size * width >= _LARGE_PASS:  # which begins here
+            ids = _after_huge_pages(ids)
+        return super().take_rows(table, ids, width)
+
     def _take_float_rows(self, table: Array, ids: Array) -> Array:
         # XLA's gather on the CPU converts a whole 16-bit table first.
         result = jax.ShapeDtypeStruct((*ids.shape, table.shape[1]), table.dtype)
@@ -242,6 +248,16 @@ class CpuBackend(Backend):
 
     def widens_for_gradient(self, weight: Weight) -> bool:
         return False
+
+
+def _after_huge_pages(x: Array) -> Array:
+    """x, once the program's temporaries will get huge pages, where Linux gives those on request.
+
+    XLA maps one block for them, anew for each run, and its faults by small pages would take a sixth
+    of a training step. The marker finds that block, since a small array may be put in an output.
+    """
+    marker = jax.ShapeDtypeStruct((64 << 20,), jnp.uint8)
+    return kernel("huge_pages", (like(x), marker), {0: 0})(x)[0]
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:

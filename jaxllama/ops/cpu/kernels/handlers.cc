@@ -2,8 +2,14 @@
 
 #include "handlers.h"
 
+#include <cinttypes>
+#include <cstdio>
 #include <numeric>
 #include <string_view>
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
 
 #include "kernels.h"
 #include "xla/ffi/api/ffi.h"
@@ -286,6 +292,26 @@ ffi::Error TakeRowsHandler(ffi::AnyBuffer table, Ints ids, ffi::Result<ffi::AnyB
 // Leaves its result untouched, so that the system backs only the pages that are later written.
 ffi::Error AllocateHandler(ffi::RemainingRets) { return ffi::Error::Success(); }
 
+// Asks for huge pages for the mapping that holds `marker`, which it leaves untouched. The other
+// result aliases the argument, so that what uses it waits.
+ffi::Error HugePagesHandler(ffi::AnyBuffer, ffi::Result<ffi::AnyBuffer>,
+                            ffi::Result<ffi::AnyBuffer> marker) {
+#if defined(MADV_HUGEPAGE)
+  if (std::FILE* maps = std::fopen("/proc/self/maps", "re")) {
+    const auto place = reinterpret_cast<uintptr_t>(marker->untyped_data());
+    uintptr_t begin = 0, end = 0;
+    while (end <= place) {
+      if (std::fscanf(maps, "%" SCNxPTR "-%" SCNxPTR "%*[^\n]", &begin, &end) != 2) break;
+    }
+    std::fclose(maps);
+    if (begin <= place && place < end) {
+      madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+    }
+  }
+#endif
+  return ffi::Error::Success();
+}
+
 // Brings in every cache line, to measure the memory's bandwidth.
 ffi::Error ReadAllHandler(ffi::Buffer<ffi::U32> data, ffi::Result<ffi::Buffer<ffi::U32>> out) {
   constexpr int64_t kTaskWords = 1 << 18, kStreams = 4, kStride = kTaskWords / kStreams;
@@ -372,6 +398,9 @@ XLA_FFI_DEFINE_HANDLER(kLowRank, LowRankHandler,
                            .Attr<std::string_view>("variant").Attr<bool>("reproducible"));
 XLA_FFI_DEFINE_HANDLER(kTakeRows, TakeRowsHandler,
                        ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER(kHugePages, HugePagesHandler,
+                       ffi::Ffi::Bind().Arg<ffi::AnyBuffer>()
+                           .Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER(kAllocate, AllocateHandler, ffi::Ffi::Bind().RemainingRets());
 
 }  // namespace
@@ -402,6 +431,7 @@ std::vector<std::pair<const char*, void*>> NamedHandlers() {
       named("take_rows", kTakeRows),
       named("keep_best", kKeepBest),
       named("allocate", kAllocate),
+      named("huge_pages", kHugePages),
       named("read_all", kReadAll),
   };
 }
