@@ -205,9 +205,10 @@ inline void SumOverPairs(const Matmul& op, const int64_t* pairs, int64_t count, 
 }
 
 inline void RunWeightGradient(const Matmul& op, void* out) {
-  constexpr int64_t kHeld = 1024;  // rows of a 16-bit gradient that are float32 at a time
   static thread_local Scratch scratch;
   const int64_t rows = op.matrices[0].rows, depth = op.depth, size = rows * depth;
+  // The rows of a 16-bit gradient that are float32 at a time. Fewer would pack x too often.
+  const int64_t most = std::clamp<int64_t>(RoundUp((1 << 18) / depth, kBlockRows), 256, 1024);
   const LivePairs live = FindChanged(op, op.matrices[0]);
   WithType(op.type, [&](auto element) {
     using W = decltype(element);
@@ -219,9 +220,9 @@ inline void RunWeightGradient(const Matmul& op, void* out) {
       if constexpr (std::is_same_v<W, float>) {
         SumOverPairs(op, &live.pairs[run.first], run.count, 0, rows, own);
       } else {
-        float* sums = scratch.Get<float>(std::min(kHeld, rows) * depth);
-        for (int64_t begin = 0; begin < rows; begin += kHeld) {
-          const int64_t held = std::min(kHeld, rows - begin);
+        float* sums = scratch.Get<float>(std::min(most, rows) * depth);
+        for (int64_t begin = 0; begin < rows; begin += most) {
+          const int64_t held = std::min(most, rows - begin);
           SumOverPairs(op, &live.pairs[run.first], run.count, begin, held, sums);
           ParallelFor(CeilDiv(held, kBlockRows), [=](int64_t block) {
             const int64_t row = block * kBlockRows, count = std::min(kBlockRows, held - row);
