@@ -297,6 +297,8 @@ ffi::Error AllocateHandler(ffi::RemainingRets) { return ffi::Error::Success(); }
 ffi::Error HugePagesHandler(ffi::AnyBuffer, ffi::Result<ffi::AnyBuffer>,
                             ffi::Result<ffi::AnyBuffer> marker) {
 #if defined(MADV_HUGEPAGE)
+  // A smaller one, as a checkpointed pass has, gains little and would hold more memory.
+  constexpr uintptr_t kSmallest = 256 << 20;
   if (std::FILE* maps = std::fopen("/proc/self/maps", "re")) {
     const auto place = reinterpret_cast<uintptr_t>(marker->untyped_data());
     uintptr_t begin = 0, end = 0;
@@ -304,7 +306,7 @@ ffi::Error HugePagesHandler(ffi::AnyBuffer, ffi::Result<ffi::AnyBuffer>,
       if (std::fscanf(maps, "%" SCNxPTR "-%" SCNxPTR "%*[^\n]", &begin, &end) != 2) break;
     }
     std::fclose(maps);
-    if (begin <= place && place < end) {
+    if (begin <= place && place < end && end - begin >= kSmallest) {
       madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
     }
   }
