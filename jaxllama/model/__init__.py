@@ -1,4 +1,4 @@
-"""The model: one set of Flax NNX modules for every family. Start at transformer.py."""
+"""The model: one set of Flax NNX modules for every family. Start at decoder.py."""
 
 from jaxllama.model.cache import (
     PAGE_SIZE,

@@ -1,10 +1,8 @@
 """One decoder layer: attention, then the MLP, each added to the residual stream."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -104,7 +102,6 @@ def site_shapes(block: Any, config: ModelConfig, stage: int) -> sites.SiteShapes
 
 # The stream, the layers of the KV cache that were filled, and the values at the sites.
 BlockOutput = tuple[Residual, list[Any], dict[str, Array]]
-BlockRunner = Callable[[Any, Residual, ForwardContext], BlockOutput]
 
 
 def run_block(block: Any, residual: Residual, context: ForwardContext) -> BlockOutput:
@@ -118,14 +115,3 @@ def run_block(block: Any, residual: Residual, context: ForwardContext) -> BlockO
     if sites.OUTPUT in context.hooks.changes:
         residual = Residual.of(output)
     return residual, context.filled, context.hooks.found
-
-
-def checkpointed(run: BlockRunner) -> BlockRunner:
-    """The backward pass keeps the stream's total, which is half the size of its two terms."""
-    of_total = jax.checkpoint(lambda block, x, context: run(block, Residual.of(x), context))
-    return lambda block, residual, context: of_total(block, residual.total(), context)
-
-
-def jitted() -> BlockRunner:
-    """So that blocks of one kind are traced and lowered once. XLA inlines them."""
-    return jax.jit(functools.partial(run_block))

@@ -13,7 +13,7 @@ from jaxllama.distributed import sharding
 from jaxllama.errors import SettingError, error_context
 from jaxllama.hooks.sites import OUTPUT, Change, HookPoints
 from jaxllama.model.attention import Attention
-from jaxllama.model.block import Block, Residual, Stream, checkpointed, jitted, run_block
+from jaxllama.model.block import Block, BlockOutput, Residual, Stream, run_block
 from jaxllama.model.cache import KVCache
 from jaxllama.model.context import ForwardContext
 from jaxllama.model.module import Module
@@ -22,7 +22,8 @@ from jaxllama.model.pipeline import Outputs, run_pipeline
 from jaxllama.ops import Ragged, Rotation
 from jaxllama.ops.paged_attention import TokenPositions
 
-_WITHOUT_HOOKS = jitted()  # with hooks, its cache would keep the user's functions alive
+BlockRunner = Callable[[Any, Residual, ForwardContext], BlockOutput]
+_FOR_EVERY_PASS = jax.jit(run_block)  # with hooks, its cache would keep a user's functions alive
 
 
 class PassOptions(NamedTuple):
@@ -66,31 +67,21 @@ def _run_stage(
     positions: TokenPositions,
 ) -> tuple[Outputs, list[Any]]:
     """This device's blocks."""
-    runners = {"own": run_block, "hooked": jitted(), "plain": _WITHOUT_HOOKS}
-    if prepare := options.prepare:
-
-        def prepared(block: Any, residual: Residual, context: ForwardContext) -> Any:
-            return run_block(*prepare(block, residual), context)
-
-        runners = dict.fromkeys(runners, jax.jit(prepared)) | {"own": prepared}
-    if options.checkpointed:
-        runners = {kind: checkpointed(run) for kind, run in runners.items()}
+    run_changed, run_plain, run_hooked = _runners(options)
     angles: dict[tuple[Layer, ...], Rotation] = {}  # made once for each kind of block
     residual, outputs, filled = Residual.of(x), [], list[Any]()
     for j, block in enumerate(blocks):
         layers = [stage[j] for stage in stages if j < len(stage)]
         hooks = HookPoints.of(layers, options.changes, options.sites, positions)
         unused = list(cache or ())[len(filled) :]
-        context, run = (
-            ForwardContext(hooks, rows, None, unused, [], options.is_flat),
-            runners["own"],
-        )
+        context = ForwardContext(hooks, rows, caches=unused, is_flat=options.is_flat)
+        run = run_changed
         # Only a block with a user's module may call attention any number of times.
         if _is_unchanged(block):
             if (kind := block.attention.layers) not in angles:
                 angles[kind] = block.attention.rotation(x.shape[1], rows)
             context.angles, context.caches = angles[kind], unused[:1]
-            run = runners["hooked" if hooks.changes else "plain"]
+            run = run_hooked if hooks.changes else run_plain
         with error_context(f"blocks.{j}"):
             after, own, found = run(block, residual, context)
         if len(layers) < len(stages):  # so a short stage's padding gets no gradient
@@ -99,6 +90,29 @@ def _run_stage(
         residual, filled = after, filled + own
         outputs.append(found | {OUTPUT: residual.total()})  # which XLA leaves out unless it is used
     return outputs, filled
+
+
+def _runners(options: PassOptions) -> list[BlockRunner]:
+    """For a block with a user's module, for one with no hook, and for one with hooks.
+
+    The last two are jitted, so that blocks of one kind are traced once. XLA inlines them.
+    """
+
+    def run(block: Any, residual: Residual, context: ForwardContext) -> BlockOutput:
+        if options.prepare:
+            block, residual = options.prepare(block, residual)
+        return run_block(block, residual, context)
+
+    for_this_pass = jax.jit(run)
+    runners: list[BlockRunner]
+    runners = [run, for_this_pass if options.prepare else _FOR_EVERY_PASS, for_this_pass]
+    return list(map(_checkpointed, runners)) if options.checkpointed else runners
+
+
+def _checkpointed(run: BlockRunner) -> BlockRunner:
+    """The backward pass keeps the stream's total, which is half the size of its two terms."""
+    of_total = jax.checkpoint(lambda block, x, context: run(block, Residual.of(x), context))
+    return lambda block, residual, context: of_total(block, residual.total(), context)
 
 
 def _is_unchanged(block: Any) -> bool:

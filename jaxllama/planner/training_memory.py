@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from jaxllama.config import Role
 from jaxllama.distributed import sharding
-from jaxllama.model.transformer import LOGIT_ROWS
+from jaxllama.model.whole_rows import LOGIT_ROWS
 from jaxllama.planner.memory import Workload, held_parameters
 from jaxllama.utils.arithmetic import ceil_div
 

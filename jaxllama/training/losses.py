@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxllama.model.transformer import LOGIT_ROWS
+from jaxllama.model.whole_rows import LOGIT_ROWS
 from jaxllama.training.examples import Batch
 from jaxllama.utils.arithmetic import round_up
 

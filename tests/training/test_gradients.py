@@ -12,7 +12,7 @@ from flax import nnx
 from support import assert_close, load, log_softmax, random_ids, slow
 
 from jaxllama.lora import attaching
-from jaxllama.model.transformer import LOGIT_ROWS
+from jaxllama.model.whole_rows import LOGIT_ROWS
 from jaxllama.training.examples import Batch
 
 

@@ -15,7 +15,7 @@ import jaxllama
 from jaxllama.checkpoint.placement import unshard
 from jaxllama.distributed import sharding
 from jaxllama.lora import attaching
-from jaxllama.model.transformer import LOGIT_ROWS
+from jaxllama.model.whole_rows import LOGIT_ROWS
 
 TOKENS = np.array([random_ids(70, seed) for seed in range(4)])
 TOKENS[1, 50:] = TOKENS[2, :9] = TOKENS[3, 20:23] = -1
