@@ -82,12 +82,17 @@ def training(bench: Bench) -> None:
 
 
 def full_training(bench: Bench) -> None:
-    rates = bench.take_turns(_contenders("float32", "full"))
-    report("Full training, 135M, float32", rates["ours"], "transformers", rates["peer"])
-    # Without instructions for bfloat16, one of torch's steps takes minutes. So it has only one.
-    ours = bench.take_turns({"ours": our_training("bfloat16", "full")})["ours"]
-    theirs = [torch_training("bfloat16", "full")()] * len(ours)
-    report("Full training, 135M, bfloat16", ours, "transformers", theirs)
+    """torch stays in float32 beside both, since bfloat16 may take it minutes for one step."""
+    contenders = _contenders("float32", "full") | {"bfloat16": our_training("bfloat16", "full")}
+    rates, peer = bench.take_turns(contenders), "transformers in float32"
+    report("Full training, 135M, float32", rates["ours"], peer, rates["peer"])
+    report("Full training, 135M, bfloat16", rates["bfloat16"], peer, rates["peer"])
+
+
+def full_autocast(bench: Bench) -> None:
+    """For a processor with instructions for bfloat16."""
+    rates = bench.take_turns(_contenders("bfloat16", "full"))
+    report("Full training, 135M, bfloat16", rates["ours"], "transformers", rates["peer"])
 
 
 def full_memory(bench: Bench) -> None:

@@ -62,6 +62,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "adapter": finetuning.decoding,
     "training": finetuning.training,
     "full_training": finetuning.full_training,
+    "full_autocast": finetuning.full_autocast,
     "full_memory": finetuning.full_memory,
     "release": release.compare,
 }
