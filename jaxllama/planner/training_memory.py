@@ -134,7 +134,10 @@ class Training:
         batches = max(n for n in range(1, stages + 1) if rows % n == 0)
         passes = blocks * (batches + stages - 1)
         kept, at_once = self._block_bytes(sizes, rows // batches)
+        if stages > 1:  # their loop stores each value that XLA would otherwise make again
+            kept *= 2
         activations = passes * (stream // batches if checkpointing else kept) + at_once + 4 * stream
+        earlier = max(0, passes - 1) / ceil_div(config.n_layers, stages)
         return TrainingEstimate(
             sizes=dict(sizes),
             rows=rows,
@@ -142,7 +145,7 @@ class Training:
             weight_bytes=weight_bytes,
             trained_bytes=trained_bytes,
             master_bytes=4 * values,
-            gathered_bytes=_gathered_bytes(trained, blocks, 1 if checkpointing else passes),
+            gathered_bytes=_gathered_bytes(trained, 0 if checkpointing else earlier),
             activation_bytes=activations,
             logit_bytes=3 * 4 * min(LOGIT_ROWS, rows * self.width) * config.vocab_size,
             input_bytes=max(0, blocks - self._first_trained_layer() - 1) * stream,
@@ -205,8 +208,11 @@ class Training:
         return is_half and config.head_dim <= 128 and not any(x.window for x in config.layers)
 
 
-def _gathered_bytes(trained: list[_Trained], blocks: int, kept_blocks: int) -> int:
-    """The embedding's whole gradient lies there while the head and then each block take turns."""
+def _gathered_bytes(trained: list[_Trained], kept_share: float) -> int:
+    """The embedding's whole gradient lies there while the head and then each block take turns.
+
+    Without checkpointing, so does `kept_share` of the blocks' weights, as they were gathered.
+    """
     embed, head, inside = (
         [x for x in trained if x.name.startswith(part)] for part in ("embed", "unembed", "blocks")
     )
@@ -215,7 +221,7 @@ def _gathered_bytes(trained: list[_Trained], blocks: int, kept_blocks: int) -> i
         """The weight, its gradient, and that in float32 to be split."""
         return sum(x.size * x.itemsize + x.gathered_bytes + x.unsplit_bytes for x in arrays)
 
-    kept = sum(x.count * x.gathered_bytes for x in inside) * (kept_blocks - 1) // max(1, blocks)
+    kept = round(kept_share * sum(x.count * x.gathered_bytes for x in inside))
     return sum(x.unsplit_bytes for x in embed) + kept + max(held(head or embed), held(inside))
 
 
