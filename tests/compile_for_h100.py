@@ -19,26 +19,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from support import TINY, quick_only, run_command, slow
 
 from jaxllama.checkpoint.presets import PRESETS
 from jaxllama.checkpoint.quantizer import planned_formats
 from jaxllama.checkpoint.random_weights import describe
+from jaxllama.cli.plan import DEVICES
 from jaxllama.config import MoE, Role
-from jaxllama.distributed import sharding
+from jaxllama.distributed import gpu_memory, sharding
 from jaxllama.distributed.mesh import parse_mesh
-from jaxllama.lora.adapter import matrices
 from jaxllama.model import PAGE_SIZE, Transformer
-from jaxllama.model.lora import LoraWeights
-from jaxllama.model.module import ParamScope
 from jaxllama.ops import LayerCache, paged_attention
 from jaxllama.ops.gpu import GpuBackend, launcher, tuning
 from jaxllama.ops.gpu.kernels import EXPERT_KERNELS, Kernel, Tiles, candidates
 from jaxllama.ops.gpu.trials import TRIALS, Widths
 from jaxllama.planner import aot
 from jaxllama.planner.memory import Step, Workload
-from jaxllama.training.trainer import lower_gradient
+from jaxllama.planner.training_memory import Training
+from jaxllama.training import optimizer, shards
+from jaxllama.training.aot import lower_pass
+from jaxllama.training.examples import Batch
+from jaxllama.training.fitting import new_ranks
+from jaxllama.training.options import TrainingOptions
+from jaxllama.training.step import evaluate
+from jaxllama.training.trainer import Trainer
 
 BFLOAT16 = jnp.dtype("bfloat16")
 CARD_BYTES = 80e9
@@ -300,14 +304,17 @@ def test_tensor_parallelism(width):
     check_step(Case(mesh="tensor=8", layers=2, width=width))
 
 
-@pytest.mark.parametrize("layers", [4, slow(None)])
-@pytest.mark.parametrize("model", ["qwen3-8b", "olmo3-7b"])
+@pytest.mark.parametrize(
+    ("model", "layers"),
+    [("olmo3-7b", 4), slow("olmo3-7b", None), slow("qwen3-8b", 4), slow("qwen3-8b", None)],
+)
 def test_other_families(model, layers):
     assert check_step(Case(model, layers=layers)).counts.graphs == 1
     if layers is None:
         check_step(Case(model, layers=4, width=CHUNK))
 
 
+@pytest.mark.slow
 def test_windows_that_differ_by_stage_and_norms_over_split_heads():
     case = Case("olmo3-7b", "stage=2,tensor=4", layers=4)
     step = compiled(case)
@@ -331,7 +338,7 @@ def test_an_8_bit_cache_is_never_widened():
 
 
 @pytest.mark.parametrize("rows", [1, 32])
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("quantize", [slow("int8"), "int4"])
 def test_quantized_decode(quantize, rows):
     step = check_step(dataclasses.replace(BATCH, quantize=quantize, rows=rows))
     # Whatever its shape, even the smallest matrix would show here: it is 8 MB in bfloat16.
@@ -342,8 +349,11 @@ def test_quantized_decode(quantize, rows):
 @pytest.mark.parametrize(
     ("card", "quantize", "rows"),
     [
-        *(("h100", None, rows) for rows in (1, 32, 256)),
-        *(("h100", quantize, 1) for quantize in ("int8", "int4")),
+        ("h100", None, 1),
+        ("h100", None, 32),
+        ("h100", "int4", 1),
+        slow("h100", None, 256),
+        slow("h100", "int8", 1),
         *(slow(*case) for case in itertools.product(["h100"], ["int8", "int4"], [32, 256])),
         slow("a100", "int4", 32),
     ],
@@ -385,11 +395,18 @@ def trial_shapes(kernel, widths):
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90])
+def candidate_cases():
+    """Only those with the largest tiles are quick on sm_89, which has the least shared memory."""
+    largest = Kernel.PREFILL_ATTENTION, Kernel.MATMUL_256, Kernel.INT4_PREFILL
+    for card, kernel, int8_cache in itertools.product([80, 89, 90], TRITON_KERNELS, [False, True]):
+        if not int8_cache or re.search("ATTENTION|CACHE", kernel.name):
+            is_quick = card == 90 or (card == 89 and kernel in largest and not int8_cache)
+            yield (card, kernel, int8_cache) if is_quick else slow(card, kernel, int8_cache)
+
+
 @pytest.mark.parametrize(
-    ("kernel", "int8_cache"),
-    [(k, False) for k in TRITON_KERNELS]
-    + [(k, True) for k in TRITON_KERNELS if re.search("ATTENTION|CACHE", k.name)],
+    ("capability", "kernel", "int8_cache"),
+    list(candidate_cases()),
     ids=lambda value: getattr(value, "name", None),
 )
 def test_every_candidate_compiles_with_no_spills(capability, kernel, int8_cache, tmp_path):
@@ -465,6 +482,7 @@ def test_the_planner_prints_the_counts(capsys):
     assert 20 < decode["launches"] < 100
 
 
+@pytest.mark.slow
 def test_a_lone_row_does_not_copy_a_very_long_context():
     short, long = (compiled(Case(layers=2, max_seq_len=n, cached_rows=2)) for n in (8000, 128000))
     check_no_growth(short, long)
@@ -543,7 +561,7 @@ def test_llama4(model, quantize, rows, width):
     "case",
     [
         Case("llama4-scout", "tensor=8", layers=4, width=CHUNK),
-        Case("llama4-maverick", "tensor=8", layers=4, quantize="int8"),
+        slow(Case("llama4-maverick", "tensor=8", layers=4, quantize="int8")),
         Case("qwen3-30b-a3b", "tensor=8", layers=1, quantize="int4", rows=8),  # split by expert
         slow(Case("qwen3-30b-a3b", "tensor=8", layers=2, width=CHUNK)),
         slow(Case("mixtral-8x7b", layers=2, quantize="int4", width=CHUNK)),
@@ -578,45 +596,121 @@ def test_an_adapter_on_quantized_experts_needs_no_loop(n_tokens):
     assert (step.counts.launches, step.counts.host_waits) == (2 + (n_tokens > 1), 0)
 
 
-def training_step(config, checkpointing):
-    backend = aot.deviceless_backend(Workload(config, {}, BFLOAT16, CHUNK), Case().sizes)
-    model, whole = Transformer(config, backend, describe(config, backend, {})), {}
-    sizes, placed = config.axis_sizes() | {"rank": 16}, sharding.placed(backend.mesh)
-
-    def part(kind, *axes):
-        shape = [sizes[axis] for axis in axes] if axes else [1]
-        spec = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=placed)
-        return kind(spec, axes=axes or ("rank",))
-
-    for path, (rows, columns) in matrices(config).items():
-        if path.startswith("blocks."):
-            parts = {"a": part(nnx.LoRAParam, "rank", columns), "scale": part(nnx.Variable)}
-            parts["b"] = part(nnx.LoRAParam, rows, "rank")
-            whole[path] = LoraWeights(ParamScope(config, backend, parts), (16,))
-    model.set_lora_weights(whole, None)
-    step = aot.examine(lower_gradient(model, "lora", 1, 2048, checkpointing))
+@functools.cache
+def training_step(case, method="full", checkpointing=True):
+    """The gradient's program for `case.rows` rows of `case.width`, and its plan."""
+    workload = dataclasses.replace(case.workload, max_seq_len=case.width, rows=case.rows)
+    ranks = new_ranks(case.config, TrainingOptions()) if method == "lora" else None
+    training = Training(model=workload, ranks=ranks)
+    plan = training.on(case.sizes, checkpointing)
+    lowered, beside = lower_pass(training, plan, case.backend)
+    step = aot.examine(lowered)
+    step = dataclasses.replace(step, argument_bytes=step.argument_bytes + beside)
     print(
-        f"\n  training, {config.n_layers} layers, checkpointing {checkpointing}: compiled in "
-        f"{step.compile_s:.0f} s; {step.total_bytes / 1e9:.2f} GB; "
+        f"\n  {method} training of {case.model}, {case.config.n_layers} layers, {case.mesh}: "
+        f"{step.total_bytes / 1e9:.2f} GB, planned {plan.step_bytes / 1e9:.2f} GB; "
         f"{step.temporary_bytes / 1e9:.2f} GB temporary"
     )
-    return step, sum(4 * x.size for x in jax.tree.leaves(nnx.state(model, nnx.LoRAParam)))
+    assert step.argument_bytes == pytest.approx(plan.resident_bytes, rel=1e-3)
+    assert plan.input_bytes <= step.temporary_bytes <= plan.working_bytes
+    assert step.aliased_bytes == plan.gradient_bytes, "the gradient is not added in place"
+    return step, plan
 
 
-def test_cudnn_serves_training_and_no_kernel_of_ours_lacks_a_gradient():
-    step, _ = training_step(Case(layers=1).config, True)
-    assert "fmhaSoftmaxBackward" in step.text
+def check_full_training(case):
+    step, plan = training_step(case)
+    layers, split = case.config.n_layers, case.sizes["tensor"]
+    calls = re.findall(r'custom_call_target="__cudnn\$(\w+)"', step.text)
+    assert (calls.count("fmhaSoftmax"), calls.count("fmhaSoftmaxBackward")) == (2 * layers, layers)
+    types = dict(re.findall(r"(%\S+) = (\w+)\[", step.text))
+    operands = {types[x] for pair in re.findall(r" dot\((%\S+), (%\S+)\)", step.text) for x in pair}
+    assert operands == {"bf16"}, f"matmuls take {operands}"
+
+    # Only activations are all-reduced. Gradients are scattered, and so are never whole afterwards.
+    stream = plan.rows * case.width * case.config.dim
+    reduced = step.collectives["all-reduce"]
+    assert max(reduced) <= (stream if split > 1 else 1) and len(reduced) <= 5 * layers + 5
+    assert len(step.collectives["reduce-scatter"]) >= 3 * layers
+
+    # In the schedule, each block's MLP is gathered after the attention of the block before.
+    matrix = rf"bf16\[{case.config.ffn_dim // split},{case.config.dim}\]\S* all-gather-done"
+    schedule = step.text[step.text.index("\nENTRY") :]
+    parts = re.split(r'"__cudnn\$fmhaSoftmax"', schedule)
+    gathers = [len(re.findall(matrix, part)) for part in parts]
+    assert sum(gathers) == 4 * layers and max(gathers) <= 4, f"gathers come as {gathers}"
+    return step, plan
+
+
+def check_other_training_programs(case, plan, monkeypatch):
+    """With all that lies beside them, they need no more than the plan has."""
+    model = Transformer(case.config, case.backend, describe(case.config, case.backend, {}))
+    monkeypatch.setattr(
+        Trainer, "_split", lambda self, part, _: [x.shards for x in self._layouts[part]]
+    )
+    trainer = Trainer(
+        model, TrainingOptions(method="full", checkpointing=True), plan.rows, case.width
+    )
+    weights = trainer._state["weights"]
+    embed, block, *_ = sorted(
+        trainer._parts, key=lambda part: trainer.paths[part][0] != "embed.weight"
+    )
+    for part in (embed, block):
+        own, layouts = weights[part], trainer._layouts[part]
+        size = sum(4 * math.prod(x.sharding.shard_shape(x.shape)) for x in own)
+        update = aot.examine(trainer._adamw.lower(own, own, own, own, np.zeros(4, np.float32)))
+        assert update.aliased_bytes == 3 * size and not update.collectives
+        zeros = aot.examine(trainer._to_zeros.lower(layouts, own))
+        assert zeros.aliased_bytes == size
+        norm = aot.examine(optimizer.sum_of_squares.lower(own))
+        assert max(norm.collectives["all-reduce"]) <= len(own)
+        assert max(x.temporary_bytes for x in (update, zeros, norm)) <= plan.working_bytes
+        whole = [layout.whole for layout in layouts]
+        join = aot.examine(
+            jax.jit(shards.join, static_argnums=0, out_shardings=whole).lower(layouts, own)
+        )
+        assert plan.final_bytes + join.temporary_bytes <= 1.01 * plan.total_bytes
+    by_replica = sharding.placed(case.backend.mesh, "batch")
+    ids = jax.ShapeDtypeStruct((case.rows, case.width), jnp.int32, sharding=by_replica)
+    loss = aot.examine(
+        evaluate.lower(trainer._model, weights, Batch(ids, ids, None), np.float32(0))
+    )
+    assert loss.temporary_bytes <= plan.working_bytes
+
+
+def test_full_training_of_a_shallow_model():
+    check_full_training(Case(mesh="data=4,tensor=2", layers=3, rows=4, width=4096))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", ["data=8", "data=2,tensor=4"])
+def test_full_training_of_llama3_8b_fits_8_cards_as_planned(mesh, monkeypatch):
+    case = Case(mesh=mesh, rows=8, width=4096)
+    step, plan = check_full_training(case)
+    check_other_training_programs(case, plan, monkeypatch)
+    assert plan.step_bytes <= 1.1 * step.total_bytes
+    assert plan.total_bytes <= gpu_memory.limit_bytes(DEVICES["h100"][0])
+
+
+@pytest.mark.slow
+def test_a_mixtures_training_holds_one_blocks_tiles():
+    training_step(Case("olmoe-1b-7b", "data=8", layers=4, rows=8, width=4096))
 
 
 @pytest.mark.slow
 def test_lora_on_llama3_8b_fits_24_gb_with_checkpointing():
-    step, factor_bytes = training_step(Case().config, True)
-    # AdamW's two moments, and the model's own factors.
-    assert step.total_bytes + 3 * factor_bytes <= 24e9
+    step, plan = training_step(Case(width=2048), "lora")
+    assert plan.total_bytes <= 24e9 and "fmhaSoftmaxBackward" in step.text
     # A quarter of the layers is enough to need twice as much without it, and compiles sooner.
-    assert (
-        2 * step.temporary_bytes <= training_step(Case(layers=8).config, False)[0].temporary_bytes
-    )
+    without, _ = training_step(Case(layers=8, width=2048), "lora", False)
+    assert 2 * step.temporary_bytes <= without.temporary_bytes
+
+
+@pytest.mark.slow
+def test_the_planner_prints_the_compilers_figure_for_training(capsys):
+    flags = ["--finetune=lora", "--mesh=data=2,stage=2,tensor=2", "--compile", "--json"]
+    plan = json.loads(run_command(capsys, "plan", f"--model={TINY}", *flags)[1])
+    (mesh,), compiled = plan["meshes"], plan["compiled"]["step"]
+    assert mesh["weight_bytes"] < compiled["total_bytes"] <= mesh["step_bytes"]
 
 
 # Each check can fail.
