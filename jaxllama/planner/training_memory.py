@@ -86,7 +86,7 @@ class _Trained(NamedTuple):
     """A kind of trained array."""
 
     name: str  # of its weight, in the first block if a block has it
-    count: int  # on a device
+    number: int  # on a device
     size: int  # of each, on a device
     itemsize: int
     copies: int  # the devices that hold the same values
@@ -119,8 +119,8 @@ class Training:
         self, sizes: Mapping[str, int], checkpointing: bool, loaded: Loaded | None = None
     ) -> TrainingEstimate:
         config, stages, trained = self.model.config, sizes["stage"], list(self._trained(sizes))
-        trained_bytes = sum(x.count * x.size * x.itemsize for x in trained)
-        values = sum(x.count * x.size // x.copies for x in trained)
+        trained_bytes = sum(x.number * x.size * x.itemsize for x in trained)
+        values = sum(x.number * x.size // x.copies for x in trained)
         weight_bytes = trained_bytes + (self.model.on(sizes).weight_bytes if self.ranks else 0)
         blocks = ceil_div(loaded.n_layers if loaded else config.n_layers, stages)
         if loaded:
@@ -221,7 +221,7 @@ def _gathered_bytes(trained: list[_Trained], kept_share: float) -> int:
         """The weight, its gradient, and that in float32 to be split."""
         return sum(x.size * x.itemsize + x.gathered_bytes + x.unsplit_bytes for x in arrays)
 
-    kept = round(kept_share * sum(x.count * x.gathered_bytes for x in inside))
+    kept = round(kept_share * sum(x.number * x.gathered_bytes for x in inside))
     return sum(x.unsplit_bytes for x in embed) + kept + max(held(head or embed), held(inside))
 
 

@@ -40,7 +40,7 @@ def check_fits(
 
     `weights` is the model, or its formats if it is yet to be loaded.
     """
-    ranks = adapter and {module: lora.rank for module, lora in adapter.loras.items()}
+    ranks = {module: lora.rank for module, lora in adapter.loras.items()} if adapter else None
     mesh, model = backend.mesh, weights if isinstance(weights, Transformer) else None
     formats = _formats(weights) if isinstance(weights, Transformer) else weights
     training = _training(config, backend, formats, ranks, examples, width, pairs)
@@ -108,7 +108,7 @@ def _weights(tree: Any) -> list[Any]:
 
 
 def _formats(model: Transformer) -> Formats:
-    names = (weight.format for weight in _weights(model) if isinstance(weight, Quantized))
+    names = (weight.format for weight in _weights(model.blocks) if isinstance(weight, Quantized))
     return planned_formats(model.config, next(names, None))
 
 
