@@ -150,6 +150,19 @@ def finetuning(llm):
     return vars(record) | {"after": completion(llm.generate("the", seed=1, max_gen_len=6))}
 
 
+def gradients(llm):
+    ids, sites = random_ids(6), ["blocks.*.attention.heads", "blocks.0.attention.k"]
+    found = llm.gradients(ids, lambda logits: logits[-1, 7] - logits[-1, 9], sites)
+    _, captured = llm.model([ids], {"blocks.*.mlp.gate": jnp.negative}, capture="blocks.1.mlp_norm")
+    return {site: corner(x) for site, x in (found | captured).items()}
+
+
+def full_dpo(llm):
+    pairs = [{"prompt": "the", "chosen": " cat sat", "rejected": " dog"}]
+    options = {"steps": 3, "batch_size": 1, "learning_rate": 1e-4, "progress": False}
+    return vars(llm.finetune(pairs, method="full", **options))
+
+
 def sampled(llm):
     return completion(llm.generate([1, 5, 9] * 4, seed=1, max_gen_len=10, ignore_eos=True))
 
@@ -159,6 +172,8 @@ RESULTS = {
     "inspection": lambda: inspection(load()),
     "superposed": lambda: superposed(load()),
     "finetuning": lambda: finetuning(load()),
+    "gradients": lambda: gradients(load()),
+    "full_dpo": lambda: full_dpo(load()),
     "olmo": lambda: sampled(load(REFERENCE / "olmo-clipped")),
     "llama4": lambda: sampled(load(REFERENCE / "meta-llama4", tokenizer=TINY)),
     "int8": lambda: sampled(load(quantize="int8")),
