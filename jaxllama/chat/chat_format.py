@@ -139,7 +139,7 @@ class ChatFormat:
         turns = [{**m, "content": ""} if m.get("content") is None else m for m in turns]
         if not toolset or not toolset.shown:
             return turns
-        return with_tools_before_calls(turns, toolset, self.reasoning)
+        return with_tools_before_calls(turns, toolset)
 
     def split(self, prompt: Text, reply: str, continued: bool) -> list[int | Text]:
         """A rendered prompt and the start of its reply, as ids and texts to encode one by one."""
@@ -189,7 +189,7 @@ class ChatFormat:
             return escaper.restore(text, self._tokens)
 
         if toolset and not self.shows_tools:
-            messages, toolset = with_tools_as_text(messages, toolset), None
+            messages, toolset = with_tools_as_text(messages, toolset, self.reasoning), None
         template = (toolset and self.tool_template) or self.template
         template.check_template_args(variables)
         if not special_in_messages:
@@ -242,7 +242,7 @@ class ChatFormat:
         begun = begun.strip() if self.meta_format.trims else begun
         turns = with_role(messages[:-1] if continued else messages, ["developer"], "system")
         if not self.shows_tools:
-            turns, toolset = with_tools_as_text(turns, toolset), None
+            turns, toolset = with_tools_as_text(turns, toolset, None), None
         turns = [{**with_arguments(m, parse_arguments), "content": content_text(m)} for m in turns]
         variables = {**self._named_tokens, "tools": toolset and toolset.shown}
         return self.meta_format.render(turns, variables, ending == "finished") + self._after_gap(

@@ -43,7 +43,6 @@ from jaxllama.utils.arithmetic import shared_length
 _NUMBER_PREFIX, _CALL_START, _REPLY_END = (f"8{secrets.randbits(96):o}9" for _ in range(3))
 _NUMBERS = re.compile(rf"{_NUMBER_PREFIX}(\d{{8}})")
 _MISTRAL_ID_LENGTH = 9
-_AFTER_CALLS = "content_after_calls"  # a key of a message
 
 
 class _Part(NamedTuple):
@@ -78,7 +77,7 @@ class Rewriter:
         return self._continued(messages) if ending == "continued" else self._finished(messages)
 
     def _finished(self, messages: Sequence[Message]) -> str:
-        """The last reply keeps its reasoning, and follows the prompt that asks for it.
+        """A last reply that has reasoning keeps it, and follows the prompt that asks for it.
 
         DeepSeek's template would do neither: it drops all reasoning, and only its prompt opens one.
         """
@@ -86,16 +85,18 @@ class Rewriter:
         *before, reply = messages
         if not (before and (markers := self._markers) and reply["role"] == "assistant"):
             return text
+        content = content_text(_with_calls_in_content(reply, self._tool_formats[0], markers))
+        has_markers = markers.answer_start(content) or content.lstrip().startswith(markers.opening)
+        if not ((reasoning := reasoning_of(reply)) or has_markers):
+            return text
         prompt = self._render_all(before, add_generation_prompt=True)
-        phase, reasoning = start_after(markers, prompt).phase, reasoning_of(reply)
+        phase = start_after(markers, prompt).phase
         if reasoning.strip() and phase is Phase.ANSWER:
             raise PromptError(
-                "The last reply has reasoning, but its prompt turns reasoning off, as "
+                "The reply has reasoning, but its prompt turns reasoning off, as "
                 "enable_thinking=False does. Turn it on, or remove the reasoning."
             )
-        content = content_text(_with_calls_in_content(reply, self._tool_formats[0]))
-        has_markers = markers.answer_start(content) or content.lstrip().startswith(markers.opening)
-        said = content if has_markers and not reasoning else markers.write(reasoning, content)
+        said = markers.write(reasoning, content) if reasoning else content
         said = said.lstrip().removeprefix(markers.opening)
         thought = said.partition(markers.closing)[0].strip()
         is_kept = thought in text[shared_length(prompt, text) :]
@@ -172,7 +173,7 @@ class Rewriter:
             if several and self._tool_formats == LLAMA3:
                 messages = self._calls_as_text(messages, several)
             elif any(m["role"] in TOOL_ROLES for m in messages) and not self._template.shows_tools:
-                messages = with_tools_as_text(messages, None)
+                messages = with_tools_as_text(messages, None, self._markers)
             else:
                 raise
         return messages, self._render(messages)
@@ -255,8 +256,8 @@ class Rewriter:
 
     def _calls_as_text(self, messages: list[Message], turns: set[int]) -> list[Message]:
         return [
-            _with_calls_in_content(message, self._tool_formats[0]) if i in turns else message
-            for i, message in enumerate(messages)
+            _with_calls_in_content(m, self._tool_formats[0], self._markers) if i in turns else m
+            for i, m in enumerate(messages)
         ]
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
@@ -301,13 +302,19 @@ def _with_tagged_call(message: Message) -> Message:
     return {**message, "content": "", "tool_calls": [first, *others]}
 
 
-def _with_calls_in_content(message: Message, tool_format: ToolFormat) -> Message:
+def _with_calls_in_content(
+    message: Message, tool_format: ToolFormat, markers: ReasoningMarkers | None
+) -> Message:
     if "tool_calls" not in message:
         return message
     functions = [call["function"] for call in message["tool_calls"]]
     calls = [ToolCall(each["name"], parse_arguments(each["arguments"])) for each in functions]
-    gap = tool_format.padding if tool_format.opening else "\n"
-    parts = [content_text(message), tool_format.write(calls), message.get(_AFTER_CALLS)]
+    text, written = content_text(message), tool_format.write(calls)
+    if tool_format.opening:
+        parts, gap = [text, written], tool_format.padding
+    else:  # Plain JSON is a call only at the start of an answer, so the text goes after it.
+        answer = text[markers.answer_start(text) if markers else 0 :].lstrip()
+        parts, gap = [text.removesuffix(answer), written, answer], "\n"
     text = gap.join(filter(None, parts))
     return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
 
@@ -330,23 +337,20 @@ def _with_results_as_user_text(messages: Sequence[Message]) -> list[Message]:
     return turns
 
 
-def with_tools_as_text(messages: Sequence[Message], toolset: Toolset | None) -> list[Message]:
+def with_tools_as_text(
+    messages: Sequence[Message], toolset: Toolset | None, markers: ReasoningMarkers | None
+) -> list[Message]:
     """For a format that knows no tools: calls as the assistant's JSON, the rest as the user's."""
-    turns = _with_results_as_user_text([_with_calls_in_content(m, PLAIN) for m in messages])
+    turns = _with_results_as_user_text(
+        [_with_calls_in_content(m, PLAIN, markers) for m in messages]
+    )
     return _with_tools_listed(turns, toolset, [len(turns)])
 
 
-def with_tools_before_calls(
-    messages: Sequence[Message], toolset: Toolset, markers: ReasoningMarkers | None
-) -> list[Message]:
-    """Such a format makes a call only when forced to, so each call follows that request. Plain JSON
-    is a call only at the start of an answer, so the text beside one goes after it."""
+def with_tools_before_calls(messages: Sequence[Message], toolset: Toolset) -> list[Message]:
+    """Such a format makes a call only when forced to, so each call follows that request."""
     turns = _with_results_as_user_text(messages)
     calls = [i for i, turn in enumerate(turns) if turn.get("tool_calls")]
-    for i in calls:
-        text = content_text(turns[i])
-        if answer := text[markers.answer_start(text) if markers else 0 :].lstrip():
-            turns[i] = {**turns[i], "content": text.removesuffix(answer), _AFTER_CALLS: answer}
     return _with_tools_listed(turns, toolset, calls)
 
 

@@ -56,10 +56,6 @@ def _raise_exception(message: str) -> NoReturn:
     raise _Refusal(message)
 
 
-def _strftime_now(pattern: str) -> str:
-    return datetime.datetime.now().strftime(pattern)
-
-
 @functools.lru_cache(maxsize=8)
 def compile_template(source: str) -> jinja2.Template:
     sandbox = _Sandbox(
@@ -68,7 +64,7 @@ def compile_template(source: str) -> jinja2.Template:
         extensions=[jinja2.ext.loopcontrols, _GenerationBlock],
     )
     sandbox.filters["tojson"] = _to_json
-    sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+    sandbox.globals.update(raise_exception=_raise_exception)
     return sandbox.from_string(source)
 
 
@@ -107,7 +103,9 @@ def main() -> None:
     for line in sys.stdin:
         request = json.loads(line)
         _limit(request["seconds"], request["memory"])
-        answer = _render(request["source"], request["variables"], request["characters"])
+        now = datetime.datetime.fromisoformat(request["now"])
+        variables = request["variables"] | {"strftime_now": now.strftime}
+        answer = _render(request["source"], variables, request["characters"])
         _limit(0, None)
         print(json.dumps(answer), flush=True)
 

@@ -6,6 +6,8 @@ them to a process that runs sandbox.py.
 
 import atexit
 import contextlib
+import contextvars
+import datetime
 import functools
 import itertools
 import json
@@ -64,7 +66,19 @@ _RESERVED = (
 )
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
+_date = contextvars.ContextVar("date", default="")
+
 Variables = Mapping[str, Any]
+
+
+@contextlib.contextmanager
+def dated(date: str) -> Iterator[None]:
+    """Templates that write today's date, as Llama 3.2's does, write this one, in ISO format."""
+    token = _date.set(date)
+    try:
+        yield
+    finally:
+        _date.reset(token)
 
 
 class ChatTemplate:
@@ -207,6 +221,7 @@ def render_sandboxed(source: str, variables: Mapping[str, Any]) -> tuple[str, st
     request = {
         "source": source,
         "variables": variables,
+        "now": _date.get() or datetime.datetime.now().isoformat(),
         "seconds": _SECONDS + _SECONDS_EACH * size,
         "memory": _MEMORY + _MEMORY_EACH * size,
         "characters": _CHARACTERS + _CHARACTERS_EACH * size,

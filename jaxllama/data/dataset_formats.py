@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from jaxllama.data.tool_columns import as_call_turn, from_json, with_tools
+from jaxllama.data.tool_columns import as_call_turn, as_list, from_json, with_tools
 from jaxllama.errors import PromptError
 from jaxllama.utils.checks import brief, is_empty
 
@@ -263,8 +263,7 @@ def without_chat(shaped: Record) -> Record:
 
 
 def _with_lists(record: Mapping[str, Any]) -> Record:
-    """pandas gives a Parquet file's lists as arrays."""
-    return {key: x.tolist() if hasattr(x, "tolist") else x for key, x in record.items()}
+    return {key: as_list(x) for key, x in record.items()}
 
 
 def _has(record: Record, key: str) -> bool:
@@ -394,7 +393,8 @@ def _refuse_weighting(record: Record) -> None:
     """Preference data marks the completions to avoid with a false label."""
     for key, name in _among(record, ("weight", "label", "kto_tag")):
         value = brief(record[key]).strip("' ").lower()
-        is_plain = value in ("1", "1.0") if name == "weight" else value != "false"
+        # A label of 0 is usually a class, which the completion spells out.
+        is_plain = value != "false" if name == "label" else value in ("1", "1.0", "true")
         is_plain |= name == "label" and _has(record, "text")  # of a classification
         if not is_plain:
             raise PromptError(

@@ -59,8 +59,13 @@ def _as_tool(tool: Any) -> Any:
     return {"type": "function", "function": function}
 
 
+def as_list(value: Any) -> Any:
+    """pandas gives a Parquet file's lists as arrays."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _without_nulls(value: Any) -> Any:
-    if isinstance(value, Mapping):
+    if isinstance(value := as_list(value), Mapping):
         kept = (key for key in value if value[key] is not None or key in _MAY_BE_NULL)
         return {key: _without_nulls(value[key]) for key in kept}
     return list(map(_without_nulls, value)) if isinstance(value, list | tuple) else value
@@ -91,7 +96,7 @@ def _as_call(given: Any, functions: Mapping[str, Any]) -> Any:
 def _as_declared(value: Any, schema: Any, root: Mapping[str, Any]) -> Any:
     """Arguments without those nulls for which their schema has no place."""
     schema = schema if isinstance(schema, Mapping) else {}
-    if isinstance(value, list):
+    if isinstance(value := as_list(value), list):
         return [_as_declared(item, schema.get("items"), root) for item in value]
     if not isinstance(value, Mapping):
         return value

@@ -19,7 +19,7 @@ from jaxllama.sampling.options import CHAT_OPTIONS, Options, derived_seed
 from jaxllama.structured.matcher import Matcher, start_matcher
 from jaxllama.structured.request import request_constraint
 from jaxllama.tokenizer import Tokenizer
-from jaxllama.tokenizer.replies import Reply
+from jaxllama.tokenizer.replies import Row
 from jaxllama.utils.arithmetic import shared_length
 from jaxllama.utils.cancellation import check_cancelled
 from jaxllama.utils.checks import brief, check_names, is_empty, is_integer
@@ -261,11 +261,11 @@ class InputProcessor:
         first = shared_length(ids, whole)
         return (whole, first) if first else ([self.start_token(), *whole], 1)
 
-    def find_replies(self, chat: Mapping[str, Any]) -> tuple[list[int], dict[int, Reply]]:
+    def find_replies(self, chat: Mapping[str, Any]) -> Row:
         """`Tokenizer.find_replies` for `messages` and its options, with this model's end tokens."""
         self.check_size(chat)
         ids, replies = self.need_tokenizer().find_replies(end_ids=self.eos_ids, **chat)
-        return self._within_embedding(ids), replies
+        return Row(self._within_embedding(ids), replies)
 
     def _encode(self, prompt: Any, continuation: str, options: Options) -> list[int]:
         own = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}

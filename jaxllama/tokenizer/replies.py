@@ -11,7 +11,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from jaxllama.chat.messages import REASONING_KEYS, Message, content_text, reasoning_of
-from jaxllama.errors import Error, PromptError
+from jaxllama.chat.reasoning import ReasoningMarkers
+from jaxllama.errors import Error, PromptError, error_context
 from jaxllama.utils.arithmetic import shared_length
 from jaxllama.utils.checks import brief
 
@@ -25,7 +26,40 @@ _OTHER_MASKS = re.compile(r"(?<![a-z])(train|loss|mask|weight)", re.IGNORECASE)
 
 class Reply(NamedTuple):
     span: range  # of its ids
-    is_altered: bool  # it lacks a part, or follows another prompt than it would when generated
+    lacks_part: bool  # such as its reasoning
+    is_moved: bool  # it follows another prompt than it would when generated
+
+
+class Row(NamedTuple):
+    ids: list[int]
+    replies: dict[int, Reply]  # those to learn, by their index among the messages
+
+
+def rows_with_whole_replies(
+    find: Callable[[Sequence[Message]], Row], messages: Sequence[Message]
+) -> list[Row]:
+    """The conversation, and then a shorter one for each reply of which that loses a part.
+
+    Qwen3's template drops the reasoning of past turns. Learnt so, they would teach not to reason.
+    """
+    rows, turns, waiting = list[Row](), messages, learnt_turns(messages)
+    while True:
+        with error_context(f"messages[{len(turns) - 1}]") if rows else contextlib.nullcontext():
+            ids, found = find(turns)
+        whole = {i: r for i, r in found.items() if not r.lacks_part or i == len(turns) - 1}
+        rows.append(Row(ids, whole))
+        if not (waiting := [i for i in waiting if i not in whole]):
+            return rows
+        # The replies to one question, with tools' results between them, may share a row.
+        turns = messages[: waiting[-1] + 1]
+        asked = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+        learnt = {i for i in waiting if i > asked}
+        turns = [turn if i in learnt else _unlearnt(turn) for i, turn in enumerate(turns)]
+
+
+def _unlearnt(message: Message) -> Message:
+    own = {key: x for key, x in message.items() if not _OTHER_MASKS.search(str(key))}
+    return own | {"weight": 0} if message["role"] == "assistant" else message
 
 
 def learnt_turns(messages: Sequence[Message]) -> list[int]:
@@ -64,6 +98,7 @@ class ReplyFinder:
     decode: Callable[[Sequence[int]], str]
     end_ids: Collection[int]
     needs_calls: bool  # the template refuses a reply's results once its calls are gone
+    markers: ReasoningMarkers | None
 
     def replies(self, ids: list[int], messages: Sequence[Message]) -> list[Reply]:
         """Those to learn. `ids` are the finished conversation's."""
@@ -85,10 +120,10 @@ class ReplyFinder:
         with contextlib.suppress(Error):  # the whole conversation gives it again, if it is real
             own = self.encode_chat(alone, add_generation_prompt=False)
             skipped = self._reply(own, alone, 1).span.stop
-            span, is_altered = self._reply(own, alone, len(alone) - 2)
+            span = (reply := self._reply(own, alone, len(alone) - 2)).span
             shifted = range(span.start + start - skipped, span.stop + start - skipped)
             if ids[start : shifted.stop] == own[skipped : span.stop]:
-                return Reply(shifted, is_altered)
+                return reply._replace(span=shifted)
         return None
 
     def _reply(self, ids: list[int], messages: Sequence[Message], i: int) -> Reply:
@@ -97,7 +132,7 @@ class ReplyFinder:
         start, is_moved = shared_length(prompt, ids), False
         if start < len(prompt) - 1:  # only the prompt's last token can join the reply's first
             start = shared_length(changed, ids)
-            is_moved = self._letters(ids[:start]) != self._letters(prompt)
+            is_moved = self._asked(ids[:start]) != self._asked(prompt)
         if ids == changed:
             raise PromptError(
                 f"The chat template leaves messages[{i}] out, so it cannot be learnt. Give the "
@@ -117,10 +152,10 @@ class ReplyFinder:
         if is_last and lacks_reasoning:
             key = next(filter(reply.get, REASONING_KEYS))
             raise PromptError(
-                f"The last reply has {key}, for which this model's chat format has no place. "
+                f"The reply has {key}, for which this model's chat format has no place. "
                 "Write it in the content, or remove it."
             )
-        return Reply(span, is_moved or lacks_text or lacks_reasoning)
+        return Reply(span, lacks_text or lacks_reasoning, is_moved)
 
     def _end(self, ids: list[int], changed: list[int], start: int, reply: Message) -> int:
         end = max(start, len(ids) - shared_length(ids[::-1], changed[::-1]))
@@ -137,6 +172,13 @@ class ReplyFinder:
         other = {key: value for key, value in messages[i].items() if key not in left_out}
         turns = [*messages[:i], other | {"content": letter}, *messages[i + 1 :]]
         return self.encode_chat(turns, add_generation_prompt=False)
+
+    def _asked(self, prompt: Sequence[int]) -> str:
+        """Without the reasoning markers that end it, which a reply without reasoning may lack."""
+        text = self._letters(prompt)
+        if self.markers:
+            text = text.removesuffix(self.markers.closing).removesuffix(self.markers.opening)
+        return text
 
     def _lacks(self, ids: Sequence[int], text: str) -> bool:
         return bool(text) and self._letters(self.encode(text)) not in self._letters(ids)

@@ -14,6 +14,7 @@ from jaxllama.chat.messages import (
     Tool,
     ToolCall,
     ToolChoice,
+    check_messages,
     checked_tools,
     content_text,
 )
@@ -21,7 +22,7 @@ from jaxllama.chat.reasoning import ReasoningStart, start_after
 from jaxllama.chat.tool_parser import ToolParser
 from jaxllama.errors import SettingError, TokenizerError, error_context
 from jaxllama.tokenizer.detokenizer import NO_TOKEN, Detokenizer, ReplyParser, checked_sequence
-from jaxllama.tokenizer.replies import Reply, ReplyFinder, learnt_turns
+from jaxllama.tokenizer.replies import ReplyFinder, Row, learnt_turns, rows_with_whole_replies
 from jaxllama.tokenizer.settings import (
     TEMPLATE_FILE,
     TokenizerSettings,
@@ -144,22 +145,25 @@ class Tokenizer:
         template_args: Mapping[str, Any] | None = None,
     ) -> list[bool]:
         """For each id of `encode_chat(messages, add_generation_prompt=False)` with these options,
-        whether `finetune` learns it: each reply with its end token, unless its `weight` is 0."""
-        ids, replies = self.find_replies(
-            messages,
-            self.eos_ids,
+        whether `finetune` learns it: each reply with its end token, unless its `weight` is 0
+        or the template drops its reasoning there."""
+        check_messages(messages)
+        find = functools.partial(
+            self.find_replies,
+            end_ids=self.eos_ids,
             special_in_messages=special_in_messages,
             tools=tools,
             tool_choice=tool_choice,
             template_args=template_args,
         )
+        ids, replies = rows_with_whole_replies(find, messages)[0]
         learnt = {i for reply in replies.values() for i in reply.span}
         return [i in learnt for i in range(len(ids))]
 
     def find_replies(
         self, messages: Sequence[Message], end_ids: Sequence[int], **options: Any
-    ) -> tuple[list[int], dict[int, Reply]]:
-        """A finished conversation's ids, and the replies to learn by their index in `messages`."""
+    ) -> Row:
+        """A finished conversation's ids, and the replies to learn."""
         ids = self.encode_chat(messages, add_generation_prompt=False, **options)
         chat, turns = self.chat_format, learnt_turns(messages)
         toolset = checked_tools(options.get("tools"), options.get("tool_choice"))
@@ -167,9 +171,11 @@ class Tokenizer:
             options["tool_choice"] = "none"
         encode_chat = functools.partial(self.encode_chat, **options)
         ends = {*end_ids, *chat.call_end_ids}
-        finder = ReplyFinder(encode_chat, self.encode, self.decode, ends, chat.is_mistral)
+        finder = ReplyFinder(
+            encode_chat, self.encode, self.decode, ends, chat.is_mistral, chat.reasoning
+        )
         replies = finder.replies(ids, chat.as_generated(messages, toolset))
-        return ids, dict(zip(turns, replies, strict=True))
+        return Row(ids, dict(zip(turns, replies, strict=True)))
 
     def reasoning_start(
         self, prompt: Sequence[int], last: Message | None = None, continued: bool = False

@@ -10,7 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxllama.chat.messages import ROLES, TOOL_ROLES, check_messages, check_roles, content_text
+from jaxllama.chat.chat_format import ChatFormat
+from jaxllama.chat.messages import (
+    ROLES,
+    TOOL_ROLES,
+    Message,
+    check_messages,
+    check_roles,
+    content_text,
+    reasoning_of,
+    with_checked_calls,
+)
+from jaxllama.chat.rewriting import with_tools_as_text
+from jaxllama.chat.tool_formats import PLAIN
 from jaxllama.data.dataset_formats import (
     EXAMPLE_FORMS,
     MOST_RECORDS,
@@ -22,11 +34,13 @@ from jaxllama.data.dataset_formats import (
 )
 from jaxllama.errors import PromptError, error_context
 from jaxllama.frontend.input_processor import InputProcessor
-from jaxllama.tokenizer.replies import learnt_turns
+from jaxllama.tokenizer.replies import Row, learnt_turns, rows_with_whole_replies
 from jaxllama.utils.arithmetic import ceil_div, round_up
 from jaxllama.utils.checks import brief
 
 _NARROWEST = 128  # below this, compiling another width costs more than the padding
+# Of the way in which conversations become rows. A run keeps the one that it began with.
+DATA_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,32 +78,40 @@ def numbered(examples: Any, noun: str) -> list[tuple[str, Any]]:
 
 
 def encode_all(
-    processor: InputProcessor, given: list[tuple[str, Any]], max_length: int | None
+    processor: InputProcessor,
+    given: list[tuple[str, Any]],
+    max_length: int | None,
+    version: int = DATA_VERSION,
 ) -> list[Example]:
-    """Tokenizes labelled examples. One is truncated only if `max_length` is given."""
+    """Tokenizes labelled examples. One is truncated only if `max_length` is given.
+
+    A conversation becomes several if no one row holds all its replies whole.
+    """
     longest = max_length or processor.max_seq_len
     examples, kinds = [], dict[str, str]()
-    cut, altered, alike = [], [], []
+    cut, altered, alike, total = [], [], [], 0
     for place, value in given:
         with error_context(place):
             record = as_example(value)
             if is_alpaca(value) and not processor.can_chat:
                 record = without_chat(record)
             _check_kind(record, place, kinds)
-            example, turns = _encode(processor, record)
-            if example.length > longest and max_length is None:
+            encoded, turns = _encode(processor, record, version)
+            if (length := max(each.length for each in encoded)) > longest and max_length is None:
                 raise PromptError(
-                    f"It has {example.length} tokens, over max_seq_len={longest}. Raise that, or "
+                    f"It has {length} tokens, over max_seq_len={longest}. Raise that, or "
                     f"set max_length={longest} to cut such examples short."
                 )
-        if _prefers_neither(example):
+        total += len(encoded)
+        if _prefers_neither(encoded[0]):
             alike.append(place)
             continue
         altered += [f"{place}, {turn}" for turn in turns]
-        if example.length > longest:
-            cut.append(place)
-        if (kept := _truncated(example, longest)) and not _prefers_neither(kept):
-            examples.append(kept)
+        for example in encoded:
+            if example.length > longest:
+                cut.append(place)
+            if (kept := _truncated(example, longest)) and not _prefers_neither(kept):
+                examples.append(kept)
     if not given:
         raise PromptError(f"There are no examples. Give some, each as {EXAMPLE_FORMS}.")
     if not examples:
@@ -102,8 +124,8 @@ def encode_all(
     if altered:
         notes.append(
             f"The chat template leaves out a part of {len(altered)} replies or of their prompts, "
-            f"such as a <think> block or the tools (first: {altered[0]}). They are learnt without "
-            "it. To learn a reply as it is generated, end an example with it."
+            f"such as the system message or the tools (first: {altered[0]}). They are learnt "
+            "without it. To learn a reply as it is generated, end an example with it."
         )
     if alike:
         notes.append(
@@ -111,9 +133,9 @@ def encode_all(
             f"the same (first: {alike[0]})."
         )
     if cut:
-        lost = len(given) - len(alike) - len(examples)
+        lost = total - len(alike) - len(examples)
         notes.append(
-            f"{len(cut)} of {len(given)} examples were truncated to {longest} tokens (first: "
+            f"{len(cut)} of {total} examples were truncated to {longest} tokens (first: "
             f"{cut[0]})"
             + (f", and {lost} of them left out with nothing to learn" * bool(lost))
             + ". To keep them whole, raise max_length and max_seq_len."
@@ -157,15 +179,23 @@ class _Encoded(NamedTuple):
     altered: list[int]  # the replies that the template writes otherwise than they are generated
 
 
-def _encode(processor: InputProcessor, record: Record) -> tuple[Example, list[str]]:
+def _encode(
+    processor: InputProcessor, record: Record, version: int
+) -> tuple[list[Example], list[str]]:
     """With the names of its altered replies."""
     if "chosen" not in record:
-        ids, spans, turns = _encode_row(processor, record)
-        return _row(ids, spans), [f"messages[{i}]" for i in turns]
+        rows = _encode_rows(processor, record, version)
+        altered = [f"messages[{i}]" for row in rows for i in row.altered]
+        return [_row(ids, spans) for ids, spans, _ in rows], altered
     sides = {}
     for side in SIDES:
         with error_context(side):
-            sides[side] = _encode_row(processor, record[side])
+            sides[side], *others = _encode_rows(processor, record[side], version)
+            if others:
+                raise PromptError(
+                    "The chat template drops the reasoning of a reply before the last, so that "
+                    "cannot be scored. End the pair with that reply, or remove its reasoning."
+                )
     if "messages" not in record["chosen"]:
         # As in TRL, a token of the prompt that joins either side is scored in both.
         start = min(spans[0].start for _, spans, _ in sides.values())
@@ -173,7 +203,7 @@ def _encode(processor: InputProcessor, record: Record) -> tuple[Example, list[st
             spans[0] = range(start, len(ids))
     chosen, rejected = (_row(ids, spans) for ids, spans, _ in sides.values())
     altered = [f"{side}, messages[{i}]" for side in SIDES for i in sides[side].altered]
-    return dataclasses.replace(chosen, rejected=rejected), altered
+    return [dataclasses.replace(chosen, rejected=rejected)], altered
 
 
 def _row(ids: list[int], spans: list[range]) -> Example:
@@ -185,20 +215,52 @@ def _row(ids: list[int], spans: list[range]) -> Example:
     return Example(np.array(ids, np.int32), loss_mask)
 
 
-def _encode_row(processor: InputProcessor, record: Record) -> _Encoded:
-    ends, altered = processor.eos_ids, []
-    if "messages" in record:
-        chat = record | {"messages": _up_to_last_reply(record["messages"])}
-        ids, replies = processor.find_replies(chat)
-        *spans, last = (reply.span for reply in replies.values())
-        ids, first = ids[: last.stop], last.start
-        altered = [i for i, reply in replies.items() if reply.is_altered]
-        ends = (*ends, *processor.need_tokenizer().chat_format.call_end_ids)
-    else:
-        (ids, first), spans = _encode_text(processor, record), []
-    if ids[-1] not in ends:
-        ids = [*ids, *processor.eos_ids[:1]]
-    return _Encoded(ids, [*spans, range(first, len(ids))], altered)
+def _encode_rows(processor: InputProcessor, record: Record, version: int) -> list[_Encoded]:
+    if "messages" not in record:
+        ids, first = _encode_text(processor, record)
+        return [_ended(processor, _Encoded(ids, [range(first, len(ids))], []))]
+
+    def find(messages: Any) -> Row:
+        return processor.find_replies(record | {"messages": messages})
+
+    messages, chat = _up_to_last_reply(record["messages"]), processor.need_tokenizer().chat_format
+    rows = (
+        rows_with_whole_replies(find, messages)
+        if version > 1
+        else [find(_in_version_1(chat, messages))]
+    )
+    encoded = []
+    for ids, replies in rows:
+        spans = [reply.span for reply in replies.values()]
+        altered = [i for i, reply in replies.items() if reply.lacks_part or reply.is_moved]
+        row = _Encoded(ids[: spans[-1].stop], spans, altered)
+        encoded.append(row if row.ids[-1] in chat.call_end_ids else _ended(processor, row))
+    return encoded
+
+
+def _in_version_1(chat: ChatFormat, messages: Sequence[Message]) -> list[Message]:
+    """Plain JSON follows the text beside it. The last reply is written as a past turn, unless it
+    is a reasoning model's and has reasoning or no call."""
+    turns = list(messages)
+    for i, turn in enumerate(turns if chat.tool_formats == (PLAIN,) else ()):
+        if turn.get("tool_calls") and (text := content_text(turn)) and not chat.shows_tools:
+            (calls,) = with_tools_as_text(
+                [with_checked_calls({**turn, "content": ""}, i)], None, None
+            )
+            turns[i] = {**calls, "content": f"{text}\n{calls['content']}"}
+    has_calls = turns[-1].get("tool_calls")
+    if chat.reasoning and (reasoning_of(turns[-1]) or not has_calls):
+        return turns
+    role = "tool" if has_calls and chat.is_mistral else "user"
+    return [*turns, {"role": role, "content": "?"}]
+
+
+def _ended(processor: InputProcessor, row: _Encoded) -> _Encoded:
+    """With an EOS token to learn."""
+    if row.ids[-1] in processor.eos_ids:
+        return row
+    ids, (*spans, last) = [*row.ids, *processor.eos_ids[:1]], row.spans
+    return row._replace(ids=ids, spans=[*spans, range(last.start, len(ids))])
 
 
 def _encode_text(processor: InputProcessor, record: Record) -> tuple[list[int], int]:

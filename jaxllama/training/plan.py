@@ -1,6 +1,7 @@
 """Settles and checks all of a run that needs no weights: its data, steps and initial adapter."""
 
 import dataclasses
+import datetime
 import functools
 import math
 import numbers
@@ -10,6 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from jaxllama.chat.template import dated
 from jaxllama.checkpoint.fingerprint import short_digest
 from jaxllama.checkpoint.random_weights import Formats
 from jaxllama.config import ModelConfig
@@ -21,7 +23,14 @@ from jaxllama.lora.peft_format import as_folder
 from jaxllama.model import Transformer
 from jaxllama.ops import Backend
 from jaxllama.training import memory
-from jaxllama.training.examples import Example, encode_all, examples_for_step, hold_out, width_for
+from jaxllama.training.examples import (
+    DATA_VERSION,
+    Example,
+    encode_all,
+    examples_for_step,
+    hold_out,
+    width_for,
+)
 from jaxllama.training.fitting import new_ranks
 from jaxllama.training.options import LEARNING_RATES, TrainingOptions
 from jaxllama.training.run_checkpoint import Shapes, stored_bytes
@@ -42,6 +51,8 @@ class Plan:
     shapes: Shapes
     examples: list[Example]
     held_out: list[Example]
+    date: str  # which chat templates wrote in them
+    data_version: int
     steps: int
     warmup_steps: int
     replicas: int
@@ -86,6 +97,8 @@ class Plan:
         options, names = self.options, ("method", "seed", "batch_size")
         identity = {
             **{name: getattr(options, name) for name in (*names, "weight_decay", "max_grad_norm")},
+            "date": self.date,
+            "data_version": self.data_version,
             "data": _digest_examples(self.examples),
             "held_out": _digest_examples(self.held_out),
             "learning_rate": self.learning_rate,
@@ -138,13 +151,16 @@ def make_plan(
     folder = (
         None if options.output is None else RunFolder(as_folder(options.output), options.resume)
     )
+    begun = folder.begun_with() if folder else None
+    date, version = begun or (hosts.from_first(datetime.date.today().isoformat), DATA_VERSION)
     # Older runs cut long examples unasked. The digest of the data shows whether this one did.
-    cut_at = longest if folder and folder.is_resumed() else options.max_length
-    encoded = encode_all(processor, examples, cut_at)
-    if isinstance(held_out, list):
-        held = encode_all(processor, held_out, cut_at) if held_out else []
-    else:
-        encoded, held = hold_out(encoded, _held_out_count(held_out, len(encoded)), options.seed)
+    cut_at = longest if begun else options.max_length
+    with dated(date):
+        encoded = encode_all(processor, examples, cut_at, version)
+        if isinstance(held_out, list):
+            held = encode_all(processor, held_out, cut_at, version) if held_out else []
+        else:
+            encoded, held = hold_out(encoded, _held_out_count(held_out, len(encoded)), options.seed)
     steps = options.steps or ceil_div(len(encoded), options.batch_size)
     warmup_steps = steps // 10 if options.warmup_steps is None else options.warmup_steps
     if warmup_steps > steps:
@@ -155,6 +171,8 @@ def make_plan(
         shapes=_factor_shapes(adapter) if adapter else config.tensor_shapes(),
         examples=encoded,
         held_out=held,
+        date=date,
+        data_version=version,
         steps=steps,
         warmup_steps=warmup_steps,
         replicas=backend.replicas,

@@ -9,6 +9,7 @@ Every process must make the same calls. Process 0 does all but the checkpoints' 
 """
 
 import contextlib
+import datetime
 import functools
 import json
 import os
@@ -60,8 +61,14 @@ class RunFolder:
         self._lock = self._checkpoints / "run.lock"
 
     @_in_first_process
-    def is_resumed(self) -> bool:
-        return self._resume and os.path.isfile(self._run)  # noqa: PTH113 (Path's can raise)
+    def begun_with(self) -> tuple[str, int] | None:
+        """The `date` and `data_version` of the run that is resumed, if one is."""
+        if not (self._resume and os.path.isfile(self._run)):  # noqa: PTH113 (Path's can raise)
+            return None
+        stored = self._stored()
+        with contextlib.suppress(TypeError, ValueError):
+            return str(datetime.date.fromisoformat(stored["date"])), int(stored["data_version"])
+        raise SettingError(f"{self._run} has a broken date or data_version. Choose another output.")
 
     @_in_first_process
     def check(self, identity: dict[str, Any]) -> None:
@@ -143,7 +150,9 @@ class RunFolder:
     def _stored(self) -> dict[str, Any]:
         with read_config_file(self._run) as file:
             file.format_version(FORMAT_VERSION, "choose another output")
-        return {"method": "lora"} | file.values
+        # Older runs have no date, but wrote this file once, as they began.
+        date = datetime.date.fromtimestamp(self._run.stat().st_mtime).isoformat()
+        return {"method": "lora", "date": date, "data_version": 1} | file.values
 
     @_in_first_process
     def _write_run(self, values: dict[str, Any]) -> None:

@@ -136,14 +136,15 @@ def test_a_weight_that_cannot_be_honoured_is_refused(last, message):
 @pytest.mark.parametrize(
     "reply", [{"content": "<think>why</think> the end"}, {"reasoning_content": "why"}]
 )
-def test_a_template_that_drops_part_of_a_reply_is_named(reply, tmp_path, recwarn):
+def test_a_template_that_drops_part_of_a_reply_still_teaches_it(reply, tmp_path, recwarn):
     reader = with_template(tmp_path, "m.content.split('</think>')[-1] | trim")
     [answer] = taught(reader, exchanges(" the end\n"))
-    assert not recwarn
-    with pytest.warns(UserWarning, match=r"leaves out a part of 1 .*Example 0, messages\[1\]"):
-        earlier, last = taught(reader, exchanges("the end", **reply) * 2)
-    assert earlier == answer
+    assert reader.tokenizer.decode(answer).strip() == "the end"
+    given = numbered([{"messages": exchanges("the end", **reply) * 2}], "Example")
+    last, earlier = (row.ids[row.loss_mask].tolist() for row in encode_all(reader, given, None))
+    assert earlier == last
     assert re.fullmatch(r"<think>\s*why\s*</think>\s*the end", reader.tokenizer.decode(last))
+    assert not recwarn
 
 
 @pytest.mark.slow

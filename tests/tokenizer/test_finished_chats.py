@@ -5,8 +5,17 @@ import json
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
-from chat_formats import FAMILIES, REASONERS, learnt, masked_runs, tokenizer_of, write_tokenizer
+from chat_formats import (
+    FAMILIES,
+    REASONERS,
+    learnt,
+    masked_runs,
+    spelled,
+    tokenizer_of,
+    write_tokenizer,
+)
 from test_conversations import WIPE, WIPE_D
 from tokenizer_samples import HI, write_json, write_small
 
@@ -14,7 +23,7 @@ from jaxllama.checkpoint.presets import PRESETS
 from jaxllama.errors import PromptError
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.tokenizer import load_tokenizer
-from jaxllama.training.examples import encode_all
+from jaxllama.training.examples import DATA_VERSION, encode_all
 
 METAS = ["sentencepiece", "tiktoken", "llama4_like"]
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -37,9 +46,14 @@ def finished(tokenizer, turns, **options):
     return tokenizer.encode_chat(turns, add_generation_prompt=False, **options)
 
 
-def trained(tokenizer, **example):
+def rows(tokenizer, version=DATA_VERSION, **example):
     processor = InputProcessor(PRESETS["qwen3-8b"], tokenizer, 4096)
-    return encode_all(processor, [("Example 0", example)], None)[0]
+    return encode_all(processor, [("Example 0", example)], None, version)
+
+
+def trained(tokenizer, **example):
+    (row,) = rows(tokenizer, **example)
+    return row
 
 
 def read_back(tokenizer, ids, run):
@@ -139,11 +153,51 @@ def test_reasoning_is_learnt_alike_from_its_key_and_from_the_content(name, licen
     assert not recwarn
 
 
-def test_deepseek_learns_to_close_the_reasoning_that_its_prompt_opens(licensed_data):
+def test_deepseek_adds_no_marker_to_replies_without_reasoning(licensed_data, recwarn):
     tokenizer, end = tokenizer_of("DeepSeek", licensed_data), "<｜end▁of▁sentence｜>"
-    assert learnt(tokenizer, CHAT) == [f"Yes{end}", f"</think>\n\nNo{end}"]
-    with pytest.warns(UserWarning, match=r"1 replies or of their prompts.*messages\[1\]"):
-        trained(tokenizer, messages=CHAT)
+    assert learnt(tokenizer, CHAT) == [f"Yes{end}", f"No{end}"]
+    assert trained(tokenizer, messages=CHAT).ids.tolist() == finished(tokenizer, CHAT)
+    assert not recwarn
+
+
+@pytest.mark.parametrize(("name", "count"), [("Qwen3-0.6B", 2), ("DeepSeek", 3)])
+def test_a_reply_whose_reasoning_would_be_dropped_gets_a_row(name, count, licensed_data, recwarn):
+    tokenizer = tokenizer_of(name, licensed_data)
+    turns = [*HI, reply("Skip", weight=0), *LOOP, *HI, reply("No")]
+    turns = [
+        turn | {"reasoning": f"Hm {i}", "train": i in (3, 5, 7)} for i, turn in enumerate(turns)
+    ]
+    given, read = rows(tokenizer, messages=turns, tools=TOOLS), []
+    for row in given:
+        for end in np.flatnonzero(np.diff(row.loss_mask, append=0) < 0) + 1:
+            run = masked_runs(row.ids[:end], row.loss_mask[:end])[-1]
+            read.append(read_back(tokenizer, row.ids[:end].tolist(), run))
+    assert sorted(read) == [("Hm 3", "", WIPE_D), ("Hm 5", "Gone", []), ("Hm 7", "No", [])]
+    assert (len(given), list(recwarn)) == (count, [])
+    mask = tokenizer.assistant_mask(turns, tools=TOOLS)
+    assert np.array_equal(np.flatnonzero(mask), np.flatnonzero(given[0].loss_mask))
+    with pytest.raises(PromptError, match="chosen: The chat template drops the reasoning"):
+        rows(tokenizer, prompt=HI, chosen=turns[3:], rejected=[reply("No")])
+
+
+def test_reasoning_that_has_no_place_is_refused_in_any_reply():
+    turns = [*HI, reply("Yes", reasoning="Hm"), *HI, reply("No")]
+    with pytest.raises(PromptError, match=r"messages\[1\]: The reply has reasoning, for which"):
+        small("tiktoken").assistant_mask(turns)
+
+
+@pytest.mark.filterwarnings("ignore:The chat template leaves out")
+def test_an_older_run_keeps_the_row_that_it_began_with(licensed_data):
+    def taught(tokenizer, turns, version=1):
+        row = trained(tokenizer, messages=turns, version=version)
+        return [spelled(tokenizer, run).strip() for run in masked_runs(row.ids, row.loss_mask)]
+
+    call, turns = json.dumps(FUNCTION), [*HI, reply("Yes", reasoning="Hm"), *LOOP[:2]]
+    wanted = ["Yes<|im_end|>", f"<tool_call>\n{call}\n</tool_call><|im_end|>"]
+    assert taught(tokenizer_of("Qwen3-0.6B", licensed_data), turns) == wanted
+    turns = [*HI, reply("So", tool_calls=[CALL])]
+    assert taught(small("sentencepiece"), turns) == [f"So\n{call} </s>"]
+    assert taught(small("sentencepiece"), turns, DATA_VERSION) == [f"{call}\nSo </s>"]
 
 
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "SmolLM3"])
@@ -171,8 +225,7 @@ def test_the_ids_are_those_of_transformers(name, licensed_data, tmp_path):
     )
     ours, cases = tokenizer_of(name, licensed_data), [([*CHAT, *HI], None)]
     # The others are where the template drops no part of the conversation.
-    if name != "DeepSeek":
-        cases += [(CHAT, None)] + [([SYSTEM, *CHAT], None)] * (name != "Nemo")
+    cases += [(CHAT, None)] + [([SYSTEM, *CHAT], None)] * (name != "Nemo")
     if name not in ("DeepSeek", "SmolLM3", "granite"):
         cases += [(LOOP[:end], TOOLS) for end in (2, 3, 4)]
     if name == "Qwen3-0.6B":

@@ -1,7 +1,10 @@
 """Whole runs on a tiny model: the updates, the folder, resuming and the command."""
 
+import dataclasses
+import datetime
 import json
 import operator
+import os
 import shutil
 import subprocess
 import sys
@@ -16,6 +19,7 @@ from training.runs import EXAMPLES, RUN, interrupt, mean_loss, read_log
 
 import jaxllama
 from convert import convert
+from jaxllama.chat.template import dated
 from jaxllama.loading import prepare
 from jaxllama.training import examples as batches
 from jaxllama.training import loop
@@ -158,6 +162,37 @@ def test_another_run_does_not_touch_the_folder(llm, unbroken, tmp_path, change, 
     with pytest.raises(jaxllama.Error, match=message):
         llm.finetune(options.pop("examples", EXAMPLES), output=folder, **options)
     assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
+
+
+def test_a_resumed_run_keeps_the_date_in_its_prompts(llm, tmp_path):
+    llm.tokenizer.save(tmp_path)
+    template = "{{ strftime_now('%d %b %Y') }}{% for m in messages %} {{ m.content }}{% endfor %}"
+    (tmp_path / "chat_template.jinja").write_text(template)
+    processor = prepare(TINY, tokenizer=tmp_path, mesh="tensor=1").input_processor
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+    options = TrainingOptions(output=tmp_path / "run", resume=True)
+
+    def planned():
+        given = [("Example 0", {"messages": turns})]
+        return make_plan(processor, llm.model.backend, llm.model, None, options, given, None)
+
+    def text():
+        return processor.tokenizer.decode(planned().examples[0].ids.tolist())
+
+    plan = planned()
+    assert text().startswith(time.strftime("%d %b %Y"))
+    with dated("2024-03-05"):
+        then = batches.encode_all(processor, [("Example 0", {"messages": turns})], None)
+    identity = dataclasses.replace(plan, examples=then, date="2024-03-05").identity()
+    with plan.folder.claimed(identity):
+        assert text().startswith("05 Mar 2024")
+
+    # An older run has only the time at which its file was written.
+    run, noon = tmp_path / "run/checkpoints/run.json", datetime.datetime(2024, 3, 5, 12).timestamp()
+    del identity["date"], identity["data_version"]
+    run.write_text(json.dumps(identity | {"format_version": 2}))
+    os.utime(run, (noon, noon))
+    assert (planned().date, planned().data_version) == ("2024-03-05", 1)
 
 
 @pytest.mark.slow

@@ -97,6 +97,16 @@ def test_tools_and_calls_are_read_as_data_sets_store_them():
     assert as_example(record) == wanted | {"template_args": {"enable_thinking": False}}
 
 
+def test_the_arrays_that_pandas_gives_for_nested_lists_are_lists():
+    def record(kind):
+        schema = {"type": "object", "required": kind(["at"])}
+        call = {"name": "look", "arguments": {"at": kind([1, 2])}}
+        messages = kind([CHAT[0], CALLING[1] | {"tool_calls": kind([call])}])
+        return {"messages": messages, "tools": kind([LOOK | {"parameters": schema}])}
+
+    assert json.dumps(as_example(record(np.array))) == json.dumps(as_example(record(list)))
+
+
 def test_a_tables_cell_is_messages_only_if_it_has_their_keys(tmp_path):
     records = [
         {"prompt": CHAT[:1], "chosen": CHAT[1:], "rejected": WORSE[1:], "tools": TOOLS},
@@ -142,6 +152,7 @@ def test_notes_and_copies_change_nothing(example, others):
         (PAIR | {"system": "S"}, "'system'"),
         (PAIR | {"history": [["Q", "A"]]}, "'history'"),
         (PAIR | {"label": False}, "'label'"),
+        (PAIR | {"kto_tag": 0}, "'kto_tag'"),
         (PAIR | {"weight": 0}, "'weight'"),
         (PAIR | TEXT, "'text'"),
         (TEXT | {"response": "no"}, "'response'"),
