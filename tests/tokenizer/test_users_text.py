@@ -182,7 +182,7 @@ def test_a_template_for_users_and_replies_alone_gets_all_the_rest_in_their_turns
         {"role": "developer", "content": "Two"},
     ]
     assert tokenizer.decode(tokenizer.encode_chat(turns)) == (
-        '[One\n\nTwo\n\nHi][b\n{"name": "f", "arguments": {"a": 1}}][The function returned: 4]'
+        '[One\n\nTwo\n\nHi][{"name": "f", "arguments": {"a": 1}}\nb][The function returned: 4]'
     )
 
 
