@@ -111,7 +111,7 @@ main([{command!r}, "--help"])
 """
     out = run([sys.executable, "-c", code], ROOT)
     assert out.endswith("[]\n")
-    assert ("--rank" in out) == (command == "finetune")
+    assert ("--save_every" in out) == (command == "finetune")
     assert "--logtostderr" not in out
 
 
