@@ -15,6 +15,7 @@ from concurrent import futures
 from typing import Any, NamedTuple, cast
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxllama.distributed import hosts, sharding
@@ -111,6 +112,8 @@ class Snapshot:
     leaves: list[jax.Array]  # of that
     # The model runner's for these weights, as far as they have none of a user's code.
     plain_programs: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    # Set once a model that needs whole rows has been shown to keep its tokens apart.
+    is_causal: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     def leaves_for(self, computation: Computation) -> list[jax.Array]:
         weights = self._head_leaves if computation.head_only else self.leaves
@@ -172,13 +175,14 @@ class ProgramCache:
             leaves, tree = jax.tree.flatten(self.model)
             if any(map(callable, leaves)):
                 check_arrays(self.model)
-            described = (tree, *((leaf.shape, leaf.dtype) for leaf in leaves))
-            structure = self._structures.setdefault(described, len(self._structures))
-            latest = self._latest
+            shapes = tuple((each.shape, each.dtype) for each in map(jax.typeof, leaves))
+            structure, latest = self._structures.get((tree, shapes)), self._latest
             if latest is None or latest.structure != structure or not _same(leaves, self._seen):
-                mesh = self.model.backend.mesh
-                targets = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs(self.model))
-                model = jax.device_put(jax.tree.unflatten(tree, leaves), targets)
+                mesh, model = self.model.backend.mesh, jax.tree.unflatten(tree, leaves).copy()
+                described = jax.tree.structure(model), shapes
+                structure = self._structures.setdefault(described, len(self._structures))
+                targets = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs(model))
+                model = jax.device_put(model, targets)
                 repeated, version = repeat_kv(model), next(self._versions)
                 latest = Snapshot(version, structure, model, repeated, jax.tree.leaves(repeated))
                 self._latest, self._seen = latest, leaves
@@ -276,7 +280,7 @@ def _compilers() -> int:
 
 def _same(leaves: list[Any], seen: list[Any]) -> bool:
     """A JAX array cannot change, so the same arrays are the same weights. A NumPy array can."""
-    return all(a is b and isinstance(a, jax.Array) for a, b in zip(leaves, seen, strict=True))
+    return all(a is b and not isinstance(a, np.ndarray) for a, b in zip(leaves, seen, strict=True))
 
 
 def _key(snapshot: Snapshot, computation: Computation) -> Hashable:

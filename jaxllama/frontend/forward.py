@@ -18,6 +18,7 @@ import itertools
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxllama.engine.call import ForwardCall
@@ -27,10 +28,11 @@ from jaxllama.engine.programs import Computation, Snapshot
 from jaxllama.engine.request import Request, RequestQueue, Row
 from jaxllama.engine.scheduler import SchedulerOutput
 from jaxllama.engine.step import run_model
+from jaxllama.errors import SettingError
 from jaxllama.frontend.device_memory import run_with_room
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.hooks.activation_hooks import TracedHooks
-from jaxllama.hooks.sites import PATTERN
+from jaxllama.hooks.sites import EMBED, NORM, PATTERN
 from jaxllama.model import PAGE_SIZE, KVCache
 from jaxllama.utils.arithmetic import bucket, ceil_div, shared_length
 
@@ -262,6 +264,37 @@ def _uncached_values(
             computation = Computation(run_model, None, (batch,), {"sites": sites}, hooks=bound)
             found = without_padding(run_with_room(engine, snapshot, computation), group)
             yield from ((request.index, own) for request, own in zip(group, found, strict=True))
+
+
+def check_causal(engine: LLMEngine, snapshot: Snapshot) -> None:
+    """A module that read later tokens or other rows would read padding and other prompts.
+
+    A mask may be one of its variables, so only a run can tell. One row goes through twice. The
+    second time it is longer, and has another place beside another row.
+    """
+    if snapshot.cache_layers is not None or snapshot.is_causal.is_set():
+        return
+    model, hooks = snapshot.model, TracedHooks()
+    sites = EMBED, *(f"blocks.{i}" for i in range(model.n_layers)), NORM
+    short = hooks.width(1)
+    long = min(2 * short, hooks.width(engine.input_processor.max_seq_len))
+    row, *others = np.random.default_rng(0).integers(model.config.vocab_size, size=(3, long))
+
+    def run(*rows: np.ndarray) -> dict[int, Values]:
+        requests = [Request(index=i, prompt=r.tolist(), end=len(r)) for i, r in enumerate(rows)]
+        return dict(_uncached_values(engine, snapshot, requests, hooks, sites))
+
+    before, after = run(row[:short], others[0][:short])[0], run(others[1], row)[1]
+    rounding = max(1e-3, 16 * float(jnp.finfo(model.backend.dtype).eps))
+    for site in sites:
+        a, b = (values[site][[0, short - 1]] for values in (before, after))
+        if (np.linalg.norm(a - b, axis=1) > rounding * np.linalg.norm(a, axis=1)).any():
+            raise SettingError(
+                f"A module of your own in {site} depends on later tokens or on its batch, which "
+                "here holds padding and other prompts. Give attention a causal mask, turn off "
+                "dropout and batch statistics with llm.model.eval(), or call llm.model(tokens)."
+            )
+    snapshot.is_causal.set()
 
 
 def without_padding(padded: Values, requests: Sequence[Request]) -> list[Values]:

@@ -22,6 +22,7 @@ from jaxllama.engine.programs import Computation, Snapshot
 from jaxllama.engine.request import Request, RequestQueue, Row
 from jaxllama.engine.step import decode_uncached
 from jaxllama.errors import SettingError
+from jaxllama.frontend.forward import check_causal
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.frontend.llm_engine import LLMEngine, with_hook_params
 from jaxllama.frontend.output_processor import OutputProcessor
@@ -167,6 +168,7 @@ class Generation:
             self._config,
         )
         replicas = engine.shapes.scheduler.replicas  # of which only the first counts
+        check_causal(engine, self._snapshot)
 
         def computation(request: Request, tokens: list[int], matcher: Any = None) -> Computation:
             width = hooks.width(len(tokens))

@@ -13,7 +13,7 @@ from jaxllama.distributed import hosts
 from jaxllama.engine.programs import Computation, Snapshot
 from jaxllama.engine.request import Request
 from jaxllama.errors import NumericalError, PromptError, SettingError, error_context
-from jaxllama.frontend.forward import Values, site_values
+from jaxllama.frontend.forward import Values, check_causal, site_values
 from jaxllama.frontend.llm_engine import LLMEngine, with_hook_params
 from jaxllama.frontend.outputs import Score
 from jaxllama.hooks.activation_hooks import CallLengths
@@ -58,6 +58,7 @@ class CheckedPrompts:
         self.snapshot, lengths = engine.programs.snapshot(), list(map(len, self.ids))
         call_lengths = CallLengths(lengths, max(lengths, default=0), True, differentiated)
         self.hooks = engine.trace_hooks(hooks, call_lengths, self.snapshot)
+        check_causal(engine, self.snapshot)
 
     def values(
         self, sites: tuple[str, ...], end: int | None = None

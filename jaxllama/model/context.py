@@ -71,6 +71,7 @@ class ForwardContext:
         leading = x.shape if is_ids else x.shape[:-1]
         tokens, shape = leading[:2], x.shape if features is None else (*leading, features)
         what = f"{name} is a {type(module).__name__}"
+        module = own_modules.copy_of(module)  # or a change to itself would alter the program's key
         token = _current.set((self, tokens, get_opaque_trace_state()))
         try:
             with _is_flat(self.is_flat):

@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxllama.distributed import sharding
+from jaxllama.errors import SettingError
 from jaxllama.model.module import Module, ParamScope
 from jaxllama.tokenizer import Tokenizer
 
@@ -59,6 +61,27 @@ class Adaptable(Module):
         self.weight = scope.get("weight")
         self.bias = scope.get("bias")
         self.lora: LoraWeights | None = nnx.data(None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_new = isinstance(value, nnx.Variable | jax.Array | np.ndarray)
+        if name in ("weight", "bias") and is_new and not hasattr(value, "axes"):
+            value = nnx.data(self._with_axes(name, value))
+        super().__setattr__(name, value)
+
+    def _with_axes(self, name: str, value: Any) -> nnx.Variable:
+        """A user's array or `nnx.Param`, which says nothing of how the mesh is to split it."""
+        variable = value if isinstance(value, nnx.Variable) else nnx.Param(value)
+        old, sizes = vars(self).get(name), self.backend.mesh.shape
+        is_whole = sizes["tensor"] == sizes["stage"] == 1
+        if not (is_whole or variable.shape == getattr(old, "shape", None)):
+            raise SettingError(
+                f"On this mesh, a new {name} must replace one of the same shape that is not "
+                f"quantised, but it is shaped {variable.shape}. Replace the whole layer, or use a "
+                "mesh without 'tensor' or 'stage'."
+            )
+        if old is not None:
+            variable.set_metadata(axes=old.axes, staged=old.staged)
+        return variable
 
     def tensor(self, name: str) -> Any:
         """The value of "weight" or "bias" that is in force (the adapter's comes first), or None."""

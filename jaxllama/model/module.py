@@ -12,7 +12,7 @@ from flax import nnx
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts, sharding
 from jaxllama.errors import SettingError
-from jaxllama.model.own_modules import OUR_CALLS, check_arrays, uses_stand_ins
+from jaxllama.model.own_modules import OUR_CALLS, check_arrays, copy_of, uses_stand_ins
 from jaxllama.ops import Backend
 from jaxllama.ops.quantized import Quantized
 
@@ -134,6 +134,6 @@ def on_mesh(method: Method) -> Method:
             return method(module, x)
         hosts.check_not_forked()
         check_arrays(module)
-        return sharded(module, jnp.asarray(x))
+        return sharded(copy_of(module), jnp.asarray(x))
 
     return cast(Method, call)

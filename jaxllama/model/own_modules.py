@@ -5,7 +5,6 @@ and read no weight. So whatever else the jaxpr does is the user's doing.
 """
 
 import contextvars
-import inspect
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -32,7 +31,8 @@ class NeedsWholeRows(SettingError):
 
 def has_own_call(module: Any) -> bool:
     """Whether its `__call__` is a user's: a subclass's, a wrapper's, or one that replaced ours."""
-    return inspect.getattr_static(module, "__call__", None) not in OUR_CALLS
+    calls = (vars(kind)["__call__"] for kind in type(module).__mro__ if "__call__" in vars(kind))
+    return next(calls, None) not in OUR_CALLS
 
 
 def is_ours(module: Any, kind: type) -> bool:
@@ -40,10 +40,45 @@ def is_ours(module: Any, kind: type) -> bool:
     return isinstance(module, kind) and not has_own_call(module)
 
 
+def all_modules(tree: Any) -> list[nnx.Module]:
+    """Several times as fast as `nnx.iter_modules`, which also gives their paths."""
+    found = []
+
+    def visit(node: Any) -> bool:
+        if isinstance(node, nnx.Module):
+            found.append(node)
+        return isinstance(node, nnx.Variable)
+
+    jax.tree.leaves(tree, is_leaf=visit)
+    return found
+
+
+def copy_of(module: Kind) -> Kind:
+    """New modules and variables over the same arrays.
+
+    The lists, dicts and sets among their attributes are new too. Those are part of a program's key,
+    which would otherwise change along with them, and find the program for their old contents.
+    """
+    copy = jax.tree.map(lambda leaf: leaf, module)
+    for each in all_modules(copy):
+        vars(each).update(_with_new_containers(vars(each)))
+    return copy
+
+
+def _with_new_containers(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _with_new_containers(item) for key, item in value.items()}
+    if type(value) in (list, set, tuple):
+        return type(value)(map(_with_new_containers, value))
+    return value
+
+
 def own_calls(module: Any) -> Iterator[tuple[str, Any]]:
     """The users' modules in it, with their paths. It may be one itself."""
-    found = ((".".join(map(str, path)), each) for path, each in nnx.iter_modules(module))
-    return ((path, each) for path, each in found if has_own_call(each))
+    if any(map(has_own_call, all_modules(module))):
+        for path, each in nnx.iter_modules(module):
+            if has_own_call(each):
+                yield ".".join(map(str, path)), each
 
 
 def find(module: Any, kind: type[Kind]) -> Kind | None:
@@ -108,12 +143,16 @@ def _split_leaves(module: Any) -> list[bool]:
 
 
 def _mixes_tokens(module: Any, x: Array, token_axes: int) -> bool:
-    shape = (*(1,) * (token_axes - 1), _TOKENS, *x.shape[token_axes:])
-    try:
-        traced = _trace(module, jax.ShapeDtypeStruct(shape, x.dtype))
-    except (TypeError, ValueError, LookupError, AssertionError):  # it fits only some lengths
-        return True
-    return may_mix_tokens(traced, _TOKENS)
+    """Along a row, or between rows."""
+    for axis in range(token_axes):
+        tokens = (_TOKENS if i == axis else 1 for i in range(token_axes))
+        try:
+            traced = _trace(module, jax.ShapeDtypeStruct((*tokens, *x.shape[token_axes:]), x.dtype))
+        except (TypeError, ValueError, LookupError, AssertionError):  # it fits only some shapes
+            return True
+        if may_mix_tokens(traced, _TOKENS):
+            return True
+    return False
 
 
 def _trace(module: Any, x: Any) -> ClosedJaxpr:

@@ -17,7 +17,7 @@ from jaxllama.model.block import Block, BlockOutput, Residual, Stream, run_block
 from jaxllama.model.cache import KVCache
 from jaxllama.model.context import ForwardContext
 from jaxllama.model.module import Module
-from jaxllama.model.own_modules import is_ours, own_calls
+from jaxllama.model.own_modules import all_modules, is_ours, own_calls
 from jaxllama.model.pipeline import Outputs, run_pipeline
 from jaxllama.ops import Ragged, Rotation
 from jaxllama.ops.paged_attention import TokenPositions
@@ -127,8 +127,9 @@ def _check_loaded_alike(model: Module) -> None:
         backend, config = module.backend, module.config
         return backend.mesh, backend.dtype, backend.int8_cache, config.n_kv_heads, config.head_dim
 
-    for path, module in nnx.iter_modules(model):
+    for module in all_modules(model):
         if isinstance(module, Module) and layout(module) != layout(model):
+            path = next(path for path, each in nnx.iter_modules(model) if each is module)
             raise SettingError(
                 f"{'.'.join(map(str, path))} comes from a model with another mesh, dtype, "
                 "cache_dtype or KV heads. Load the two alike."

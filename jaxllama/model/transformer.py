@@ -10,9 +10,7 @@ from jaxtyping import Array, Float
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import sharding
 from jaxllama.errors import SettingError
-from jaxllama.hooks.sites import (
-    checked_sites,
-)
+from jaxllama.hooks.sites import checked_sites
 from jaxllama.model import whole_rows
 from jaxllama.model.block import Block
 from jaxllama.model.decoder import Activations, Decoder
@@ -20,9 +18,7 @@ from jaxllama.model.layers import Embed, Norm, Unembed
 from jaxllama.model.lora import Adaptable, LoadedTokens, LoraWeights
 from jaxllama.model.mlp import Experts
 from jaxllama.model.module import Module, ParamScope
-from jaxllama.model.own_modules import (
-    find,
-)
+from jaxllama.model.own_modules import copy_of, find
 from jaxllama.ops import Backend
 from jaxllama.ops.quantized import Quantized
 
@@ -88,7 +84,7 @@ class Transformer(Decoder):
 
     def copy(self) -> "Transformer":
         """New modules and variables over the same arrays."""
-        return jax.tree.map(lambda leaf: leaf, self)
+        return copy_of(self)
 
     def with_reverse_mode(self) -> "Transformer":
         """A copy for `jax.vjp` alone, which the back end may serve with faster kernels."""
@@ -152,4 +148,4 @@ class Transformer(Decoder):
 
 
 def _nbytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in map(jax.typeof, jax.tree.leaves(tree)))

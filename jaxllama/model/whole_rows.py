@@ -14,15 +14,10 @@ from jaxllama.distributed import hosts
 from jaxllama.errors import PromptError
 from jaxllama.hooks.hook_functions import BoundHooks, Params, site_changes, trace_differentiable
 from jaxllama.hooks.padding import PaddingLast
-from jaxllama.hooks.sites import (
-    NORM,
-    PATTERN,
-)
+from jaxllama.hooks.sites import NORM, PATTERN
 from jaxllama.model.decoder import Activations, Decoder, Rows
 from jaxllama.model.module import map_over_rows
-from jaxllama.model.own_modules import (
-    check_arrays,
-)
+from jaxllama.model.own_modules import check_arrays, copy_of
 from jaxllama.model.stack import PassOptions
 from jaxllama.utils.arithmetic import ceil_div
 
@@ -47,7 +42,7 @@ def _call(
     traced: tuple[BoundHooks, Params] = (), ()
     if hooks is not None:
         traced = trace_differentiable(hooks, model.site_shapes(), *tokens.shape)
-    return _on_rows(function, sites, model, tokens, *traced)
+    return _on_rows(function, sites, copy_of(model), tokens, *traced)
 
 
 @dataclasses.dataclass(frozen=True)

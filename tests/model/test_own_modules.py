@@ -176,6 +176,58 @@ def test_a_module_that_mixes_tokens_gets_whole_rows(dense):
 
 
 @pytest.mark.parametrize(
+    "call",
+    [
+        lambda f, x: x.at[:, -1].set(0),
+        slow(lambda f, x: x.at[0].set(0)),
+        slow(lambda f, x: x - x.mean(1, keepdims=True)),
+    ],
+)
+def test_a_module_that_would_read_padding_or_other_prompts_is_refused(dense, call):
+    llm = load(dense)
+    llm.model.blocks = nnx.List([Wrapper(None, call)])
+    for run in (llm.generate, llm.logits):
+        with pytest.raises(jaxllama.Error, match=r"blocks\.0 depends on later tokens or on its"):
+            run(IDS)
+
+
+class Gains(nnx.Module):
+    def __init__(self):
+        self.learnt, self.fixed, self.seen = nnx.Param(2.0), {"all": [1.0]}, []
+
+    def __call__(self, x):
+        self.seen.append(x)
+        return x * self.learnt * sum(self.fixed["all"])
+
+
+def test_python_values_in_a_module_reach_the_next_call(dense, compiles):
+    llm = load(dense)
+    llm.model.blocks = nnx.List([gains := Gains()])
+    embedded = random_tensors(DENSE)["embed.weight"][IDS]
+
+    def assert_gain(gain):
+        assert_close(llm.activations(IDS, "blocks.0")["blocks.0"], gain * embedded)
+        assert_close(llm.model([IDS], capture="blocks.0")[1]["blocks.0"][0], gain * embedded)
+
+    assert_gain(2)
+    gains.fixed["all"].append(3.0)
+    assert_gain(8)
+    compiles.clear()
+    assert_gain(8)
+    assert not compiles
+
+
+def test_a_new_param_is_split_like_the_one_that_it_replaces(dense):
+    mlp = load(dense, mesh="tensor=2").model.blocks[0].mlp
+    x, weight = np.ones((1, 64), np.float32), np.arange(6400, dtype=np.float32).reshape(100, 64)
+    for new in (nnx.Param(weight), weight):
+        mlp.up.weight = new
+        assert_close(mlp.up(x), x @ weight.T)
+    with pytest.raises(jaxllama.Error, match="new bias must replace one of the same shape"):
+        mlp.up.bias = nnx.Param(np.ones(100))
+
+
+@pytest.mark.parametrize(
     ("name", "call", "layers"),
     [
         ("mlp", lambda f, x: f(x.reshape(-1, 64)).reshape(x.shape), 3),
@@ -184,6 +236,7 @@ def test_a_module_that_mixes_tokens_gets_whole_rows(dense):
         ("mlp", lambda f, x: jnp.where(x > jax.lax.top_k(x, 5)[0][..., -1:], x, 0), 3),
         ("mlp", lambda f, x: f(x) - x.mean(1, keepdims=True), None),
         ("mlp", lambda f, x: f(jnp.roll(x, 1, axis=1)), None),
+        ("mlp", lambda f, x: f(x) - x.mean(0), None),
         ("mlp", lambda f, x: x.at[:, 0].set(0), None),
         ("mlp", lambda f, x: x + np.ones((256, 64))[: x.shape[1]], None),
         ("attention", lambda f, x: 0 * x, 2),
