@@ -40,17 +40,14 @@ def is_ours(module: Any, kind: type) -> bool:
     return isinstance(module, kind) and not has_own_call(module)
 
 
-def all_modules(tree: Any) -> list[nnx.Module]:
-    """Several times as fast as `nnx.iter_modules`, which also gives their paths."""
-    found = []
-
-    def visit(node: Any) -> bool:
-        if isinstance(node, nnx.Module):
-            found.append(node)
-        return isinstance(node, nnx.Variable)
-
-    jax.tree.leaves(tree, is_leaf=visit)
-    return found
+def all_modules(node: Any) -> Iterator[Any]:
+    """Many times as fast as `nnx.iter_modules`, which also gives their paths."""
+    if nnx.Module in type(node).__mro__:
+        yield node
+        node = vars(node)
+    if type(node) in (list, tuple, dict):
+        for child in node.values() if type(node) is dict else node:
+            yield from all_modules(child)
 
 
 def copy_of(module: Kind) -> Kind:
@@ -60,7 +57,7 @@ def copy_of(module: Kind) -> Kind:
     which would otherwise change along with them, and find the program for their old contents.
     """
     copy = jax.tree.map(lambda leaf: leaf, module)
-    for each in all_modules(copy):
+    for each in list(all_modules(copy)):
         vars(each).update(_with_new_containers(vars(each)))
     return copy
 
