@@ -27,6 +27,10 @@ from jaxllama.training.options import Finetuning, TrainingOptions
 from jaxllama.training.plan import Plan, initial_adapter, make_plan
 from jaxllama.utils.checks import check_names
 from jaxllama.utils.files import PathLike
+from jaxllama.utils.interrupts import uninterrupted
+
+# Their source is no longer their base, so an adapter must not send peft to it.
+_fully_trained: weakref.WeakSet[LLMEngine] = weakref.WeakSet()
 
 
 def finetune(
@@ -39,13 +43,36 @@ def finetune(
     model = engine.programs.snapshot().model
     plan = examples if isinstance(examples, Plan) else _plan(engine, model, examples, given)
     if plan.adapter:
-        trained, record = train(Lora(model, engine, plan.adapter, source), plan)
+        trained, record = train(Lora(model, engine, plan.adapter, _base(engine, source)), plan)
         _install(engine, attaching.gather_adapter(trained))
     else:
         trained, record = train(Full(model, engine, plan.options.progress), plan)
-        # Into the same variables, which modules may share and an optimizer may refer to.
-        engine.programs.change_model(lambda own: nnx.update(own, nnx.state(trained, nnx.Param)))
+        weights = nnx.state(trained, nnx.Param)
+        with uninterrupted():
+            # Into the same variables, which modules may share and an optimizer may refer to.
+            engine.programs.change_model(lambda own: nnx.update(own, weights))
+            _fully_trained.add(engine)
     return record
+
+
+def _base(engine: LLMEngine, source: str | None) -> str | None:
+    return None if engine in _fully_trained else source
+
+
+def _check_own_modules(model: Transformer, method: str) -> None:
+    for keys, node in nnx.iter_graph(model):
+        path = ".".join(map(str, keys))
+        if isinstance(node, nnx.Dropout) and node.rate and not node.deterministic:
+            raise SettingError(
+                f"{path} is an nnx.Dropout, which would drop the same values at every step, since "
+                "no change to its random state is kept. Call its eval(), or remove it."
+            )
+        value = node.get_value() if isinstance(node, nnx.Param) else None
+        if method == "full" and isinstance(node, nnx.Param) and not isinstance(value, jax.Array):
+            raise SettingError(
+                f"{path} holds a {type(value).__name__}, and method=full trains one array in each "
+                "nnx.Param. Give each array its own, or use nnx.Variable for what is not trained."
+            )
 
 
 def _plan(engine: LLMEngine, model: Transformer, examples: Any, given: Mapping[str, Any]) -> Plan:
@@ -55,6 +82,7 @@ def _plan(engine: LLMEngine, model: Transformer, examples: Any, given: Mapping[s
         weights = jax.tree.leaves(model, is_leaf=lambda leaf: isinstance(leaf, Quantized))
         is_quantized = any(isinstance(weight, Quantized) for weight in weights)
         options.check_model(is_quantized, model.dropout_rate is not None)
+        _check_own_modules(model, options.method)
         if hasattr(held_out, "__iter__"):
             held_out = numbered(held_out, "Held-out example")
         records = numbered(examples, "Example")
@@ -91,9 +119,8 @@ def save_adapter(engine: LLMEngine, source: str | None, path: PathLike, overwrit
     adapter = attaching.gather_adapter(engine.programs.snapshot().model)
     if adapter is None:
         raise SettingError("The model has no adapter to save. Call finetune or add_adapter first.")
-    hosts.from_first(
-        lambda: write_adapter(adapter, engine.input_processor.config, path, source, overwrite)
-    )
+    config, base = engine.input_processor.config, _base(engine, source)
+    hosts.from_first(lambda: write_adapter(adapter, config, path, base, overwrite))
 
 
 def _install(engine: LLMEngine, adapter: Adapter | None) -> None:

@@ -23,7 +23,7 @@ from jaxllama.training.examples import (
     with_references,
 )
 from jaxllama.training.memory import wanted_bytes
-from jaxllama.training.methods import Full, Lora
+from jaxllama.training.methods import Full, Lora, has_result
 from jaxllama.training.options import Finetuning
 from jaxllama.training.plan import Plan
 from jaxllama.training.run_checkpoint import State
@@ -43,8 +43,10 @@ def train(method: Lora | Full, plan: Plan) -> tuple[Transformer, Finetuning]:
                 identity |= {"micro_batch_size": plan.rows, "mesh": dict(model.backend.mesh.shape)}
             older = functools.partial(model_in_version_1, model, plan.longest)
             stack.enter_context(folder.claimed(identity, older))
-            has_ended = folder.last_step() == plan.steps
-            method.check_output(folder.path, has_ended)
+            # The user may have edited the result of a run that has ended, or saved over it.
+            is_written = folder.last_step() == plan.steps and has_result(method, folder.path)
+            if not is_written:
+                method.check_output(folder.path)
         run = _Run(method, plan)
         run.restore()
         run.train()
@@ -56,7 +58,9 @@ def train(method: Lora | Full, plan: Plan) -> tuple[Transformer, Finetuning]:
         )
         del run  # writing gathers the weights, which may need the memory of its state
         if folder:
-            folder.record_result(method.write(trained, folder.path, has_ended))
+            if not is_written:
+                method.write(trained, folder.path)
+            folder.record_result(method.result(trained))
     return trained, record
 
 
@@ -161,9 +165,10 @@ class _Run:
         if not math.isfinite(value):
             kept = f" The checkpoint of step {self.saved_step} is kept." if self.saved_step else ""
             wider = ", or use bfloat16" if self.dtype == np.float16 else ""
+            anew = " A run with other options needs another output." if self.plan.folder else ""
             raise NumericalError(
                 f"The {what} is NaN or infinite after {self.trainer.step} steps, so training has "
-                f"stopped.{kept} Lower learning_rate{wider}."
+                f"stopped.{kept} Lower learning_rate{wider}.{anew}"
             )
 
     def _log(self, **values: float) -> None:

@@ -6,13 +6,15 @@ from typing import Any
 
 from flax import nnx
 
+from jaxllama.checkpoint import manifest
 from jaxllama.checkpoint.writers.folder import check_no_file_is_replaced
 from jaxllama.distributed import hosts, sharding
 from jaxllama.distributed.sharding import Parameter
-from jaxllama.errors import SettingError
+from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.lora import attaching
 from jaxllama.lora.adapter import Adapter
+from jaxllama.lora.folder import CONFIG
 from jaxllama.lora.peft_format import check_no_file_is_lost, write_adapter
 from jaxllama.model import Transformer
 from jaxllama.model_loader import saving
@@ -21,6 +23,8 @@ from jaxllama.training.trainer import shared_paths
 
 
 class Lora:
+    config_file = CONFIG  # of the result
+
     def __init__(
         self, base: Transformer, engine: LLMEngine, adapter: Adapter, source: str | None
     ) -> None:
@@ -41,18 +45,22 @@ class Lora:
     def identity(self) -> dict[str, Any]:
         return base_identity(self.model)
 
-    def check_output(self, folder: Path, has_ended: bool) -> None:
+    def check_output(self, folder: Path) -> None:
         adapter = _adapter_of(self.model)
         hosts.from_first(lambda: check_no_file_is_lost(adapter, folder))
 
-    def write(self, trained: Transformer, folder: Path, has_ended: bool) -> dict[str, Any]:
-        """Gives the values of the run's identity that training has changed."""
+    def write(self, trained: Transformer, folder: Path) -> None:
         adapter, config = _adapter_of(trained), trained.config
         hosts.from_first(lambda: write_adapter(adapter, config, folder, self._source, True))
-        return {"adapter": adapter.digest()}
+
+    def result(self, trained: Transformer) -> dict[str, Any]:
+        """The values of the run's identity that training has changed."""
+        return {"adapter": _adapter_of(trained).digest()}
 
 
 class Full:
+    config_file = "config.json"
+
     def __init__(self, base: Transformer, engine: LLMEngine, progress: bool) -> None:
         self.model, self._engine, self._progress = base, engine, progress
         self.shared = shared_paths(engine.programs.model)  # which its copy `base` has forgotten
@@ -71,13 +79,13 @@ class Full:
             ) from None
         return identity | {"shared_weights": self.shared or None}
 
-    def check_output(self, folder: Path, has_ended: bool) -> None:
-        if not _keeps_model(folder, has_ended):
-            hosts.from_first(lambda: check_no_file_is_replaced(folder))
+    def check_output(self, folder: Path) -> None:
+        hosts.from_first(lambda: check_no_file_is_replaced(folder))
 
-    def write(self, trained: Transformer, folder: Path, has_ended: bool) -> dict[str, Any]:
-        if not _keeps_model(folder, has_ended):
-            saving.save_inside(self._engine, trained, folder, self._progress)
+    def write(self, trained: Transformer, folder: Path) -> None:
+        saving.save_inside(self._engine, trained, folder, self._progress)
+
+    def result(self, trained: Transformer) -> dict[str, Any]:
         return {"model": base_identity(trained)["model"]}
 
 
@@ -98,6 +106,15 @@ def _adapter_of(model: Transformer) -> Adapter:
     return adapter
 
 
-def _keeps_model(folder: Path, has_ended: bool) -> bool:
-    """The model of a run that has ended may have been edited, or be the one that is loaded."""
-    return has_ended and hosts.from_first((folder / "config.json").exists)
+def has_result(method: Lora | Full, folder: Path) -> bool:
+    """Whether the folder has a result with no file lost or damaged. An edit is no damage."""
+
+    def is_whole() -> bool:
+        try:
+            listing = manifest.find(folder)
+            listing.check(listing.files)
+        except CheckpointError:
+            return False
+        return (folder / method.config_file).exists()
+
+    return hosts.from_first(is_whole)

@@ -11,6 +11,7 @@ from adapter_files import DATA, IDS, examples
 from flax import nnx
 from support import TINY, assert_close, load, run_command, run_converter, slow
 from training.runs import EXAMPLES, interrupt, mean_loss, read_log
+from training.runs import RUN as LORA
 
 import jaxllama
 from convert import convert
@@ -76,10 +77,39 @@ def test_a_cell_that_is_run_again_changes_nothing(unbroken, base, tmp_path):
         np.testing.assert_equal(weights(llm), trained)
     assert contents(folder) == before
 
+    damaged = shutil.copytree(unbroken.folder, tmp_path / "damaged")
+    shutil.rmtree(damaged / "weights")
+    load(base).finetune(EXAMPLES, output=damaged, resume=True, **FULL)
+    np.testing.assert_equal(weights(load(damaged)), trained)
+
     shutil.rmtree(folder / "checkpoints" / "6")  # so the run would begin again
     for llm, message in ((unbroken.llm, "differs in model"), (load(base), "would replace gener")):
         with pytest.raises(jaxllama.Error, match=message):
             llm.finetune(EXAMPLES, output=folder, resume=True, **FULL)
+
+
+def test_a_run_that_has_ended_keeps_an_adapter_that_was_saved_over_its_own(tmp_path):
+    llm, run = load(), LORA | {"output": tmp_path, "resume": True}
+    llm.finetune(EXAMPLES, **run)
+    llm.finetune(EXAMPLES, **LORA)
+    llm.save_adapter(tmp_path, overwrite=True)
+    before = contents(tmp_path)
+    load().finetune(EXAMPLES, **run)
+    assert contents(tmp_path) == before
+
+
+def test_an_adapter_names_no_base_that_full_training_has_changed(base, tmp_path):
+    def named(folder):
+        llm.add_adapter(rank=2)
+        llm.save_adapter(folder)
+        llm.set_adapter(None)
+        return json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
+
+    llm = load(base)
+    llm._source = "owner/model"
+    assert named(tmp_path / "before") == "owner/model"
+    llm.finetune(EXAMPLES, **FULL)
+    assert named(tmp_path / "after") is None
 
 
 @pytest.mark.parametrize("fault", ["NaN", "a full disk at the model"])
@@ -188,6 +218,17 @@ def test_a_block_that_is_used_twice_is_saved_and_resumed(tmp_path, monkeypatch):
         untied.finetune(EXAMPLES, **run)
     record = llm.finetune(EXAMPLES, **run)
     assert_close(record.held_out_losses[-1], mean_loss(load(tmp_path), EXAMPLES[:4]))
+
+
+def test_own_modules_that_training_cannot_serve_are_refused_by_name():
+    llm = load()
+    mlp = llm.model.blocks[0].mlp = Scaled(llm.model.blocks[0].mlp)
+    mlp.gain = nnx.Param({"a": np.ones(64, np.float32)})
+    with pytest.raises(jaxllama.Error, match=r"blocks\.0\.mlp\.gain holds a dict"):
+        llm.finetune(EXAMPLES, **FULL)
+    mlp.dropout = nnx.Dropout(0.1, rngs=nnx.Rngs(0))
+    with pytest.raises(jaxllama.Error, match=r"blocks\.0\.mlp\.dropout is an nnx\.Dropout"):
+        llm.finetune(EXAMPLES, targets="q")
 
 
 def test_lora_refuses_repeated_blocks_before_training():
