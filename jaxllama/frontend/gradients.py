@@ -26,11 +26,13 @@ from jaxllama.frontend.metrics import Metric, trace_metrics
 from jaxllama.hooks.activation_hooks import TracedHooks
 from jaxllama.hooks.hook_functions import BoundHooks
 from jaxllama.model import Transformer
-from jaxllama.utils.arithmetic import bucket, round_up
+from jaxllama.utils.arithmetic import bucket, ceil_div, round_up
 from jaxllama.utils.cancellation import check_cancelled
 
-_WIDTHS = (16,)  # the buckets of rows
+_WIDTHS = (16, 32, 48, 64)  # the buckets of rows
 _RESIDUALS_SHARE = 0.25  # of the free memory, past which blocks are checkpointed
+_LARGE_BATCH = 1024  # tokens
+_RESIDUAL_BYTES = 80  # about what a layer keeps for each feature of a token
 _LOGIT_COPIES = 4  # that a metric and its gradient may hold
 
 
@@ -64,7 +66,8 @@ def _batches(
     engine: LLMEngine, requests: list[Request], hooks: TracedHooks
 ) -> Iterator[tuple[BatchShape, list[list[Request]]]]:
     """Each shape with its batches. A narrower one is compiled only if that saves a batch."""
-    replicas, budget = engine.shapes.scheduler.replicas, engine.shapes.buckets.prefill[-1]
+    replicas, step = engine.shapes.scheduler.replicas, engine.shapes.buckets.prefill[-1]
+    budget = _batch_tokens(engine.programs.model, step, requests)
 
     def own_width(request: Request) -> int:
         return len(request.prompt) if hooks.for_length else bucket(len(request.prompt), _WIDTHS)
@@ -74,13 +77,22 @@ def _batches(
     for own, alike in itertools.groupby(ordered, own_width):
         group = list(alike)
         padding = len(group) * (width - own)
-        if not width or hooks.for_length or padding > budget * replicas:
+        if not width or hooks.for_length or padding > step * replicas:
             width = own
         by_width.setdefault(width, []).extend(group)
     for width, group in by_width.items():
-        rows = 1 if len(requests) == 1 else max(1, budget // width)
+        fewest, needed = max(1, step // width), round_up(ceil_div(len(group), replicas), 4)
+        rows = 1 if len(requests) == 1 else max(fewest, min(budget // width, needed))
         batches = [group[i : i + rows * replicas] for i in range(0, len(group), rows * replicas)]
         yield BatchShape(width, rows, 0, hooks.param_shapes), batches
+
+
+def _batch_tokens(model: Transformer, step: int, requests: list[Request]) -> int:
+    """Each batch reads the weights twice, so many prompts take larger ones where memory allows."""
+    is_many = sum(len(request.prompt) for request in requests) > 2 * step * model.backend.replicas
+    residuals = _LARGE_BATCH * model.n_layers * model.config.dim * _RESIDUAL_BYTES
+    fits = residuals < _RESIDUALS_SHARE * most_room(model.backend.mesh)
+    return max(step, _LARGE_BATCH) if is_many and fits else step
 
 
 class _Runner:
