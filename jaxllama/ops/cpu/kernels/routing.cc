@@ -36,9 +36,10 @@ void ChooseBest(const float* logits, int64_t n_experts, int64_t top_k, int32_t* 
 }  // namespace
 
 LivePairs FindLive(const Matmul& op) {
-  const auto [experts, n_experts, each] = op.choices;
+  const int32_t* experts = op.choices.experts;
+  const int64_t n_experts = op.choices.n_experts, each = op.choices.each;
   std::vector<int64_t> owners(op.tokens * each, -1), places(n_experts);
-  for (int64_t token = 0; token < op.tokens; ++token) {
+  ForRows(op.tokens, [&](int64_t token) {
     const bool is_padding = IsZero(op.x + token * op.depth, op.depth);
     for (int64_t pair = token * each; pair < (token + 1) * each; ++pair) {
       const int64_t expert = experts ? experts[pair] : 0;
@@ -46,9 +47,11 @@ LivePairs FindLive(const Matmul& op) {
         for (const Matrix& m : op.matrices) std::fill_n(m.out + pair * m.rows, m.rows, 0.f);
       } else {
         owners[pair] = expert;
-        ++places[expert];
       }
     }
+  });
+  for (int64_t expert : owners) {
+    if (expert >= 0) ++places[expert];
   }
   // Each expert's count becomes the place of its next pair.
   LivePairs live;
