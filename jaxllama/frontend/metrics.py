@@ -127,19 +127,14 @@ def _differentiate(lifted: Callable[..., Array], values: list[Any], parts: Any) 
 def _checked(function: Any, shape: tuple[int, int]) -> core.ClosedJaxpr:
     if not callable(function):
         raise SettingError(f"metric must be a function {_EXAMPLE}, got {brief(function)}.")
-    try:
-        # JAX has not seen this lambda, so it traces it afresh. An inner jit would not.
-        with jax.disable_jit():
-            trace = jax.make_jaxpr(lambda logits: function(logits), return_shape=True)
-            traced, result = trace(jax.ShapeDtypeStruct(shape, jnp.float32))
-    except Error:
-        raise
-    except (TypeError, ValueError, AttributeError, LookupError, NotImplementedError) as e:
-        cause = str(e).partition("\n")[0]
-        raise SettingError(
-            f"metric cannot be traced on logits shaped {shape}. Write it with jax.numpy, and "
-            f"branch with jnp.where. {type(e).__name__}: {cause}"
-        ) from e
+    problem = (
+        f"metric cannot be traced on logits shaped {shape}. Write it with jax.numpy, and branch "
+        "with jnp.where."
+    )
+    # JAX has not seen this lambda, so it traces it afresh. An inner jit would not.
+    with tracing.users_code(problem), jax.disable_jit():
+        trace = jax.make_jaxpr(lambda logits: function(logits), return_shape=True)
+        traced, result = trace(jax.ShapeDtypeStruct(shape, jnp.float32))
     if getattr(result, "shape", None) != ():
         returned = getattr(result, "shape", f"a {type(result).__name__}")
         raise SettingError(

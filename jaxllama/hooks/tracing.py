@@ -20,6 +20,14 @@ from jax.extend import core
 from jaxllama.errors import Error, SettingError
 
 ENGINE_THREAD = "jaxllama-engine"
+_RAISED_IN_TRACING = (
+    TypeError,
+    ValueError,
+    AttributeError,
+    LookupError,
+    NotImplementedError,
+    AssertionError,
+)
 
 
 class ReentryGuard(threading.local):
@@ -91,26 +99,33 @@ def trace(name: str, function: Any, *examples: jax.ShapeDtypeStruct) -> TracedFu
     return dataclasses.replace(unnamed, fingerprint=fingerprint(unnamed, *examples))
 
 
+@contextlib.contextmanager
+def users_code(problem: str) -> Iterator[None]:
+    """Reports what a user's function raises as it is traced, after a sentence that names it."""
+    try:
+        yield
+    except Error:
+        raise
+    except _RAISED_IN_TRACING as e:
+        cause = str(e).partition("\n")[0]
+        raise SettingError(f"{problem} {type(e).__name__}: {cause}") from e
+
+
 def trace_checked(name: str, function: Any, *examples: Any, advice: str = "") -> core.ClosedJaxpr:
     """`function` must give an array shaped like its first argument."""
     if not callable(function):
         raise SettingError(f"{name} must be a function, got {function!r}.")
     shape = examples[0].shape
-    try:
-        # It may close over arrays on the mesh, such as the model's weights, which `shard_map`
-        # cannot index. So it is traced as if outside, and is later given copies. An inner jit would
-        # keep such arrays to itself. JAX has not seen this lambda, so it traces it afresh.
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), jax.disable_jit():
-            traced, output = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*examples)
-    except Error:
-        raise
-    except (TypeError, ValueError, AttributeError, LookupError, NotImplementedError) as e:
-        cause = str(e).partition("\n")[0]
-        raise SettingError(
-            f"{name} cannot be traced on an array shaped {shape}. Check its arguments and shapes, "
-            f"write it with jax.numpy, and branch with jnp.where.{advice} "
-            f"{type(e).__name__}: {cause}"
-        ) from e
+    problem = (
+        f"{name} cannot be traced on an array shaped {shape}. Check its arguments and shapes, "
+        f"write it with jax.numpy, and branch with jnp.where.{advice}"
+    )
+    # It may close over arrays on the mesh, such as the model's weights, which `shard_map` cannot
+    # index. So it is traced as if outside, and is later given copies. An inner jit would keep such
+    # arrays to itself. JAX has not seen this lambda, so it traces it afresh.
+    outside = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+    with users_code(problem), outside, jax.disable_jit():
+        traced, output = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*examples)
     if (returned := getattr(output, "shape", None)) != shape:
         raise SettingError(
             f"{name} must return an array shaped like its input: given {shape}, "

@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from jaxllama.errors import Error, SettingError
 from jaxllama.hooks.sites import HookPoints
+from jaxllama.hooks.tracing import users_code
 from jaxllama.model import own_modules
 from jaxllama.ops import LayerCache, Ragged, Rotation
 
@@ -72,24 +73,20 @@ class ForwardContext:
         tokens, shape = leading[:2], x.shape if features is None else (*leading, features)
         what = f"{name} is a {type(module).__name__}"
         module = own_modules.copy_of(module)  # or a change to itself would alter the program's key
+        advice = own_modules.shard_advice(module)
+        problem = f"It cannot be called with one array shaped {x.shape}.{advice}"
         token = _current.set((self, tokens, get_opaque_trace_state()))
         try:
-            with _is_flat(self.is_flat):
+            with users_code(problem), _is_flat(self.is_flat):
                 y = module(x)
         except Error as e:
-            raise type(e)(f"{what}. {e.reason}") from e
-        except (TypeError, ValueError, AttributeError, LookupError, AssertionError) as e:
-            cause = str(e).partition("\n")[0]
-            raise SettingError(
-                f"{what} that cannot be called with one array shaped {x.shape}."
-                f"{own_modules.shard_advice(module)} {type(e).__name__}: {cause}"
-            ) from e
+            raise type(e)(f"{what}. {e.reason}") from e.__cause__
         finally:
             _current.reset(token)
         if (returned := getattr(y, "shape", None)) != shape:
             raise SettingError(
                 f"{what} that must return an array shaped {shape}, but it returned "
-                f"{returned or f'a {type(y).__name__}'}.{own_modules.shard_advice(module)}"
+                f"{returned or f'a {type(y).__name__}'}.{advice}"
             )
         own_modules.check_call(what, module, x, len(tokens), self.is_flat)
         y, positions = y.astype(jnp.float32), self.hooks.positions

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxllama.distributed import sharding
@@ -45,6 +46,11 @@ class Decoder(Module):
     blocks: Any
     norm: Any
     unembed: Any
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "blocks" and not isinstance(value, list | tuple | nnx.List):
+            raise SettingError(f"blocks must be an nnx.List, got a {type(value).__name__}.")
+        super().__setattr__(name, value)
 
     @property
     def n_layers(self) -> int:

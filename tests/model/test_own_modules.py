@@ -273,10 +273,11 @@ def test_a_jitted_wrapper_cannot_bring_a_trace_of_whole_rows_to_a_step(dense):
 def test_what_cannot_work_is_refused_by_name(dense, mesh, call, message, compiles):
     llm = load(dense, mesh=mesh)
     llm.model.blocks[0].mlp.up = Wrapper(llm.model.blocks[0].mlp.up, call)
+    tokens = jnp.asarray(np.array([IDS], np.int32))  # which has a small program of its own
     compiles.clear()
     for run in (llm.model, llm.model.token_logprobs, llm.generate):
         with pytest.raises(jaxllama.Error, match=message):
-            run(np.array([IDS]))
+            run(tokens)
     assert not compiles
 
 
@@ -292,6 +293,8 @@ def test_a_module_from_elsewhere_must_be_split_as_the_model_is(dense):
 
 def test_a_function_is_no_module(dense):
     llm = load(dense)
+    with pytest.raises(jaxllama.Error, match="got a Sequential"):
+        llm.model.blocks = nnx.Sequential(*llm.model.blocks)
     llm.model.blocks[2].mlp = jnp.zeros_like
     for run in (llm.model, llm.generate):
         with pytest.raises(jaxllama.Error, match=r"blocks\.2\.mlp is a function"):
