@@ -249,7 +249,9 @@ class LLM:
         Each example has `text`, `prompt` and `completion`, or `messages`. Examples with `chosen`
         and `rejected` are trained by DPO.
         """
-        return training.finetune(self._engine, self._source, examples, options)
+        from jaxllama.training.finetune import finetune  # which inference does without
+
+        return finetune(self._engine, self._source, examples, options)
 
     def add_adapter(
         self,

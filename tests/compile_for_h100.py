@@ -39,7 +39,7 @@ from jaxllama.planner.training_memory import Training
 from jaxllama.training import optimizer, shards
 from jaxllama.training.aot import lower_pass
 from jaxllama.training.examples import Batch
-from jaxllama.training.fitting import new_ranks
+from jaxllama.training.new_adapter import new_ranks
 from jaxllama.training.options import TrainingOptions
 from jaxllama.training.step import evaluate
 from jaxllama.training.trainer import Trainer

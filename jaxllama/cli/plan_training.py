@@ -49,12 +49,13 @@ def plan(
     from jaxllama.planner.training_memory import Training
     from jaxllama.training import fitting
     from jaxllama.training.aot import lower_pass
+    from jaxllama.training.new_adapter import new_ranks
     from jaxllama.training.trainer import check_dtype
 
     options.check_model(bool(workload.formats), has_adapter=False)
     check_dtype(workload.dtype, options.method)
     rows = min(options.micro_batch_size or options.batch_size, options.batch_size)
-    ranks = fitting.new_ranks(workload.config, options) if options.method == "lora" else None
+    ranks = new_ranks(workload.config, options) if options.method == "lora" else None
     training = Training(model=dataclasses.replace(workload, rows=rows), ranks=ranks)
     checkpointing, devices = options.checkpointing, flags.devices
     if sizes:

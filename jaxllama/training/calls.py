@@ -1,13 +1,12 @@
-"""Implements `finetune` and `LLM`'s adapter methods. Calls that have begun keep their weights."""
+"""Implements `LLM`'s adapter methods. Calls that have begun keep their weights."""
 
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import flax.errors
-import jax
 from flax import nnx
 
 from jaxllama.distributed import hosts
@@ -19,91 +18,30 @@ from jaxllama.lora.overrides import check_compatible, needs_reload, sampling_wit
 from jaxllama.lora.peft_format import read_adapter, write_adapter
 from jaxllama.model import Transformer
 from jaxllama.model.lora import LoraWeights
-from jaxllama.ops.quantized import Quantized
 from jaxllama.sampling.defaults import Defaults
-from jaxllama.training.examples import numbered
-from jaxllama.training.methods import Full, Lora
-from jaxllama.training.options import Finetuning, TrainingOptions
-from jaxllama.training.plan import Plan, initial_adapter, make_plan
-from jaxllama.utils.checks import check_names
+from jaxllama.training.new_adapter import initial_adapter
+from jaxllama.training.options import TrainingOptions
 from jaxllama.utils.files import PathLike
-from jaxllama.utils.interrupts import uninterrupted
 
 # Their source is no longer their base, so an adapter must not send peft to it.
-_fully_trained: weakref.WeakSet[LLMEngine] = weakref.WeakSet()
+fully_trained: weakref.WeakSet[LLMEngine] = weakref.WeakSet()
 
 
-def finetune(
-    engine: LLMEngine, source: str | None, examples: Any, given: Mapping[str, Any]
-) -> Finetuning:
-    """`examples` may be a `Plan`, which `jaxllama finetune` makes before it loads the weights."""
-    from jaxllama.training.loop import train  # which inference does without
-
-    _check_enabled(engine, "finetune")
-    model = engine.programs.snapshot().model
-    plan = examples if isinstance(examples, Plan) else _plan(engine, model, examples, given)
-    if plan.adapter:
-        trained, record = train(Lora(model, engine, plan.adapter, _base(engine, source)), plan)
-        _install(engine, attaching.gather_adapter(trained))
-    else:
-        trained, record = train(Full(model, engine, plan.options.progress), plan)
-        weights = nnx.state(trained, nnx.Param)
-        with uninterrupted():
-            # Into the same variables, which modules may share and an optimizer may refer to.
-            engine.programs.change_model(lambda own: nnx.update(own, weights))
-            _fully_trained.add(engine)
-    return record
-
-
-def _base(engine: LLMEngine, source: str | None) -> str | None:
-    return None if engine in _fully_trained else source
-
-
-def _check_own_modules(model: Transformer, method: str) -> None:
-    for keys, node in nnx.iter_graph(model):
-        path = ".".join(map(str, keys))
-        if isinstance(node, nnx.Dropout) and node.rate and not node.deterministic:
-            raise SettingError(
-                f"{path} is an nnx.Dropout, which would drop the same values at every step, since "
-                "no change to its random state is kept. Call its eval(), or remove it."
-            )
-        value = node.get_value() if isinstance(node, nnx.Param) else None
-        if method == "full" and isinstance(node, nnx.Param) and not isinstance(value, jax.Array):
-            raise SettingError(
-                f"{path} holds a {type(value).__name__}, and method=full trains one array in each "
-                "nnx.Param. Give each array its own, or use nnx.Variable for what is not trained."
-            )
-
-
-def _plan(engine: LLMEngine, model: Transformer, examples: Any, given: Mapping[str, Any]) -> Plan:
-    with hosts.together():
-        check_names(TrainingOptions, given)
-        options, held_out = TrainingOptions(**given), given.get("held_out")
-        weights = jax.tree.leaves(model, is_leaf=lambda leaf: isinstance(leaf, Quantized))
-        is_quantized = any(isinstance(weight, Quantized) for weight in weights)
-        options.check_model(is_quantized, model.dropout_rate is not None)
-        _check_own_modules(model, options.method)
-        if hasattr(held_out, "__iter__"):
-            held_out = numbered(held_out, "Held-out example")
-        records = numbered(examples, "Example")
-        hosts.agree(adapter=model.dropout_rate is not None)
-    current = attaching.gather_adapter(model)
-    with hosts.together():
-        processor = engine.input_processor
-        return make_plan(processor, model.backend, model, current, options, records, held_out)
+def base_name(engine: LLMEngine, source: str | None) -> str | None:
+    return None if engine in fully_trained else source
 
 
 def add_adapter(engine: LLMEngine, **options: Any) -> None:
-    _check_enabled(engine, "add_adapter")
+    check_enabled(engine, "add_adapter")
     if engine.programs.model.dropout_rate is not None:
         raise SettingError(
             "The model already has an adapter, which would be lost. Call set_adapter(None) first."
         )
-    _install(engine, initial_adapter(engine.input_processor.config, TrainingOptions(**options)))
+    install(engine, initial_adapter(engine.input_processor.config, TrainingOptions(**options)))
 
 
 def set_adapter(engine: LLMEngine, path: PathLike | None) -> None:
-    _check_enabled(engine, "set_adapter")
+    check_enabled(engine, "set_adapter")
     processor, config = engine.input_processor, engine.input_processor.config
     adapter = None if path is None else read_adapter(path, config)
     check_compatible(config, processor.tokenizer, engine.programs.model.loaded_tokens, adapter)
@@ -111,19 +49,19 @@ def set_adapter(engine: LLMEngine, path: PathLike | None) -> None:
     wanted = Defaults.of(sampling, config.vocab_size, current.eos_ids)
     if wanted.effect() != current.effect():
         raise needs_reload(adapter, "generation_config.json")
-    _install(engine, adapter)
+    install(engine, adapter)
 
 
 def save_adapter(engine: LLMEngine, source: str | None, path: PathLike, overwrite: bool) -> None:
-    _check_enabled(engine, "save_adapter")
+    check_enabled(engine, "save_adapter")
     adapter = attaching.gather_adapter(engine.programs.snapshot().model)
     if adapter is None:
         raise SettingError("The model has no adapter to save. Call finetune or add_adapter first.")
-    config, base = engine.input_processor.config, _base(engine, source)
+    config, base = engine.input_processor.config, base_name(engine, source)
     hosts.from_first(lambda: write_adapter(adapter, config, path, base, overwrite))
 
 
-def _install(engine: LLMEngine, adapter: Adapter | None) -> None:
+def install(engine: LLMEngine, adapter: Adapter | None) -> None:
     def change(model: Transformer) -> None:
         attaching.attach(model, adapter)
         # Another thread may have entered `without_adapter` while this one was trained or read.
@@ -179,7 +117,7 @@ def without_adapter(engine: LLMEngine) -> Iterator[None]:
             engine.programs.change_model(leave)
 
 
-def _check_enabled(engine: LLMEngine, call: str) -> None:
+def check_enabled(engine: LLMEngine, call: str) -> None:
     if engine in _disabled:
         raise SettingError(
             f"{call} cannot run inside without_adapter(), which has set the adapter aside and "

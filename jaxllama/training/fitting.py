@@ -8,14 +8,13 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxllama.checkpoint.quantizer import planned_formats
-from jaxllama.config import ModelConfig
 from jaxllama.errors import SettingError
-from jaxllama.lora.adapter import target_modules
 from jaxllama.planner import mesh_search
 from jaxllama.planner.mesh_search import Hardware, format_bytes, format_mesh
 from jaxllama.planner.training_memory import Loaded, Training, TrainingEstimate
 from jaxllama.quantization import FORMATS
-from jaxllama.training.options import RANK, TARGETS, TrainingOptions
+from jaxllama.training.new_adapter import new_ranks
+from jaxllama.training.options import TrainingOptions
 from jaxllama.utils.arithmetic import round_up
 
 # The parts of a step's memory, by the names that users see.
@@ -29,15 +28,6 @@ PARTS = {
     "logits": "logit_bytes",
 }
 _SHORTEST_SUGGESTED = 128  # tokens
-
-
-def new_ranks(config: ModelConfig, options: TrainingOptions) -> dict[str, int]:
-    """Those of a new adapter, by module."""
-    rank = options.rank or min(RANK, config.dim)
-    if rank > config.dim:
-        raise SettingError(f"rank={rank} is more than the model's width. Use at most {config.dim}.")
-    targets = TARGETS if options.targets is None else options.targets
-    return dict.fromkeys(target_modules(config, targets), rank)
 
 
 def estimate_on(

@@ -5,11 +5,8 @@ import datetime
 import functools
 import math
 import numbers
-import zlib
 from collections.abc import Iterable
 from typing import Any, cast
-
-import numpy as np
 
 from jaxllama.chat.template import dated
 from jaxllama.checkpoint.fingerprint import short_digest
@@ -18,7 +15,7 @@ from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts
 from jaxllama.errors import SettingError
 from jaxllama.frontend.input_processor import InputProcessor
-from jaxllama.lora.adapter import Adapter, LowRank, matrices, target_modules
+from jaxllama.lora.adapter import Adapter, target_modules
 from jaxllama.lora.peft_format import as_folder
 from jaxllama.model import Transformer
 from jaxllama.ops import Backend
@@ -31,7 +28,7 @@ from jaxllama.training.examples import (
     hold_out,
     width_for,
 )
-from jaxllama.training.fitting import new_ranks
+from jaxllama.training.new_adapter import initial_adapter
 from jaxllama.training.options import LEARNING_RATES, TrainingOptions
 from jaxllama.training.run_checkpoint import Shapes, stored_bytes
 from jaxllama.training.run_folder import RunFolder
@@ -253,18 +250,3 @@ def _digest_examples(examples: list[Example]) -> str:
 
 def _digest(parts: Iterable[bytes]) -> str:
     return short_digest(len(part).to_bytes(8) + part for part in parts)
-
-
-def initial_adapter(config: ModelConfig, options: TrainingOptions) -> Adapter:
-    """An adapter that changes nothing yet, drawn as peft draws one. It is the same on any mesh."""
-    sizes, axes, loras = config.axis_sizes(), matrices(config), {}
-    for module, rank in new_ranks(config, options).items():
-        rng = np.random.default_rng([options.seed, zlib.crc32(module.encode())])
-        *stack, rows, columns = (sizes[axis] for axis in axes[module])
-        a, b = (np.zeros((*stack, *shape), np.float32) for shape in ((rank, columns), (rows, rank)))
-        if module == "embed":
-            b[...] = rng.standard_normal(b.shape)
-        else:
-            a[...] = rng.uniform(-1, 1, a.shape) * columns**-0.5
-        loras[module] = LowRank(a, b, (options.alpha or 2 * rank) / rank)
-    return Adapter(loras, dropout=options.dropout or 0.0)

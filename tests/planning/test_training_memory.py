@@ -16,7 +16,7 @@ from jaxllama.planner.memory import Workload
 from jaxllama.planner.training_memory import Training
 from jaxllama.training import loop, memory
 from jaxllama.training.aot import lower_pass
-from jaxllama.training.fitting import new_ranks
+from jaxllama.training.new_adapter import new_ranks
 from jaxllama.training.options import TrainingOptions
 
 SHORT, LONG = ({"prompt": random_ids(3), "completion": random_ids(n)} for n in (5, 252))

@@ -18,8 +18,8 @@ from convert import convert
 from jaxllama.checkpoint import read_config
 from jaxllama.lora.adapter import Adapter, LowRank, target_modules
 from jaxllama.lora.peft_format import read_adapter, write_adapter
+from jaxllama.training.new_adapter import initial_adapter
 from jaxllama.training.options import TrainingOptions
-from jaxllama.training.plan import initial_adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

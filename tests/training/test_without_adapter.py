@@ -81,7 +81,7 @@ def test_an_adapter_that_another_thread_finishes_meanwhile_is_kept(adapted):
     llm, folder, base, expected = adapted
     before = llm.model.tied_lora
     with llm.without_adapter():
-        calls._install(llm._engine, read_adapter(folder, llm.config))
+        calls.install(llm._engine, read_adapter(folder, llm.config))
         np.testing.assert_array_equal(llm.logits(IDS), base)
     assert llm.model.tied_lora is not before
     assert_close(llm.logits(IDS), expected)
