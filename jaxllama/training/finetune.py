@@ -12,9 +12,9 @@ from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.lora import attaching
 from jaxllama.model import Transformer
 from jaxllama.ops.quantized import Quantized
+from jaxllama.training import loop
 from jaxllama.training.calls import base_name, check_enabled, fully_trained, install
 from jaxllama.training.examples import numbered
-from jaxllama.training.loop import train
 from jaxllama.training.methods import Full, Lora
 from jaxllama.training.options import Finetuning, TrainingOptions
 from jaxllama.training.plan import Plan, make_plan
@@ -30,10 +30,12 @@ def finetune(
     model = engine.programs.snapshot().model
     plan = examples if isinstance(examples, Plan) else _plan(engine, model, examples, given)
     if plan.adapter:
-        trained, record = train(Lora(model, engine, plan.adapter, base_name(engine, source)), plan)
+        trained, record = loop.train(
+            Lora(model, engine, plan.adapter, base_name(engine, source)), plan
+        )
         install(engine, attaching.gather_adapter(trained))
     else:
-        trained, record = train(Full(model, engine, plan.options.progress), plan)
+        trained, record = loop.train(Full(model, engine, plan.options.progress), plan)
         weights = nnx.state(trained, nnx.Param)
         with uninterrupted():
             # Into the same variables, which modules may share and an optimizer may refer to.
