@@ -32,7 +32,7 @@ from jaxllama.errors import SettingError
 from jaxllama.frontend.device_memory import run_with_room
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.hooks.activation_hooks import TracedHooks
-from jaxllama.hooks.sites import EMBED, NORM, PATTERN
+from jaxllama.hooks.sites import NORM, PATTERN, stream_sites
 from jaxllama.model import PAGE_SIZE, KVCache
 from jaxllama.utils.arithmetic import bucket, ceil_div, shared_length
 
@@ -275,7 +275,7 @@ def check_causal(engine: LLMEngine, snapshot: Snapshot) -> None:
     if snapshot.cache_layers is not None or snapshot.is_causal.is_set():
         return
     model, hooks = snapshot.model, TracedHooks()
-    sites = EMBED, *(f"blocks.{i}" for i in range(model.n_layers)), NORM
+    sites = *stream_sites(model.n_layers), NORM
     short = hooks.width(1)
     long = min(2 * short, hooks.width(engine.input_processor.max_seq_len))
     row, *others = np.random.default_rng(0).integers(model.config.vocab_size, size=(3, long))

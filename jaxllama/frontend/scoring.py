@@ -17,7 +17,7 @@ from jaxllama.frontend.forward import Values, check_causal, site_values
 from jaxllama.frontend.llm_engine import LLMEngine, with_hook_params
 from jaxllama.frontend.outputs import Score
 from jaxllama.hooks.activation_hooks import CallLengths
-from jaxllama.hooks.sites import EMBED, NORM, checked_sites
+from jaxllama.hooks.sites import NORM, checked_sites, stream_sites
 from jaxllama.model import Transformer
 from jaxllama.sampling.sampler import top_logprobs_size
 from jaxllama.utils.arithmetic import round_up
@@ -97,7 +97,7 @@ def activations(
 def hidden_states(
     engine: LLMEngine, prompts: Sequence[Any], hooks: Any, progress: bool
 ) -> list[np.ndarray]:
-    sites = (EMBED, *(f"blocks.{i}" for i in range(engine.programs.model.n_layers)))
+    sites = stream_sites(engine.programs.model.n_layers)
     with CheckedPrompts(engine, prompts, hooks, progress).values(sites) as found:
         by_index = {i: np.stack([values[site] for site in sites]) for i, values in found}
     return [by_index[i] for i in range(len(prompts))]

@@ -41,13 +41,17 @@ def layer_of(site: str) -> int | None:
     return int(found[1]) if found else None
 
 
+def stream_sites(n_layers: int) -> tuple[str, ...]:
+    """The residual stream: the embeddings, and then each block's output."""
+    return EMBED, *(f"blocks.{i}" for i in range(n_layers))
+
+
 def matching_sites(name: Any, known: SiteShapes) -> tuple[str, ...]:
     """The site of that name, or for `blocks.*`, that of every layer that has it."""
-    found = []
-    if isinstance(name, str):
-        spelt = (name.replace("blocks.*", f"blocks.{layer_of(site)}", 1) for site in known)
-        found = [site for site in dict.fromkeys(spelt) if site in known]
-    if not found:
+    spelt = [name] if isinstance(name, str) else []
+    if spelt and name.startswith("blocks.*"):
+        spelt = [name.replace("*", str(layer), 1) for layer in dict.fromkeys(map(layer_of, known))]
+    if not (found := [site for site in spelt if site in known]):
         raise SettingError(f"There is no site {brief(name)}. {_advice(str(name), known)}")
     return tuple(found)
 

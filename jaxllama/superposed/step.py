@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllama.engine.input_batch import InputBatch
 from jaxllama.engine.step import run_model
-from jaxllama.hooks.sites import EMBED, NORM
+from jaxllama.hooks.sites import NORM, stream_sites
 from jaxllama.model import KVCache, Transformer
 from jaxllama.model.context import ForwardContext
 from jaxllama.ops.paged_attention import TokenPositions
@@ -53,8 +53,7 @@ def superposed_step(
     def mix(x: Array, places: TokenPositions) -> Array:
         return jnp.where(rows.decoding[places.row, None], mixed[places.row], x)
 
-    layers = range(model.n_layers)
-    streams = [EMBED, *(f"blocks.{i}" for i in layers)] if config.states else []
+    streams = stream_sites(model.n_layers) if config.states else ()
     filled, found = run_model(model, kv_cache, batch, hooks=(), sites=(*streams, NORM), embed=mix)
     last, has_any = rows.offset + rows.size - 1, rows.size[:, None] > 0
     found = {site: jnp.where(has_any, x[0, last], 0) for site, x in found.items()}
