@@ -20,6 +20,7 @@ from jaxllama.errors import SettingError
 from jaxllama.utils.arithmetic import ceil_div
 
 MESH_AXES = ("data", "stage", "tensor")
+BY_DEVICE = PartitionSpec(MESH_AXES)  # every device's own array, end to end along the first axis
 UNEVEN_EDIT_ADVICE = (
     "No stored model equals this one. Make the edit on a mesh without 'tensor' or 'stage'."
 )

@@ -31,7 +31,6 @@ from jaxllama.ops.paged_attention import TokenPositions
 from jaxllama.utils.display import announce
 
 _IN_A_REPLICA = sharding.RULES["layers"], sharding.RULES["heads"]
-_BY_DEVICE = PartitionSpec(sharding.MESH_AXES)
 
 
 class Shapes(NamedTuple):
@@ -70,8 +69,8 @@ class Passes:
         self._specs = jax.tree.leaves(jax.tree.broadcast(prefix, (model, hooks, batch)))
         self.compiled: list[jax.stages.Compiled] = []
         try:
-            forward = self._jit(self._forward, [], (by_replica, _BY_DEVICE))
-            backward = self._jit(self._backward, [_BY_DEVICE, by_replica], by_replica)
+            forward = self._jit(self._forward, [], (by_replica, sharding.BY_DEVICE))
+            backward = self._jit(self._backward, [sharding.BY_DEVICE, by_replica], by_replica)
             self._traced = [forward.trace(list(shapes.leaves))]
             output, residuals = jax.tree.map(
                 lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._traced[0].out_info

@@ -141,7 +141,9 @@ class _Runner:
         metrics = [self._metrics[request.index] for request in group]
         counts = [len(metric.tokens) for metric in metrics]
         read = np.repeat(range(len(group)), counts), np.concat([m.tokens for m in metrics])
-        logits = self._in_blocks(_head, states[read])
+        positions = ((None, state, 0) for state in states[read])
+        blocks = scoring.compute_logits(self._engine, self._snapshot, positions, self._block)
+        logits = np.concat([np.asarray(block)[: len(tags)] for tags, block in blocks])
         for request, metric, own in zip(
             group, metrics, np.split(logits, np.cumsum(counts)[:-1]), strict=True
         ):
@@ -151,23 +153,19 @@ class _Runner:
         if matters.any():
             read = read[0][matters], read[1][matters]
             gradient = logits if matters.all() else logits[matters]
-            result[read] = self._in_blocks(backward.head_backward, states[read], gradient)
+            result[read] = self._back_through_head(states[read], gradient)
         return result
 
-    def _in_blocks(self, function: Any, *arrays: np.ndarray) -> np.ndarray:
-        """Runs a function of the output matrix over any number of positions."""
-        results, count = [], len(arrays[0])
+    def _back_through_head(self, states: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """`backward.head_backward` for any number of positions."""
+        results, count = [], len(states)
         for start in range(0, count, self._block):
             end = min(start + self._block, count)
             padding = (0, start + self._block - end), (0, 0)
-            inputs = tuple(np.pad(array[start:end], padding) for array in arrays)
-            computation = Computation(function, None, inputs, {}, head_only=True)
+            inputs = tuple(np.pad(array[start:end], padding) for array in (states, gradient))
+            computation = Computation(backward.head_backward, None, inputs, {}, head_only=True)
             results += [np.asarray(self._engine.run(self._snapshot, computation)[1])[: end - start]]
         return np.concat(results)
-
-
-def _head(model: Transformer, state: None, x: jax.Array) -> tuple[None, jax.Array]:
-    return None, model.compute_logits(x)
 
 
 def _check_finite(values: Values) -> None:

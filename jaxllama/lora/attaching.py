@@ -16,6 +16,7 @@ from jaxllama.lora.overrides import overrides_to_save
 from jaxllama.model import Transformer
 from jaxllama.model.lora import Adaptable, LoraWeights
 from jaxllama.model.module import ParamScope
+from jaxllama.model.own_modules import copy_of
 from jaxllama.ops.quantized import Quantized
 
 _FLOAT = np.dtype(np.float32)
@@ -113,7 +114,7 @@ def check_padding(model: Transformer) -> None:
 def embedding_sample(model: Transformer) -> np.ndarray:
     """The values of the base's embedding by which an adapter recognises it."""
     rows, columns = sample_index(model.config)
-    embed = jax.tree.map(lambda leaf: leaf, model.embed)
+    embed = copy_of(model.embed)
     embed.lora = None
     return to_host(embed(rows))[:, columns]
 

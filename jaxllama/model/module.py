@@ -12,7 +12,7 @@ from flax import nnx
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts, sharding
 from jaxllama.errors import SettingError
-from jaxllama.model.own_modules import OUR_CALLS, check_arrays, copy_of, uses_stand_ins
+from jaxllama.model.own_modules import OUR_CALLS, check_arrays, copy_of, is_variable, uses_stand_ins
 from jaxllama.ops import Backend
 from jaxllama.ops.quantized import Quantized
 
@@ -61,7 +61,7 @@ def specs(tree: Any) -> Any:
             *getattr(leaf, "axes", ()), staged=getattr(leaf, "staged", False)
         ),
         tree,
-        is_leaf=_is_variable,
+        is_leaf=is_variable,
     )
 
 
@@ -81,11 +81,7 @@ def repeat_kv(module: AnyModule) -> AnyModule:
         # Outside `jit` each is a program of its own, and XLA's CPU devices deadlock on dozens.
         return jax.block_until_ready(whole)
 
-    return jax.tree.map(repeated, module, is_leaf=_is_variable)
-
-
-def _is_variable(leaf: Any) -> bool:
-    return isinstance(leaf, nnx.Variable)
+    return jax.tree.map(repeated, module, is_leaf=is_variable)
 
 
 def map_over_rows(
@@ -118,7 +114,7 @@ def on_mesh(method: Method) -> Method:
 
     @jax.jit
     def sharded(module: Module, x: jax.Array) -> Any:
-        if any(getattr(v, "staged", False) for v in jax.tree.leaves(module, is_leaf=_is_variable)):
+        if any(getattr(v, "staged", False) for v in jax.tree.leaves(module, is_leaf=is_variable)):
             raise SettingError(
                 "With stages, blocks[j] holds a layer from each and cannot run alone. "
                 "Use hooks or hidden_states, or a mesh without 'stage'."

@@ -40,6 +40,10 @@ def is_ours(module: Any, kind: type) -> bool:
     return isinstance(module, kind) and not has_own_call(module)
 
 
+def is_variable(leaf: Any) -> bool:
+    return isinstance(leaf, nnx.Variable)
+
+
 def all_modules(node: Any) -> Iterator[Any]:
     """Many times as fast as `nnx.iter_modules`, which also gives their paths."""
     if nnx.Module in type(node).__mro__:
@@ -134,7 +138,7 @@ def _split_leaves(module: Any) -> list[bool]:
     is_split = jax.lax.axis_size(sharding.RULES["heads"]) > 1
     return [
         is_split and any(sharding.RULES[axis] for axis in getattr(variable, "axes", ()))
-        for variable in jax.tree.leaves(module, is_leaf=lambda x: isinstance(x, nnx.Variable))
+        for variable in jax.tree.leaves(module, is_leaf=is_variable)
         for _ in jax.tree.leaves(variable)
     ]
 

@@ -17,7 +17,7 @@ from jaxllama.model.block import Block, BlockOutput, Residual, Stream, run_block
 from jaxllama.model.cache import KVCache
 from jaxllama.model.context import ForwardContext
 from jaxllama.model.module import Module
-from jaxllama.model.own_modules import all_modules, is_ours, own_calls
+from jaxllama.model.own_modules import all_modules, copy_of, is_ours, own_calls
 from jaxllama.model.pipeline import Outputs, run_pipeline
 from jaxllama.ops import Ragged, Rotation
 from jaxllama.ops.paged_attention import TokenPositions
@@ -147,7 +147,7 @@ def _as_loaded(blocks: Sequence[Any], count: int) -> list[Block]:
             raise SettingError(f"{name} is a {type(module).__name__} of your own. {advice}")
     if [getattr(block, "first_layer", None) for block in blocks] != list(range(count)):
         raise SettingError(f"An edit has dropped, repeated or moved some of the blocks. {advice}")
-    copies = jax.tree.map(lambda leaf: leaf, list(blocks))
+    copies = copy_of(list(blocks))
     for block in copies:
         block.first_layer = None
     return copies

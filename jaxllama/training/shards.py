@@ -14,16 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import sharding
 from jaxllama.model import Transformer, specs
 from jaxllama.utils.arithmetic import ceil_div
-
-# Every device's shard, end to end along the first axis.
-SPEC = PartitionSpec(sharding.MESH_AXES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +57,10 @@ class Layout:
 
     @property
     def shards(self) -> jax.ShapeDtypeStruct:
-        shape = sharding.global_shape(self._shard_shape, SPEC, self.mesh)
-        return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=NamedSharding(self.mesh, SPEC))
+        shape = sharding.global_shape(self._shard_shape, sharding.BY_DEVICE, self.mesh)
+        return jax.ShapeDtypeStruct(
+            shape, jnp.float32, sharding=NamedSharding(self.mesh, sharding.BY_DEVICE)
+        )
 
     @property
     def _matrix_shape(self) -> tuple[int, ...]:
@@ -125,7 +124,7 @@ def split(layouts: tuple[Layout, ...], arrays: Sequence[Array]) -> list[Array]:
         lambda arrays: list(map(Layout.split, layouts, arrays)),
         mesh=layouts[0].mesh,
         in_specs=([layout.whole.spec for layout in layouts],),
-        out_specs=SPEC,
+        out_specs=sharding.BY_DEVICE,
         check_vma=False,
     )(list(arrays))
 
@@ -137,7 +136,9 @@ def join(layouts: tuple[Layout, ...], shards: list[Array]) -> list[Array]:
         return [own.join(jnp.array(x, own.dtype)) for own, x in zip(layouts, shards, strict=True)]
 
     mesh, whole = layouts[0].mesh, [layout.whole.spec for layout in layouts]
-    return jax.shard_map(local, mesh=mesh, in_specs=SPEC, out_specs=whole, check_vma=False)(shards)
+    return jax.shard_map(
+        local, mesh=mesh, in_specs=sharding.BY_DEVICE, out_specs=whole, check_vma=False
+    )(shards)
 
 
 def zeros(layouts: tuple[Layout, ...], donated: list[Array]) -> list[Array]:

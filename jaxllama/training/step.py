@@ -38,13 +38,13 @@ def evaluate(
         return sharding.sum_shards(total, "batch"), sharding.join_shards(found, "batch")
 
     whole, rows = sharding.spec(), sharding.spec("batch")
-    in_specs = specs(model), shards.SPEC, rows, whole
+    in_specs = specs(model), sharding.BY_DEVICE, rows, whole
     return _on_mesh(local, model, in_specs, whole)(repeat_kv(model), weights, batch, beta)
 
 
 def gradient_program(mesh: Mesh) -> Any:
     """`_add_gradient`, which adds in place."""
-    placed = sharding.placed(mesh), NamedSharding(mesh, shards.SPEC)
+    placed = sharding.placed(mesh), NamedSharding(mesh, sharding.BY_DEVICE)
     return jax.jit(
         _add_gradient,
         out_shardings=placed,
@@ -76,7 +76,7 @@ def _add_gradient(
         backward(d_hidden)  # which adds to `sums`
         return sharding.sum_shards(total, "batch"), [jax.freeze(ref) for ref in sums]
 
-    model, whole, split = model.with_reverse_mode(), sharding.spec(), shards.SPEC
+    model, whole, split = model.with_reverse_mode(), sharding.spec(), sharding.BY_DEVICE
     in_specs = specs(model), split, split, sharding.spec("batch"), whole, whole
     return _on_mesh(local, model, in_specs, (whole, split))(
         repeat_kv(model), weights, gradient, batch, beta, key

@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding
 from jaxllama.distributed import sharding
 from jaxllama.errors import SettingError
 from jaxllama.model import Transformer
+from jaxllama.model.own_modules import is_variable
 from jaxllama.planner.training_memory import count_passes
 from jaxllama.training import memory, optimizer, shards, step
 from jaxllama.training.examples import Batch
@@ -56,7 +57,7 @@ class Trainer:
         self._parts = [slice(own[0], own[-1] + 1) for own in (list(own) for _, own in parts)]
 
         # Left to itself, JAX may spell an output's sharding in another way, and compile again.
-        placed = NamedSharding(model.backend.mesh, shards.SPEC)
+        placed = NamedSharding(model.backend.mesh, sharding.BY_DEVICE)
         jit = functools.partial(jax.jit, out_shardings=placed)
         self._to_shards = jit(shards.split, static_argnums=0)
         self._to_zeros = jit(shards.zeros, static_argnums=0, donate_argnums=1, keep_unused=True)
@@ -238,13 +239,9 @@ def _join(layouts: tuple[Layout, ...], arrays: list[jax.Array]) -> list[jax.Arra
     return jax.block_until_ready(program(layouts, arrays))
 
 
-def _is_variable(leaf: Any) -> bool:
-    return isinstance(leaf, nnx.Variable)
-
-
 def _leaves(model: Transformer) -> dict[str, Any]:
     """Its variables, and any bare arrays, by their paths."""
-    found = jax.tree.leaves_with_path(model, is_leaf=_is_variable)
+    found = jax.tree.leaves_with_path(model, is_leaf=is_variable)
     return {jax.tree_util.keystr(keys, simple=True, separator="."): leaf for keys, leaf in found}
 
 
@@ -276,5 +273,5 @@ def _without_trained(
         own = trained.get(id(leaves[shared.get(path, path)]))
         return jax.tree.map(lambda value: own or value, leaves[path])
 
-    structure = jax.tree.structure(model, is_leaf=_is_variable)
+    structure = jax.tree.structure(model, is_leaf=is_variable)
     return jax.tree.unflatten(structure, map(emptied, leaves)), variables
