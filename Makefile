@@ -9,7 +9,7 @@ COMMA := ,
 # An install with this leaves the kernels that an earlier one compiled, which takes minutes.
 NO_KERNELS := CC=false CXX=false
 QUICK_EXTRAS := test,eval$(if $(GPU),$(COMMA)cuda12)
-ALL_EXTRAS := test,eval,lint,reference,notebooks
+ALL_EXTRAS := test,eval,lint,reference,notebooks,agents
 PYTEST := -m pytest -n 2 --dist loadfile
 VLLM ?= vllm==0.36.0
 NUMERICS := tests/model tests/checkpoint/test_against_transformers.py \

@@ -38,6 +38,10 @@ class PromptError(Error):
     """A prompt or conversation is malformed or too long."""
 
 
+class ContextLengthError(PromptError):
+    """A prompt does not fit in the context or in the KV cache."""
+
+
 class ClosedError(Error):
     """The model was used after `close`."""
 

@@ -153,6 +153,8 @@ class Options:
     continue_final_message: bool = option(False, "Goes on with the assistant's last turn.")
     special_in_messages: bool = option(False, "Lets special tokens in a turn's text be tokens.")
 
+    adapter_name: str | None = option(None, "An adapter that `load_adapter` has named.")
+
     top_logprobs: int = option(0, "Reports this many of the best tokens at each step.", integer(0))
     full_logprobs: bool = option(False, "Reports every token's log-probability at each step.")
 
