@@ -13,7 +13,7 @@ from jaxllama.chat.messages import check_messages
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts
 from jaxllama.engine.request import CachedWindow, Request, reading_history
-from jaxllama.errors import PromptError, SettingError, error_context
+from jaxllama.errors import ContextLengthError, PromptError, SettingError, error_context
 from jaxllama.sampling.defaults import Defaults
 from jaxllama.sampling.options import CHAT_OPTIONS, Options, derived_seed
 from jaxllama.structured.matcher import Matcher, start_matcher
@@ -200,7 +200,7 @@ class InputProcessor:
         asked = [] if options.max_gen_len is None else [length + options.max_gen_len]
         if options.max_length is not None:
             if options.max_length <= length:
-                raise PromptError(
+                raise ContextLengthError(
                     f"max_length={options.max_length} leaves no room: it includes the prompt's "
                     f"{length} tokens. Raise it, or shorten the prompt."
                 )
@@ -218,7 +218,7 @@ class InputProcessor:
         if options.use_cache and end > (cached := self.longest_cached(options)):
             share = f"a replica's share (1/{self.replicas}) of " if self.replicas > 1 else ""
             fix = "lower max_gen_len" if length < cached else "shorten the prompt"
-            raise PromptError(
+            raise ContextLengthError(
                 f"The prompt's {length} tokens and up to {end - length} more do not fit in "
                 f"{share}cache_tokens={self.cache_tokens}. Raise cache_tokens, or {fix}."
                 f"{self._why_no_window(options)}",
@@ -340,7 +340,7 @@ class InputProcessor:
         if size > limit:
             if _is_chat(prompt):  # an image is the likely cause, and has an error of its own
                 check_messages(prompt["messages"])
-            raise PromptError(
+            raise ContextLengthError(
                 f"The prompt has {size:,} characters, over the limit of {limit:,} for a context "
                 f"of {self.max_seq_len} tokens. Shorten it."
             )
@@ -355,7 +355,7 @@ class InputProcessor:
             longer = dataclasses.replace(self, max_seq_len=self.max_seq_len + 1)
             if longer.longest_cached() <= self.max_seq_len:
                 fix = f", or raise cache_tokens={self.cache_tokens}, which bounds the context"
-            raise PromptError(
+            raise ContextLengthError(
                 f"The prompt has {len(ids)} tokens, but a context of {self.max_seq_len} has room "
                 f"for {self.max_seq_len - spare}. Shorten it{fix}."
             )

@@ -28,6 +28,16 @@ from jaxllama.utils.checks import (
 MAX_STOP_CHARACTERS = 100_000  # each step searches for all of them
 MOST_BIASES = 1024  # the sampler has room for this many in each row
 MOST_STOP_IDS = 1024
+# Each `reasoning_effort`, and the `max_reasoning_len` that it stands for.
+REASONING_EFFORTS = {
+    "none": 0,
+    "minimal": 256,
+    "low": 1024,
+    "medium": 4096,
+    "high": 16384,
+    "xhigh": 32768,
+    "max": None,
+}
 
 Hooks = Mapping[str, Callable[[Any], Any] | Hook] | None
 
@@ -80,6 +90,13 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 def _checked_salt(name: str, given: Any) -> str:
     if not (isinstance(given, str) and given.isprintable()):
         raise SettingError(f"{name} must be a string of printable characters, got {brief(given)}.")
+    return given
+
+
+def _checked_effort(name: str, given: Any) -> str:
+    if not (isinstance(given, str) and given in REASONING_EFFORTS):
+        efforts = ", ".join(REASONING_EFFORTS)
+        raise SettingError(f"{name} must be one of {efforts}, got {brief(given)}.")
     return given
 
 
@@ -146,6 +163,15 @@ class Options:
     )
     tool_choice: str | Mapping[str, Any] | None = option(
         None, "auto, none, required, or OpenAI's object that names a tool."
+    )
+    parallel_tool_calls: bool = option(True, "False allows a reply one call at most.")
+    reasoning_effort: str | None = option(
+        None,
+        f"How long a model that reasons may think: {', '.join(REASONING_EFFORTS)}.",
+        _checked_effort,
+    )
+    max_reasoning_len: int | None = option(
+        None, "The reasoning is closed after this many tokens.", integer(0)
     )
     template_args: Mapping[str, Any] | None = option(
         None, "More variables for the chat template, such as enable_thinking."
