@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from jaxllama.superposed.results import Draft as Draft
     from jaxllama.superposed.results import Drafts as Drafts
     from jaxllama.tokenizer import ToolCall as ToolCall
+    from jaxllama.tokenizer import ToolCallDelta as ToolCallDelta
     from jaxllama.training.options import Finetuning as Finetuning
 
 __version__ = "0.7.0"
@@ -34,7 +35,7 @@ _MODULES = {
     "distributed.launch": ("join_processes",),
     "superposed.ngrams": ("NGrams",),
     "superposed.results": ("Draft", "Drafts"),
-    "tokenizer": ("ToolCall",),
+    "tokenizer": ("ToolCall", "ToolCallDelta"),
     "training.options": ("Finetuning",),
 }
 

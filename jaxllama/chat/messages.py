@@ -39,6 +39,18 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
+@dataclasses.dataclass(frozen=True)
+class ToolCallDelta:
+    """A piece of a reply's call number `index`. A call's `arguments` join to their JSON.
+
+    Those of a call that proves cut or malformed never do, and it is not among the reply's calls.
+    """
+
+    index: int
+    name: str  # whole in a call's first piece, and "" in later ones
+    arguments: str
+
+
 def check_messages(messages: object) -> None:
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
         raise PromptError(f"messages must be a non-empty list, such as [{_MESSAGE}].")

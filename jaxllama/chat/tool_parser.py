@@ -7,7 +7,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxllama.chat.messages import STRICT_JSON, TOOL_NAME, ToolCall, Toolset, parse_arguments
+from jaxllama.chat.messages import (
+    STRICT_JSON,
+    TOOL_NAME,
+    ToolCall,
+    ToolCallDelta,
+    Toolset,
+    parse_arguments,
+)
 from jaxllama.chat.reasoning import ReasoningMarkers
 from jaxllama.chat.tool_formats import PARAMETER, PARAMETER_END, ToolFormat, ToolFormats, markers_of
 from jaxllama.utils.text import Placeholders, any_of, partial_match_length, without_placeholders
@@ -54,6 +61,7 @@ class ToolParser:
         reasoning: ReasoningMarkers | None,
     ) -> None:
         self.calls: list[ToolCall] = []
+        self.deltas: list[ToolCallDelta] = []
         self._formats, self._toolset, self._reasoning = formats, toolset, reasoning
         self.placeholders = Placeholders(special_ids, markers_of(formats))
         self._openings = {
@@ -88,6 +96,10 @@ class ToolParser:
                 self.calls += calls
                 texts.append(self._text_before(taken, start))
                 taken = at
+        self.deltas = [
+            ToolCallDelta(i, call.name, json.dumps(call.arguments, ensure_ascii=False))
+            for i, call in enumerate(self.calls)
+        ]
         rest, self._held = self._held[taken:], ""
         text = without_placeholders("".join([*texts, rest]))
         if not texts:

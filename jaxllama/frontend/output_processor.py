@@ -107,6 +107,7 @@ class OutputProcessor:
         self._pieces: list[str] = []  # as each token is spelled
         self._texts: list[str] = []  # without reasoning, calls and stop strings
         self._in_chunks = 0  # tokens
+        self._delta_counts = [0]  # of the calls' pieces, like `_reasoning_lengths`
         self._finish_reason = ""
 
     def extend(self, output: ModelRunnerOutput, indices: range) -> bool:
@@ -125,7 +126,13 @@ class OutputProcessor:
         self._detokenize(end)
         first, self._in_chunks = self._in_chunks, end
         completion = self._completion() if is_last else None
-        return Chunk(index=self._request.index, completion=completion, **self._part(first, end))
+        deltas = self._reply.call_deltas[self._delta_counts[first] : self._delta_counts[end]]
+        return Chunk(
+            index=self._request.index,
+            completion=completion,
+            tool_calls=deltas,
+            **self._part(first, end),
+        )
 
     def _detokenize(self, end: int) -> None:
         decoder, reply, done = self._decoder, self._reply, len(self._texts)
@@ -136,6 +143,7 @@ class OutputProcessor:
             self._pieces += texts
             self._texts += texts
             self._reasoning_lengths += [0] * len(texts)
+            self._delta_counts += [0] * len(texts)
             done += len(texts)
         for count, token in enumerate(self.samples.tokens[done:end], done + 1):
             ended = token in self.samples.end_ids
@@ -151,6 +159,7 @@ class OutputProcessor:
             if ended and token not in self._request.options.stop_ids:
                 text += reply.end_turn()
             self._reasoning_lengths.append(len(reply.reasoning))
+            self._delta_counts.append(len(reply.call_deltas))
             self._texts.append(text)
 
     def _part(self, first: int, end: int) -> dict[str, Any]:
@@ -174,6 +183,7 @@ class OutputProcessor:
             **self._part(0, len(samples.tokens)),
             prompt_tokens=self._request.prompt,
             finish_reason=self._finish_reason,
+            stop_reason=self._reply.stop_reason,
             seed=self._request.seed,
             tool_calls=self._reply.calls,
             reasoning_tokens=self._reply.reasoning_tokens,

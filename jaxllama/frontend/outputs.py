@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxllama.tokenizer import ToolCall
+from jaxllama.tokenizer import ToolCall, ToolCallDelta
 from jaxllama.utils import display
 
 
@@ -27,6 +27,7 @@ class Completion:
     tokens: list[int]  # includes the token that stopped it
     prompt_tokens: list[int]
     finish_reason: str  # "stop" or "length"
+    stop_reason: str | None = None  # the stop string that ended it
     logprobs: list[float]  # the model's own, before temperature and filters
     top_logprobs: list[dict[int, float]] | None
     full_logprobs: np.ndarray | None  # (tokens, vocab)
@@ -62,6 +63,7 @@ class Chunk:
     full_logprobs: np.ndarray | None
     completion: Completion | None  # set on the prompt's last chunk
     reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """Three kinds of tokenizer behind one interface, with the detokenizer and chat encoding."""
 
-from jaxllama.chat.messages import Message, ToolCall
+from jaxllama.chat.messages import Message, ToolCall, ToolCallDelta
 from jaxllama.tokenizer.detokenizer import Detokenizer
 from jaxllama.tokenizer.export import export_for_transformers
 from jaxllama.tokenizer.loading import find_tokenizer, load_tokenizer
@@ -11,6 +11,7 @@ __all__ = [
     "Message",
     "Tokenizer",
     "ToolCall",
+    "ToolCallDelta",
     "export_for_transformers",
     "find_tokenizer",
     "load_tokenizer",

@@ -11,9 +11,9 @@ import functools
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxllama.chat.messages import ToolCall
+from jaxllama.chat.messages import ToolCall, ToolCallDelta
 from jaxllama.chat.reasoning import ReasoningParser, ReasoningStart
 from jaxllama.chat.tool_parser import ToolParser
 from jaxllama.errors import PromptError
@@ -138,6 +138,10 @@ class ReplyParser:
         return self._stops.stopped
 
     @property
+    def stop_reason(self) -> str | None:
+        return self._stops.found
+
+    @property
     def reasoning(self) -> str:
         """So far. It only grows."""
         return self._reasoning.reasoning if self._reasoning else ""
@@ -149,6 +153,11 @@ class ReplyParser:
     @property
     def calls(self) -> list[ToolCall]:
         return self._tools.calls if self._tools else []
+
+    @property
+    def call_deltas(self) -> list[ToolCallDelta]:
+        """So far. The list only grows."""
+        return self._tools.deltas if self._tools else []
 
     def push(self, token: int, text: str, last: bool = False) -> str:
         """Takes a token and the text that it added. Returns the content that is now certain."""
@@ -185,9 +194,13 @@ class StopFilter:
     """
 
     def __init__(self, stops: tuple[str, ...], special_ids: Mapping[str, int]) -> None:
-        self.stopped = False
+        self.found: str | None = None  # the stop string, once there is one
         self._automata = _automata(stops, tuple(special_ids.items())) if stops else ()
         self._held, self._states = "", [automaton.root for automaton in self._automata]
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def push(self, token: int, text: str, last: bool = False) -> str:
         """Takes a token and the text that it added."""
@@ -199,9 +212,9 @@ class StopFilter:
                 state = self._states[i] = automaton.next_state(self._states[i], character)
                 if state.match is not None:
                     end = min(end, len(text))  # a placeholder adds no text
-                    found.append((end, end - state.match))
+                    found.append((end, end - state.match.visible, state.match.stop))
         if found or last:
-            self.stopped |= bool(found)
+            self.found = min(found)[2] if found else self.found
             self._held, self._states = "", [automaton.root for automaton in self._automata]
             # The stop that ends first wins, so that the result is the same however the text is cut.
             return _without_last(whole, len(text) - min(found)[1]) if found else whole
@@ -218,6 +231,11 @@ def _without_last(text: str, count: int) -> str:
     return text[:end]
 
 
+class _Match(NamedTuple):
+    stop: str  # as it was given
+    visible: int  # its length without placeholders
+
+
 @dataclasses.dataclass(slots=True, eq=False)
 class _State:
     """The longest end of the text with which a stop string begins."""
@@ -226,7 +244,7 @@ class _State:
     length: int = 0
     visible: int = 0  # that length without placeholders
     shorter: "_State | None" = None  # the next longest such end
-    match: int | None = None  # the visible length of the longest stop with which the text ends
+    match: _Match | None = None  # the longest stop with which the text ends
     longer: dict[str, "_State"] = dataclasses.field(default_factory=dict)
 
 
@@ -234,7 +252,8 @@ class _Automaton:
     """Aho and Corasick's string search. A state is made when a text first reaches it."""
 
     def __init__(self, stops: Iterable[str], placeholders: Placeholders) -> None:
-        self._stops, self.placeholders = sorted(stops), placeholders
+        self._given = {placeholders.substitute(stop): stop for stop in stops}
+        self._stops, self.placeholders = sorted(self._given), placeholders
         self.root = _State(range(len(self._stops)))
 
     def next_state(self, start: _State, character: str) -> _State:
@@ -248,7 +267,8 @@ class _Automaton:
         for parent, stops in reversed(unmade):
             length = parent.length + 1
             visible = parent.visible + len(without_placeholders(character))
-            match = visible if len(self._stops[stops.start]) == length else reached.match
+            first = self._stops[stops.start]
+            match = _Match(self._given[first], visible) if len(first) == length else reached.match
             reached = parent.longer[character] = _State(stops, length, visible, reached, match)
         return reached
 
@@ -264,5 +284,5 @@ def _automata(
 ) -> tuple[_Automaton, ...]:
     """One for the text alone, and one for the stop strings that name a special token."""
     placeholders = Placeholders(dict(special_ids), stops)
-    with_tokens = set(map(placeholders.substitute, stops)).difference(stops)
+    with_tokens = [stop for stop in stops if placeholders.substitute(stop) != stop]
     return _Automaton(stops, Placeholders({}, ())), _Automaton(with_tokens, placeholders)
