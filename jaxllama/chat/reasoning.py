@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxllama.chat.messages import Message, content_text, reasoning_of
 from jaxllama.utils.text import Placeholders, partial_match_length, without_placeholders
@@ -39,6 +39,11 @@ class ReasoningMarkers:
             answer = self.answer_opening + answer + ("" if continued else self.answer_closing)
         return thought + self.gap + answer
 
+    def skipped(self, phase: "Phase") -> str:
+        """What leaves the reasoning empty, after a prompt that ends in this phase."""
+        opening = self.opening + self.padding if phase is Phase.BEFORE else ""
+        return opening + self.padding + self.closing + self.gap
+
     def begun_reply(self, message: Message) -> str:
         """A message that is to be continued, as its model wrote it. Empty without reasoning."""
         text = content_text(message)
@@ -69,6 +74,14 @@ def detect_reasoning_markers(template: str) -> ReasoningMarkers | None:
     if _THINK.opening in template or _THINK.closing in template:
         return _GRANITE if _GRANITE.answer_opening in template else _THINK
     return _MISTRAL if _MISTRAL.opening in template or _MISTRAL.closing in template else None
+
+
+def effort_args(template: str, markers: ReasoningMarkers | None, effort: str) -> dict[str, Any]:
+    """The variables by which this template learns of a `reasoning_effort`."""
+    args: dict[str, Any] = {"reasoning_effort": effort}
+    if markers:
+        args[markers.switch or "enable_thinking"] = effort != "none"
+    return {name: value for name, value in args.items() if re.search(rf"\b{name}\b", template)}
 
 
 class Phase(enum.Enum):
@@ -113,7 +126,7 @@ class ReasoningParser:
 
     def __init__(self, start: ReasoningStart, special_ids: Mapping[str, int]) -> None:
         self.n_tokens = 0  # of the reasoning, with its markers
-        self._markers, self._phase, self._fits = start.markers, start.phase, start.fits
+        self._markers, self.phase, self._fits = start.markers, start.phase, start.fits
         self._follows_result = start.follows_result
         markers = start.markers.opening, start.markers.closing
         self._placeholders = Placeholders(special_ids, markers)
@@ -127,13 +140,32 @@ class ReasoningParser:
 
     @property
     def in_answer(self) -> bool:
-        return self._phase is Phase.ANSWER
+        return self.phase is Phase.ANSWER
+
+    @property
+    def is_thinking(self) -> bool:
+        return self.phase in (Phase.OPENED, Phase.INSIDE)
+
+    @property
+    def may_reason(self) -> bool:
+        """Now or later. Only a special token can open the reasoning within the answer."""
+        return not self.in_answer or self._opening != self._markers.opening
+
+    @property
+    def most_tokens(self) -> int:
+        """`n_tokens`, if those that are still undecided turn out to open the reasoning."""
+        return self.n_tokens + self._uncounted
+
+    @property
+    def closing_written(self) -> int:
+        """How many characters of the closing marker the reasoning ends with."""
+        return partial_match_length(self._held, [self._closing])
 
     @property
     def unclosed_answer(self) -> str:
         """The reasoning of a finished reply, if it is really the answer. After a tool's result,
         SmolLM3 often opens its reasoning, answers there, and never closes it."""
-        is_unclosed = self._phase is Phase.INSIDE and not self._answer
+        is_unclosed = self.phase is Phase.INSIDE and not self._answer
         is_answer = is_unclosed and self._follows_result
         return self.reasoning.strip() if is_answer else ""
 
@@ -151,20 +183,19 @@ class ReasoningParser:
         is_cut = last or (token in self._special_ids and not placeholder)
         advanced = True
         while advanced and not self.in_answer:
-            is_thinking = self._phase in (Phase.OPENED, Phase.INSIDE)
-            advanced = self._read_reasoning(last) if is_thinking else self._read_marker(is_cut)
+            advanced = self._read_reasoning(last) if self.is_thinking else self._read_marker(is_cut)
         if self.in_answer:
             self._read_answer(last, is_cut)
-        if self._phase is not Phase.BEFORE:
+        if self.phase is not Phase.BEFORE:
             self._uncounted = 0
         return without_placeholders(self._answer[n_answer:])
 
     def _open(self) -> None:
-        self._phase, self._separator = Phase.OPENED, "\n" if self.reasoning else ""
+        self.phase, self._separator = Phase.OPENED, "\n" if self.reasoning else ""
 
     def _read_marker(self, is_cut: bool) -> bool:
         """Before and after the reasoning. Like `_read_reasoning`, says whether to read on."""
-        is_first, tag = self._phase is Phase.BEFORE, self._markers.answer_opening
+        is_first, tag = self.phase is Phase.BEFORE, self._markers.answer_opening
         # Small models repeat a marker at times.
         gap, markers = f"{SPACE}*", [self._opening, self._closing, tag]
         if self._fits:
@@ -172,26 +203,26 @@ class ReasoningParser:
             markers = [self._opening] if is_first else [] if self._answer_closing else [tag]
         rest = re.sub(f"^{gap}", "", self._held)
         if marker := next(filter(rest.startswith, filter(None, markers)), None):
-            self._phase, self._held = Phase.CLOSED, rest.removeprefix(marker)
+            self.phase, self._held = Phase.CLOSED, rest.removeprefix(marker)
             if marker == self._opening:
                 self._open()
             elif marker == tag:
                 self._answer_closing = self._markers.answer_closing
             return True
         if is_cut or (rest and not any(marker.startswith(rest) for marker in markers)):
-            self._phase, self._held = Phase.ANSWER, self._held if is_first else rest
+            self.phase, self._held = Phase.ANSWER, self._held if is_first else rest
         return False
 
     def _read_reasoning(self, last: bool) -> bool:
         self.n_tokens, self._uncounted = self.n_tokens + self._uncounted, 0
-        if self._phase is Phase.OPENED:  # perhaps once more, after a prompt that opened it
+        if self.phase is Phase.OPENED:  # perhaps once more, after a prompt that opened it
             self._held = self._held.lstrip().removeprefix(self._opening).lstrip()
             if self._opening.startswith(self._held) and not last:
                 return False
-            self._phase = Phase.INSIDE
+            self.phase = Phase.INSIDE
         thought, closing, rest = self._held.partition(self._closing)
         if closing:
-            self._phase, self._held = Phase.ANSWER if self._answer else Phase.CLOSED, rest
+            self.phase, self._held = Phase.ANSWER if self._answer else Phase.CLOSED, rest
             thought = thought.rstrip()
         else:  # A reply that is cut short keeps its last white space, so that it can go on.
             thought = self._take(len(thought) if last else self._before_any(self._closing))

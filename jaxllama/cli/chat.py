@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 Turns = list[dict[str, str]]
 
 # Their results would have nowhere to show, and the last turn is always the user's.
-_NOT_FOR_CHAT = ("tools", "tool_choice", "top_logprobs", "full_logprobs", "continue_final_message")
+_NOT_FOR_CHAT = (
+    *("tools", "tool_choice", "parallel_tool_calls"),
+    *("top_logprobs", "full_logprobs", "continue_final_message"),
+)
 _HELP = """\
 /help   lists these commands
 /reset  forgets the conversation

@@ -17,7 +17,7 @@ from jaxllama.data.data_files import read_at_most, read_records
 from jaxllama.data.dataset_formats import as_prompt, is_alpaca
 from jaxllama.distributed import hosts
 from jaxllama.errors import PromptError, error_context
-from jaxllama.sampling.options import OPTIONS, PROMPT_OPTIONS
+from jaxllama.sampling.options import OPTIONS, PROMPT_OPTIONS, REASONING_OPTIONS
 from jaxllama.utils import strict_json
 from jaxllama.utils.checks import NOT_OFFERED, OTHER_NAMES, is_empty
 from jaxllama.utils.files import decode_text
@@ -43,7 +43,10 @@ _NOT_OFFERED = {name.replace("_", "") for name in NOT_OFFERED}
 _DATA_KEYS = ("speed", "logprobs", "choice", "tool", "ntokens")
 # Data sets have keys such as `choice_a`, `templates` and `new_tokens`, so a key that only begins
 # or ends like one of these options is no reason to refuse a file.
-_LIKE_DATA = (*_STRUCTURED, "regex", "grammar", "tool_choice", "min_gen_len", "capture")
+_LIKE_DATA = (
+    *(*_STRUCTURED, *REASONING_OPTIONS),
+    *("regex", "grammar", "tool_choice", "min_gen_len", "capture"),
+)
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
 
 

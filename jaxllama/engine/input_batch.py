@@ -207,7 +207,7 @@ class PersistentBatch:
         indices = _padded(draws.indices, size)
         tensors = SamplingTensors(*(x.take(indices, 0) for x in self._tensors))
         own = self._adjustments
-        if not own.prompt_length[indices].any():
+        if not (needs_bitmasks or own.prompt_length[indices].any()):
             return SamplingMetadata(tensors, zeros)
         # The masks are by far the largest part.
         has_masks = needs_bitmasks or own.masked_until[indices].any()
@@ -226,7 +226,7 @@ class PersistentBatch:
         if self._adjustments.prompt_length[entry.index]:  # the last row's here
             for array in self._adjustments:
                 array[at] = 0
-        if request.options.adjusts_logits or request.constraint:
+        if request.options.adjusts_logits:
             self._adjustments.set(at, request.options, len(request.prompt), request.end_ids)
         return entry
 

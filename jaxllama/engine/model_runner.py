@@ -275,7 +275,7 @@ class ModelRunner:
             first_sample.update(zip(reversed(own), reversed(places), strict=True))
         if fill:
             for row, count in collections.Counter(itertools.chain(*draws.rows)).items():
-                if row.request.constraint:
+                if row.needs_bitmask:
                     first = first_sample[row]
                     fill(row, metadata.adjustments.constrain(slice(first, first + count)))
         return metadata, first_sample

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import sys
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -54,7 +55,9 @@ class Request:
     cut_by_context: bool = False  # whether `end` is short of what was asked for
     end_ids: tuple[int, ...] = ()  # the tokens that stop it
     constraint: Constraint | None = None  # for structured outputs
+    calls: Constraint | None = None  # of tools, which the reply may match in place of `constraint`
     reasoning: ReasoningStart | None = None  # for a chat with a model that reasons
+    reasoning_limit: int | None = None  # the tokens after which bitmasks close the reasoning
     hook_params: tuple[Any, ...] = ()  # its part of each `per_prompt` hook's params
 
     # How it uses the KV cache.
@@ -64,6 +67,13 @@ class Request:
     max_cache_write: int | None = None  # and offers at most this many to later requests
     is_recomputable: bool = True  # from its token ids, as it must be after a preemption
     has_own_cache: bool = False  # the user's, so it needs none of the engine's pages
+
+    @property
+    def masked_from(self) -> int | None:
+        """The first position whose token may need a bitmask, if any may."""
+        if self.constraint:
+            return 0
+        return None if self.reasoning_limit is None else len(self.prompt) + self.reasoning_limit
 
 
 @dataclasses.dataclass(eq=False)
@@ -101,7 +111,7 @@ class Row:
     # A step visits hundreds of rows several times, and these make that quicker.
     __slots__ = (
         *("request", "queue", "tokens", "length", "computed", "cached_tokens", "draft"),
-        *("prompt_length", "end"),
+        *("prompt_length", "end", "masked_from"),
         *("is_running", "is_finished", "was_preempted"),
         *("replica", "pages_behind", "pages", "page_hashes", "cached_pages"),
     )
@@ -111,6 +121,8 @@ class Row:
         # Copied once it runs, since very many waiting samples may share one long prompt.
         self.tokens = request.prompt
         self.prompt_length, self.end = len(request.prompt), request.end
+        # Its call raises this, as it learns that more of the reply needs no bitmask.
+        self.masked_from = sys.maxsize if request.masked_from is None else request.masked_from
         self.length = len(request.prompt)  # with the tokens that steps in flight are sampling
         self.computed = 0  # tokens that its pages hold, once the steps in flight are done
         self.cached_tokens = 0  # of the prompt, which it found in the prefix cache
@@ -131,6 +143,11 @@ class Row:
     @property
     def is_decoding(self) -> bool:
         return self.computed == self.length - 1 >= self.prompt_length
+
+    @property
+    def needs_bitmask(self) -> bool:
+        """For the token that its latest step samples."""
+        return self.length > self.masked_from
 
     @property
     def needs_steps(self) -> bool:

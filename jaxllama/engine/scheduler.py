@@ -273,7 +273,7 @@ class Scheduler:
         row.computed += size
         if scheduled.reaches_last_token:
             row.length += 1
-            if row.request.constraint is not None:
+            if row.needs_bitmask:
                 step.needs_bitmasks = True
         # Steps run in order, and a layer stores all of a step's keys before any row attends. So
         # even a row later in this step can share these pages.
@@ -333,6 +333,8 @@ class Scheduler:
     def _allocate_ahead(self, row: Row, tokens: int) -> int:
         """For as many of these further tokens as its limit allows, in pages that nobody wants."""
         tokens = min(tokens, row.request.end - row.length)
+        if not row.needs_bitmask:  # and neither may any of these
+            tokens = min(tokens, row.masked_from - row.length)
         if not self._short_of_pages:
             self.kv_cache_manager.extend(row, row.computed + tokens)
         return min(tokens, self.kv_cache_manager.allocated_length(row) - row.computed)

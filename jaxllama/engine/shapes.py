@@ -95,7 +95,7 @@ class Shapes:
         tokens.add(max(*tokens, self._budget_for(rows)))
         if any(request.end > len(request.prompt) + 1 for request in requests):
             tokens.update(decoding)
-            if any(request.constraint for request in requests):
+            if any(request.masked_from is not None for request in requests):
                 tokens.add(min(filter(self._can_take_bitmasks, coarse)))
         return Sizes(sorted(tokens), samples)
 

@@ -176,7 +176,7 @@ class Generation:
             batch = build_uncached_batch([BatchRow(request, tokens)] * replicas, replicas, shape)
             sampling = build_sampling_metadata(request, replicas, inputs.config.vocab_size)
             if matcher:
-                matcher.fill_bitmask(sampling.adjustments.constrain(slice(None))[0])
+                matcher.fill_bitmasks(sampling.adjustments.constrain(slice(None))[:1])
             static = {"config": sampler, "capture": capture}
             batch, bound = batch._replace(sampling=sampling), hooks.for_width(width)
             return Computation(decode_uncached, None, (batch,), static, hooks=bound)
@@ -237,13 +237,15 @@ class GenerationCall(SamplingCall[Update]):
     def fill_bitmasks(self, row: Row, draft_tokens: Sequence[int], masks: np.ndarray) -> None:
         matcher = self._processors[row].samples.matcher
         assert matcher is not None
-        matcher.fill_draft_bitmasks(masks, draft_tokens)
+        matcher.fill_bitmasks(masks, draft_tokens)
 
     def process_samples(self, row: Row, output: ModelRunnerOutput, indices: range) -> bool:
         processor = self._processors[row]
         if processor.can_be_slow:
             with self.timing_host_work():
                 is_last = processor.extend(output, indices)
+            if matcher := processor.samples.matcher:
+                row.masked_from = row.prompt_length + matcher.masked_from
         else:
             is_last = processor.extend(output, indices)
         if is_last or self._streaming or self._steps % _CHUNK_STEPS == 0:

@@ -10,14 +10,24 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxllama.chat.messages import check_messages
+from jaxllama.chat.reasoning import Phase, ReasoningParser, ReasoningStart, effort_args
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts
 from jaxllama.engine.request import CachedWindow, Request, reading_history
 from jaxllama.errors import ContextLengthError, PromptError, SettingError, error_context
 from jaxllama.sampling.defaults import Defaults
-from jaxllama.sampling.options import CHAT_OPTIONS, Options, derived_seed
-from jaxllama.structured.matcher import Matcher, start_matcher
-from jaxllama.structured.request import request_constraint
+from jaxllama.sampling.options import (
+    CHAT_OPTIONS,
+    OPTIONS,
+    REASONING_EFFORTS,
+    REASONING_OPTIONS,
+    Options,
+    derived_seed,
+)
+from jaxllama.structured.matcher import start_matcher
+from jaxllama.structured.reasoning_limit import ReasoningLimit
+from jaxllama.structured.reply_matcher import ReplyMatcher
+from jaxllama.structured.request import ReplyRules, reply_rules
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.replies import Row
 from jaxllama.utils.arithmetic import shared_length
@@ -143,14 +153,9 @@ class InputProcessor:
             ids = self.encode(prompt, options)
             options = self._checked_against_model(options)
             self.check_length(ids, spare=1)
-            constraint = reasoning = None
-            if _is_chat(prompt):  # a plain prompt's continuation is all text
-                last, goes_on = prompt["messages"][-1], options.continue_final_message
-                reasoning = self.need_tokenizer().reasoning_start(ids, last, goes_on)
-            if options.has_constraint:
-                constraint, reasoning = request_constraint(options, self.tokenizer, ids, reasoning)
-            can_stop = constraint is None and self.tokenizer is not None
-            given, options = options, self.defaults.apply(options, len(ids), can_stop)
+            rules, given = self._rules(prompt, ids, options), options
+            has_free_text = rules.has_free_text and self.tokenizer is not None
+            options = self.defaults.apply(given, len(ids), has_free_text, bool(rules.constraint))
             end, cut_by_context = self._end(len(ids), options, given)
         request = Request(
             index=index,
@@ -160,24 +165,60 @@ class InputProcessor:
             end=end,
             cut_by_context=cut_by_context,
             end_ids=self._end_ids(options),
-            constraint=constraint,
-            reasoning=reasoning,
+            constraint=rules.constraint,
+            calls=rules.calls,
+            reasoning=rules.reasoning,
+            reasoning_limit=self._reasoning_limit(options, rules.reasoning),
             window=self._window_with(options),
         )
         if matcher := self.new_matcher(request):
             matcher.check_start()
         return request
 
-    def new_matcher(self, request: Request) -> Matcher | None:
-        if request.constraint is None:
+    def new_matcher(self, request: Request) -> ReplyMatcher | None:
+        if request.masked_from is None:
             return None
-        return start_matcher(
-            request.constraint,
-            self.need_tokenizer(),
-            n_tokens=self.n_tokens,
-            end_ids=request.end_ids,
-            prompt=request.prompt,
+        tokenizer, size, ends = self.need_tokenizer(), self.n_tokens, request.end_ids
+        matcher, calls = (
+            each
+            and start_matcher(each, tokenizer, n_tokens=size, end_ids=ends, prompt=request.prompt)
+            for each in (request.constraint, request.calls)
         )
+        limit = None
+        if request.reasoning and request.reasoning_limit is not None:
+            limit = ReasoningLimit(request.reasoning_limit, request.reasoning, tokenizer, size)
+        return ReplyMatcher(matcher, calls, limit, ends, request.options.min_gen_len)
+
+    def _rules(self, prompt: Any, ids: list[int], options: Options) -> ReplyRules:
+        start = None
+        if _is_chat(prompt):  # a plain prompt's continuation is all text
+            last, goes_on = prompt["messages"][-1], options.continue_final_message
+            start = self.need_tokenizer().reasoning_start(ids, last, goes_on)
+        if not options.has_constraint:
+            return ReplyRules(reasoning=start)
+        if start and (args := self._effort_args(options.reasoning_effort, options.tools)):
+            options = options.updated({"template_args": {**args, **(options.template_args or {})}})
+        return reply_rules(options, self.tokenizer, ids, start)
+
+    def _effort_args(self, effort: str | None, tools: Any) -> dict[str, Any]:
+        if effort is None:
+            return {}
+        chat = self.need_tokenizer().chat_format
+        template = chat.tool_template if tools and chat.shows_tools else chat.template
+        return effort_args(template.source, chat.reasoning, effort) if template else {}
+
+    def _reasoning_limit(self, options: Options, start: ReasoningStart | None) -> int | None:
+        if start is None:
+            return None
+        limit, effort = options.max_reasoning_len, options.reasoning_effort
+        if limit is None and effort is not None:
+            args, own = self._effort_args(effort, options.tools), options.template_args or {}
+            if effort != "none" or all(own.get(name, x) == x for name, x in args.items()):
+                limit = REASONING_EFFORTS[effort]
+        if limit is None:
+            return None
+        may_reason = ReasoningParser(start, self.need_tokenizer().special_ids).may_reason
+        return limit if may_reason else None
 
     def _checked_against_model(self, options: Options) -> Options:
         if options.stop and self.tokenizer is None:
@@ -271,13 +312,16 @@ class InputProcessor:
         own = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
         _check_keys(own)
         chat = {name: own.get(name, getattr(options, name)) for name in CHAT_OPTIONS}
+        reasoning = {name: own.get(name, getattr(options, name)) for name in REASONING_OPTIONS}
         if "messages" in own:
             self.check_size([chat["tools"], chat["template_args"]])
+            effort = OPTIONS["reasoning_effort"].checked(reasoning["reasoning_effort"])
             special = own.get("special_in_messages", options.special_in_messages)
-            ids = self.need_tokenizer().encode_chat(
-                own["messages"], special_in_messages=special, reply=continuation, **chat
-            )
-            return self._within_embedding(ids)
+            chat |= {"messages": own["messages"], "special_in_messages": special}
+            return self._within_embedding(self._encode_chat(chat, effort, continuation))
+        is_given = any(x is not None for x in reasoning.values())
+        if is_given and self.can_chat and self.need_tokenizer().chat_format.reasoning:
+            chat |= reasoning
         for name in (name for name, x in chat.items() if x is not False and not is_empty(x)):
             message = f"{name} applies only to a chat. Give messages, or leave it out."
             raise PromptError(message, field=name)
@@ -289,6 +333,18 @@ class InputProcessor:
         else:
             ids = self.checked_ids(prompt)
         return ids or [self.start_token()]
+
+    def _encode_chat(self, chat: dict[str, Any], effort: str | None, reply: str) -> list[int]:
+        tokenizer, own = self.need_tokenizer(), chat["template_args"]
+        args = self._effort_args(effort, chat["tools"])
+        if args and isinstance(own, Mapping | None):  # `encode_chat` refuses anything else
+            chat = chat | {"template_args": {**args, **(own or {})}}
+        if effort == "none" and not args and not chat["continue_final_message"]:
+            # The template has no switch, so the prompt itself closes the reasoning.
+            start = tokenizer.reasoning_start(tokenizer.encode_chat(**chat))
+            if start and start.phase in (Phase.BEFORE, Phase.OPENED):
+                reply = start.markers.skipped(start.phase) + reply
+        return tokenizer.encode_chat(**chat, reply=reply)
 
     def _within_embedding(self, ids: list[int]) -> list[int]:
         """A tokenizer can have more tokens than the model, such as a padding added later."""

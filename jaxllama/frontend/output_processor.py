@@ -15,7 +15,7 @@ from jaxllama.engine.request import Request, Row
 from jaxllama.errors import NumericalError
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.frontend.outputs import Chunk, Completion, Timing
-from jaxllama.structured.matcher import Matcher
+from jaxllama.structured.reply_matcher import ReplyMatcher
 from jaxllama.tokenizer.detokenizer import ReplyParser, deciding_end
 
 
@@ -27,7 +27,7 @@ class RowSamples:
         *("matcher", "end_ids", "most_tokens", "_request", "_wants_more"),
     )
 
-    def __init__(self, request: Request, matcher: Matcher | None) -> None:
+    def __init__(self, request: Request, matcher: ReplyMatcher | None) -> None:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.arrivals: list[float] = []

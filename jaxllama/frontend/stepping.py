@@ -15,7 +15,7 @@ from jaxllama.distributed import hosts, sharding
 from jaxllama.engine.input_batch import BatchShape
 from jaxllama.engine.programs import Computation
 from jaxllama.engine.request import Request
-from jaxllama.errors import PromptError, SettingError
+from jaxllama.errors import ContextLengthError, PromptError, SettingError
 from jaxllama.frontend.device_memory import make_room
 from jaxllama.frontend.forward import Branch, PackedCall
 from jaxllama.frontend.llm_engine import LLMEngine, with_hook_params
@@ -107,7 +107,7 @@ def step(engine: LLMEngine, tokens: Any, cache: Cache, given_hooks: Any) -> tupl
         raise PromptError(f"This cache takes ids shaped ({batch}, n), got {ids.shape}.")
     size = ids.shape[1]
     if done + size > inputs.max_seq_len:
-        raise PromptError(
+        raise ContextLengthError(
             f"The cache holds {done} of {inputs.max_seq_len} tokens and has no room for {size} "
             "more. Start a new cache, or raise max_seq_len."
         )

@@ -113,8 +113,12 @@ class Defaults:
         """`options` over the file's, as far as that does not depend on the prompt."""
         return dataclasses.replace(options, **self._wanted(options))
 
-    def apply(self, options: Options, prompt_length: int, can_stop: bool) -> Options:
-        """One prompt's options. Without `can_stop`, only the file's length limits its reply."""
+    def apply(
+        self, options: Options, prompt_length: int, has_free_text: bool, is_constrained: bool
+    ) -> Options:
+        """One prompt's options. Stop strings apply to free text only, and go if there is none."""
+        if options.stop and not has_free_text:
+            options = dataclasses.replace(options, stop=())
         if options.ignore_generation_config:  # cleared, so that --resume compares only its effect
             return dataclasses.replace(options, ignore_generation_config=False)
         values = self._wanted(options)
@@ -122,9 +126,11 @@ class Defaults:
             del values["max_length"]
         if "min_gen_len" in values and "min_new_tokens" not in self.stated:
             values["min_gen_len"] = max(values["min_gen_len"] - prompt_length, 0)
-        if not can_stop:
-            values = {n: x for n, x in values.items() if n not in ("stop", "min_gen_len")}
-            if options.has_constraint and (biases := values.get("logit_bias")):
+        if not has_free_text:
+            values.pop("stop", None)
+        if is_constrained or not has_free_text:
+            values.pop("min_gen_len", None)
+            if is_constrained and (biases := values.get("logit_bias")):
                 # Once a constraint is met, an end token may be all that it allows.
                 ends = set(self.eos_ids) - set(options.logit_bias or ())
                 values["logit_bias"] = {t: x for t, x in biases.items() if t not in ends} or None

@@ -143,7 +143,9 @@ class Options:
     )
 
     stop: Iterable[str] | None = option(
-        (), "A string or several to stop at. No part of one reaches the text.", _checked_stops
+        (),
+        "A string or several at which free text ends. No part of one reaches it.",
+        _checked_stops,
     )
     stop_token_ids: int | Iterable[int] | None = option((), "More end tokens.", _checked_stop_ids)
     ignore_eos: bool = option(False, "Goes on past the model's own end tokens.")
@@ -245,6 +247,7 @@ OPTIONS = declared_options(Options)
 PROMPT_OPTIONS = tuple(name for name, each in OPTIONS.items() if not each.per_call)
 CONSTRAINT_OPTIONS = ("choices", "regex", "json_schema", "grammar")
 CHAT_OPTIONS = ("tools", "tool_choice", "template_args", "continue_final_message")
+REASONING_OPTIONS = ("reasoning_effort", "max_reasoning_len")
 
 
 def derived_seed(seed: int, index: int) -> int:

@@ -97,7 +97,7 @@ class LogitAdjustments(NamedTuple):
     They are NumPy arrays while the host fills them in. Zeros change nothing.
     """
 
-    prompt_length: Int[Any, " batch"]  # 0 for a row that has no adjustment
+    prompt_length: Int[Any, " batch"]  # 0 for a row that has none but a bitmask
     penalties: Float[Any, "batch 2"]  # for presence and for frequency
     bias_ids: Int[Any, "batch most"]
     biases: Float[Any, "batch most"]
@@ -134,7 +134,7 @@ class LogitAdjustments(NamedTuple):
 
     @property
     def in_use(self) -> Bool[Array, ""]:
-        return self.prompt_length.any()
+        return self.prompt_length.any() | self.masked_until.any()
 
     def add_biases(self, logits: Float[Array, "batch vocab"]) -> Array:
         return logits.at[jnp.arange(len(logits))[:, None], self.bias_ids].add(self.biases)

@@ -77,14 +77,21 @@ class Matcher:
 
     def accept_token(self, token: int) -> None:
         """Takes a token that the last bitmask allowed. Tokens after an end token are ignored."""
-        if not self._ended and self._take(token) is None:
-            if self._state.is_error():
-                raise self._dead_end(self._state)
-            raise SettingError(
-                f"{self._option}: Token {token} does not fit. Check that no logits_processor "
-                "removes every token that does.",
-                field=self._option,
-            )
+        if not self.try_token(token):
+            raise self.refusal(token)
+
+    def try_token(self, token: int) -> bool:
+        """Takes the token if it fits."""
+        return self._ended or self._take(token) is not None
+
+    def refusal(self, token: int) -> SettingError:
+        if self._state.is_error():
+            return self._dead_end(self._state)
+        return SettingError(
+            f"{self._option}: Token {token} does not fit. Check that no logits_processor "
+            "removes every token that does.",
+            field=self._option,
+        )
 
     def fill_draft_bitmasks(self, bitmasks: np.ndarray, draft: Sequence[int]) -> int:
         """Writes into row i the bitmask after the first i draft tokens, without advancing.

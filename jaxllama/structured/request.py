@@ -1,6 +1,8 @@
 """Chooses the grammar for a request, and lets a model reason freely before it applies."""
 
+import functools
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from jaxllama.chat.reasoning import MAX_LINE_ENDS, SPACE, Phase, ReasoningStart
 from jaxllama.errors import SettingError, error_context
@@ -11,58 +13,69 @@ from jaxllama.structured.tool_grammar import tool_constraint
 from jaxllama.tokenizer import Tokenizer
 
 
-def request_constraint(
-    options: Options, tokenizer: Tokenizer | None, prompt: list[int], start: ReasoningStart | None
-) -> tuple[Constraint | None, ReasoningStart | None]:
-    """The constraint for a whole reply, and the reasoning parser's start under it.
+class ReplyRules(NamedTuple):
+    """What a request's constraint and tools come to."""
 
-    The start is None where the constraint leaves no room for reasoning.
-    """
-    constraint = _answer_constraint(options, tokenizer)
+    constraint: Constraint | None = None  # for the whole reply, with any reasoning
+    calls: Constraint | None = None  # which the reply may match instead
+    reasoning: ReasoningStart | None = None  # None where the constraint leaves no room for any
+    has_free_text: bool = True  # in its answer
+
+
+def reply_rules(
+    options: Options, tokenizer: Tokenizer | None, prompt: list[int], start: ReasoningStart | None
+) -> ReplyRules:
+    """`options.template_args` must be all those with which the prompt was rendered."""
+    rules = _answer_rules(options, tokenizer)
+    constraint, calls = rules.constraint, rules.calls
     if constraint is None or start is None or tokenizer is None:
-        return constraint, start
-    # Under strict tools that are not forced, the answer is still free text.
-    is_free_text = constraint.option == "tools" and options.tool_choice in (None, "auto")
+        return rules._replace(reasoning=start)
     if start.phase is Phase.ANSWER:
-        return constraint, start if is_free_text else None
-    if not is_free_text:
+        return rules._replace(reasoning=start if rules.has_free_text else None)
+    if not rules.has_free_text:
         markers, is_unopened = start.markers, start.phase is Phase.BEFORE
         is_switched_off = markers.switch and not (options.template_args or {}).get(markers.switch)
         if is_switched_off and is_unopened and markers.opening not in tokenizer.decode(prompt):
-            return constraint, None  # or the model would open its reasoning just to write prose
-        # Only these could match a closing tag, such as Granite's </response>, as their own text.
-        may_match_tag = constraint.option in ("regex", "grammar")
-        start = start._replace(fits=lambda text: not may_match_tag or matches(constraint, text))
-    with error_context(constraint.option, field=constraint.option):
-        return after_reasoning(constraint, start, tokenizer.special_ids), start
+            return rules  # or the model would open its reasoning just to write prose
+        start = start._replace(fits=functools.partial(_fits, constraint, markers.answer_closing))
+
+    def whole(answer: Constraint) -> Constraint:
+        with error_context(answer.option, field=answer.option):
+            return after_reasoning(answer, start, tokenizer.special_ids)
+
+    return ReplyRules(whole(constraint), calls and whole(calls), start, rules.has_free_text)
 
 
-def _answer_constraint(options: Options, tokenizer: Tokenizer | None) -> Constraint | None:
-    """The user's own, or the one that holds tool calls to their schemas."""
-    constraint = checked_constraint(**{name: getattr(options, name) for name in CONSTRAINT_OPTIONS})
-    tools, tool_choice = options.tools, options.tool_choice
+def _fits(constraint: Constraint, closing: str, text: str) -> bool:
+    """Whether a finished answer is whole without the tag that follows it, such as </response>."""
+    if constraint.option not in ("regex", "grammar"):  # only these could match it as their own text
+        return True
+    return matches(constraint, text) or not matches(constraint, text + closing)  # then it is calls
+
+
+def _answer_rules(options: Options, tokenizer: Tokenizer | None) -> ReplyRules:
+    own = checked_constraint(**{name: getattr(options, name) for name in CONSTRAINT_OPTIONS})
     if tokenizer is None:
-        if constraint:
-            raise SettingError(
-                f"{constraint.option} needs a tokenizer. Pass one.", field=constraint.option
-            )
-        return None
-    if constraint and tools and tool_choice != "none":
+        if own:
+            raise SettingError(f"{own.option} needs a tokenizer. Pass one.", field=own.option)
+        return ReplyRules()
+    calls = tool_constraint(
+        tokenizer,
+        options.tools,
+        options.tool_choice,
+        parallel=options.parallel_tool_calls,
+        only_calls=own is not None,
+    )
+    if (own or calls) and options.min_gen_len:
+        source = own.option if own else "tools that are forced or strict"
         raise SettingError(
-            f"{constraint.option} would leave the reply no way to call tools. Leave one of them "
-            'out, or set tool_choice="none".',
-            field=constraint.option,
+            f"min_gen_len cannot be combined with {source}, since a constraint alone must decide "
+            "where the reply ends. Leave min_gen_len out.",
+            field="min_gen_len",
         )
-    source = constraint.option if constraint else "tools that are forced or strict"
-    constraint = constraint or tool_constraint(tokenizer, tools, tool_choice)
-    for name in ("stop", "min_gen_len"):
-        if constraint and getattr(options, name):
-            raise SettingError(
-                f"{name} cannot be combined with {source}, since a constraint alone must decide "
-                f"where the reply ends. Leave {name} out.",
-                field=name,
-            )
-    return constraint
+    if calls and options.tool_choice not in (None, "auto"):
+        return ReplyRules(calls, has_free_text=False)
+    return ReplyRules(own, calls, has_free_text=False) if own else ReplyRules(calls)
 
 
 def after_reasoning(

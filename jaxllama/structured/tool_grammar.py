@@ -42,20 +42,24 @@ class _Callee(NamedTuple):
 
 
 def tool_constraint(
-    tokenizer: Tokenizer, tools: Sequence[Tool] | None, tool_choice: ToolChoice
+    tokenizer: Tokenizer,
+    tools: Sequence[Tool] | None,
+    tool_choice: ToolChoice,
+    parallel: bool = True,
+    only_calls: bool = False,
 ) -> Constraint | None:
-    """None unless `tool_choice` is "required" or names a tool, or a callable tool is strict."""
+    """The grammar of calls alone, if they are forced or with `only_calls`. Otherwise that of free
+    text with calls in it, which is None unless a callable tool is strict."""
     toolset = checked_tools(tools, tool_choice)
-    is_strict = toolset and any(function.get("strict") for function in toolset.allowed.values())
-    if toolset is None or not (toolset.is_forced or is_strict):
+    if toolset is None or not toolset.allowed:
+        return None
+    only_calls = only_calls or toolset.is_forced
+    if not (only_calls or any(function.get("strict") for function in toolset.allowed.values())):
         return None
     writer, formats = LarkWriter(tokenizer.special_ids), tokenizer.chat_format.reply_formats
     with error_context("tools", field="tools"):
-        grammar = _CallGrammar(writer, toolset)
-        if toolset.is_forced:
-            start = grammar.forced(formats, several=toolset.mode == "required")
-        else:
-            start = grammar.optional(formats)
+        grammar = _CallGrammar(writer, toolset, only_calls, parallel and toolset.mode != "named")
+        start = grammar.forced(formats) if only_calls else grammar.optional(formats)
         return from_lark("tools", writer.grammar(start))
 
 
@@ -70,8 +74,10 @@ def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _CallGrammar:
-    def __init__(self, writer: LarkWriter, toolset: Toolset) -> None:
-        self._writer, self._is_forced = writer, toolset.is_forced
+    def __init__(
+        self, writer: LarkWriter, toolset: Toolset, only_calls: bool, several: bool
+    ) -> None:
+        self._writer, self._only_calls, self._several = writer, only_calls, several
         self._callees: list[_Callee] = []
         self._tails: dict[tuple[ToolFormat, str], str] = {}
         size = 0
@@ -86,20 +92,21 @@ class _CallGrammar:
             self._callees.append(_Callee(literal(name), schema, writer.rule(lark)))
         if toolset.is_forced:
             return
-        # Every other name is as free as it is without a constraint.
+        # Every other tool is as free as it is without a constraint.
         free = writer.rule(json_schema.as_lark(_ANY_ARGUMENTS))
         names = [literal(name) for name in toolset.allowed]
         if others := [name for name in names if all(name != c.name for c in self._callees)]:
             self._callees.append(_Callee(writer.terminal(" | ".join(others)), None, free))
-        unknown = writer.terminal(f"/{TOOL_NAME}/ & ~({' | '.join(names)})")
-        self._callees.append(_Callee(unknown, None, free, is_offered=False))
+        if not only_calls:
+            unknown = writer.terminal(f"/{TOOL_NAME}/ & ~({' | '.join(names)})")
+            self._callees.append(_Callee(unknown, None, free, is_offered=False))
 
-    def forced(self, formats: ToolFormats, several: bool) -> str:
+    def forced(self, formats: ToolFormats) -> str:
         """Only calls: in the model's first format, or another that has the same opening."""
         first = formats[0]
         opening = self._writer.text(first.opening)
         # A model whose calls need no opening makes one in a turn, unless it writes a list.
-        several &= first.is_listed or not first.is_bare
+        several = self._several and (first.is_listed or not first.is_bare)
         alike = [each for each in formats if each.opening == first.opening]
         groups = [f"{self._group(each, several)} {self._closing(each)}" for each in alike]
         if first.is_bare:
@@ -112,13 +119,14 @@ class _CallGrammar:
         """Free text, in which whatever `ToolParser` takes for a call must be a valid one."""
         writer, ways = self._writer, []
         text, rest = writer.terminal("/(?s:.+)/"), writer.new_rule()
+        after = rest if self._several else ""  # what may follow a call
         for each in (each for each in formats if each.opening):
             # Text after calls that nothing closes could be read as one more.
-            ending = rest if each.is_listed or not each.separator else ""
-            ending = self._closed(each, rest) or ending
-            ways.append(f"{writer.up_to(each.opening)} {self._group(each, several=True)} {ending}")
+            ending = after if each.is_listed or not each.separator else ""
+            ending = self._closed(each, after) or ending
+            ways.append(f"{writer.up_to(each.opening)} {self._group(each, self._several)} {ending}")
         writer.define(rest, " | ".join([f"{text}?", *ways]))
-        bare = [self._bare(each, rest) for each in formats if each.is_bare]
+        bare = [self._bare(each, after) for each in formats if each.is_bare]
         return " | ".join([rest, *bare])
 
     def _closing(self, tool_format: ToolFormat) -> str:
@@ -163,7 +171,8 @@ class _CallGrammar:
         ending = self._closed(tool_format, rest)
         if tool_format.is_listed:
             ending = f'{_SPACE} "]" {ending or rest}'
-        return f"({' | '.join(firsts)}) {self._more(tool_format)} {ending}"
+        more = self._more(tool_format) if self._several else ""
+        return f"({' | '.join(firsts)}) {more} {ending}"
 
     def _tail(self, tool_format: ToolFormat, callee: _Callee) -> str:
         """The arguments and the end of a call."""
@@ -176,7 +185,7 @@ class _CallGrammar:
                 )
             if arguments is None:  # the model has named its tool, so it must have a way to go on
                 arguments = callee.as_json
-            gap = _SPACE if tool_format.is_object and not self._is_forced else ""
+            gap = _SPACE if tool_format.is_object and not self._only_calls else ""
             self._tails[key] = f"{arguments} {gap} {self._writer.text(tool_format.after)}"
         return self._tails[key]
 
@@ -195,7 +204,7 @@ def _keyword_arguments(
         return f'(/{_KEY}=/ {value} (", " /{_KEY}=/ {value})*)?'
 
     properties = schema.get("properties", {})
-    shared = {key: schema[key] for key in _DEFINITIONS if key in schema}
+    shared = {key: schema[key] for key in (*_DEFINITIONS, "$schema") if key in schema}
     if (
         schema.get("additionalProperties") is not False
         or _keywords(schema) - _OF_OBJECTS

@@ -13,6 +13,7 @@ from support import assert_close, load, log_softmax, random_ids, slow
 import jaxllama
 from jaxllama.engine.model_runner import ModelRunner
 from jaxllama.engine.shapes import Shapes
+from jaxllama.errors import ContextLengthError
 from jaxllama.frontend.generation import GenerationCall
 
 SHORT = {"type": "string", "maxLength": 3}
@@ -191,14 +192,14 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
     ("prompt", "options", "message"),
     [
         ("a", {"regex": "a", "choices": ["a"]}, "cannot be combined"),
-        ("a", {"regex": "a", "stop": "b"}, "stop cannot be combined with regex"),
+        (CHAT, {"reasoning_effort": "hard"}, "reasoning_effort must be one of none, minimal"),
+        (CHAT, {"max_reasoning_len": -1}, "max_reasoning_len must be"),
         ("a", {"regex": "a", "min_gen_len": 3}, "min_gen_len cannot be combined"),
         ("a", {"regex": "a", "ignore_eos": True}, "needs a token that ends"),
         ("a", {"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema"),
         ("a", {"tools": TOOLS}, "only to a chat"),
         ({"prompt": "a", "template_args": {"b": 1}}, {}, "only to a chat"),
         (CHAT, {"tools": TOOLS}, "no place for tools"),
-        (CHAT, {"tools": TOOLS, "tool_choice": "required", "regex": "a"}, "no way to call"),
         ("a", {"logit_bias": {512: 1}}, "logit_bias: Token id 512"),
         ("a", {"logit_bias": {"cat": 1}}, "An id in logit_bias"),
         ("a", {"logit_bias": {1: np.inf}}, r"logit_bias\[1\]"),
@@ -211,6 +212,26 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 def test_a_fault_is_refused_when_the_call_is_made(llm, prompt, options, message):
     with pytest.raises(jaxllama.Error, match=message):
         llm.stream(prompt, **options)
+
+
+def test_stop_strings_cut_no_constrained_text_and_lose_no_call(llm):
+    done = llm.generate(PROMPT, choices=["a. b"], stop=".", **HOT)
+    assert (done.text, done.finish_reason) == ("a. b", "stop")
+    forced = {"tools": TOOLS, "tool_choice": "required", "regex": "a", "max_gen_len": 60}
+    assert llm.generate(CHAT, stop="ow", **forced).tool_calls == [jaxllama.ToolCall("now", {})]
+
+
+def test_options_for_reasoning_change_nothing_in_a_model_that_has_none(llm):
+    for prompt in (CHAT, PROMPT):
+        done = llm.generate(prompt, reasoning_effort="none", max_reasoning_len=0, **HOT)
+        plain = llm.generate(prompt, **HOT)
+        assert (done.prompt_tokens, done.tokens) == (plain.prompt_tokens, plain.tokens)
+
+
+def test_every_prompt_that_is_too_long_has_one_error(llm):
+    for prompt in (random_ids(256), "a" * 10**7, {"prompt": PROMPT, "max_length": 9}):
+        with pytest.raises(ContextLengthError):
+            llm.generate(prompt)
 
 
 def test_a_row_with_no_way_on_ends_only_its_own_call(llm, alone):

@@ -1,5 +1,6 @@
 """Reasoning as a model generates it: in Python, at the command line and at the server."""
 
+import dataclasses
 import io
 import json
 import re
@@ -10,14 +11,26 @@ import jax.numpy as jnp
 import numpy as np
 import openai
 import pytest
-from chat_formats import FAMILIES, REASONERS, devstral, hermes, tokenizer_of, write_tokenizer
+from chat_formats import (
+    FAMILIES,
+    REASONERS,
+    devstral,
+    hermes,
+    spelled,
+    tokenizer_of,
+    write_tokenizer,
+)
 from starlette.testclient import TestClient
-from support import TINY, load, run_command
+from support import TINY, load, quick_only, run_command
 from test_constrained_text import allowed, fits, new_masks, started
 from test_conversations import STRICT, WIPE, WIPE_D, parsed
 from tokenizer_samples import HI
+from tool_samples import with_template
 
+import jaxllama
 from jaxllama.chat.reasoning import Phase, ReasoningParser, ReasoningStart
+from jaxllama.frontend.generation import GenerationCall
+from jaxllama.sampling.options import Options
 from jaxllama.server.app import make_app
 from jaxllama.server.listening import ServerLimits
 from jaxllama.server.serving import Service
@@ -117,6 +130,27 @@ CASES = [
         "No.",
     ),
     Case("granite", " c</response>", {}, "", " c", begun={"content": "b", "reasoning": "a"}),
+    # A digit is one token, and the closing marker takes the place of the script's own.
+    Case("Qwen3-0.6B", "<think>12345", {"max_reasoning_len": 3}, "12", "45"),
+    Case("Qwen3-0.6B", "<think>1</think>2345", {"max_reasoning_len": 3}, "1", "2345"),
+    Case("Qwen3-0.6B", "<think>1🦙23", {"max_reasoning_len": 3}, "1🦙", "3"),
+    Case("SmolLM3", "<think>123", {"max_reasoning_len": 0}, "", "23"),
+    Case("SmolLM3", "123", {"max_reasoning_len": 0}, "", "123"),
+    Case(
+        "DeepSeek", '123{"n": 1}', {"max_reasoning_len": 2, "json_schema": NUMBER}, "12", '{"n": 1}'
+    ),
+    Case("DeepSeek", "123", {"reasoning_effort": "none"}, "", "123"),
+    Case("DeepSeek", "123", {"reasoning_effort": "low", "max_reasoning_len": 1}, "1", "3"),
+    Case("Ministral", "[THINK]1[/THINK]2[THINK]345", {"max_reasoning_len": 5}, "1\n3", "25"),
+    Case(
+        "Ministral",
+        f"[THINK]12{devstral(WIPE_D)}",
+        {"tools": [STRICT], "max_reasoning_len": 2},
+        "1",
+        "",
+        WIPE_D,
+    ),
+    Case("Qwen3-0.6B", "123", {"max_reasoning_len": 1}, "1", "3", begun={"content": "<think>a"}),
 ]
 
 
@@ -153,10 +187,7 @@ def script(models):
     wanted = np.zeros((len(CASES), CONTEXT), np.int32)
     for number, case in enumerate(CASES):
         tokenizer, prompt = models[case.name].tokenizer, prompt_of(number, case)
-        chat = ("tools", "tool_choice", "template_args", "continue_final_message")
-        start = len(
-            tokenizer.encode_chat(prompt["messages"], **{k: prompt[k] for k in chat if k in prompt})
-        )
+        start = len(models[case.name].tokenize(prompt))
         said = tokenizer.encode(case.said, bos=False, eos=True)
         wanted[number, start : start + len(said)] = said
     [tilde] = tokenizer.encode("~", bos=False)
@@ -176,7 +207,106 @@ def test_reasoning_is_a_part_of_its_own(number, case, models, script):
     assert (done.reasoning, done.text, done.tool_calls) == (*case[3:5], list(case.calls))
     assert "".join(chunk.reasoning for chunk in chunks) == case.reasoning
     assert "".join(chunk.text for chunk in chunks) == case.text
-    assert bool(done.reasoning_tokens) == bool(case.reasoning)
+    assert bool(done.reasoning_tokens) == (bool(case.reasoning) or case.said == "<think>123")
+
+
+def thinking(llm, **options):
+    """A prompt whose reasoning has begun. A random model seldom closes it."""
+    begun = {"role": "assistant", "reasoning": "Hm"}
+    ends = dict.fromkeys(llm.eos_ids, -np.inf)
+    prompt = {"messages": [*HI, begun], "continue_final_message": True, "logit_bias": ends}
+    return prompt | {"seed": 1, "max_gen_len": 30} | options
+
+
+@pytest.mark.parametrize("name", quick_only(["DeepSeek", "granite", "Ministral"], "granite"))
+def test_a_limit_closes_the_reasoning_and_masks_no_other_step(name, models, monkeypatch, compiles):
+    llm, masked, fill = models[name], [], GenerationCall.fill_bitmasks
+    free, closing = llm.generate(thinking(llm)), llm.tokenizer.chat_format.reasoning.closing
+    assert free.reasoning_tokens == 30
+    monkeypatch.setattr(GenerationCall, "fill_bitmasks", lambda *a: masked.append(1) or fill(*a))
+    assert llm.generate(thinking(llm, max_reasoning_len=30)).tokens == free.tokens
+    assert masked == []
+    compiles.clear()
+    for limit in (0, 1, 6, 13):
+        done = llm.generate(thinking(llm, max_reasoning_len=limit))
+        assert done.tokens[:limit] == free.tokens[:limit]
+        # A character that the limit would cut is finished first.
+        written = spelled(llm.tokenizer, done.tokens[limit : done.reasoning_tokens])
+        assert re.fullmatch(f"[^ -~]{{0,3}}{re.escape(closing)}", written)
+        assert done.text
+        if name != "Ministral":  # which could begin to reason again
+            assert len(masked) <= done.reasoning_tokens - limit + 2
+        masked.clear()
+    assert compiles == []
+
+
+@pytest.mark.slow
+def test_a_limit_gives_the_same_tokens_however_the_row_is_run(folders, models):
+    llm = models["granite"]
+    [one] = llm.tokenizer.encode("1", bos=False)
+    repeats, eager = {"logit_bias": {one: 99}}, {"logit_bias": {llm.eos_ids[0]: 99}}
+    prompts = [
+        thinking(llm, max_reasoning_len=9, **repeats),
+        thinking(llm, max_reasoning_len=11, regex="1{4}", **repeats),
+        thinking(llm, max_reasoning_len=2, min_gen_len=20, **eager),
+        thinking(llm, max_reasoning_len=0),
+        thinking(llm),
+    ]
+    expected = llm.generate(prompts, use_cache=False)
+    assert [done.reasoning for done in expected[:2]] == ["1" * 9, "1" * 11]
+    assert (expected[1].text, len(expected[2].tokens)) == ("1111", 21)
+    drafting = load(folders["granite"], max_seq_len=CONTEXT, draft="lookup")
+    alone = [drafting.generate(prompt) for prompt in prompts]
+    assert alone[0].timing.acceptance_rate
+    for results in (alone, drafting.generate(prompts)):
+        assert [done.tokens for done in results] == [done.tokens for done in expected]
+
+
+def test_a_model_that_was_interrupted_cannot_begin_again(models, script):
+    llm = models["Ministral"]
+    bias = {llm.tokenizer.special_ids["[THINK]"]: 1e5}
+    done = llm.chat(HI, max_reasoning_len=2, logit_bias=bias, logits_processor=script, seed=0)
+    assert done.reasoning_tokens == 3 < len(done.tokens)
+
+
+@pytest.mark.parametrize(
+    ("name", "switch", "closed"),
+    [
+        ("Qwen3-0.6B", "enable_thinking", ""),
+        ("SmolLM3", "enable_thinking", ""),
+        ("granite", "thinking", ""),
+        ("DeepSeek", None, "\n</think>\n\n"),
+        ("Ministral", None, "[THINK][/THINK]"),
+    ],
+)
+def test_an_effort_sets_the_templates_switch_and_a_limit(name, switch, closed, models):
+    llm = models[name]
+
+    def prompt(**options):
+        return spelled(llm.tokenizer, llm.tokenize({"messages": HI, **options}))
+
+    def limit(**options):
+        options = Options(**options)
+        return llm._input_processor.request({"messages": HI}, options, 0, 0).reasoning_limit
+
+    on, off = ({"template_args": {switch: x}} if switch else {} for x in (True, False))
+    assert prompt(reasoning_effort="none") == prompt(**off) + closed
+    assert prompt(reasoning_effort="low") == prompt(**on) == prompt(reasoning_effort="max")
+    assert prompt(max_reasoning_len=9) == prompt()
+    assert [limit(reasoning_effort=effort) for effort in ("low", "max")] == [1024, None]
+    if switch:
+        assert prompt(reasoning_effort="none", **on) == prompt(**on)
+        assert prompt(reasoning_effort="high", **off) == prompt(**off)
+        assert limit(reasoning_effort="none", **on) is None
+    with pytest.raises(jaxllama.Error, match="max_reasoning_len applies only to a chat"):
+        llm.generate("Hi", max_reasoning_len=9)
+
+
+def test_an_effort_reaches_a_template_that_reads_it(models, tmp_path):
+    tokenizer = with_template(tmp_path, "{{ reasoning_effort }}: {{ messages[0].content }}")
+    inputs = dataclasses.replace(models["granite"]._input_processor, tokenizer=tokenizer)
+    ids = inputs.encode({"messages": HI, "reasoning_effort": "xhigh"})
+    assert tokenizer.decode(ids) == "xhigh: Hi"
 
 
 def test_drafts_may_run_from_the_reasoning_into_a_constrained_answer(licensed_data):
