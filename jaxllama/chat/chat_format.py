@@ -16,6 +16,7 @@ from jaxllama.chat.messages import (
     Message,
     Toolset,
     check_messages,
+    check_roles,
     content_text,
     parse_arguments,
     reasoning_of,
@@ -23,7 +24,7 @@ from jaxllama.chat.messages import (
     with_checked_calls,
 )
 from jaxllama.chat.reasoning import ReasoningStart, detect_reasoning_markers, start_after
-from jaxllama.chat.rewriting import Rewriter, with_role, with_tools_as_text, with_tools_before_calls
+from jaxllama.chat.rewriting import Rewriter
 from jaxllama.chat.template import ChatTemplate, Variables
 from jaxllama.chat.tool_formats import (
     DEVSTRAL,
@@ -33,6 +34,7 @@ from jaxllama.chat.tool_formats import (
     detect_tool_formats,
     markers_of,
 )
+from jaxllama.chat.turns import with_role, with_tools_as_text, with_tools_offered, with_users_joined
 from jaxllama.errors import PromptError, SettingError
 from jaxllama.utils.checks import brief
 
@@ -129,17 +131,14 @@ class ChatFormat:
         ending: Ending = "continued" if continued else "prompt"
         return self.render(messages, None, {}, ending, special_in_messages=False).text
 
-    def as_generated(self, messages: Sequence[Message], toolset: Toolset | None) -> list[Message]:
+    def as_generated(self, messages: Sequence[Message]) -> list[Message]:
         """A finished conversation's checked messages, with what each reply's prompt would add."""
         keys = self.meta_format.reply_keys if self.meta_format else {}
         turns: list[Message] = [{**keys, **m} if m["role"] == "assistant" else m for m in messages]
         if self.shows_tools:
             return turns
         # Beside no content, DeepSeek's template writes a call and never ends the turn.
-        turns = [{**m, "content": ""} if m.get("content") is None else m for m in turns]
-        if not toolset or not toolset.shown:
-            return turns
-        return with_tools_before_calls(turns, toolset)
+        return [{**m, "content": ""} if m.get("content") is None else m for m in turns]
 
     def split(self, prompt: Text, reply: str, continued: bool) -> list[int | Text]:
         """A rendered prompt and the start of its reply, as ids and texts to encode one by one."""
@@ -157,8 +156,9 @@ class ChatFormat:
         special_in_messages: bool,
     ) -> Text:
         """A conversation's text. `variables` are the user's `template_args`."""
-        check_messages(messages)
-        messages = [with_checked_calls(message, i) for i, message in enumerate(messages)]
+        is_finished = ending == "finished"
+        check_messages(messages, is_finished)
+        messages = [with_checked_calls(m, i, is_finished) for i, m in enumerate(messages)]
         last = messages[-1]
         if ending == "continued" and (last["role"] != "assistant" or "tool_calls" in last):
             raise PromptError(
@@ -166,30 +166,22 @@ class ChatFormat:
                 "messages. Add the beginning of the reply as one.",
                 field="continue_final_message",
             )
-        if ending == "finished":
-            messages = self.as_generated(messages, toolset)
-            if toolset and not self.shows_tools:  # they are in the messages now
-                toolset = Toolset([], "none", {})
-        if toolset and toolset.mode == "auto" and not self.shows_tools:
-            kind = "chat template" if self.template else "chat format"
-            raise PromptError(
-                f"This model's {kind} has no place for tools, so it would never see them. Use "
-                'a model that was trained with tools, or force a call: tool_choice="required".',
-                field="tools",
-            )
+        if is_finished:
+            messages = self.as_generated(messages)
         source = self.template and self.template.source
         escaper = Escaper([source, messages, toolset and toolset.shown, variables])
         if not special_in_messages:
             messages = [self._escaped(message, escaper) for message in messages]
             if toolset:
-                shown, allowed = escaper.escape([toolset.shown, toolset.allowed], self._tokens)
-                toolset = dataclasses.replace(toolset, shown=shown, allowed=allowed)
+                shown = escaper.escape(toolset.shown, self._tokens)
+                toolset = dataclasses.replace(toolset, shown=shown)
         if self.template is None:
             text = self._render_as_meta(messages, toolset, variables, ending)
             return escaper.restore(text, self._tokens)
 
+        as_text = None
         if toolset and not self.shows_tools:
-            messages, toolset = with_tools_as_text(messages, toolset, self.reasoning), None
+            as_text, toolset = toolset, None
         template = (toolset and self.tool_template) or self.template
         template.check_template_args(variables)
         if not special_in_messages:
@@ -198,7 +190,7 @@ class ChatFormat:
         if toolset and (toolset.shown or template is not self.template):
             variables = {**variables, "tools": toolset.shown}
         rewriter = Rewriter(template, variables, self.tool_formats, self.reasoning)
-        return escaper.restore(rewriter.render(messages, ending), self._tokens)
+        return escaper.restore(rewriter.render(messages, ending, as_text), self._tokens)
 
     def _escaped(self, message: Message, escaper: Escaper) -> Message:
         def escaped_arguments(given: Any) -> Any:
@@ -241,8 +233,11 @@ class ChatFormat:
         begun = content_text(messages[-1]) if continued else ""
         begun = begun.strip() if self.meta_format.trims else begun
         turns = with_role(messages[:-1] if continued else messages, ["developer"], "system")
+        check_roles(turns, (*ROLES, *TOOL_ROLES))
         if not self.shows_tools:
-            turns, toolset = with_tools_as_text(turns, toolset, None), None
+            if toolset and toolset.shown:
+                turns = with_tools_offered(turns, toolset.shown, default_system="")
+            turns = with_users_joined(with_tools_as_text(turns, None))
         turns = [{**with_arguments(m, parse_arguments), "content": content_text(m)} for m in turns]
         variables = {**self._named_tokens, "tools": toolset and toolset.shown}
         return self.meta_format.render(turns, variables, ending == "finished") + self._after_gap(

@@ -51,7 +51,9 @@ class ToolCallDelta:
     arguments: str
 
 
-def check_messages(messages: object) -> None:
+def check_messages(messages: object, is_finished: bool = False) -> None:
+    """Clients send an empty reply back without content. In a finished conversation, which is for
+    training, that is more likely a hole in the data."""
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
         raise PromptError(f"messages must be a non-empty list, such as [{_MESSAGE}].")
     for i, message in enumerate(messages):
@@ -63,9 +65,12 @@ def check_messages(messages: object) -> None:
             raise PromptError(f"messages[{i}] has {key!r}. Give it under {_UNREAD[key]}.")
         content = message.get("content")
         says_more = message.get("tool_calls") or reasoning_of(message)
+        is_empty_reply = not is_finished and _is_empty_reply(message)
         if isinstance(content, list | tuple):
             _check_parts(content, i)
-        elif not isinstance(content, str) and not (content is None and says_more):
+        elif not isinstance(content, str) and not (
+            content is None and (says_more or is_empty_reply)
+        ):
             raise PromptError(
                 f"messages[{i}] needs a string as its content, got {type(content).__name__}. "
                 f"Write it like {_MESSAGE}."
@@ -75,6 +80,12 @@ def check_messages(messages: object) -> None:
                 raise PromptError(
                     f"messages[{i}] has {brief(message[key])} as its {key}. Give a string."
                 )
+
+
+def _is_empty_reply(message: Message) -> bool:
+    """With no text under a misspelt key either."""
+    others = (value for key, value in message.items() if key not in ("role", "name"))
+    return message["role"] == "assistant" and all(map(is_empty, others))
 
 
 def _refuse_media(message: Message, index: int) -> None:
@@ -136,19 +147,23 @@ def with_reasoning(message: Message, reasoning: str) -> Message:
     return {key: reasoning if key in REASONING_KEYS else value for key, value in message.items()}
 
 
-def with_checked_calls(message: Message, index: int) -> Message:
-    """Gives each tool call OpenAI's shape. Its arguments stay a dict or the JSON of one."""
+def with_checked_calls(message: Message, index: int, is_finished: bool = True) -> Message:
+    """Gives each tool call OpenAI's shape. Its arguments stay a dict or the JSON of one.
+
+    A stream may have given a client the start of a call that was then cut. Templates need an
+    object, so that text gets a key. A finished conversation must not teach such a call.
+    """
     calls = message.get("tool_calls")
     if not calls:
         return {key: value for key, value in message.items() if key != "tool_calls"}
     place = f"messages[{index}].tool_calls"
     if message["role"] != "assistant" or not isinstance(calls, list | tuple):
         raise PromptError(f"{place} must be a list like [{_CALL}], in an assistant's turn.")
-    checked = [_checked_call(call, f"{place}[{i}]") for i, call in enumerate(calls)]
+    checked = [_checked_call(call, f"{place}[{i}]", is_finished) for i, call in enumerate(calls)]
     return {**message, "tool_calls": checked}
 
 
-def _checked_call(given: Any, place: str) -> dict[str, Any]:
+def _checked_call(given: Any, place: str, is_finished: bool) -> dict[str, Any]:
     if isinstance(given, ToolCall):
         given = {"function": {"name": given.name, "arguments": given.arguments}}
     match call := plain_data(given, place, PromptError):
@@ -163,10 +178,12 @@ def _checked_call(given: Any, place: str) -> dict[str, Any]:
     try:
         parse_arguments(function["arguments"])
     except ValueError:
-        raise PromptError(
-            f"{place} has the arguments {brief(function['arguments'])}. Give a dict, or the JSON "
-            "of one."
-        ) from None
+        if is_finished or not isinstance(function["arguments"], str):
+            raise PromptError(
+                f"{place} has the arguments {brief(function['arguments'])}. Give a dict, or the "
+                "JSON of one."
+            ) from None
+        function["arguments"] = {"invalid_json": function["arguments"]}
     return call | {"type": call.get("type", "function"), "function": function}
 
 

@@ -9,7 +9,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxllama.chat.messages import ROLES, TOOL_ROLES, Message, check_roles
+from jaxllama.chat.messages import Message
 from jaxllama.chat.tool_formats import LLAMA3, LLAMA4, PLAIN, ToolFormats
 from jaxllama.errors import PromptError
 
@@ -166,7 +166,6 @@ class Format:
         """With the prompt for the next reply, unless the conversation is `finished`."""
         from jaxllama.chat.sandbox import compile_template  # which imports Jinja
 
-        check_roles(messages, (*ROLES, *TOOL_ROLES) if self.header_end else ROLES)
         roles = [message["role"] for message in messages]
         turns = roles[1:] if roles[0] == "system" else roles
         ending = [] if finished and turns[-1:] == ["assistant"] else ["user"]

@@ -9,15 +9,13 @@ import collections
 import itertools
 import re
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from jaxllama.chat.messages import (
-    TOOL_ROLES,
     Ending,
     Message,
     Tool,
-    ToolCall,
     Toolset,
     content_text,
     parse_arguments,
@@ -31,18 +29,26 @@ from jaxllama.chat.tool_formats import (
     DEVSTRAL,
     LLAMA3,
     MISTRAL,
-    PLAIN,
-    ToolFormat,
     ToolFormats,
-    as_json,
+)
+from jaxllama.chat.turns import (
+    with_calls_in_content,
+    with_prefix,
+    with_results_as_user_text,
+    with_role,
+    with_short_ids,
+    with_tools_as_text,
+    with_tools_offered,
+    with_users_joined,
 )
 from jaxllama.errors import Error, PromptError
 from jaxllama.utils.arithmetic import shared_length
 
 # These show places in a template's output. No filter escapes, trims or capitalises digits.
-_NUMBER_PREFIX, _CALL_START, _REPLY_END = (f"8{secrets.randbits(96):o}9" for _ in range(3))
+_NUMBER_PREFIX, _CALL_START, _REPLY_END, _EMPTY, _SYSTEM = (
+    f"8{secrets.randbits(96):o}9" for _ in range(5)
+)
 _NUMBERS = re.compile(rf"{_NUMBER_PREFIX}(\d{{8}})")
-_MISTRAL_ID_LENGTH = 9
 
 
 class _Part(NamedTuple):
@@ -66,15 +72,36 @@ class Rewriter:
         self._inline_markers = None if template.reasoning_keys else markers
         self._inserts_text = False
 
-    def render(self, messages: Sequence[Message], ending: Ending) -> str:
+    def render(self, messages: Sequence[Message], ending: Ending, as_text: Toolset | None) -> str:
+        """`as_text` has the chat's tools if the template has no place for them."""
         if "developer" not in self._template.quoted_words:
             messages = with_role(messages, ["developer"], "system")
         self._template.check_roles(messages)
+        if as_text:
+            if as_text.shown:
+                messages = with_tools_offered(messages, as_text.shown, self._default_system())
+            messages = with_tools_as_text(messages, self._markers)
         if self._is_mistral:
-            messages = _with_short_ids(messages)
+            messages = with_short_ids(messages)
         if ending == "prompt":
             return self._render_all(messages, add_generation_prompt=True)
         return self._continued(messages) if ending == "continued" else self._finished(messages)
+
+    def _default_system(self) -> str | None:
+        """The text that the template writes where no system message is given. None unless it
+        writes a system message before the first reply, where it stays as the chat grows."""
+        question = {"role": "user", "content": "?"}
+        chat = [question, {"role": "assistant", "content": _REPLY_END}, question]
+        try:
+            without = self._render(chat)
+            given = self._render([{"role": "system", "content": _SYSTEM}, *chat])
+        except Error:
+            return None
+        before, _, after = given.partition(_SYSTEM)
+        if _REPLY_END not in after:
+            return None
+        found = without.startswith(before) and without[len(before) :].endswith(after)
+        return without[len(before) : -len(after)] if found else ""
 
     def _finished(self, messages: Sequence[Message]) -> str:
         """A last reply that has reasoning keeps it, and follows the prompt that asks for it.
@@ -85,7 +112,7 @@ class Rewriter:
         *before, reply = messages
         if not (before and (markers := self._markers) and reply["role"] == "assistant"):
             return text
-        content = content_text(_with_calls_in_content(reply, self._tool_formats[0], markers))
+        content = content_text(with_calls_in_content(reply, self._tool_formats[0], markers))
         has_markers = markers.answer_start(content) or content.lstrip().startswith(markers.opening)
         if not ((reasoning := reasoning_of(reply)) or has_markers):
             return text
@@ -161,22 +188,25 @@ class Rewriter:
                 return text
 
     def _accepted(self, messages: list[Message]) -> tuple[list[Message], str]:
-        """The messages in a form that the template accepts, and their prompt.
+        """The messages in a form that the template accepts, and their prompt."""
+        mends = iter((self._with_calls_it_takes, with_users_joined, _with_replies_filled_in))
+        while True:
+            try:
+                return messages, self._render(messages)
+            except PromptError:
+                mended = (each for mend in mends if (each := mend(messages)) != messages)
+                if not (messages := next(mended, [])):
+                    raise
 
-        Llama 3's templates refuse several calls in a turn, though its models make them. Mixtral's
-        knows no tools, and refuses a tool's result.
-        """
-        try:
-            return messages, self._render(messages)
-        except PromptError:
-            several = {i for i, m in enumerate(messages) if len(m.get("tool_calls", ())) > 1}
-            if several and self._tool_formats == LLAMA3:
-                messages = self._calls_as_text(messages, several)
-            elif any(m["role"] in TOOL_ROLES for m in messages) and not self._template.shows_tools:
-                messages = with_tools_as_text(messages, None, self._markers)
-            else:
-                raise
-        return messages, self._render(messages)
+    def _with_calls_it_takes(self, messages: list[Message]) -> list[Message]:
+        """Llama 3's templates refuse several calls in a turn, though its models make them.
+        Mixtral's knows no tools, and refuses a tool's result."""
+        several = {i for i, m in enumerate(messages) if len(m.get("tool_calls", ())) > 1}
+        if several and self._tool_formats == LLAMA3:
+            return self._calls_as_text(messages, several)
+        if self._template.shows_tools:
+            return messages
+        return with_tools_as_text(messages, self._markers)
 
     def _dropped(self, messages: list[Message], rendered: str) -> list[_Part]:
         """The parts of the conversation that are missing from `rendered`, its prompt."""
@@ -241,7 +271,7 @@ class Rewriter:
         if "ipython" in roles:
             return with_role(messages, ["ipython"], "tool")
         if "tool" in roles:
-            return _with_results_as_user_text(messages)
+            return with_results_as_user_text(messages)
         if "system" not in roles:
             return None
         system = "\n\n".join(content_text(m) for m in messages if m["role"] == "system")
@@ -251,12 +281,12 @@ class Rewriter:
         if not (asked := [i for i, message in enumerate(others) if message["role"] == "user"]):
             return [{"role": "user", "content": system}, *others]
         index = asked[-1 if self._is_mistral else 0]
-        others[index] = _after(system, others[index])
+        others[index] = with_prefix(system, others[index])
         return others
 
     def _calls_as_text(self, messages: list[Message], turns: set[int]) -> list[Message]:
         return [
-            _with_calls_in_content(m, self._tool_formats[0], self._markers) if i in turns else m
+            with_calls_in_content(m, self._tool_formats[0], self._markers) if i in turns else m
             for i, m in enumerate(messages)
         ]
 
@@ -265,7 +295,7 @@ class Rewriter:
         variables = {**self._variables, "tools": tools} if tools else self._variables
         messages = list(map(self._with_reasoning_in_content, messages))
         if not self._inserts_text:
-            return self._template.render(messages, variables)
+            return self._template.render(messages, variables).replace(_EMPTY, "")
         # Mistral Nemo's drops the text beside a call, and refuses a call that is written as text.
         # So each turn's first call is tagged, and the text is put before it afterwards.
         texts = [content_text(message) for message in messages if "tool_calls" in message]
@@ -275,7 +305,7 @@ class Rewriter:
         for stretch, text in zip(stretches, texts, strict=False):
             before, opening, after = stretch.rpartition(self._tool_formats[0].opening)
             joined += [before, text, opening, after] if opening else [stretch]
-        return "".join([*joined, last])
+        return "".join([*joined, last]).replace(_EMPTY, "")
 
     def _with_reasoning_in_content(self, message: Message) -> Message:
         if not (self._inline_markers and (reasoning := reasoning_of(message))):
@@ -284,7 +314,8 @@ class Rewriter:
 
 
 def _refusal(given: Sequence[Message], lost: list[_Part], role: str) -> PromptError:
-    """Turns may have been joined since, so the one to name is found by its role."""
+    """Turns may have been joined or added since, so the one to name is found by its role."""
+    lost = [part._replace(turn=min(part.turn, len(given) - 1)) for part in lost]
     turn, kind = next((part for part in lost if given[part.turn]["role"] == role), lost[0])
     return PromptError(
         f"messages[{turn}] would never reach the model: the chat template leaves out the {kind} of "
@@ -302,105 +333,16 @@ def _with_tagged_call(message: Message) -> Message:
     return {**message, "content": "", "tool_calls": [first, *others]}
 
 
-def _with_calls_in_content(
-    message: Message, tool_format: ToolFormat, markers: ReasoningMarkers | None
-) -> Message:
-    if "tool_calls" not in message:
-        return message
-    functions = [call["function"] for call in message["tool_calls"]]
-    calls = [ToolCall(each["name"], parse_arguments(each["arguments"])) for each in functions]
-    text, written = content_text(message), tool_format.write(calls)
-    if tool_format.opening:
-        parts, gap = [text, written], tool_format.padding
-    else:  # Plain JSON is a call only at the start of an answer, so the text goes after it.
-        answer = text[markers.answer_start(text) if markers else 0 :].lstrip()
-        parts, gap = [text.removesuffix(answer), written, answer], "\n"
-    text = gap.join(filter(None, parts))
-    return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
-
-
-def with_role(messages: Sequence[Message], old: Collection[str], new: str) -> list[Message]:
-    return [{**m, "role": new} if m["role"] in old else m for m in messages]
-
-
-def _with_results_as_user_text(messages: Sequence[Message]) -> list[Message]:
+def _with_replies_filled_in(messages: list[Message]) -> list[Message]:
+    """Mistral's templates refuse an empty reply, and demand a reply without calls between any two
+    turns of the user's. `_render` takes the text that stands in for one out again."""
     turns: list[Message] = []
-    follows_result = False
+    is_unanswered = False
     for message in messages:
-        if is_result := message["role"] in TOOL_ROLES:
-            message = {"role": "user", "content": f"The function returned: {content_text(message)}"}
-        if (is_result or follows_result) and turns and turns[-1]["role"] == message["role"]:
-            # Many formats demand that the roles alternate.
-            message = _after(content_text(turns.pop()), message)
+        if message["role"] == "user":
+            turns += [{"role": "assistant", "content": _EMPTY}] * is_unanswered
+            is_unanswered = True
+        elif message["role"] == "assistant" and "tool_calls" not in message:
+            message, is_unanswered = {**message, "content": content_text(message) or _EMPTY}, False
         turns.append(message)
-        follows_result = is_result
     return turns
-
-
-def with_tools_as_text(
-    messages: Sequence[Message], toolset: Toolset | None, markers: ReasoningMarkers | None
-) -> list[Message]:
-    """For a format that knows no tools: calls as the assistant's JSON, the rest as the user's."""
-    turns = _with_results_as_user_text(
-        [_with_calls_in_content(m, PLAIN, markers) for m in messages]
-    )
-    return _with_tools_listed(turns, toolset, [len(turns)])
-
-
-def with_tools_before_calls(messages: Sequence[Message], toolset: Toolset) -> list[Message]:
-    """Such a format makes a call only when forced to, so each call follows that request."""
-    turns = _with_results_as_user_text(messages)
-    calls = [i for i, turn in enumerate(turns) if turn.get("tool_calls")]
-    return _with_tools_listed(turns, toolset, calls)
-
-
-def _with_tools_listed(
-    turns: list[Message], toolset: Toolset | None, replies: Sequence[int]
-) -> list[Message]:
-    """In the user's last turn before each of the replies."""
-    if not toolset or not toolset.shown:
-        return turns
-    listed = "\n".join(map(as_json, toolset.allowed.values()))
-    request = (
-        f"You can call these functions:\n{listed}\n"
-        'Reply with one call, as JSON: {"name": its name, "arguments": an object}.'
-    )
-    asked = {
-        next((i for i in reversed(range(reply)) if turns[i]["role"] == "user"), None)
-        for reply in replies
-    }
-    if None in asked:
-        raise PromptError("This model is told of its tools in a user's turn. Add one to messages.")
-    return [_after(request, turn) if i in asked else turn for i, turn in enumerate(turns)]
-
-
-def _after(text: str, message: Message) -> Message:
-    return {**message, "content": f"{text}\n\n{content_text(message)}"}
-
-
-def _with_short_ids(messages: Sequence[Message]) -> list[Message]:
-    """Mistral's templates demand ids of nine characters. A result with none answers the oldest
-    open call."""
-    short: dict[str, str] = {}
-    unanswered: collections.deque[str] = collections.deque()
-
-    def shortened(given: Any, otherwise: str) -> str:
-        if isinstance(given, str) and len(given) == _MISTRAL_ID_LENGTH:
-            return given
-        key = str(given or otherwise)
-        return short.setdefault(key, f"call{len(short):05}")
-
-    result = []
-    for i, message in enumerate(messages):
-        if "tool_calls" in message:
-            calls = enumerate(message["tool_calls"])
-            renamed = [call | {"id": shortened(call.get("id"), f" {i} {j}")} for j, call in calls]
-            unanswered = collections.deque(call["id"] for call in renamed)
-            message = {**message, "tool_calls": renamed}
-        elif message["role"] in TOOL_ROLES and (message.get("tool_call_id") or unanswered):
-            answered = shortened(message.get("tool_call_id") or unanswered[0], "")
-            if answered in unanswered:
-                unanswered.remove(answered)
-            message = {**message, "tool_call_id": answered}
-        result.append(message)
-    return result

@@ -150,6 +150,8 @@ class ChatTemplate:
         by_tools = [variables]
         if variables.get("tools"):
             by_tools.append({**variables, "tools": list(map(_with_all_keys, variables["tools"]))})
+        elif self._mentions("tools"):  # some loop over them without asking whether there are any
+            by_tools.append({**variables, "tools": []})
         # Beside tool calls, some expect no content, some a null and some a string.
         defaults: list[Variables] = [{}]
         if any("content" not in message for message in messages):

@@ -166,15 +166,12 @@ class Tokenizer:
         """A finished conversation's ids, and the replies to learn."""
         ids = self.encode_chat(messages, add_generation_prompt=False, **options)
         chat, turns = self.chat_format, learnt_turns(messages)
-        toolset = checked_tools(options.get("tools"), options.get("tool_choice"))
-        if not chat.shows_tools:  # `as_generated` puts them in the messages
-            options["tool_choice"] = "none"
         encode_chat = functools.partial(self.encode_chat, **options)
         ends = {*end_ids, *chat.call_end_ids}
         finder = ReplyFinder(
             encode_chat, self.encode, self.decode, ends, chat.is_mistral, chat.reasoning
         )
-        replies = finder.replies(ids, chat.as_generated(messages, toolset))
+        replies = finder.replies(ids, chat.as_generated(messages))
         return Row(ids, dict(zip(turns, replies, strict=True)))
 
     def reasoning_start(

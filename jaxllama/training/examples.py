@@ -17,12 +17,13 @@ from jaxllama.chat.messages import (
     Message,
     check_messages,
     check_roles,
+    checked_tools,
     content_text,
     reasoning_of,
     with_checked_calls,
 )
-from jaxllama.chat.rewriting import with_tools_as_text
-from jaxllama.chat.tool_formats import PLAIN
+from jaxllama.chat.tool_formats import PLAIN, as_json
+from jaxllama.chat.turns import with_prefix, with_results_as_user_text, with_tools_as_text
 from jaxllama.data.dataset_formats import (
     EXAMPLE_FORMS,
     MOST_RECORDS,
@@ -40,7 +41,7 @@ from jaxllama.utils.checks import brief
 
 _NARROWEST = 128  # below this, compiling another width costs more than the padding
 # Of the way in which conversations become rows. A run keeps the one that it began with.
-DATA_VERSION = 2
+DATA_VERSION = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -221,6 +222,8 @@ def _encode_rows(processor: InputProcessor, record: Record, version: int) -> lis
         return [_ended(processor, _Encoded(ids, [range(first, len(ids))], []))]
 
     def find(messages: Any) -> Row:
+        if version < 3 and not chat.shows_tools:
+            return _in_version_2(processor, record, messages)
         return processor.find_replies(record | {"messages": messages})
 
     messages, chat = _up_to_last_reply(record["messages"]), processor.need_tokenizer().chat_format
@@ -238,15 +241,32 @@ def _encode_rows(processor: InputProcessor, record: Record, version: int) -> lis
     return encoded
 
 
+def _in_version_2(processor: InputProcessor, record: Record, messages: Sequence[Message]) -> Row:
+    """A format that knows no tools lists them in the user's last turn before each call."""
+    toolset = checked_tools(record.get("tools"), record.get("tool_choice"))
+    if not toolset or not toolset.shown:
+        return processor.find_replies(record | {"messages": messages})
+    listed = "\n".join(map(as_json, toolset.allowed.values()))
+    request = (
+        f"You can call these functions:\n{listed}\n"
+        'Reply with one call, as JSON: {"name": its name, "arguments": an object}.'
+    )
+    turns = with_results_as_user_text(messages)
+    users = [i for i, turn in enumerate(turns) if turn["role"] == "user"]
+    calls = [i for i, turn in enumerate(turns) if turn.get("tool_calls")]
+    asked = {max((i for i in users if i < call), default=None) for call in calls}
+    turns = [with_prefix(request, turn) if i in asked else turn for i, turn in enumerate(turns)]
+    ids, replies = processor.find_replies(record | {"messages": turns, "tool_choice": "none"})
+    return Row(ids, dict(zip(learnt_turns(messages), replies.values(), strict=True)))
+
+
 def _in_version_1(chat: ChatFormat, messages: Sequence[Message]) -> list[Message]:
     """Plain JSON follows the text beside it. The last reply is written as a past turn, unless it
     is a reasoning model's and has reasoning or no call."""
     turns = list(messages)
     for i, turn in enumerate(turns if chat.tool_formats == (PLAIN,) else ()):
         if turn.get("tool_calls") and (text := content_text(turn)) and not chat.shows_tools:
-            (calls,) = with_tools_as_text(
-                [with_checked_calls({**turn, "content": ""}, i)], None, None
-            )
+            (calls,) = with_tools_as_text([with_checked_calls({**turn, "content": ""}, i)], None)
             turns[i] = {**calls, "content": f"{text}\n{calls['content']}"}
     has_calls = turns[-1].get("tool_calls")
     if chat.reasoning and (reasoning_of(turns[-1]) or not has_calls):
@@ -281,7 +301,7 @@ def _encode_text(processor: InputProcessor, record: Record) -> tuple[list[int], 
 
 def _up_to_last_reply(messages: Any) -> Any:
     """Later turns teach nothing, and would make some templates drop that reply's reasoning."""
-    check_messages(messages)
+    check_messages(messages, is_finished=True)
     if not any(message["role"] == "assistant" for message in messages[1:]):
         raise PromptError("messages has no reply to learn. Add a turn with the role assistant.")
     if not (turns := learnt_turns(messages)):

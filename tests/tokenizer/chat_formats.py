@@ -116,8 +116,6 @@ def write_tokenizer(folder, name, licensed_data):
         "eos_token": tokens[0][0],
     }
     config["chat_template"] = source
-    if name == "Hermes":  # whose template for tools has another beside it
-        config["chat_template"] = source.replace("for tool in tools", "for tool in tools or []")
     write_json(folder, tokenizer_config=config)
     return folder
 

@@ -86,26 +86,6 @@ def test_every_form_of_a_call_is_laid_out(published, opening):
         assert '{"a": 7}' in published.decode(published.encode_chat(turns, tools=TOOLS))
 
 
-@pytest.mark.parametrize("model", ["SmolLM3", "DeepSeek"])
-def test_a_template_without_tools_takes_them_only_with_a_forced_call(published):
-    with pytest.raises(PromptError, match="no place for tools"):
-        published.encode_chat(HI, tools=TOOLS)
-    text = published.decode(published.encode_chat(exchange(), tools=TOOLS, tool_choice=NAMED))
-    assert json.dumps(ADD["function"], ensure_ascii=False) in text
-    assert '{"name": "add", "arguments": {"a": 1, "b": "é"}}' in text
-    assert '"now"' not in text
-
-
-def test_llama_2s_format_takes_tools_only_with_a_forced_call():
-    tokenizer = styled("plain")
-    with pytest.raises(PromptError, match="no place for tools"):
-        tokenizer.encode_chat(HI, tools=TOOLS)
-    turns = [*exchange(), {"role": "tool", "content": "5"}, *HI]
-    text = tokenizer.decode(tokenizer.encode_chat(turns, tools=[NOW], tool_choice="required"))
-    assert '{"name": "now"}' in text
-    assert text.endswith("returned: 4\n\nThe function returned: 5\n\nHi [/INST]")
-
-
 @pytest.mark.parametrize("style", ["plain", "llama3", "hermes"])
 def test_with_the_choice_none_no_tool_is_shown(style):
     tokenizer = styled(style)
@@ -224,9 +204,9 @@ def test_a_bad_option_is_named(style, options, cause):
 
 
 @pytest.mark.parametrize("arguments", ["{", "[1]", '{"a": NaN}', 3])
-def test_bad_arguments_are_named(arguments):
+def test_bad_arguments_in_a_finished_conversation_are_named(arguments):
     with pytest.raises(PromptError, match=r"messages\[2\].tool_calls\[0\] has the arguments"):
-        styled("hermes").encode_chat(exchange(arguments))
+        styled("hermes").encode_chat(exchange(arguments), add_generation_prompt=False)
 
 
 def test_a_template_that_refuses_results_as_mixtrals_does_gets_them_as_text(tmp_path):
@@ -239,7 +219,7 @@ def test_a_template_that_refuses_results_as_mixtrals_does_gets_them_as_text(tmp_
         '[Hi][{"name": "add", "arguments": {"a": 1, "b": "é"}}][The function returned: 4]'
     )
     with pytest.raises(PromptError, match="Take turns"):
-        tokenizer.encode_chat([*HI, *exchange()[1:]])
+        tokenizer.encode_chat([BEGUN, *exchange()[1:]])
 
 
 def test_a_tool_that_is_left_out_is_named_though_a_turn_mentions_it(tmp_path):

@@ -86,8 +86,6 @@ def test_the_last_reply_follows_its_prompt_and_is_read_back(each, with_calls):
     last = reply("So", reasoning=reasoning, tool_calls=calls)
     example = trained(each, messages=[SYSTEM, *HI, last], **options)
     ids, (run,) = example.ids.tolist(), masked_runs(example.ids, example.loss_mask)
-    if with_calls and not chat.shows_tools:
-        options["tool_choice"] = "required"
     assert ids == each.encode_chat([SYSTEM, *HI], **options) + run
     assert read_back(each, ids, run) == (reasoning, "So", calls)
     assert run[-1] in (*each.eos_ids, *chat.call_end_ids)
@@ -198,6 +196,20 @@ def test_an_older_run_keeps_the_row_that_it_began_with(licensed_data):
     turns = [*HI, reply("So", tool_calls=[CALL])]
     assert taught(small("sentencepiece"), turns) == [f"So\n{call} </s>"]
     assert taught(small("sentencepiece"), turns, DATA_VERSION) == [f"{call}\nSo </s>"]
+
+
+def test_a_run_of_version_2_keeps_its_tools_before_each_call():
+    tokenizer, now = small("sentencepiece"), {"type": "function", "function": {"name": "now"}}
+    turns = [*LOOP[:3], RESULT, reply("Gone"), *CHAT]
+    (row,) = rows(tokenizer, 2, messages=turns, tools=[now])
+    assert tokenizer.decode(row.ids).startswith(
+        '[INST] You can call these functions:\n{"name": "now"}\nReply with one call, as JSON: '
+        '{"name": its name, "arguments": an object}.\n\nHi [/INST] '
+        f"{json.dumps(FUNCTION)}  [INST] The function returned: Done\n\n"
+        "The function returned: Done [/INST] Gone  [INST] Hi [/INST]"
+    )
+    taught = [tokenizer.decode(run).strip() for run in masked_runs(row.ids, row.loss_mask)]
+    assert taught == [json.dumps(FUNCTION), "Gone", "Yes", "No"]
 
 
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "SmolLM3"])
