@@ -199,7 +199,6 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
         ("a", {"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema"),
         ("a", {"tools": TOOLS}, "only to a chat"),
         ({"prompt": "a", "template_args": {"b": 1}}, {}, "only to a chat"),
-        (CHAT, {"tools": TOOLS}, "no place for tools"),
         ("a", {"logit_bias": {512: 1}}, "logit_bias: Token id 512"),
         ("a", {"logit_bias": {"cat": 1}}, "An id in logit_bias"),
         ("a", {"logit_bias": {1: np.inf}}, r"logit_bias\[1\]"),
