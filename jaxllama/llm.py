@@ -16,6 +16,8 @@ from jaxllama.frontend.input_processor import as_batch
 from jaxllama.frontend.llm_engine import LLMEngine, Stats
 from jaxllama.frontend.metrics import MetricFunction
 from jaxllama.frontend.outputs import Chunk, Completion, Score
+from jaxllama.frontend.pooling import embed
+from jaxllama.frontend.scoring import PassSettings
 from jaxllama.frontend.signatures import (
     Conversation,
     IdArray,
@@ -31,7 +33,7 @@ from jaxllama.frontend.signatures import (
 )
 from jaxllama.frontend.stepping import Cache
 from jaxllama.model import Transformer
-from jaxllama.model_loader import saving
+from jaxllama.model_loader import adapters, saving
 from jaxllama.sampling.options import Hooks, Options
 from jaxllama.superposed.drafting import superpose
 from jaxllama.superposed.options import SuperposedOptions
@@ -163,29 +165,49 @@ class LLM:
 
     @one_or_many
     def logits(
-        self, prompts: Prompts, *, hooks: Hooks = None, progress: bool = False
+        self,
+        prompts: Prompts,
+        *,
+        hooks: Hooks = None,
+        progress: bool = False,
+        adapter_name: str | None = None,
     ) -> np.ndarray | list[np.ndarray]:
         """A float32 array `(tokens, vocab)` for each prompt. The options are as in `generate`."""
         batch, single = as_batch(prompts)
-        results = scoring.logits(self._engine, batch, hooks, progress)
+        results = scoring.logits(self._engine, batch, PassSettings(hooks, progress, adapter_name))
         return results[0] if single else results
 
     @one_or_many
     def hidden_states(
-        self, prompts: Prompts, *, hooks: Hooks = None, progress: bool = False
+        self,
+        prompts: Prompts,
+        *,
+        hooks: Hooks = None,
+        progress: bool = False,
+        adapter_name: str | None = None,
     ) -> np.ndarray | list[np.ndarray]:
         """`(layers + 1, tokens, dim)`: the embeddings, then each block's output, not normed."""
         batch, single = as_batch(prompts)
-        results = scoring.hidden_states(self._engine, batch, hooks, progress)
+        results = scoring.hidden_states(
+            self._engine, batch, PassSettings(hooks, progress, adapter_name)
+        )
         return results[0] if single else results
 
     @one_or_many
     def activations(
-        self, prompts: Prompts, sites: Sites, hooks: Hooks = None, *, progress: bool = False
+        self,
+        prompts: Prompts,
+        sites: Sites,
+        hooks: Hooks = None,
+        *,
+        progress: bool = False,
+        adapter_name: str | None = None,
     ) -> Activations | list[Activations]:
         """`{site: array}` for each prompt, tokens first. A hooked site has its hook's result."""
         batch, single = as_batch(prompts)
-        results = scoring.activations(self._engine, batch, sites, hooks, progress)
+        results = scoring.activations(
+            self._engine, batch, sites, PassSettings(hooks, progress, adapter_name)
+        )
         return results[0] if single else results
 
     @one_or_many
@@ -216,6 +238,7 @@ class LLM:
         top_logprobs: int = 0,
         hooks: Hooks = None,
         progress: bool = False,
+        adapter_name: str | None = None,
     ) -> Score | list[Score]:
         """A `Score` of every token after the first, or of each continuation given its prompt.
 
@@ -228,8 +251,30 @@ class LLM:
             endings *= len(batch)
         elif single:
             batch *= len(endings)
-        scores = scoring.score(self._engine, batch, endings, top_logprobs, hooks, progress)
+        scores = scoring.score(
+            self._engine, batch, endings, top_logprobs, PassSettings(hooks, progress, adapter_name)
+        )
         return scores[0] if single and one_ending else scores
+
+    def embed(
+        self,
+        texts: Prompts,
+        pooling: str = "mean",
+        normalize: bool = True,
+        *,
+        hooks: Hooks = None,
+        progress: bool = False,
+        adapter_name: str | None = None,
+    ) -> np.ndarray:
+        """A float32 vector for each text: `(dim,)` for one, and `(texts, dim)` for a list.
+
+        It is the "mean" of the last norm's output over the text's tokens, or that at the "last"
+        one. `normalize` scales it to length 1.
+        """
+        batch, single = as_batch(texts)
+        settings = PassSettings(hooks, progress, adapter_name)
+        vectors = embed(self._engine, batch, pooling, normalize, settings)
+        return vectors[0] if single else vectors
 
     def new_cache(self, batch_size: int = 1) -> Cache:
         """An empty cache for `step`, with room for `max_seq_len` tokens in each row."""
@@ -270,6 +315,22 @@ class LLM:
     def set_adapter(self, path: PathLike | None) -> None:
         """Swaps the adapter for the one in a PEFT folder, or for none. The base stays loaded."""
         training.set_adapter(self._engine, path)
+
+    def load_adapter(self, path: PathLike, name: str) -> None:
+        """Holds a PEFT folder's adapter beside any others, for prompts with that `adapter_name`.
+
+        Only the first, or one of a greater rank, makes the model compile again.
+        """
+        adapters.load_adapter(self._engine, path, name)
+
+    def unload_adapter(self, name: str) -> None:
+        """Frees the name. Calls that have begun keep the adapter."""
+        adapters.unload_adapter(self._engine, name)
+
+    @property
+    def adapter_names(self) -> tuple[str, ...]:
+        """Those that `load_adapter` has given."""
+        return tuple(self._engine.adapters.by_name)
 
     def save_adapter(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Writes the adapter as a PEFT folder."""

@@ -17,7 +17,7 @@ from jaxllama.distributed.mesh import make_mesh
 from jaxllama.distributed.sharding import stage_layers
 from jaxllama.engine.request import CachedWindow, Request
 from jaxllama.engine.speculation import NgramProposer
-from jaxllama.errors import error_context
+from jaxllama.errors import SettingError, error_context
 from jaxllama.frontend import device_memory
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.frontend.llm_engine import LLMEngine
@@ -25,6 +25,7 @@ from jaxllama.frontend.signatures import takes_fields
 from jaxllama.llm import LLM
 from jaxllama.lora.adapter import Adapter
 from jaxllama.model import PAGE_SIZE, Transformer
+from jaxllama.model_loader.adapters import read_for_name
 from jaxllama.model_loader.options import DEFAULT_CONTEXT, LoadOptions
 from jaxllama.model_loader.weights import Weights, open_draft_model, open_weights
 from jaxllama.ops import memory
@@ -65,7 +66,16 @@ class Prepared:
         """Refuses what the loaded model would. Its calls take the result in the prompt's place."""
         if isinstance(options, SuperposedOptions):
             return options.request(self.input_processor, prompt, 0)
-        return self.input_processor.request(prompt, options, 0, seed)
+        request = self.input_processor.request(prompt, options, 0, seed)
+        if request.options.adapter_name is not None:
+            message = "adapter_name is for Python and the server. Give an adapter with --adapter."
+            raise SettingError(message, field="adapter_name")
+        return request
+
+    def check_adapter(self, path: PathLike) -> None:
+        """Refuses what `load_adapter` would, as far as that needs no weights."""
+        weights = self.weights
+        read_for_name(path, self.input_processor, weights.loaded_tokens, weights.base_sampling)
 
     def start(self, from_python: bool = True) -> LLM:
         """Reads the weights. A command has no arrays of its own to leave room for."""
@@ -94,6 +104,7 @@ class Prepared:
                 input_processor,
                 max_batch_size=self.max_batch_size,
                 cache_tokens=cache_tokens,
+                max_loras=self.options.max_loras,
                 draft=proposer,
                 base_sampling=self.weights.base_sampling,
             )
@@ -138,6 +149,7 @@ def prepare(source: PathLike, **settings: Any) -> Prepared:
         quantize=given.quantize,
         cache_dtype=str(given.cache_dtype),
         adapter=given.adapter is None,
+        max_loras=given.max_loras,
         draft=given.draft is None,
         random_weights=given.random_weights,
         reproducible=given.reproducible,

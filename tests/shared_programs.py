@@ -51,9 +51,9 @@ class Deferred:
 
 def _shared(computation, model):
     global late_thread
-    function, state, inputs, static, head_only, _ = computation
+    function, state, inputs, static, head_only, _, loras = computation
     arrays, tree = jax.tree.flatten((model, state, inputs))
-    settings = function, head_only, *static.items(), jax.config.jax_enable_x64
+    settings = function, head_only, loras, *static.items(), jax.config.jax_enable_x64
     key = *settings, tree, *((x.shape, x.dtype) for x in arrays)
     with _lock:
         late_thread = threading.current_thread()

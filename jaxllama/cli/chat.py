@@ -21,6 +21,7 @@ Turns = list[dict[str, str]]
 _NOT_FOR_CHAT = (
     *("tools", "tool_choice", "parallel_tool_calls"),
     *("top_logprobs", "full_logprobs", "continue_final_message"),
+    "adapter_name",  # since this command names none
 )
 _HELP = """\
 /help   lists these commands

@@ -87,7 +87,9 @@ def define(flags: FlagValues) -> None:
     add.string("system", None, "A system message before each prompt. Implies --chat.")
     add.integer("num_samples", 1, "Completions for each prompt.")
     shared_flags.define_model_flags(flags)
-    add.options(Options, [*PROMPT_OPTIONS, "use_cache"])
+    add.options(
+        Options, [name for name in (*PROMPT_OPTIONS, "use_cache") if name != "adapter_name"]
+    )
     default = SuperposedOptions()
     add.integer(
         "n_drafts",

@@ -47,6 +47,8 @@ RULES: dict[str, Any] = {
     "all_expert_ffn": None,
     "shared_ffn": "tensor",
     "rank": None,  # of an adapter
+    "lora_slots": None,  # for named adapters
+    "stage_layers": None,  # those of one stage, in a `staged` array
 }
 
 

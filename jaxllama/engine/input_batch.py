@@ -14,6 +14,7 @@ from jaxtyping import Array, Int
 
 from jaxllama.engine.request import Request, Row
 from jaxllama.engine.scheduler import SchedulerOutput
+from jaxllama.model.batched_lora import NO_ADAPTER
 from jaxllama.ops import Ragged
 from jaxllama.sampling.options import Options
 from jaxllama.sampling.sampler import LogitAdjustments, SamplingMetadata, SamplingTensors
@@ -36,6 +37,7 @@ class InputBatch(NamedTuple):
     hook_params: tuple[Any, ...]  # each `Request.hook_params`, with a first axis over the rows
     logits_indices: Int[Array, " samples"] | None = None  # after which one is sampled
     sampling: SamplingMetadata | None = None  # where the same program samples
+    adapter_ids: Int[Array, " rows"] | None = None  # where the program takes named adapters
 
 
 class BatchRow(NamedTuple):
@@ -55,6 +57,7 @@ class BatchShape(NamedTuple):
     rows: int
     pages: int  # of the longest row
     hook_params: Sequence[jax.ShapeDtypeStruct] = ()  # of one row
+    has_adapters: bool = False
 
 
 def build_batch(by_replica: Sequence[Sequence[BatchRow]], shape: BatchShape) -> InputBatch:
@@ -67,7 +70,7 @@ def build_batch(by_replica: Sequence[Sequence[BatchRow]], shape: BatchShape) -> 
     tokens = [[token for row in rows for token in row.tokens] for rows in by_replica]
     requests = [[row.request for row in rows] for rows in by_replica]
     padded = _padded(tokens, shape.tokens, PADDING)
-    return InputBatch(padded, _ragged(runs, table), _hook_params(requests, shape))
+    return _input_batch(padded, _ragged(runs, table), requests, shape)
 
 
 def _padded(by_replica: Sequence[Sequence[int]], size: int, padding: int = 0) -> Any:
@@ -90,7 +93,18 @@ def build_uncached_batch(rows: Sequence[BatchRow], replicas: int, shape: BatchSh
     for padded, row in zip(tokens, rows, strict=False):
         padded[: len(row.tokens)] = row.tokens
     requests = [[row.request for row in rows]]
-    return InputBatch(tokens, None, _hook_params(requests, shape._replace(rows=len(tokens))))
+    return _input_batch(tokens, None, requests, shape._replace(rows=len(tokens)))
+
+
+def _input_batch(
+    tokens: Any, rows: Ragged | None, by_replica: Sequence[Sequence[Request]], shape: BatchShape
+) -> InputBatch:
+    """With the inputs that are each row's own."""
+    batch = InputBatch(tokens, rows, _hook_params(by_replica, shape))
+    if not shape.has_adapters:
+        return batch
+    ids = [[request.adapter_id for request in own] for own in by_replica]
+    return batch._replace(adapter_ids=_padded(ids, shape.rows, NO_ADAPTER))
 
 
 def _hook_params(by_replica: Sequence[Sequence[Request]], shape: BatchShape) -> tuple[Any, ...]:
@@ -184,14 +198,15 @@ class PersistentBatch:
 
         all_tokens, all_runs, all_logits_indices, *draws = map(list, zip(*by_replica, strict=True))
         columns = _padded(all_runs, 4 * shape.rows).reshape(-1, shape.rows, 4)
-        requests = [[s.row.request for s in own] for own in step.by_replica if shape.hook_params]
-        batch = InputBatch(
+        needs_requests = shape.hook_params or shape.has_adapters
+        batch = _input_batch(
             _padded(all_tokens, shape.tokens, PADDING),
             _ragged(columns[..., :3], self._tables.take(columns[..., 3].ravel(), 0)),
-            _hook_params(requests, shape),
-            _padded(all_logits_indices, self._most_samples, shape.tokens),
+            [[s.row.request for s in own] for own in step.by_replica if needs_requests],
+            shape,
         )
-        return batch, Draws(*draws)
+        wanted = _padded(all_logits_indices, self._most_samples, shape.tokens)
+        return batch._replace(logits_indices=wanted), Draws(*draws)
 
     def keep_only(self, rows: Sequence[Row]) -> None:
         for row in self._entries.keys() - rows:

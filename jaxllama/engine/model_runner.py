@@ -26,7 +26,9 @@ from jaxllama.engine.request import Row
 from jaxllama.engine.scheduler import SchedulerOutput
 from jaxllama.engine.shapes import Shapes, Sizes
 from jaxllama.hooks.activation_hooks import TracedHooks
+from jaxllama.lora.slots import LoraLayout, LoraSlots
 from jaxllama.model import PAGE_SIZE, KVCache, Transformer, kv_cache_allocator, pages_for
+from jaxllama.model.batched_lora import LoraArrays
 from jaxllama.sampling.sampler import (
     LogitAdjustments,
     SamplerConfig,
@@ -43,6 +45,7 @@ class StepConfig(NamedTuple):
     sampler: SamplerConfig
     hooks: TracedHooks = TracedHooks()
     capture: tuple[str, ...] = ()
+    loras: LoraLayout | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +55,7 @@ class StepPrograms:
     forward: Mapping[int, Program] = dataclasses.field(default_factory=dict)
     sample: Mapping[int, Program] = dataclasses.field(default_factory=dict)
     hook_params: Sequence[jax.ShapeDtypeStruct] = ()  # that `forward` takes for each row
+    lora_slots: LoraSlots | None = None  # that they run on, if they take named adapters
 
     @property
     def compile_s(self) -> float:
@@ -62,7 +66,7 @@ class StepPrograms:
 
     def __or__(self, other: "StepPrograms") -> "StepPrograms":
         forward, sample = {**self.forward, **other.forward}, {**self.sample, **other.sample}
-        return StepPrograms(forward, sample, other.hook_params)
+        return dataclasses.replace(other, forward=forward, sample=sample)
 
 
 @dataclasses.dataclass
@@ -74,6 +78,7 @@ class PendingOutput:
     draft_tokens: DraftTokens
     draws: Draws
     captured: functions.Activations
+    loras: LoraArrays | None
     sampled: SamplerOutput | None = None  # None until the sampler is launched, if it is at all
     first_sample: Mapping[Row, int] = dataclasses.field(default_factory=dict)  # a row's index in it
 
@@ -135,6 +140,7 @@ class ModelRunner:
             lengths=array(self._most_samples),
             tables=array(self._most_samples, pages),
             tokens=array(self._most_samples),
+            adapter_ids=array(self._most_samples),
         )
 
     def execute_model(
@@ -147,7 +153,8 @@ class ModelRunner:
         self._allocate()
         is_multi_step = step.is_single_decode and self._multi_steps > 1
         size = 1 if is_multi_step else self.shapes.size_of(step, programs.forward)
-        shape = self._batch_shape(size, programs.hook_params)
+        loras = programs.lora_slots and programs.lora_slots.activate(step.adapters)
+        shape = self._batch_shape(size, programs.hook_params, bool(loras))
         batch, draws = self._batch.prepare(step, shape, draft_tokens)
 
         inputs: tuple[Any, ...]
@@ -162,11 +169,12 @@ class ModelRunner:
             if size in self.shapes.fused:
                 sampling, first_sample = self._sampling_metadata(draws, size)
             inputs = (batch._replace(sampling=sampling),)
-        state, (output, captured) = programs.forward[size]((self.kv_cache, self._carry), *inputs)
+        state = self.kv_cache, self._carry
+        state, (output, captured) = programs.forward[size](state, *inputs, loras=loras)
         self.kv_cache, self._carry = state
 
         wait_on = output.token if sampling else output
-        pending = PendingOutput(wait_on, programs, draft_tokens, draws, captured)
+        pending = PendingOutput(wait_on, programs, draft_tokens, draws, captured, loras)
         if sampling:
             _start_transfer(pending, output, first_sample)
         elif any(draws.rows) and not step.needs_bitmasks:
@@ -178,13 +186,16 @@ class ModelRunner:
         needed = max(map(len, pending.draws.rows))
         size = min(size for size in pending.programs.sample if size >= needed)
         sampling, first_sample = self._sampling_metadata(pending.draws, size, fill)
-        self._carry, sampled = pending.programs.sample[size](self._carry, sampling)
+        program = pending.programs.sample[size]
+        self._carry, sampled = program(self._carry, sampling, loras=pending.loras)
         _start_transfer(pending, sampled, first_sample)
 
-    def execute_on_cache(self, program: Program, *inputs: Any) -> Any:
+    def execute_on_cache(
+        self, program: Program, *inputs: Any, loras: LoraArrays | None = None
+    ) -> Any:
         """Launches a step that samples nothing, and whose only state is the KV cache."""
         self._allocate()
-        self.kv_cache, outputs = program(self.kv_cache, *inputs)
+        self.kv_cache, outputs = program(self.kv_cache, *inputs, loras=loras)
         return outputs
 
     def free(self) -> None:
@@ -225,10 +236,14 @@ class ModelRunner:
     def forward_computation(self, tokens: int, config: StepConfig) -> Computation:
         """What `execute_model` launches for this many tokens, with inputs that are all padding."""
         no_rows, hooks = [()] * self._replicas, config.hooks
-        batch = build_batch(no_rows, self._batch_shape(tokens, hooks.param_shapes))
+        batch = build_batch(
+            no_rows, self._batch_shape(tokens, hooks.param_shapes, bool(config.loras))
+        )
         state, static = (self.kv_cache_shape, self._carry_shape), {"capture": config.capture}
         sampled: dict[str, Any] = {**static, "config": config.sampler}
-        computation = functools.partial(Computation, state=state, hooks=hooks.bound)
+        computation = functools.partial(
+            Computation, state=state, hooks=hooks.bound, loras=config.loras
+        )
         if tokens == 1 and self._multi_steps > 1:
             steps = np.zeros(self._replicas, np.int32)
             inputs = batch._replace(sampling=self._unused_metadata(1)), steps
@@ -243,7 +258,9 @@ class ModelRunner:
 
     def sample_computation(self, samples: int, config: StepConfig) -> Computation:
         inputs, static = (self._unused_metadata(samples),), {"config": config.sampler}
-        return Computation(functions.sample, self._carry_shape, inputs, static, head_only=True)
+        return Computation(
+            functions.sample, self._carry_shape, inputs, static, head_only=True, loras=config.loras
+        )
 
     def _allocate(self) -> None:
         if self.kv_cache is None:
@@ -253,9 +270,9 @@ class ModelRunner:
             )
             self.kv_cache = self._new_kv_cache()
 
-    def _batch_shape(self, tokens: int, hook_params: Sequence[Any]) -> BatchShape:
+    def _batch_shape(self, tokens: int, hook_params: Sequence[Any], adapters: bool) -> BatchShape:
         rows = min(tokens, self.shapes.scheduler.rows_per_replica)
-        return BatchShape(tokens, rows, pages_for(self.shapes.max_seq_len), hook_params)
+        return BatchShape(tokens, rows, pages_for(self.shapes.max_seq_len), hook_params, adapters)
 
     def _sampling_metadata(
         self, draws: Draws, size: int, fill: FillBitmasks | None = None

@@ -19,12 +19,15 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxllama.distributed import hosts, sharding
-from jaxllama.errors import ClosedError
+from jaxllama.errors import ClosedError, SettingError
 from jaxllama.hooks.hook_functions import BoundHooks
 from jaxllama.hooks.sites import SiteShapes
 from jaxllama.hooks.tracing import ReentryGuard, TracedFunction
+from jaxllama.lora.slots import LoraLayout
 from jaxllama.model import Transformer, kv_cache_spec, repeat_kv, specs
+from jaxllama.model.batched_lora import LoraArrays
 from jaxllama.model.own_modules import check_arrays
+from jaxllama.model.structure import base_weights
 from jaxllama.ops import LayerCache
 from jaxllama.utils.display import announce
 
@@ -49,6 +52,7 @@ class Computation(NamedTuple):
     # Launching costs some microseconds for each array that a program takes, read or not.
     head_only: bool = False  # so one that needs only the output matrix is given no blocks
     hooks: BoundHooks | None = None  # passed as a keyword. Every device has all of their values.
+    loras: LoraLayout | None = None  # so are the named adapters' slots, which each launch is given
 
     def lower(self, model: Transformer) -> jax.stages.Lowered:
         """As one `shard_map` over the whole mesh, which takes the weights and hook values first.
@@ -64,30 +68,33 @@ class Computation(NamedTuple):
             is_leaf=lambda part: isinstance(part, LayerCache),
         )
 
-        def local(model: Transformer, hooks: BoundHooks | None, state: Any, inputs: Any) -> Any:
-            keywords = {} if hooks is None else {"hooks": hooks}
+        slots = self.loras and self.loras.shapes
+        slot_specs = jax.tree.map(lambda like: like.sharding.spec, slots)
+
+        def local(model: Transformer, hooks: Any, loras: Any, state: Any, inputs: Any) -> Any:
+            keywords = {k: x for k, x in (("hooks", hooks), ("loras", loras)) if x is not None}
             return self.function(model, state, *inputs, **self.static, **keywords)
 
         on_mesh = jax.shard_map(
             local,
             mesh=mesh,
-            in_specs=(specs(model), sharding.spec(), state_specs, by_replica),
+            in_specs=(specs(model), sharding.spec(), slot_specs, state_specs, by_replica),
             out_specs=(state_specs, by_replica),
             check_vma=False,
         )
 
-        def run(leaves: list[jax.Array], state: Any, inputs: tuple[Any, ...]) -> Any:
+        def run(leaves: list[jax.Array], state: Any, inputs: tuple[Any, ...], loras: Any) -> Any:
             model, hooks = jax.tree.unflatten(tree, leaves)
-            return on_mesh(model, hooks, state, inputs)
+            return on_mesh(model, hooks, loras, state, inputs)
 
         run.__name__, whole = self.function.__name__, sharding.placed(mesh)
         in_place = jax.tree.map(lambda spec: NamedSharding(mesh, spec), state_specs)
         return jax.jit(
             run,
             donate_argnames="state",
-            in_shardings=(None, in_place, whole),
+            in_shardings=(None, in_place, whole, None),
             out_shardings=(in_place, whole),
-        ).lower(leaves, self.state, self.inputs)
+        ).lower(leaves, self.state, self.inputs, slots)
 
 
 class Program(NamedTuple):
@@ -97,8 +104,10 @@ class Program(NamedTuple):
     leaves: list[jax.Array]
     compile_s: float = 0.0  # that its holder waited for it
 
-    def __call__(self, state: Any, *inputs: Any) -> tuple[Any, Any]:
-        return self.compiled(self.leaves, state, inputs)
+    def __call__(
+        self, state: Any, *inputs: Any, loras: LoraArrays | None = None
+    ) -> tuple[Any, Any]:
+        return self.compiled(self.leaves, state, inputs, loras)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,6 +136,21 @@ class Snapshot:
     @functools.cached_property
     def site_shapes(self) -> SiteShapes:
         return self.model.site_shapes()
+
+    @functools.cached_property
+    def named_adapter_refusal(self) -> str | None:
+        """Why the model cannot take any, as it now is."""
+        try:
+            base_weights(self.model, "A named adapter needs the modules as they were loaded.")
+        except SettingError as e:
+            return str(e)
+        for path, own in self.model.lora_weights().items():
+            if own.weight is not None or own.bias is not None:
+                return (
+                    f"The model's own adapter replaces a tensor of {path} for every row, so a "
+                    "named one cannot take its place. Call set_adapter(None) first."
+                )
+        return None
 
     @functools.cached_property
     def _head_leaves(self) -> list[jax.Array]:
@@ -284,10 +308,10 @@ def _same(leaves: list[Any], seen: list[Any]) -> bool:
 
 
 def _key(snapshot: Snapshot, computation: Computation) -> Hashable:
-    function, state, inputs, static, _, hooks = computation
+    function, state, inputs, static, _, hooks, loras = computation
     arrays, tree = jax.tree.flatten((state, inputs))
     # Not the user's functions themselves, which would keep all that they refer to alive.
     static = jax.tree.map(lambda x: x.fingerprint if isinstance(x, TracedFunction) else x, static)
     shapes = (x.shape for x in arrays)
     hooked = (repr(hook.function) for hook in hooks or ())
-    return function, snapshot.structure, tree, *shapes, *hooked, *static.items()
+    return function, snapshot.structure, loras, tree, *shapes, *hooked, *static.items()

@@ -4,12 +4,15 @@ import collections
 import dataclasses
 import sys
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxllama.chat.reasoning import ReasoningStart
 from jaxllama.sampling.options import Options
 from jaxllama.structured.constraints import Constraint
 from jaxllama.utils.arithmetic import ceil_div
+
+if TYPE_CHECKING:
+    from jaxllama.lora.slots import NamedAdapter
 
 _DEFAULTS = Options()
 _READ_HISTORY = ("repetition_penalty", "presence_penalty", "frequency_penalty", "logits_processor")
@@ -59,6 +62,7 @@ class Request:
     reasoning: ReasoningStart | None = None  # for a chat with a model that reasons
     reasoning_limit: int | None = None  # the tokens after which bitmasks close the reasoning
     hook_params: tuple[Any, ...] = ()  # its part of each `per_prompt` hook's params
+    adapter: "NamedAdapter | None" = None
 
     # How it uses the KV cache.
     salt: bytes = b""  # a digest of what else decides its keys and values, such as `hook_params`
@@ -75,6 +79,11 @@ class Request:
             return 0
         return None if self.reasoning_limit is None else len(self.prompt) + self.reasoning_limit
 
+    @property
+    def adapter_id(self) -> int:
+        """0 for none."""
+        return self.adapter.id if self.adapter else 0
+
 
 @dataclasses.dataclass(eq=False)
 class RequestQueue:
@@ -85,6 +94,7 @@ class RequestQueue:
     token_budget: int  # the tokens of the largest step that is compiled for it
     samples: bool = True  # whether its steps draw the next token on the device
     max_rows: int | None = None  # in a step, in place of the scheduler's own limit
+    max_loras: int | None = None  # named adapters in a step, if its programs take any
     waiting: collections.deque["Row"] = dataclasses.field(default_factory=collections.deque)
     paused: bool = False  # while nobody reads its results
     last_step: int = 0

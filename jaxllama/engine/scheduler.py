@@ -5,6 +5,7 @@ goes to decoding rows first, then to chunks of prompts, then to draft tokens. Th
 row's position without seeing its last token, so a step is scheduled while the one before it runs.
 
 Calls share a step's rows evenly. A row that loses its place to another call keeps its pages.
+A step has rows of only so many named adapters, and those of the oldest rows come first.
 
 When the KV cache is full, the latest row is preempted. That happens to it at most once, because it
 comes back with pages for all that it may generate. So no token is computed more than twice.
@@ -14,6 +15,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 from jaxllama.engine.kv_cache_manager import KVCacheManager
 from jaxllama.engine.request import RequestQueue, Row
@@ -55,6 +57,7 @@ class SchedulerOutput:
     token_budget: int  # of each replica
     by_replica: list[list[ScheduledRow]]
     max_rows: int = 0  # over all replicas
+    max_loras: int | None = None
     needs_bitmasks: bool = False  # for structured outputs. They follow from the step before.
 
     def __post_init__(self) -> None:
@@ -74,6 +77,16 @@ class SchedulerOutput:
 
     def budget_left(self, replica: int) -> int:
         return self.token_budget - self.num_tokens[replica]
+
+    @property
+    def adapters(self) -> list[Any]:
+        """The named ones that its rows take."""
+        each = (scheduled.row.request.adapter for own in self.by_replica for scheduled in own)
+        return list(filter(None, dict.fromkeys(each)))
+
+    def has_lora_slot_for(self, row: Row) -> bool:
+        adapter = row.request.adapter
+        return adapter is None or len({adapter, *self.adapters}) <= (self.max_loras or 0)
 
 
 class Scheduler:
@@ -143,6 +156,7 @@ class Scheduler:
             budget = max(queue.token_budget for queue in queues)
             step = SchedulerOutput(key, budget, [[] for _ in range(self.config.replicas)])
             step.max_rows = queues[0].max_rows or self.config.max_rows
+            step.max_loras = queues[0].max_loras
             rows, admission_quota = self._assign_batch_rows(step)
             self._schedule_running(step, rows, admission_quota)
             self._schedule_waiting(step, admission_quota)
@@ -176,6 +190,8 @@ class Scheduler:
             and not (may_pause and row.queue.paused)
         ]
         waiting = [q for q in self._queues if _wants_admission(q) and q.batch_key == key]
+        if step.max_loras:
+            rows, waiting = _within_lora_slots(rows, waiting, step.max_loras)
         quota: collections.Counter[RequestQueue] = collections.Counter()
         if self._short_of_pages:  # no place is kept for a row that may get no pages
             quota.update(dict.fromkeys(waiting, step.max_rows))
@@ -298,9 +314,9 @@ class Scheduler:
         replicas = [
             r for r in range(len(taken)) if self._has_room(step, taken, r) and step.budget_left(r)
         ]
-        if not replicas:
-            return False
         row, short = queue.waiting[0], self._short_of_pages
+        if not (replicas and step.has_lora_slot_for(row)):
+            return False
         replicas.sort(key=taken.__getitem__)
         has_turn = not short or short[0] is queue or row.request.has_own_cache
         if not (has_turn and self.kv_cache_manager.allocate(row, replicas)):
@@ -347,6 +363,24 @@ class Scheduler:
         self.kv_cache_manager.free(row)
         self.running.remove(row)
         row.is_running = False
+
+
+def _within_lora_slots(
+    rows: list[Row], waiting: list[RequestQueue], slots: int
+) -> tuple[list[Row], list[RequestQueue]]:
+    """The running rows whose adapters get a slot, and the calls whose next row may start.
+
+    Once a row has to wait for a slot, no later call starts a row that has an adapter. Otherwise
+    busy adapters would never leave theirs.
+    """
+    wanted = list(filter(None, dict.fromkeys(row.request.adapter for row in rows)))
+    held, is_blocked, admitted = {None, *wanted[:slots]}, len(wanted) > slots, []
+    for queue in waiting:
+        adapter = queue.waiting[0].request.adapter
+        is_blocked |= adapter not in held and len(wanted) >= slots
+        if adapter is None or not is_blocked:
+            admitted.append(queue)
+    return [row for row in rows if row.request.adapter in held], admitted
 
 
 def _may_overtake(short: Row, long: Row) -> bool:

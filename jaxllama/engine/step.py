@@ -15,6 +15,7 @@ from jaxllama.engine.input_batch import FIRST_PLACEHOLDER, PADDING, InputBatch
 from jaxllama.hooks.hook_functions import BoundHooks, site_changes
 from jaxllama.hooks.sites import EMBED, NORM, Change
 from jaxllama.model import KVCache, Transformer
+from jaxllama.model.batched_lora import LoraArrays
 from jaxllama.sampling import sampler
 from jaxllama.sampling.sampler import SamplerConfig, SamplerOutput, SamplingMetadata, TokenHistory
 
@@ -30,6 +31,7 @@ class Carry(NamedTuple):
     lengths: Int[Array, " samples"]  # of its row so far
     tables: Int[Array, "samples pages"]  # its row's pages
     tokens: Int[Array, " samples"]  # what was sampled
+    adapter_ids: Int[Array, " samples"]  # its row's, where the programs take named adapters
 
 
 def run_model(
@@ -40,6 +42,7 @@ def run_model(
     hooks: BoundHooks,
     sites: tuple[str, ...],
     embed: Change | None = None,
+    loras: LoraArrays | None = None,
 ) -> tuple[KVCache | None, Activations]:
     """The forward pass of every kind of step, for each token's values at `sites`.
 
@@ -48,7 +51,8 @@ def run_model(
     tokens = batch.tokens if batch.rows is None else batch.tokens[None]
     changes = site_changes(hooks, batch.hook_params, whole_rows=batch.rows is None)
     changes |= {EMBED: embed} if embed else {}
-    found, filled = model.read_sites(tokens, sites, changes, kv_cache, batch.rows)
+    own = loras and loras.select(batch.adapter_ids)
+    found, filled = model.read_sites(tokens, sites, changes, kv_cache, batch.rows, loras=own)
     return filled, found
 
 
@@ -59,6 +63,7 @@ def forward(
     *,
     hooks: BoundHooks,
     capture: tuple[str, ...],
+    loras: LoraArrays | None = None,
 ) -> tuple[tuple[KVCache | None, Carry], tuple[Array, Activations]]:
     """Runs the model, and leaves the states at `batch.logits_indices` for `sample`.
 
@@ -69,27 +74,37 @@ def forward(
     sampled = carry.tokens.at[FIRST_PLACEHOLDER - batch.tokens].get(mode="clip")
     tokens = jnp.where(batch.tokens < PADDING, sampled, batch.tokens)
     batch = batch._replace(tokens=tokens)
-    filled, found = run_model(model, kv_cache, batch, hooks=hooks, sites=(*capture, NORM))
+    sites = *capture, NORM
+    filled, found = run_model(model, kv_cache, batch, hooks=hooks, sites=sites, loras=loras)
     # An index past the last token is padding.
     kept = {site: x[0].at[wanted].get(mode="fill", fill_value=0) for site, x in found.items()}
 
     row, position, _ = rows.locate(len(tokens))
+    owners = row.at[wanted].get(mode="clip")
+    if batch.adapter_ids is not None:
+        carry = carry._replace(adapter_ids=batch.adapter_ids[owners])
     carry = carry._replace(
         ids=carry.ids.at[rows.slots(len(tokens), *carry.ids.shape)].set(tokens, mode="drop"),
         states=kept[NORM],
         lengths=position.at[wanted].get(mode="clip").astype(jnp.int32) + 1,
-        tables=rows.table[row.at[wanted].get(mode="clip")],
+        tables=rows.table[owners],
     )
     return (filled, carry), (carry.lengths[:1], {site: kept[site] for site in capture})
 
 
 def sample(
-    model: Transformer, carry: Carry, metadata: SamplingMetadata, *, config: SamplerConfig
+    model: Transformer,
+    carry: Carry,
+    metadata: SamplingMetadata,
+    *,
+    config: SamplerConfig,
+    loras: LoraArrays | None = None,
 ) -> tuple[Carry, SamplerOutput]:
     """Makes logits from as many of the carried states as `metadata` covers, and draws tokens."""
     count = len(metadata.tensors.temperature)
     history = TokenHistory(carry.ids, carry.tables[:count], carry.lengths[:count])
-    logits = model.compute_logits(carry.states[:count])
+    own = loras and loras.select(carry.adapter_ids[:count])
+    logits = model.compute_logits(carry.states[:count], own)
     output = sampler.sample(model.backend, logits, history, metadata, config)
     # Not `.at[:count].set`: where that is the whole array, jax 0.11.2 crashes on several devices.
     return carry._replace(tokens=jnp.concat([output.token, carry.tokens[count:]])), output
@@ -101,12 +116,13 @@ def decode(
     batch: InputBatch,
     *,
     config: SamplerConfig,
+    loras: LoraArrays | None = None,
     **keywords: Any,
 ) -> tuple[tuple[KVCache | None, Carry], tuple[SamplerOutput, Activations]]:
     """`forward`, with its keywords, and then `sample`."""
     assert batch.sampling is not None
-    (kv_cache, carry), (_, captured) = forward(model, state, batch, **keywords)
-    carry, output = sample(model, carry, batch.sampling, config=config)
+    (kv_cache, carry), (_, captured) = forward(model, state, batch, loras=loras, **keywords)
+    carry, output = sample(model, carry, batch.sampling, config=config, loras=loras)
     return (kv_cache, carry), (output, captured)
 
 
@@ -144,13 +160,15 @@ def decode_uncached(
     hooks: BoundHooks,
     config: SamplerConfig,
     capture: tuple[str, ...],
+    loras: LoraArrays | None = None,
 ) -> tuple[None, tuple[SamplerOutput, Activations]]:
     """For `use_cache=False`: the token after one whole row."""
     assert batch.sampling is not None
-    _, found = run_model(model, None, batch, hooks=hooks, sites=(*capture, NORM))
+    _, found = run_model(model, None, batch, hooks=hooks, sites=(*capture, NORM), loras=loras)
     length = (batch.tokens != PADDING).sum(1)
     last = {site: x[0, length - 1] for site, x in found.items()}
     one_page: Any = np.zeros((1, 1), np.int32)  # which holds the whole row
-    carry = Carry(batch.tokens, last[NORM], length, one_page, tokens=length)
-    _, output = sample(model, carry, batch.sampling, config=config)
+    adapter_ids = length if batch.adapter_ids is None else batch.adapter_ids
+    carry = Carry(batch.tokens, last[NORM], length, one_page, length, adapter_ids)
+    _, output = sample(model, carry, batch.sampling, config=config, loras=loras)
     return None, (output, {site: last[site] for site in capture})

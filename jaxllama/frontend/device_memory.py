@@ -22,6 +22,7 @@ from jaxllama import ops
 from jaxllama.distributed import hosts
 from jaxllama.engine.programs import Computation, Snapshot
 from jaxllama.engine.speculation import DraftModelProposer
+from jaxllama.errors import SettingError
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.model import PAGE_SIZE, pages_for, token_bytes
 from jaxllama.ops import memory
@@ -113,7 +114,22 @@ def make_room(mesh: Mesh, size: int, for_good: bool = False) -> Iterator[Callabl
             undo.pop_all()
 
 
-def run_with_room(engine: LLMEngine, snapshot: Snapshot, computation: Computation) -> Any:
+@contextlib.contextmanager
+def allocating(mesh: Mesh, size: int, problem: str) -> Iterator[None]:
+    """Around making arrays that stay. If they do not fit, `problem` is the error's message."""
+    # Free memory cannot decide this beforehand, because a CPU's cache takes only what is written.
+    try:
+        with make_room(mesh, size, for_good=True):
+            yield
+    except jax.errors.JaxRuntimeError as e:
+        if "out of memory" not in str(e).lower():
+            raise
+        raise SettingError(problem) from None
+
+
+def run_with_room(
+    engine: LLMEngine, snapshot: Snapshot, computation: Computation, *adapters: Any
+) -> Any:
     """`engine.run`'s outputs on the host, for a program that may need far more than a step."""
     mesh, size = snapshot.model.backend.mesh, 0
     if memory.is_gpu(mesh):
@@ -121,7 +137,7 @@ def run_with_room(engine: LLMEngine, snapshot: Snapshot, computation: Computatio
         needs: Any = program.compiled.memory_analysis()
         size = needs.temp_size_in_bytes + needs.output_size_in_bytes
     with make_room(mesh, size):
-        return jax.device_get(engine.run(snapshot, computation)[1])
+        return jax.device_get(engine.run(snapshot, computation, *adapters)[1])
 
 
 def _shrink(mesh: Mesh, size: int, undo: contextlib.ExitStack) -> None:

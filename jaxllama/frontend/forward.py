@@ -33,6 +33,7 @@ from jaxllama.frontend.device_memory import run_with_room
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.hooks.activation_hooks import TracedHooks
 from jaxllama.hooks.sites import NORM, PATTERN, stream_sites
+from jaxllama.lora.slots import LoraSlots
 from jaxllama.model import PAGE_SIZE, KVCache
 from jaxllama.utils.arithmetic import bucket, ceil_div, shared_length
 
@@ -66,6 +67,7 @@ def site_values(
     requests: Sequence[Request],
     hooks: TracedHooks,
     sites: tuple[str, ...],
+    slots: LoraSlots | None = None,
 ) -> Generator[tuple[int, Values], None, None]:
     """The index and the values of each request that has any tokens. Close it after use."""
     requests = [request for request in requests if request.prompt]
@@ -81,11 +83,11 @@ def site_values(
             work = max(*lengths, ceil_div(sum(lengths), config.replicas))
             tokens = bucket(min(work, sizes[-1]), sizes)
             shape, packs = plan_packs(requests, tokens, capacity, config.replicas)
-            call = PackedCall(engine, snapshot, packs, shape, hooks, sites)
+            call = PackedCall(engine, snapshot, packs, shape, hooks, sites, slots=slots)
             yield from _whole_prompts(engine.ordered_outputs(call), sites)
             return
     # Outside the open call, so that the cache can lend its memory.
-    yield from _uncached_values(engine, snapshot, requests, hooks, sites)
+    yield from _uncached_values(engine, snapshot, requests, hooks, sites, slots)
 
 
 def _whole_prompts(
@@ -110,7 +112,7 @@ def plan_packs(
     requests: Sequence[Request], step_tokens: int, capacity: int, replicas: int
 ) -> tuple[BatchShape, list[tuple[Request, list[Branch]]]]:
     """The shape of each step, and the packed requests, which have at most `capacity` tokens."""
-    ordered = sorted(requests, key=lambda request: (request.salt, request.prompt))
+    ordered = sorted(requests, key=lambda r: (r.adapter_id, r.salt, r.prompt))
     shared = [0, *itertools.starmap(_shared_length, itertools.pairwise(ordered))]
     lengths = [len(request.prompt) for request in ordered]
     # Small packs free their pages soon, and give every replica some work.
@@ -132,7 +134,9 @@ def plan_packs(
     for request, length, common in zip(ordered, lengths, shared, strict=True):
         new = length - common  # 0 for a repeated prompt, which takes no room
         room = max(new, spacing) if new else 0
-        if not packs or (new and is_full(packs[-1], request, common)):
+        # The scheduler counts a step's adapters by its packs.
+        is_first = not packs or packs[-1][0].request.adapter is not request.adapter
+        if is_first or (new and is_full(packs[-1], request, common)):
             table = np.arange(length, dtype=np.int32)
             packs.append([Branch(request, request.prompt, 0, 0, common + room, table, common)])
         else:
@@ -150,6 +154,7 @@ def plan_packs(
             # The scheduler only counts these, so zeros stand in for the later branches' ids.
             prompt=first.prompt + [0] * (size - len(first.prompt)),
             end=size + 1,  # one step that reaches its last token finishes it
+            adapter=first.adapter,
             salt=first.salt,
             max_cache_hit=pack[0].shared,  # whose values have come with the pack before
             max_cache_write=_shared_length(first, following[0][0].request) if following else 0,
@@ -161,7 +166,7 @@ def plan_packs(
 
 
 def _shared_length(a: Request, b: Request) -> int:
-    """Prompts whose hooks differ share nothing."""
+    """Prompts whose hooks or adapters differ share nothing."""
     return shared_length(a.prompt, b.prompt) if a.salt == b.salt else 0
 
 
@@ -177,6 +182,7 @@ class PackedCall(ForwardCall[tuple[int, list[Branch]]]):
         hooks: TracedHooks,
         sites: tuple[str, ...],
         own_cache: KVCache | None = None,
+        slots: LoraSlots | None = None,
     ) -> None:
         # Layers after the last site are skipped, so a page serves only passes for the same sites.
         salt = repr((snapshot.version, hooks.identity, sites)).encode()
@@ -184,12 +190,16 @@ class PackedCall(ForwardCall[tuple[int, list[Branch]]]):
         queue = RequestQueue(
             object(), salt, shape.tokens, samples=False, max_rows=_PACKS_IN_A_STEP * replicas
         )
+        queue.max_loras = slots.layout.slots if slots else None
         super().__init__(queue, (request for request, _ in packs))
         self.own_cache, self._packs = own_cache, [pack for _, pack in packs]
-        self._shape = shape._replace(hook_params=hooks.param_shapes)
+        self._shape = shape._replace(hook_params=hooks.param_shapes, has_adapters=bool(slots))
+        self._slots, loras = slots, slots and slots.layout
         padding = self._batch([[]] * replicas)
         state = own_cache or engine.runner.kv_cache_shape
-        computation = Computation(run_model, state, (padding,), {"sites": sites}, hooks=hooks.bound)
+        computation = Computation(
+            run_model, state, (padding,), {"sites": sites}, hooks=hooks.bound, loras=loras
+        )
         (self._program,) = engine.programs.compile(snapshot, [computation])
 
     def launch(self, runner: ModelRunner, step: SchedulerOutput) -> Any:
@@ -204,7 +214,8 @@ class PackedCall(ForwardCall[tuple[int, list[Branch]]]):
 
         batch = self._batch([list(itertools.starmap(batch_row, own)) for own in self._parts(step)])
         if not self.own_cache:
-            return runner.execute_on_cache(self._program, batch)
+            loras = self._slots and self._slots.activate(step.adapters)
+            return runner.execute_on_cache(self._program, batch, loras=loras)
         self.own_cache, outputs = self._program(self.own_cache, batch)
         return outputs
 
@@ -248,6 +259,7 @@ def _uncached_values(
     requests: Sequence[Request],
     hooks: TracedHooks,
     sites: tuple[str, ...],
+    slots: LoraSlots | None = None,
 ) -> Iterator[tuple[int, Values]]:
     """Passes prompts whole, between two steps, for what needs all of one at once.
 
@@ -255,14 +267,21 @@ def _uncached_values(
     module that mixes tokens.
     """
     replicas, budget = engine.shapes.scheduler.replicas, engine.shapes.buckets.prefill[-1]
-    ordered = sorted(requests, key=lambda request: len(request.prompt))
-    for width, alike in itertools.groupby(ordered, key=lambda r: hooks.width(len(r.prompt))):
+    loras = slots and slots.layout
+    ordered = sorted(requests, key=lambda r: (r.adapter_id, len(r.prompt)))
+    kinds = itertools.groupby(ordered, key=lambda r: (r.adapter, hooks.width(len(r.prompt))))
+    for (adapter, width), alike in kinds:
         rows = 1 if len(requests) == 1 else max(1, budget // width)
-        shape, bound = BatchShape(width, rows, 0, hooks.param_shapes), hooks.for_width(width)
+        shape = BatchShape(width, rows, 0, hooks.param_shapes, bool(slots))
+        bound = hooks.for_width(width)
         while group := list(itertools.islice(alike, rows * replicas)):
             batch = build_uncached_batch([BatchRow(r, r.prompt) for r in group], replicas, shape)
-            computation = Computation(run_model, None, (batch,), {"sites": sites}, hooks=bound)
-            found = without_padding(run_with_room(engine, snapshot, computation), group)
+            computation = Computation(
+                run_model, None, (batch,), {"sites": sites}, hooks=bound, loras=loras
+            )
+            found = without_padding(
+                run_with_room(engine, snapshot, computation, slots, adapter), group
+            )
             yield from ((request.index, own) for request, own in zip(group, found, strict=True))
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import operator
 import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
@@ -53,6 +54,12 @@ class Generation:
         options: Options,
     ) -> None:
         inputs, processor, snapshot = engine.input_processor, None, engine.programs.snapshot()
+        adapters, names = engine.adapters, [request.options.adapter_name for request in requests]
+        requests = adapters.assign(requests, names, snapshot)
+        # Calls with no adapter take the same programs, so that they share steps with the others.
+        self._slots = (
+            adapters.slots if adapters.slots and not snapshot.named_adapter_refusal else None
+        )
         capture = () if options.capture is None else _captured_sites(options.capture, snapshot)
         use_cache = options.use_cache and snapshot.cache_layers is not None
         if options.logits_processor is not None:
@@ -73,7 +80,8 @@ class Generation:
             processor=processor,
         )
         self._engine, self._requests = engine, with_hook_params(requests, hooks)
-        self._snapshot, self._config = snapshot, StepConfig(sampler, hooks, capture)
+        self._snapshot = snapshot
+        self._config = StepConfig(sampler, hooks, capture, self._slots and self._slots.layout)
         self._use_cache, self._progress = use_cache, options.progress
         if hosts.count() > 1:
             options_of = operator.attrgetter(*PROMPT_OPTIONS, "use_cache")
@@ -150,9 +158,11 @@ class Generation:
         minimal = bool(config.hooks.identity or config.capture)
         sizes = engine.shapes.sizes_for(self._requests, agreed_rows, minimal)
         programs = engine.runner.compile(engine.programs, self._snapshot, config, sizes)
+        programs = dataclasses.replace(programs, lora_slots=self._slots)
         draft = engine.proposer.compile(config, sizes) if engine.proposer else StepPrograms()
         salt = repr((self._snapshot.version, config.hooks.identity)).encode()
         queue = RequestQueue(self._batch_key, salt, engine.shapes.budget(programs.forward))
+        queue.max_loras = config.loras.slots if config.loras else None
         streaming = streaming or self._counts_tokens
         call = GenerationCall(
             queue, self._requests, programs, draft, engine.input_processor, streaming
@@ -162,24 +172,21 @@ class Generation:
 
     def _uncached_chunks(self) -> Iterator[Chunk]:
         """`use_cache=False`: a pass over the whole row for each token, as a check on the cache."""
-        engine, inputs, (sampler, hooks, capture) = (
-            self._engine,
-            self._engine.input_processor,
-            self._config,
-        )
+        engine, inputs = self._engine, self._engine.input_processor
+        sampler, hooks, capture, loras = self._config
         replicas = engine.shapes.scheduler.replicas  # of which only the first counts
         check_causal(engine, self._snapshot)
 
         def computation(request: Request, tokens: list[int], matcher: Any = None) -> Computation:
             width = hooks.width(len(tokens))
-            shape = BatchShape(width, 1, 0, hooks.param_shapes)
+            shape = BatchShape(width, 1, 0, hooks.param_shapes, bool(loras))
             batch = build_uncached_batch([BatchRow(request, tokens)] * replicas, replicas, shape)
             sampling = build_sampling_metadata(request, replicas, inputs.config.vocab_size)
             if matcher:
                 matcher.fill_bitmasks(sampling.adjustments.constrain(slice(None))[:1])
             static = {"config": sampler, "capture": capture}
             batch, bound = batch._replace(sampling=sampling), hooks.for_width(width)
-            return Computation(decode_uncached, None, (batch,), static, hooks=bound)
+            return Computation(decode_uncached, None, (batch,), static, hooks=bound, loras=loras)
 
         # Where each length has a program of its own, few may ever be reached.
         ahead = () if hooks.for_length else self._requests
@@ -196,7 +203,9 @@ class Generation:
             samples = processor.samples
             while not is_last:
                 step = computation(request, request.prompt + samples.tokens, samples.matcher)
-                _, (sampled, captured) = engine.run(self._snapshot, step)
+                _, (sampled, captured) = engine.run(
+                    self._snapshot, step, self._slots, request.adapter
+                )
                 is_last = processor.extend(ModelRunnerOutput(sampled, captured, replicas), range(1))
                 yield processor.chunk(len(samples.tokens), is_last)
 

@@ -17,11 +17,11 @@ from jaxllama.engine import backward
 from jaxllama.engine.input_batch import BatchRow, BatchShape, InputBatch, build_uncached_batch
 from jaxllama.engine.programs import Computation, Snapshot
 from jaxllama.engine.request import Request
-from jaxllama.errors import NumericalError, error_context
+from jaxllama.errors import NumericalError, SettingError, error_context
 from jaxllama.frontend import scoring
 from jaxllama.frontend.device_memory import make_room, most_room
 from jaxllama.frontend.forward import Values, without_padding
-from jaxllama.frontend.llm_engine import LLMEngine, with_hook_params
+from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.frontend.metrics import Metric, trace_metrics
 from jaxllama.hooks.activation_hooks import TracedHooks
 from jaxllama.hooks.hook_functions import BoundHooks
@@ -40,14 +40,18 @@ def gradients(
     engine: LLMEngine, prompts: Sequence[Any], metric: Any, sites: Any, hooks: Any, progress: bool
 ) -> list[Values]:
     sites = scoring.wanted_sites(engine, sites)
-    call = scoring.CheckedPrompts(engine, prompts, hooks, progress, differentiated=True)
+    settings = scoring.PassSettings(hooks, progress)
+    call = scoring.CheckedPrompts(engine, prompts, settings, differentiated=True)
+    if call.slots:
+        message = "gradients takes no adapter_name. Give the model that adapter with set_adapter."
+        raise SettingError(message, field="adapter_name")
     vocab_size, replicas = call.snapshot.model.config.vocab_size, engine.shapes.scheduler.replicas
     with engine.programs.guard.tracing():
         metrics = trace_metrics(metric, list(map(len, call.ids)), vocab_size)
-    requests = [Request(index=i, prompt=ids, end=len(ids)) for i, ids in enumerate(call.ids)]
+    requests = call.requests
     results: dict[int, Values] = {}
     with engine.progress_bar(progress, len(requests), "prompt") as advance:
-        for shape, groups in _batches(engine, with_hook_params(requests, call.hooks), call.hooks):
+        for shape, groups in _batches(engine, requests, call.hooks):
             padding = build_uncached_batch([], replicas, shape)
             runner = _Runner(engine, call.snapshot, call.hooks.for_width(shape.tokens), metrics)
             runner.compile(padding, sites)

@@ -22,7 +22,9 @@ from jaxllama.engine.shapes import Shapes
 from jaxllama.engine.speculation import DraftModelProposer, NgramProposer, Proposer
 from jaxllama.errors import SettingError
 from jaxllama.frontend.input_processor import InputProcessor
+from jaxllama.frontend.named_adapters import NamedAdapters
 from jaxllama.hooks.activation_hooks import CallLengths, TracedHooks, trace_hooks
+from jaxllama.lora.slots import LoraLayout, LoraSlots, NamedAdapter
 from jaxllama.model import PAGE_SIZE, Transformer, pages_for
 from jaxllama.ops import memory
 from jaxllama.utils.cancellation import check_cancelled
@@ -45,6 +47,7 @@ class LLMEngine:
         *,
         max_batch_size: int,
         cache_tokens: int,
+        max_loras: int,
         draft: Transformer | NgramProposer | None,
         base_sampling: dict[str, Any],
     ) -> None:
@@ -52,6 +55,7 @@ class LLMEngine:
         self.stated_sampling = input_processor.defaults.stated
         self.base_sampling = base_sampling  # what is stated without any adapter
         self.programs = ProgramCache(model)
+        self.adapters = NamedAdapters(LoraLayout(model.config, model.backend, max_loras))
         self.shapes = Shapes.of(
             model,
             max_seq_len=input_processor.max_seq_len,
@@ -180,12 +184,26 @@ class LLMEngine:
                 yield ready.pop(wanted)
                 wanted += 1
 
-    def run(self, snapshot: Snapshot, computation: Computation) -> tuple[Any, Any]:
-        """Runs a program that needs no KV cache between two steps, for its state and outputs."""
+    def run(
+        self,
+        snapshot: Snapshot,
+        computation: Computation,
+        slots: LoraSlots | None = None,
+        adapter: NamedAdapter | None = None,
+    ) -> tuple[Any, Any]:
+        """Runs a program that needs no KV cache between two steps, for its state and outputs.
+
+        With `slots`, it takes named adapters, of which its rows use at most this one.
+        """
         check_cancelled()
         (program,) = self.programs.compile(snapshot, [computation])
-        state, inputs = computation.state, computation.inputs
-        return self.loop.run(lambda: jax.block_until_ready(program(state, *inputs)))
+
+        def launch() -> tuple[Any, Any]:
+            loras = slots and slots.activate([adapter])
+            outputs = program(computation.state, *computation.inputs, loras=loras)
+            return jax.block_until_ready(outputs)
+
+        return self.loop.run(launch)
 
     def trace_hooks(self, hooks: Any, lengths: CallLengths, snapshot: Snapshot) -> TracedHooks:
         if hooks is None:
@@ -215,6 +233,7 @@ class LLMEngine:
 
     def close(self) -> None:
         self._stop_loop()
+        self.adapters = NamedAdapters(self.adapters.layout)
         self.programs.close()
         if isinstance(self.proposer, DraftModelProposer):
             self.proposer.programs.close()

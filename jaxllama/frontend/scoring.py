@@ -1,9 +1,10 @@
 """`score`, `logits`, `hidden_states` and `activations`: what a model makes of given prompts."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,11 +15,14 @@ from jaxllama.engine.programs import Computation, Snapshot
 from jaxllama.engine.request import Request
 from jaxllama.errors import NumericalError, PromptError, SettingError, error_context
 from jaxllama.frontend.forward import Values, check_causal, site_values
+from jaxllama.frontend.input_processor import own_options
 from jaxllama.frontend.llm_engine import LLMEngine, with_hook_params
 from jaxllama.frontend.outputs import Score
 from jaxllama.hooks.activation_hooks import CallLengths
 from jaxllama.hooks.sites import NORM, checked_sites, stream_sites
+from jaxllama.lora.slots import LoraSlots, NamedAdapter
 from jaxllama.model import Transformer
+from jaxllama.model.batched_lora import NO_ADAPTER, LoraArrays
 from jaxllama.sampling.sampler import top_logprobs_size
 from jaxllama.utils.arithmetic import round_up
 from jaxllama.utils.checks import check_flag, checked_integer
@@ -29,20 +33,27 @@ LOGIT_ROWS = 128  # at a time: all of a long prompt's logits would take gigabyte
 FEW_LOGIT_ROWS = 16  # at a time, where the above would add over an eighth to a call's results
 
 
+class PassSettings(NamedTuple):
+    """The options of `generate` that a call which samples nothing takes too."""
+
+    hooks: Any
+    progress: bool
+    adapter_name: str | None = None
+
+
 class CheckedPrompts:
-    """A call's prompts as checked ids, with its hooks and the weights as they are now."""
+    """A call's prompts as checked ids, with its hooks, its adapters and the weights as they are."""
 
     def __init__(
         self,
         engine: LLMEngine,
         prompts: Sequence[Any],
-        hooks: Any,
-        progress: bool,
+        settings: PassSettings,
         continuations: Sequence[Any] | None = None,
         differentiated: bool = False,
     ) -> None:
-        check_flag("progress", progress)
-        self._engine, self._progress, inputs = engine, progress, engine.input_processor
+        check_flag("progress", settings.progress)
+        self._engine, self._progress, inputs = engine, settings.progress, engine.input_processor
         self.ids: list[list[int]] = []
         self.first_scored: list[int] = []
         for index, prompt in enumerate(prompts):
@@ -54,10 +65,16 @@ class CheckedPrompts:
                 inputs.check_length(ids, spare=0 if ending is None else -1)
             self.ids.append(ids)
             self.first_scored.append(first)
-        hosts.agree(prompts=(self.ids, self.first_scored))
+        names = [own_options(p).get("adapter_name", settings.adapter_name) for p in prompts]
+        hosts.agree(prompts=(self.ids, self.first_scored), adapter_name=names)
         self.snapshot, lengths = engine.programs.snapshot(), list(map(len, self.ids))
         call_lengths = CallLengths(lengths, max(lengths, default=0), True, differentiated)
-        self.hooks = engine.trace_hooks(hooks, call_lengths, self.snapshot)
+        self.hooks = engine.trace_hooks(settings.hooks, call_lengths, self.snapshot)
+        requests = [Request(index=i, prompt=ids, end=len(ids)) for i, ids in enumerate(self.ids)]
+        adapters = engine.adapters
+        requests = adapters.assign(requests, names, self.snapshot)
+        self.requests = with_hook_params(requests, self.hooks)
+        self.slots = adapters.slots if any(request.adapter for request in requests) else None
         check_causal(engine, self.snapshot)
 
     def values(
@@ -66,16 +83,29 @@ class CheckedPrompts:
         """Each prompt's index and its values at `sites` up to `end`, in any order."""
 
         def counted() -> Generator[tuple[int, Values], None, None]:
-            fed = [ids[:end] for ids in self.ids]
-            requests = [Request(index=i, prompt=ids, end=len(ids)) for i, ids in enumerate(fed)]
-            requests = with_hook_params(requests, self.hooks)
-            with self._engine.progress_bar(self._progress, len(fed), "prompt") as advance:
-                advance(fed.count([]))
-                for found in site_values(self._engine, self.snapshot, requests, self.hooks, sites):
+            engine, fed = self._engine, self.requests
+            if end is not None:
+                fed = [dataclasses.replace(r, prompt=r.prompt[:end]) for r in fed]
+            with engine.progress_bar(self._progress, len(fed), "prompt") as advance:
+                advance(sum(not request.prompt for request in fed))
+                for found in site_values(engine, self.snapshot, fed, self.hooks, sites, self.slots):
                     advance(1)
                     yield found
 
         return contextlib.closing(counted())
+
+    def logits(
+        self,
+        positions: Iterable[tuple[tuple[int, int], np.ndarray, int]],
+        size: int,
+        top: int | None,
+    ) -> Iterator[tuple[Sequence[tuple[int, int]], Any]]:
+        """`compute_logits` with each prompt's adapter. A tag is a prompt's index and a position."""
+        by_adapter = itertools.groupby(positions, lambda each: self.requests[each[0][0]].adapter)
+        for adapter, own in by_adapter:
+            yield from compute_logits(
+                self._engine, self.snapshot, own, size, top, self.slots, adapter
+            )
 
 
 def wanted_sites(engine: LLMEngine, given: Any) -> tuple[str, ...]:
@@ -86,42 +116,36 @@ def wanted_sites(engine: LLMEngine, given: Any) -> tuple[str, ...]:
 
 
 def activations(
-    engine: LLMEngine, prompts: Sequence[Any], sites: Any, hooks: Any, progress: bool
+    engine: LLMEngine, prompts: Sequence[Any], sites: Any, settings: PassSettings
 ) -> list[Values]:
     sites = wanted_sites(engine, sites)
-    with CheckedPrompts(engine, prompts, hooks, progress).values(sites) as found:
+    with CheckedPrompts(engine, prompts, settings).values(sites) as found:
         by_index = {i: {site: values[site] for site in sites} for i, values in found}
     return [by_index[i] for i in range(len(prompts))]
 
 
 def hidden_states(
-    engine: LLMEngine, prompts: Sequence[Any], hooks: Any, progress: bool
+    engine: LLMEngine, prompts: Sequence[Any], settings: PassSettings
 ) -> list[np.ndarray]:
     sites = stream_sites(engine.programs.model.n_layers)
-    with CheckedPrompts(engine, prompts, hooks, progress).values(sites) as found:
+    with CheckedPrompts(engine, prompts, settings).values(sites) as found:
         by_index = {i: np.stack([values[site] for site in sites]) for i, values in found}
     return [by_index[i] for i in range(len(prompts))]
 
 
-def logits(
-    engine: LLMEngine, prompts: Sequence[Any], hooks: Any, progress: bool
-) -> list[np.ndarray]:
-    call, vocab_size = (
-        CheckedPrompts(engine, prompts, hooks, progress),
-        engine.input_processor.config.vocab_size,
-    )
+def logits(engine: LLMEngine, prompts: Sequence[Any], settings: PassSettings) -> list[np.ndarray]:
+    call = CheckedPrompts(engine, prompts, settings)
+    vocab_size = engine.input_processor.config.vocab_size
     results = [np.empty((len(ids), vocab_size), np.float32) for ids in call.ids]
     # Each block reads the whole output matrix, and is held beside the results.
     size = LOGIT_ROWS if sum(map(len, call.ids)) >= 8 * LOGIT_ROWS else FEW_LOGIT_ROWS
     with call.values((NORM,)) as found:
         positions = (
-            (result, state, 0)
-            for i, values in found
-            for result, state in zip(results[i], values[NORM], strict=True)
+            ((i, at), state, 0) for i, values in found for at, state in enumerate(values[NORM])
         )
-        for targets, block in compute_logits(engine, call.snapshot, positions, size):
-            for target, row in zip(targets, np.asarray(block), strict=False):
-                target[:] = row
+        for places, block in call.logits(positions, size, None):
+            for (i, at), row in zip(places, np.asarray(block), strict=False):
+                results[i][at] = row
             del block, row  # before the next is made
     return results
 
@@ -131,8 +155,7 @@ def score(
     prompts: Sequence[Any],
     continuations: Sequence[Any],
     top_logprobs: int,
-    hooks: Any,
-    progress: bool,
+    settings: PassSettings,
 ) -> list[Score]:
     """Scores each continuation after its prompt, or where it is None the prompt itself."""
     top_logprobs = checked_integer("top_logprobs", top_logprobs, 0)
@@ -142,7 +165,7 @@ def score(
             f"There are {len(prompts)} prompts and {len(continuations)} continuations. "
             "Give one each."
         )
-    call = CheckedPrompts(engine, prompts, hooks, progress, continuations)
+    call = CheckedPrompts(engine, prompts, settings, continuations)
     top = top_logprobs and top_logprobs_size(top_logprobs, engine.input_processor.config.vocab_size)
     logprobs: list[list[float]] = [[] for _ in prompts]
     tops: list[list[dict[int, float]]] = [[] for _ in prompts]
@@ -151,13 +174,13 @@ def score(
     with call.values((NORM,), end=None if call.hooks.for_length else -1) as found:
         # Each state is a copy, because a view would keep all the states of its prompt.
         positions = (
-            (i, values[NORM][at - 1].copy(), call.ids[i][at])
+            ((i, at), values[NORM][at - 1].copy(), call.ids[i][at])
             for i, values in found
             for at in range(call.first_scored[i], len(call.ids[i]))
         )
-        for owners, block in compute_logits(engine, call.snapshot, positions, LOGIT_ROWS, top):
+        for owners, block in call.logits(positions, LOGIT_ROWS, top):
             columns = (np.asarray(part).tolist() for part in block)
-            for i, value, is_best, top_values, top_ids in zip(owners, *columns, strict=False):
+            for (i, _), value, is_best, top_values, top_ids in zip(owners, *columns, strict=False):
                 if np.isnan(value):
                     raise NumericalError(
                         f"The logits for prompt {i} are NaN or infinite. Load the model in a wider "
@@ -185,12 +208,15 @@ def compute_logits(
     positions: Iterable[tuple[Tag, np.ndarray, int]],
     size: int,
     top: int | None = None,
+    slots: LoraSlots | None = None,
+    adapter: NamedAdapter | None = None,
 ) -> Iterator[tuple[Sequence[Tag], Any]]:
     """Runs the output matrix over blocks of `size` positions, which may be from many prompts.
 
     Args:
         positions: for each, a tag, the last norm's output and the token that is to be scored.
         top: None gives the logits. A number gives `_logprobs` with that many of the best tokens.
+        slots: for the named `adapter`, which all the positions take.
 
     Yields:
         Each block's tags, and its results on the devices, which end with padding.
@@ -200,9 +226,12 @@ def compute_logits(
         tags, states, targets = zip(*block, strict=True)
         padding = size - len(block)
         x = np.pad(np.stack(states), ((0, padding), (0, 0)))
-        inputs = x, np.pad(np.array(targets, np.int32), (0, padding))
-        computation = Computation(_output_head, None, inputs, {"top": top}, head_only=True)
-        yield tags, engine.run(snapshot, computation)[1]
+        adapter_ids = np.full(size, adapter.id if adapter else NO_ADAPTER, np.int32)
+        inputs = x, np.pad(np.array(targets, np.int32), (0, padding)), adapter_ids
+        computation = Computation(
+            _output_head, None, inputs, {"top": top}, head_only=True, loras=slots and slots.layout
+        )
+        yield tags, engine.run(snapshot, computation, slots, adapter)[1]
 
 
 def _output_head(
@@ -210,10 +239,12 @@ def _output_head(
     state: None,
     x: Float[Array, "positions dim"],
     targets: Int[Array, " positions"],
+    adapter_ids: Int[Array, " positions"],
     *,
     top: int | None,
+    loras: LoraArrays | None = None,
 ) -> tuple[None, Any]:
-    logits = model.compute_logits(x)
+    logits = model.compute_logits(x, loras and loras.select(adapter_ids))
     return None, logits if top is None else _logprobs(model, logits, targets, top)
 
 

@@ -16,7 +16,7 @@ from jaxllama.engine.input_batch import BatchShape
 from jaxllama.engine.programs import Computation
 from jaxllama.engine.request import Request
 from jaxllama.errors import ContextLengthError, PromptError, SettingError
-from jaxllama.frontend.device_memory import make_room
+from jaxllama.frontend.device_memory import allocating
 from jaxllama.frontend.forward import Branch, PackedCall
 from jaxllama.frontend.llm_engine import LLMEngine, with_hook_params
 from jaxllama.frontend.scoring import LOGIT_ROWS, compute_logits
@@ -82,17 +82,12 @@ def new_cache(engine: LLMEngine, batch_size: int) -> Cache:
     layers = snapshot.cache_layers or 0
     pages = ceil_div(batch_size, backend.replicas) * pages_for(max_seq_len)
     each = token_bytes(config, backend.mesh.shape, backend.dtype, backend.int8_cache, layers)
-    # Free memory cannot decide this beforehand, because a CPU's cache takes only what is written.
-    try:
-        with make_room(backend.mesh, pages * PAGE_SIZE * each, for_good=True):
-            kv_cache = jax.block_until_ready(kv_cache_allocator(config, backend, pages, layers)())
-    except jax.errors.JaxRuntimeError as e:
-        if "out of memory" not in str(e).lower():
-            raise
-        raise SettingError(
-            f"A cache of batch_size={batch_size} rows of {max_seq_len:,} tokens does not fit in "
-            "memory. Lower it, or load the model with a lower max_seq_len."
-        ) from None
+    problem = (
+        f"A cache of batch_size={batch_size} rows of {max_seq_len:,} tokens does not fit in "
+        "memory. Lower it, or load the model with a lower max_seq_len."
+    )
+    with allocating(backend.mesh, pages * PAGE_SIZE * each, problem):
+        kv_cache = jax.block_until_ready(kv_cache_allocator(config, backend, pages, layers)())
     return Cache((0,) * batch_size, kv_cache, engine)
 
 

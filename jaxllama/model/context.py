@@ -17,6 +17,7 @@ from jaxllama.errors import Error, SettingError
 from jaxllama.hooks.sites import HookPoints
 from jaxllama.hooks.tracing import users_code
 from jaxllama.model import own_modules
+from jaxllama.model.batched_lora import BatchedLoras
 from jaxllama.ops import LayerCache, Ragged, Rotation
 
 _current: contextvars.ContextVar[tuple["ForwardContext", tuple[int, ...], Any] | None]
@@ -33,6 +34,7 @@ class ForwardContext:
     hooks: HookPoints = dataclasses.field(default_factory=HookPoints)
     rows: Ragged | None = None
     angles: Rotation | None = None  # where layers share them
+    loras: BatchedLoras | None = None  # the named adapters, with each token's slot
     # Each call of attention takes the first layer of the cache, and adds it to `filled`. Whole rows
     # have no cache, and add None.
     caches: list[LayerCache] = dataclasses.field(default_factory=list)

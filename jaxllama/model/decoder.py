@@ -20,6 +20,7 @@ from jaxllama.hooks.sites import (
     apply_change,
     layer_of,
 )
+from jaxllama.model.batched_lora import BatchedLoras
 from jaxllama.model.block import Block, Stream, site_shapes
 from jaxllama.model.cache import KVCache
 from jaxllama.model.context import ForwardContext
@@ -112,6 +113,7 @@ class Decoder(Module):
         """The values at the sites and at every block's output, and the cache's filled layers."""
         positions, changes = TokenPositions.of(tokens, rows), options.changes
         context = ForwardContext(HookPoints(positions=positions), is_flat=options.is_flat)
+        context.loras = options.loras and options.loras.for_tokens(positions)
         x = apply_change(self.embed_tokens(tokens, context), changes.get(EMBED), positions)
         found, blocks = {EMBED: x}, list(self.blocks)
         if NORM not in options.sites and self.backend.mesh.shape["stage"] == 1:
@@ -128,13 +130,15 @@ class Decoder(Module):
 
     def embed_tokens(self, tokens: Int[Array, "*batch"], context: ForwardContext) -> Array:
         if is_ours(self.embed, Embed):
-            return self.embed(tokens)
+            return self.embed.run(tokens, context.loras)
         return context.call("embed", self.embed, tokens, self.config.dim)
 
-    def compute_logits(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch vocab"]:
+    def compute_logits(
+        self, x: Float[Array, "*batch dim"], loras: BatchedLoras | None = None
+    ) -> Float[Array, "*batch vocab"]:
         """Inside `shard_map`: from the last norm's output, for tokens of any rows."""
         if is_ours(unembed := self.unembed, Unembed):
-            return unembed(x)
+            return unembed.run(x, loras)
         return _call_on_tokens("unembed", unembed, x, self.config.vocab_size)
 
     def target_logprobs(self, x: Float[Array, "n dim"], targets: Int[Array, " n"]) -> Array:

@@ -1,5 +1,6 @@
 """The layers that hold weights: tensor-parallel linear layers, the embedding, and the norms."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllama.distributed import sharding
 from jaxllama.errors import SettingError
+from jaxllama.model.batched_lora import BatchedLoras
 from jaxllama.model.context import ForwardContext
 from jaxllama.model.lora import Adaptable, add_low_rank
 from jaxllama.model.module import Module, on_mesh
@@ -22,7 +24,7 @@ class Linear(Adaptable):
             raise SettingError(
                 f"This linear layer takes {width} features, got the shape {x.shape}."
             )
-        (y,) = local_matmuls(sharding.to_local(x, config, inputs), self)
+        (y,) = local_matmuls(sharding.to_local(x, config, inputs), {"": self}, None)
         if sharding.RULES[inputs]:
             y = self.backend.sum_shards(y, inputs)
         return sharding.to_whole(self.add_bias(y), config, outputs)
@@ -45,7 +47,8 @@ def column_parallel(
     """
     layers = {name: getattr(owner, name) for name in axes}
     ours = {name: layer for name, layer in layers.items() if is_ours(layer, Linear)}
-    outputs = dict(zip(ours, local_matmuls(x, *ours.values()), strict=True)) if ours else {}
+    by_path = {f"{path}.{name}": layer for name, layer in ours.items()}
+    outputs = dict(zip(ours, local_matmuls(x, by_path, context.loras), strict=True)) if ours else {}
     for name, axis in axes.items():
         if name not in ours:
             whole = context.call(f"{path}.{name}", layers[name], x, owner.config.axis_sizes()[axis])
@@ -58,7 +61,7 @@ def row_parallel(
 ) -> Float[Array, "*batch dim"]:
     """This device's part of the sum, for a layer that is split by input. `add_bias` follows it."""
     if is_ours(layer := getattr(owner, name), Linear):
-        return local_matmuls(x, layer)[0]
+        return local_matmuls(x, {f"{path}.{name}": layer}, context.loras)[0]
     x = sharding.to_whole(x, owner.config, axis)
     return sharding.as_partial_sum(context.call(f"{path}.{name}", layer, x, owner.config.dim), axis)
 
@@ -68,22 +71,35 @@ def add_bias(y: Array, layer: Any) -> Array:
     return layer.add_bias(y) if is_ours(layer, Linear) else y
 
 
-def local_matmuls(x: Array, *layers: Linear) -> list[Array]:
-    """With this device's shard of each weight and of its LoRA, and no bias."""
-    weights = [layer.tensor("weight") for layer in layers]
-    return add_low_rank(x, layers, layers[0].backend.matmul(x, weights))
+def local_matmuls(
+    x: Array, by_path: Mapping[str, Linear], loras: BatchedLoras | None
+) -> list[Array]:
+    """With this device's shard of each weight and of its LoRAs, and no bias."""
+    layers = list(by_path.values())
+    backend = layers[0].backend
+    bases = backend.matmul(x, [layer.tensor("weight") for layer in layers])
+    if loras is None:
+        return add_low_rank(x, layers, bases)
+    return loras.add(backend, x, list(by_path), add_low_rank(loras.unless_named(x), layers, bases))
 
 
 class Embed(Adaptable):
     @on_mesh
     def __call__(self, tokens: Int[Array, "*batch"]) -> Float[Array, "*batch dim"]:
         """A negative id is padding and gives zeros. One past the vocabulary gives NaN."""
+        return self.run(tokens, None)
+
+    def run(
+        self, tokens: Int[Array, "*batch"], loras: BatchedLoras | None
+    ) -> Float[Array, "*batch dim"]:
         table = self.tensor("weight")
         local = tokens - sharding.shard_index("vocab") * len(table)
         here = (local >= 0) & (local < len(table))
-        rows = self.backend.take_rows(table, local, self.config.dim)
+        rows = base = self.backend.take_rows(table, local, self.config.dim)
         if self.low_rank is not None:
             rows = self.backend.add_low_rank_rows(rows, local, self.low_rank.factors())
+        if loras is not None:
+            rows = loras.add_to_embeddings(self.backend, local, loras.unless_named(rows, base))
         x = jnp.where(here[..., None], rows, 0)
         known = tokens[..., None] < self.config.vocab_size
         x = self.backend.scaled(self.backend.sum_shards(x, "vocab"), self.config.embed_scale)
@@ -96,7 +112,12 @@ class Embed(Adaptable):
 class Unembed(Linear):
     @on_mesh
     def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch vocab"]:
-        local = self.add_bias(local_matmuls(x, self)[0])
+        return self.run(x, None)
+
+    def run(
+        self, x: Float[Array, "*batch dim"], loras: BatchedLoras | None
+    ) -> Float[Array, "*batch vocab"]:
+        local = self.add_bias(local_matmuls(x, {"unembed": self}, loras)[0])
         logits = sharding.join_shards(local, "vocab")[..., : self.config.vocab_size]
         return logits * self.config.logit_scale
 

@@ -6,6 +6,7 @@ from jaxtyping import Array, Float, Int
 from jaxllama.distributed import sharding
 from jaxllama.errors import SettingError
 from jaxllama.hooks.sites import GATE, HIDDEN, ROUTER, HookPoints
+from jaxllama.model.batched_lora import BatchedLoras
 from jaxllama.model.context import ForwardContext
 from jaxllama.model.layers import Linear, add_bias, column_parallel, row_parallel
 from jaxllama.model.lora import Adaptable, add_grouped_low_rank
@@ -59,7 +60,8 @@ class MLP(Module):
         logits = context.hooks.apply(ROUTER, logits).reshape(-1, moe.n_experts)
         flat = x.reshape(-1, x.shape[-1])
         refuse_own_call(self.experts, "mlp.experts", _INSTEAD_OF_EXPERTS)
-        routed = self.experts.run(flat, self.backend.route(flat, logits, moe)).reshape(x.shape)
+        routing = self.backend.route(flat, logits, moe)
+        routed = self.experts.run(flat, routing, context.loras).reshape(x.shape)
         if not moe.shared_ffn_dim:
             return [routed]
         if is_ours(self.shared, SharedExpert):
@@ -105,7 +107,9 @@ class Experts(Module):
         super().__init__(scope)
         self.gate, self.up, self.down = (GroupedLinear(scope / name) for name in _MATRICES)
 
-    def run(self, x: Float[Array, "tokens dim"], routing: Routing) -> Float[Array, "tokens dim"]:
+    def run(
+        self, x: Float[Array, "tokens dim"], routing: Routing, loras: BatchedLoras | None
+    ) -> Float[Array, "tokens dim"]:
         """This device's part of the output: that of its own experts, or of its share of each."""
         stack_axis, _, width_axis = self.down.weight.axes
         held = sharding.splits(self.config, self.backend.mesh.shape["tensor"])[stack_axis].width
@@ -119,10 +123,25 @@ class Experts(Module):
             experts -= sharding.shard_index(stack_axis) * held
         if self.config.moe and self.config.moe.routing == "sigmoid":
             inputs, weights = inputs * weights[..., None], jnp.ones_like(weights)
-        hidden = self.backend.gated(*_grouped_matmuls(inputs, experts, self.gate, self.up))
+        hidden = self.backend.gated(*self._matmuls(inputs, experts, loras, "gate", "up"))
         if sharding.RULES[width_axis]:
             hidden = sharding.zero_padding(hidden, self.config, width_axis)
-        return self.backend.combine(_grouped_matmuls(hidden, experts, self.down)[0], weights)
+        return self.backend.combine(self._matmuls(hidden, experts, loras, "down")[0], weights)
+
+    def _matmuls(
+        self, x: Array, experts: Int[Array, "tokens top_k"], loras: BatchedLoras | None, *names: str
+    ) -> list[Array]:
+        layers, own = [getattr(self, name) for name in names], x
+        bases = self.backend.grouped_matmul(x, experts, [each.tensor("weight") for each in layers])
+        if loras is not None:
+            loras = loras._replace(slots=loras.slots.reshape(-1, 1))
+            own = loras.unless_named(x)
+        pairs = zip(layers, bases, strict=True)
+        outputs = [add_grouped_low_rank(own, experts, *pair) for pair in pairs]
+        if loras is None:
+            return outputs
+        paths = [f"mlp.experts.{name}" for name in names]
+        return loras.add_to_experts(self.backend, x, experts, paths, outputs)
 
 
 def _check_count(name: str, found: int, expected: int) -> None:
@@ -133,11 +152,3 @@ def _check_count(name: str, found: int, expected: int) -> None:
             "it the shape that it was loaded with. To keep tokens from an expert, set its logit "
             "to -inf with a hook on the router."
         )
-
-
-def _grouped_matmuls(
-    x: Array, experts: Int[Array, "tokens top_k"], *layers: GroupedLinear
-) -> list[Array]:
-    stacks = [layer.tensor("weight") for layer in layers]
-    bases = layers[0].backend.grouped_matmul(x, experts, stacks)
-    return [add_grouped_low_rank(x, experts, *pair) for pair in zip(layers, bases, strict=True)]

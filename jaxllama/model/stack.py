@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxllama.config import Layer
@@ -13,6 +14,7 @@ from jaxllama.distributed import sharding
 from jaxllama.errors import SettingError, error_context
 from jaxllama.hooks.sites import OUTPUT, Change, HookPoints
 from jaxllama.model.attention import Attention
+from jaxllama.model.batched_lora import BatchedLoras
 from jaxllama.model.block import Block, BlockOutput, Residual, Stream, run_block
 from jaxllama.model.cache import KVCache
 from jaxllama.model.context import ForwardContext
@@ -30,6 +32,7 @@ class PassOptions(NamedTuple):
     sites: Collection[str]  # whose values are wanted
     changes: Mapping[str, Change]
     is_flat: bool = False  # as in `ForwardContext`
+    loras: BatchedLoras | None = None  # the named adapters, with each row's slot
     # Whether the backward pass computes each block again, and keeps only its input.
     checkpointed: bool = False
     divides_rows: bool = True  # into microbatches, where there are stages
@@ -70,12 +73,13 @@ def _run_stage(
     run_changed, run_plain, run_hooked = _runners(options)
     angles: dict[tuple[Layer, ...], Rotation] = {}  # made once for each kind of block
     residual, outputs, filled = Residual.of(x), [], list[Any]()
+    loras = options.loras and options.loras.for_tokens(positions)
     for j, block in enumerate(blocks):
         layers = [stage[j] for stage in stages if j < len(stage)]
         hooks = HookPoints.of(layers, options.changes, options.sites, positions)
         unused = list(cache or ())[len(filled) :]
         context = ForwardContext(hooks, rows, caches=unused, is_flat=options.is_flat)
-        run = run_changed
+        context.loras, run = loras and loras._replace(layer=np.int32(j)), run_changed
         # Only a block with a user's module may call attention any number of times.
         if _is_unchanged(block):
             if (kind := block.attention.layers) not in angles:

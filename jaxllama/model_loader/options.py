@@ -39,6 +39,9 @@ class LoadOptions:
         "A PEFT LoRA folder. It stays apart from the base, which may be quantised. Its own tokens, "
         "chat template, end tokens and sampling win over the base's.",
     )
+    max_loras: int = option(
+        8, "How many named adapters one step can use. Any number may be loaded.", integer(1, 1024)
+    )
     draft: PathLike | None = option(
         None, "For speculative decoding: a smaller model with the same vocabulary, or lookup."
     )

@@ -3,12 +3,8 @@
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from jaxllama.checkpoint import Checkpoint, QuantizedTensor
 from jaxllama.checkpoint.quantizer import dequantized
@@ -27,7 +23,7 @@ from jaxllama.lora import attaching
 from jaxllama.lora.adapter import Adapter, merge
 from jaxllama.model import Transformer
 from jaxllama.model.gathering import GatheredWeights
-from jaxllama.ops.quantized import Quantized
+from jaxllama.model.structure import base_weights
 from jaxllama.utils.checks import check_flag
 from jaxllama.utils.files import PathLike, is_path, real_path, writing
 
@@ -78,51 +74,7 @@ def save_inside(engine: LLMEngine, model: Transformer, folder: Path, progress: b
 def gathered(model: Transformer) -> GatheredWeights:
     """The base's weights. It refuses a model that its config no longer describes."""
     parameters = sharding.parameters(model.config, model.backend.mesh)
-    return GatheredWeights(parameters, _checked_values(model, parameters), model.backend.mesh)
-
-
-def _checked_values(
-    model: Transformer, parameters: dict[str, sharding.Parameter]
-) -> dict[str, Any]:
-    base = model.copy()
-    base.set_lora_weights({}, None)
-    nodes = _nodes(base)
-    variables = {path: node for path, node in nodes.items() if isinstance(node, nnx.Variable)}
-    if missing := [name for name in parameters if name not in variables]:
-        raise SettingError(f"The model has lost {missing[0]}. {_STRUCTURE_ADVICE}")
-    values = {name: variables[name].get_value() for name in parameters}
-    expected = _nodes(Transformer(model.config, model.backend, values))
-    for path, node in nodes.items():
-        if path not in expected or (path not in values and type(node) is not type(expected[path])):
-            raise SettingError(
-                f"{path or 'The model'} is a {type(node).__name__} that the config does not "
-                f"describe. {_STRUCTURE_ADVICE}"
-            )
-        if getattr(node, "layers", None) != getattr(expected[path], "layers", None):
-            raise SettingError(f"{path} has another layer's window or RoPE. {_STRUCTURE_ADVICE}")
-        if getattr(node, "sparse", None) != getattr(expected[path], "sparse", None):
-            raise SettingError(f"{path} is another kind of layer's. {_STRUCTURE_ADVICE}")
-        if getattr(node, "config", model.config) != model.config:
-            raise SettingError(f"{path} has another config than the model. {_STRUCTURE_ADVICE}")
-    for name, parameter in parameters.items():
-        shape = sharding.global_shape(parameter.local_shape, parameter.spec, model.backend.mesh)
-        if isinstance(value := values[name], Quantized):
-            continue
-        if value.shape != shape or value.dtype not in (jnp.float32, jnp.float16, jnp.bfloat16):
-            raise SettingError(
-                f"{name} is {value.dtype} of shape {value.shape}, where the config calls for "
-                f"floats of shape {shape}. {_STRUCTURE_ADVICE}"
-            )
-    return values
-
-
-def _nodes(model: Transformer) -> dict[str, Any]:
-    """The modules, variables and arrays, by path."""
-    return {
-        ".".join(map(str, path)): node
-        for path, node in nnx.iter_graph(model)
-        if isinstance(node, nnx.Module | nnx.Variable | jax.Array)
-    }
+    return GatheredWeights(parameters, base_weights(model, _STRUCTURE_ADVICE), model.backend.mesh)
 
 
 def _dequantized(base: Checkpoint, adapter: Adapter | None, to: str, dtype: np.dtype) -> Checkpoint:

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxllama.config import ModelConfig, Role
 from jaxllama.errors import SettingError
 from jaxllama.ops.backend import Backend, Buckets, Rotation
+from jaxllama.ops.batched_lora import LoraStack
 from jaxllama.ops.common import compute_capability
 from jaxllama.ops.cpu import choose_variant, int4_search
 from jaxllama.ops.cpu.backend import CpuBackend
@@ -28,6 +29,7 @@ __all__ = [
     "Backend",
     "Buckets",
     "LayerCache",
+    "LoraStack",
     "Ragged",
     "Rotation",
     "Routing",

@@ -21,6 +21,7 @@ from jaxllama.config import MoE
 from jaxllama.distributed import sharding
 from jaxllama.ops import experts as routed
 from jaxllama.ops import paged_attention
+from jaxllama.ops.batched_lora import LoraStack, by_gathering
 from jaxllama.ops.common import einsum, with_backward, with_reference
 from jaxllama.ops.experts import Routing, Stack
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window, is_visible
@@ -330,6 +331,18 @@ class Backend:
         """`rows + scale * (b @ a).T[ids]`, for an embedding. Ids are as in `take_rows`."""
         a, b, scale = factors
         return rows + einsum("r...,or->...o", jnp.take(a, ids, axis=1, mode="clip") * scale, b)
+
+    def add_batched_lora(
+        self,
+        x: Array,
+        slots: Array,
+        layer: Any,
+        outputs: Sequence[Array],
+        stacks: Sequence[LoraStack],
+    ) -> list[Array]:
+        """Adds to each output each token's LoRA in that layer and its slot, unless that is -1."""
+        pairs = zip(outputs, stacks, strict=True)
+        return [y + by_gathering(x, slots, layer, stack) for y, stack in pairs]
 
     # After the logits
 

@@ -14,11 +14,10 @@ from jaxllama.errors import SettingError
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.lora import attaching
 from jaxllama.lora.adapter import Adapter
-from jaxllama.lora.overrides import check_compatible, needs_reload, sampling_with
-from jaxllama.lora.peft_format import read_adapter, write_adapter
+from jaxllama.lora.peft_format import write_adapter
 from jaxllama.model import Transformer
 from jaxllama.model.lora import LoraWeights
-from jaxllama.sampling.defaults import Defaults
+from jaxllama.model_loader.adapters import read_compatible
 from jaxllama.training.new_adapter import initial_adapter
 from jaxllama.training.options import TrainingOptions
 from jaxllama.utils.files import PathLike
@@ -42,14 +41,8 @@ def add_adapter(engine: LLMEngine, **options: Any) -> None:
 
 def set_adapter(engine: LLMEngine, path: PathLike | None) -> None:
     check_enabled(engine, "set_adapter")
-    processor, config = engine.input_processor, engine.input_processor.config
-    adapter = None if path is None else read_adapter(path, config)
-    check_compatible(config, processor.tokenizer, engine.programs.model.loaded_tokens, adapter)
-    sampling, current = sampling_with(adapter, engine.base_sampling), processor.defaults
-    wanted = Defaults.of(sampling, config.vocab_size, current.eos_ids)
-    if wanted.effect() != current.effect():
-        raise needs_reload(adapter, "generation_config.json")
-    install(engine, adapter)
+    inputs, loaded = engine.input_processor, engine.programs.model.loaded_tokens
+    install(engine, read_compatible(path, inputs, loaded, engine.base_sampling))
 
 
 def save_adapter(engine: LLMEngine, source: str | None, path: PathLike, overwrite: bool) -> None:

@@ -36,8 +36,16 @@ class Simulation:
     """Runs a step ahead of its results, as the engine does. A slot holds all that led up to it."""
 
     def __init__(
-        self, replicas=1, rows=3, pages=LONGEST // PAGE, drafts=0, multi_steps=1, window=None
+        self,
+        replicas=1,
+        rows=3,
+        pages=LONGEST // PAGE,
+        drafts=0,
+        multi_steps=1,
+        window=None,
+        loras=None,
     ):
+        self.loras = loras
         self.window = window and CachedWindow(window, PAGE)
         self.config = SchedulerConfig(
             replicas=replicas, max_rows=rows, pages=pages, page_size=PAGE, multi_steps=multi_steps
@@ -48,7 +56,7 @@ class Simulation:
         self.computed, self.steps = collections.Counter(), 0
 
     def arrive(self, key, rows, kind=None):
-        queue = RequestQueue(key, salt=bytes([key]), token_budget=BUDGET)
+        queue = RequestQueue(key, salt=bytes([key]), token_budget=BUDGET, max_loras=self.loras)
         for prompt, more in rows:
             end = min(len(prompt) + more, LONGEST)
             if kind == "superposed":  # which holds pages for its whole length
@@ -61,6 +69,7 @@ class Simulation:
                 prompt=prompt,
                 end=end,
                 window=None if keeps_pages or kind else self.window,
+                adapter=(self.loras and more % 5) or None,
                 is_recomputable=kind != "superposed",
                 **(OWN_CACHE if kind == "own cache" else {}),
             )
@@ -86,6 +95,7 @@ class Simulation:
 
     def launch(self, step):
         assert len(step.rows) <= self.config.max_rows
+        assert len({s.row.request.adapter for s in step.rows} - {None}) <= (self.loras or 0)
         unread = {scheduled.row: tokens for scheduled, tokens in self.in_flight}
         launched = []
         for replica, own in enumerate(step.by_replica):
@@ -164,6 +174,7 @@ SIMULATIONS = st.builds(
     pages=st.sampled_from([20, 21, 30, 45, 200]),
     drafts=st.sampled_from([0, 0, 3]),
     multi_steps=st.sampled_from([1, 4]),
+    loras=st.sampled_from([None, 1, 2]),
 )
 
 
@@ -325,3 +336,14 @@ def test_decoding_rows_go_first_and_prompts_share_the_rest_of_the_budget():
 def test_it_needs_no_jax():
     code = "import sys, jaxllama.engine.scheduler; assert 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+def test_a_busy_adapter_gives_its_slot_up_to_one_that_waits():
+    simulation, busy, rare = Simulation(rows=6, pages=200, loras=1), ([0], 6), ([1], 7)
+    simulation.arrive(0, [busy])
+    simulation.step()
+    waiting = simulation.arrive(0, [rare])
+    for _ in range(20):
+        simulation.arrive(0, [busy])
+        simulation.step()
+    assert waiting not in simulation.unfinished

@@ -21,6 +21,13 @@ void RunMatmuls(const Variant& variant, Type type, int64_t tokens, int64_t rows,
 
   std::vector<float> a(3 * depth, 1), b(rows * 3, 1), gain(depth), normed(x.size());
   AddLowRank(variant, x.data(), tokens, depth, {a.data(), b.data(), 2, 3, rows}, out.data());
+  if (type != Type::kF16) {
+    const std::vector<uint8_t> as(4 * 8 * depth * Bytes(type)), bs(4 * 8 * rows * Bytes(type));
+    std::vector<int32_t> slots(tokens, 1), ranks = {0, 0, 5, 8};
+    if (tokens > 3) slots[0] = -1, slots[1] = 0, slots[2] = 2;
+    const LoraStack stack{as.data(), bs.data(), ranks.data(), out.data(), 8, rows};
+    variant.batched_lora({x.data(), slots.data(), tokens, depth, 2, 2, type, {stack}});
+  }
   std::vector<float> changes(out.size(), 1), d_gain(depth);
   const Matmul back{x.data(), tokens, depth, type, {{weights.data(), changes.data(), rows}}};
   variant.input_gradient(back, 0, normed.data());

@@ -14,7 +14,7 @@ from packed_weights import pack
 from support import assert_close, pairs_first, slow
 
 from jaxllama.distributed.mesh import make_mesh
-from jaxllama.ops import LayerCache, Ragged, cpu
+from jaxllama.ops import LayerCache, LoraStack, Ragged, cpu
 from jaxllama.ops.backend import Backend
 from jaxllama.ops.cpu.backend import CpuBackend
 from jaxllama.ops.gpu import GpuBackend
@@ -412,6 +412,30 @@ def test_the_steps_between_matmuls(variant, shape):
         assert_close(whole, np.concatenate([z.real, z.imag], -1), 1e-5)
         np.testing.assert_array_equal(first, whole[:, :, :1])
     assert_close(added, [y + scale * wide @ a.T @ b.T for scale in (0.5, 2)])
+
+
+@pytest.mark.parametrize("variant", [None, "gpu", *cpu.variants()])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_each_token_takes_the_lora_in_its_slot(variant, dtype):
+    rng, backend = np.random.default_rng(0), backend_for(variant, dtype)
+    slots = np.array([[2, 2, 2, 2, 2, -1, 0, 1, 1, -1, 0]])
+    ranks = np.array([[8, 8, 8], [3, 0, 8]], np.int32)
+    x, outputs, stacks, expected = rounded(rng.standard_normal((1, 11, 37)), dtype), [], [], []
+    for size in (5, 70):
+        a, b = (rounded(rng.standard_normal((2, 3, 8, n)), dtype) for n in (37, size))
+        a, b = (each * (np.arange(8) < ranks[..., None])[..., None] for each in (a, b))
+        y = rng.standard_normal((1, 11, size), np.float32)
+        own = np.einsum("bti,btri,btro->bto", x, a[1, slots], b[1, slots])
+        stored = (each.astype(backend.dtype).view(backend.float_cache_dtype) for each in (a, b))
+        stacks.append(LoraStack(*stored, ranks))
+        outputs.append(y)
+        expected.append(y + own * (slots >= 0)[..., None])
+    added = jax.jit(backend.add_batched_lora)(x.astype("f4"), slots, 1, outputs, stacks)
+    # A GPU's second matmul takes its input in the stacks' dtype.
+    atol = 0.2 if (variant, dtype) == ("gpu", "bfloat16") else 1e-4
+    for got, y, wanted in zip(added, outputs, expected, strict=True):
+        assert_close(got, wanted, atol)
+        np.testing.assert_array_equal(got[slots < 0], y[slots < 0])
 
 
 @variants

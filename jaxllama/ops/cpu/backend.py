@@ -15,6 +15,7 @@ from jaxllama.config import MoE
 from jaxllama.distributed import sharding
 from jaxllama.ops import experts as routed
 from jaxllama.ops.backend import Backend, Factors, Rotation, Weight
+from jaxllama.ops.batched_lora import LoraStack
 from jaxllama.ops.common import with_backward, with_reference
 from jaxllama.ops.cpu import kernel, like, thread_count
 from jaxllama.ops.experts import Routing, Stack
@@ -242,6 +243,19 @@ class CpuBackend(Backend):
 
         arrays = jax.tree.map(lambda a: a.astype(jnp.float32), (x, outputs, factors))
         return with_reference(fast, super().add_low_rank)(*arrays)
+
+    def add_batched_lora(
+        self,
+        x: Array,
+        slots: Array,
+        layer: Any,
+        outputs: Sequence[Array],
+        stacks: Sequence[LoraStack],
+    ) -> list[Array]:
+        in_place = {3 + i: i for i in range(len(outputs))}
+        call = kernel("batched_lora", [like(y) for y in outputs], in_place)
+        inputs = x.astype(jnp.float32), slots.astype(jnp.int32), jnp.int32(layer)
+        return list(call(*inputs, *outputs, *jax.tree.leaves(stacks), variant=self.variant))
 
     def keep_best(self, scores: Array, weights: Array, top_k: Array, top_p: Array) -> Array:
         return kernel("keep_best", like(weights))(scores, weights, top_k, top_p)

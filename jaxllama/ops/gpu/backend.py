@@ -14,6 +14,7 @@ from jaxtyping import Array
 from jaxllama.config import MoE
 from jaxllama.ops import experts as routed
 from jaxllama.ops.backend import Backend, Buckets, Rotation, Weight
+from jaxllama.ops.batched_lora import LoraStack, by_masking
 from jaxllama.ops.common import compute_capability, einsum, with_backward, with_reference
 from jaxllama.ops.experts import Routing, Stack
 from jaxllama.ops.gpu import cudnn
@@ -29,6 +30,7 @@ except ImportError as error:  # none of its kernels is then chosen
     TRITON_ERROR = str(error)
 
 _MOST_COMPARED = 2**14  # logits, each with every other. The best 256 tokens need no more
+_MOST_MASKED = 1024  # slots times rank, past which the adapters would cost as much as their base
 _FEW_TOKENS = 64  # with more, XLA's matmuls are bound by arithmetic and not by their weights
 
 
@@ -204,6 +206,20 @@ class GpuBackend(Backend):
             return super().gated(gate, up)
         fast = functools.partial(rowwise.gated, dtype=self.dtype, tiles=tiles)
         return with_reference(fast, super().gated)(gate, up)
+
+    def add_batched_lora(
+        self,
+        x: Array,
+        slots: Array,
+        layer: Any,
+        outputs: Sequence[Array],
+        stacks: Sequence[LoraStack],
+    ) -> list[Array]:
+        _, count, rank, _ = stacks[0].a.shape
+        if count * rank > _MOST_MASKED:
+            return super().add_batched_lora(x, slots, layer, outputs, stacks)
+        pairs = zip(outputs, stacks, strict=True)
+        return [y + by_masking(x, slots, layer, stack) for y, stack in pairs]
 
     def keep_best(self, scores: Array, weights: Array, top_k: Array, top_p: Array) -> Array:
         if tiles := self._tiles(Kernel.KEEP_BEST):

@@ -279,6 +279,33 @@ ffi::Error LowRankHandler(Floats x, ffi::RemainingArgs parts, ffi::RemainingRets
   return ffi::Error::Success();
 }
 
+// The remaining arguments are the outputs, which the results alias, and then each one's stack.
+ffi::Error BatchedLoraHandler(Floats x, Ints slots, Ints layer, ffi::RemainingArgs parts,
+                              ffi::RemainingRets outs, std::string_view variant) {
+  const int64_t depth = x.dimensions().back(), tokens = slots.element_count();
+  const ffi::AnyBuffer first = *parts.get<ffi::AnyBuffer>(outs.size());
+  const int64_t layers = first.dimensions()[0], n_slots = first.dimensions()[1];
+  const int64_t index = std::clamp<int64_t>(*layer.typed_data(), 0, layers - 1);
+  BatchedLora op{x.typed_data(), slots.typed_data(), tokens, depth, n_slots, index * n_slots,
+                 first.element_type() == ffi::F32 ? Type::kF32 : Type::kBf16, {}};
+  for (size_t i = 0, next = outs.size(); i < outs.size(); ++i, next += 3) {
+    const auto a = *parts.get<ffi::AnyBuffer>(next), b = *parts.get<ffi::AnyBuffer>(next + 1);
+    const Ints ranks = *parts.get<Ints>(next + 2);
+    ffi::Result<Floats> out = *outs.get<Floats>(i);
+    const int64_t rank = a.dimensions()[2], size = out->dimensions().back();
+    const auto has = [](const auto& y, int64_t n) { return int64_t(y.element_count()) == n; };
+    const int64_t rows = layers * n_slots * rank;
+    if (rank % 4 || !has(a, rows * depth) || !has(b, rows * size) || !has(ranks, layers * n_slots) ||
+        !has(x, tokens * depth) || !has(*out, tokens * size)) {
+      return Mismatch();
+    }
+    op.stacks.push_back(
+        {a.untyped_data(), b.untyped_data(), ranks.typed_data(), out->typed_data(), rank, size});
+  }
+  Find(variant).batched_lora(op);
+  return ffi::Error::Success();
+}
+
 ffi::Error TakeRowsHandler(ffi::AnyBuffer table, Ints ids, ffi::Result<ffi::AnyBuffer> out) {
   const int64_t rows = table.dimensions()[0], bytes = table.size_bytes() / rows;
   for (size_t i = 0; i < ids.element_count(); ++i) {
@@ -398,6 +425,9 @@ XLA_FFI_DEFINE_HANDLER(kRotate, RotateHandler,
 XLA_FFI_DEFINE_HANDLER(kLowRank, LowRankHandler,
                        ffi::Ffi::Bind().Arg<Floats>().RemainingArgs().RemainingRets()
                            .Attr<std::string_view>("variant").Attr<bool>("reproducible"));
+XLA_FFI_DEFINE_HANDLER(kBatchedLora, BatchedLoraHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().RemainingArgs()
+                           .RemainingRets().Attr<std::string_view>("variant"));
 XLA_FFI_DEFINE_HANDLER(kTakeRows, TakeRowsHandler,
                        ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<ffi::AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER(kHugePages, HugePagesHandler,
@@ -430,6 +460,7 @@ std::vector<std::pair<const char*, void*>> NamedHandlers() {
       named("cos_and_sin", kCosAndSin),
       named("rotate", kRotate),
       named("add_low_rank", kLowRank),
+      named("batched_lora", kBatchedLora),
       named("take_rows", kTakeRows),
       named("keep_best", kKeepBest),
       named("allocate", kAllocate),

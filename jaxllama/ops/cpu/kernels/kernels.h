@@ -115,6 +115,23 @@ struct Int4Search {
   int8_t* zeros;
 };
 
+// One matrix's LoRAs, in every layer and slot. Both factors have zeros past a LoRA's own rank.
+struct LoraStack {
+  const void *a, *b;     // (layers, slots, rank, depth) and (layers, slots, rank, size)
+  const int32_t* ranks;  // (layers, slots)
+  float* out;            // (tokens, size), which is added to
+  int64_t rank, size;    // the rank is a multiple of 4
+};
+
+struct BatchedLora {
+  const float* x;        // (tokens, depth)
+  const int32_t* slots;  // each token's; those out of range add nothing
+  int64_t tokens, depth, n_slots;
+  int64_t first_slot;  // of this layer, counted through all layers
+  Type type;           // bfloat16 or float32
+  std::vector<LoraStack> stacks;
+};
+
 struct Variant {
   void (*matmul)(const Matmul&);
   void (*quantized_matmul)(const Matmul&, int bits);
@@ -122,6 +139,7 @@ struct Variant {
   void (*int4_search)(const Int4Search&);
   void (*gating)(const float* gate, const float* up, int64_t size, float* out);  // silu(gate) * up
   void (*log_softmax)(const float* x, int64_t size, float* out);
+  void (*batched_lora)(const BatchedLora&);
 
   // For these two, each matrix's `out` is read, and holds the gradient of its output. The input's
   // gradient has a row for each pair, summed over the matrices. `bits` is 0 for float weights.

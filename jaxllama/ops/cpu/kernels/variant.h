@@ -20,6 +20,7 @@ namespace jaxllama::NAME {
 #include "simd.h"
 #include "tile.h"
 #include "matmul.h"
+#include "batched_lora.h"
 #include "codes.h"
 #include "quantized.h"
 #include "int4_search.h"
@@ -34,6 +35,7 @@ namespace jaxllama::NAME {
 
 const Variant kVariant = {
     RunMatmul, RunQuantized, RunAttention, RunInt4Search, RunGating, RunLogSoftmax,
+    RunBatchedLora,
     RunInputGradient, RunWeightGradient, RunAttentionGradient, RunGatingGradient, RunNormGradient};
 }  // namespace jaxllama::NAME
 

@@ -1,0 +1,141 @@
+"""Reads an adapter for a model that is already loaded, and holds it by a name."""
+
+import dataclasses
+import threading
+
+import numpy as np
+
+from jaxllama.checkpoint import QuantizedTensor
+from jaxllama.checkpoint.quantizer import dequantized
+from jaxllama.distributed import hosts, sharding
+from jaxllama.errors import CheckpointError, SettingError
+from jaxllama.frontend.device_memory import allocating
+from jaxllama.frontend.input_processor import InputProcessor
+from jaxllama.frontend.llm_engine import LLMEngine
+from jaxllama.frontend.named_adapters import NamedAdapters
+from jaxllama.lora.adapter import Adapter
+from jaxllama.lora.attaching import embedding_sample
+from jaxllama.lora.overrides import check_compatible, needs_reload, sampling_with
+from jaxllama.lora.peft_format import read_adapter
+from jaxllama.lora.slots import LoraSlots, NamedAdapter
+from jaxllama.model import Transformer
+from jaxllama.model.gathering import stored_tensors
+from jaxllama.model.lora import LoadedTokens
+from jaxllama.sampling.defaults import Defaults
+from jaxllama.utils.checks import brief
+from jaxllama.utils.files import PathLike
+
+_TABLES = ("embed", "unembed")
+_COMPARED_ROWS = 4096  # at a time
+# How far a row may be from its copy, as a share of its size, and differ only by rounding.
+_ROUNDING, _QUANTIZED_ROUNDING = 2**-7, 0.3
+_changing = threading.Lock()
+
+
+def read_compatible(
+    path: PathLike | None,
+    inputs: InputProcessor,
+    loaded: LoadedTokens,
+    base_sampling: dict[str, object],
+) -> Adapter | None:
+    """It must keep the vocabulary, chat template and defaults that the model was loaded with."""
+    config, current = inputs.config, inputs.defaults
+    adapter = None if path is None else read_adapter(path, config)
+    check_compatible(config, inputs.tokenizer, loaded, adapter)
+    wanted = Defaults.of(sampling_with(adapter, base_sampling), config.vocab_size, current.eos_ids)
+    if wanted.effect() != current.effect():
+        raise needs_reload(adapter, "generation_config.json")
+    return adapter
+
+
+def read_for_name(
+    path: PathLike, inputs: InputProcessor, loaded: LoadedTokens, base_sampling: dict[str, object]
+) -> Adapter:
+    """All of `load_adapter`'s checks that need no weights."""
+    if (adapter := read_compatible(path, inputs, loaded, base_sampling)) is None:
+        raise SettingError("load_adapter takes the path of a PEFT folder, got None.")
+    # With a LoRA on a table, peft saves a copy of that table too, which `load_adapter` compares.
+    has_copies = any(table in adapter.loras for table in _TABLES)
+    for name in adapter.saved:
+        if not (has_copies and name.removesuffix(".weight") in _TABLES):
+            raise _replaces(adapter, name)
+    return adapter
+
+
+def load_adapter(engine: LLMEngine, path: PathLike, name: str) -> None:
+    snapshot = engine.programs.snapshot()
+    if not (isinstance(name, str) and name and name.isprintable()):
+        raise SettingError(f"An adapter's name must be printable text, got {brief(name)}.")
+    if refusal := snapshot.named_adapter_refusal:
+        raise SettingError(refusal)
+    _check_unused(engine, name)
+    model = snapshot.model
+    with hosts.together():
+        adapter = read_for_name(
+            path, engine.input_processor, model.loaded_tokens, engine.base_sampling
+        )
+    if hosts.count() > 1:
+        hosts.agree(adapter=adapter.digest(), adapter_name=name)
+    adapter.check_base(embedding_sample(model))
+    for table, copy in adapter.saved.items():
+        if not _is_copy(model, table, copy):
+            raise _replaces(adapter, table)
+    with _changing:
+        _check_unused(engine, name)
+        held = engine.adapters
+        named = NamedAdapter.of(adapter, held.last_id + 1, model.backend)
+        layout, slots = held.layout.with_room_for(named), held.slots
+        if slots is None or layout != held.layout:
+            problem = (
+                f"max_loras={layout.slots} adapters of {adapter.name}'s rank take "
+                f"{layout.device_bytes / 1e9:,.1f} GB, which does not fit in memory. Load the "
+                "model with a lower max_loras."
+            )
+            with allocating(model.backend.mesh, layout.device_bytes, problem):
+                slots = LoraSlots(layout)
+        by_name = {**held.by_name, name: named}
+        engine.adapters = NamedAdapters(layout, by_name, slots, named.id)
+
+
+def unload_adapter(engine: LLMEngine, name: str) -> None:
+    engine.programs.check_open()
+    with _changing:
+        held = engine.adapters
+        gone = held.find(name, field="name")
+        by_name = {own: adapter for own, adapter in held.by_name.items() if adapter is not gone}
+        slots = held.slots if by_name else None
+        engine.adapters = dataclasses.replace(held, by_name=by_name, slots=slots)
+
+
+def _check_unused(engine: LLMEngine, name: str) -> None:
+    if name in engine.adapters.by_name:
+        raise SettingError(
+            f"An adapter is already named {name!r}. Call unload_adapter first, or use another name."
+        )
+
+
+def _is_copy(model: Transformer, name: str, copy: np.ndarray) -> bool:
+    """Whether a table that an adapter has saved is the model's own."""
+    mesh, module = model.backend.mesh, getattr(model, name.removesuffix(".weight"))
+    name = "embed.weight" if model.config.tied else name
+    parameter = sharding.parameters(model.config, mesh)[name]
+    own, rounding = (
+        stored_tensors(name, parameter, module.weight.get_value(), mesh)[name],
+        _ROUNDING,
+    )
+    if isinstance(own, QuantizedTensor):
+        own, rounding = dequantized(own, np.dtype(np.float32)), _QUANTIZED_ROUNDING
+    for first in range(0, len(copy), _COMPARED_ROWS):
+        rows = slice(first, min(first + _COMPARED_ROWS, len(copy)))
+        ours, theirs = own[rows, slice(None)].astype(np.float32), copy[rows].astype(np.float32)
+        distances, sizes = (np.linalg.norm(x, axis=1) for x in (ours - theirs, theirs))
+        if (distances > rounding * sizes + 1e-5).any():
+            return False
+    return True
+
+
+def _replaces(adapter: Adapter, name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{adapter.name} replaces {name}, as modules_to_save and trained biases do, but rows that "
+        "share a batch share that tensor. Give it to load or set_adapter, or merge it."
+    )
