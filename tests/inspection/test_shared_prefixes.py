@@ -21,12 +21,12 @@ class Simulated(PackedCall):
 
     def __init__(self, packs, shape):
         self.own_cache, self._packs, self._shape = None, [pack for _, pack in packs], shape
-        self.slots, self.fed, self._program = {}, [], None
+        self.slots, self.fed, self._program, self._slots = {}, [], None, None
 
     def _batch(self, by_replica):
         return by_replica
 
-    def execute_on_cache(self, _, by_replica):
+    def execute_on_cache(self, _, by_replica, loras):
         for replica, rows in enumerate(by_replica):
             assert len(rows) <= self._shape.rows
             assert sum(len(row.tokens) for row in rows) <= self._shape.tokens
