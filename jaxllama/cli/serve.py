@@ -1,4 +1,4 @@
-"""`jaxllama serve`: the model behind OpenAI's HTTP interface."""
+"""`jaxllama serve`: the model behind OpenAI's and Anthropic's HTTP interfaces."""
 
 import importlib.util
 import os
@@ -27,6 +27,7 @@ def define(flags: FlagValues) -> None:
     add.integer("port", 8000, "0 takes any that is free.")
     add.string("api_key", None, f"Clients must send it. {KEY_VARIABLE} keeps it out of `ps`.")
     add.string("model_name", None, "What clients call the model. By default, --model.")
+    add.list("cors_origins", [], "Web pages that may call it, as in http://localhost:3000.")
     add.options(ServerLimits)
     add.options(Options, ["ignore_generation_config"])
     shared_flags.define_model_flags(flags)
@@ -37,6 +38,7 @@ def main(flags: FlagValues) -> None:
         raise Error(f"serve needs {', '.join(missing)}. Install the extra: pip install '.[serve]'")
     api_key = _take_key(flags)
     limits = ServerLimits(**shared_flags.given_options(flags, ServerLimits))
+    origins = list(map(listening.checked_origin, flags.cors_origins))
     shared_flags.join_processes(flags)
     # Before the weights, so that a port in use is found at once.
     listener = _listen(flags, limits, api_key) if hosts.index() == 0 else None
@@ -47,8 +49,7 @@ def main(flags: FlagValues) -> None:
         )
 
     from jaxllama.server import app
-    from jaxllama.server.protocol import OPENAI_SAMPLING
-    from jaxllama.server.serving import Service
+    from jaxllama.server.service import OPENAI_SAMPLING, Service
 
     name = flags.model_name or flags.model
     fallback = OPENAI_SAMPLING | {"ignore_generation_config": flags.ignore_generation_config}
@@ -62,7 +63,7 @@ def main(flags: FlagValues) -> None:
     for fault in defaults.faults:
         report(f"Some requests will be refused. {defaults.refusal(fault)}")
     where = f"Serving {name} at {listening.url(listener)}/v1"
-    app.run(service, listener, api_key, ready=lambda: report(where))
+    app.run(service, app.make_app(service, api_key, origins), listener, ready=lambda: report(where))
 
 
 def _take_key(flags: FlagValues) -> str | None:
@@ -83,6 +84,12 @@ def _listen(flags: FlagValues, limits: ServerLimits, api_key: str | None) -> soc
         warnings.warn(
             f"--host={flags.host} lets other machines use the model, and there is no key. Set "
             f"{KEY_VARIABLE}.",
+            stacklevel=1,
+        )
+    if api_key is None and "*" in map(str.strip, flags.cors_origins):
+        warnings.warn(
+            "--cors_origins=* lets every page that a browser opens use the model, and there is no "
+            f"key. Set {KEY_VARIABLE}.",
             stacklevel=1,
         )
     return listener

@@ -129,6 +129,8 @@ class OutputProcessor:
         deltas = self._reply.call_deltas[self._delta_counts[first] : self._delta_counts[end]]
         return Chunk(
             index=self._request.index,
+            prompt_tokens=self._request.prompt,
+            cached_tokens=self._cached_tokens,
             completion=completion,
             tool_calls=deltas,
             **self._part(first, end),

@@ -64,6 +64,9 @@ class Chunk:
     completion: Completion | None  # set on the prompt's last chunk
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] = dataclasses.field(default_factory=list)
+    # The prompt's ids, and how many of them the cache held: a stream may have to begin with these.
+    prompt_tokens: list[int] = dataclasses.field(default_factory=list, repr=False)
+    cached_tokens: int = dataclasses.field(default=0, repr=False, compare=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

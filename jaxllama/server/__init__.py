@@ -1,5 +1,5 @@
-"""An OpenAI-compatible server over `LLM.astream`. It needs the extra `serve`.
+"""A server with OpenAI's and Anthropic's routes, over `LLM`. It needs the extra `serve`.
 
-A request enters by a route in app.py, and serving.py carries it to its end: protocol.py parses it,
-calls.py gives it to the model, and replies.py puts the results in OpenAI's shape.
+A request enters by a route in app.py, and exchange.py carries it to its end. Its route's file in
+routes/ parses it and shapes the reply, and calls.py gives it to the model.
 """

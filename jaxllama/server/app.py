@@ -14,23 +14,45 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import prometheus_client as prometheus
 import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jaxllama.distributed import hosts
-from jaxllama.server.protocol import APIError, ChatRequest, CompletionRequest
-from jaxllama.server.serving import Endpoint, Service
+from jaxllama.server.api_error import APIError
+from jaxllama.server.exchange import Endpoint
+from jaxllama.server.protocol import Body
+from jaxllama.server.routes.chat_completions import ChatRequest
+from jaxllama.server.routes.completions import CompletionRequest
+from jaxllama.server.routes.embeddings import EmbeddingRequest
+from jaxllama.server.routes.messages import CountRequest, MessagesRequest
+from jaxllama.server.routes.responses import DeleteRequest, ResponsesRequest, RetrieveRequest
+from jaxllama.server.routes.tokens import DetokenizeRequest, TokenizeRequest
+from jaxllama.server.service import Service, given_keys
 
-_USAGE = "POST /v1/completions or /v1/chat/completions, or GET /v1/models, /health or /metrics"
+_ENDPOINTS: list[tuple[str, str, type[Body]]] = [
+    ("POST", "/v1/chat/completions", ChatRequest),
+    ("POST", "/v1/completions", CompletionRequest),
+    ("POST", "/v1/responses", ResponsesRequest),
+    ("GET", "/v1/responses/{response_id}", RetrieveRequest),
+    ("DELETE", "/v1/responses/{response_id}", DeleteRequest),
+    ("POST", "/v1/messages", MessagesRequest),
+    ("POST", "/v1/messages/count_tokens", CountRequest),
+    ("POST", "/v1/embeddings", EmbeddingRequest),
+    ("POST", "/tokenize", TokenizeRequest),
+    ("POST", "/detokenize", DetokenizeRequest),
+]
+_USAGE = ", ".join(f"{method} {path}" for method, path, _ in _ENDPOINTS) + " or GET /v1/models"
 _SEND_ERRORS_S = 2  # for the errors of unfinished requests to be sent
 _EXIT_S = 10  # after the shutdown's timeout, when the process ends whatever it is doing
 # Longer than clients and proxies keep an idle connection. Were the server to close it first, a
@@ -43,21 +65,33 @@ _SWITCH_INTERVAL_S = 0.0002
 _log = logging.getLogger(__name__)
 
 
-def make_app(service: Service, api_key: str | None) -> ASGIApp:
-    card = {
-        "id": service.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "jaxllama",
-        "max_model_len": service.llm.max_seq_len,
-    }
+def make_app(service: Service, api_key: str | None, cors_origins: Sequence[str] = ()) -> ASGIApp:
+    started = int(time.time())
+
+    def card(name: str) -> dict[str, Any]:
+        """With OpenAI's keys, vLLM's and Anthropic's."""
+        base, context = service.names[0], service.llm.max_seq_len
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "jaxllama",
+            "max_model_len": context,
+            "parent": None if name == base else base,
+            "type": "model",
+            "display_name": name,
+            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started)),
+            "lifecycle": "active",
+            "max_input_tokens": context,
+        }
 
     async def models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        cards = list(map(card, service.names))
+        return JSONResponse({"object": "list", "data": cards, "has_more": False})
 
     async def model(request: Request) -> Response:
-        service.check_name(request.path_params["name"])
-        return JSONResponse(card)
+        service.check_name(name := request.path_params["name"])
+        return JSONResponse(card(name))
 
     async def health(request: Request) -> Response:
         return JSONResponse({"status": "ok"})
@@ -67,46 +101,57 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
         return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
 
     routes = [
-        Route("/v1/completions", Endpoint(service, CompletionRequest), methods=["POST"]),
-        Route("/v1/chat/completions", Endpoint(service, ChatRequest), methods=["POST"]),
+        *(Route(path, Endpoint(service, path, kind), methods=[m]) for m, path, kind in _ENDPOINTS),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
         Route("/metrics", metrics),
     ]
-    app = Starlette(
+    app: ASGIApp = Starlette(
         routes=routes,
         exception_handlers={HTTPException: _error_response, APIError: _error_response},
     )
-    return app if api_key is None else _requiring_key(app, api_key)
+    if api_key is not None:
+        app = _requiring_key(app, api_key)
+    if cors_origins:  # outermost, because a browser's preflight has no key
+        app = CORSMiddleware(
+            app,
+            allow_origins=cors_origins,
+            allow_methods=("GET", "POST", "DELETE"),
+            allow_headers=("*",),
+            allow_private_network=True,
+            expose_headers=("Retry-After",),
+        )
+    return app
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = APIError(f"{error.detail}. Use {_USAGE}.", status=error.status_code)
     assert isinstance(error, APIError)
-    return error.response()
+    return error.response(request)
 
 
 def _requiring_key(app: ASGIApp, api_key: str) -> ASGIApp:
     """Only /health needs no key."""
-    wanted = _digest(os.fsencode(api_key))
+    wanted = _digest(api_key)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        has_key = hmac.compare_digest(_digest(key), wanted) and scheme.lower() == b"bearer"
+        request = HTTPConnection(scope)
+        has_key = any(hmac.compare_digest(_digest(key), wanted) for key in given_keys(request))
         if has_key or scope["path"] == "/health":
             await app(scope, receive, send)
             return
-        message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
-        await APIError(message, status=401, code="invalid_api_key").response()(scope, receive, send)
+        message = "The API key is missing or wrong. Send Authorization: Bearer KEY, or x-api-key."
+        refusal = APIError(message, status=401, code="invalid_api_key")
+        await refusal.response(request)(scope, receive, send)
 
     return guarded
 
 
-def _digest(key: bytes) -> bytes:
+def _digest(key: str) -> bytes:
     """Digests have one length, so the time to compare them does not even tell the key's."""
-    return hashlib.sha256(key).digest()
+    return hashlib.sha256(key.encode()).digest()
 
 
 class _Server(uvicorn.Server):
@@ -116,9 +161,7 @@ class _Server(uvicorn.Server):
         yield
 
 
-def run(
-    service: Service, listener: socket.socket, api_key: str | None, ready: Callable[[], None]
-) -> None:
+def run(service: Service, app: ASGIApp, listener: socket.socket, ready: Callable[[], None]) -> None:
     """Serves requests. SIGTERM lets the open ones finish, and Ctrl-C does not."""
     _prepare(service)
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
@@ -128,7 +171,7 @@ def run(
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     grace_s = service.limits.shutdown_timeout_s
     config = uvicorn.Config(
-        make_app(service, api_key),
+        app,
         lifespan="off",
         ws="none",
         log_level="warning",

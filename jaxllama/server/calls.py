@@ -4,17 +4,25 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from jaxllama import Chunk, Score
+from jaxllama import Chunk
 from jaxllama.distributed import hosts
 from jaxllama.llm import LLM
-from jaxllama.server.protocol import Job
 
 Result = TypeVar("Result")
+Method = Literal["score", "embed"]
 
 _READ_AHEAD = 64  # chunks, after which a client that does not read has its rows paused
-_SCORED_TOGETHER = 16  # prompts. With several processes, other calls begin between such groups.
+_READ_TOGETHER = 16  # prompts. With several processes, other calls begin between such groups.
+
+
+class Job(NamedTuple):
+    """A call of `astream`. It is JSON, so that other processes can be told of it."""
+
+    prompts: list[Any]  # each is run `n` times
+    n: int
+    options: dict[str, Any]
 
 
 class Stream:
@@ -48,7 +56,7 @@ class Stream:
 
 
 class Calls:
-    """Process 0 uses `stream`, `score` and at last `close`. The others only `follow`."""
+    """Process 0 uses `stream`, `each` and at last `close`. The others only `follow`."""
 
     def __init__(self, llm: LLM) -> None:
         self._llm = llm
@@ -71,12 +79,13 @@ class Calls:
         finally:
             beginning.add_done_callback(_end_stream)
 
-    async def score(self, rows: list[list[int]], top_logprobs: int) -> list[Score]:
-        scores: list[Score] = []
-        for start in range(0, len(rows), _SCORED_TOGETHER):
-            work = self._lead_score(rows[start : start + _SCORED_TOGETHER], top_logprobs)
-            scores += await _even_if_cancelled(self._track(work))
-        return scores
+    async def each(self, method: Method, rows: list[list[int]], **options: Any) -> list[Any]:
+        """What that method of `LLM` gives for each row."""
+        results: list[Any] = []
+        for start in range(0, len(rows), _READ_TOGETHER):
+            work = self._lead(method, rows[start : start + _READ_TOGETHER], options)
+            results.extend(await _even_if_cancelled(self._track(work)))
+        return results
 
     async def close(self) -> None:
         """Lets the other processes go, once every call has ended."""
@@ -93,8 +102,8 @@ class Calls:
                 match message:
                     case ["stream", job]:
                         self._track(_discard(await self._begin(Job(*job))))
-                    case ["score", rows, top_logprobs]:
-                        await self._score(rows, top_logprobs)
+                    case [method, rows, options]:
+                        await self._call(method, rows, options)
         await self._wait_for_calls()
         await asyncio.to_thread(hosts.gather, None)
 
@@ -103,10 +112,10 @@ class Calls:
             await _broadcast(["stream", job])
             return await self._begin(job)
 
-    async def _lead_score(self, rows: list[list[int]], top_logprobs: int) -> list[Score]:
+    async def _lead(self, method: Method, rows: list[list[int]], options: dict[str, Any]) -> Any:
         async with self._in_order:
-            await _broadcast(["score", rows, top_logprobs])
-            return await self._score(rows, top_logprobs)
+            await _broadcast([method, rows, options])
+            return await self._call(method, rows, options)
 
     async def _begin(self, job: Job) -> Stream:
         prompts = [p for p in job.prompts for _ in range(job.n)]
@@ -117,8 +126,8 @@ class Calls:
             await asyncio.sleep(0)
         return stream
 
-    async def _score(self, rows: list[list[int]], top_logprobs: int) -> list[Score]:
-        return await asyncio.to_thread(lambda: self._llm.score(rows, top_logprobs=top_logprobs))
+    async def _call(self, method: Method, rows: list[list[int]], options: dict[str, Any]) -> Any:
+        return await asyncio.to_thread(getattr(self._llm, method), rows, **options)
 
     async def _wait_for_calls(self) -> None:
         while self._tasks:

@@ -1,16 +1,19 @@
-"""The server's socket, and the limits on its connections. Neither needs the extra `serve`."""
+"""The server's socket, its limits and the pages that may call it. None needs the extra `serve`."""
 
 import dataclasses
 import ipaddress
+import re
 import socket
 
 from jaxllama.errors import SettingError
-from jaxllama.utils.checks import check_options, checked_integer, integer, number, option
+from jaxllama.utils.checks import brief, check_options, checked_integer, integer, number, option
 
 # Left to itself, the system would buffer megabytes for a client that has stopped reading.
 _SEND_BUFFER_BYTES = 2**16
 _BACKLOG = 2048
 _DAY_S = 86_400
+_ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9._-]+|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?")
+_USUAL_PORTS = {"http": 80, "https": 443}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,6 +27,12 @@ class ServerLimits:
     )
     shutdown_timeout_s: float = option(
         20.0, "For open requests after SIGTERM.", number(0, _DAY_S, "seconds")
+    )
+    max_stored_bytes: int = option(
+        256 * 2**20, "For the responses that are kept. The oldest go first.", integer(0)
+    )
+    store_timeout_s: float = option(
+        3600.0, "How long a response is kept.", number(0, 30 * _DAY_S, "seconds")
     )
 
     def __post_init__(self) -> None:
@@ -57,3 +66,17 @@ def is_local(address: str) -> bool:
 def url(listener: socket.socket) -> str:
     host, port, *_ = listener.getsockname()
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def checked_origin(given: str) -> str:
+    """As a browser writes it in the header Origin, with which it is compared."""
+    if (text := given.strip().lower()) == "*":
+        return text
+    if not (found := _ORIGIN.fullmatch(text)):
+        raise SettingError(
+            f"--cors_origins has {brief(given)}, which is no origin. Give a scheme, a host in "
+            "ASCII and any port, with no path, as in http://localhost:3000. * allows every page."
+        )
+    scheme, host, port = found.groups()
+    is_usual = port is None or int(port) == _USUAL_PORTS.get(scheme)
+    return f"{scheme}://{host}" if is_usual else f"{scheme}://{host}:{int(port)}"

@@ -14,7 +14,8 @@ from convert import convert
 from jaxllama.loading import prepare
 from jaxllama.sampling.options import Options
 from jaxllama.server.calls import Calls
-from jaxllama.server.protocol import OPENAI_SAMPLING, CompletionRequest
+from jaxllama.server.routes.completions import CompletionRequest
+from jaxllama.server.service import OPENAI_SAMPLING
 from jaxllama.superposed.options import SuperposedOptions
 
 PROMPT = [1, 7, 9]

@@ -18,7 +18,7 @@ from jaxllama.config import Layer
 from jaxllama.loading import prepare
 from jaxllama.planner.memory import DraftModel, Workload
 from jaxllama.sampling.options import Options
-from jaxllama.server.protocol import ChatRequest
+from jaxllama.server.routes.chat_completions import ChatRequest
 
 N_TOKENS = 500  # of the tokenizer; later ids are never sampled
 GREEDY = {"temperature": 0, "ignore_eos": True}

@@ -1,7 +1,16 @@
 import json
 
 import pytest
-from served import CONTEXT, DEFAULTS, MOST_BYTES, MOST_REQUESTS, client_of, start
+from served import (
+    CONTEXT,
+    DEFAULTS,
+    MOST_BYTES,
+    MOST_REQUESTS,
+    ORIGIN,
+    anthropic_client_of,
+    client_of,
+    start,
+)
 from support import TINY, load
 
 from convert import convert
@@ -38,13 +47,20 @@ def served_folder(tmp_path_factory):
 def server(served_folder):
     limits = f"--max_requests={MOST_REQUESTS}", f"--max_body_bytes={MOST_BYTES}"
     log = served_folder.parent / "serve.log"
-    with start(served_folder, log, *limits, "--stall_timeout_s=2") as running:
+    flags = "--stall_timeout_s=2", f"--cors_origins=https://a.test, {ORIGIN.upper()}/"
+    with start(served_folder, log, *limits, *flags) as running:
         yield running
 
 
 @pytest.fixture
 def client(server):
     with client_of(server) as own:
+        yield own
+
+
+@pytest.fixture
+def claude(server):
+    with anthropic_client_of(server) as own:
         yield own
 
 

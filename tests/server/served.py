@@ -5,6 +5,7 @@ import json
 import os
 import socket
 
+import anthropic
 import openai
 from support import ROOT, with_devices
 
@@ -18,6 +19,29 @@ DEFAULTS = {"temperature": 0.7, "top_p": 0.9, "top_k": 40}
 HELLO = [{"role": "user", "content": "Hello"}]
 # So much that it is still running whenever a test looks.
 ENDLESS = {"prompt": "Once", "max_tokens": CONTEXT, "ignore_eos": True, "n": 128}
+ORIGIN = "http://localhost:3000"
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Lima"]}, "sunny": {"type": "boolean"}},
+    "required": ["city", "sunny"],
+    "additionalProperties": False,
+}
+CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+
+
+def asking(path, most_tokens=4, words="Hello", **fields):
+    """A request for any route."""
+    turns = [{"role": "user", "content": words}]
+    return {
+        CHAT: {"messages": turns, "max_tokens": most_tokens},
+        RESPONSES: {"input": words, "max_output_tokens": most_tokens},
+        MESSAGES: {"messages": turns, "max_tokens": most_tokens},
+        "/v1/messages/count_tokens": {"messages": turns},
+        "/v1/completions": {"prompt": words, "max_tokens": most_tokens},
+        "/v1/embeddings": {"input": words},
+        "/tokenize": {"prompt": words},
+        "/detokenize": {"tokens": [5]},
+    }[path] | fields
 
 
 def start(model, log, *flags, key=KEY, variables=(), **options):
@@ -39,6 +63,10 @@ def start(model, log, *flags, key=KEY, variables=(), **options):
 
 def client_of(server, key=KEY, kind=openai.OpenAI):
     return kind(base_url=f"{server.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE_S)
+
+
+def anthropic_client_of(server, key=KEY):
+    return anthropic.Anthropic(base_url=server.url, api_key=key, max_retries=0, timeout=PATIENCE_S)
 
 
 def post(server, body, path="/v1/completions", headers=(), receive_buffer=None):

@@ -5,15 +5,9 @@ import json
 import jsonschema
 import openai
 import pytest
-from served import CONTEXT, DEFAULTS, HELLO
+from served import CONTEXT, DEFAULTS, HELLO, SCHEMA
 from support import assert_close
 
-SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Oslo", "Lima"]}, "sunny": {"type": "boolean"}},
-    "required": ["city", "sunny"],
-    "additionalProperties": False,
-}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
 
 
@@ -89,8 +83,9 @@ def test_a_tool_is_called_and_its_result_goes_back(client, twin, wanted):
     jsonschema.validate(arguments, SCHEMA)
 
     pieces = [event.choices[0] for event in chat(client, **request, stream=True)]
-    (streamed,) = [own for piece in pieces for own in piece.delta.tool_calls or []]
-    assert (streamed.index, streamed.function.to_dict()) == (0, call.function.to_dict())
+    streamed = [own for piece in pieces for own in piece.delta.tool_calls or []]
+    assert [(own.index, own.function.name) for own in streamed if own.id] == [(0, "weather")]
+    assert json.loads("".join(own.function.arguments for own in streamed)) == arguments
     assert pieces[-1].finish_reason == "tool_calls"
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "12 degrees"}

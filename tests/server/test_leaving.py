@@ -5,14 +5,20 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import openai
 import pytest
 from served import (
     DEFAULTS,
     ENDLESS,
+    HELLO,
     KEY,
+    MESSAGES,
     PATIENCE_S,
+    RESPONSES,
     answer,
+    anthropic_client_of,
+    asking,
     client_of,
     post,
     start,
@@ -43,6 +49,17 @@ def test_a_client_that_leaves_frees_its_rows(server, stream):
     connection.close()
     wait_until_idle(server)
     assert departures(server) == before + 1
+
+
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+def test_a_stream_that_is_left_is_aborted_and_not_kept(server, path):
+    wait_until_idle(server)
+    before = departures(server), server.metric("jaxllama_stored_bytes")
+    connection = post(server, asking(path, 10**6, stream=True, ignore_eos=True), path)
+    connection.getresponse().close()
+    connection.close()
+    wait_until_idle(server)
+    assert (departures(server) - 1, server.metric("jaxllama_stored_bytes")) == before
 
 
 def test_clients_that_leave_at_any_moment_harm_no_other(server, client, twin):
@@ -78,19 +95,27 @@ def test_sigterm_finishes_open_requests_and_ends_those_that_outlast_it(served_fo
     with (
         start(served_folder, tmp_path / "log", *flags, key=None, variables=variables) as server,
         client_of(server) as client,
+        anthropic_client_of(server) as claude,
     ):
         with client_of(server, "wrong") as stranger, pytest.raises(openai.AuthenticationError):
             stranger.models.list()
         server.headers["Authorization"] = f"Bearer {KEY}"
         endless = client.completions.create(**LONG, max_tokens=60_000, n=4)
+        common = {key: value for key, value in LONG.items() if key != "prompt"}
+        response = client.responses.create(**common, input="Once")
+        message = claude.messages.create(**common, messages=HELLO, max_tokens=60_000)
         body = b'{"prompt": "Hi", "max_tokens": 2}'
         short = post(server, body[:-1], headers={"Content-Length": str(len(body))})
-        server.wait_for(lambda: server.metric("jaxllama_open_requests") == 2)
+        server.wait_for(lambda: server.metric("jaxllama_open_requests") == 4)
         server.process.send_signal(signal.SIGTERM)
         short.send(body[-1:])
         assert answer(short)[0] == 200
-        with pytest.raises(openai.APIError, match="shut down before"):
-            list(endless)
+        errors = openai.APIError, openai.APIError, anthropic.APIStatusError
+        with ThreadPoolExecutor(3) as pool:
+            readers = [pool.submit(list, stream) for stream in (endless, response, message)]
+        for reader, error in zip(readers, errors, strict=True):
+            with pytest.raises(error, match="shut down before"):
+                reader.result()
         assert server.process.wait(PATIENCE_S) == 0
     assert "Traceback" not in server.log.read_text()
 

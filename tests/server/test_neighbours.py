@@ -2,12 +2,11 @@
 
 import json
 import time
-import types
 
 import pytest
 from served import CONTEXT, ENDLESS, MOST_REQUESTS, answer, post, wait_until_idle
 
-from jaxllama.server import replies
+from jaxllama.server import encoding
 
 SHORT = {"prompt": "Hi", "max_tokens": 4}
 
@@ -36,13 +35,11 @@ def test_an_idle_connection_outlives_the_five_seconds_that_clients_keep_it(serve
 def test_a_large_reply_is_the_same_json_in_small_pieces():
     logprobs = {"tokens": ["é"] * 30_000, "top_logprobs": [None, {"a": -1.5}] * 9000, "none": []}
     whole = {"id": "x", "choices": [{"index": i, "logprobs": logprobs} for i in range(3)], "u": {}}
-    reply = types.SimpleNamespace(
-        whole=lambda: whole, first_events=lambda: [whole, {"choices": []}]
-    )
-    pieces = list(replies.encode_whole(reply))
+    events = [whole, {"type": "named", "choices": []}]
+    pieces = list(encoding.encode_whole(lambda: whole))
     assert b"".join(pieces) == json.dumps(whole).encode()
-    assert max(map(len, pieces)) < 2 * replies.BLOCK_BYTES
-    assert b"".join(replies.encode_opening(reply)) == replies.encode_events(reply.first_events())
+    assert max(map(len, pieces)) < 2 * encoding.BLOCK_BYTES
+    assert b"".join(encoding.encode_opening(lambda: events)) == encoding.encode_events(events)
 
 
 @pytest.mark.slow

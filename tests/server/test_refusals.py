@@ -10,9 +10,12 @@ from served import (
     ENDLESS,
     HELLO,
     KEY,
+    MESSAGES,
     MOST_BYTES,
     MOST_REQUESTS,
+    RESPONSES,
     answer,
+    asking,
     client_of,
     post,
     wait_until_idle,
@@ -20,7 +23,7 @@ from served import (
 
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 LARGE = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"title": "x" * 100_000}}}
-BROKEN_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
+BROKEN_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": 1}}]}
 PICTURE = {"type": "image_url", "image_url": {"url": "picture.png"}}
 
 
@@ -53,7 +56,6 @@ PICTURE = {"type": "image_url", "image_url": {"url": "picture.png"}}
         ({"stop_token_ids": [10**6], "n": 2}, "stop_token_ids"),
         ({"logit_bias": {"cat": 1}}, "logit_bias"),
         ({"logit_bias": {"7": 1, "07": -1}}, "logit_bias"),
-        ({"stream_options": {"include_usage": True}}, "stream_options"),
         ({"stream": True, "stream_options": 1}, "stream_options"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"response_format": LARGE}, "response_format.json_schema.schema"),
@@ -84,7 +86,16 @@ def test_a_completions_bad_field_is_named(server, fields, param):
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [TOOL] * 2000}, "tools"),
         ({"functions": [TOOL["function"]]}, "functions"),
-        ({"modalities": ["audio"]}, "modalities[0]"),
+        ({"modalities": ["audio"]}, "modalities"),
+        ({"web_search_options": {}}, "web_search_options"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
+        ({"max_reasoning_len": -1}, "max_reasoning_len"),
+        ({"adapter_name": "first"}, "adapter_name"),
+        ({"tools": [TOOL], "tool_choice": {"type": "allowed_tools"}}, "tool_choice.allowed_tools"),
+        (
+            {"tools": [TOOL], "tool_choice": "required", "add_generation_prompt": False},
+            "tool_choice",
+        ),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"special_in_messages": True}, "special_in_messages"),
     ],
@@ -134,6 +145,7 @@ def test_a_refusal_uses_the_requests_own_names_and_numbers(server):
 
 def test_fields_that_change_nothing_are_taken(server):
     idle = {"user": "me", "suffix": None, "best_of": 1, "presence_penalty": 0, "logit_bias": {}}
+    idle["stream_options"] = {"include_usage": True}
     request = {"prompt": "Hi", "seed": 0}
     plain, dressed = (answer(post(server, body))[1] for body in (request, request | idle))
     assert plain["choices"] == dressed["choices"]
@@ -145,7 +157,7 @@ def test_another_model_path_or_type_is_refused(server, client):
     with pytest.raises(openai.NotFoundError, match="Use 'tiny'"):
         client.models.retrieve("other/model")
     with pytest.raises(openai.NotFoundError, match="/v1/completions"):
-        client.embeddings.create(model="tiny", input="Hi")
+        client.moderations.create(model="tiny", input="Hi")
     assert answer(post(server, {"prompt": "Hi"}, headers={"Content-Type": "text/plain"}))[0] == 415
 
 
@@ -164,6 +176,9 @@ def test_a_full_queue_refuses_until_it_has_room(server, client):
     with pytest.raises(openai.RateLimitError, match="max_requests") as refusal:
         client.completions.create(model="tiny", prompt="Hi")
     assert refusal.value.response.headers["Retry-After"] == "1"
+    for path in (RESPONSES, "/v1/embeddings", "/tokenize", MESSAGES):
+        status, body = answer(post(server, asking(path), path))
+        assert (status, body["error"]["type"]) == (429, "rate_limit_error")
     for connection in connections:
         connection.close()
     wait_until_idle(server)
@@ -174,7 +189,7 @@ def test_only_health_needs_no_key(server):
     for key in ("wrong", KEY[:-1], KEY + "a"):
         with client_of(server, key) as stranger, pytest.raises(openai.AuthenticationError):
             stranger.completions.create(model="tiny", prompt="Hi")
-    for path in ("/metrics", "/v1/models"):
+    for path in ("/metrics", "/v1/models", f"{RESPONSES}/resp_1", "/tokenize"):
         with pytest.raises(urllib.error.HTTPError, match="401"):
             urllib.request.urlopen(server.url + path)
     with urllib.request.urlopen(f"{server.url}/health") as response:

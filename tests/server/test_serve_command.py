@@ -21,6 +21,8 @@ def no_key(monkeypatch):
         ("--port=70000", "--port is over"),
         ("--max_requests=0", "max_requests must"),
         ("--shutdown_timeout_s=nan", "shutdown_timeout_s must"),
+        ("--cors_origins=localhost:3000", "'localhost:3000', which is no origin"),
+        ("--cors_origins=https://a.test/chat", "with no path"),
         ("--api_key=", "API key is empty"),
         ("--api_key=a secret", "white space"),
     ],
@@ -28,6 +30,12 @@ def no_key(monkeypatch):
 def test_a_mistake_is_named(capsys, flag, message):
     status, _, err = run_command(capsys, "serve", f"--model={TINY}", "--port=0", flag)
     assert (status, message in err, "secret" in err) == (1, True, False)
+
+
+def test_an_origin_is_written_as_a_browser_writes_it():
+    given = ["HTTPS://A.test:443/", " http://[::1]:8080", "http://a.test:443", "app://obsidian.md"]
+    written = ["https://a.test", "http://[::1]:8080", "http://a.test:443", "app://obsidian.md"]
+    assert list(map(listening.checked_origin, given)) == written
 
 
 def test_a_port_in_use_is_found_before_the_model_loads(capsys):
@@ -45,6 +53,7 @@ def test_a_port_in_use_is_found_before_the_model_loads(capsys):
         (["--host=::1"], False),
         (["--host=0.0.0.0"], True),
         (["--host=0.0.0.0", "--api_key=k"], False),
+        (["--cors_origins=*"], True),
     ],
 )
 def test_it_warns_when_it_is_open_to_others_with_no_key(capsys, monkeypatch, flags, warns):

@@ -33,7 +33,7 @@ from jaxllama.frontend.generation import GenerationCall
 from jaxllama.sampling.options import Options
 from jaxllama.server.app import make_app
 from jaxllama.server.listening import ServerLimits
-from jaxllama.server.serving import Service
+from jaxllama.server.service import Service
 from jaxllama.structured.constraints import checked_constraint
 from jaxllama.structured.request import after_reasoning
 from jaxllama.structured.tool_grammar import tool_constraint

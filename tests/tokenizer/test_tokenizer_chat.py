@@ -179,7 +179,9 @@ def test_a_tables_empty_column_of_images_is_no_image(request):
     assert tokenizer.encode_chat(turns) == tokenizer.encode_chat(HI)
 
 
-@pytest.mark.parametrize("roles", ["system", "user assistant assistant user", "user assistant", "user system user"])
+@pytest.mark.parametrize(
+    "roles", ["system", "user assistant assistant user", "user assistant", "user system user"]
+)
 def test_llama2_turns_must_alternate(roles, request):
     with pytest.raises(PromptError, match="in turn"):
         sample("sentencepiece", request).tokenizer.encode_chat(turns(*roles.split()))
