@@ -28,6 +28,7 @@ from jaxllama.cli.plan import DEVICES
 from jaxllama.config import MoE, Role
 from jaxllama.distributed import gpu_memory, sharding
 from jaxllama.distributed.mesh import parse_mesh
+from jaxllama.lora.slots import LoraLayout
 from jaxllama.model import PAGE_SIZE, Transformer
 from jaxllama.ops import LayerCache, paged_attention
 from jaxllama.ops.gpu import GpuBackend, launcher, tuning
@@ -594,6 +595,21 @@ def test_an_adapter_on_quantized_experts_needs_no_loop(n_tokens):
     shapes = (n_tokens, 1, 2048), (n_tokens, 8), (64, 4, 2048), (64, 1024, 4)
     step = on_card(backend, update, *map(jax.ShapeDtypeStruct, shapes, ["f4", "i4", "f4", "f4"]))
     assert (step.counts.launches, step.counts.host_waits) == (2 + (n_tokens > 1), 0)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case(layers=1, rows=8, mesh="tensor=2"), slow(Case("olmoe-1b-7b", layers=1, width=CHUNK))],
+)
+def test_named_adapters_add_no_collective_and_copy_no_factors_for_each_token(case):
+    loras = LoraLayout(case.config, case.backend, 8, 16, 16 if case.config.moe else 0)
+    tokens = max(case.width, case.rows)
+    step = aot.compile_step(case.workload, case.backend, tokens, case.rows, loras)
+    check_two_all_reduces_per_block(step, case)
+    check_only_activations_move(step, case)
+    check_no_host_wait(step)
+    copied = {(16, case.config.dim), (16, case.config.ffn_dim)}
+    assert not [s for s in written_shapes(step) if s[-2:] in copied and math.prod(s[:-2]) > 8]
 
 
 @functools.cache

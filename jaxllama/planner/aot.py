@@ -25,6 +25,7 @@ from jaxllama.distributed.mesh import make_mesh
 from jaxllama.engine.model_runner import ModelRunner, StepConfig
 from jaxllama.engine.shapes import Shapes
 from jaxllama.errors import SettingError
+from jaxllama.lora.slots import LoraLayout
 from jaxllama.model import Transformer, repeat_kv
 from jaxllama.ops import Backend, deviceless_gpu_backend, format_names
 from jaxllama.planner.memory import Workload
@@ -109,7 +110,9 @@ def _cards(card: str, count: int) -> list[Any]:
         ) from e
 
 
-def compile_step(workload: Workload, backend: Backend, tokens: int, rows: int) -> CompiledStep:
+def compile_step(
+    workload: Workload, backend: Backend, tokens: int, rows: int, loras: LoraLayout | None = None
+) -> CompiledStep:
     """The programs of a step together, over a cache that holds the workload.
 
     `tokens` and `rows` are those of one replica.
@@ -125,7 +128,8 @@ def compile_step(workload: Workload, backend: Backend, tokens: int, rows: int) -
         cache_tokens=workload.on(backend.mesh.shape).cache_tokens * replicas,
     )
     top_logprobs = min(TOP_LOGPROBS, config.vocab_size)
-    step = StepConfig(SamplerConfig(config.vocab_size, (), workload.max_seq_len, top_logprobs))
+    sampler = SamplerConfig(config.vocab_size, (), workload.max_seq_len, top_logprobs)
+    step = StepConfig(sampler, loras=loras)
     runner = ModelRunner(model, shapes)
     computation = runner.forward_computation(tokens, step)
     forward = examine(computation.lower(model))
