@@ -9,7 +9,7 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
-from jaxllama.chat.messages import TOOL_NAME, ToolCall
+from jaxllama.chat.messages import ToolCall
 
 PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
 
@@ -39,11 +39,6 @@ class ToolFormat:
         """Whether a whole call is JSON, whose keys may then come in any order."""
         return self.before.startswith("{")
 
-    def bare_prefix(self) -> str:
-        """A regex for the start of a reply that is, or may yet become, calls without an opening."""
-        call = r"\{" if self.is_object else rf"{TOOL_NAME}\s*(\(|\Z)"
-        return _SPACE + (rf"\[\s*({call}|\Z)" if self.is_listed else call)
-
     def bare_start(self) -> tuple[str, str]:
         """Regexes for what stands before and after the first name, where there is no opening."""
         start = _SPACE + (rf"\[{_SPACE}" if self.is_listed else "")
@@ -67,21 +62,21 @@ class ToolFormat:
 
     def _arguments(self, arguments: Mapping[str, Any]) -> str:
         if self.arguments == "python":
-            return ", ".join(f"{key}={_json(value)}" for key, value in arguments.items())
+            return ", ".join(f"{key}={to_json(value)}" for key, value in arguments.items())
         if self.arguments == "xml":
             return "".join(
                 f"{PARAMETER}{key}>\n{as_json(value)}\n{PARAMETER_END}\n"
                 for key, value in arguments.items()
             )
-        return _json(arguments)
+        return to_json(arguments)
 
 
 def as_json(value: Any) -> str:
     """The value's JSON, but a string stays as it is."""
-    return value if isinstance(value, str) else _json(value)
+    return value if isinstance(value, str) else to_json(value)
 
 
-def _json(value: Any) -> str:
+def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 

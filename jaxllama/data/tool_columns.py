@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxllama.chat.messages import checked_tools
-from jaxllama.chat.tool_parser import json_types
+from jaxllama.chat.tool_arguments import json_types
 from jaxllama.errors import PromptError
 from jaxllama.utils import strict_json
 from jaxllama.utils.checks import brief, is_empty

@@ -5,6 +5,7 @@ device runs the next step. A row with stop strings is detokenized by the engine'
 its text decides when it ends, and every process must end it in the same step.
 """
 
+import itertools
 import math
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxllama.errors import NumericalError
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.frontend.outputs import Chunk, Completion, Timing
 from jaxllama.structured.reply_matcher import ReplyMatcher
+from jaxllama.tokenizer import ToolCallDelta
 from jaxllama.tokenizer.detokenizer import ReplyParser, deciding_end
 
 
@@ -101,8 +103,14 @@ class OutputProcessor:
         )
         special_ids, tool_parser = tokenizer.special_ids if tokenizer else {}, None
         if tokenizer and options.tools:
-            tool_parser = tokenizer.tool_parser(options.tools, options.tool_choice)
-        self._reply = ReplyParser(special_ids, request.reasoning, tool_parser, options.stop_strings)
+            tool_parser = tokenizer.tool_parser(
+                options.tools, options.tool_choice, options.parallel_tool_calls
+            )
+        matcher = self.samples.matcher
+        may_call = matcher.may_call if matcher else lambda: True
+        self._reply = ReplyParser(
+            special_ids, request.reasoning, tool_parser, options.stop_strings, may_call
+        )
         self._reasoning_lengths = [0]  # before each token, and after the last
         self._pieces: list[str] = []  # as each token is spelled
         self._texts: list[str] = []  # without reasoning, calls and stop strings
@@ -132,7 +140,7 @@ class OutputProcessor:
             prompt_tokens=self._request.prompt,
             cached_tokens=self._cached_tokens,
             completion=completion,
-            tool_calls=deltas,
+            tool_calls=_joined(deltas),
             **self._part(first, end),
         )
 
@@ -202,3 +210,12 @@ class OutputProcessor:
                 acceptance_rate=self._draft.accepted / proposed if proposed else None,
             ),
         )
+
+
+def _joined(deltas: list[ToolCallDelta]) -> list[ToolCallDelta]:
+    """One for each call."""
+    calls = (list(own) for _, own in itertools.groupby(deltas, lambda delta: delta.index))
+    return [
+        ToolCallDelta(own[0].index, own[0].name, "".join(delta.arguments for delta in own))
+        for own in calls
+    ]

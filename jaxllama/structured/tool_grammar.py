@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxllama.chat.messages import TOOL_NAME, Tool, ToolChoice, Toolset, checked_tools
+from jaxllama.chat.tool_arguments import json_types
 from jaxllama.chat.tool_formats import (
     LLAMA_JSON,
     PARAMETER,
@@ -13,7 +14,6 @@ from jaxllama.chat.tool_formats import (
     ToolFormats,
     as_json,
 )
-from jaxllama.chat.tool_parser import json_types
 from jaxllama.errors import error_context
 from jaxllama.structured import json_schema
 from jaxllama.structured.backend import MAX_CHARACTERS, check_size

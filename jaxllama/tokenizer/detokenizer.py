@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxllama.chat.messages import ToolCall, ToolCallDelta
@@ -118,7 +118,9 @@ def checked_sequence(ids: Any) -> Iterable[int]:
 class ReplyParser:
     """Splits a streamed reply into reasoning, content and tool calls, and ends it at a stop string.
 
-    Stop strings and tool calls count only after the reasoning.
+    Stop strings and tool calls count only after the reasoning, and no stop string counts inside a
+    call. Where a constraint allows either calls or an answer that could look like one, `may_call`
+    says which the reply is, or None while it could be either.
     """
 
     def __init__(
@@ -127,7 +129,10 @@ class ReplyParser:
         reasoning: ReasoningStart | None = None,
         tool_parser: ToolParser | None = None,
         stop: tuple[str, ...] = (),
+        may_call: Callable[[], bool | None] = lambda: True,
     ) -> None:
+        self._may_call = may_call
+        self._waiting: list[tuple[int, str]] = []  # tokens and their texts, for `may_call`
         self._reasoning = reasoning and ReasoningParser(reasoning, special_ids)
         self._stops, self._tools = StopFilter(stop, special_ids), tool_parser
         self.is_plain = not (reasoning or tool_parser or stop)  # so it passes all text on
@@ -152,12 +157,12 @@ class ReplyParser:
 
     @property
     def calls(self) -> list[ToolCall]:
-        return self._tools.calls if self._tools else []
+        return self._tools.stream.calls if self._tools else []
 
     @property
     def call_deltas(self) -> list[ToolCallDelta]:
         """So far. The list only grows."""
-        return self._tools.deltas if self._tools else []
+        return self._tools.stream.deltas if self._tools else []
 
     def push(self, token: int, text: str, last: bool = False) -> str:
         """Takes a token and the text that it added. Returns the content that is now certain."""
@@ -166,8 +171,35 @@ class ReplyParser:
             token = token if self._reasoning.in_answer else NO_TOKEN
         if self._tools is None:
             return self._stops.push(token, text, last)
-        text += self._tools.placeholders.of(token)
-        return self._tools.push(self._stops.push(token, text, last))
+        self._waiting.append((token, text))
+        if (may_call := self._may_call()) is None and not last:
+            return ""
+        waiting, self._waiting, content = self._waiting, [], ""
+        for count, (token, text) in enumerate(waiting, 1):
+            is_last = last and count == len(waiting)
+            if may_call is False:
+                content += self._stops.push(token, text, is_last)
+            else:
+                content += self._through_tools(self._tools, token, text, is_last)
+            if self.stopped:
+                break
+        return content
+
+    def _through_tools(self, tools: ToolParser, token: int, text: str, last: bool) -> str:
+        placeholder, stops = tools.placeholders.of(token), self._stops
+        if not stops.has_stops:
+            return tools.push(text + placeholder)
+        # A call may begin or end in the middle of a token.
+        content = ""
+        pieces = [*((NO_TOKEN, character) for character in text), (token, placeholder)]
+        for count, (own, piece) in enumerate(pieces, 1):
+            if stops.stopped:
+                break
+            if tools.is_in_call:
+                content += tools.push(stops.push(NO_TOKEN, "", last=True) + piece)
+            else:
+                content += tools.push(stops.push(own, piece, last and count == len(pieces)))
+        return content
 
     def end_calls(self) -> str:
         """After the last token or a stop string: parses the tool calls, and returns the content
@@ -197,6 +229,10 @@ class StopFilter:
         self.found: str | None = None  # the stop string, once there is one
         self._automata = _automata(stops, tuple(special_ids.items())) if stops else ()
         self._held, self._states = "", [automaton.root for automaton in self._automata]
+
+    @property
+    def has_stops(self) -> bool:
+        return bool(self._automata)
 
     @property
     def stopped(self) -> bool:

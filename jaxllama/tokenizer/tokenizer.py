@@ -187,14 +187,14 @@ class Tokenizer:
         return start_after(markers, end, begun)._replace(follows_result=follows_result)
 
     def tool_parser(
-        self, tools: Sequence[Tool] | None, tool_choice: ToolChoice
+        self, tools: Sequence[Tool] | None, tool_choice: ToolChoice, parallel: bool = True
     ) -> ToolParser | None:
-        """For one reply. None if it may call no tool."""
+        """For one reply. None if it may call no tool. Unless `parallel`, its first call counts."""
         toolset = checked_tools(tools, tool_choice)
         if not toolset or not toolset.allowed:
             return None
         chat = self.chat_format
-        return ToolParser(chat.reply_formats, toolset, self.special_ids, chat.reasoning)
+        return ToolParser(chat.reply_formats, toolset, self.special_ids, chat.reasoning, parallel)
 
     def call_reader(
         self, tools: Sequence[Tool], tool_choice: ToolChoice = None, prompt: Sequence[int] = ()
