@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 # These may differ from host to host.
 _PATHS = (
     *("model", "ckpt_dir", "tokenizer_path", "draft", "cache_dir", "coordinator_address"),
-    *("prompts_file", "output_file", "ngrams", "profile_dir", "adapter"),
+    *("prompts_file", "output_file", "ngrams", "profile_dir", "adapter", "adapters"),
     *("text_file", "include_path", "data", "held_out", "output"),
 )
 _FLAG_NAMES = {"tokenizer": "tokenizer_path"}  # every other flag has its option's name

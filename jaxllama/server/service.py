@@ -64,7 +64,7 @@ class Service:
         """`defaults` are for what neither a request nor generation_config.json states."""
         assert llm.tokenizer is not None
         self.llm, self.tokenizer, self.limits, self.defaults = llm, llm.tokenizer, limits, defaults
-        self.names = (name,)
+        self.names = (name, *llm.adapter_names)  # of its models
         self.max_requests = limits.max_requests or max(256, 4 * llm.max_batch_size)
         self.calls = Calls(llm)
         self.store = ResponseStore(limits.max_stored_bytes, limits.store_timeout_s)

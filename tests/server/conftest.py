@@ -9,9 +9,11 @@ from served import (
     ORIGIN,
     anthropic_client_of,
     client_of,
+    naming,
     start,
 )
 from support import TINY, load
+from training.adapter_files import write_peft
 
 from convert import convert
 
@@ -44,11 +46,20 @@ def served_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(served_folder):
+def adapters(served_folder):
+    """Their paths, by name."""
+    paths = {name: served_folder.parent / name for name in ("first", "second")}
+    write_peft(paths["first"], lora_alpha=64)
+    write_peft(paths["second"], ranks={"blocks.0.mlp.up": 2}, seed=1, r=2, lora_alpha=256)
+    return paths
+
+
+@pytest.fixture(scope="session")
+def server(served_folder, adapters):
     limits = f"--max_requests={MOST_REQUESTS}", f"--max_body_bytes={MOST_BYTES}"
     log = served_folder.parent / "serve.log"
     flags = "--stall_timeout_s=2", f"--cors_origins=https://a.test, {ORIGIN.upper()}/"
-    with start(served_folder, log, *limits, *flags) as running:
+    with start(served_folder, log, *limits, *flags, naming(adapters)) as running:
         yield running
 
 

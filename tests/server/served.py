@@ -61,6 +61,10 @@ def start(model, log, *flags, key=KEY, variables=(), **options):
     return serving([*common, *flags], log, key, environment, **options)
 
 
+def naming(adapters):
+    return "--adapters=" + ",".join(f"{name}={path}" for name, path in adapters.items())
+
+
 def client_of(server, key=KEY, kind=openai.OpenAI):
     return kind(base_url=f"{server.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE_S)
 

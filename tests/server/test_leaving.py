@@ -20,6 +20,7 @@ from served import (
     anthropic_client_of,
     asking,
     client_of,
+    naming,
     post,
     start,
     wait_until_idle,
@@ -121,14 +122,14 @@ def test_sigterm_finishes_open_requests_and_ends_those_that_outlast_it(served_fo
 
 
 @pytest.mark.slow
-def test_two_processes_serve_from_the_first(served_folder, twin, tmp_path):
+def test_two_processes_serve_from_the_first(served_folder, adapters, twin, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"--coordinator_address=127.0.0.1:{probe.getsockname()[1]}"
 
     def process(number, key):
         flags = address, "--num_processes=2", f"--process_id={number}", "--mesh=tensor=2"
         log, program = tmp_path / f"{number}.log", ("-c", IMPATIENT)
-        return start(served_folder, log, *flags, key=key, program=program)
+        return start(served_folder, log, *flags, naming(adapters), key=key, program=program)
 
     with process(0, KEY) as first, process(1, None) as second, client_of(first) as client:
 
@@ -139,9 +140,12 @@ def test_two_processes_serve_from_the_first(served_folder, twin, tmp_path):
             leaver.close()
             with pytest.raises(openai.BadRequestError):
                 client.completions.create(model="tiny", prompt="Hi", stop=[""])
+            vectors.append(client.embeddings.create(model="tiny", input="Hi").data[0].embedding)
+            assert client.responses.create(model="first", input="Hi", max_output_tokens=2).output
             scored = {"echo": True, "logprobs": 0} if seed % 3 == 0 else {}
             return client.completions.create(model="tiny", prompt="Hi there", seed=seed, **scored)
 
+        vectors = []
         with ThreadPoolExecutor(4) as pool:
             choices = [reply.choices[0] for reply in pool.map(visit, range(7))]
         for seed, choice in enumerate(choices):
@@ -149,6 +153,7 @@ def test_two_processes_serve_from_the_first(served_folder, twin, tmp_path):
             assert choice.text == ("" if seed % 3 else "Hi there") + done.text
         expected = twin.score("Hi there").logprobs
         assert_close(choices[0].logprobs.token_logprobs[1 : 1 + len(expected)], expected)
+        assert_close(vectors, [twin.embed("Hi")] * 7)
         wait_until_idle(first)
         time.sleep(1)  # longer than one wait on the coordinator
 

@@ -126,7 +126,8 @@ def test_a_client_finds_only_its_own_prompts_in_the_cache(server):
 
 
 def test_models_and_metrics(server, client):
-    (card,) = client.models.list()
+    card, *adapted = client.models.list()
+    assert [(own.id, own.parent) for own in adapted] == [("first", "tiny"), ("second", "tiny")]
     assert (card.id, card.max_model_len) == ("tiny", CONTEXT)
     assert client.models.retrieve("tiny") == card
 
@@ -137,9 +138,10 @@ def test_models_and_metrics(server, client):
     assert [now - then for now, then in zip(after, before, strict=True)] == [2, 32, 1]
 
 
-def test_the_manuals_client_runs(server, capsys):
-    (code,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/serving.md").read_text(), re.M | re.S)
-    assert code.count("http://") == code.count("http://127.0.0.1:8000") == 1
+def test_the_manuals_clients_run(server, capsys):
+    blocks = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/serving.md").read_text(), re.M | re.S)
+    code = "\n".join(blocks)
+    assert code.count("http://") == code.count("http://127.0.0.1:8000") == 2
     code = code.replace("http://127.0.0.1:8000", server.url).replace('"unused"', repr(KEY))
     exec(code, {})
     assert capsys.readouterr().out

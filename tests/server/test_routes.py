@@ -2,10 +2,12 @@
 
 import http.client
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import jsonschema
 import pytest
+from openai.types import CreateEmbeddingResponse
 from served import (
     CHAT,
     CONTEXT,
@@ -22,6 +24,7 @@ from served import (
     asking,
     post,
 )
+from support import assert_close, load
 
 COUNT, EMBEDDINGS = "/v1/messages/count_tokens", "/v1/embeddings"
 SEEDED = {"model": "tiny", "extra_body": {"seed": 3}}
@@ -95,7 +98,7 @@ def test_a_message_calls_a_tool_and_the_next_answers_in_a_format(claude):
 
 
 def test_anthropics_client_has_its_key_its_models_and_its_errors(server, claude):
-    (card,) = claude.models.list()
+    card, *_ = claude.models.list()
     assert anthropic.types.ModelInfo.model_validate(card.to_dict()).max_input_tokens == CONTEXT
     with anthropic_client_of(server, "wrong") as stranger:
         for call in (stranger.models.list, lambda: stranger.post(COUNT, cast_to=object)):
@@ -200,6 +203,50 @@ def test_an_overlong_prompt_has_anthropics_words(claude):
 )
 def test_fields_that_change_nothing_are_taken(server, path, idle):
     assert answer(post(server, asking(path, **idle), path))[0] == 200
+
+
+def test_embeddings_are_those_of_embed(server, client, twin):
+    texts = [f"The cat {i}" for i in range(17)]
+    reply = client.embeddings.create(model="tiny", input=texts)  # which asks for base64
+    assert_close([item.embedding for item in reply.data], twin.embed(texts))
+    assert reply.usage.total_tokens == sum(len(twin.tokenize(text)) for text in texts)
+    own = {"pooling": "last", "normalize": False}
+    body = {"input": [1, 7, 9], "dimensions": twin.config.dim, **own}
+    reply = CreateEmbeddingResponse.model_validate(answer(post(server, body, EMBEDDINGS))[1])
+    assert_close(reply.data[0].embedding, twin.embed([1, 7, 9], **own))
+
+
+def test_each_adapter_is_a_model_on_every_route(server, client, adapters, served_folder):
+    texts = {
+        CHAT: lambda reply: reply["choices"][0]["message"]["content"],
+        RESPONSES: lambda reply: reply["output"][0]["content"][0]["text"],
+        MESSAGES: lambda reply: reply["content"][0]["text"],
+    }
+
+    def ask(path, model):
+        _, reply = answer(post(server, asking(path, 16, model=model, temperature=0), path))
+        return reply["model"], texts[path](reply)
+
+    compiled, models = server.metric("jaxllama_compile_seconds"), ["tiny", *adapters]
+    with ThreadPoolExecutor(9) as pool:
+        got = list(pool.map(ask, [path for path in texts for _ in models], models * 3))
+    assert server.metric("jaxllama_compile_seconds") == compiled
+
+    with load(served_folder, max_seq_len=CONTEXT) as llm:
+        for name, path in adapters.items():
+            llm.load_adapter(path, name)
+        options = {"temperature": 0, "max_gen_len": 16}
+        expected = [llm.chat(HELLO, adapter_name=n, **options).text for n in (None, *adapters)]
+        vector, score = (use("Hi there", adapter_name="first") for use in (llm.embed, llm.score))
+    assert len(set(expected)) == 3
+    assert got == list(zip(models, expected, strict=True)) * 3
+    assert_close(
+        client.embeddings.create(model="first", input="Hi there").data[0].embedding, vector
+    )
+    echo = {"prompt": "Hi there", "echo": True, "logprobs": 0, "max_tokens": 0}
+    (choice,) = client.completions.create(model="first", **echo).choices
+    assert_close(choice.logprobs.token_logprobs[1:], score.logprobs)
+    assert answer(post(server, asking(CHAT, model=str(adapters["first"])), CHAT))[0] == 404
 
 
 def test_a_trainer_gets_ids(server, client, twin):

@@ -23,13 +23,17 @@ def no_key(monkeypatch):
         ("--shutdown_timeout_s=nan", "shutdown_timeout_s must"),
         ("--cors_origins=localhost:3000", "'localhost:3000', which is no origin"),
         ("--cors_origins=https://a.test/chat", "with no path"),
+        ("--adapters=runs/sql", "Give NAME=PATH"),
+        ("--adapters=a=x,a=y", "as another adapter does"),
+        (f"--adapters={TINY}=x", "as the base model does"),
+        (f"--adapters=sql={TINY}", "--adapters, sql: "),
         ("--api_key=", "API key is empty"),
         ("--api_key=a secret", "white space"),
     ],
 )
 def test_a_mistake_is_named(capsys, flag, message):
     status, _, err = run_command(capsys, "serve", f"--model={TINY}", "--port=0", flag)
-    assert (status, message in err, "secret" in err) == (1, True, False)
+    assert (status, message in err, "secret" in err, "Loaded" in err) == (1, True, False, False)
 
 
 def test_an_origin_is_written_as_a_browser_writes_it():

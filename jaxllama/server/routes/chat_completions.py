@@ -86,7 +86,7 @@ class ChatRequest(ChatBody, ChoicesBody):
 
     messages: Annotated[list[Turn], Field(min_length=1, fail_fast=True)]
     max_tokens: Annotated[int, Field(ge=1)] | None = None
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1, lt=2**64)] | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
     tools: Annotated[list[Unhinted], Field(fail_fast=True), Small] = []

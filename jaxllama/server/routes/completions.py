@@ -55,7 +55,9 @@ class CompletionRequest(ChoicesBody):
         service, scores = context.service, []
         job = await asyncio.to_thread(self.job, service.llm, service.defaults)
         if self.echo and self.logprobs is not None:
-            scores = await service.calls.each("score", job.prompts, top_logprobs=self.logprobs)
+            scores = await service.calls.each(
+                "score", job.prompts, top_logprobs=self.logprobs, adapter_name=context.adapter_name
+            )
         return await asyncio.to_thread(TextReply, self, job, context, scores)
 
 
