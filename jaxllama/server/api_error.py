@@ -7,8 +7,6 @@ from starlette.responses import Response
 
 from jaxllama.utils import strict_json
 
-CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
-
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _OPENAI_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _ANTHROPIC_TYPES = {
@@ -37,12 +35,10 @@ class APIError(Exception):
         return {"error": error}
 
     def for_anthropic(self) -> dict[str, Any]:
-        """This shape has no place for the field, and its clients know an overflow by its words."""
+        """This shape has no place for the field, so the message begins with it."""
         message = str(self)
         if self.param and not message.startswith(self.param):
             message = f"{self.param}: {message}"
-        if self.code == CONTEXT_LENGTH_EXCEEDED:
-            message = f"prompt is too long: {message}"
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         details = {"details": {"error_code": self.code}} if self.code else {}
         return {"type": "error", "error": {"type": kind, "message": message, **details}}

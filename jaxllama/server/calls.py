@@ -66,7 +66,7 @@ class Calls:
     def warm(self) -> None:
         """A full batch brings the programs for every smaller one. Every process must call this."""
         generate = functools.partial(self._llm.generate, seed=0, ignore_generation_config=True)
-        batch = [{"prompt": [0]}] * max(self._llm.max_batch_size, 2)
+        batch: list[dict[str, Any]] = [{"prompt": [0]}] * max(self._llm.max_batch_size, 2)
         batch += [{"prompt": [0], "adapter_name": name} for name in self._llm.adapter_names[:1]]
         generate(batch, max_gen_len=2, ignore_eos=True)
         if self._llm.eos_ids:  # the first constraint reads the vocabulary

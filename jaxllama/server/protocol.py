@@ -13,7 +13,7 @@ from pydantic import Field
 from jaxllama.errors import ContextLengthError, Error, error_context
 from jaxllama.llm import LLM
 from jaxllama.sampling.options import OPTIONS, PROMPT_OPTIONS
-from jaxllama.server.api_error import CONTEXT_LENGTH_EXCEEDED, APIError
+from jaxllama.server.api_error import APIError
 from jaxllama.server.fields import Fields, Ids, Json, Small, Texts, either
 from jaxllama.server.reply import Reply
 from jaxllama.server.service import Context
@@ -33,10 +33,10 @@ class Body(Fields):
     """A route's request."""
 
     # OpenAI's bookkeeping, and its hints about speed.
-    ignored = (
+    ignored = {
         *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-    )
+    }
     # The arguments of `LLM` whose fields have other names.
     field_names: ClassVar[Mapping[str, str]] = {}
 
@@ -51,8 +51,11 @@ class Body(Fields):
         message, field = str(error), self.field_names.get(error.field or "", error.field)
         if field != error.field and f"{error.field}" in message:
             message += f" ({error.field} is {field} here.)"
-        code = CONTEXT_LENGTH_EXCEEDED if isinstance(error, ContextLengthError) else None
-        return APIError(message, field, code=code)
+        if isinstance(error, ContextLengthError):
+            # LangChain, and Anthropic's clients, know it by these words and not by its code.
+            message = f"The prompt is too long. {message}"
+            return APIError(message, field, code="context_length_exceeded")
+        return APIError(message, field)
 
 
 class Sampling(Body):

@@ -185,6 +185,7 @@ def test_an_overlong_prompt_has_its_code(server, path, param):
     status, body = answer(post(server, asking(path, words="a b " * CONTEXT), path))
     error = body["error"]
     assert (status, error["code"], error["param"]) == (400, "context_length_exceeded", param)
+    assert "prompt is too long" in error["message"]
 
 
 def test_an_overlong_prompt_has_anthropics_words(claude):

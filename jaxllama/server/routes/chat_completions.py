@@ -43,7 +43,7 @@ class PastCall(Fields, extra="ignore"):  # clients add keys of their own to a ca
 
 class Turn(Fields):
     # What clients keep in a reply that they send back.
-    ignored = ("id", "status", "annotations", "parsed", "provider_specific_fields", *_CACHE_HINTS)
+    ignored = {"id", "status", "annotations", "parsed", "provider_specific_fields", *_CACHE_HINTS}
     neutral = {"refusal": [""], "images": [[]], "thinking_blocks": [[]], "reasoning_details": [[]]}
 
     role: str
@@ -68,7 +68,7 @@ class Turn(Fields):
 
 
 class AllowedChoice(Fields):
-    ignored = ("type",)
+    ignored = {"type"}
 
     allowed_tools: AllowedTools
 
@@ -80,7 +80,7 @@ def _or_allowed(value: Any, handler: pydantic.ValidatorFunctionWrapHandler) -> A
 
 class ChatRequest(ChatBody, ChoicesBody):
     # No open model was trained to take `verbosity`, which promises nothing of a reply.
-    ignored = (*ChatBody.ignored, "verbosity", *_CACHE_HINTS)
+    ignored = {*ChatBody.ignored, "verbosity", *_CACHE_HINTS}
     neutral = {"modalities": [[], ["text"]], "functions": [[]], "function_call": ["none", "auto"]}
     field_names = {**ChatBody.field_names, **ChoicesBody.field_names}
 

@@ -21,13 +21,13 @@ TopCount = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
 
 
 class StreamOptions(Fields):
-    ignored = ("include_obfuscation",)  # padding, which no client reads
+    ignored = {"include_obfuscation"}  # padding, which no client reads
 
     include_usage: bool = False
 
 
 class NamedSchema(Fields):
-    ignored = ("name", "description", "strict")  # a schema is enforced either way
+    ignored = {"name", "description", "strict"}  # a schema is enforced either way
 
     content: Annotated[Json, Small] = Field(alias="schema")
 
@@ -84,7 +84,7 @@ class ChoicesReply(Reply):
         return list(map(self._event, self._openings()))
 
     def events(self, chunks: Sequence[Chunk]) -> list[Json]:
-        events = []
+        events: list[Json] = []
         for chunk in chunks:
             deltas = self._deltas(chunk)
             if self._returns_ids:

@@ -23,7 +23,7 @@ class MessageReply(BlockReply):
     def __init__(self, job: Job, streams: bool, model: str, shows_thinking: bool) -> None:
         super().__init__(job, streams)
         self._shows_thinking, self._max_tokens = shows_thinking, job.options["max_gen_len"]
-        self._begun = {
+        self._begun: Json = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",

@@ -26,11 +26,11 @@ _KEEP_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
 
 
 class Block(Fields):
-    ignored = ("cache_control",)
+    ignored = {"cache_control"}
 
 
 class Text(Block):
-    ignored = (*Block.ignored, "citations", "parsed_output")
+    ignored = {*Block.ignored, "citations", "parsed_output"}
 
     text: str
 
@@ -55,7 +55,7 @@ class Thought(Block):
 
 
 class RedactedThought(Block):
-    ignored = (*Block.ignored, "data")  # which only another server can have written
+    ignored = {*Block.ignored, "data"}  # which only another server can have written
 
 
 class ToolUse(Block):
@@ -93,7 +93,7 @@ AnyBlock = Annotated[
 
 class Turn(Fields):
     # The rest of a reply that is sent back whole.
-    ignored = ("id", "type", "model", "stop_reason", "stop_sequence", "usage")
+    ignored = {"id", "type", "model", "stop_reason", "stop_sequence", "usage"}
 
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[AnyBlock], Field(fail_fast=True), text_as("text", type="text")]
@@ -120,7 +120,7 @@ class Turn(Fields):
 
 
 class Tool(Fields):
-    ignored = ("cache_control", "eager_input_streaming")
+    ignored = {"cache_control", "eager_input_streaming"}
     neutral = {"defer_loading": [False], "allowed_callers": [["direct"]]}
 
     name: str
@@ -164,10 +164,10 @@ class OutputConfig(Fields):
 
 
 class CountRequest(ChatBody):
-    ignored = (
+    ignored = {
         *("metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics"),
         *("billing_policy", "server_timeout_minutes", "user_profile_id", "workspace_id", "betas"),
-    )
+    }
     neutral = {"mcp_servers": [[]], "context_management": [{}, {"edits": []}, _KEEP_THINKING]}
     field_names = {
         **ChatBody.field_names,

@@ -38,7 +38,7 @@ class ResponseReply(BlockReply):
         self._digits, self._numbers = secrets.token_hex(_ID_DIGITS // 2), itertools.count()
         self._output: list[Json] = []
         self._place: Json = {}  # the keys by which an event names the block that is under way
-        self._begun = {
+        self._begun: Json = {
             "id": f"resp_{self._digits}",
             "object": "response",
             "created_at": int(time.time()),

@@ -34,14 +34,14 @@ _LOGPROBS = "message.output_text.logprobs"
 
 
 class TextPart(Fields):
-    ignored = (
+    ignored = {
         "annotations",
         "logprobs",
         "parsed",
         "id",
         "cache_control",
         "prompt_cache_breakpoint",
-    )
+    }
 
     text: str
 
@@ -63,26 +63,26 @@ def _text(parts: list[TextPart], between: str = "\n") -> str:
 
 
 class Item(Fields):
-    ignored = ("id", "status", "created_by", "provider_data")
+    ignored = {"id", "status", "created_by", "provider_data"}
     neutral = {"caller": [{"type": "direct"}], "async": [False]}
 
 
 class Message(Item):
-    ignored = (*Item.ignored, "phase")
+    ignored = {*Item.ignored, "phase"}
 
     role: Literal["user", "assistant", "system", "developer"]
     content: Parts = []
 
 
 class Thought(Item):
-    ignored = (*Item.ignored, "encrypted_content")  # which only another server can have written
+    ignored = {*Item.ignored, "encrypted_content"}  # which only another server can have written
 
     content: Parts = []
     summary: Parts = []
 
 
 class FunctionCall(Item):
-    ignored = (*Item.ignored, "parsed_arguments")
+    ignored = {*Item.ignored, "parsed_arguments"}
 
     call_id: str
     name: str
@@ -90,7 +90,7 @@ class FunctionCall(Item):
 
 
 class FunctionOutput(Item):
-    ignored = (*Item.ignored, "name")
+    ignored = {*Item.ignored, "name"}
 
     call_id: str | None = None
     output: Parts
@@ -122,7 +122,7 @@ _read_item = pydantic.TypeAdapter[Fields](AnyItem).validate_python
 
 
 class Tool(Fields):
-    ignored = ("output_schema",)
+    ignored = {"output_schema"}
     neutral = {"defer_loading": [False], "async": [False], "allowed_callers": [["direct"]]}
 
     name: str
@@ -168,7 +168,7 @@ class AnyObject(PlainText):
 
 
 class SchemaFormat(NamedSchema, PlainText):
-    ignored = ("description", "strict")
+    ignored = {"description", "strict"}
 
     name: str = ""
 
@@ -180,7 +180,7 @@ class SchemaFormat(NamedSchema, PlainText):
 
 
 class TextConfig(Fields):
-    ignored = ("verbosity",)
+    ignored = {"verbosity"}
 
     format: Annotated[
         PlainText, by_type(text=PlainText, json_object=AnyObject, json_schema=SchemaFormat)
@@ -188,18 +188,18 @@ class TextConfig(Fields):
 
 
 class Reasoning(Fields):
-    ignored = ("summary", "generate_summary")  # a response has all of its reasoning
+    ignored = {"summary", "generate_summary"}  # a response has all of its reasoning
     neutral = {"context": ["auto"], "mode": ["standard"]}
 
     effort: Any = None
 
 
 class ResponsesRequest(ChatBody):
-    ignored = (
-        *(name for name in ChatBody.ignored if name not in ("store", "metadata")),
+    ignored = {
+        *(ChatBody.ignored - {"store", "metadata"}),
         *("stream_options", "storage_routing", "access_programs", "client_metadata"),
         *("max_tool_calls", "image", "background_options"),  # for what is refused anyway
-    )
+    }
     neutral = {"background": [False], "context_management": [[]], "top_logprobs": [0]}
     field_names = {
         **ChatBody.field_names,
@@ -287,9 +287,9 @@ class ResponsesRequest(ChatBody):
                 if item.id in seen:  # or a small request could stand for gigabytes
                     raise invalid(f"{place}.id", "That item is given twice. Remove one.")
                 seen.add(item.id)
-                if (output := outputs_of(response_id_of(item.id)).get(item.id)) is None:
+                if (found := outputs_of(response_id_of(item.id)).get(item.id)) is None:
                     raise _not_kept(context, f"{place}.id", item.id)
-                item = _read_item(output)
+                item = _read_item(found)
             _add_item(turns, place, item)
         return turns
 
@@ -347,7 +347,7 @@ def _not_kept(
 
 
 class RetrieveRequest(Body):
-    ignored = ("include", "include[]", "include_obfuscation")
+    ignored = {"include", "include[]", "include_obfuscation"}
     neutral = {"stream": ["false"]}
 
     response_id: str

@@ -66,8 +66,7 @@ class DetokenizeRequest(Body):
         """Unlike `decode`, it spells special tokens, so that a chat's prompt can be read."""
         tokenizer = service.tokenizer
         names = {token: name for name, token in tokenizer.special_ids.items()}
-        stream, pieces = tokenizer.stream([]), []
+        stream = tokenizer.stream([])
         with error_context(field="tokens"):
-            for token in self.tokens:
-                pieces += stream.push(token), names.get(token, "")
+            pieces = [stream.push(token) + names.get(token, "") for token in self.tokens]
         return "".join(pieces) + stream.flush()
