@@ -100,7 +100,7 @@ class ResponseReply(BlockReply):
 
     def _finished(self) -> Json:
         usage, context = self.usage(), self._context
-        response = self._begun | {
+        response: Json = self._begun | {
             "status": "incomplete" if self._is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut else None,
             "completed_at": None if self._is_cut else int(time.time()),
