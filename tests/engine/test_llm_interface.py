@@ -31,7 +31,7 @@ def llm():
         ({"prompt": "a", "template_args": {"a": 1}}, "template_args"),
         ({"messages": HI, "tools": [{}]}, "tools"),
         ({"prompt": "a", "choices": ["a"], "ignore_eos": True}, "choices"),
-        ({"prompt": "a", "choices": ["a"], "stop": "b"}, "stop"),
+        ({"prompt": "a", "choices": ["a"], "min_gen_len": 2}, "min_gen_len"),
     ],
 )
 def test_an_error_has_its_field_and_its_prompts_index(llm, prompt, field):
