@@ -180,8 +180,9 @@ class InputProcessor:
             return None
         tokenizer, size, ends = self.need_tokenizer(), self.n_tokens, request.end_ids
         matcher, calls = (
-            each
-            and start_matcher(each, tokenizer, n_tokens=size, end_ids=ends, prompt=request.prompt)
+            start_matcher(each, tokenizer, n_tokens=size, end_ids=ends, prompt=request.prompt)
+            if each
+            else None
             for each in (request.constraint, request.calls)
         )
         limit = None
