@@ -47,10 +47,12 @@ class CallStream:
         return bool(self.calls) and not self._parallel
 
     def begin(self, name: str) -> None:
-        """Gives up any call that is open. With its brace, a cut call is never taken for one that
-        has no arguments."""
+        """With its brace, a cut call is never taken for one that has no arguments."""
         self._open, self._index = len(self.deltas), self._index + 1
         self.deltas.append(ToolCallDelta(self._index, name, "{"))
+
+    def give_up(self) -> None:
+        self._open = None
 
     def send(self, piece: str) -> None:
         if piece := without_placeholders(piece):
@@ -130,6 +132,7 @@ class ToolParser:
         if (yield from self._read_calls(is_bare=True)):
             held, self._taken, has_passed = [""], cursor.at, False
         else:
+            self.stream.give_up()  # text never comes between the pieces of a call
             yield from cursor.echoing(cursor.to_any(self._openings), lambda _: self._pass_on())
             held, has_passed = [], self._taken > 0
         while (yield from cursor.to_any(self._openings)):
@@ -145,7 +148,7 @@ class ToolParser:
         self._content.append(text)
 
     def _pass_on(self) -> None:
-        certain = self._cursor.since(self._taken).rstrip()  # white space before a call is not
+        certain = self._cursor.since(self._taken).rstrip()  # no white space before a call
         self._content.append(without_placeholders(certain))
         self._taken += len(certain)
 

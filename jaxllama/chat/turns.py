@@ -19,12 +19,12 @@ from jaxllama.errors import PromptError
 
 _MISTRAL_ID_LENGTH = 9
 # Tried on SmolLM2-360M. Given a tool as a JSON object, it copies that in place of a call. Without
-# the example it makes names up, and without the words after a result it only calls again.
+# the example it seldom calls, and without the words after a result it only calls again.
 _BEFORE_TOOLS = "You can call these functions:"
 _AFTER_TOOLS = (
     "When a function can answer the request, do not answer yourself. Reply with only the call, as "
     "JSON.\n\nAn example, with another function:\nUser: What time is it in Tokyo?\n"
-    'Assistant: {"name": "get_time", "arguments": {"city": "Tokyo"}}'
+    'Assistant: {"name": "NAME", "arguments": {"city": "Tokyo"}}'
 )
 _AFTER_RESULTS = (
     "\n\nUse this result to answer the question in words, unless you need another function."
@@ -93,7 +93,10 @@ def with_tools_offered(
     tool loop begins with the one before it, and is found in the prefix cache.
     """
     described = [_described(tool["function"]) for tool in tools]
-    offer = "\n\n".join([_BEFORE_TOOLS, *described, _AFTER_TOOLS])
+    # A small model bends a tool's name to look like the example's.
+    has_getter = any(tool["function"]["name"].startswith("get_") for tool in tools)
+    after = _AFTER_TOOLS.replace("NAME", "get_clock" if has_getter else "tell_time")
+    offer = "\n\n".join([_BEFORE_TOOLS, *described, after])
     next_roles = [*(message["role"] for message in messages[1:]), "assistant"]
     turns = [
         with_suffix(m, _AFTER_RESULTS) if m["role"] in TOOL_ROLES and role == "assistant" else m
