@@ -18,6 +18,37 @@ _LARGEST = Decimal("1e308")  # Much more would be read as infinity.
 _SMALLEST_PLAIN = Decimal("1e-25")  # Each zero after the point nests the regex a level deeper.
 # With no bound to compare, an exponent may follow any number that it cannot make infinite.
 _ANY_MANTISSA = r"-?(?:0|[1-9][0-9]{0,199})(?:\.[0-9]+)?[eE](?:-[0-9]+|\+?0*[0-9]{1,2})"
+_WITH_FRACTION = r"-?[0-9]{1,9}\.[0-9]{0,5}[1-9]"  # too short to be rounded to an integer
+
+
+def bounds(every: Callable[[str], list[Any]], is_integer: bool) -> tuple[Decimal, Decimal]:
+    """The least and the greatest number that may be written. `every` gives a keyword's values."""
+
+    def given(keyword: str, inward: int, is_exclusive: bool) -> Iterator[Decimal]:
+        for bound in every(keyword):
+            # What lies in less of a range is valid, so one that could be rounded is narrowed.
+            widest = 2**64 if is_integer else 1e308
+            if every("multipleOf") or isinstance(bound, int) != is_integer:
+                widest = EXACT
+            bound = (
+                math.inf * inward if bound * inward > widest else max(-widest, min(bound, widest))
+            )
+            if is_exclusive and is_integer and isinstance(bound, int):
+                bound += inward
+            elif is_exclusive:  # a text just inside an exclusive bound would be read as the bound
+                bound = math.nextafter(bound, inward * math.inf)
+            yield _decimal(bound)
+
+    lows = [*given("minimum", 1, False), *given("exclusiveMinimum", 1, True)]
+    highs = [*given("maximum", -1, False), *given("exclusiveMaximum", -1, True)]
+    return max(lows, default=-_LARGEST), min(highs, default=_LARGEST)
+
+
+def may_fit(every: Callable[[str], list[Any]]) -> bool:
+    """False only if the bounds leave no number at all."""
+    lows = [(n, False) for n in every("minimum")] + [(n, True) for n in every("exclusiveMinimum")]
+    highs = [(n, True) for n in every("maximum")] + [(n, False) for n in every("exclusiveMaximum")]
+    return not lows or not highs or max(lows) < min(highs)
 
 
 def number(
@@ -26,29 +57,21 @@ def number(
     values: list[float] | None,
     is_integer: bool,
 ) -> str | None:
-    """A terminal or a `%json`, or None if no number fits. `every` gives a keyword's values."""
-
-    def bounds(keyword: str, inward: int = 0) -> Iterator[Decimal]:
-        for bound in every(keyword):
-            # What lies in less of a range is valid, so one that could be rounded is narrowed.
-            widest = 2**64 if is_integer else 1e308
-            if every("multipleOf") or isinstance(bound, int) != is_integer:
-                widest = EXACT
-            bound = max(-widest, min(bound, widest))
-            if inward and is_integer and isinstance(bound, int):
-                bound += inward
-            elif inward:  # a text just inside an exclusive bound would be read as the bound
-                bound = math.nextafter(bound, inward * math.inf)
-            yield _decimal(bound)
-
-    low = max([*bounds("minimum"), *bounds("exclusiveMinimum", 1)], default=-_LARGEST)
-    high = min([*bounds("maximum"), *bounds("exclusiveMaximum", -1)], default=_LARGEST)
+    """A terminal or a `%json`, or None if no number fits."""
+    low, high = bounds(every, is_integer)
+    needs_fraction = {"type": "integer"} in every("excluded")
+    if low > high or (needs_fraction and is_integer):
+        return None
     steps = [Fraction(_decimal(step)) for step in [*every("multipleOf"), *[1] * is_integer]]
     if values is not None:
         kept = [v for v in values if low <= _decimal(v) <= high]
         kept = [v for v in kept if not any(Fraction(_decimal(v)) % step for step in steps)]
+        kept = [v for v in kept if v % 1 or not needs_fraction]
         options = [_exactly(int(value) if is_integer else value) for value in kept]
         return writer.terminal(" | ".join(options)) if options else None
+    if needs_fraction:
+        terminal = writer.terminal(f"/{_between(low, high, False)}/ & /{_WITH_FRACTION}/")
+        return terminal if not steps and writer.can_match(terminal) else None
     if not every("multipleOf"):
         if is_integer:
             low, high = Decimal(math.ceil(low)), Decimal(math.floor(high))

@@ -2,16 +2,29 @@
 
 JSON can write one character in several ways, such as `é` and `\\u00e9`, and a schema speaks of the
 character. So each literal and each pattern is rewritten to accept all of its escapes.
+
+JavaScript, Python and Rust disagree on a few characters, such as whether `é` is in `\\w`. A pattern
+that must match allows what all of them allow. One that must not match is read `loosely`, as
+allowing what any of them does.
 """
 
 import collections
 import functools
+import itertools
+import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxllama.errors import SettingError
-from jaxllama.structured.backend import MAX_REPEATS, check_level, check_size
+from jaxllama.structured.backend import (
+    MAX_REPEATS,
+    accepts,
+    check_level,
+    check_regex,
+    check_size,
+    compiled_for_bytes,
+)
 from jaxllama.structured.lark_writer import LarkWriter, repeated
 from jaxllama.utils.cancellation import check_cancelled
 from jaxllama.utils.checks import brief
@@ -29,19 +42,32 @@ _SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', ('"', r"\\", r"\/", *"bfnrt"), stric
 _ESCAPE = r"\\(?:[pPxuU]\{[^}]*\}|[pP].|x..|u.{4}|U.{8}|.)"
 _TOKEN = re.compile(
     rf"""
-    {_ESCAPE} | \[\^?\]? | \(\?P?<\w+> | \(\?(?P<flags>[imsuxU-]*)(?P<scope>[:)]) | \(\? |
+    {_ESCAPE} | \[\^?\]? | \(\?P?<\w+> |
+    \(\?[=!] | \(\?(?P<flags>[imsuxU-]*)(?P<scope>[:)]) | \(\? |
     (?P<repeat> [*+?] | \{{\ *(?P<least>\d+)\ *(?:,\ *(?P<most>\d*)\ *)?\}} )\?? | .
     """,
     re.VERBOSE | re.DOTALL,
 )
 _IN_CLASS = re.compile(rf"{_ESCAPE}|\[:\^?[a-z]+:\]|\[\^?\]?|.", re.DOTALL)
-_START, _END = "^", "$"
-_ANCHORS = {"^": _START, r"\A": _START, "$": _END, r"\z": _END}
+# Only in Rust does a class nest. In JavaScript, a [ inside one is a character.
+_NESTED = re.compile(r"(?:\\.|[^\\\]])*?(?:\[:\^?[a-z]+:\]|(?:&&|--|~~)\[)", re.DOTALL)
+_SET = re.compile(r"\\[dDwWsSpP]")
+_START, _END, _LAST_LINE_END = "^", "$", "$\n"  # Python's $ also matches before a last \n
+_ANCHORS = {"^": _START, r"\A": _START, "$": _END, r"\z": _END, r"\Z": _END}
+_JAVASCRIPT = {"d": "0-9", "w": "0-9a-zA-Z_", "s": r"\t-\r\p{Zs}\u2028\u2029\ufeff"}
+# Which other characters are in \w depends on the engine, and on its version of Unicode.
+_UNICODE = {"d": r"\p{Nd}", "w": r"0-9a-zA-Z_\x80-\U0010ffff", "s": r"\s\x1c-\x1f"}
 _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _CHUNK = 2**14  # code points
 
-# Alternatives, each a list of items. An item is Lark, an anchor, or a group that is not repeated.
+# Alternatives, each a list of items. An item is Lark, an anchor, a look-ahead, or a group that is
+# not repeated.
 Group = list[list[Any]]
+
+
+class _LookAhead(NamedTuple):
+    group: Group
+    is_negative: bool
 
 
 def string(
@@ -50,44 +76,74 @@ def string(
     least: int,
     most: int | None,
     values: list[str] | None,
+    excluded: Sequence[dict[str, Any]],
 ) -> str | None:
-    """A terminal for the strings that fit, among `values` if given. None if none does."""
-    terminals = [containing(writer, pattern) for pattern in dict.fromkeys(patterns)]
+    """A terminal for the strings that fit, among `values` if given. None if none does.
+
+    Each of `excluded` has a `pattern` or an `enum` that they must not fit.
+    """
     if most is not None and least > most:
         return None
-    if values is not None:
-        kept = [v for v in values if least <= len(v) <= (len(v) if most is None else most)]
-        for terminal in terminals:
-            kept = writer.matching(terminal, kept)
-        return one_of(writer, kept) if kept else None
+    terminals = [_containing(writer, pattern, False) for pattern in dict.fromkeys(patterns)]
     if least or most is not None or not patterns:
-        inside = repeated(_character(writer), least, most)
-        terminals.append(_quoted(writer, inside))
-    terminal = writer.terminal(" & ".join(terminals))
-    return terminal if not patterns or writer.can_match(terminal) else None
+        terminals.append(repeated(_character(writer), least, most))
+    for own in excluded:
+        is_listed = "enum" in own
+        unwanted = (
+            _one_of(writer, own["enum"]) if is_listed else _containing(writer, own["pattern"], True)
+        )
+        terminals.append(f"~{unwanted}")
+    terminal = _quoted(writer, writer.terminal(" & ".join(terminals)))
+    is_plain = not patterns and not excluded
+    if values is None:
+        return terminal if is_plain or writer.can_match(terminal) else None
+    kept = [v for v in values if least <= len(v) <= (len(v) if most is None else most)]
+    kept = kept if is_plain else writer.matching(terminal, kept)
+    return one_of(writer, kept) if kept else None
 
 
 def one_of(writer: LarkWriter, texts: list[str]) -> str:
     """A terminal for these strings."""
+    return _quoted(writer, _one_of(writer, texts))
+
+
+def _one_of(writer: LarkWriter, texts: list[str]) -> str:
     each = (" ".join(_character(writer, ((ord(c), ord(c)),)) for c in text) for text in texts)
-    return _quoted(writer, writer.terminal(" | ".join(option or '""' for option in each)))
+    return writer.terminal(" | ".join(option or '""' for option in each))
 
 
 def any_string(writer: LarkWriter) -> str:
-    return _quoted(writer, _character(writer) + "*")
+    return _quoted(writer, _any_text(writer))
 
 
-def containing(writer: LarkWriter, pattern: str) -> str:
+@functools.lru_cache(maxsize=1024)
+def check_pattern(pattern: str) -> None:
+    check_regex(pattern)
+    containing(LarkWriter(), pattern)
+
+
+def is_found(pattern: str, text: str, loosely: bool) -> bool:
+    return accepts(_compiled(pattern, loosely), json.dumps(text))
+
+
+@functools.lru_cache(maxsize=128)
+def _compiled(pattern: str, loosely: bool) -> Any:
+    writer = LarkWriter()
+    return compiled_for_bytes(writer.grammar(containing(writer, pattern, loosely)))
+
+
+def containing(writer: LarkWriter, pattern: str, loosely: bool = False) -> str:
     """A terminal for the strings in which the pattern is found."""
-    from llguidance import regex_to_lark
+    return _quoted(writer, _containing(writer, pattern, loosely))
 
+
+def _containing(writer: LarkWriter, pattern: str, loosely: bool) -> str:
     try:
-        # As in JavaScript, \d and \w are ASCII.
-        parser = _PatternParser(writer, regex_to_lark(pattern, "dw") + ")")
-        group = parser.group("", 0)
+        parser = _PatternParser(writer, pattern + ")")
+        group = parser.group("", 0, loosely)
         if not parser.is_done:
             raise ValueError("unopened group")
-        return _quoted(writer, _write_group(writer, group, before=True, after=True))
+        return _write_group(writer, group, _any_text(writer), _any_text(writer))
     except SettingError:
         raise
     except ValueError as e:
@@ -105,7 +161,7 @@ class _PatternParser:
     def is_done(self) -> bool:
         return self._at == len(self._text)
 
-    def group(self, flags: str, level: int) -> Group:
+    def group(self, flags: str, level: int, loosely: bool) -> Group:
         """Reads up to its closing bracket."""
         check_level(level)
         options: Group = [[]]
@@ -116,24 +172,48 @@ class _PatternParser:
             elif match["scope"] == ")":
                 flags = _changed_flags(flags, match["flags"])
             elif token == "(?":
-                raise ValueError("it has a look-ahead, a look-behind or an unknown flag")
+                raise ValueError("it has a look-behind or an unknown flag")
+            elif token in ("(?=", "(?!"):
+                check_level(sum(isinstance(item, _LookAhead) for item in items))
+                is_negative = token == "(?!"
+                ahead = self.group(flags, level + 1, loosely != is_negative)
+                items.append(_LookAhead(ahead, is_negative))
             elif token.startswith("("):
-                items.append(self.group(_changed_flags(flags, match["flags"] or ""), level + 1))
+                own = _changed_flags(flags, match["flags"] or "")
+                items.append(self.group(own, level + 1, loosely))
+            elif match["repeat"] == "?" and items and isinstance(items[-1], list):
+                items[-1].append([])  # so that it may still hold an anchor
             elif match["repeat"] and items:
                 items[-1] = repeated(_write_group(self._writer, [items[-1:]]), *_counts(match))
-            elif match["repeat"] or token == "{":
+            elif match["repeat"] or self._text.startswith("{,", match.start()):
                 raise ValueError(f"{token} repeats nothing, or its count is not a number")
             elif token in _ANCHORS:
-                items.append(_ANCHORS[token])
+                items.append(_LAST_LINE_END if loosely and token == "$" else _ANCHORS[token])
             elif "x" in flags and token == "#":
-                self._at = (self._text + r"\n").index(r"\n", self._at) + 2
-                self._at = min(self._at, len(self._text) - 1)
-            elif not ("x" in flags and (token.isspace() or token == r"\n")):
+                self._at = (self._text[:-1] + "\n").index("\n", self._at)
+            elif not ("x" in flags and token.isspace()):
                 atom = self._class(token) if token.startswith("[") else _checked_escape(token)
-                items.append(_character(self._writer, _matched_ranges(atom, flags)))
+                items.append(_character(self._writer, _agreed_ranges(atom, flags, loosely)))
         return options
 
     def _class(self, opening: str) -> str:
+        """As the `regex` package writes it."""
+        if _NESTED.match(self._text, self._at):
+            return self._nested_class(opening)
+        tokens = [r"\]"] * opening.endswith("]")
+        while (token := self._next(_IN_CLASS, "class")[0]) != "]":
+            if token.startswith("["):
+                token, self._at = "[", self._at - len(token) + 1
+            tokens.append(re.escape(token) if token in "[^&|~" else token)
+        parts, is_open = [], False  # whether a range can start at the last part
+        for i, token in enumerate(tokens):
+            may_end = i + 1 < len(tokens) and not _SET.match(tokens[i + 1])
+            is_dash = token == "-" and is_open and may_end
+            is_open = not (is_dash or parts[-1:] == ["-"] or _SET.match(token))
+            parts.append("-" if is_dash else r"\-" if token == "-" else _checked_escape(token))
+        return f"{opening.rstrip(']')}{''.join(parts)}]"
+
+    def _nested_class(self, opening: str) -> str:
         parts, level = [opening], 1
         while level:
             token = self._next(_IN_CLASS, "class")[0]
@@ -171,9 +251,35 @@ def _checked_escape(token: str) -> str:
     """The token as the `regex` package writes it."""
     if re.fullmatch(r"\\[xuU]\{[0-9a-fA-F]+\}", token):
         return rf"\U{int(token[3:-1], 16):08x}"
-    if re.match(r"\\(?![aftnrvsSpPxuU])[0-9a-zA-Z]", token):
+    if re.match(r"\\(?![aftnrvdDwWsSpPxuU])[0-9a-zA-Z]", token):
         raise ValueError(f"{token} is not supported")
     return token
+
+
+@functools.lru_cache(maxsize=1024)
+def _agreed_ranges(atom: str, flags: str, loosely: bool) -> Ranges:
+    """The code points that the atom matches in every engine, or in any if `loosely`."""
+
+    def reading(sets: dict[str, str]) -> Ranges:
+        def written_out(escape: re.Match[str]) -> str:
+            own = sets.get(escape[1].lower())
+            return f"[{'^' * escape[1].isupper()}{own}]" if own else escape[0]
+
+        return _matched_ranges(re.sub(r"\\(.)", written_out, atom, flags=re.DOTALL), flags)
+
+    if atom == "." and "s" not in flags and not loosely:
+        atom = r"[^\n\r\u2028\u2029]"
+    first, second = reading(_JAVASCRIPT), reading(_UNICODE)
+    if first == second:
+        return first
+    return (
+        _inverse(_within(_inverse(first), _inverse(second))) if loosely else _within(first, second)
+    )
+
+
+def _inverse(ranges: Ranges) -> Ranges:
+    gaps = itertools.pairwise([(-1, -1), *ranges, (0x110000, 0x110000)])
+    return tuple((a + 1, b - 1) for (_, a), (b, _) in gaps if b - a > 1)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -205,29 +311,44 @@ def _code_points(start: int) -> str:
 
 
 def _write_group(
-    writer: LarkWriter, group: Group, before: bool | None = None, after: bool | None = None
+    writer: LarkWriter, group: Group, before: str | None = None, after: str | None = None
 ) -> str:
-    """A terminal for the group, with its anchors resolved.
+    """A terminal for the group, with its anchors and look-aheads resolved.
 
-    `before` and `after` say whether any text may precede and follow it, as at the ends of a pattern
-    without anchors. They are None in the middle of the pattern, where an anchor is refused.
+    `before` and `after` are Lark for all the text that may precede and follow it. They are None in
+    the middle of the pattern, where an anchor or a look-ahead is refused.
     """
     options = []
     for items in map(list, group):
         left, right = before, after
         while left is not None and items[:1] == [_START]:
-            left, items = False, items[1:]
-        while right is not None and items[-1:] == [_END]:
-            right, items = False, items[:-1]
-        if _START in items or _END in items:
+            left, items = "", items[1:]
+        while right is not None and items[-1:] in ([_END], [_LAST_LINE_END]):
+            is_loose = items.pop() == _LAST_LINE_END and right
+            right = _character(writer, ((10, 10),)) + "?" if is_loose else ""
+        for i, item in enumerate(items):
+            if isinstance(item, _LookAhead):
+                if right is None:
+                    raise ValueError("a look-ahead is repeated, or is in a group that is not last")
+                start = "" if (i, left) == (0, "") else None
+                rest = _write_group(writer, [items[i + 1 :]], start, right)
+                ahead = _write_group(writer, item.group, start, _any_text(writer))
+                both = writer.terminal(f"{rest} & {'~' * item.is_negative}{ahead}")
+                items, right = [*items[:i], both], ""
+                break
+        if any(anchor in items for anchor in (_START, _END, _LAST_LINE_END)):
             raise ValueError("^ or $ stands inside it")
-        items, anything = items or ['""'], [_character(writer) + "*"]
-        parts = anything * bool(left and isinstance(items[0], str))
+        items = items or ['""']
+        parts = [left] if left and isinstance(items[0], str) else []
         for i, item in enumerate(items):
             ends = left if i == 0 else None, right if i == len(items) - 1 else None
             parts.append(item if isinstance(item, str) else _write_group(writer, item, *ends))
-        options.append(" ".join(parts + anything * bool(right and isinstance(items[-1], str))))
+        options.append(" ".join([*parts, right] if right and isinstance(items[-1], str) else parts))
     return writer.terminal(" | ".join(options))
+
+
+def _any_text(writer: LarkWriter) -> str:
+    return _character(writer) + "*"
 
 
 def _character(writer: LarkWriter, ranges: Ranges = _EVERY_CHARACTER) -> str:
@@ -286,70 +407,3 @@ def _hex(ranges: Ranges, digits: int) -> str:
             firsts[_hex(own, digits - 1) if digits > 1 else ""] += f"{digit:x}{digit:X}"
     options = [f"[{''.join(dict.fromkeys(own))}]{rest}" for rest, own in firsts.items()]
     return options[0] if len(options) == 1 else f"(?:{'|'.join(options)})"
-
-
-# The pattern for each `format` that a schema may name.
-_HEX = "[0-9a-fA-F]"
-
-# RFC 3339. Python has neither a year 0 nor a leap second.
-_YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_FOURS = "(?:0[48]|[2468][048]|[13579][26])"
-_DAY = (
-    "(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31"
-)
-_DATE = f"(?:{_YEAR}-(?:{_DAY})|(?:[0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
-_CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?(?:[zZ]|[+\-]{_CLOCK})"
-
-_BYTE = "(?:[1-9]?[0-9]|1[0-9]{2}|2[0-4][0-9]|25[0-5])"
-_IPV4 = rf"{_BYTE}(?:\.{_BYTE}){{3}}"
-_LABEL = r"[a-zA-Z0-9](?:[a-zA-Z0-9\-]{0,61}[a-zA-Z0-9])?"
-_HOSTNAME = rf"{_LABEL}(?:\.{_LABEL})*"
-_WORD = r"[a-zA-Z0-9!#$%&'*+/=?^_`{|}~\-]+"
-
-
-def _units(letters: str) -> str:
-    """A duration's numbers, for units that follow each other with no gap."""
-    runs = (letters[i:j] for i in range(3) for j in range(i + 1, 4))
-    return "(?:" + "|".join("".join(f"[0-9]+{unit}" for unit in run) for run in runs) + ")"
-
-
-def _ipv6() -> str:
-    """Eight groups, of which :: stands for one or more, and an IPv4 address for the last two."""
-    group = f"{_HEX}{{1,4}}"
-    options = [f"(?:{group}:){{6}}(?:{group}:{group}|{_IPV4})"]
-    for before in range(8):
-        room, endings = 7 - before, [""]
-        endings += [f"(?:{group}:){{0,{room - 1}}}{group}"] if room >= 1 else []
-        endings += [f"(?:{group}:){{0,{room - 2}}}{_IPV4}"] if room >= 2 else []
-        options.append(f"{':'.join([group] * before)}::(?:{'|'.join(endings)})")
-    return f"(?:{'|'.join(options)})"
-
-
-def _uri() -> str:
-    """RFC 3986."""
-
-    def one(more: str) -> str:
-        return rf"(?:[a-zA-Z0-9._~!$&'()*+,;=\-{more}]|%{_HEX}{{2}})"
-
-    host = rf"(?:\[{_ipv6()}\]|{one('')}*)"
-    with_host = f"//(?:{one(':')}*@)?{host}(?::[0-9]*)?(?:/{one(':@/')}*)?"
-    path, query = f"/?(?:{one(':@')}{one(':@/')}*)?", f"{one(':@/?')}*"
-    return rf"[a-zA-Z][a-zA-Z0-9+.\-]*:(?:{with_host}|{path})(?:\?{query})?(?:#{query})?"
-
-
-FORMATS = {
-    name: f"^(?:{pattern})$"
-    for name, pattern in {
-        "date": _DATE,
-        "time": _TIME,
-        "date-time": f"{_DATE}[tT]{_TIME}",
-        "duration": f"P(?:{_units('YMD')}(?:T{_units('HMS')})?|T{_units('HMS')}|[0-9]+W)",
-        "email": rf"{_WORD}(?:\.{_WORD})*@(?:{_HOSTNAME}|\[{_IPV4}\])",
-        "hostname": _HOSTNAME,
-        "ipv4": _IPV4,
-        "ipv6": _ipv6(),
-        "uri": _uri(),
-        "uuid": "-".join(f"{_HEX}{{{count}}}" for count in (8, 4, 4, 4, 12)),
-    }.items()
-}

@@ -53,7 +53,8 @@ class LarkWriter:
         self.special_ids = special_ids or {}
         self._special = re.compile(f"({any_of(self.special_ids).pattern})")
         self._bodies: dict[str, str] = {}
-        self._names: dict[tuple[str, str], str] = {}
+        self._attributes: dict[str, str] = {}
+        self._names: dict[tuple[str, str, str], str] = {}
         self._spent = 0
 
     def terminal(self, body: str) -> str:
@@ -64,7 +65,11 @@ class LarkWriter:
 
     def lazy_rule(self, body: str) -> str:
         """A rule that ends at its first match, even where another rule could match more."""
-        return self._named("lazy", body)
+        return self._named("lazy", body, "[lazy]")
+
+    def captured(self, body: str, name: str) -> str:
+        """A rule whose every match llguidance reports under that name."""
+        return self._named("r", body, f"[capture={literal(name)}]")
 
     def up_to(self, marker: str) -> str:
         """Any text, up to and including the marker's first occurrence."""
@@ -102,48 +107,56 @@ class LarkWriter:
                 lines[name] = self._bodies[name]
                 path.append(iter(_NAME.findall(lines[name])))
             check_size(len(path), MAX_RULE_LEVELS, "levels of rules as a grammar")
-        lazy = {name: "[lazy]" for name in lines if name.startswith("lazy")}
-        return "".join(f"{name}{lazy.get(name, '')}: {body}\n" for name, body in lines.items())
+        return "".join(f"{n}{self._attributes.get(n, '')}: {body}\n" for n, body in lines.items())
 
     def can_match(self, terminal: str) -> bool:
         self.spend(len(lark := self.grammar(terminal)) // 8)
         return not is_dead_end(lark)
 
-    def matching(self, terminal: str, strings: Iterable[str]) -> list[str]:
-        """Those of the strings whose JSON the terminal matches."""
+    def matching(self, terminal: str, values: Iterable[Any]) -> list[Any]:
+        """Those of the values whose JSON the terminal matches."""
         start, found = compiled_for_bytes(self.grammar(terminal)), []
-        for string in strings:
+        for value in values:
             self.spend()
-            if accepts(start, json.dumps(string)):
-                found.append(string)
+            if accepts(start, json.dumps(value)):
+                found.append(value)
         return found
 
     def in_order(
-        self,
-        members: Sequence[Member],
-        separator: str,
-        needs_optional: bool = False,
-        only_one: bool = False,
+        self, members: Sequence[Member], separator: str, least: int = 0, most: int | None = None
     ) -> list[str]:
-        """Alternatives for the members in order, with any, at least one or at most one optional."""
+        """Alternatives for the members in order, with `least` to `most` of the optional ones."""
 
-        def required(part: Sequence[Member]) -> str:
-            return separator.join(member.lark for member in part if member.is_required)
+        def size(part: range) -> int:
+            return sum(not members[i].is_required for i in part)
 
-        def with_optional(part: Sequence[Member]) -> str | None:  # halving keeps the rules shallow
-            if all(member.is_required for member in part):
-                return None
-            if len(part) == 1:
-                return part[0].lark
-            left, right = part[: len(part) // 2], part[len(part) // 2 :]
-            first, second = with_optional(left), with_optional(right)
-            options = [(first, required(right))] if first else []
-            options += [(required(left), second)] if second else []
-            options += [(first, second)] if first and second and not only_one else []
-            return self.rule(" | ".join(separator.join(filter(None, own)) for own in options))
+        @functools.cache
+        def with_optional(part: range, low: int, high: int) -> str:
+            """With `low` to `high` optional members. `low` is at least 1, unless both are 0."""
+            if high == 0 or len(part) == 1:
+                return separator.join(
+                    members[i].lark for i in part if high or members[i].is_required
+                )
+            left, right = (
+                part[: len(part) // 2],
+                part[len(part) // 2 :],
+            )  # so that rules are shallow
+            n_left, n_right, options = size(left), size(right), []
+            for count in range(max(0, low - n_right), min(high, n_left) + 1):
+                # If no further member on the left could be too many, one option has them all.
+                is_last = count >= low and n_left + n_right <= high
+                first = with_optional(left, count, n_left if is_last else count)
+                for second in ways(right, low - count, high - count):
+                    options.append(separator.join(filter(None, (first, second))))
+                if is_last:
+                    break
+            return self.rule(" | ".join(options))
 
-        ways = [] if needs_optional else [required(members)]
-        return [*ways, *filter(None, [with_optional(members)])]
+        def ways(part: range, low: int, high: int) -> list[str]:
+            spans = [(0, 0)] * (low <= 0) + [(max(low, 1), min(high, size(part)))]
+            return [with_optional(part, a, b) for a, b in spans if a <= b]
+
+        return ways(range(len(members)), least, len(members) if most is None else most)
 
     def in_any_order(
         self, members: Sequence[Member], separator: str, extra: str = ""
@@ -180,12 +193,13 @@ class LarkWriter:
             ways.append(f"{extra} {after(frozenset())}")
         return f"({' | '.join(ways)}){'?' if may_end else ''}" if ways else ""
 
-    def _named(self, kind: str, body: str) -> str:
-        self.spend()
-        if (kind, body) not in self._names:
-            self._names[kind, body] = name = f"{kind}{len(self._bodies)}"
+    def _named(self, kind: str, body: str, attributes: str = "") -> str:
+        self.spend(_STEP_CHARACTERS + len(attributes))
+        if (key := (kind, body, attributes)) not in self._names:
+            self._names[key] = name = f"{kind}{len(self._bodies)}"
+            self._attributes[name] = attributes
             self.define(name, body)
-        return self._names[kind, body]
+        return self._names[key]
 
 
 def never_ending(definitions: Mapping[str, Any], ends: Callable[[Any, CanEnd], bool]) -> list[str]:

@@ -13,6 +13,7 @@ import numpy as np
 from jaxllama.errors import SettingError, error_context
 from jaxllama.structured.backend import compiled, short_error, unenforceable
 from jaxllama.structured.constraints import Constraint
+from jaxllama.structured.json_sets import SetVocabulary
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
 from jaxllama.utils.arithmetic import ceil_div
@@ -187,11 +188,13 @@ class _TokenTable:
         self.real = np.packbits(is_real, bitorder="little").view(np.uint32)
         self.byte_tokenizer = _ByteTokenizer(self.tokens, self.size)
         self._tokenizer = LLTokenizer(TokenizerWrapper(self.byte_tokenizer))
+        self._sets = SetVocabulary(self._tokenizer, self.tokens, self.byte_tokenizer)
 
     def started(self, constraint: Constraint) -> Any:
         if self not in constraint.compiled:
             with error_context(constraint.option, field=constraint.option):
                 state = compiled(constraint.lark, self._tokenizer)
+                state = self._sets.checking_sets(state, constraint.lark)
                 state.compute_bitmask()  # so that every copy has the automaton's first states
                 if state.is_error():
                     raise unenforceable(state.get_error())

@@ -1,4 +1,4 @@
-"""Writes a checked JSON schema as a Lark grammar.
+"""Writes a normalized JSON schema as a Lark grammar.
 
 llguidance's own `%json` will not do. Even with `json_allow_general_unicode_escapes`, it forbids
 `\\/`, and `\\u00fc` under a `pattern` or in an `enum`, and an escaped key evades its schema.
@@ -7,31 +7,45 @@ The JSON is one line, with at most a space after a comma or a colon, so a model 
 A schema that no value fits gets no rule, so that a reply never walks into one.
 """
 
-import itertools
 import json
-import urllib.parse
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jaxllama.errors import SettingError
 from jaxllama.structured import json_numbers, json_strings
-from jaxllama.structured.backend import MAX_PROPERTIES, check_size, unenforceable
-from jaxllama.structured.json_schema import KINDS
+from jaxllama.structured.backend import MAX_DEFINITIONS, MAX_PROPERTIES, check_size
+from jaxllama.structured.json_branches import Branch, Expander
+from jaxllama.structured.json_formats import FORMATS
+from jaxllama.structured.json_schema import KINDS, OF_KIND, Schema
 from jaxllama.structured.lark_writer import (
     MAX_UNORDERED_OBJECTS,
     CanEnd,
     LarkWriter,
     Member,
+    literal,
     never_ending,
     repeated,
 )
 
-Schema = dict[str, Any] | bool
+# The captures that `json_sets` follows. llguidance reports a repeated one only under this prefix.
+SET_START, SET_ITEM, SET_COMMA = (f"__LIST_APPEND:set {n} " for n in ("start", "item", "comma"))
 
-_CONSTANTS: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
-_OPENED = ("$ref", "allOf", "anyOf", "oneOf", "enum", "const", "properties")
-_MAX_COMPARED_LEVELS = 4  # of required properties, in which a oneOf's options must differ
 _COMMA, _COLON = " /, ?/ ", " /: ?/ "
+_CONTAINERS = ("array", "object")
+_STRING: Schema = {"type": "string"}
+# What a set can hold. Larger numbers could be rounded to the same one.
+_SCALAR: Schema = {
+    "type": [kind for kind in KINDS if kind not in _CONTAINERS],
+    "minimum": -json_numbers.EXACT,
+    "maximum": json_numbers.EXACT,
+}
+_MAX_COUNTED = 1_000  # integers in a range, for a set to end once it has them all
+_MAX_KEY_CLASSES = 16  # beyond which no key may match several patterns
+_SUSPECTS = {
+    "oneOf": "its options overlap, and no value was found that fits just one. Use anyOf",
+    "not": "no value was found that surely violates it. Leave it out",
+}
 
 
 class _Option(NamedTuple):
@@ -46,52 +60,23 @@ def write_schema(schema_text: str, objects: Iterator[int]) -> str:
     return f"%lark {{\n{_Grammar(json.loads(schema_text), objects).text()}}}"
 
 
-class _Branch:
-    """Schemas that a value must all fit. Of an `enum` or a `const`, only "scalars" is left."""
-
-    def __init__(self, parts: Iterable[dict[str, Any]]) -> None:
-        self.parts = list({id(part): part for part in parts}.values())
-
-    def every(self, keyword: str) -> list[Any]:
-        return [part[keyword] for part in self.parts if keyword in part]
-
-    def names(self, keyword: str) -> list[str]:
-        return list(dict.fromkeys(itertools.chain(*self.every(keyword))))
-
-    def counts(self, least: str, most: str) -> tuple[int, int | None]:
-        return max(self.every(least), default=0), min(self.every(most), default=None)
-
-    @property
-    def kinds(self) -> list[str]:
-        """The JSON types that every part allows. "number" stands for "integer" too."""
-        kinds = set(KINDS)
-        for given in self.every("type"):
-            own = {given} if isinstance(given, str) else set(given)
-            kinds &= own | ({"integer"} if "number" in own else set())
-        return [k for k in KINDS if k in kinds and not (k == "integer" and "number" in kinds)]
-
-    def values(self, kind: str) -> list[Any] | None:
-        """Those of that kind which every `enum` has, if there is one."""
-        lists = [[v for v in own if _is_a(v, kind)] for own in self.every("scalars")]
-        shared = set(lists[0]).intersection(*lists[1:]) if lists else ()
-        return [value for value in dict.fromkeys(lists[0]) if value in shared] if lists else None
-
-
 class _Grammar:
     """Finds every rule's options first, and then writes those that some value fits."""
 
-    def __init__(self, root: Schema, objects: Iterator[int]) -> None:
+    def __init__(self, root: dict[str, Any], objects: Iterator[int]) -> None:
         self._writer, self._objects = LarkWriter(), objects
-        self._expander = _Expander(root, self._writer)
+        self._expander = Expander(root, self._writer)
         self._rules: dict[tuple[int, ...], str] = {}
         self._todo: list[tuple[str, Sequence[Schema]]] = []
+        self._strings: dict[str, str | None] = {}
         self._start = self._rule([root])
 
     def text(self) -> str:
-        options = {}
+        options, suspects = {}, {}
         while self._todo:
             name, schemas = self._todo.pop()
-            options[name] = self._options(schemas)
+            branches, suspects[name] = self._expander.expanded(schemas)
+            options[name] = self._options(branches)
         impossible = set(
             never_ending(options, lambda own, fits: any(o.is_possible(fits) for o in own))
         )
@@ -99,6 +84,8 @@ class _Grammar:
         def fits(name: str) -> bool:
             return name not in impossible
 
+        for keyword, place in filter(None, (suspects[n] for n in suspects if not fits(n))):
+            raise SettingError(f"{keyword} at {place} cannot be enforced: {_SUSPECTS[keyword]}.")
         if not fits(self._start):
             raise SettingError(
                 "Unsatisfiable: its keywords contradict each other, or it recurses without end. "
@@ -112,49 +99,53 @@ class _Grammar:
     def _rule(self, schemas: Sequence[Schema]) -> str:
         """The rule for a value that fits all the schemas. `text` writes its body later."""
         self._writer.spend()
-        distinct = {id(schema): schema for schema in schemas if schema not in (True, {})}
-        if (key := tuple(distinct)) not in self._rules:
+        distinct = self._expander.distinct(schemas)
+        distinct = [False] if False in distinct else distinct
+        if (key := tuple(map(id, distinct))) not in self._rules:
             self._rules[key] = self._writer.new_rule()
-            self._todo.append((self._rules[key], list(distinct.values())))
+            self._todo.append((self._rules[key], distinct))
         return self._rules[key]
 
-    def _options(self, schemas: Sequence[Schema]) -> list[_Option]:
+    def _options(self, branches: list[Branch]) -> list[_Option]:
         options, scalars = [], []
-        for branch in self._expander.branches(schemas):
-            for kind in branch.kinds:
-                if kind not in ("array", "object"):
-                    scalars.append(self._scalar(branch, kind))
-                elif branch.values(kind) is None:
-                    options.append((self._array if kind == "array" else self._object)(branch))
+        for branch in branches:
+            if branch.kind not in _CONTAINERS:
+                scalars.append(self._scalar(branch))
+            elif branch.values() is None:
+                options.append((self._array if branch.kind == "array" else self._object)(branch))
         found = list(dict.fromkeys(filter(None, scalars)))
         bodies = [body for body in found if body.startswith("%")]
         if terminals := [body for body in found if body not in bodies]:
             bodies.append(self._writer.terminal(" | ".join(terminals)))
         return [_Option(lambda _: True, lambda _: " | ".join(bodies))] * bool(bodies) + options
 
-    def _scalar(self, branch: _Branch, kind: str) -> str | None:
-        """A terminal or a `%json`, or None if no value of that kind fits."""
-        if (values := branch.values(kind)) == []:
+    def _scalar(self, branch: Branch) -> str | None:
+        """A terminal or a `%json`, or None if no value fits."""
+        if (values := branch.values()) == []:
             return None
-        if kind in _CONSTANTS:
-            options = (f'"{json.dumps(value)}"' for value in values or _CONSTANTS[kind])
-            return self._writer.terminal(" | ".join(options))
-        if kind != "string":
-            return json_numbers.number(self._writer, branch.every, values, kind == "integer")
-        formats = [json_strings.FORMATS[name] for name in branch.every("format")]
-        patterns = [*branch.every("pattern"), *formats]
-        least, most = branch.counts("minLength", "maxLength")
-        return json_strings.string(self._writer, patterns, least, most, values)
+        if branch.kind in ("integer", "number"):
+            return json_numbers.number(self._writer, branch.every, values, branch.kind == "integer")
+        if branch.kind != "string":
+            return self._writer.terminal(" | ".join(f'"{json.dumps(v)}"' for v in values or ()))
+        patterns = [*branch.every("pattern"), *(FORMATS[name] for name in branch.every("format"))]
+        given = (patterns, *branch.counts(), values, branch.every("excluded"))
+        if (key := repr(given)) not in self._strings:
+            self._strings[key] = json_strings.string(self._writer, *given)
+        return self._strings[key]
 
-    def _array(self, branch: _Branch) -> _Option:
-        least, most = branch.counts("minItems", "maxItems")
-        lists = [(part.get("prefixItems", []), part.get("items", True)) for part in branch.parts]
-        size = max((len(own) for own, _ in lists), default=0)
-        # The last of them serves for every later item too.
-        rules = [
-            self._rule([own[i] if i < len(own) else rest for own, rest in lists])
-            for i in range(size + 1)
-        ]
+    def _array(self, branch: Branch) -> _Option:
+        items, least, most = self._items(branch)
+        size, comma, opening = len(items) - 1, _COMMA, '"["'
+        is_set = bool(branch.every("uniqueItems")) and (most is None or most > 1)
+        if is_set:
+            members = self._set_members(branch, items)
+            items = [[*schemas, _SCALAR] for schemas in items]
+            most = min((n for n in (most, self._count(members)) if n is not None), default=None)
+            # A comma's capture says what the next item may be. It is lazy so that it comes at once.
+            name = SET_COMMA + json.dumps({"anyOf": list(map(_as_schema, members))})
+            comma = f' {self._writer.captured(self._writer.lazy_rule(literal(",")), name)} " "? '
+            opening = self._writer.captured(opening, SET_START)
+        rules = list(map(self._rule, items))
 
         def longest(fits: CanEnd) -> int | None:
             ends = [most, next((i for i, rule in enumerate(rules) if not fits(rule)), None)]
@@ -163,202 +154,156 @@ class _Grammar:
         def write(fits: CanEnd) -> str:
             if (end := longest(fits)) == 0:
                 return '"[" "]"'
+            own = [self._writer.captured(rule, SET_ITEM) if is_set else rule for rule in rules]
             listed = max(size, 1) if end is None else min(max(size, 1), end)
-            tail = _after_commas(rules[-1], least - listed, None if end is None else end - listed)
+            tail = _more(comma + own[-1], least - listed, None if end is None else end - listed)
             needed = min(max(least, 1), listed)
-            for rule in reversed(rules[needed:listed]):
-                tail = f" {self._writer.rule(_COMMA + rule + tail)}?"
-            return f'"[" ({_COMMA.join(rules[:needed])}{tail}){"" if least else "?"} "]"'
+            for rule in reversed(own[needed:listed]):
+                tail = f" {self._writer.rule(comma + rule + tail)}?"
+            return f'{opening} ({comma.join(own[:needed])}{tail}){"" if least else "?"} "]"'
 
         return _Option(lambda fits: (end := longest(fits)) is None or least <= end, write)
 
-    def _object(self, branch: _Branch) -> _Option:
+    def _items(self, branch: Branch) -> tuple[list[list[Schema]], int, int | None]:
+        """The schemas of each item, of which the last serve for every later one, and the counts.
+
+        The items that `contains` asks for come first, after those of any `prefixItems`.
+        """
+        listed = max(map(len, branch.every("prefixItems")), default=0)
+        (least, most), items = branch.counts(), [branch.of_item(i) for i in range(listed + 1)]
+        rest = items.pop()
+        if False in rest:
+            most = listed if most is None else min(most, listed)
+        for part in (part for part in branch.parts if "contains" in part):
+            fewest = part.get("minContains", 1)
+            count = part.get("maxContains", fewest)
+            check_size(count, MAX_DEFINITIONS, "for minContains or maxContains")
+            least = max(least, len(items) + fewest) if fewest else least
+            wanted = [[*rest, part["contains"]] for _ in range(fewest)]
+            wanted += [[*rest] for _ in range(count - fewest)]
+            if "maxContains" in part:
+                other = self._expander.negated(part["contains"])
+                items, rest = [[*schemas, other] for schemas in items], [*rest, other]
+            items += wanted
+            most = 0 if count < fewest else most
+        return [*items, rest], least, most
+
+    def _set_members(self, branch: Branch, items: list[list[Schema]]) -> list[Branch]:
+        """The branches of what an array with `uniqueItems` can hold."""
+        meant = ("type", *OF_KIND["array"], *OF_KIND["object"])
+        for own in (b for schemas in items for b in self._expander.expanded(schemas).branches):
+            if own.kind in _CONTAINERS and own.values() is None and any(map(own.every, meant)):
+                raise SettingError(
+                    f"uniqueItems at {branch.place('uniqueItems')} cannot be enforced, because "
+                    "the items may be arrays or objects. Leave it out."
+                )
+        scalars = (self._expander.expanded([*schemas, _SCALAR]).branches for schemas in items)
+        return [own for branches in scalars for own in branches if self._scalar(own)]
+
+    def _count(self, branches: list[Branch]) -> int | None:
+        """How many scalars fit one of the branches, or None if they are many or not listed."""
+        found = set()
+        for branch in branches:
+            values: Sequence[Any] | None = branch.values()
+            if values is None and branch.kind == "integer":
+                low, high = json_numbers.bounds(branch.every, is_integer=True)
+                is_few = high - low < _MAX_COUNTED
+                values = range(math.ceil(low), math.floor(high) + 1) if is_few else None
+            if values is None:
+                return None
+            kept = self._writer.matching(str(self._scalar(branch)), values)
+            found |= {(isinstance(value, bool), value) for value in kept}
+        return len(found)
+
+    def _object(self, branch: Branch) -> _Option:
         required = set(branch.names("required"))
         names = list(dict.fromkeys(branch.names("properties") + branch.names("required")))
         check_size(len(names), MAX_PROPERTIES, "properties in an object")
         named, others = self._values(branch, names)
-        least, most = branch.counts("minProperties", "maxProperties")
-        needs_more, room = least > len(required), None if most is None else most - len(required)
+        least, most = branch.counts()
+        needed, room = least - len(required), None if most is None else most - len(required)
+        # However many other keys there are, they count as one, since they could all be the same.
+        is_too_many = others and needed > len(names) - len(required) + 1
+        if is_too_many and (place := branch.place("minProperties")):
+            raise SettingError(
+                f"minProperties at {place} cannot be enforced, because a key could be repeated. "
+                "List the keys under properties."
+            )
 
         def is_possible(fits: CanEnd) -> bool:
-            if (most is not None and max(least, len(required)) > most) or not all(
+            if (room is not None and max(needed, 0) > room) or not all(
                 fits(named[name]) for name in names if name in required
             ):
                 return False
-            optional = (*(named[name] for name in names if name not in required), *others.values())
-            return not needs_more or any(map(fits, optional))
+            optional = (fits(named[name]) for name in names if name not in required)
+            return needed <= 0 or needed <= sum(optional) + any(map(fits, others.values()))
 
         def write(fits: CanEnd) -> str:
             members = [
                 Member(json_strings.one_of(self._writer, [name]) + _COLON + rule, name in required)
                 for name, rule in named.items()
-                if fits(rule) and (name in required or room != 0)
+                if fits(rule)
             ]
-            extra = [
-                key + _COLON + rule for key, rule in others.items() if fits(rule) and room != 0
-            ]
+            extra = [key + _COLON + rule for key, rule in others.items() if fits(rule)]
             optional = len(members) - len(required)
-            if room and room > 1 and optional and (extra or optional > room):
-                raise SettingError(
-                    "maxProperties cannot be enforced beside optional properties. Leave it out, or "
-                    "list them under required."
-                )
             one = self._writer.rule(" | ".join(extra)) if extra else ""
-            is_free = optional and room is None and not needs_more
+            is_free = optional and room is None and needed <= 0
             is_free = is_free and next(self._objects) < MAX_UNORDERED_OBJECTS
             if is_free and (free := self._writer.in_any_order(members, _COMMA, one)):
                 return f'"{{" {free} "}}"'
-            if extra:
-                members.append(Member(one + _after_commas(one, 0, room and room - 1), False))
-            bodies = self._writer.in_order(members, _COMMA, needs_more, only_one=room == 1)
+            if extra:  # as many as surely fit beside the optional ones, or else one
+                further = None if room is None else max(room - optional - 1, 0)
+                members.append(Member(one + _more(_COMMA + one, 0, further), False))
+            bodies = self._writer.in_order(members, _COMMA, needed, room)
             return " | ".join(f'"{{" {body} "}}"' for body in bodies)
 
         return _Option(is_possible, write)
 
-    def _values(self, branch: _Branch, names: list[str]) -> tuple[dict[str, str], dict[str, str]]:
+    def _values(self, branch: Branch, names: list[str]) -> tuple[dict[str, str], dict[str, str]]:
         """The rule for each name's value, and for each terminal of other keys."""
-        writer = self._writer
-        keys = {p: json_strings.containing(writer, p) for p in branch.names("patternProperties")}
-        matched = {p: set(writer.matching(key, names)) for p, key in keys.items()}
+        writer, allowed, keys = self._writer, set(names), json_strings.any_string(self._writer)
+        if schemas := branch.every("propertyNames"):
+            branches = self._expander.expanded([*schemas, _STRING]).branches
+            terminals = list(filter(None, map(self._scalar, branches)))
+            keys = writer.terminal(" | ".join(terminals)) if terminals else ""
+            allowed = set(writer.matching(keys, names) if keys and names else ())
+        named = {n: self._rule(branch.of_property(n) if n in allowed else [False]) for n in names}
 
-        def rule(name: str | None, patterns: Sequence[str]) -> str:
-            schemas = []
-            for part in branch.parts:
-                by_name, by_pattern = part.get("properties", {}), part.get("patternProperties", {})
-                own = [by_name[name]] if name in by_name else []
-                own += [by_pattern[pattern] for pattern in patterns if pattern in by_pattern]
-                schemas += own or [part.get("additionalProperties", True)]
-            return self._rule(schemas)
-
-        named = {n: rule(n, [p for p in keys if n in matched[p]]) for n in names}
         # However it is escaped, a name cannot come again with another value.
         unnamed = f" & ~{json_strings.one_of(writer, names)}" if names else ""
-        others: dict[str, str] = {}
-        earlier: list[str] = []
-        for pattern, key in keys.items():
-            if earlier and writer.can_match(writer.terminal(f"{key} & ({' | '.join(earlier)})")):
-                raise SettingError("The patterns of patternProperties overlap. Make them differ.")
-            if writer.can_match(own := writer.terminal(key + unnamed)):
-                others[own] = rule(None, [pattern])
-            earlier.append(key)
-        any_key = json_strings.any_string(writer)
-        rest = writer.terminal(any_key + unnamed + "".join(f" & ~{key}" for key in earlier))
-        if not keys or writer.can_match(rest):
-            others[rest] = rule(None, [])
+        patterns, others = branch.names("patternProperties"), {}
+        for body, matched in self._key_classes(keys + unnamed, patterns) if keys else ():
+            schemas = []
+            for part in branch.parts:
+                by_pattern = part.get("patternProperties", {})
+                # Patterns alone are meant to list the keys, as for pydantic's constrained ones.
+                unlisted = part.get("additionalProperties", not by_pattern or bool(names))
+                schemas += [by_pattern[p] for p in matched if p in by_pattern] or [unlisted]
+            is_sure = not patterns and not branch.every("propertyNames")
+            if False not in schemas and (is_sure or writer.can_match(writer.terminal(body))):
+                others[writer.terminal(body)] = self._rule(schemas)
         return named, others
 
-
-def _after_commas(rule: str, least: int, most: int | None) -> str:
-    return "" if most == 0 else " " + repeated(f"({_COMMA}{rule})", max(least, 0), most)
-
-
-class _Expander:
-    """Multiplies out `$ref`, `allOf`, `anyOf`, `oneOf` and `enum` into plain alternatives."""
-
-    def __init__(self, root: Schema, writer: LarkWriter) -> None:
-        self._root, self._writer = root, writer
-        # Schemas are told apart by identity, so those that are made here are made once.
-        self._listed: dict[tuple[int, str], list[Schema]] = {}
-        self._compared: set[int] = set()
-
-    def branches(self, schemas: Sequence[Schema]) -> Iterator[_Branch]:
-        """A value fits all the schemas if it fits one of these."""
-        for parts, choices in self._expanded(schemas):
-            for owner in choices:
-                self._check_disjoint(owner)
-            yield _Branch(parts)
-
-    def _expanded(self, schemas: Sequence[Schema]) -> Iterator[tuple[list[Any], list[Any]]]:
-        """Each branch's parts, in the order of their properties, and the oneOfs that led to it."""
-        # What is still to do: a schema, its keyword if it has been opened, and the $refs above it.
-        first: list[Any] = [(schema, None, ()) for schema in reversed(schemas)]
-        begun: list[tuple[list[Any], list[Any], list[Any]]] = [(first, [], [])]
-        while begun:
-            todo, parts, choices = begun.pop()
-            while todo:
-                self._writer.spend()
-                schema, key, above = todo.pop()
-                if schema is False or (key == "$ref" and id(schema) in above):
-                    break
-                if schema is True:
-                    continue
-                if key is None:
-                    keys = [*schema, *([] if "properties" in schema else ["properties"])]
-                    todo += [(schema, key, above) for key in reversed(keys) if key in _OPENED]
-                elif key == "properties":
-                    self._writer.spend(len(schema.get("scalars", ())))
-                    parts.append(schema)
-                elif key == "$ref":
-                    todo.append((self._target(schema[key]), None, (*above, id(schema))))
-                elif key == "allOf":
-                    todo += [(part, None, above) for part in reversed(schema[key])]
-                else:
-                    options = self._options(schema, key)
-                    choices = [*choices, schema] if key == "oneOf" else choices
-                    self._writer.spend(len(options) * (len(todo) + len(parts)))
-                    begun += [([*todo, (o, None, above)], [*parts], choices) for o in options[::-1]]
-                    break
-            else:
-                yield parts, choices
-
-    def _target(self, reference: str) -> Schema:
-        found: Any = self._root
-        for step in urllib.parse.unquote(reference).split("/")[1:]:
-            name = step.replace("~1", "/").replace("~0", "~")
-            found = found[int(name) if isinstance(found, list) else name]
-        return found
-
-    def _options(self, schema: dict[str, Any], key: str) -> list[Schema]:
-        if key in ("anyOf", "oneOf"):
-            return schema[key]
-        if (id(schema), key) not in self._listed:
-            values = [schema[key]] if key == "const" else schema[key]
-            scalars = [value for value in values if not isinstance(value, list | dict)]
-            exact = [_exactly(value) for value in values if isinstance(value, list | dict)]
-            self._listed[id(schema), key] = [{"scalars": scalars}] * bool(scalars) + exact
-        return self._listed[id(schema), key]
-
-    def _check_disjoint(self, owner: dict[str, Any]) -> None:
-        """Refuses a oneOf whose options may overlap. Any other is the same as an anyOf."""
-        if id(owner) in self._compared:
-            return
-        self._compared.add(id(owner))
-        options = owner["oneOf"]
-        beside = {key: x for key, x in owner.items() if key in ("type", "properties", "required")}
-        constants = [o.get("const") for o in options if isinstance(o, dict)]
-        if len({c for c in constants if isinstance(c, str | int | float)}) == len(options):
-            return
-        for pair in itertools.combinations(options, 2):
-            if self._may_fit([beside, *pair], 0):
-                raise unenforceable("the options of a oneOf may overlap: use anyOf")
-
-    def _may_fit(self, schemas: Sequence[Schema], level: int) -> bool:
-        """False only where surely no value fits."""
-
-        def may_be_object(branch: _Branch) -> bool:
-            named = branch.every("properties")
-            return level == _MAX_COMPARED_LEVELS or all(
-                self._may_fit([own[name] for own in named if name in own], level + 1)
-                for name in branch.names("required")
-            )
-
-        return any(
-            branch.values(kind) != [] and (kind != "object" or may_be_object(branch))
-            for branch in (_Branch(parts) for parts, _ in self._expanded(schemas))
-            for kind in branch.kinds
-        )
+    def _key_classes(self, keys: str, patterns: list[str]) -> list[tuple[str, list[str]]]:
+        """Divides the keys by which patterns they match. Each class is a terminal's body."""
+        writer, classes = self._writer, [(keys, list[str]())]
+        for pattern in patterns:
+            inside = json_strings.containing(writer, pattern)
+            outside = json_strings.containing(writer, pattern, loosely=True)
+            divided = classes if len(classes) < _MAX_KEY_CLASSES else classes[:1]
+            within = [(f"{body} & {inside}", [*matched, pattern]) for body, matched in divided]
+            classes = [(f"{body} & ~{outside}", matched) for body, matched in classes]
+            classes += [own for own in within if writer.can_match(writer.terminal(own[0]))]
+        return classes
 
 
-def _exactly(value: list[Any] | dict[str, Any]) -> Schema:
-    if isinstance(value, list):
-        items = [{"const": item} for item in value]
-        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
-    named = {name: {"const": item} for name, item in value.items()}
-    closed = {"required": list(named), "additionalProperties": False}
-    return {"type": "object", "properties": named, **closed}
+def _more(lark: str, least: int, most: int | None) -> str:
+    return "" if most == 0 else " " + repeated(f"({lark})", max(least, 0), most)
 
 
-def _is_a(value: Any, kind: str) -> bool:
-    if isinstance(value, bool | str) or value is None:
-        return kind == {bool: "boolean", str: "string"}.get(type(value), "null")
-    return kind == "number" or (kind == "integer" and value % 1 == 0)
+def _as_schema(branch: Branch) -> dict[str, Any]:
+    """A scalar branch in the standard's keywords."""
+    keywords = ("enum", *OF_KIND["string" if branch.kind == "string" else "number"])
+    parts = [{key: value} for key in keywords for value in branch.every(key)]
+    parts += [{"not": own} for own in branch.every("excluded")]
+    return {"type": branch.kind, "allOf": parts}

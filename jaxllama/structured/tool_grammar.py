@@ -257,7 +257,7 @@ def _xml_argument(writer: LarkWriter, key: str, schema: dict[str, Any]) -> str |
 
 
 def _keywords(schema: Mapping[str, Any]) -> set[str]:
-    return schema.keys() - {*json_schema.ANNOTATIONS, *_DEFINITIONS}
+    return schema.keys() & json_schema.KEYWORDS
 
 
 def _says_only_types(schema: Any) -> bool:

@@ -98,10 +98,10 @@ def test_a_tool_is_called_and_its_result_goes_back(client, twin, wanted):
 
 
 def test_a_strict_tool_needs_a_schema_that_can_be_enforced(client):
-    unsupported = SCHEMA | {"not": {"required": ["city"]}}
+    unsupported = SCHEMA | {"$dynamicRef": "#city"}
     function = {"name": "weather", "parameters": unsupported}
     chat(client, tools=[{"type": "function", "function": function}], max_tokens=1)
-    with pytest.raises(openai.BadRequestError, match="not") as refusal:
+    with pytest.raises(openai.BadRequestError, match="dynamicRef") as refusal:
         chat(client, tools=[{"type": "function", "function": function | {"strict": True}}])
     assert refusal.value.param == "tools"
 

@@ -259,18 +259,13 @@ ENDLESS = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a
         ("json_schema", {"required": list(map(str, range(1001)))}, "limit of 1,000"),
         ("grammar", "start: " + '"a"? ' * 5000, "limit of 10,000"),
         ("json_schema", "{}", "Give a mapping"),
-        ("json_schema", {"properties": {"a": {"maxlength": 3}}}, "'maxlength' at #/properties/a"),
-        ("json_schema", {"uniqueItems": True}, "'uniqueItems'"),
-        ("json_schema", {"x-guidance": {"lenient": True}}, "'x-guidance'"),
-        ("json_schema", {"type": "string", "format": "colour"}, "format: colour"),
         ("json_schema", {"$ref": "other.json"}, "nothing is fetched"),
         ("json_schema", {"$ref": "#/$defs/a"}, "leads to no schema"),
-        ("json_schema", {"oneOf": [SHORT, {"type": "string"}]}, "use anyOf"),
         ("json_schema", {"type": "integer", "minimum": 3, "maximum": 2}, "Unsatisfiable"),
         ("json_schema", ENDLESS, "without end"),
         ("json_schema", {"const": 2**53 + 1}, "rounded"),
         ("json_schema", {"minProperties": 2}, "minProperties"),
-        ("json_schema", {"items": [SHORT]}, "#/items is"),
+        ("json_schema", {"items": ["string"]}, "#/items/0 is"),
         ("json_schema", {"anyOf": SHORT}, "anyOf: .* Make it a list"),
         ("json_schema", {"properties": ["a"]}, "properties: .* Make it a mapping"),
         ("json_schema", nested(31), "limit of 30"),
@@ -281,7 +276,7 @@ ENDLESS = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a
         ("grammar", 'start: a\na[stop="b"]: /.*/', "stop= in the rule a"),
         ("grammar", "start: A\nA: ~/a/", "negation"),
         ("grammar", '%llguidance {}\nstart: "a"', "%llguidance"),
-        ("grammar", 'start: %json {"not": {}}', "'not'"),
+        ("grammar", 'start: %json {"minProperties": 2}', "minProperties"),
         ("grammar", "start: " + "(" * 9999, "limit of 30"),
     ],
     ids=lambda value: f"{value:.20}" if isinstance(value, str) else "",
@@ -295,9 +290,11 @@ def test_one_constraint_at_most_and_a_tools_fault_has_its_name():
     assert checked_constraint() is None
     with pytest.raises(SettingError, match="choices and regex cannot be combined"):
         checked_constraint(choices=["a"], regex="a")
-    tool = {"type": "function", "function": {"name": "f", "parameters": {"not": {}}}}
-    with pytest.raises(SettingError, match=r"parameters of f: .*'not'"):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"minProperties": 2}}}
+    with pytest.raises(SettingError, match=r"parameters of f: minProperties at #"):
         tool_constraint(styled("plain"), [tool], "required")
+    strict = ADD | {"function": ADD["function"] | {"strict": True}}
+    assert tool_constraint(styled("plain"), [tool, strict], "auto")
 
 
 def test_importing_the_modules_loads_no_library_for_them():

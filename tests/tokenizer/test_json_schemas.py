@@ -1,5 +1,6 @@
 """A schema allows just its values, however JSON escapes them. jsonschema is the judge."""
 
+import collections
 import datetime
 import ipaddress
 import itertools
@@ -57,9 +58,11 @@ def random_value(rng, depth=2):
     return rng.choice([TEXTS, TEXTS, NUMBERS[:-1], [None, True, False]][kind])
 
 
-def random_schema(rng, depth=2):
+def random_schema(rng, depth=2, with_logic=False):
+    """Only one `with_logic` has keywords under which a grammar may leave out valid values."""
+
     def part():
-        return random_schema(rng, depth - 1) if depth else rng.random() < 0.8
+        return random_schema(rng, depth - 1, with_logic) if depth else rng.random() < 0.8
 
     def parts():
         return [part() for _ in range(rng.randrange(1, 4))]
@@ -81,15 +84,28 @@ def random_schema(rng, depth=2):
             "additionalProperties": part,
             "patternProperties": lambda: {"^[bz]": part()},
             "minProperties": lambda: 1,
-            "maxProperties": count,
         },
         "boolean": {"enum": lambda: [random_value(rng, 1) for _ in range(9)]},
     }
-    kind = rng.choice(list(makers))
+    if with_logic:
+        makers["array"] |= {"contains": part, "maxContains": count, "unevaluatedItems": part}
+        makers["object"] |= {
+            **dict.fromkeys(("minProperties", "maxProperties"), count),
+            **dict.fromkeys(("propertyNames", "unevaluatedProperties"), part),
+            "patternProperties": lambda: {"^[bz]": part(), rng.choice(PATTERNS[:-1]): part()},
+            "dependentRequired": lambda: {"b": ["a", "z"]},
+            "dependentSchemas": lambda: {"a": part()},
+        }
+    kind = rng.choice([*makers, *["object"] * with_logic])
     schema = {key: make() for key, make in makers[kind].items() if rng.random() < 0.5}
     schema |= {"type": kind} if rng.random() < 0.5 else {}
+    if "patternProperties" in schema:
+        schema.setdefault("additionalProperties", True)
     if depth and rng.random() < 0.4:
-        schema[rng.choice(["anyOf", "allOf", "oneOf"])] = parts()
+        schema[rng.choice(["anyOf", "allOf"])] = parts()
+    if depth and with_logic and rng.random() < 0.6:
+        condition = {"if": part(), "then": part(), "else": part()}
+        schema |= rng.choice([{"oneOf": parts()}, {"not": part()}, condition])
     if "items" in schema and rng.random() < 0.3:
         schema["items"] = {"$ref": "#"}
     return schema
@@ -130,8 +146,7 @@ def test_random_schemas_allow_just_their_values_however_escaped(count):
         try:
             start = start_of(json_schema=schema)
         except SettingError as e:
-            assert re.search("Unsatisfiable|oneOf|maxProperties", str(e)), schema
-            assert "Unsatisfiable" not in str(e) or not any(map(is_valid, values)), schema
+            assert "Unsatisfiable" in str(e) and not any(map(is_valid, values)), schema
             continue
         for value in values:
             seen[valid := is_valid(value)] += 1
@@ -141,6 +156,26 @@ def test_random_schemas_allow_just_their_values_however_escaped(count):
             seen["walks"] += 1
             assert is_valid(json.loads(text)), (schema, text)
     assert min(seen.values()) > count
+
+
+@pytest.mark.parametrize("count", [30, slow(150)])
+def test_random_logic_allows_no_invalid_value_and_most_valid_ones(count):
+    rng, seen = random.Random(count), collections.Counter()
+    for _ in range(count):
+        schema, values = random_schema(rng, with_logic=True), [random_value(rng) for _ in range(20)]
+        is_valid = jsonschema.Draft202012Validator(schema).is_valid
+        try:
+            start = start_of(json_schema=schema)
+        except SettingError as e:
+            assert re.search("Unsatisfiable|(oneOf|not|minProperties) at #", str(e)), schema
+            continue
+        for value in values:
+            is_taken = any(takes(start, json.dumps(own)) for own in orders(value)[:24])
+            seen[is_valid(value), is_taken] += 1
+            assert is_valid(value) or not is_taken, (schema, value)
+        for text in filter(None, (random_text(start, rng) for _ in range(3))):
+            assert is_valid(json.loads(text)), (schema, text)
+    assert seen[True, True] > max(count, 10 * seen[True, False]) and seen[False, False] > count
 
 
 ESCAPED = r'"Z\u00fcrich \u00DC\/\ud83e\uDD99"'
@@ -255,20 +290,18 @@ def test_a_thousand_optional_properties_are_enforced():
     assert not fits({"field_0": 0, "field_500": 501})
 
 
-def test_a_union_of_references_that_a_property_tells_apart_is_enforced():
-    def pet(kind):
-        return {"type": "object", "properties": {"kind": {"const": kind}}, "required": ["kind"]}
-
-    options = [{"$ref": "#/$defs/cat"}, {"$ref": "#/$defs/dog"}]
-    start = start_of(
-        json_schema={"$defs": {"cat": pet("cat"), "dog": pet("dog")}, "oneOf": options}
-    )
-    assert takes(start, '{"kind": "dog"}') and not takes(start, '{"kind": "cow"}')
-
-
 @pytest.mark.parametrize(
     "pattern",
-    [r"(?x) ^a \ b # c", r"^(?i:a)b{1,}?$", r"(?s)^a.b", r"^(?P<n>a|^)[\w|]{0}b", r"\A\x61\s*\S"],
+    [
+        r"^(?!a+$)\w",
+        r"^a(?=.b)",
+        r"(^c)?a[.[b-]|{",
+        r"(?x) ^a \ b # c",
+        r"^(?i:a)b{1,}?$",
+        r"(?s)^a.b",
+        r"^(?P<n>a|^)[\w|]{0}b",
+        r"\A\x61\s*\S",
+    ],
 )
 def test_a_pattern_means_what_it_does_to_python(pattern):
     rng, start = random.Random(0), start_of(json_schema={"type": "string", "pattern": pattern})
@@ -279,11 +312,10 @@ def test_a_pattern_means_what_it_does_to_python(pattern):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        *(({"pattern": p}, "The pattern") for p in ("(a", "a)", "[a", "a^b", r"\b", "(?=a)", "*")),
+        *(({"pattern": p}, "The pattern") for p in ("(a", "a)", "[a", "a^b", r"\b", "(?<=a)", "*")),
         *(({"pattern": p}, "The pattern") for p in ("a{2,1}", r"\p{Nope}", "a\\", "(?m)^a")),
         ({"minLength": "3"}, "minLength: 3 at # will not do"),
         ({"type": "text"}, "type: text"),
-        ({"patternProperties": {"a": {}, "b": {}}}, "overlap"),
         ({"type": "string", "format": "uuid", "maxLength": 35}, "Unsatisfiable"),
     ],
 )

@@ -1,0 +1,53 @@
+"""The schema of a pydantic class, with what pydantic demands of a value and leaves out of it."""
+
+import re
+from typing import Any
+
+from jaxllama.errors import SettingError
+
+_INTEGER = "-?(?:0|[1-9][0-9]{0,17})"
+_DECIMAL = rf"{_INTEGER}(?:\.[0-9]+)?"
+_KEYS = {"int": _INTEGER, "float": _DECIMAL, "decimal": _DECIMAL, "bool": "true|false"}
+_MAX_PLACES = 6  # llguidance divides in 32 bits
+
+
+def class_schema(cls: Any) -> Any:
+    try:
+        if hasattr(cls, "__pydantic_core_schema__"):
+            return cls.model_json_schema(schema_generator=_generator())
+        return cls.model_json_schema()
+    except Exception as e:  # pydantic's own, for a field that JSON cannot hold
+        cause = str(e).partition("\n")[0]
+        raise SettingError(f"The class has no JSON schema ({cause}). Change it.") from None
+
+
+def _generator() -> type:
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class Generator(GenerateJsonSchema):
+        def decimal_schema(self, schema: Any) -> dict[str, Any]:
+            number = super().decimal_schema(schema)["anyOf"][0]
+            digits, places = schema.get("max_digits"), schema.get("decimal_places")
+            if digits is not None:
+                places = digits // 2 if places is None else places
+                limit = 10 ** (digits - places)
+                number["allOf"] = [{"exclusiveMinimum": -limit, "exclusiveMaximum": limit}]
+            if places is not None:
+                number.setdefault("multipleOf", 1 / 10 ** min(places, _MAX_PLACES))
+            if len(number) > 1:  # a string would escape the limits
+                return number
+            return {"anyOf": [number, {"type": "string", "pattern": f"^{_DECIMAL}$"}]}
+
+        def dict_schema(self, schema: Any) -> dict[str, Any]:
+            found, keys = super().dict_schema(schema), schema.get("keys_schema", {})
+            if keys.get("type") in _KEYS:
+                found["propertyNames"] = {"pattern": f"^(?:{_KEYS[keys['type']]})$"}
+            return found
+
+        def url_schema(self, schema: Any) -> dict[str, Any]:
+            found = super().url_schema(schema)
+            if schemes := schema.get("allowed_schemes"):
+                found["pattern"] = f"^(?:{'|'.join(map(re.escape, schemes))})://"
+            return found
+
+    return Generator
