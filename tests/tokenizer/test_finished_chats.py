@@ -244,7 +244,8 @@ def test_the_ids_are_those_of_transformers(name, licensed_data, tmp_path):
         thought = [turn | {"reasoning_content": "Hm"} for turn in (*CHAT, *LOOP)]
         cases.append((thought, TOOLS))
     for turns, tools in cases:
-        wanted = theirs.apply_chat_template(turns, tools=tools, return_dict=False)
+        listed = (tools or []) if name == "Hermes" else tools  # whose template fails on None
+        wanted = theirs.apply_chat_template(turns, tools=listed, return_dict=False)
         assert finished(ours, turns, tools=tools) == wanted, turns
 
 
