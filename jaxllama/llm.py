@@ -392,8 +392,7 @@ class LLM:
                 "n_drafts belongs to superpose, which cannot stream: a draft's earlier tokens can "
                 "change until its last step. Call llm.superpose."
             )
-        options = Options().updated(given)
-        return Generation(self._engine, self._input_processor.requests(batch, options), options)
+        return Generation(self._engine, batch, Options().updated(given))
 
 
 def _completions(chunks: Iterable[Chunk], single: bool) -> Completion | list[Completion]:

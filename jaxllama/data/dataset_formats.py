@@ -40,7 +40,10 @@ _UNSUPPORTED = {"functions", "documents", "image", "image_url", "images", "video
 _TEMPLATE_KEYS = ("chat_template_kwargs", "template_args")
 # These matter only to training. Beside a prompt they are a reference answer, or the like.
 _ANSWERING = {"completion", "response", "output", "outputs"}
-_UNSUPPORTED_IN_TRAINING = {"continue_final_message", "input_ids", "loss_mask", "completion_mask"}
+_UNSUPPORTED_IN_TRAINING = {
+    *("continue_final_message", "adapter_name"),
+    *("input_ids", "loss_mask", "completion_mask"),
+}
 # An example that has a reply may carry these as notes. Beside a text they may be its other half.
 _ASKING_BESIDE_TEXT = {"question", "query"}
 _ANSWERING_BESIDE_TEXT = {"answer", "reply", "targets", "solution"}

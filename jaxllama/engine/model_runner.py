@@ -153,7 +153,7 @@ class ModelRunner:
         self._allocate()
         is_multi_step = step.is_single_decode and self._multi_steps > 1
         size = 1 if is_multi_step else self.shapes.size_of(step, programs.forward)
-        loras = programs.lora_slots and programs.lora_slots.activate(step.adapters)
+        loras = programs.lora_slots.activate(step.adapters) if programs.lora_slots else None
         shape = self._batch_shape(size, programs.hook_params, bool(loras))
         batch, draws = self._batch.prepare(step, shape, draft_tokens)
 

@@ -24,6 +24,7 @@ from jaxllama.engine.programs import Computation, Snapshot
 from jaxllama.engine.speculation import DraftModelProposer
 from jaxllama.errors import SettingError
 from jaxllama.frontend.llm_engine import LLMEngine
+from jaxllama.lora.slots import NamedAdapter
 from jaxllama.model import PAGE_SIZE, pages_for, token_bytes
 from jaxllama.ops import memory
 from jaxllama.utils.arithmetic import leading_bits
@@ -128,7 +129,7 @@ def allocating(mesh: Mesh, size: int, problem: str) -> Iterator[None]:
 
 
 def run_with_room(
-    engine: LLMEngine, snapshot: Snapshot, computation: Computation, *adapters: Any
+    engine: LLMEngine, snapshot: Snapshot, computation: Computation, adapter: NamedAdapter | None
 ) -> Any:
     """`engine.run`'s outputs on the host, for a program that may need far more than a step."""
     mesh, size = snapshot.model.backend.mesh, 0
@@ -137,7 +138,7 @@ def run_with_room(
         needs: Any = program.compiled.memory_analysis()
         size = needs.temp_size_in_bytes + needs.output_size_in_bytes
     with make_room(mesh, size):
-        return jax.device_get(engine.run(snapshot, computation, *adapters)[1])
+        return jax.device_get(engine.run(snapshot, computation, adapter)[1])
 
 
 def _shrink(mesh: Mesh, size: int, undo: contextlib.ExitStack) -> None:

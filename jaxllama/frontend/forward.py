@@ -33,7 +33,6 @@ from jaxllama.frontend.device_memory import run_with_room
 from jaxllama.frontend.llm_engine import LLMEngine
 from jaxllama.hooks.activation_hooks import TracedHooks
 from jaxllama.hooks.sites import NORM, PATTERN, stream_sites
-from jaxllama.lora.slots import LoraSlots
 from jaxllama.model import PAGE_SIZE, KVCache
 from jaxllama.utils.arithmetic import bucket, ceil_div, shared_length
 
@@ -67,7 +66,6 @@ def site_values(
     requests: Sequence[Request],
     hooks: TracedHooks,
     sites: tuple[str, ...],
-    slots: LoraSlots | None = None,
 ) -> Generator[tuple[int, Values], None, None]:
     """The index and the values of each request that has any tokens. Close it after use."""
     requests = [request for request in requests if request.prompt]
@@ -83,11 +81,11 @@ def site_values(
             work = max(*lengths, ceil_div(sum(lengths), config.replicas))
             tokens = bucket(min(work, sizes[-1]), sizes)
             shape, packs = plan_packs(requests, tokens, capacity, config.replicas)
-            call = PackedCall(engine, snapshot, packs, shape, hooks, sites, slots=slots)
+            call = PackedCall(engine, snapshot, packs, shape, hooks, sites)
             yield from _whole_prompts(engine.ordered_outputs(call), sites)
             return
     # Outside the open call, so that the cache can lend its memory.
-    yield from _uncached_values(engine, snapshot, requests, hooks, sites, slots)
+    yield from _uncached_values(engine, snapshot, requests, hooks, sites)
 
 
 def _whole_prompts(
@@ -182,7 +180,6 @@ class PackedCall(ForwardCall[tuple[int, list[Branch]]]):
         hooks: TracedHooks,
         sites: tuple[str, ...],
         own_cache: KVCache | None = None,
-        slots: LoraSlots | None = None,
     ) -> None:
         # Layers after the last site are skipped, so a page serves only passes for the same sites.
         salt = repr((snapshot.version, hooks.identity, sites)).encode()
@@ -190,11 +187,12 @@ class PackedCall(ForwardCall[tuple[int, list[Branch]]]):
         queue = RequestQueue(
             object(), salt, shape.tokens, samples=False, max_rows=_PACKS_IN_A_STEP * replicas
         )
+        slots = next((request.adapter.slots for request, _ in packs if request.adapter), None)
         queue.max_loras = slots.layout.slots if slots else None
         super().__init__(queue, (request for request, _ in packs))
         self.own_cache, self._packs = own_cache, [pack for _, pack in packs]
         self._shape = shape._replace(hook_params=hooks.param_shapes, has_adapters=bool(slots))
-        self._slots, loras = slots, slots and slots.layout
+        self._slots, loras = slots, slots.layout if slots else None
         padding = self._batch([[]] * replicas)
         state = own_cache or engine.runner.kv_cache_shape
         computation = Computation(
@@ -214,7 +212,7 @@ class PackedCall(ForwardCall[tuple[int, list[Branch]]]):
 
         batch = self._batch([list(itertools.starmap(batch_row, own)) for own in self._parts(step)])
         if not self.own_cache:
-            loras = self._slots and self._slots.activate(step.adapters)
+            loras = self._slots.activate(step.adapters) if self._slots else None
             return runner.execute_on_cache(self._program, batch, loras=loras)
         self.own_cache, outputs = self._program(self.own_cache, batch)
         return outputs
@@ -259,7 +257,6 @@ def _uncached_values(
     requests: Sequence[Request],
     hooks: TracedHooks,
     sites: tuple[str, ...],
-    slots: LoraSlots | None = None,
 ) -> Iterator[tuple[int, Values]]:
     """Passes prompts whole, between two steps, for what needs all of one at once.
 
@@ -267,21 +264,18 @@ def _uncached_values(
     module that mixes tokens.
     """
     replicas, budget = engine.shapes.scheduler.replicas, engine.shapes.buckets.prefill[-1]
-    loras = slots and slots.layout
     ordered = sorted(requests, key=lambda r: (r.adapter_id, len(r.prompt)))
     kinds = itertools.groupby(ordered, key=lambda r: (r.adapter, hooks.width(len(r.prompt))))
     for (adapter, width), alike in kinds:
         rows = 1 if len(requests) == 1 else max(1, budget // width)
-        shape = BatchShape(width, rows, 0, hooks.param_shapes, bool(slots))
-        bound = hooks.for_width(width)
+        shape = BatchShape(width, rows, 0, hooks.param_shapes, bool(adapter))
+        bound, loras = hooks.for_width(width), adapter.slots.layout if adapter else None
         while group := list(itertools.islice(alike, rows * replicas)):
             batch = build_uncached_batch([BatchRow(r, r.prompt) for r in group], replicas, shape)
             computation = Computation(
                 run_model, None, (batch,), {"sites": sites}, hooks=bound, loras=loras
             )
-            found = without_padding(
-                run_with_room(engine, snapshot, computation, slots, adapter), group
-            )
+            found = without_padding(run_with_room(engine, snapshot, computation, adapter), group)
             yield from ((request.index, own) for request, own in zip(group, found, strict=True))
 
 

@@ -47,19 +47,17 @@ class Generation:
     Options of the whole call come from `options`, and those of each prompt from its request.
     """
 
-    def __init__(
-        self,
-        engine: LLMEngine,
-        requests: Sequence[Request],
-        options: Options,
-    ) -> None:
-        inputs, processor, snapshot = engine.input_processor, None, engine.programs.snapshot()
-        adapters, names = engine.adapters, [request.options.adapter_name for request in requests]
-        requests = adapters.assign(requests, names, snapshot)
+    def __init__(self, engine: LLMEngine, prompts: list[Any], options: Options) -> None:
+        engine.programs.check_open()
+        adapters = engine.adapters
+        adapters.check_name(options.adapter_name)
+        inputs = dataclasses.replace(engine.input_processor, adapter_defaults=adapters.defaults)
+        requests = inputs.requests(prompts, options)
+        processor, snapshot = None, engine.programs.snapshot()
+        requests = adapters.assign(requests, [r.options.adapter_name for r in requests], snapshot)
         # Calls with no adapter take the same programs, so that they share steps with the others.
-        self._slots = (
-            adapters.slots if adapters.slots and not snapshot.named_adapter_refusal else None
-        )
+        slots = adapters.slots
+        self._slots = slots if slots and not snapshot.named_adapter_refusal else None
         capture = () if options.capture is None else _captured_sites(options.capture, snapshot)
         use_cache = options.use_cache and snapshot.cache_layers is not None
         if options.logits_processor is not None:
@@ -81,7 +79,8 @@ class Generation:
         )
         self._engine, self._requests = engine, with_hook_params(requests, hooks)
         self._snapshot = snapshot
-        self._config = StepConfig(sampler, hooks, capture, self._slots and self._slots.layout)
+        loras = self._slots.layout if self._slots else None
+        self._config = StepConfig(sampler, hooks, capture, loras)
         self._use_cache, self._progress = use_cache, options.progress
         if hosts.count() > 1:
             options_of = operator.attrgetter(*PROMPT_OPTIONS, "use_cache")
@@ -162,23 +161,27 @@ class Generation:
         draft = engine.proposer.compile(config, sizes) if engine.proposer else StepPrograms()
         salt = repr((self._snapshot.version, config.hooks.identity)).encode()
         queue = RequestQueue(self._batch_key, salt, engine.shapes.budget(programs.forward))
-        queue.max_loras = config.loras.slots if config.loras else None
+        requests = self._requests
+        if config.loras:
+            queue.max_loras = config.loras.slots
+            # Rows start in order, so one that waits for a slot would hold back all that follow it.
+            if len({request.adapter for request in requests} - {None}) > queue.max_loras:
+                requests = sorted(requests, key=lambda request: request.adapter_id)
         streaming = streaming or self._counts_tokens
-        call = GenerationCall(
-            queue, self._requests, programs, draft, engine.input_processor, streaming
-        )
+        call = GenerationCall(queue, requests, programs, draft, engine.input_processor, streaming)
         call.runs_ahead = runs_ahead and hosts.count() == 1
         return call
 
     def _uncached_chunks(self) -> Iterator[Chunk]:
         """`use_cache=False`: a pass over the whole row for each token, as a check on the cache."""
         engine, inputs = self._engine, self._engine.input_processor
-        sampler, hooks, capture, loras = self._config
+        sampler, hooks, capture, _ = self._config
         replicas = engine.shapes.scheduler.replicas  # of which only the first counts
         check_causal(engine, self._snapshot)
 
         def computation(request: Request, tokens: list[int], matcher: Any = None) -> Computation:
             width = hooks.width(len(tokens))
+            loras = request.adapter.slots.layout if request.adapter else None
             shape = BatchShape(width, 1, 0, hooks.param_shapes, bool(loras))
             batch = build_uncached_batch([BatchRow(request, tokens)] * replicas, replicas, shape)
             sampling = build_sampling_metadata(request, replicas, inputs.config.vocab_size)
@@ -191,7 +194,8 @@ class Generation:
         # Where each length has a program of its own, few may ever be reached.
         ahead = () if hooks.for_length else self._requests
         widths = sorted({hooks.width(n) for r in ahead for n in range(len(r.prompt), r.end)})
-        examples = [computation(self._requests[0], [0] * width) for width in widths]
+        kinds = {bool(request.adapter): request for request in ahead}.values()
+        examples = [computation(request, [0] * width) for request in kinds for width in widths]
         compile_s = sum(
             each.compile_s for each in engine.programs.compile(self._snapshot, examples)
         )
@@ -203,9 +207,7 @@ class Generation:
             samples = processor.samples
             while not is_last:
                 step = computation(request, request.prompt + samples.tokens, samples.matcher)
-                _, (sampled, captured) = engine.run(
-                    self._snapshot, step, self._slots, request.adapter
-                )
+                _, (sampled, captured) = engine.run(self._snapshot, step, request.adapter)
                 is_last = processor.extend(ModelRunnerOutput(sampled, captured, replicas), range(1))
                 yield processor.chunk(len(samples.tokens), is_last)
 

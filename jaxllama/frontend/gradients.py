@@ -42,7 +42,7 @@ def gradients(
     sites = scoring.wanted_sites(engine, sites)
     settings = scoring.PassSettings(hooks, progress)
     call = scoring.CheckedPrompts(engine, prompts, settings, differentiated=True)
-    if call.slots:
+    if any(request.adapter for request in call.requests):
         message = "gradients takes no adapter_name. Give the model that adapter with set_adapter."
         raise SettingError(message, field="adapter_name")
     vocab_size, replicas = call.snapshot.model.config.vocab_size, engine.shapes.scheduler.replicas

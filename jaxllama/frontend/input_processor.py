@@ -75,8 +75,8 @@ def _check_keys(prompt: Mapping[str, Any]) -> None:
             f"Give one of 'prompt' and 'messages'; the keys here are {brief(list(prompt))}. "
             "A conversation goes to chat(), or under 'messages'."
         )
-    # Scoring ignores a prompt's other keys, but these would change its tokens.
-    keys = "system", "documents", "image", "images"
+    # Scoring ignores a prompt's other keys, but these would change its result.
+    keys = "system", "documents", "image", "images", "adapter"
     unsupported = [key for key in keys if not is_empty(prompt.get(key))]
     check_names(Options, unsupported, of_one_prompt=True)
 
@@ -90,6 +90,10 @@ class InputProcessor:
     replicas: int = 1  # along the mesh's data axis; each has its share of the cache
     window: CachedWindow | None = None  # the sliding window, if pages before it can be freed
     defaults: Defaults = dataclasses.field(default_factory=Defaults, compare=False)
+    # In their place, by `adapter_name`.
+    adapter_defaults: Mapping[Any, Defaults] = dataclasses.field(
+        default_factory=dict, compare=False
+    )
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
@@ -155,7 +159,8 @@ class InputProcessor:
             self.check_length(ids, spare=1)
             rules, given = self._rules(prompt, ids, options), options
             has_free_text = rules.has_free_text and self.tokenizer is not None
-            options = self.defaults.apply(given, len(ids), has_free_text, bool(rules.constraint))
+            defaults = self.adapter_defaults.get(options.adapter_name, self.defaults)
+            options = defaults.apply(given, len(ids), has_free_text, bool(rules.constraint))
             end, cut_by_context = self._end(len(ids), options, given)
         request = Request(
             index=index,

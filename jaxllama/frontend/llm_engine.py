@@ -24,7 +24,7 @@ from jaxllama.errors import SettingError
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.frontend.named_adapters import NamedAdapters
 from jaxllama.hooks.activation_hooks import CallLengths, TracedHooks, trace_hooks
-from jaxllama.lora.slots import LoraLayout, LoraSlots, NamedAdapter
+from jaxllama.lora.slots import LoraLayout, NamedAdapter
 from jaxllama.model import PAGE_SIZE, Transformer, pages_for
 from jaxllama.ops import memory
 from jaxllama.utils.cancellation import check_cancelled
@@ -185,21 +185,17 @@ class LLMEngine:
                 wanted += 1
 
     def run(
-        self,
-        snapshot: Snapshot,
-        computation: Computation,
-        slots: LoraSlots | None = None,
-        adapter: NamedAdapter | None = None,
+        self, snapshot: Snapshot, computation: Computation, adapter: NamedAdapter | None = None
     ) -> tuple[Any, Any]:
         """Runs a program that needs no KV cache between two steps, for its state and outputs.
 
-        With `slots`, it takes named adapters, of which its rows use at most this one.
+        `adapter` is that of all its rows.
         """
         check_cancelled()
         (program,) = self.programs.compile(snapshot, [computation])
 
         def launch() -> tuple[Any, Any]:
-            loras = slots and slots.activate([adapter])
+            loras = adapter.slots.activate([adapter]) if adapter else None
             outputs = program(computation.state, *computation.inputs, loras=loras)
             return jax.block_until_ready(outputs)
 

@@ -20,7 +20,7 @@ from jaxllama.frontend.llm_engine import LLMEngine, with_hook_params
 from jaxllama.frontend.outputs import Score
 from jaxllama.hooks.activation_hooks import CallLengths
 from jaxllama.hooks.sites import NORM, checked_sites, stream_sites
-from jaxllama.lora.slots import LoraSlots, NamedAdapter
+from jaxllama.lora.slots import NamedAdapter
 from jaxllama.model import Transformer
 from jaxllama.model.batched_lora import NO_ADAPTER, LoraArrays
 from jaxllama.sampling.sampler import top_logprobs_size
@@ -72,9 +72,9 @@ class CheckedPrompts:
         self.hooks = engine.trace_hooks(settings.hooks, call_lengths, self.snapshot)
         requests = [Request(index=i, prompt=ids, end=len(ids)) for i, ids in enumerate(self.ids)]
         adapters = engine.adapters
+        adapters.check_name(settings.adapter_name)
         requests = adapters.assign(requests, names, self.snapshot)
         self.requests = with_hook_params(requests, self.hooks)
-        self.slots = adapters.slots if any(request.adapter for request in requests) else None
         check_causal(engine, self.snapshot)
 
     def values(
@@ -88,7 +88,7 @@ class CheckedPrompts:
                 fed = [dataclasses.replace(r, prompt=r.prompt[:end]) for r in fed]
             with engine.progress_bar(self._progress, len(fed), "prompt") as advance:
                 advance(sum(not request.prompt for request in fed))
-                for found in site_values(engine, self.snapshot, fed, self.hooks, sites, self.slots):
+                for found in site_values(engine, self.snapshot, fed, self.hooks, sites):
                     advance(1)
                     yield found
 
@@ -103,9 +103,7 @@ class CheckedPrompts:
         """`compute_logits` with each prompt's adapter. A tag is a prompt's index and a position."""
         by_adapter = itertools.groupby(positions, lambda each: self.requests[each[0][0]].adapter)
         for adapter, own in by_adapter:
-            yield from compute_logits(
-                self._engine, self.snapshot, own, size, top, self.slots, adapter
-            )
+            yield from compute_logits(self._engine, self.snapshot, own, size, top, adapter)
 
 
 def wanted_sites(engine: LLMEngine, given: Any) -> tuple[str, ...]:
@@ -208,7 +206,6 @@ def compute_logits(
     positions: Iterable[tuple[Tag, np.ndarray, int]],
     size: int,
     top: int | None = None,
-    slots: LoraSlots | None = None,
     adapter: NamedAdapter | None = None,
 ) -> Iterator[tuple[Sequence[Tag], Any]]:
     """Runs the output matrix over blocks of `size` positions, which may be from many prompts.
@@ -216,12 +213,13 @@ def compute_logits(
     Args:
         positions: for each, a tag, the last norm's output and the token that is to be scored.
         top: None gives the logits. A number gives `_logprobs` with that many of the best tokens.
-        slots: for the named `adapter`, which all the positions take.
+        adapter: that of all the positions.
 
     Yields:
         Each block's tags, and its results on the devices, which end with padding.
     """
     size, positions = round_up(size, engine.shapes.scheduler.replicas), iter(positions)
+    loras = adapter.slots.layout if adapter else None
     while block := list(itertools.islice(positions, size)):
         tags, states, targets = zip(*block, strict=True)
         padding = size - len(block)
@@ -229,9 +227,9 @@ def compute_logits(
         adapter_ids = np.full(size, adapter.id if adapter else NO_ADAPTER, np.int32)
         inputs = x, np.pad(np.array(targets, np.int32), (0, padding)), adapter_ids
         computation = Computation(
-            _output_head, None, inputs, {"top": top}, head_only=True, loras=slots and slots.layout
+            _output_head, None, inputs, {"top": top}, head_only=True, loras=loras
         )
-        yield tags, engine.run(snapshot, computation, slots, adapter)[1]
+        yield tags, engine.run(snapshot, computation, adapter)[1]
 
 
 def _output_head(

@@ -41,9 +41,11 @@ class NamedAdapter:
 
     id: int  # which no other adapter of its model has had
     factors: Mapping[str, Factors]  # by module, as in "blocks.0.attention.q"
+    slots: "LoraSlots"  # that have room for it
 
     @classmethod
-    def of(cls, adapter: Adapter, id: int, backend: Backend) -> "NamedAdapter":
+    def of(cls, adapter: Adapter, id: int, slots: "LoraSlots") -> "NamedAdapter":
+        backend = slots.layout.backend
         # float16 has too little range for a trained `b`.
         dtype = backend.dtype if backend.dtype == jnp.bfloat16 else np.dtype(np.float32)
 
@@ -54,18 +56,11 @@ class NamedAdapter:
             module: Factors(stored(lora.a), stored(lora.b.swapaxes(-1, -2) * lora.scale))
             for module, lora in adapter.loras.items()
         }
-        return cls(id, factors)
+        return cls(id, factors, slots)
 
 
 def _stack_dtype(backend: Backend) -> np.dtype:
     return backend.float_cache_dtype if backend.dtype == jnp.bfloat16 else np.dtype(np.float32)
-
-
-class _Part(NamedTuple):
-    """One array of a `LoraStack`, for a single slot."""
-
-    parameter: sharding.Parameter
-    dtype: np.dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,27 +73,29 @@ class LoraLayout:
     rank: int = _RANK_STEP
     expert_rank: int = 0  # routed experts have no stacks until an adapter needs them
 
-    def with_room_for(self, adapter: NamedAdapter) -> "LoraLayout":
+    def with_room_for(self, adapter: Adapter) -> "LoraLayout":
         def rank(least: int, of_experts: bool) -> int:
-            own = adapter.factors.items()
-            ranks = [x.a.shape[-2] for module, x in own if (_EXPERTS in module) == of_experts]
+            own = adapter.loras.items()
+            ranks = [x.rank for module, x in own if (_EXPERTS in module) == of_experts]
             return round_up(max([least, *ranks]), _RANK_STEP)
 
-        ranks = {"rank": rank(self.rank, False), "expert_rank": rank(self.expert_rank, True)}
-        return dataclasses.replace(self, **ranks)
+        dense, of_experts = rank(self.rank, False), rank(self.expert_rank, True)
+        return dataclasses.replace(self, rank=dense, expert_rank=of_experts)
 
     @functools.cached_property
     def shapes(self) -> LoraArrays:
         """With each array's shape, dtype and sharding in its place."""
         mesh = self.backend.mesh
 
-        def like(part: _Part) -> jax.ShapeDtypeStruct:
-            (layers, _, *rest), spec = part.parameter.local_shape, part.parameter.spec
+        def like(part: sharding.Parameter, dtype: np.dtype) -> Any:
+            (layers, _, *rest), spec = part.local_shape, part.spec
             shape = sharding.global_shape((layers, self.slots, *rest), spec, mesh)
-            return jax.ShapeDtypeStruct(shape, part.dtype, sharding=NamedSharding(mesh, spec))
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
 
         ids: Any = jax.ShapeDtypeStruct((self.slots,), np.int32, sharding=sharding.placed(mesh))
-        stacks = {path: LoraStack(*map(like, parts)) for path, parts in self._parts.items()}  # type: ignore[arg-type]
+        stacks = {
+            path: LoraStack(*map(like, parts, self._dtypes)) for path, parts in self._parts.items()
+        }
         return LoraArrays(ids, stacks)
 
     @property
@@ -110,20 +107,15 @@ class LoraLayout:
         """Stacks of one slot, which hold this adapter and zeros."""
         stacks, mesh = {}, self.backend.mesh
         for path, parts in self._parts.items():
-            a, b, ranks = arrays = [
-                np.zeros((len(parameter.stored), *parameter.sizes), dtype)
-                for parameter, dtype in parts
-            ]
+            shapes = [(len(part.stored), *part.sizes) for part in parts]
+            a, b, ranks = arrays = list(map(np.zeros, shapes, self._dtypes))
             for stage, modules in enumerate(self._modules(path)):
                 for j, module in enumerate(modules):
                     if own := adapter.factors.get(module):
                         rank = ranks[stage, j] = own.a.shape[-2]
                         a[stage, j, ..., :rank, :], b[stage, j, ..., :rank, :] = own
-            placed = (
-                place_arrays(parameter, list(array), dtype, mesh)
-                for (parameter, dtype), array in zip(parts, arrays, strict=True)
-            )
-            stacks[path] = LoraStack(*placed)
+            pairs = zip(parts, arrays, strict=True)
+            stacks[path] = LoraStack(*(place_arrays(p, list(x), x.dtype, mesh) for p, x in pairs))
         return stacks
 
     def _modules(self, path: str) -> list[list[str]]:
@@ -133,34 +125,37 @@ class LoraLayout:
         stages = sharding.stage_layers(self.config.n_layers, self.backend.mesh.shape["stage"])
         return [[f"blocks.{layer}.{path}" for layer in own] for own in stages]
 
+    @property
+    def _dtypes(self) -> list[np.dtype]:
+        """Of a stack's three arrays."""
+        return [_stack_dtype(self.backend), _stack_dtype(self.backend), np.dtype(np.int32)]
+
     @functools.cached_property
-    def _parts(self) -> dict[str, list[_Part]]:
-        """Split as the base's matrices are in a pass, so that no device needs another's share."""
-        config, shards, found = self.config, self.backend.mesh.shape["tensor"], {}
-        dtype, splits = _stack_dtype(self.backend), sharding.splits(config, shards)
-        paths = {module.split(".", 2)[-1]: axes for module, axes in matrices(config).items()}
-        for path, axes in paths.items():
-            if not (rank := self.expert_rank if path.startswith(_EXPERTS) else self.rank):
-                continue
-            modules, (*experts, outputs, inputs) = (
-                self._modules(path),
-                sharding.on_shards(axes, config, shards),
-            )
-            own = {"stage_layers": len(modules[0]), "lora_slots": 1, "rank": rank}
-            sizes = config.axis_sizes() | own
-            split = splits | {x: sharding.plain_split(x, size, shards) for x, size in own.items()}
-            leading, stages = ("stage_layers", "lora_slots", *experts), (None,) * len(modules)
-            shapes = (*leading, "rank", inputs), (*leading, "rank", outputs), leading
-            found[path] = [
-                _Part(
-                    sharding.Parameter(
-                        each, tuple(sizes[x] for x in each), tuple(split[x] for x in each), stages
-                    ),
-                    kind,
-                )
-                for each, kind in zip(shapes, (dtype, dtype, np.dtype(np.int32)), strict=True)
-            ]
-        return found
+    def _parts(self) -> dict[str, list[sharding.Parameter]]:
+        """Each stack's three arrays, for a single slot."""
+        paths = {module.split(".", 2)[-1]: axes for module, axes in matrices(self.config).items()}
+        return {
+            path: self._parts_of(self._modules(path), axes, rank)
+            for path, axes in paths.items()
+            if (rank := self.expert_rank if path.startswith(_EXPERTS) else self.rank)
+        }
+
+    def _parts_of(
+        self, modules: list[list[str]], axes: tuple[str, ...], rank: int
+    ) -> list[sharding.Parameter]:
+        """Split as the base's matrix is in a pass, so that no device needs another's share."""
+        config, shards = self.config, self.backend.mesh.shape["tensor"]
+        own = {"stage_layers": len(modules[0]), "lora_slots": 1, "rank": rank}
+        sizes, splits = config.axis_sizes() | own, sharding.splits(config, shards)
+        splits = splits | {x: sharding.plain_split(x, size, shards) for x, size in own.items()}
+        *experts, outputs, inputs = sharding.on_shards(axes, config, shards)
+
+        def part(*last: str) -> sharding.Parameter:
+            each = "stage_layers", "lora_slots", *experts, *last
+            its_sizes, its_splits = tuple(sizes[x] for x in each), tuple(splits[x] for x in each)
+            return sharding.Parameter(each, its_sizes, its_splits, (None,) * len(modules))
+
+        return [part("rank", inputs), part("rank", outputs), part()]
 
 
 class LoraSlots:
@@ -173,9 +168,9 @@ class LoraSlots:
         # Each slot by its adapter's id, the longest unused first. A negative id is no adapter's.
         self._slots = collections.OrderedDict((-1 - slot, slot) for slot in range(layout.slots))
 
-    def activate(self, adapters: Iterable[NamedAdapter | None]) -> LoraArrays:
+    def activate(self, adapters: Iterable[NamedAdapter]) -> LoraArrays:
         """The arrays for the next launch, in which each of these adapters has a slot."""
-        wanted = {adapter.id: adapter for adapter in adapters if adapter}
+        wanted = {adapter.id: adapter for adapter in adapters}
         assert len(wanted) <= self.layout.slots
         for id in filter(self._slots.__contains__, wanted):
             self._slots.move_to_end(id)

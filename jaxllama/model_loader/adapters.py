@@ -1,6 +1,5 @@
 """Reads an adapter for a model that is already loaded, and holds it by a name."""
 
-import dataclasses
 import threading
 
 import numpy as np
@@ -12,7 +11,6 @@ from jaxllama.errors import CheckpointError, SettingError
 from jaxllama.frontend.device_memory import allocating
 from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.frontend.llm_engine import LLMEngine
-from jaxllama.frontend.named_adapters import NamedAdapters
 from jaxllama.lora.adapter import Adapter
 from jaxllama.lora.attaching import embedding_sample
 from jaxllama.lora.overrides import check_compatible, needs_reload, sampling_with
@@ -32,34 +30,36 @@ _ROUNDING, _QUANTIZED_ROUNDING = 2**-7, 0.3
 _changing = threading.Lock()
 
 
-def read_compatible(
-    path: PathLike | None,
-    inputs: InputProcessor,
-    loaded: LoadedTokens,
-    base_sampling: dict[str, object],
-) -> Adapter | None:
-    """It must keep the vocabulary, chat template and defaults that the model was loaded with."""
-    config, current = inputs.config, inputs.defaults
-    adapter = None if path is None else read_adapter(path, config)
-    check_compatible(config, inputs.tokenizer, loaded, adapter)
-    wanted = Defaults.of(sampling_with(adapter, base_sampling), config.vocab_size, current.eos_ids)
-    if wanted.effect() != current.effect():
+def read_compatible(engine: LLMEngine, path: PathLike | None) -> Adapter | None:
+    """For `set_adapter`: it must keep the tokens, chat template and defaults that the model has."""
+    inputs, loaded = engine.input_processor, engine.programs.model.loaded_tokens
+    adapter = None if path is None else read_adapter(path, inputs.config)
+    check_compatible(inputs.config, inputs.tokenizer, loaded, adapter)
+    if _defaults_with(adapter, inputs, engine.base_sampling).effect() != inputs.defaults.effect():
         raise needs_reload(adapter, "generation_config.json")
     return adapter
 
 
 def read_for_name(
     path: PathLike, inputs: InputProcessor, loaded: LoadedTokens, base_sampling: dict[str, object]
-) -> Adapter:
-    """All of `load_adapter`'s checks that need no weights."""
-    if (adapter := read_compatible(path, inputs, loaded, base_sampling)) is None:
-        raise SettingError("load_adapter takes the path of a PEFT folder, got None.")
-    # With a LoRA on a table, peft saves a copy of that table too, which `load_adapter` compares.
-    has_copies = any(table in adapter.loras for table in _TABLES)
-    for name in adapter.saved:
-        if not (has_copies and name.removesuffix(".weight") in _TABLES):
+) -> tuple[Adapter, Defaults]:
+    """With all of `load_adapter`'s checks that need no weights."""
+    adapter = read_adapter(path, inputs.config)
+    check_compatible(inputs.config, inputs.tokenizer, loaded, adapter)
+    # peft saves a copy of each table that has a LoRA, which `load_adapter` compares.
+    # In a tied model, that one array may stand for both. Any other tensor has been trained.
+    copies = [adapter.saved.get(f"{table}.weight") for table in _TABLES if table in adapter.loras]
+    for name, tensor in adapter.saved.items():
+        if not any(tensor is copy for copy in copies):
             raise _replaces(adapter, name)
-    return adapter
+    return adapter, _defaults_with(adapter, inputs, base_sampling)
+
+
+def _defaults_with(
+    adapter: Adapter | None, inputs: InputProcessor, base_sampling: dict[str, object]
+) -> Defaults:
+    stated = sampling_with(adapter, base_sampling)
+    return Defaults.of(stated, inputs.config.vocab_size, inputs.defaults.eos_ids)
 
 
 def load_adapter(engine: LLMEngine, path: PathLike, name: str) -> None:
@@ -71,7 +71,7 @@ def load_adapter(engine: LLMEngine, path: PathLike, name: str) -> None:
     _check_unused(engine, name)
     model = snapshot.model
     with hosts.together():
-        adapter = read_for_name(
+        adapter, defaults = read_for_name(
             path, engine.input_processor, model.loaded_tokens, engine.base_sampling
         )
     if hosts.count() > 1:
@@ -83,8 +83,7 @@ def load_adapter(engine: LLMEngine, path: PathLike, name: str) -> None:
     with _changing:
         _check_unused(engine, name)
         held = engine.adapters
-        named = NamedAdapter.of(adapter, held.last_id + 1, model.backend)
-        layout, slots = held.layout.with_room_for(named), held.slots
+        layout, slots = held.layout.with_room_for(adapter), held.slots
         if slots is None or layout != held.layout:
             problem = (
                 f"max_loras={layout.slots} adapters of {adapter.name}'s rank take "
@@ -93,18 +92,14 @@ def load_adapter(engine: LLMEngine, path: PathLike, name: str) -> None:
             )
             with allocating(model.backend.mesh, layout.device_bytes, problem):
                 slots = LoraSlots(layout)
-        by_name = {**held.by_name, name: named}
-        engine.adapters = NamedAdapters(layout, by_name, slots, named.id)
+        named = NamedAdapter.of(adapter, held.last_id + 1, slots)
+        engine.adapters = held.adding(name, named, defaults)
 
 
 def unload_adapter(engine: LLMEngine, name: str) -> None:
     engine.programs.check_open()
     with _changing:
-        held = engine.adapters
-        gone = held.find(name, field="name")
-        by_name = {own: adapter for own, adapter in held.by_name.items() if adapter is not gone}
-        slots = held.slots if by_name else None
-        engine.adapters = dataclasses.replace(held, by_name=by_name, slots=slots)
+        engine.adapters = engine.adapters.removing(name)
 
 
 def _check_unused(engine: LLMEngine, name: str) -> None:

@@ -87,7 +87,7 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
 
-def _checked_salt(name: str, given: Any) -> str:
+def _checked_printable(name: str, given: Any) -> str:
     if not (isinstance(given, str) and given.isprintable()):
         raise SettingError(f"{name} must be a string of printable characters, got {brief(given)}.")
     return given
@@ -181,7 +181,9 @@ class Options:
     continue_final_message: bool = option(False, "Goes on with the assistant's last turn.")
     special_in_messages: bool = option(False, "Lets special tokens in a turn's text be tokens.")
 
-    adapter_name: str | None = option(None, "An adapter that `load_adapter` has named.")
+    adapter_name: str | None = option(
+        None, "An adapter that `load_adapter` has named.", _checked_printable
+    )
 
     top_logprobs: int = option(0, "Reports this many of the best tokens at each step.", integer(0))
     full_logprobs: bool = option(False, "Reports every token's log-probability at each step.")
@@ -199,7 +201,10 @@ class Options:
         None, "Sites whose values go into `Completion.activations`.", per_call=True
     )
     cache_salt: str = option(
-        "", "Only calls with the same salt share cached prefixes.", _checked_salt, per_call=True
+        "",
+        "Only calls with the same salt share cached prefixes.",
+        _checked_printable,
+        per_call=True,
     )
     defaults: Mapping[str, Any] | None = option(
         None,

@@ -41,8 +41,7 @@ def add_adapter(engine: LLMEngine, **options: Any) -> None:
 
 def set_adapter(engine: LLMEngine, path: PathLike | None) -> None:
     check_enabled(engine, "set_adapter")
-    inputs, loaded = engine.input_processor, engine.programs.model.loaded_tokens
-    install(engine, read_compatible(path, inputs, loaded, engine.base_sampling))
+    install(engine, read_compatible(engine, path))
 
 
 def save_adapter(engine: LLMEngine, source: str | None, path: PathLike, overwrite: bool) -> None:

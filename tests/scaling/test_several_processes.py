@@ -10,9 +10,12 @@ import sys
 import numpy as np
 import pytest
 from support import REFERENCE, ROOT, TINY, load, with_devices
+from training.adapter_files import write_peft
 
 import jaxllama
 from convert import convert
+from jaxllama.checkpoint import open_checkpoint
+from jaxllama.checkpoint.lazy import whole
 from jaxllama.distributed import launch
 
 PATIENCE_S = 240
@@ -103,6 +106,10 @@ def test_they_give_one_processs_tokens_and_only_the_first_does_io(tmp_path, mesh
 HOOKED = """
 hook = jaxllama.Hook(lambda x, at, own: x * own, np.array([0.5, 2, 1]), per_prompt=True)
 prompts = [{"prompt": "A", "regex": "[a-z]{9}"}, {"prompt": "A", "choices": ["1", "2"]}, "A"]
+for name, prompt in zip("ab", prompts):
+    llm.load_adapter(f"{adapters}/{name}", name)
+    prompt["adapter_name"] = name
+vectors = llm.embed(prompts).tolist()
 done = llm.generate(prompts, hooks={"blocks.0.mlp.hidden": hook}, max_gen_len=12, seed=1)
 hooked = [each.tokens for each in done]
 slopes = llm.gradients([[1, 2], [1, 3, 4]] * 9, lambda x: x[-1, 5], "blocks.0.attention.v")
@@ -111,9 +118,10 @@ slopes = [each["blocks.0.attention.v"][0].ravel().tolist() for each in slopes]
 TASKS = f"""
 import asyncio, json, sys, time
 import jax, jaxllama, numpy as np
-rank = int(sys.argv[2])
+rank, adapters = int(sys.argv[2]), sys.argv[3]
 jax.distributed.initialize(sys.argv[1], 2, rank, coordinator_bind_address=sys.argv[1])
-llm = jaxllama.load({str(TINY)!r}, mesh="data=2,tensor=2", dtype="float32", max_seq_len=256)
+settings = dict(mesh="data=2,tensor=2", dtype="float32", max_seq_len=256, max_loras=1)
+llm = jaxllama.load({str(TINY)!r}, **settings)
 options = dict(max_gen_len=30, ignore_eos=True, seed=1)
 
 async def leave_early():
@@ -138,16 +146,20 @@ split = jaxllama.load({str(TINY)!r}, mesh=mesh, max_seq_len=256)
 for chunk in split.stream("A", max_gen_len=200, ignore_eos=True):
     unawaited = [split.model([[1, 2]]) for _ in range(3)]
 jax.block_until_ready(unawaited)
-print("Results", json.dumps([tokens, totals, hooked, slopes]))
+print("Results", json.dumps([tokens, totals, hooked, slopes, vectors]))
 """
 
 
 @pytest.mark.slow
-def test_tasks_that_run_at_different_speeds_in_each_process_stay_in_step():
+def test_tasks_that_run_at_different_speeds_in_each_process_stay_in_step(tmp_path):
+    table = whole(open_checkpoint(TINY).tensors["embed.weight"]).astype("f4")
+    copy = {"base_model.model.model.embed_tokens.base_layer.weight": table}
+    write_peft(tmp_path / "a", extra=copy, lora_alpha=64)
+    write_peft(tmp_path / "b", ranks={"blocks.1.mlp.down": 4}, seed=1, lora_alpha=64)
     address = free_address()
     processes = [
         subprocess.Popen(
-            [sys.executable, "-c", TASKS, address, str(rank)],
+            [sys.executable, "-c", TASKS, address, str(rank), tmp_path],
             env=environment(),
             text=True,
             stdin=subprocess.PIPE,
@@ -163,11 +175,13 @@ def test_tasks_that_run_at_different_speeds_in_each_process_stay_in_step():
             process.kill()
     llm = load()
     expected = [llm.generate(p, max_gen_len=30, ignore_eos=True, seed=1).tokens for p in PROMPTS]
-    exec(HOOKED, alone := {"llm": llm, "jaxllama": jaxllama, "np": np})
+    exec(HOOKED, alone := {"llm": llm, "jaxllama": jaxllama, "np": np, "adapters": tmp_path})
+    assert len(set(map(tuple, alone["vectors"]))) == 3
     for status, out, errors in outcomes:
         assert status == 0, errors
-        tokens, totals, hooked, slopes = json.loads(out.partition("Results")[2])
+        tokens, totals, hooked, slopes, vectors = json.loads(out.partition("Results")[2])
         assert (tokens, hooked) == (expected, alone["hooked"])
+        np.testing.assert_allclose(vectors, alone["vectors"], atol=1e-5)
         np.testing.assert_allclose(slopes, alone["slopes"], atol=1e-4)
         assert totals == pytest.approx([llm.score("The quick", " brown fox").total] * 3, abs=1e-3)
 

@@ -1,6 +1,8 @@
 """An adapter for each row, against NumPy in float64 with each adapter merged into the weights."""
 
 import dataclasses
+import json
+import shutil
 import threading
 
 import numpy as np
@@ -169,6 +171,25 @@ def test_any_number_of_no_greater_rank_compile_nothing(case, compiles):
         assert not compiles
 
 
+def test_an_adapters_generation_config_gives_the_defaults_of_its_own_rows(case, llm, tmp_path):
+    shutil.copytree(case.folder / "last", folder := tmp_path / "brief")
+    stated = {"do_sample": False, "max_new_tokens": 3}
+    (folder / "generation_config.json").write_text(json.dumps(stated))
+    llm.load_adapter(folder, "brief")
+    prompts = [{"prompt": IDS, "adapter_name": name} for name in ("brief", "last", None)]
+    prompts.append(prompts[0] | {"max_gen_len": 4})
+    done = llm.generate(prompts, ignore_eos=True, defaults={"max_gen_len": 6}, seed=0)
+    assert [len(each.tokens) for each in done] == [3, 6, 6, 4]
+    case.check("last", done[0])
+
+
+def test_a_call_with_more_adapters_than_slots_fills_its_steps(case):
+    with case.load(max_loras=1) as llm:
+        prompts = [{"prompt": IDS, "adapter_name": name} for name in ("wide", "last")] * 3
+        chunks = [chunk.index for chunk in llm.stream(prompts, **GREEDY)]
+    assert chunks[:3] == [0, 2, 4]
+
+
 def test_threads_with_adapters_of_their_own_share_steps(case, llm):
     llm.generate([IDS] * 4, **GREEDY)
     results, scheduler, sizes = {}, llm._engine.loop.core.scheduler, []
@@ -218,11 +239,15 @@ def test_pefts_copy_of_a_table_is_taken_only_if_it_is_the_bases(base, settings, 
     table = whole(open_checkpoint(base).tensors["embed.weight"]).astype("f4")
     key, ranks = f"base_model.model.{PATHS['embed']}.base_layer.weight", {"embed": 4, "unembed": 4}
     products = write_peft(tmp_path / "same", base, ranks, extra={key: table})
+    # Too small a change to tell from rounding, but peft says that the table was trained.
+    trained = {"extra": {f"base_model.model.{PATHS['unembed']}.weight": table * 1.001}}
+    write_peft(tmp_path / "trained", base, {"embed": 4}, modules_to_save=["lm_head"], **trained)
     table[7] = table[8]
     write_peft(tmp_path / "other", base, ranks, extra={key: table})
     with load(base, **settings) as llm:
-        with pytest.raises(jaxllama.Error, match=r"other replaces (un)?embed\.weight"):
-            llm.load_adapter(tmp_path / "other", "other")
+        for name in ("other", "trained"):
+            with pytest.raises(jaxllama.Error, match=rf"{name} replaces (un)?embed\.weight"):
+                llm.load_adapter(tmp_path / name, name)
         llm.load_adapter(tmp_path / "same", "same")
         if not settings:
             expected = merged_logits(products, lambda _: 2, base)
@@ -237,10 +262,15 @@ def test_what_cannot_be_honoured_is_refused_by_name(case, llm, tmp_path):
     for call, message in [
         (lambda: llm.generate(mixed), "Prompt 1: There is no adapter named 'wid'. Use 'wide', "),
         (lambda: llm.score(IDS, adapter_name=["wide"]), r"no adapter named \['wide'\]"),
+        (lambda: llm.generate({**mixed[1], "adapter_name": ["wide"]}), "must be a string"),
+        (lambda: llm.generate([], adapter_name="wid"), "no adapter named 'wid'"),
+        (lambda: llm.embed([], adapter_name="wid"), "no adapter named 'wid'"),
+        (lambda: llm.score({"prompt": IDS, "adapter": "wide"}), "Did you mean adapter_name"),
+        (lambda: llm.finetune([{"text": "A", "adapter_name": "wide"}]), "'adapter_name' is not"),
         (lambda: llm.unload_adapter("none"), "no adapter named 'none'"),
         (lambda: llm.load_adapter(case.folder / "last", "wide"), "already named 'wide'"),
         (lambda: llm.load_adapter(case.folder / "last", ""), "name must be printable text"),
-        (lambda: llm.load_adapter(None, "new"), "path of a PEFT folder"),
+        (lambda: llm.load_adapter(None, "new"), "path of an adapter's folder"),
         (lambda: llm.load_adapter(tmp_path, "new"), r"replaces norm\.weight"),
         (lambda: llm.gradients({**mixed[1], "adapter_name": "wide"}, sum, "embed"), "set_adapter"),
     ]:
