@@ -16,6 +16,7 @@ from jaxllama.sampling.options import Options
 from jaxllama.server import listening
 from jaxllama.server.listening import ServerLimits
 from jaxllama.utils.checks import brief
+from jaxllama.utils.files import as_path
 
 KEY_VARIABLE = "JAXLLAMA_API_KEY"
 _EXTRA = ("starlette", "uvicorn", "prometheus_client", "pydantic")
@@ -41,7 +42,7 @@ def main(flags: FlagValues) -> None:
     limits = ServerLimits(**shared_flags.given_options(flags, ServerLimits))
     origins = list(map(listening.checked_origin, _items(flags.cors_origins)))
     name = flags.model_name or flags.model
-    adapters = _named_paths(_items(flags.adapters), name)
+    adapters = _named_paths(flags.adapters, name)
     shared_flags.join_processes(flags)
     hosts.agree(**{"the names in --adapters": list(adapters)})
     # Before the weights, so that a port in use is found at once.
@@ -82,9 +83,14 @@ def _items(values: list[str]) -> list[str]:
     return [item.strip() for value in values for item in value.split(",") if item.strip()]
 
 
-def _named_paths(items: list[str], base: str | None) -> dict[str, str]:
+def _named_paths(values: list[str], base: str | None) -> dict[str, str]:
+    def items(value: str) -> list[str]:
+        """A folder's name may have commas, as in runs/lr=1e-4,r=8."""
+        path = value.partition("=")[2].strip()
+        return [value] if "," in path and os.path.isdir(as_path(path)) else _items([value])  # noqa: PTH112
+
     paths: dict[str, str] = {}
-    for item in items:
+    for item in (item for value in values for item in items(value)):
         name, _, path = map(str.strip, item.partition("="))
         if not (name and name.isprintable() and path):
             raise SettingError(

@@ -30,9 +30,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jaxllama.distributed import hosts
 from jaxllama.server.api_error import APIError
+from jaxllama.server.body import Body
 from jaxllama.server.exchange import Endpoint
-from jaxllama.server.protocol import Body
-from jaxllama.server.routes.chat_completions import ChatRequest
+from jaxllama.server.routes.chat_completions import ChatCompletionRequest
 from jaxllama.server.routes.completions import CompletionRequest
 from jaxllama.server.routes.embeddings import EmbeddingRequest
 from jaxllama.server.routes.messages import CountRequest, MessagesRequest
@@ -41,7 +41,7 @@ from jaxllama.server.routes.tokens import DetokenizeRequest, TokenizeRequest
 from jaxllama.server.service import Service, given_keys
 
 _ENDPOINTS: list[tuple[str, str, type[Body]]] = [
-    ("POST", "/v1/chat/completions", ChatRequest),
+    ("POST", "/v1/chat/completions", ChatCompletionRequest),
     ("POST", "/v1/completions", CompletionRequest),
     ("POST", "/v1/responses", ResponsesRequest),
     ("GET", "/v1/responses/{response_id}", RetrieveRequest),
@@ -196,7 +196,7 @@ def run(service: Service, app: ASGIApp, listener: socket.socket, ready: Callable
             loop.add_signal_handler(signal.SIGINT, stop, 0)
         ready()
         await server.serve([listener])
-        await service.calls.close()
+        await service.dispatcher.close()
 
     asyncio.run(serve())
 
@@ -206,13 +206,13 @@ def follow(service: Service) -> None:
     # A scheduler signals every process, and open requests need them all to finish.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _prepare(service)
-    asyncio.run(service.calls.follow())
+    asyncio.run(service.dispatcher.follow())
 
 
 def _prepare(service: Service) -> None:
     # The client learns of it from finish_reason.
     warnings.filterwarnings("ignore", "The output was cut short")
-    service.calls.warm()
+    service.dispatcher.warm()
     # A full collection would otherwise go through all that JAX has made, while every stream waits.
     gc.collect()
     gc.freeze()

@@ -1,18 +1,18 @@
 """The one chat request, into which each route translates its conversation and its tools."""
 
-import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
+import pydantic
 from pydantic import Field, PrivateAttr
 
-from jaxllama.errors import Error
+from jaxllama.errors import Error, error_context
 from jaxllama.llm import LLM
 from jaxllama.server.api_error import APIError, invalid
-from jaxllama.server.calls import Job
+from jaxllama.server.body import SamplingBody
+from jaxllama.server.dispatch import Job
 from jaxllama.server.fields import Fields, Json, Small, either
-from jaxllama.server.protocol import Sampling
 from jaxllama.utils.checks import brief
 
 Arguments = Annotated[str | Json, either("a JSON object, or its text")]
@@ -84,28 +84,49 @@ def _tool_name(tool: Json) -> Any:
     return (function if isinstance(function, dict) else tool).get("name")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Chat:
-    messages: list[Json]
-    places: list[str] | None = None  # of the messages, unless the request has them as they are
-    tools: list[Json]
-    tool_choice: str | Json | AllowedTools
-    parallel_tool_calls: bool
-    options: Json  # the others that its route works out
+class Format(Fields):
+    """The form of an answer, in Responses and in Anthropic's messages."""
+
+    ignored = {"description", "strict"}  # a schema is enforced either way
+
+    type: Literal["text", "json_object", "json_schema"]
+    name: str = ""
+    content: Annotated[Json, Small] | None = Field(None, alias="schema")
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.type == "json_schema") != (self.content is not None):
+            raise ValueError('Give a schema with the type "json_schema", and with no other')
+        return self
+
+    def enforced_schema(self) -> Json | None:
+        return {"type": "object"} if self.type == "json_object" else self.content
 
 
-class ChatBody(Sampling):
-    """A request that stands for a `Chat`."""
+class ChatBody(SamplingBody):
+    """What every route for chats takes."""
 
-    field_names = {**Sampling.field_names, "template_args": "chat_template_kwargs"}
+    field_names = {**SamplingBody.field_names, "template_args": "chat_template_kwargs"}
 
     max_reasoning_len: Any = None
     chat_template_kwargs: Annotated[Json, Small] | None = None
 
-    _places: list[str] | None = PrivateAttr(None)
+    _places: list[str] = PrivateAttr([])
 
-    def _job(self, llm: LLM, defaults: Mapping[str, Any], chat: Chat, n: int = 1) -> Job:
-        self._places, tools, choice = chat.places, chat.tools, chat.tool_choice
+    def _job(
+        self,
+        llm: LLM,
+        defaults: Mapping[str, Any],
+        turns: Conversation,
+        tools: list[Json],
+        choice: str | Json | AllowedTools,
+        *,
+        parallel_tool_calls: bool,
+        n: int = 1,
+        **own: Any,
+    ) -> Job:
+        """`own` are the other options that the route works out."""
+        self._places = turns.places
         if isinstance(choice, AllowedTools):
             tools, choice = choice.among(tools), choice.mode
         options = self._options(
@@ -113,15 +134,15 @@ class ChatBody(Sampling):
             {**defaults, "max_gen_len": None, "max_length": llm.max_seq_len},
             tools=tools or None,
             tool_choice=choice if tools else None,
-            parallel_tool_calls=chat.parallel_tool_calls if tools else None,
-            **chat.options,
+            parallel_tool_calls=parallel_tool_calls if tools else None,
+            **own,
         )
         if llm.tokenizer is None or llm.tokenizer.chat_template is None:
             field = self.field_names.get("messages", "messages")
             raise invalid(field, "This model has no chat format. Use /v1/completions.")
         if not tools and choice not in ("auto", "none"):
             raise invalid("tool_choice", "There is no tool to call. Give tools.")
-        return Job([{"messages": chat.messages}], n, options)
+        return Job([{"messages": turns.messages}], n, options)
 
     def refusal(self, error: Error) -> APIError:
         if places := self._places:
@@ -134,4 +155,5 @@ class ChatBody(Sampling):
 def prompt_ids(llm: LLM, job: Job) -> list[int]:
     """What the model would be given for a chat's job."""
     own = {name: value for name, value in job.options.items() if name != "defaults"}
-    return llm.tokenize(job.prompts[0] | own)
+    with error_context(field="messages"):
+        return llm.tokenize(job.prompts[0] | own)

@@ -16,9 +16,9 @@ from jaxllama.distributed import hosts
 from jaxllama.errors import ClosedError, Error, NumericalError
 from jaxllama.server import encoding
 from jaxllama.server.api_error import APIError
-from jaxllama.server.calls import Job
+from jaxllama.server.body import Body
+from jaxllama.server.dispatch import Job
 from jaxllama.server.fields import json_object
-from jaxllama.server.protocol import Body
 from jaxllama.server.reply import Reply
 from jaxllama.server.service import Service
 from jaxllama.utils.cancellation import cancel_scope
@@ -124,7 +124,7 @@ class _Exchange:
 
     async def _generate(self, reply: Reply, job: Job) -> None:
         try:
-            async with self._service.calls.stream(job) as stream:
+            async with self._service.dispatcher.stream(job) as stream:
                 async for chunks in stream:
                     self._count(chunks)
                     reply.done |= {c.index: c.completion for c in chunks if c.completion}

@@ -12,6 +12,8 @@ from jaxllama.utils import strict_json
 from jaxllama.utils.checks import brief
 
 MOST_SCHEMA_CHARACTERS = 100_000
+# Clients put these on any object. Prefixes are cached without them.
+CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")
 
 Json = dict[str, Any]
 Ids = Annotated[list[int], Field(fail_fast=True)]
@@ -34,7 +36,8 @@ class Fields(pydantic.BaseModel, strict=True, extra="forbid", allow_inf_nan=Fals
         return {
             key: item
             for key, item in value.items()
-            if not (item is None or key in cls.ignored or item in cls.neutral.get(key, ()))
+            if not (key in cls.ignored or key in CACHE_HINTS)
+            and not (item is None or item in cls.neutral.get(key, ()))
         }
 
     @classmethod

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from jaxllama import Chunk, Completion
+from jaxllama.chat.messages import parse_arguments
 from jaxllama.server.api_error import APIError
-from jaxllama.server.calls import Job
+from jaxllama.server.dispatch import Job
 from jaxllama.server.fields import Json
 from jaxllama.tokenizer import ToolCall, ToolCallDelta
 
@@ -86,6 +87,20 @@ def whole_calls(calls: Iterable[ToolCall]) -> list[ToolCallDelta]:
     ]
 
 
+def spoiling_end(arguments: str) -> str:
+    """The last piece of a streamed call that was cut or malformed, and "" for a complete one.
+
+    LangChain and Anthropic's client would close what is open, and run the call with part of its
+    arguments. No text that ends in this can be closed, whether or not it stopped inside a string.
+    """
+    try:
+        parse_arguments(arguments)
+    except ValueError:
+        unmatched = "," + "]" * (arguments.count("[") + 1)
+        return f'{unmatched}"{unmatched}'
+    return ""
+
+
 @dataclasses.dataclass
 class Block:
     """A stretch of a reply: Anthropic's content block, and the Responses API's output item."""
@@ -95,6 +110,7 @@ class Block:
     name: str = ""  # of a call's function
     call_id: str = ""
     pieces: list[str] = dataclasses.field(default_factory=list)
+    is_complete: bool = True
 
     @property
     def text(self) -> str:
@@ -104,12 +120,18 @@ class Block:
 class BlockReply(Reply):
     """A reply as blocks, of which each ends before the next begins."""
 
+    spoils_cut_calls = True
+
     def __init__(self, job: Job, streams: bool) -> None:
         super().__init__()
         self.job, self.streams = job, streams
         self._blocks: list[Block] = []
         self._events: list[Json] = []
         self._space = ""  # which begins no block: clients parse each text, even beside a call
+
+    @property
+    def _is_cut(self) -> bool:
+        return self.done[0].finish_reason == "length"
 
     def events(self, chunks: Sequence[Chunk]) -> list[Json]:
         self._events = []
@@ -151,14 +173,22 @@ class BlockReply(Reply):
         if not self._blocks or (self._space and self._is_in("reasoning")):
             self._begin("text")
             self._extend(self._space)
-        self._events += self._block_end(self._blocks[-1], is_last=True)
+        self._end_block(self._is_cut)
+
+    def _end_block(self, is_cut: bool) -> None:
+        block = self._blocks[-1]
+        end = spoiling_end(block.text) if block.kind == "call" else ""
+        block.is_complete = not end if block.kind == "call" else not is_cut
+        if self.spoils_cut_calls or not is_cut:
+            self._extend(end)
+        self._events += self._block_end(block)
 
     def _is_in(self, kind: str) -> bool:
         return bool(self._blocks) and self._blocks[-1].kind == kind
 
     def _begin(self, kind: Literal["reasoning", "text", "call"], name: str = "") -> None:
         if self._blocks:
-            self._events += self._block_end(self._blocks[-1], is_last=False)
+            self._end_block(is_cut=False)
         self._blocks.append(Block(len(self._blocks), kind, name, name and new_call_id()))
         self._events += self._block_start(self._blocks[-1])
 
@@ -174,7 +204,7 @@ class BlockReply(Reply):
     def _block_delta(self, block: Block, piece: str) -> list[Json]: ...
 
     @abc.abstractmethod
-    def _block_end(self, block: Block, is_last: bool) -> list[Json]: ...
+    def _block_end(self, block: Block) -> list[Json]: ...
 
     @abc.abstractmethod
     def _finished(self) -> Json:

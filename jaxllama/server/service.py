@@ -13,7 +13,7 @@ from starlette.requests import HTTPConnection
 
 from jaxllama.llm import LLM
 from jaxllama.server.api_error import APIError
-from jaxllama.server.calls import Calls
+from jaxllama.server.dispatch import Dispatcher
 from jaxllama.server.listening import ServerLimits
 from jaxllama.server.logprobs import LogprobsFormatter
 from jaxllama.server.store import ResponseStore
@@ -66,7 +66,7 @@ class Service:
         self.llm, self.tokenizer, self.limits, self.defaults = llm, llm.tokenizer, limits, defaults
         self.names = (name, *llm.adapter_names)  # of its models
         self.max_requests = limits.max_requests or max(256, 4 * llm.max_batch_size)
-        self.calls = Calls(llm)
+        self.dispatcher = Dispatcher(llm)
         self.store = ResponseStore(limits.max_stored_bytes, limits.store_timeout_s)
         self.formatter = LogprobsFormatter(llm.tokenizer)
         self.metrics = Metrics(llm, lambda: self._open_requests, lambda: self.store.n_bytes)

@@ -13,7 +13,7 @@ import jaxllama
 from convert import convert
 from jaxllama.loading import prepare
 from jaxllama.sampling.options import Options
-from jaxllama.server.calls import Calls
+from jaxllama.server.dispatch import Dispatcher
 from jaxllama.server.routes.completions import CompletionRequest
 from jaxllama.server.service import OPENAI_SAMPLING
 from jaxllama.superposed.options import SuperposedOptions
@@ -51,7 +51,7 @@ def served(folder, *bodies):
 
     async def answer(llm, body):
         job = CompletionRequest(**body).job(llm, OPENAI_SAMPLING)
-        async with Calls(llm).stream(job) as stream:
+        async with Dispatcher(llm).stream(job) as stream:
             return [chunk async for chunks in stream for chunk in chunks][-1].completion
 
     llm = load(folder)

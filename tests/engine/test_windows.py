@@ -18,7 +18,7 @@ from jaxllama.config import Layer
 from jaxllama.loading import prepare
 from jaxllama.planner.memory import DraftModel, Workload
 from jaxllama.sampling.options import Options
-from jaxllama.server.routes.chat_completions import ChatRequest
+from jaxllama.server.routes.chat_completions import ChatCompletionRequest
 
 N_TOKENS = 500  # of the tokenizer; later ids are never sampled
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -123,7 +123,7 @@ def test_a_servers_reply_runs_past_the_cache_unless_it_has_a_penalty(folder):
     model = prepared.input_processor  # which has all that a request asks of an LLM
 
     def end(defaults, **fields):
-        job = ChatRequest(messages=[{"role": "user", "content": "Hi"}], **fields).job(
+        job = ChatCompletionRequest(messages=[{"role": "user", "content": "Hi"}], **fields).job(
             model, defaults
         )
         return prepared.check(job.prompts[0], Options().updated(job.options)).end

@@ -160,6 +160,11 @@ NO_SCHEMA = {"type": "json_schema", "schema": {"type": "date"}}
         (EMBEDDINGS, {"dimensions": 3}, "dimensions"),
         ("/tokenize", {"messages": HELLO}, "prompt"),
         ("/tokenize", {"tools": [TOOL]}, "tools"),
+        (
+            "/tokenize",
+            {"prompt": None, "messages": [{"role": "user", "content": "\ud800"}]},
+            "messages",
+        ),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
     ],
 )
@@ -200,6 +205,8 @@ def test_an_overlong_prompt_has_anthropics_words(claude):
         (RESPONSES, {"background": False, "truncation": "auto", "text": {"verbosity": "low"}}),
         (RESPONSES, {"include": ["reasoning.encrypted_content"], "reasoning": {"summary": "auto"}}),
         (MESSAGES, {"metadata": {"user_id": "me"}, "speed": "fast", "mcp_servers": []}),
+        (MESSAGES, {"thinking": {"type": "adaptive", "display": "titles", "block_binding": {}}}),
+        (COUNT, {"max_tokens": 9, "fallbacks": [{"model": "other"}]}),
     ],
 )
 def test_fields_that_change_nothing_are_taken(server, path, idle):

@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import json
 import types
 
 import anthropic
+import jiter
 import openai
 import pydantic
 import pytest
@@ -21,6 +23,7 @@ from jaxllama.errors import NumericalError
 from jaxllama.server import store
 from jaxllama.server.app import make_app
 from jaxllama.server.listening import ServerLimits
+from jaxllama.server.reply import spoiling_end
 from jaxllama.server.service import Service
 from jaxllama.tokenizer import ToolCall, ToolCallDelta
 
@@ -211,6 +214,53 @@ def test_a_reply_comes_back_as_the_turn_that_it_was(app, converse, endings, stre
         assert [result["tool_call_id"] for result in results] == ids
 
 
+def lenient_readers():
+    yield lambda text: jiter.from_json(text.encode(), partial_mode=True)  # Anthropic's client's
+    with contextlib.suppress(ImportError):  # only the slow tier's environment has it
+        yield importlib.import_module("langchain_core.utils.json").parse_partial_json
+
+
+def test_no_start_of_a_call_can_be_completed_after_its_spoiling_end():
+    whole = json.dumps({"a": 'x]"\\é', "b": [[1.5, True], {"c": [None]}], "d": {}, "e": 10})
+    assert spoiling_end(whole) == ""
+    for read in lenient_readers():
+        assert read(whole[:-2])["e"] == 1  # which is the danger
+        for start in (whole[:n] for n in range(1, len(whole))):
+            with contextlib.suppress(ValueError):
+                assert read(start + spoiling_end(start)) is None, start
+
+
+def test_a_streamed_call_that_is_left_open_is_spoiled(app):
+    start, good = '{"city": "Os', ToolCallDelta(1, "time", "{}")
+    begun = {"tool_calls": [ToolCallDelta(0, "weather", start)]}
+    cut = [begun], {"finish_reason": "length"}
+    malformed = [begun, {"tool_calls": [good]}], {"tool_calls": MADE[1:]}
+
+    def streamed(path):
+        return list(events_of(app.http.post(path, json=asking(path, stream=True))))
+
+    for app.model.script in (cut, ([begun], {}), malformed):
+        expected = start + spoiling_end(start) + "{}" * (app.model.script is malformed)
+        deltas = [event["choices"][0]["delta"] for event in streamed(CHAT)]
+        calls = [call["function"] for delta in deltas for call in delta.get("tool_calls", [])]
+        assert "".join(call["arguments"] for call in calls) == expected
+        assert "".join(event.get("delta", "") for event in streamed(RESPONSES)) == expected
+
+    # Anthropic's tool runner would go on to run both calls.
+    with (
+        app.anthropic.messages.stream(model="tiny", **asking(MESSAGES)) as events,
+        pytest.raises(ValueError, match="Unable to parse tool parameter"),
+    ):
+        events.get_final_message()
+    app.model.script = cut
+    tools = [function("weather", strict=True)]
+    with (
+        app.openai.chat.completions.stream(model="tiny", messages=HELLO, tools=tools) as events,
+        pytest.raises(openai.LengthFinishReasonError),
+    ):
+        events.get_final_completion()
+
+
 def test_white_space_beside_calls_is_no_text_for_a_client_to_parse(app):
     app.model.script = SCRIPTS["calls"]
     post = functools.partial(lambda path: app.http.post(path, json=asking(path)).json())
@@ -253,7 +303,7 @@ def function(name="f", parameters=SCHEMA, **more):
         (
             CHAT,
             {
-                "tools": [function("g"), function() | {"cache_control": {}}],
+                "tools": [function("g"), function(cache_control={}) | {"cache_control": {}}],
                 "tool_choice": {
                     "type": "allowed_tools",
                     "allowed_tools": {"mode": "required", "tools": [function()]},
@@ -366,6 +416,11 @@ def test_kept_responses_have_a_bound_on_memory_and_on_age(twin, monkeypatch):
         clock.monotonic = lambda: 60
         assert not any(kept(ids))
         assert "jaxllama_stored_bytes 0.0" in app.http.get("/metrics").text
+
+
+def test_a_text_far_too_long_for_the_context_is_not_tokenized(app):
+    error = app.http.post("/tokenize", json={"prompt": "a " * 10**6}).json()["error"]
+    assert (error["param"], error["code"]) == ("prompt", "context_length_exceeded")
 
 
 def test_cors_is_off_by_default(app):

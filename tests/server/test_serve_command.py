@@ -36,6 +36,15 @@ def test_a_mistake_is_named(capsys, flag, message):
     assert (status, message in err, "secret" in err, "Loaded" in err) == (1, True, False, False)
 
 
+def test_an_adapters_folder_may_have_a_comma_in_its_name(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "lr=1, r=8").mkdir()
+    flags = "--adapters=a=~/lr=1, r=8", "--adapters=r=x"
+    _, _, err = run_command(capsys, "serve", f"--model={TINY}", "--port=0", *flags)
+    assert "--adapters, a: " in err
+    assert "lr=1, r=8" in err
+
+
 def test_an_origin_is_written_as_a_browser_writes_it():
     given = ["HTTPS://A.test:443/", " http://[::1]:8080", "http://a.test:443", "app://obsidian.md"]
     written = ["https://a.test", "http://[::1]:8080", "http://a.test:443", "app://obsidian.md"]

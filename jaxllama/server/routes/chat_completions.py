@@ -1,6 +1,5 @@
 """OpenAI's /v1/chat/completions."""
 
-import asyncio
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -11,20 +10,22 @@ from jaxllama import Chunk, Completion
 from jaxllama.llm import LLM
 from jaxllama.sampling.options import CHAT_OPTIONS, REASONING_OPTIONS
 from jaxllama.server.api_error import invalid
-from jaxllama.server.calls import Job
-from jaxllama.server.chat import AllowedTools, Arguments, Chat, ChatBody
-from jaxllama.server.fields import Fields, Json, Small, either
-from jaxllama.server.reply import Reply, new_call_id, whole_calls
-from jaxllama.server.routes.choices import ChoicesBody, ChoicesReply, TopCount
+from jaxllama.server.chat import AllowedTools, Arguments, ChatBody, Conversation
+from jaxllama.server.dispatch import Job
+from jaxllama.server.fields import CACHE_HINTS, Fields, Json, Small, either
+from jaxllama.server.reply import Reply, new_call_id, spoiling_end, whole_calls
+from jaxllama.server.routes.completion_base import ChoicesReply, CompletionBody, TopCount
 from jaxllama.server.service import Context
 from jaxllama.tokenizer import ToolCallDelta
 
-_CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")
-
 
 def _without_hints(given: Json) -> Json:
-    """A template may write a part or a tool out whole."""
-    return {key: value for key, value in given.items() if key not in _CACHE_HINTS}
+    """A template may write a part or a tool out whole. LiteLLM puts hints in a tool's function."""
+    return {
+        key: _without_hints(value) if key == "function" and isinstance(value, dict) else value
+        for key, value in given.items()
+        if key not in CACHE_HINTS
+    }
 
 
 Unhinted = Annotated[Json, AfterValidator(_without_hints)]
@@ -43,7 +44,7 @@ class PastCall(Fields, extra="ignore"):  # clients add keys of their own to a ca
 
 class Turn(Fields):
     # What clients keep in a reply that they send back.
-    ignored = {"id", "status", "annotations", "parsed", "provider_specific_fields", *_CACHE_HINTS}
+    ignored = {"id", "status", "annotations", "parsed", "provider_specific_fields"}
     neutral = {"refusal": [""], "images": [[]], "thinking_blocks": [[]], "reasoning_details": [[]]}
 
     role: str
@@ -78,11 +79,11 @@ def _or_allowed(value: Any, handler: pydantic.ValidatorFunctionWrapHandler) -> A
     return AllowedChoice.model_validate(value).allowed_tools if is_subset else handler(value)
 
 
-class ChatRequest(ChatBody, ChoicesBody):
+class ChatCompletionRequest(ChatBody, CompletionBody):
     # No open model was trained to take `verbosity`, which promises nothing of a reply.
-    ignored = {*ChatBody.ignored, "verbosity", *_CACHE_HINTS}
+    ignored = {*ChatBody.ignored, "verbosity"}
     neutral = {"modalities": [[], ["text"]], "functions": [[]], "function_call": ["none", "auto"]}
-    field_names = {**ChatBody.field_names, **ChoicesBody.field_names}
+    field_names = {**ChatBody.field_names, **CompletionBody.field_names}
 
     messages: Annotated[list[Turn], Field(min_length=1, fail_fast=True)]
     max_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -107,23 +108,26 @@ class ChatRequest(ChatBody, ChoicesBody):
             raise invalid("max_tokens", "It differs from max_completion_tokens. Give one.")
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "It needs logprobs. Set that to true.")
-        chat = Chat(
-            messages=[turn.message() for turn in self.messages],
-            tools=self.tools,
-            tool_choice=self.tool_choice,
+        turns = Conversation()
+        for index, turn in enumerate(self.messages):
+            turns.add(f"messages[{index}]", turn.message())
+        job = self._job(
+            llm,
+            defaults,
+            turns,
+            self.tools,
+            self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            options={
-                "max_gen_len": self.max_completion_tokens or self.max_tokens,
-                "json_schema": self.response_format.enforced_schema(),
-            },
+            n=self.n,
+            max_gen_len=self.max_completion_tokens or self.max_tokens,
+            json_schema=self.response_format.enforced_schema(),
         )
-        job = self._job(llm, defaults, chat, self.n)
         is_finished = not (self.add_generation_prompt or self.continue_final_message)
         return _as_plain_prompt(llm, job) if is_finished else job
 
-    async def reply(self, context: Context) -> Reply:
-        job = await asyncio.to_thread(self.job, context.service.llm, context.service.defaults)
-        return ChatReply(self, job, context)
+    def _reply(self, context: Context) -> Reply:
+        job = self.job(context.service.llm, context.service.defaults)
+        return ChatCompletionReply(self, job, context)
 
 
 def _as_plain_prompt(llm: LLM, job: Job) -> Job:
@@ -140,12 +144,13 @@ def _as_plain_prompt(llm: LLM, job: Job) -> Job:
     return Job([ids], job.n, options)
 
 
-class ChatReply(ChoicesReply):
+class ChatCompletionReply(ChoicesReply):
     prefix, whole_kind, event_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: ChatRequest, job: Job, context: Context) -> None:
+    def __init__(self, body: ChatCompletionRequest, job: Job, context: Context) -> None:
         super().__init__(body, 1, context.model)
         self.job, self._body, self._formatter = job, body, context.service.formatter
+        self._last_calls: dict[int, tuple[int, list[str]]] = {}  # by choice: its index and pieces
 
     def whole(self) -> Json:
         ids = {"prompt_token_ids": self.done[0].prompt_tokens} if self._returns_ids else {}
@@ -180,16 +185,27 @@ class ChatReply(ChoicesReply):
         if chunk.text:
             said.append({"content": chunk.text})
         for piece in chunk.tool_calls:
-            call = _call(piece) if piece.name else {"function": {"arguments": piece.arguments}}
-            said.append({"tool_calls": [{"index": piece.index, **call}]})
+            if piece.name:
+                said += filter(None, [self._call_end(chunk.index)])
+                self._last_calls[chunk.index] = piece.index, []
+            self._last_calls[chunk.index][1].append(piece.arguments)
+            said.append(_call_delta(piece))
         if not said and (self._body.logprobs or self._returns_ids):
             said.append({})
         deltas = [_delta(chunk.index, part) for part in said]
         if deltas:
             deltas[-1]["logprobs"] = self._logprobs(chunk)
         if chunk.completion:
-            deltas.append(_delta(chunk.index, {}, _reason(chunk.completion)))
+            # In one delta, so that OpenAI's client reports the length and not the call's JSON.
+            end = self._call_end(chunk.index)
+            deltas.append(_delta(chunk.index, end, _reason(chunk.completion)))
         return deltas
+
+    def _call_end(self, choice: int) -> Json:
+        """Empty, unless the choice's last call was left open."""
+        index, pieces = self._last_calls.pop(choice, (0, ["{}"]))
+        end = spoiling_end("".join(pieces))
+        return _call_delta(ToolCallDelta(index, "", end)) if end else {}
 
     def _logprobs(self, scored: Chunk | Completion) -> Json | None:
         body = self._body
@@ -207,6 +223,11 @@ def _reasoning(text: str) -> Json:
 
 def _reason(done: Completion) -> str:
     return "tool_calls" if done.tool_calls and done.finish_reason == "stop" else done.finish_reason
+
+
+def _call_delta(piece: ToolCallDelta) -> Json:
+    call = _call(piece) if piece.name else {"function": {"arguments": piece.arguments}}
+    return {"tool_calls": [{"index": piece.index, **call}]}
 
 
 def _call(start: ToolCallDelta) -> Json:

@@ -9,18 +9,23 @@ from pydantic import Field
 from jaxllama import Chunk, Completion, Score
 from jaxllama.llm import LLM
 from jaxllama.server.api_error import invalid
-from jaxllama.server.calls import Job
+from jaxllama.server.body import Prompts, each_prompt, tokenized
+from jaxllama.server.dispatch import Job
 from jaxllama.server.fields import Json
 from jaxllama.server.logprobs import Offsets
-from jaxllama.server.protocol import Prompts, each_prompt, tokenized
 from jaxllama.server.reply import Reply, Usage
-from jaxllama.server.routes.choices import MOST_CHOICES, ChoicesBody, ChoicesReply, TopCount
+from jaxllama.server.routes.completion_base import (
+    MOST_CHOICES,
+    ChoicesReply,
+    CompletionBody,
+    TopCount,
+)
 from jaxllama.server.service import Context
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
-class CompletionRequest(ChoicesBody):
+class CompletionRequest(CompletionBody):
     prompt: Prompts
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     logprobs: TopCount | None = None
@@ -55,13 +60,13 @@ class CompletionRequest(ChoicesBody):
         service, scores = context.service, []
         job = await asyncio.to_thread(self.job, service.llm, service.defaults)
         if self.echo and self.logprobs is not None:
-            scores = await service.calls.each(
+            scores = await service.dispatcher.each(
                 "score", job.prompts, top_logprobs=self.logprobs, adapter_name=context.adapter_name
             )
-        return await asyncio.to_thread(TextReply, self, job, context, scores)
+        return await asyncio.to_thread(CompletionReply, self, job, context, scores)
 
 
-class TextReply(ChoicesReply):
+class CompletionReply(ChoicesReply):
     prefix, whole_kind, event_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(

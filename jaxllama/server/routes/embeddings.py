@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 
 from jaxllama.server.api_error import invalid
+from jaxllama.server.body import Body, Prompts, each_prompt, tokenized
 from jaxllama.server.fields import Json
-from jaxllama.server.protocol import Body, Prompts, each_prompt, tokenized
 from jaxllama.server.reply import FinishedReply, Reply
 from jaxllama.server.service import Context
 
@@ -34,7 +34,7 @@ class EmbeddingRequest(Body):
         if not 1 <= len(texts) <= MOST_INPUTS or not all(texts):
             raise invalid("input", f"Give from 1 to {MOST_INPUTS} texts, of which none is empty.")
         rows = await asyncio.to_thread(tokenized, llm, texts, llm.max_seq_len)
-        vectors = await context.service.calls.each(
+        vectors = await context.service.dispatcher.each(
             "embed",
             rows,
             pooling=self.pooling,

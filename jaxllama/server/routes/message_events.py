@@ -5,7 +5,7 @@ import secrets
 
 from jaxllama import Chunk
 from jaxllama.server.api_error import APIError
-from jaxllama.server.calls import Job
+from jaxllama.server.dispatch import Job
 from jaxllama.server.fields import Json
 from jaxllama.server.reply import Block, BlockReply, Usage
 
@@ -20,6 +20,9 @@ _DELTAS = {
 
 
 class MessageReply(BlockReply):
+    # The client runs nothing once stop_reason tells of a cut, and would raise at a spoiled call.
+    spoils_cut_calls = False
+
     def __init__(self, job: Job, streams: bool, model: str, shows_thinking: bool) -> None:
         super().__init__(job, streams)
         self._shows_thinking, self._max_tokens = shows_thinking, job.options["max_gen_len"]
@@ -55,7 +58,7 @@ class MessageReply(BlockReply):
         kind, key = _DELTAS[block.kind]
         return [_delta(block, {"type": kind, key: piece})]
 
-    def _block_end(self, block: Block, is_last: bool) -> list[Json]:
+    def _block_end(self, block: Block) -> list[Json]:
         stop = {"type": "content_block_stop", "index": block.index}
         if block.kind != "reasoning":
             return [stop]
@@ -78,7 +81,7 @@ class MessageReply(BlockReply):
 
     def _stop(self) -> Json:
         done = self.done[0]
-        if done.finish_reason == "length":
+        if self._is_cut:
             is_at_limit = len(done.tokens) == self._max_tokens
             reason = "max_tokens" if is_at_limit else "model_context_window_exceeded"
         elif done.tool_calls:

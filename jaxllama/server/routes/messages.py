@@ -1,41 +1,43 @@
 """The requests of Anthropic's /v1/messages and /v1/messages/count_tokens."""
 
-import asyncio
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from jaxllama.server.api_error import invalid
-from jaxllama.server.calls import Job
+from jaxllama.server.body import Stops
 from jaxllama.server.chat import (
-    Chat,
     ChatBody,
     Conversation,
+    Format,
     function_tool,
     named_tool,
     prompt_ids,
 )
+from jaxllama.server.dispatch import Job
 from jaxllama.server.fields import Fields, Json, Small, by_type, text_as
-from jaxllama.server.protocol import Stops
 from jaxllama.server.reply import FinishedReply, Reply
 from jaxllama.server.routes.message_events import SIGNATURE, MessageReply
 from jaxllama.server.service import Context
 
 _ERROR = "Error"  # begins the result of a tool that failed, since templates have no flag for that
-_KEEP_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+_NO_EDITS: list[Json] = [
+    {},
+    {"edits": []},
+    *(
+        {"edits": [{"type": "clear_thinking_20251015", "keep": k}]}
+        for k in ("all", {"type": "all"})
+    ),
+]
 
 
-class Block(Fields):
-    ignored = {"cache_control"}
-
-
-class Text(Block):
-    ignored = {*Block.ignored, "citations", "parsed_output"}
+class Text(Fields):
+    ignored = {"citations", "parsed_output"}
 
     text: str
 
 
-Texts = Annotated[
+TextBlocks = Annotated[
     list[Annotated[Text, by_type(text=Text)]], Field(fail_fast=True), text_as("text", type="text")
 ]
 
@@ -44,7 +46,7 @@ def _text(blocks: list[Text]) -> str:
     return "\n".join(block.text for block in blocks)
 
 
-class Thought(Block):
+class Thought(Fields):
     thinking: str
     signature: str = ""
 
@@ -54,11 +56,11 @@ class Thought(Block):
         return self.thinking or (self.signature.removeprefix(SIGNATURE) if is_ours else "")
 
 
-class RedactedThought(Block):
-    ignored = {*Block.ignored, "data"}  # which only another server can have written
+class RedactedThought(Fields):
+    ignored = {"data"}  # which only another server can have written
 
 
-class ToolUse(Block):
+class ToolUse(Fields):
     neutral = {"caller": [{"type": "direct"}]}
 
     id: str
@@ -66,11 +68,11 @@ class ToolUse(Block):
     input: Json = {}
 
 
-class ToolResult(Block):
+class ToolResult(Fields):
     neutral = {"status": ["completed"]}
 
     tool_use_id: str
-    content: Texts = []
+    content: TextBlocks = []
     is_error: bool = False
 
     @property
@@ -80,7 +82,7 @@ class ToolResult(Block):
 
 
 AnyBlock = Annotated[
-    Block,
+    Fields,
     by_type(
         text=Text,
         thinking=Thought,
@@ -94,6 +96,7 @@ AnyBlock = Annotated[
 class Turn(Fields):
     # The rest of a reply that is sent back whole.
     ignored = {"id", "type", "model", "stop_reason", "stop_sequence", "usage"}
+    neutral = {"clear_at": ["never"]}
 
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[AnyBlock], Field(fail_fast=True), text_as("text", type="text")]
@@ -120,7 +123,7 @@ class Turn(Fields):
 
 
 class Tool(Fields):
-    ignored = {"cache_control", "eager_input_streaming"}
+    ignored = {"eager_input_streaming"}
     neutral = {"defer_loading": [False], "allowed_callers": [["direct"]]}
 
     name: str
@@ -148,27 +151,25 @@ class ToolChoice(Fields):
 
 
 class Thinking(Fields):
+    ignored = {"block_binding"}  # for thinking that fails a check which this server does not make
+
     type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: Annotated[int, Field(ge=0)] | None = None
-    display: Literal["summarized", "omitted"] = "summarized"
-
-
-class OutputFormat(Fields):
-    type: Literal["json_schema"]
-    content: Annotated[Json, Small] = Field(alias="schema")
+    display: Literal["summarized", "updates", "titles", "omitted"] = "summarized"
 
 
 class OutputConfig(Fields):
     effort: Any = None
-    format: OutputFormat | None = None
+    format: Format | None = None
 
 
 class CountRequest(ChatBody):
     ignored = {
-        *("metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics"),
+        *("metadata", "service_tier", "speed", "inference_geo", "diagnostics"),
         *("billing_policy", "server_timeout_minutes", "user_profile_id", "workspace_id", "betas"),
+        *("fallbacks", "fallback_credit_token"),  # for a model that declines, as these never do
     }
-    neutral = {"mcp_servers": [[]], "context_management": [{}, {"edits": []}, _KEEP_THINKING]}
+    neutral = {"mcp_servers": [[]], "context_management": _NO_EDITS}
     field_names = {
         **ChatBody.field_names,
         "stop": "stop_sequences",
@@ -179,7 +180,8 @@ class CountRequest(ChatBody):
     }
 
     messages: Annotated[list[Turn], Field(min_length=1, fail_fast=True)]
-    system: Texts = []
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    system: TextBlocks = []
     stop: Stops | None = Field(None, alias="stop_sequences")
     tools: Annotated[
         list[Annotated[Tool, by_type("custom", custom=Tool)]], Field(fail_fast=True), Small
@@ -187,7 +189,7 @@ class CountRequest(ChatBody):
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking = Thinking(type="adaptive")
     output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = None  # the older place of output_config.format
+    output_format: Format | None = None  # the older place of output_config.format
     thread: Any = None
 
     def job(self, context: Context) -> Job:
@@ -207,32 +209,30 @@ class CountRequest(ChatBody):
         budget = (
             self.max_reasoning_len if thinking.budget_tokens is None else thinking.budget_tokens
         )
-        chat = Chat(
-            messages=turns.messages,
-            places=turns.places,
-            tools=[tool.as_function() for tool in self.tools],
-            tool_choice=self.tool_choice.as_option(),
+        return self._job(
+            context.service.llm,
+            context.service.defaults,
+            turns,
+            [tool.as_function() for tool in self.tools],
+            self.tool_choice.as_option(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
-            options={
-                "json_schema": wanted and wanted.content,
-                "continue_final_message": is_prefilled,
-                # An effort also makes a model think that would not unless it is asked.
-                "reasoning_effort": {"disabled": "none", "enabled": effort or "max"}.get(
-                    thinking.type, effort
-                ),
-                "max_reasoning_len": None if thinking.type == "disabled" else budget,
-            },
+            json_schema=wanted and wanted.enforced_schema(),
+            continue_final_message=is_prefilled,
+            # An effort also makes a model think that would not unless it is asked.
+            reasoning_effort={"disabled": "none", "enabled": effort or "max"}.get(
+                thinking.type, effort
+            ),
+            max_reasoning_len=None if thinking.type == "disabled" else budget,
         )
-        return self._job(context.service.llm, context.service.defaults, chat)
 
-    async def reply(self, context: Context) -> Reply:
-        ids = await asyncio.to_thread(lambda: prompt_ids(context.service.llm, self.job(context)))
+    def _reply(self, context: Context) -> Reply:
+        ids = prompt_ids(context.service.llm, self.job(context))
         return FinishedReply({"input_tokens": len(ids)})
 
 
 class MessagesRequest(CountRequest):
     max_tokens: Annotated[int, Field(ge=1)]
 
-    async def reply(self, context: Context) -> Reply:
-        job = await asyncio.to_thread(self.job, context)
-        return MessageReply(job, self.stream, context.model, self.thinking.display != "omitted")
+    def _reply(self, context: Context) -> Reply:
+        shows_thinking = self.thinking.display != "omitted"
+        return MessageReply(self.job(context), self.stream, context.model, shows_thinking)

@@ -6,9 +6,8 @@ import time
 from typing import Any
 
 from jaxllama import Chunk
-from jaxllama.chat.messages import parse_arguments
 from jaxllama.server.api_error import APIError
-from jaxllama.server.calls import Job
+from jaxllama.server.dispatch import Job
 from jaxllama.server.fields import Json
 from jaxllama.server.reply import Block, BlockReply
 from jaxllama.server.service import Context
@@ -82,19 +81,20 @@ class ResponseReply(BlockReply):
             event["logprobs"] = []
         return [event]
 
-    def _block_end(self, block: Block, is_last: bool) -> list[Json]:
+    def _block_end(self, block: Block) -> list[Json]:
         name, place, text = f"{_EVENT_NAMES[block.kind]}.done", self._place, block.text
         if block.kind == "call":
-            parts, is_whole = [], _is_object(text)
+            parts = []
             events = [self._event(name, **place, name=block.name, arguments=text)]
         else:
-            parts, is_whole = [_part(block)], not (is_last and self._is_cut)
+            parts = [_part(block)]
             logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
             events = [
                 self._event(name, **place, text=text, **logprobs),
                 self._event("content_part.done", **place, part=parts[0]),
             ]
-        item = _item(place["item_id"], block, "completed" if is_whole else "incomplete", parts)
+        status = "completed" if block.is_complete else "incomplete"
+        item = _item(place["item_id"], block, status, parts)
         self._output.append(item)
         return [*events, self._event("output_item.done", output_index=block.index, item=item)]
 
@@ -118,10 +118,6 @@ class ResponseReply(BlockReply):
             response["store"] = store.put(context.owner, response["id"], self._history, data)
         return response
 
-    @property
-    def _is_cut(self) -> bool:
-        return self.done[0].finish_reason == "length"
-
     def _event(self, kind: str, /, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
@@ -139,11 +135,3 @@ def _item(item_id: str, block: Block, status: str, parts: list[Json]) -> Json:
     if block.kind == "reasoning":
         return item | {"type": "reasoning", "summary": [], "content": parts}
     return item | {"type": "message", "role": "assistant", "content": parts}
-
-
-def _is_object(arguments: str) -> bool:
-    try:
-        parse_arguments(arguments)
-    except ValueError:
-        return False
-    return bool(arguments)

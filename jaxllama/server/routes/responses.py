@@ -1,29 +1,28 @@
 """The requests of OpenAI's /v1/responses, and those for a response that is kept."""
 
-import asyncio
+import contextlib
 import functools
 import json
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import BeforeValidator, Field, WrapValidator
 
 from jaxllama.errors import ContextLengthError, Error
 from jaxllama.server.api_error import APIError, invalid
+from jaxllama.server.body import Body
 from jaxllama.server.chat import (
     AllowedTools,
     Arguments,
-    Chat,
     ChatBody,
     Conversation,
+    Format,
     function_tool,
     named_tool,
 )
 from jaxllama.server.fields import Fields, Json, Small, by_type, text_as
-from jaxllama.server.protocol import Body
 from jaxllama.server.reply import FinishedReply, Reply
-from jaxllama.server.routes.choices import NamedSchema
 from jaxllama.server.routes.response_events import ResponseReply, response_id_of
 from jaxllama.server.service import Context
 from jaxllama.server.store import Stored
@@ -34,14 +33,7 @@ _LOGPROBS = "message.output_text.logprobs"
 
 
 class TextPart(Fields):
-    ignored = {
-        "annotations",
-        "logprobs",
-        "parsed",
-        "id",
-        "cache_control",
-        "prompt_cache_breakpoint",
-    }
+    ignored = {"annotations", "logprobs", "parsed", "id"}
 
     text: str
 
@@ -130,15 +122,14 @@ class Tool(Fields):
     parameters: Json | None = None
     strict: bool | None = None
 
-    def is_strict(self) -> bool:
-        """Here, unlike in a chat completion, a tool is strict by default if it can be."""
-        if self.strict is not None:
-            return self.strict
-        try:
-            checked_constraint(json_schema=self.parameters)
-        except Error:
-            return False
-        return True
+    @pydantic.model_validator(mode="after")
+    def _strict_if_it_can_be(self) -> Self:
+        """That is the default here, unlike in a chat completion."""
+        if self.strict is None:
+            with contextlib.suppress(Error):
+                checked_constraint(json_schema=self.parameters)
+                self.strict = True
+        return self
 
 
 class NamedChoice(Fields):
@@ -151,40 +142,10 @@ def _or_mode(value: Any, handler: pydantic.ValidatorFunctionWrapHandler) -> Any:
     return value if isinstance(value, str) else handler(value)
 
 
-class PlainText(Fields):
-    def echo(self) -> Json:
-        return {"type": "text"}
-
-    def enforced_schema(self) -> Json | None:
-        return None
-
-
-class AnyObject(PlainText):
-    def echo(self) -> Json:
-        return {"type": "json_object"}
-
-    def enforced_schema(self) -> Json | None:
-        return {"type": "object"}
-
-
-class SchemaFormat(NamedSchema, PlainText):
-    ignored = {"description", "strict"}
-
-    name: str = ""
-
-    def echo(self) -> Json:
-        return {"type": "json_schema", "name": self.name, "schema": self.content, "strict": True}
-
-    def enforced_schema(self) -> Json | None:
-        return self.content
-
-
 class TextConfig(Fields):
     ignored = {"verbosity"}
 
-    format: Annotated[
-        PlainText, by_type(text=PlainText, json_object=AnyObject, json_schema=SchemaFormat)
-    ] = PlainText()
+    format: Format = Format(type="text")
 
 
 class Reasoning(Fields):
@@ -227,9 +188,6 @@ class ResponsesRequest(ChatBody):
     store: bool = True
     metadata: Annotated[Json, Small] = {}
 
-    async def reply(self, context: Context) -> Reply:
-        return await asyncio.to_thread(self._reply, context)
-
     def refusal(self, error: Error) -> APIError:
         if isinstance(error, ContextLengthError) and self.truncation == "auto":
             error.reason += ' This server drops nothing, even with truncation "auto".'
@@ -248,25 +206,20 @@ class ResponsesRequest(ChatBody):
                 turns.add(place, message)
         if not turns.messages:
             raise invalid("input", "It is empty. Give a string, or a list of items.")
-        choice, stricts = self.tool_choice, [tool.is_strict() for tool in self.tools]
-        chat = Chat(
-            messages=turns.messages,
-            places=turns.places,
-            tools=[
-                function_tool(tool.name, tool.description, tool.parameters, strict or tool.strict)
-                for tool, strict in zip(self.tools, stricts, strict=True)
-            ],
-            tool_choice=named_tool(choice.name) if isinstance(choice, NamedChoice) else choice,
+        choice = self.tool_choice
+        job = self._job(
+            context.service.llm,
+            context.service.defaults,
+            turns,
+            [function_tool(**dict(tool)) for tool in self.tools],
+            named_tool(choice.name) if isinstance(choice, NamedChoice) else choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            options={
-                "json_schema": self.text.format.enforced_schema(),
-                "reasoning_effort": self.reasoning.effort,
-            },
+            json_schema=self.text.format.enforced_schema(),
+            reasoning_effort=self.reasoning.effort,
         )
-        job = self._job(context.service.llm, context.service.defaults, chat)
         # The next request has instructions of its own.
         history = json.dumps(earlier.messages).encode() if self.store else None
-        return ResponseReply(job, self.stream, context, self._echo(stricts), history)
+        return ResponseReply(job, self.stream, context, self._echo(), history)
 
     def _conversation(self, context: Context) -> Conversation:
         turns, seen = Conversation(), set()
@@ -293,7 +246,7 @@ class ResponsesRequest(ChatBody):
             _add_item(turns, place, item)
         return turns
 
-    def _echo(self, stricts: list[bool]) -> Json:
+    def _echo(self) -> Json:
         """The fields that a response repeats."""
         choice = self.tool_choice
         if isinstance(choice, Fields):
@@ -305,11 +258,11 @@ class ResponsesRequest(ChatBody):
         }
         return self.model_dump(include=plain) | {
             "tools": [
-                {"type": "function", **tool.model_dump(), "strict": strict}
-                for tool, strict in zip(self.tools, stricts, strict=True)
+                {"type": "function", **dict(tool), "strict": bool(tool.strict)}
+                for tool in self.tools
             ],
             "tool_choice": choice,
-            "text": {"format": self.text.format.echo()},
+            "text": self.text.model_dump(by_alias=True, exclude_none=True),
         }
 
 
@@ -352,9 +305,8 @@ class RetrieveRequest(Body):
 
     response_id: str
 
-    async def reply(self, context: Context) -> Reply:
-        stored = self._found(context, context.service.store.get)
-        return FinishedReply(await asyncio.to_thread(json.loads, stored.response))
+    def _reply(self, context: Context) -> Reply:
+        return FinishedReply(json.loads(self._found(context, context.service.store.get).response))
 
     def _found(self, context: Context, find: Callable[[str, str], Stored | None]) -> Stored:
         if (stored := find(context.owner, self.response_id)) is None:
@@ -363,6 +315,6 @@ class RetrieveRequest(Body):
 
 
 class DeleteRequest(RetrieveRequest):
-    async def reply(self, context: Context) -> Reply:
+    def _reply(self, context: Context) -> Reply:
         self._found(context, context.service.store.pop)
         return FinishedReply({"id": self.response_id, "object": "response", "deleted": True})

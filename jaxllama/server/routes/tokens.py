@@ -1,23 +1,23 @@
 """vLLM's /tokenize and /detokenize."""
 
-import asyncio
 from typing import Annotated
 
 from pydantic import Field
 
 from jaxllama.errors import error_context
 from jaxllama.server.api_error import invalid
+from jaxllama.server.body import Body
 from jaxllama.server.chat import prompt_ids
 from jaxllama.server.fields import Ids
-from jaxllama.server.protocol import Body
 from jaxllama.server.reply import FinishedReply, Reply
-from jaxllama.server.routes.chat_completions import ChatRequest, Turn
+from jaxllama.server.routes.chat_completions import ChatCompletionRequest, Turn
 from jaxllama.server.service import Context, Service
+from jaxllama.utils.cancellation import check_cancelled
 
 _OF_A_CHAT = ("tools", "chat_template_kwargs", "continue_final_message")
 
 
-class TokenizeRequest(ChatRequest):
+class TokenizeRequest(ChatCompletionRequest):
     """It takes a whole chat request, and gives the ids that the model would get for that."""
 
     prompt: str | None = None
@@ -25,10 +25,8 @@ class TokenizeRequest(ChatRequest):
     add_special_tokens: bool | None = None  # by default, only to a prompt: a template has its own
     return_token_strs: bool = False
 
-    async def reply(self, context: Context) -> Reply:
-        return await asyncio.to_thread(self._reply, context.service)
-
-    def _reply(self, service: Service) -> Reply:
+    def _reply(self, context: Context) -> Reply:
+        service = context.service
         if (self.prompt is None) != bool(self.messages):
             raise invalid("prompt", "Give either prompt or messages.")
         ids = self._chat_ids(service) if self.prompt is None else self._ids(service, self.prompt)
@@ -45,9 +43,10 @@ class TokenizeRequest(ChatRequest):
     def _ids(self, service: Service, prompt: str) -> list[int]:
         if given := [name for name in _OF_A_CHAT if getattr(self, name)]:
             raise invalid(given[0], "It applies only to a chat. Give messages, or leave it out.")
-        bos = False if self.add_special_tokens is False else None
         with error_context(field="prompt"):
-            return service.tokenizer.encode(prompt, bos)
+            ids = service.llm.tokenize(prompt)  # which refuses a text that would take very long
+        is_bare = self.add_special_tokens is False
+        return service.tokenizer.encode(prompt, bos=False) if is_bare else ids
 
     def _chat_ids(self, service: Service) -> list[int]:
         job = self.job(service.llm, service.defaults)
@@ -59,14 +58,13 @@ class TokenizeRequest(ChatRequest):
 class DetokenizeRequest(Body):
     tokens: Ids
 
-    async def reply(self, context: Context) -> Reply:
-        return FinishedReply({"prompt": await asyncio.to_thread(self._text, context.service)})
-
-    def _text(self, service: Service) -> str:
+    def _reply(self, context: Context) -> Reply:
         """Unlike `decode`, it spells special tokens, so that a chat's prompt can be read."""
-        tokenizer = service.tokenizer
+        tokenizer = context.service.tokenizer
         names = {token: name for name, token in tokenizer.special_ids.items()}
-        stream = tokenizer.stream([])
+        stream, pieces = tokenizer.stream([]), []
         with error_context(field="tokens"):
-            pieces = [stream.push(token) + names.get(token, "") for token in self.tokens]
-        return "".join(pieces) + stream.flush()
+            for token in self.tokens:
+                check_cancelled()
+                pieces.append(stream.push(token) + names.get(token, ""))
+        return FinishedReply({"prompt": "".join(pieces) + stream.flush()})

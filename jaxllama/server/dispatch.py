@@ -55,7 +55,7 @@ class Stream:
             await self._unread.put(None)
 
 
-class Calls:
+class Dispatcher:
     """Process 0 uses `stream`, `each` and at last `close`. The others only `follow`."""
 
     def __init__(self, llm: LLM) -> None:

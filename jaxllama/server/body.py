@@ -4,7 +4,7 @@ A field that is an option of `generate` is passed on as that option, whose own d
 it. An option that is no field cannot be reached.
 """
 
-import abc
+import asyncio
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
@@ -42,9 +42,12 @@ class Body(Fields):
 
     model: str | None = None
 
-    @abc.abstractmethod
     async def reply(self, context: Context) -> Reply:
-        """Does all that comes before generating. Slow work goes to a thread."""
+        """Does all that comes before generating. A route that awaits the model overrides this."""
+        return await asyncio.to_thread(self._reply, context)
+
+    def _reply(self, context: Context) -> Reply:
+        raise NotImplementedError
 
     def refusal(self, error: Error) -> APIError:
         """The model's refusal of this request, in the request's terms."""
@@ -58,7 +61,7 @@ class Body(Fields):
         return APIError(message, field)
 
 
-class Sampling(Body):
+class SamplingBody(Body):
     """What every route that generates takes."""
 
     field_names = {"max_gen_len": "max_tokens", "min_gen_len": "min_tokens"}

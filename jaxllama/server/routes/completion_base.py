@@ -1,4 +1,4 @@
-"""What /v1/completions and /v1/chat/completions share: a reply that is a list of choices."""
+"""What /v1/completions and /v1/chat/completions share. A reply is a list of choices."""
 
 import abc
 import secrets
@@ -10,8 +10,8 @@ import pydantic
 from pydantic import Field
 
 from jaxllama import Chunk
+from jaxllama.server.body import SamplingBody
 from jaxllama.server.fields import Fields, Json, Small
-from jaxllama.server.protocol import Sampling
 from jaxllama.server.reply import Reply
 
 MOST_CHOICES = 128  # in a request: its prompts times `n`
@@ -22,6 +22,7 @@ TopCount = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
 
 class StreamOptions(Fields):
     ignored = {"include_obfuscation"}  # padding, which no client reads
+    neutral = {"continuous_usage_stats": [False]}  # vLLM's
 
     include_usage: bool = False
 
@@ -48,8 +49,8 @@ class ResponseFormat(Fields):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class ChoicesBody(Sampling):
-    field_names = {**Sampling.field_names, "json_schema": "response_format"}
+class CompletionBody(SamplingBody):
+    field_names = {**SamplingBody.field_names, "json_schema": "response_format"}
 
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     stream_options: StreamOptions = StreamOptions()
@@ -63,7 +64,7 @@ class ChoicesReply(Reply):
     whole_kind: str  # its `object`, when it is sent whole
     event_kind: str  # and that of its events
 
-    def __init__(self, body: ChoicesBody, n_prompts: int, model: str) -> None:
+    def __init__(self, body: CompletionBody, n_prompts: int, model: str) -> None:
         super().__init__()
         self.streams, self._indices = body.stream, range(n_prompts * body.n)
         self._head = {
