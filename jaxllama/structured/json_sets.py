@@ -31,7 +31,9 @@ class _Place(NamedTuple):
     before: "_Place | None" = None  # a token earlier
     items: tuple[str, ...] = ()  # the JSON of the latest array's items
     schemas: tuple[str, ...] = ()  # between a comma and the end of an item: what it may fit
-    text: bytes = b""  # since that comma
+    start: int = 0  # in the text, of the latest item
+    end: int = 0  # of the text
+    steps: int = 0  # of llguidance's, which the last token became
 
 
 class SetVocabulary:
@@ -57,7 +59,7 @@ class _SetMatcher:
 
     def __init__(self, state: Any, vocabulary: SetVocabulary) -> None:
         self._state, self._vocabulary = state, vocabulary
-        self._place, self._n_captures = _Place(), 0
+        self._place, self._text, self._n_captures = _Place(), bytearray(), 0
         self._item: tuple[Any, Any] = None, None  # the latest item's grammar, and what it is for
 
     def is_accepting(self) -> bool:
@@ -71,7 +73,7 @@ class _SetMatcher:
 
     def deep_copy(self) -> "_SetMatcher":
         twin = copy.copy(self)
-        twin._state = self._state.deep_copy()
+        twin._state, twin._text = self._state.deep_copy(), self._text.copy()
         return twin
 
     def compute_bitmask(self) -> bytes:
@@ -94,29 +96,41 @@ class _SetMatcher:
         return all(map(self.consume_token, tokens))
 
     def consume_token(self, token: int) -> bool:
-        if not self._state.consume_token(token):
-            return False
-        data, (_, items, schemas, text) = self._vocabulary.tokens[token], self._place
-        text += data if schemas else b""
-        captures = self._state.get_captures()  # A rollback takes none of them back.
-        for name, captured in captures[self._n_captures :]:
-            if name == SET_START:
-                items, schemas = (), ()
-            elif name == SET_ITEM:
-                items, schemas = (*items, captured.decode(errors="replace")), ()
-            elif name.startswith(SET_COMMA):  # several, if the array may be one of several sets
-                schemas, text = (*schemas, name.removeprefix(SET_COMMA)), data.rpartition(b",")[2]
-        self._place, self._n_captures = _Place(self._place, items, schemas, text), len(captures)
+        tokens, steps = self._vocabulary.tokens, [token]
+        if b"[" in tokens[token] and not tokens[token].startswith(b"\xff"):  # which is no text
+            steps = self._vocabulary.encode(tokens[token])  # to see at which byte an array begins
+        _, items, schemas, start, *_ = self._place
+        for step in steps:
+            if not self._state.consume_token(step):
+                return False
+            data, item_start = tokens[step], start
+            self._text += data
+            # A rollback takes no capture back, and spoils the bytes of the next one.
+            captures = self._state.get_captures()
+            for name, _ in captures[self._n_captures :]:
+                if name == SET_START:  # which may be reported only with the next byte
+                    items, schemas = (), ()
+                    start = item_start = len(self._text) - len(data.removeprefix(b"["))
+                elif name == SET_ITEM:
+                    text = self._text[item_start:].decode(errors="replace").lstrip()
+                    items, schemas = (*items, text[: json.JSONDecoder().raw_decode(text)[1]]), ()
+                elif name.startswith(SET_COMMA):  # several, if the array may be one of several sets
+                    schemas = (*schemas, name.removeprefix(SET_COMMA))
+                    start = self._text.rindex(b",") + 1
+            self._n_captures = len(captures)
+        self._place = _Place(self._place, items, schemas, start, len(self._text), len(steps))
         return True
 
     def rollback(self, count: int) -> None:
-        self._state.rollback(count)
+        steps = 0
         for _ in range(count):
-            self._place = self._place.before or self._place
+            steps, self._place = steps + self._place.steps, self._place.before or self._place
+        self._state.rollback(steps)
+        del self._text[self._place.end :]
 
     def _in_item(self) -> Any:
         """A matcher inside the current item, or None if the array has every value already."""
-        _, items, schemas, text = self._place
+        _, items, schemas, start, *_ = self._place
         if self._item[0] != (items, schemas):
             self._item = (items, schemas), None
             with contextlib.suppress(SettingError, ValueError):
@@ -127,5 +141,5 @@ class _SetMatcher:
                 self._item = (items, schemas), compiled(lark, self._vocabulary.tokenizer)
         if self._item[1] is None:
             return None
-        state = self._item[1].deep_copy()
+        state, text = self._item[1].deep_copy(), bytes(self._text[start:])
         return state if state.consume_tokens(self._vocabulary.encode(text)) else None

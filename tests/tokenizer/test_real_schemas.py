@@ -226,6 +226,13 @@ def test_a_set_is_followed_through_escapes_drafts_and_calls(walker):
     )
     assert matcher.fill_draft_bitmasks(masks, list(b'["a","b","a"]')) == len('["a","b","a')
     assert matcher.fill_draft_bitmasks(masks, list(b'["b","a","ab"]')) == len('["b","a","ab"]')
+    # Each token is first a draft, which is taken back.
+    matcher = walker.started(checked_constraint(json_schema=set_of(INTEGER)))
+    for token in b"[1,1":
+        assert matcher.fill_draft_bitmasks(masks, [token, *b","])
+        matcher.accept_token(token)
+    assert not matcher.try_token(ord("]"))
+    assert all(map(matcher.try_token, b"1]"))
 
     function = {"name": "f", "parameters": holding(a=set_of(INTEGER))}
     constraint = tool_constraint(
