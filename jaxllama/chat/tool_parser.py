@@ -90,6 +90,7 @@ class ToolParser:
     Attributes:
         stream: has the calls, and their pieces, so far.
         is_in_call: whether the next character belongs to a call, if that proves well formed.
+        may_be_bare_call: whether all the text so far could begin a call that has no opening.
     """
 
     def __init__(
@@ -100,12 +101,18 @@ class ToolParser:
         reasoning: ReasoningMarkers | None,
         parallel: bool = True,
     ) -> None:
-        self.stream, self.is_in_call = CallStream(parallel), False
+        self.stream = CallStream(parallel)
         self._formats, self._toolset, self._reasoning = formats, toolset, reasoning
         self.placeholders = Placeholders(special_ids, markers_of(formats))
         self._openings = {
             self.placeholders.substitute(each.opening) for each in formats if each.opening
         }
+        self.restart()
+
+    def restart(self) -> None:
+        """Forgets the text so far, in which no call may have begun."""
+        self.is_in_call = False
+        self.may_be_bare_call = any(each.is_bare for each in self._formats)
         self._cursor, self._reading = Cursor(), self._read()
         self._content: list[str] = []  # that is certain, and not yet returned
         self._taken = 0  # all before this place is content or calls
@@ -129,7 +136,9 @@ class ToolParser:
     def _read(self) -> Reading[None]:
         cursor = self._cursor
         yield from cursor.skip_space()
-        if (yield from self._read_calls(is_bare=True)):
+        has_calls = yield from self._read_calls(is_bare=True)
+        self.may_be_bare_call = False
+        if has_calls:
             held, self._taken, has_passed = [""], cursor.at, False
         else:
             self.stream.give_up()  # text never comes between the pieces of a call
@@ -218,7 +227,8 @@ class ToolParser:
         # Otherwise what follows a call decides whether it is one.
         stands_alone = not (is_listed or tool_format.closing or self._may_be_thought)
         call: ToolCall | None = yield from self._call(tool_format)
-        is_likely = self._is_likely(tool_format)
+        is_likely, self.may_be_bare_call = self._is_likely(tool_format), False
+        closing = self.placeholders.substitute(tool_format.closing)
         while call:
             if not is_likely and self._toolset.allowed.get(call.name, {}).get("strict"):
                 raise ValueError("its arguments were never checked")
@@ -231,6 +241,8 @@ class ToolParser:
                 with contextlib.suppress(*_NO_CALL):
                     if (yield from cursor.skip_space()) in (";", ","):
                         cursor.at += 1
+                    if closing and not (yield from cursor.sees(closing)):
+                        self.is_in_call = is_likely  # cut in this one, all the calls would be lost
                     call = yield from self._call(tool_format)
         cursor.at = end
         if is_listed:
@@ -238,9 +250,13 @@ class ToolParser:
             yield from cursor.takes(",")
             yield from cursor.expect("]")
         self.is_in_call = False
-        # Some models end their turn in place of the last closing.
-        if tool_format.closing and (yield from cursor.skip_space()):
-            yield from self._expect(tool_format.closing)
+        if closing:
+            yield from cursor.skip_space()
+            if not (yield from cursor.takes(closing)):
+                # Some models end their turn in place of the last closing. A reply may be cut in it.
+                if not closing.startswith(cursor.text(cursor.at, cursor.at + len(closing))):
+                    raise ValueError("no closing")
+                cursor.at = cursor.length
 
     def _call(self, tool_format: ToolFormat) -> Reading[ToolCall]:
         yield from self._cursor.skip_space()
@@ -300,7 +316,8 @@ class ToolParser:
     def _begin(self, tool_format: ToolFormat, name: Any) -> Send:
         """Where a call's arguments begin. If it is not streamed from here, it is sent whole once
         it is certain."""
-        cursor, self.is_in_call = self._cursor, self._is_likely(tool_format)
+        cursor = self._cursor
+        self.is_in_call, self.may_be_bare_call = self._is_likely(tool_format), False
         is_offered = isinstance(name, str) and name in self._toolset.allowed
         must_wait = self._uncertain or self._may_be_thought or self.stream.is_full
         is_new = cursor.at > self._streamed_from and not cursor.has_ended

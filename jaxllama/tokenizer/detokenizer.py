@@ -22,6 +22,8 @@ from jaxllama.utils.text import Placeholders, without_placeholders
 
 NO_TOKEN = -1
 
+_Piece = tuple[int, str]  # a token or NO_TOKEN, and text
+
 _ESCAPED_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")
 _BEGINS_LETTER = re.compile(rb"[A-Za-z0-9\xc2-\xf4]")  # or a digit, or a character past ASCII
 
@@ -132,7 +134,9 @@ class ReplyParser:
         may_call: Callable[[], bool | None] = lambda: True,
     ) -> None:
         self._may_call = may_call
-        self._waiting: list[tuple[int, str]] = []  # tokens and their texts, for `may_call`
+        self._waiting: list[_Piece] = []  # for `may_call`
+        # What no stop string has been sought in, while it may begin a call without an opening.
+        self._start: list[_Piece] | None = []
         self._reasoning = reasoning and ReasoningParser(reasoning, special_ids)
         self._stops, self._tools = StopFilter(stop, special_ids), tool_parser
         self.is_plain = not (reasoning or tool_parser or stop)  # so it passes all text on
@@ -190,8 +194,10 @@ class ReplyParser:
         if not stops.has_stops:
             return tools.push(text + placeholder)
         # A call may begin or end in the middle of a token.
-        content = ""
         pieces = [*((NO_TOKEN, character) for character in text), (token, placeholder)]
+        if self._start is not None:
+            pieces = self._past_start(tools, self._start, pieces, last)
+        content = ""
         for count, (own, piece) in enumerate(pieces, 1):
             if stops.stopped:
                 break
@@ -200,6 +206,22 @@ class ReplyParser:
             else:
                 content += tools.push(stops.push(own, piece, last and count == len(pieces)))
         return content
+
+    def _past_start(
+        self, tools: ToolParser, start: list[_Piece], pieces: list[_Piece], last: bool
+    ) -> list[_Piece]:
+        """The pieces that are left once a call without an opening has named its tool. If none
+        does, all the pieces so far."""
+        while pieces and tools.may_be_bare_call:
+            start.append(pieces.pop(0))
+            tools.push(start[-1][1])
+        if tools.may_be_bare_call and not last:
+            return []
+        self._start = None
+        if tools.stream.deltas:
+            return pieces
+        tools.restart()
+        return start + pieces
 
     def end_calls(self) -> str:
         """After the last token or a stop string: parses the tool calls, and returns the content

@@ -15,7 +15,15 @@ from jaxllama.chat import tool_formats
 from jaxllama.chat.cursor import Cursor
 from jaxllama.chat.messages import checked_tools
 from jaxllama.chat.reasoning import detect_reasoning_markers
-from jaxllama.chat.tool_formats import GRANITE, HERMES, LLAMA3, PLAIN, QWEN3_CODER, ToolFormat
+from jaxllama.chat.tool_formats import (
+    GRANITE,
+    HERMES,
+    LLAMA3,
+    OLMO3,
+    PLAIN,
+    QWEN3_CODER,
+    ToolFormat,
+)
 from jaxllama.chat.tool_parser import ToolParser
 from jaxllama.checkpoint.presets import PRESETS
 from jaxllama.frontend.input_processor import InputProcessor
@@ -197,6 +205,11 @@ def test_a_token_costs_no_more_late_in_a_long_call(tool_format, monkeypatch):
         ((PLAIN,), "1", f"{CALL}\nResult: 1", "Result:", [ONE]),
         ((PLAIN,), "\nResult", f"{CALL}\nResult: 1", "", [ONE]),
         ((PLAIN,), "1", '{"answer": 1}', '{"answer": ', []),
+        (HERMES, "call> ", f"{TAGGED} or", "", [ONE]),
+        (OLMO3, "(", "<function_calls>f(n=1)\nf(n=1)</function_calls>(", "", [ONE, ONE]),
+        ((PLAIN,), "\n", json.dumps(json.loads(CALL), indent=2) + "\nSo", "", [ONE]),
+        ((PLAIN,), "\n", '{\n"name": "f", "age": 3}', "{", []),
+        ((PLAIN,), "\n", '{\n"name": "g", "arguments": {}}', "{", []),
     ],
 )
 @pytest.mark.parametrize("size", [1, 5, 999])
