@@ -4,6 +4,7 @@ It needs no weights, so a command can check all its prompts before it loads them
 """
 
 import dataclasses
+import functools
 import numbers
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -184,10 +185,11 @@ class InputProcessor:
         if request.masked_from is None:
             return None
         tokenizer, size, ends = self.need_tokenizer(), self.n_tokens, request.end_ids
+        start = functools.partial(start_matcher, n_tokens=size, end_ids=ends, prompt=request.prompt)
+        # These two may ban the tokenizer's own token, which must then leave other spellings.
+        may_ban = request.options.logit_bias or request.options.logits_processor
         matcher, calls = (
-            start_matcher(each, tokenizer, n_tokens=size, end_ids=ends, prompt=request.prompt)
-            if each
-            else None
+            each and start(each, tokenizer, whole_tokens=each.option == "tools" and not may_ban)
             for each in (request.constraint, request.calls)
         )
         limit = None

@@ -23,7 +23,7 @@ MAX_PROPERTIES = 1_000
 MAX_GRAMMAR_CHARACTERS = 4_000_000  # written for a schema, whose options may multiply
 
 # Otherwise llguidance would allow only its own tokenization of text that the grammar fixes, and
-# would first tokenize all of that text.
+# would first tokenize all of that text. For calls, `fixed_text` does what is wanted of that.
 OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 # llguidance takes about 5 kB for each level of rules, and a thread may have as little as 2 MB.
 _STACK_BYTES = 2**26

@@ -13,6 +13,7 @@ import numpy as np
 from jaxllama.errors import SettingError, error_context
 from jaxllama.structured.backend import compiled, short_error, unenforceable
 from jaxllama.structured.constraints import Constraint
+from jaxllama.structured.fixed_text import FixedText
 from jaxllama.structured.json_sets import SetVocabulary
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
@@ -38,9 +39,10 @@ class Matcher:
         table: "_TokenTable",
         first: "_TokenTable",
         end_ids: Collection[int],
+        fixed_text: FixedText | None,
     ) -> None:
         self._option, self._table, self._end_ids = constraint.option, table, frozenset(end_ids)
-        self._state = table.started(constraint)
+        self._state, self._fixed_text = table.started(constraint), fixed_text
         # At the start of a text some tokens lose their space, so another table serves there.
         self._first = first
         self._first_state = self._state if first is table else first.started(constraint)
@@ -60,13 +62,15 @@ class Matcher:
         bits = bitmask.view(np.uint32)
         words = min(len(bits), len(table.real))
         bits[:] = 0
-        if not self._ended:
-            allowed = np.frombuffer(state.compute_bitmask(), np.uint32)
-            bits[:words] = allowed[:words] & table.real[:words]
+        allowed = b"" if self._ended else state.compute_bitmask()
+        if allowed:
+            bits[:words] = np.frombuffer(allowed, np.uint32)[:words] & table.real[:words]
             for token in table.blanks:
                 bits[token // 32] |= np.uint32(1 << token % 32)
         start = bits[: len(self._ends)]
         start[:] = start | self._ends if self.is_complete else start & ~self._ends
+        if allowed and self._fixed_text and table is self._table:
+            self._fixed_text.restrict(allowed, state, bits)
         # After an error llguidance allows the end, which would pass off any text as a match.
         if state.is_error() or not bits.any():
             raise self._dead_end(state)
@@ -189,6 +193,7 @@ class _TokenTable:
         self.byte_tokenizer = _ByteTokenizer(self.tokens, self.size)
         self._tokenizer = LLTokenizer(TokenizerWrapper(self.byte_tokenizer))
         self._sets = SetVocabulary(self._tokenizer, self.tokens, self.byte_tokenizer)
+        self.fixed_text: FixedText | None = None  # made for the first request that wants it
 
     def started(self, constraint: Constraint) -> Any:
         if self not in constraint.compiled:
@@ -215,8 +220,10 @@ def start_matcher(
     n_tokens: int,
     end_ids: Collection[int],
     prompt: Sequence[int],
+    whole_tokens: bool = False,
 ) -> Matcher:
-    """For a reply to `prompt`. Ids from `n_tokens` on only pad the embedding.
+    """For a reply to `prompt`. Ids from `n_tokens` on only pad the embedding. With `whole_tokens`,
+    text that the grammar fixes cannot be written in shorter tokens than the tokenizer's.
 
     The first call for a tokenizer reads its vocabulary, which takes up to a few seconds, and the
     first for a constraint compiles it. Later ones only copy.
@@ -240,7 +247,10 @@ def start_matcher(
         usual = tables[size, MID_TEXT]
         if (size, stream.before) not in tables:
             tables[size, stream.before] = _first_table(tokenizer, usual, stream.before)
-    return Matcher(constraint, usual, tables[size, stream.before], end_ids)
+        if whole_tokens and usual.fixed_text is None:
+            usual.fixed_text = FixedText(tokenizer.vocabulary, usual.given, usual.tokens)
+    fixed_text = usual.fixed_text if whole_tokens else None
+    return Matcher(constraint, usual, tables[size, stream.before], end_ids, fixed_text)
 
 
 def _first_table(tokenizer: Tokenizer, usual: _TokenTable, before: int | None) -> _TokenTable:

@@ -4,6 +4,7 @@ A script takes the model's place: its tokens go through the masks and parsers of
 """
 
 import dataclasses
+import functools
 import json
 import types
 
@@ -11,9 +12,9 @@ import jsonschema
 import numpy as np
 import pytest
 from chat_formats import FAMILIES, tokenizer_of
-from support import TINY, quick_only
+from support import TINY, quick_only, slow
 from test_conversations import STRICT, WIPE, WIPE_D
-from tokenizer_samples import HI
+from tokenizer_samples import HI, sample
 from tool_samples import NOW, STYLES, reply_ids, styled, written
 
 from jaxllama.checkpoint import read_config
@@ -24,6 +25,7 @@ from jaxllama.sampling.defaults import Defaults
 from jaxllama.sampling.options import Options
 from jaxllama.structured.matcher import bitmask_words
 from jaxllama.tokenizer import ToolCall
+from jaxllama.tokenizer.vocabulary import MID_TEXT
 
 AGE = {"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}
 WRONG = [ToolCall("wipe", {"passes": 50})]
@@ -72,12 +74,28 @@ class Script:
 
     def says(self, answer, **options):
         """The text and the calls, or None if the masks do not allow this reply."""
-        tokens = iter(self.ids(answer))
-        done = self.run(lambda _: next(tokens), **options)
+        left = [*reply_ids(self.tokenizer, self.after_reasoning(answer)), self.tokenizer.eos_ids[0]]
+        spelling = spelling_of(self.tokenizer)
+
+        def shortest(mask):
+            if mask[left[0]]:
+                return left.pop(0)
+            allowed = np.flatnonzero(mask[: len(spelling)])
+            fitting = (t for t in allowed if left[: len(spelling[t])] == spelling[t])
+            token = int(min(fitting, key=lambda t: len(spelling[t]), default=left[0]))
+            del left[: len(spelling[token])]
+            return token
+
+        done = self.run(shortest, **options)
         return done and (done.text, done.tool_calls)
 
-    def ids(self, answer):
-        return [*reply_ids(self.tokenizer, self.after_reasoning(answer)), self.tokenizer.eos_ids[0]]
+
+@functools.cache
+def spelling_of(tokenizer):
+    """Each token as `reply_ids` would write it."""
+    each = [tokenizer.vocabulary.token_bytes(t, MID_TEXT) for t in range(tokenizer.vocab_size)]
+    ids = {data: token for token, data in enumerate(each)}
+    return [[ids[bytes([b])] for b in data] if data else [t] for t, data in enumerate(each)]
 
 
 MODELS = [*FAMILIES, "llama4", "olmo3", "hermes_special", "plain"]
@@ -181,3 +199,29 @@ def test_without_parallel_calls_a_reply_has_one(script):
     ):
         assert script.says(one, parallel_tool_calls=False, **options) == ("", WIPE_D)
         assert script.says(two, parallel_tool_calls=False, **options) is None
+
+
+@pytest.mark.parametrize("kind", ["llama2", slow("llama3"), slow("smol")])
+def test_a_calls_fixed_text_has_the_tokenizers_own_tokens(kind, request):
+    tokenizer = sample(kind, request).tokenizer
+    script, call = Script(tokenizer, None), ToolCall("search_catalogue", {})
+    tools = [{"type": "function", "function": {"name": call.name}}]
+    forced = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    lengths = np.array(list(map(len, spelling_of(tokenizer))))
+    lengths[list(tokenizer.special_ids.values())] = 0
+
+    def shortest(mask):
+        return int(np.argmin(np.where(mask, lengths, 999)))
+
+    def pieces(ids):
+        return "|".join(map(tokenizer.stream(tokenizer.encode("0")).push, ids))
+
+    done = script.run(shortest, **forced)
+    name = pieces(tokenizer.encode(f'0"{call.name}', bos=False)).partition('"|')[2]
+    assert done.tool_calls == [call]
+    assert f'"|{name}|",| "|' in pieces(done.tokens)
+    masks = script.masks(script.start(**forced), done.tokens[:-1])
+    assert list(map(shortest, masks)) == done.tokens
+    # A user's own constraint allows every spelling, and so does a call beside `logit_bias`.
+    for options in ({"choices": [call.name]}, forced | {"logit_bias": {5: -np.inf}}):
+        assert "|".join(call.name) in pieces(script.run(shortest, **options).tokens)
