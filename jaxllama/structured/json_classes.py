@@ -13,7 +13,7 @@ _MAX_PLACES = 6  # llguidance divides in 32 bits
 
 def class_schema(cls: Any) -> Any:
     try:
-        if hasattr(cls, "__pydantic_core_schema__"):
+        if cls.model_json_schema.__module__ == "pydantic.main":  # and so not overridden
             return cls.model_json_schema(schema_generator=_generator())
         return cls.model_json_schema()
     except Exception as e:  # pydantic's own, for a field that JSON cannot hold
@@ -26,7 +26,7 @@ def _generator() -> type:
 
     class Generator(GenerateJsonSchema):
         def decimal_schema(self, schema: Any) -> dict[str, Any]:
-            number = super().decimal_schema(schema)["anyOf"][0]
+            number = super().decimal_schema(schema).get("anyOf", [{"type": "number"}])[0]
             digits, places = schema.get("max_digits"), schema.get("decimal_places")
             if digits is not None:
                 places = digits // 2 if places is None else places

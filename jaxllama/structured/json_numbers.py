@@ -11,6 +11,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
+from jaxllama.structured.backend import validate
 from jaxllama.structured.lark_writer import LarkWriter
 
 EXACT = 2**53  # most readers of JSON hold numbers as doubles
@@ -42,6 +43,12 @@ def bounds(every: Callable[[str], list[Any]], is_integer: bool) -> tuple[Decimal
     lows = [*given("minimum", 1, False), *given("exclusiveMinimum", 1, True)]
     highs = [*given("maximum", -1, False), *given("exclusiveMaximum", -1, True)]
     return max(lows, default=-_LARGEST), min(highs, default=_LARGEST)
+
+
+@functools.lru_cache(maxsize=256)
+def check_step(step: float) -> None:
+    """Refuses a `multipleOf` with more digits than llguidance can divide by."""
+    validate(f"start: %json {json.dumps({'multipleOf': step})}")
 
 
 def may_fit(every: Callable[[str], list[Any]]) -> bool:

@@ -1,4 +1,4 @@
-"""Checks a JSON schema of any draft, and rewrites it in the one form that `json_branches` reads.
+"""Checks a JSON schema of any draft, and rewrites it in the one form that `json_logic` reads.
 
 That form is draft 2020-12 without whatever constrains nothing, and with these differences:
 
@@ -18,7 +18,7 @@ from jaxllama.errors import SettingError, error_context
 from jaxllama.structured.backend import MAX_DEFINITIONS, MAX_REPEATS, check_level, check_size
 from jaxllama.structured.json_classes import class_schema
 from jaxllama.structured.json_formats import known_format
-from jaxllama.structured.json_numbers import EXACT
+from jaxllama.structured.json_numbers import EXACT, check_step
 from jaxllama.structured.json_references import Located, References
 from jaxllama.structured.json_strings import check_pattern
 from jaxllama.utils.cancellation import check_cancelled
@@ -203,7 +203,7 @@ class _Normalizer:
             yield key, each()
         elif key in _SCHEMAS_BY_NAME:
             for pattern in value if key == "patternProperties" else ():
-                _check_pattern(pattern, at.place)
+                _check_at(at.place, check_pattern, pattern)
             yield key, dict(zip(value, each(), strict=True))
             marked = [
                 n for n, s in value.items() if isinstance(s, dict) and s.get("required") is True
@@ -221,7 +221,7 @@ class _Normalizer:
             if _is_text(name := value.get("propertyName")):
                 yield "required", [name]
         elif key == "pattern":
-            _check_pattern(value, at.place)
+            _check_at(at.place, check_pattern, value)
             yield key, value
         elif key in _COUNTS:
             if key.startswith("min"):
@@ -231,6 +231,8 @@ class _Normalizer:
             # Schemas often give the range of a 64-bit integer, which leaves all that is exact.
             if not ((key in _LOWER and value < 0) or (key in _UPPER and value > 0)):
                 _check_exact(value, at.place, level)
+            if key == "multipleOf":
+                _check_at(at.place, check_step, value)
             exclusive = f"exclusive{key.title()}"  # a flag, up to draft 4
             yield exclusive if given.get(exclusive) is True else key, value
         elif (
@@ -293,9 +295,9 @@ def _check_exact(value: Any, place: str, level: int) -> None:
         )
 
 
-def _check_pattern(pattern: str, place: str) -> None:
+def _check_at(place: str, check: Callable[[Any], None], value: Any) -> None:
     with error_context(f"{place:.120}"):
-        check_pattern(pattern)
+        check(value)
 
 
 def _listed(value: Any) -> list[Any]:

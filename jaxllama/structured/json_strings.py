@@ -205,7 +205,8 @@ class _PatternParser:
             if token.startswith("["):
                 token, self._at = "[", self._at - len(token) + 1
             tokens.append(re.escape(token) if token in "[^&|~" else token)
-        parts, is_open = [], False  # whether a range can start at the last part
+        parts: list[str] = []
+        is_open = False  # whether a range can start at the last part
         for i, token in enumerate(tokens):
             may_end = i + 1 < len(tokens) and not _SET.match(tokens[i + 1])
             is_dash = token == "-" and is_open and may_end

@@ -127,6 +127,7 @@ class LarkWriter:
     ) -> list[str]:
         """Alternatives for the members in order, with `least` to `most` of the optional ones."""
 
+        @functools.cache
         def size(part: range) -> int:
             return sum(not members[i].is_required for i in part)
 

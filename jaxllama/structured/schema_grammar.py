@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 from jaxllama.errors import SettingError
 from jaxllama.structured import json_numbers, json_strings
-from jaxllama.structured.backend import MAX_DEFINITIONS, MAX_PROPERTIES, check_size
-from jaxllama.structured.json_branches import Branch, Expander
+from jaxllama.structured.backend import MAX_PROPERTIES, check_size
+from jaxllama.structured.json_branches import Branch
 from jaxllama.structured.json_formats import FORMATS
+from jaxllama.structured.json_logic import Expander
 from jaxllama.structured.json_schema import KINDS, OF_KIND, Schema
 from jaxllama.structured.lark_writer import (
     MAX_UNORDERED_OBJECTS,
@@ -40,7 +41,7 @@ _SCALAR: Schema = {
     "minimum": -json_numbers.EXACT,
     "maximum": json_numbers.EXACT,
 }
-_MAX_COUNTED = 1_000  # integers in a range, for a set to end once it has them all
+_MAX_COUNTED = 1_000  # integers in a set's range, or optional items under maxContains
 _MAX_KEY_CLASSES = 16  # beyond which no key may match several patterns
 _SUSPECTS = {
     "oneOf": "its options overlap, and no value was found that fits just one. Use anyOf",
@@ -176,8 +177,8 @@ class _Grammar:
             most = listed if most is None else min(most, listed)
         for part in (part for part in branch.parts if "contains" in part):
             fewest = part.get("minContains", 1)
-            count = part.get("maxContains", fewest)
-            check_size(count, MAX_DEFINITIONS, "for minContains or maxContains")
+            count = min(part.get("maxContains", fewest), fewest + _MAX_COUNTED)
+            self._writer.spend((len(items) + max(fewest, count)) * (len(rest) + 10))
             least = max(least, len(items) + fewest) if fewest else least
             wanted = [[*rest, part["contains"]] for _ in range(fewest)]
             wanted += [[*rest] for _ in range(count - fewest)]
@@ -272,7 +273,7 @@ class _Grammar:
         # However it is escaped, a name cannot come again with another value.
         unnamed = f" & ~{json_strings.one_of(writer, names)}" if names else ""
         patterns, others = branch.names("patternProperties"), {}
-        for body, matched in self._key_classes(keys + unnamed, patterns) if keys else ():
+        for key, matched in self._key_classes(keys + unnamed, patterns) if keys else ():
             schemas = []
             for part in branch.parts:
                 by_pattern = part.get("patternProperties", {})
@@ -280,20 +281,24 @@ class _Grammar:
                 unlisted = part.get("additionalProperties", not by_pattern or bool(names))
                 schemas += [by_pattern[p] for p in matched if p in by_pattern] or [unlisted]
             is_sure = not patterns and not branch.every("propertyNames")
-            if False not in schemas and (is_sure or writer.can_match(writer.terminal(body))):
-                others[writer.terminal(body)] = self._rule(schemas)
+            if False not in schemas and (is_sure or writer.can_match(key)):
+                others[key] = self._rule(schemas)
         return named, others
 
     def _key_classes(self, keys: str, patterns: list[str]) -> list[tuple[str, list[str]]]:
-        """Divides the keys by which patterns they match. Each class is a terminal's body."""
-        writer, classes = self._writer, [(keys, list[str]())]
+        """Divides the keys by which patterns they match. Gives a terminal for each class."""
+        writer = self._writer
+        writer.spend(100 * len(patterns) ** 2)  # for each that is compared with each
+        classes: list[tuple[str, list[str]]] = [(writer.terminal(keys), [])]
         for pattern in patterns:
             inside = json_strings.containing(writer, pattern)
             outside = json_strings.containing(writer, pattern, loosely=True)
             divided = classes if len(classes) < _MAX_KEY_CLASSES else classes[:1]
-            within = [(f"{body} & {inside}", [*matched, pattern]) for body, matched in divided]
-            classes = [(f"{body} & ~{outside}", matched) for body, matched in classes]
-            classes += [own for own in within if writer.can_match(writer.terminal(own[0]))]
+            within = [
+                (writer.terminal(f"{key} & {inside}"), [*own, pattern]) for key, own in divided
+            ]
+            classes = [(writer.terminal(f"{key} & ~{outside}"), own) for key, own in classes]
+            classes += [(key, own) for key, own in within if writer.can_match(key)]
         return classes
 
 

@@ -66,6 +66,7 @@ def tool_constraint(
 def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
     """A function takes no arguments but its own, unless its schema says so."""
     schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
+    schema.pop("nullable", None)  # the arguments are always an object
     named, required = schema.get("properties"), schema.get("required", [])
     if not isinstance(named, dict) or not isinstance(required, list):
         return schema

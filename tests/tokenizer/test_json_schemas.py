@@ -316,6 +316,7 @@ def test_a_pattern_means_what_it_does_to_python(pattern):
         *(({"pattern": p}, "The pattern") for p in ("a{2,1}", r"\p{Nope}", "a\\", "(?m)^a")),
         ({"minLength": "3"}, "minLength: 3 at # will not do"),
         ({"type": "text"}, "type: text"),
+        ({"multipleOf": 0.123456789123}, "#/multipleOf: .*too many digits"),
         ({"type": "string", "format": "uuid", "maxLength": 35}, "Unsatisfiable"),
     ],
 )

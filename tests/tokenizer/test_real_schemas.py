@@ -15,6 +15,7 @@ import numpy as np
 import pydantic
 import pytest
 from support import slow
+from tokenizer_samples import sample
 from tool_samples import styled
 
 from benchmarks import schemas as benchmark
@@ -53,9 +54,9 @@ def outputs(walker, schema, count):
     return found
 
 
-def allows(walker, constraint, tokens):
+def allows(walker, constraint, tokens, size=None):
     matcher = walker.started(constraint)
-    mask = np.empty(bitmask_words(styled("llama3").vocab_size), np.int32)
+    mask = np.empty(bitmask_words(size or styled("llama3").vocab_size), np.int32)
     for token in tokens:
         matcher.fill_bitmask(mask)
         if not mask[token // 32] >> token % 32 & 1:
@@ -243,6 +244,18 @@ def test_a_set_is_followed_through_escapes_drafts_and_calls(walker):
         assert allows(walker, constraint, list(call.encode())) == (items == [1, 2])
 
 
+@pytest.mark.slow
+def test_a_set_is_followed_through_tokens_that_span_its_commas(request):
+    tokenizer = sample("llama3", request).tokenizer
+    walker, constraint = benchmark.Walker(tokenizer), checked_constraint(json_schema=set_of(TEXT))
+    for text in ('["a","",",","b"]', '["a", "b"]', '["a","b","a"]', '["a","",""]', '[",",","]'):
+        tokens, items = tokenizer.encode(text, bos=False), json.loads(text)
+        if not (is_allowed := allows(walker, constraint, tokens, tokenizer.vocab_size)):
+            tokens = [token for c in text for token in tokenizer.encode(c, bos=False)]
+            is_allowed = allows(walker, constraint, tokens, tokenizer.vocab_size)
+        assert is_allowed == (len(set(items)) == len(items)), text
+
+
 class Cat(pydantic.BaseModel):
     kind: Literal["cat"] = "cat"
     colour: Literal["black"] = "black"
@@ -323,9 +336,23 @@ def test_what_cannot_be_enforced_is_refused_with_its_place(schema, keyword):
 
 
 @pytest.mark.slow
-def test_logic_that_multiplies_without_end_meets_the_limit():
+def test_a_long_union_is_accepted(walker):
+    options = [holding(tag={"const": i}) | {"required": ["tag"]} for i in range(500)]
+    assert [takes(walker, {"oneOf": options}, {"tag": i}) for i in (499, 500)] == [True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"dependencies": {f"a{i}": [f"b{i}"] for i in range(40)}},
+        {"allOf": [{"contains": {"const": i}, "maxContains": 400} for i in range(1000)]},
+        {"patternProperties": {f"^{i}$": {} for i in range(300)}},
+    ],
+)
+def test_logic_that_multiplies_meets_the_limit(schema):
     with pytest.raises(SettingError, match="limit of 4,000,000"):
-        checked_constraint(json_schema={"dependencies": {f"a{i}": [f"b{i}"] for i in range(40)}})
+        checked_constraint(json_schema=schema)
 
 
 def test_the_benchmark_counts_refusals_and_fails_on_an_invalid_output(
