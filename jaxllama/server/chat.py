@@ -91,7 +91,7 @@ class Format(Fields):
 
     type: Literal["text", "json_object", "json_schema"]
     name: str = ""
-    content: Annotated[Json, Small] | None = Field(None, alias="schema")
+    content: Annotated[Json, Small] | None = Field(default=None, alias="schema")
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:

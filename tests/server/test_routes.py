@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -175,6 +176,54 @@ def test_a_bad_field_is_named(server, path, fields, param):
         assert body["error"]["message"].startswith(param)
     else:
         assert body["error"]["param"] == param, body
+
+
+ODD = [None, True, -1, 1.5, 2**70, "", "x", "\ud800", "user", [], [[]], [{}], {}, {"type": []}]
+TEXT = {"type": "text", "text": "Hi"}
+FORMAT = {"type": "json_schema", "schema": SCHEMA}
+FULL = {
+    RESPONSES: {
+        "input": [
+            {"role": "user", "content": [TEXT]},
+            {"type": "reasoning", "summary": [TEXT]},
+            {"type": "function_call", "call_id": "a", "name": "weather", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "a", "output": "12"},
+        ],
+        "tools": [{"type": "function", **TOOL["function"]}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "weather"}]},
+        "text": {"format": FORMAT},
+    },
+    MESSAGES: {
+        "system": [TEXT],
+        "messages": [
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "weather"}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a"}, TEXT]},
+        ],
+        "tools": [{"name": "weather", "input_schema": SCHEMA}],
+        "thinking": {"type": "enabled", "budget_tokens": 5},
+        "output_config": {"format": FORMAT},
+    },
+}
+
+
+def places_in(value):
+    """Each is a list or an object, with one of its keys."""
+    keys = value if isinstance(value, dict) else range(len(value)) if type(value) is list else ()
+    return [place for key in keys for place in [(value, key), *places_in(value[key])]]
+
+
+@pytest.mark.parametrize("path", FULL)
+def test_any_value_in_any_place_is_taken_or_refused_by_a_fields_name(server, path):
+    draw, statuses = random.Random(0), set()
+    for _ in range(120):
+        fields = json.loads(json.dumps(FULL[path]))
+        holder, key = draw.choice(places_in(fields))
+        holder[key] = draw.choice(ODD)
+        status, body = answer(post(server, asking(path, 1, **fields), path))
+        statuses.add(status)
+        if error := body.get("error"):
+            assert error.get("param", error["message"]).startswith(tuple(fields)), (fields, error)
+    assert statuses == {200, 400}
 
 
 @pytest.mark.parametrize(
