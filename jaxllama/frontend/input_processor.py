@@ -194,7 +194,10 @@ class InputProcessor:
         )
         limit = None
         if request.reasoning and request.reasoning_limit is not None:
-            limit = ReasoningLimit(request.reasoning_limit, request.reasoning, tokenizer, size)
+            unwanted = {*ends, *(request.options.logit_bias or ())}
+            limit = ReasoningLimit(
+                request.reasoning_limit, request.reasoning, tokenizer, size, unwanted
+            )
         return ReplyMatcher(matcher, calls, limit, ends, request.options.min_gen_len)
 
     def _rules(self, prompt: Any, ids: list[int], options: Options) -> ReplyRules:

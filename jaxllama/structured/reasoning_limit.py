@@ -19,16 +19,24 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # of a character in UTF-8
 class ReasoningLimit:
     """Follows a reply with a reasoning parser of its own, so it counts as `reasoning_tokens` does.
 
-    It masks nothing before the limit is reached.
+    It masks nothing before the limit is reached. The marker gets the line end that a model writes
+    before it, unless that token is `unwanted`. Without it, SmolLM3 goes on reasoning in its answer.
     """
 
     def __init__(
-        self, limit: int, start: ReasoningStart, tokenizer: Tokenizer, n_tokens: int
+        self,
+        limit: int,
+        start: ReasoningStart,
+        tokenizer: Tokenizer,
+        n_tokens: int,
+        unwanted: Collection[int],
     ) -> None:
         self._limit, self._vocabulary = limit, tokenizer.vocabulary
         self._parser = ReasoningParser(start, tokenizer.special_ids)
         self._tokens = _marker_tokens(tokenizer, start, min(n_tokens, tokenizer.vocab_size))
         self._unfinished = b""  # of a character
+        self._padding = [token for token in self._tokens.padding if token not in unwanted]
+        self._is_padded = False
 
     @property
     def free_tokens(self) -> int:
@@ -43,7 +51,7 @@ class ReasoningLimit:
             new = self._vocabulary.token_bytes(token, MID_TEXT) if is_known else None
             data = self._unfinished + (new or b"")
             text, used = codecs.utf_8_decode(data, "replace")
-            self._unfinished = data[used:]
+            self._unfinished, self._is_padded = data[used:], data.endswith(b"\n")
             self._parser.push(token, text)
 
     def restrict(self, bitmasks: np.ndarray, draft: Sequence[int]) -> None:
@@ -61,6 +69,10 @@ class ReasoningLimit:
         parser, tokens = self._parser, self._tokens
         if parser.is_thinking:
             wanted = tokens.closing(parser.closing_written, bool(self._unfinished))
+            if self._padding and not (
+                self._is_padded or self._unfinished or parser.closing_written
+            ):
+                wanted = self._padding
             allowed = [token for token in wanted if _is_set(bits, token)]
             if not allowed:
                 raise SettingError(
@@ -94,6 +106,7 @@ class _MarkerTokens:
         whole |= tokenizer.special_ids
         self.opening, self._closing = whole.get(markers.opening), whole.get(markers.closing)
         texts = {t: data for t in range(size) if (data := vocabulary.token_bytes(t, MID_TEXT))}
+        self.padding = [t for t, data in texts.items() if data == markers.padding.encode()]
         self._continuing = [t for t, data in texts.items() if not data.strip(_CONTINUATION_BYTES)]
         self._spelling: list[list[int]] = []  # by the number of characters that are written
         for written in range(len(markers.closing) if self._closing is None else 0):

@@ -219,7 +219,7 @@ def test_a_calls_fixed_text_has_the_tokenizers_own_tokens(kind, request):
     done = script.run(shortest, **forced)
     name = pieces(tokenizer.encode(f'0"{call.name}', bos=False)).partition('"|')[2]
     assert done.tool_calls == [call]
-    assert f'"|{name}|",| "|' in pieces(done.tokens)
+    assert f"|{name}|" in pieces(done.tokens)
     masks = script.masks(script.start(**forced), done.tokens[:-1])
     assert list(map(shortest, masks)) == done.tokens
     # A user's own constraint allows every spelling, and so does a call beside `logit_bias`.

@@ -130,17 +130,23 @@ CASES = [
         "No.",
     ),
     Case("granite", " c</response>", {}, "", " c", begun={"content": "b", "reasoning": "a"}),
-    # A digit is one token, and the closing marker takes the place of the script's own.
-    Case("Qwen3-0.6B", "<think>12345", {"max_reasoning_len": 3}, "12", "45"),
+    # A digit is one token, and a line end and the closing marker take the place of the script's own.
+    Case("Qwen3-0.6B", "<think>12345", {"max_reasoning_len": 3}, "12", "5"),
+    Case("Qwen3-0.6B", "<think>1\n345", {"max_reasoning_len": 3}, "1", "45"),
+    Case("Qwen3-0.6B", "<think>1234", {"max_reasoning_len": 3, "stop_token_ids": 198}, "12", "4"),
     Case("Qwen3-0.6B", "<think>1</think>2345", {"max_reasoning_len": 3}, "1", "2345"),
-    Case("Qwen3-0.6B", "<think>1🦙23", {"max_reasoning_len": 3}, "1🦙", "3"),
-    Case("SmolLM3", "<think>123", {"max_reasoning_len": 0}, "", "23"),
+    Case("Qwen3-0.6B", "<think>1🦙223", {"max_reasoning_len": 3}, "1🦙", "3"),
+    Case("SmolLM3", "<think>123", {"max_reasoning_len": 0}, "", "3"),
     Case("SmolLM3", "123", {"max_reasoning_len": 0}, "", "123"),
     Case(
-        "DeepSeek", '123{"n": 1}', {"max_reasoning_len": 2, "json_schema": NUMBER}, "12", '{"n": 1}'
+        "DeepSeek",
+        '1234{"n": 1}',
+        {"max_reasoning_len": 2, "json_schema": NUMBER},
+        "12",
+        '{"n": 1}',
     ),
     Case("DeepSeek", "123", {"reasoning_effort": "none"}, "", "123"),
-    Case("DeepSeek", "123", {"reasoning_effort": "low", "max_reasoning_len": 1}, "1", "3"),
+    Case("DeepSeek", "1223", {"reasoning_effort": "low", "max_reasoning_len": 1}, "1", "3"),
     Case("Ministral", "[THINK]1[/THINK]2[THINK]345", {"max_reasoning_len": 5}, "1\n3", "25"),
     Case(
         "Ministral",
@@ -150,7 +156,7 @@ CASES = [
         "",
         WIPE_D,
     ),
-    Case("Qwen3-0.6B", "123", {"max_reasoning_len": 1}, "1", "3", begun={"content": "<think>a"}),
+    Case("Qwen3-0.6B", "1223", {"max_reasoning_len": 1}, "1", "3", begun={"content": "<think>a"}),
 ]
 
 
@@ -232,7 +238,7 @@ def test_a_limit_closes_the_reasoning_and_masks_no_other_step(name, models, monk
         assert done.tokens[:limit] == free.tokens[:limit]
         # A character that the limit would cut is finished first.
         written = spelled(llm.tokenizer, done.tokens[limit : done.reasoning_tokens])
-        assert re.fullmatch(f"[^ -~]{{0,3}}{re.escape(closing)}", written)
+        assert re.fullmatch(f"[^ -~]{{0,4}}{re.escape(closing)}", written)
         assert done.text
         if name != "Ministral":  # which could begin to reason again
             assert len(masked) <= done.reasoning_tokens - limit + 2
