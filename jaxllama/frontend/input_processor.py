@@ -189,7 +189,9 @@ class InputProcessor:
         # These two may ban the tokenizer's own token, which must then leave other spellings.
         may_ban = request.options.logit_bias or request.options.logits_processor
         matcher, calls = (
-            each and start(each, tokenizer, whole_tokens=each.option == "tools" and not may_ban)
+            start(each, tokenizer, whole_tokens=each.option == "tools" and not may_ban)
+            if each
+            else None
             for each in (request.constraint, request.calls)
         )
         limit = None

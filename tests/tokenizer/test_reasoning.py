@@ -130,7 +130,7 @@ CASES = [
         "No.",
     ),
     Case("granite", " c</response>", {}, "", " c", begun={"content": "b", "reasoning": "a"}),
-    # A digit is one token, and a line end and the closing marker take the place of the script's own.
+    # A digit is one token. A line end (198) and the closing marker replace the script's own.
     Case("Qwen3-0.6B", "<think>12345", {"max_reasoning_len": 3}, "12", "5"),
     Case("Qwen3-0.6B", "<think>1\n345", {"max_reasoning_len": 3}, "1", "45"),
     Case("Qwen3-0.6B", "<think>1234", {"max_reasoning_len": 3, "stop_token_ids": 198}, "12", "4"),
