@@ -44,8 +44,9 @@ class SetVocabulary:
     ) -> None:
         self.tokenizer, self.tokens, self.encode = tokenizer, tokens, encode
 
-    def checking_sets(self, state: Any, lark: str) -> Any:
+    def compiled(self, lark: str) -> Any:
         """llguidance's matcher for the grammar, or one like it if that has `uniqueItems`."""
+        state = compiled(lark, self.tokenizer)
         return _SetMatcher(state, self) if SET_START in lark else state
 
     @functools.cached_property

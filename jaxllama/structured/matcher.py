@@ -3,6 +3,7 @@
 A bitmask is a row of int32, in which bit `t % 32` of word `t // 32` allows token `t`.
 """
 
+import functools
 import threading
 import weakref
 from collections.abc import Collection, Sequence
@@ -11,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from jaxllama.errors import SettingError, error_context
-from jaxllama.structured.backend import compiled, short_error, unenforceable
+from jaxllama.structured.backend import short_error
 from jaxllama.structured.constraints import Constraint
 from jaxllama.structured.fixed_text import FixedText
 from jaxllama.structured.json_sets import SetVocabulary
+from jaxllama.structured.shared_lexer import RecoveringMatcher
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
 from jaxllama.utils.arithmetic import ceil_div
@@ -191,19 +193,15 @@ class _TokenTable:
         is_real = np.arange(32 * bitmask_words(self.size)) < self.size
         self.real = np.packbits(is_real, bitorder="little").view(np.uint32)
         self.byte_tokenizer = _ByteTokenizer(self.tokens, self.size)
-        self._tokenizer = LLTokenizer(TokenizerWrapper(self.byte_tokenizer))
-        self._sets = SetVocabulary(self._tokenizer, self.tokens, self.byte_tokenizer)
+        tokenizer = LLTokenizer(TokenizerWrapper(self.byte_tokenizer))
+        self._sets = SetVocabulary(tokenizer, self.tokens, self.byte_tokenizer)
         self.fixed_text: FixedText | None = None  # made for the first request that wants it
 
     def started(self, constraint: Constraint) -> Any:
-        if self not in constraint.compiled:
+        if self not in constraint.compiled or constraint.compiled[self].deep_copy().is_spoilt:
             with error_context(constraint.option, field=constraint.option):
-                state = compiled(constraint.lark, self._tokenizer)
-                state = self._sets.checking_sets(state, constraint.lark)
-                state.compute_bitmask()  # so that every copy has the automaton's first states
-                if state.is_error():
-                    raise unenforceable(state.get_error())
-            constraint.compiled[self] = state
+                compile_anew = functools.partial(self._sets.compiled, constraint.lark)
+                constraint.compiled[self] = RecoveringMatcher(compile_anew)
         return constraint.compiled[self].deep_copy()
 
 
