@@ -186,6 +186,9 @@ def _xml_value(cursor: Cursor, types: set[str]) -> Reading[Any]:
 def json_types(schema: Any, root: Mapping[str, Any], depth: int = 0) -> set[str]:
     """The types that a schema allows, or none if it does not say."""
     match schema:
+        case {"nullable": True, **rest}:
+            types = json_types(rest, root, depth)
+            return types and types | {"null"}
         case {"type": str(name)}:
             return {name}
         case {"type": list(names)}:

@@ -84,6 +84,28 @@ def normalized(schema: Any) -> dict[str, Any]:
     return _Normalizer(Located(schema, "#")).document()
 
 
+def keywords(schema: Mapping[str, Any]) -> set[str]:
+    """Those of its own that may constrain its value, in any draft."""
+    found = schema.keys() & KEYWORDS
+    if isinstance(schema.get("required"), bool):  # which constrains the object around it
+        found.remove("required")
+    if "format" in found and not known_format(schema, 3):  # the draft with the most of them
+        found.remove("format")
+    return found
+
+
+def required_names(schema: Mapping[str, Any]) -> set[str]:
+    """By the schema's own `required` and `properties`, once `normalized` has checked it."""
+    listed = schema.get("required")
+    marked = _marked_required(schema.get("properties", {}))
+    return {*(listed if isinstance(listed, list | tuple) else ()), *marked}
+
+
+def _marked_required(properties: Mapping[str, Any]) -> list[str]:
+    """As in draft 3."""
+    return [n for n, s in properties.items() if isinstance(s, dict) and s.get("required") is True]
+
+
 def _check_size(schema: Any) -> None:
     """Comes before copying, and stops at the limit even if the schema is huge or holds itself."""
     size, todo = 0, [schema]
@@ -205,10 +227,7 @@ class _Normalizer:
             for pattern in value if key == "patternProperties" else ():
                 _check_at(at.place, check_pattern, pattern)
             yield key, dict(zip(value, each(), strict=True))
-            marked = [
-                n for n, s in value.items() if isinstance(s, dict) and s.get("required") is True
-            ]
-            if marked and key == "properties":  # as in draft 3
+            if key == "properties" and (marked := _marked_required(value)):
                 yield "required", marked
         elif key == "if" and given.keys() & {"then", "else"}:
             test = {"$ref": self._index(at)}

@@ -23,6 +23,8 @@ from jaxllama.tokenizer import Tokenizer
 
 # With any of these, a schema may need keys that its own `properties` does not list.
 _OPEN = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties", "enum", "const")
+# With these it may need the keys that a condition lists, but no others.
+_CONDITIONS = {"if", "dependencies", "dependentSchemas", "extends"}
 _ANY_ARGUMENTS = {"type": "object"}
 _WITH_TYPE = '{"type": "function", "name": "'  # as Llama 3.1 and 4 often begin a call
 _SPACE = r"/[ \n]{1,20}/?"  # where a model indents its JSON
@@ -71,7 +73,8 @@ def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(named, dict) or not isinstance(required, list):
         return schema
     is_open = any(key in schema for key in _OPEN) or any(str(k) not in named for k in required)
-    return schema if is_open else {"additionalProperties": False, **schema}
+    others = "unevaluatedProperties" if schema.keys() & _CONDITIONS else "additionalProperties"
+    return schema if is_open else {others: False, **schema}
 
 
 class _CallGrammar:
@@ -208,7 +211,7 @@ def _keyword_arguments(
     shared = {key: schema[key] for key in (*_DEFINITIONS, "$schema") if key in schema}
     if (
         schema.get("additionalProperties") is not False
-        or _keywords(schema) - _OF_OBJECTS
+        or json_schema.keywords(schema) - _OF_OBJECTS
         or not all(re.fullmatch(_KEY, key) and isinstance(s, dict) for key, s in properties.items())
         or re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', as_json(schema))
         # Each argument needs its own copy of the schema's definitions.
@@ -221,9 +224,8 @@ def _keyword_arguments(
         return None
 
     separator = ' ", " ' if kind == "python" else " "
-    members = [
-        Member(str(own), key in schema.get("required", ())) for key, own in arguments.items()
-    ]
+    required = json_schema.required_names(schema)
+    members = [Member(str(own), key in required) for key, own in arguments.items()]
     if any_order and (free := writer.in_any_order(members, separator)) is not None:
         return free
     return f"({' | '.join(writer.in_order(members, separator))})" if members else ""
@@ -247,7 +249,7 @@ def _xml_argument(writer: LarkWriter, key: str, schema: dict[str, Any]) -> str |
         value = f"{_value(writer, schema)} {end}"
     elif types <= {"string", "null"} and _says_only_types(schema):
         value = writer.up_to(PARAMETER_END)
-    elif types == {"string"} and _keywords(schema) - {"type"} == {"enum"}:
+    elif types == {"string"} and json_schema.keywords(schema) - {"type"} == {"enum"}:
         if not all(isinstance(s, str) and PARAMETER_END not in s for s in schema["enum"]):
             return None
         value = f"({' | '.join(map(literal, schema['enum']))}) {end}"
@@ -257,13 +259,9 @@ def _xml_argument(writer: LarkWriter, key: str, schema: dict[str, Any]) -> str |
     return writer.rule(f'{opening} {value} "\\n"')
 
 
-def _keywords(schema: Mapping[str, Any]) -> set[str]:
-    return schema.keys() & json_schema.KEYWORDS
-
-
 def _says_only_types(schema: Any) -> bool:
     if not isinstance(schema, Mapping):
         return False
-    if _keywords(schema) == {"anyOf"}:
+    if json_schema.keywords(schema) == {"anyOf"}:
         return all(map(_says_only_types, schema["anyOf"]))
-    return _keywords(schema) <= {"type"}
+    return json_schema.keywords(schema) <= {"type", "nullable"}

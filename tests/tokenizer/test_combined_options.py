@@ -168,6 +168,40 @@ def test_whatever_the_masks_allow_is_valid_and_drafts_get_the_same_masks(name, l
     assert kinds == {True, False}
 
 
+@pytest.mark.parametrize("name", ["3.2-3B", "Qwen3-Coder", "granite"])
+def test_arguments_fit_their_schema_in_each_notation(name, licensed_data):
+    script = Script(tokenizer_of(name, licensed_data), None)
+
+    def is_allowed(parameters, **arguments):
+        tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+        calls = [ToolCall("f", arguments)]
+        said = script.says(FAMILIES[name].write_calls(calls), tools=[tool], tool_choice="required")
+        assert said in (None, ("", calls))
+        return bool(said)
+
+    properties = {
+        "n": {"type": "integer", "required": True},
+        "path": {"type": "string", "format": "path", "required": False, "x-a": 1},
+        "note": {"type": "string", "nullable": True},
+        "ids": {"type": "array", "items": {"type": "integer"}, "uniqueItems": True},
+    }
+    schema = {"properties": properties, "additionalProperties": False, "required": True}
+    assert is_allowed(schema, n=1, path="/a", note="b", ids=[2, 1])
+    assert is_allowed(schema, n=1, note=None)
+    assert not is_allowed(schema, path="/a")
+    assert not is_allowed(schema, n=1, ids=[1, 1])
+
+
+def test_a_call_may_have_the_keys_that_a_condition_lists():
+    then = {"properties": {"b": {"type": "integer"}}, "required": ["b"]}
+    schema = {"properties": {"a": {"type": "integer"}}, "if": {"required": ["a"]}, "then": then}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    script = Script(styled("llama3"), None)
+    for keys, is_allowed in {"ab": True, "a": False, "abc": False}.items():
+        call = json.dumps({"name": "f", "parameters": dict.fromkeys(keys, 1)})
+        assert bool(script.says(call, tools=[tool], tool_choice="required")) == is_allowed
+
+
 def test_granites_closing_tag_after_calls_is_no_part_of_a_regex(licensed_data):
     tokenizer = tokenizer_of("granite", licensed_data)
     script = Script(tokenizer, None, FAMILIES["granite"].reply)
