@@ -4,7 +4,7 @@
 
 Each output is a random walk through the bitmasks that a model would get, and the `jsonschema`
 package judges it. That checks more formats with its `format-nongpl` extra. The exit status is 1 if
-a finished output is invalid.
+a finished output is invalid, or if a walk finds no way on.
 """
 
 import argparse
@@ -35,6 +35,7 @@ from jaxllama.tokenizer.vocabulary import MID_TEXT
 _DRAFTS = [getattr(jsonschema, f"Draft{name}Validator") for name in ("202012", 7, 4, 3)]
 _MAX_TOKENS = 1_500
 _HURRIED_TOKENS = 200  # after which a walk closes whatever it can
+_LONG_STRING_TOKENS = 80  # for some strings, or no walk would reach a maxLength
 _STRING_OR_ESCAPE = re.compile(rb'\\.|"')
 
 
@@ -62,6 +63,7 @@ class Walker:
         """A finished output, or None if it grew too long."""
         matcher, mask = self.started(constraint), np.empty(bitmask_words(self._size), np.int32)
         text, spelling, is_in_string, key = b"", b"", False, rng.choice([0, len(keys) // 2])
+        open_until = 0
         for step in range(_MAX_TOKENS):
             matcher.fill_bitmask(mask)
             allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool)
@@ -69,7 +71,7 @@ class Walker:
             closes = rng.random() < (0.3 if is_in_string else 0.1) + step / _HURRIED_TOKENS
             if matcher.is_complete and (closes or not allowed.any()):
                 return text.decode()
-            closing = (b'"' if is_in_string else b"}],") * closes
+            closing = (b'"' * (step >= open_until) if is_in_string else b"}],") * closes
             if not is_in_string and step < _HURRIED_TOKENS:  # to go into whatever can be opened
                 closing += bytes(rng.choices(b'{[",', k=2))
             liked = [t for byte in spelling[:1] + closing if allowed[t := self._ids[byte]]]
@@ -79,7 +81,12 @@ class Walker:
             spelling = spelling[1:] if spelling[:1] == data else b""
             was_in_string = is_in_string
             is_in_string = _STRING_OR_ESCAPE.findall(text).count(b'"') % 2 == 1
-            if is_in_string and not was_in_string and keys and rng.random() < 0.8:
+            if not is_in_string or was_in_string:
+                continue
+            open_until = 0
+            if step < _HURRIED_TOKENS and b":" in text[-3:] and rng.random() < 0.2:
+                open_until = step + _LONG_STRING_TOKENS
+            elif keys and rng.random() < 0.8:
                 key = (key + rng.choice([0, 1, 1, 2, 3, rng.randrange(len(keys))])) % len(keys)
                 spelling = json.dumps(keys[key]).encode()[1:]
         return None
@@ -181,7 +188,7 @@ def main() -> int:
     print("Compiling, in ms: median {:.0f}, p90 {:.0f}, p99 {:.0f}, most {:.0f}".format(*times))
     print("Outputs:", dict(outcomes.most_common()))
     print("Formats checked:", *sorted(_DRAFTS[0].FORMAT_CHECKER.checkers))
-    return int(outcomes["invalid"] > 0)
+    return int(outcomes["invalid"] + outcomes["ended with an error"] > 0)
 
 
 if __name__ == "__main__":
