@@ -16,7 +16,8 @@ class Branch:
     """Schemas whose own keywords a value of one kind must all fit.
 
     Besides the standard's keywords, a part may have `excluded`: a `pattern` or an `enum` that a
-    string must not fit, or the type "integer".
+    string must not fit, or the type "integer". One with `option` only says which
+    option of a `oneOf` the branch has taken.
     """
 
     def __init__(self, parts: Sequence[dict[str, Any]], kind: str) -> None:

@@ -38,11 +38,23 @@ def _generator() -> type:
                 return number
             return {"anyOf": [number, {"type": "string", "pattern": f"^{_DECIMAL}$"}]}
 
+        def datetime_schema(self, schema: Any) -> dict[str, Any]:
+            found = super().datetime_schema(schema)
+            is_naive = schema.get("tz_constraint") == "naive"
+            return found | {"format": "date-time-local"} if is_naive else found
+
         def dict_schema(self, schema: Any) -> dict[str, Any]:
             found, keys = super().dict_schema(schema), schema.get("keys_schema", {})
             if keys.get("type") in _KEYS:
                 found["propertyNames"] = {"pattern": f"^(?:{_KEYS[keys['type']]})$"}
+            elif values := self.resolve_ref_schema(found.get("propertyNames", {})).get("enum"):
+                found["propertyNames"] = {"enum": list(map(str, values))}  # an IntEnum's too
             return found
+
+        def tagged_union_schema(self, schema: Any) -> dict[str, Any]:
+            # The tag or a function chooses the class, however many the value would fit.
+            found = super().tagged_union_schema(schema)
+            return {"anyOf" if key == "oneOf" else key: value for key, value in found.items()}
 
         def url_schema(self, schema: Any) -> dict[str, Any]:
             found = super().url_schema(schema)

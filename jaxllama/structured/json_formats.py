@@ -1,5 +1,6 @@
 """The pattern for each `format` that is enforced. Each allows only what common parsers accept."""
 
+from collections.abc import Mapping
 from typing import Any
 
 _HEX = "[0-9a-fA-F]"
@@ -12,7 +13,8 @@ _DAY = (
 )
 _DATE = f"(?:{_YEAR}-(?:{_DAY})|(?:[0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
 _CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?(?:[zZ]|[+\-]{_CLOCK})"
+_LOCAL_TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?"
+_TIME = rf"{_LOCAL_TIME}(?:[zZ]|[+\-]{_CLOCK})"
 
 _BYTE = "(?:[1-9]?[0-9]|1[0-9]{2}|2[0-4][0-9]|25[0-5])"
 _IPV4 = rf"{_BYTE}(?:\.{_BYTE}){{3}}"
@@ -114,7 +116,9 @@ FORMATS = {
     for names, pattern in {
         "date": _DATE,
         "time": _TIME,
-        "local-time": f"{_CLOCK}:[0-5][0-9]",
+        "time-local": _LOCAL_TIME,
+        "date-time-local": f"{_DATE}[tT]{_LOCAL_TIME}",
+        "whole-seconds": f"{_CLOCK}:[0-5][0-9]",
         "date-time": f"{_DATE}[tT]{_TIME}",
         "duration": f"P(?:{_units('YMD')}(?:T{_units('HMS')})?|T{_units('HMS')}|[0-9]{{1,6}}W)",
         "email idn-email": rf"{_WORD}(?:\.{_WORD})*@(?:{_LABEL}(?:\.{_LABEL})*|\[{_IPV4}\])",
@@ -142,10 +146,10 @@ FORMATS = {
     }.items()
     for name in names.split()
 }
-_IN_DRAFT_3 = {"time": "local-time", "color": "css-color"}
+_IN_DRAFT_3 = {"time": "whole-seconds", "color": "css-color"}
 
 
-def known_format(schema: dict[str, Any], draft: int) -> str | None:
+def known_format(schema: Mapping[str, Any], draft: int) -> str | None:
     """The key in `FORMATS` for the schema's `format`, or None if that is only an annotation."""
     name = str(schema["format"])
     if name == "uri" and schema.get("maxLength") == 2083:  # all that marks pydantic's HttpUrl

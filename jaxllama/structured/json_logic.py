@@ -21,13 +21,14 @@ _OPPOSITES |= {opposite: bound for bound, opposite in _OPPOSITES.items()}
 # The order of the work. The more is known of a branch, the fewer alternatives each step adds.
 _RANKS = {"not": 1, "anyOf": 2, "oneOf": 2, "unevaluated": 3, "rival": 4}
 _LOGIC = {"$ref", "allOf", "anyOf", "oneOf", "not", "conditions", "assumed", "at"}
-_LAST = 2**31  # a position after every keyword
+_ASSUMED, _LAST = 2**30, 2**31  # positions after every keyword
 
 
 class Expansion(NamedTuple):
     branches: list[Branch]
-    # The `oneOf` or `not`, and its place, that is the likely cause if no value fits.
-    suspect: tuple[str, str] | None
+    # What has narrowed them, and so is the likely cause where no value is left.
+    nots: list[str]  # the place of each
+    options: list[str]  # the place of each option of a `oneOf` that had to avoid another
 
 
 class _Step(NamedTuple):
@@ -71,10 +72,11 @@ class Expander:
         distinct = self.distinct(schemas)
 
         def expand() -> Expansion:
-            suspects: list[tuple[str, str]] = []
-            branches = [b for parts in self._parts(distinct, suspects) for b in by_kind(parts)]
+            found = Expansion([], [], [])
+            for parts in self._parts(distinct, found):
+                found.branches.extend(by_kind(parts))
             is_authors = self._negations.isdisjoint(map(id, distinct))
-            return Expansion(branches, suspects[0] if suspects and is_authors else None)
+            return found if is_authors else Expansion(found.branches, [], [])
 
         return self._cached("branches", distinct, expand)
 
@@ -84,9 +86,10 @@ class Expander:
         return self._cache[key][1]
 
     def _parts(
-        self, schemas: Sequence[Schema], suspects: list[tuple[str, str]] | None
+        self, schemas: Sequence[Schema], found: Expansion | None
     ) -> Iterator[list[dict[str, Any]]]:
-        """Each branch's parts. Without `suspects` they are instead wide, and lose no value."""
+        """Each branch's parts. It notes in `found` what narrows them. Without that they are
+        instead wide, and lose no value."""
         first = [_Step(0, (i,), None, schema, ()) for i, schema in enumerate(schemas)]
         begun: list[tuple[list[_Step], _Parts]] = [(first, [])]
         while begun:
@@ -101,19 +104,19 @@ class Expander:
                     if step.schema is not True:
                         if not _LOGIC.issuperset(step.schema):
                             parts.append((step.position, step.schema))
-                        for inner in self._opened(step, is_wide=suspects is None):
+                        for inner in self._opened(step, is_wide=found is None):
                             heapq.heappush(steps, inner)
                     continue
-                if suspects is not None and branches is None:
+                if found is not None and branches is None:
                     branches = [b for b in by_kind(_in_order(parts)) if self._may_fit(b)]
                     if not branches:
                         break
                 if (choices := self._choices(step, parts, branches)) is None:
                     continue
-                if suspects is not None and step.keyword in ("not", "rival"):
-                    owner = step.schema if step.keyword == "not" else step.schema[0]
-                    keyword = "not" if step.keyword == "not" else "oneOf"
-                    suspects += [(keyword, owner["at"])] if "at" in owner else []
+                if found is not None and step.keyword == "rival":
+                    found.options.append(step.schema["option"])
+                elif found is not None and step.keyword == "not" and "at" in step.schema:
+                    found.nots.append(step.schema["at"])
                 self._writer.spend(len(choices) * (len(steps) + len(parts)))
                 begun += [(sorted([*steps, *own]), [*parts]) for own in reversed(choices)]
                 break
@@ -128,9 +131,10 @@ class Expander:
             position = (*step.position, i)
             if is_wide and key not in ("$ref", "allOf", "anyOf", "oneOf"):
                 continue
-            if key in ("$ref", "assumed"):
-                inner = self._definitions[value] if key == "$ref" else value
-                yield _Step(0, position, None, inner, above)
+            if key == "$ref":
+                yield _Step(0, position, None, self._definitions[value], above)
+            elif key == "assumed":
+                yield _Step(0, (*step.position, _ASSUMED), None, value, above)
             elif key in ("allOf", "conditions"):
                 yield from (_Step(0, (*position, j), None, s, above) for j, s in enumerate(value))
             elif key in _RANKS:
@@ -145,18 +149,25 @@ class Expander:
         """The steps that replace this one in each alternative, or None if it changes nothing."""
         _, position, key, schema, above = step
         if key == "unevaluated":
-            inside = [own for at, own in parts if at[: len(position) - 1] == position[:-1]]
+            # What a validator may ignore evaluates nothing.
+            n = len(position) - 1
+            inside = [own for at, own in parts if at[:n] == position[:n] and _ASSUMED not in at[n:]]
             return [[_Step(0, position, None, _unevaluated(schema, inside), above)]]
         if key in ("anyOf", "oneOf"):
             options = schema[key]
             choices = [[_Step(0, position, None, option, above)] for option in options]
             if key == "oneOf" and branches and not self._are_told_apart(options):
-                self._writer.spend(len(options) ** 2)
-                for i, j in itertools.permutations(range(len(options)), 2):
-                    rival = (schema, options[j])
-                    choices[i].append(_Step(_RANKS["rival"], (*position, j), "rival", rival, above))
+                for i, own in enumerate(choices):
+                    self._writer.spend(len(options))
+                    mark = {"option": f"{schema['at']}/oneOf/{i}"}
+                    own.append(_Step(0, (*position, _LAST), None, mark, above))
+                    own += [
+                        _Step(_RANKS["rival"], (*position, j), "rival", mark | {"not": o}, above)
+                        for j, o in enumerate(options)
+                        if j != i
+                    ]
             return choices
-        avoided, branches = schema["not"] if key == "not" else schema[1], branches or []
+        avoided, branches = schema["not"], branches or []
         overlapping = [branch for branch in branches if self._may_overlap(branch, avoided)]
         if not overlapping:
             return None
@@ -262,7 +273,8 @@ class Expander:
     def _object_violations(
         self, branch: Branch, schema: dict[str, Any], ways: list[Schema]
     ) -> list[Schema]:
-        """Adds to `ways`. It uses a key that the branch does not name only as a last resort."""
+        """Adds to `ways`. A branch that names its keys is never made to have another, since nobody
+        means an object to need a stray key with a wrong value."""
         required, avoided = branch.names("required"), Branch([schema], "object")
         named = list(dict.fromkeys(branch.names("properties") + required))
         absent = [name for name in schema.get("required", ()) if name not in required]
@@ -276,18 +288,16 @@ class Expander:
                     yield {"properties": {name: violating}, "required": [name]}
 
         ways = [*ways, *({"properties": {n: False}} for n in absent), *with_wrong_values(named)]
-        if named and ways:
+        if named:
             return ways
-        ways += with_wrong_values(
-            name for name in schema.get("properties", ()) if name not in named
-        )
+        ways += with_wrong_values(schema.get("properties", ()))
         if violating := self._violating([], [schema.get("additionalProperties", True)]):
             keys = {
                 k: dict.fromkeys(schema.get(k, ()), False)
                 for k in ("properties", "patternProperties")
             }
             ways.append({**keys, "additionalProperties": violating, "minProperties": 1})
-        return ways[:1] if named else ways
+        return ways
 
     def _violating(self, own: list[Schema], avoided: list[Schema]) -> Schema:
         """For a value that fits `own` and violates one of `avoided`. False if none is found."""

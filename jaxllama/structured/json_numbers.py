@@ -69,24 +69,21 @@ def number(
     needs_fraction = {"type": "integer"} in every("excluded")
     if low > high or (needs_fraction and is_integer):
         return None
-    steps = [Fraction(_decimal(step)) for step in [*every("multipleOf"), *[1] * is_integer]]
+    step = _step(every, is_integer)
     if values is not None:
         kept = [v for v in values if low <= _decimal(v) <= high]
-        kept = [v for v in kept if not any(Fraction(_decimal(v)) % step for step in steps)]
+        kept = [v for v in kept if not (step and Fraction(_decimal(v)) % step)]
         kept = [v for v in kept if v % 1 or not needs_fraction]
         options = [_exactly(int(value) if is_integer else value) for value in kept]
         return writer.terminal(" | ".join(options)) if options else None
     if needs_fraction:
         terminal = writer.terminal(f"/{_between(low, high, False)}/ & /{_WITH_FRACTION}/")
-        return terminal if not steps and writer.can_match(terminal) else None
+        return terminal if not step and writer.can_match(terminal) else None
     if not every("multipleOf"):
         if is_integer:
             low, high = Decimal(math.ceil(low)), Decimal(math.floor(high))
         return writer.terminal(f"/{_between(low, high, is_integer)}/") if low <= high else None
     # Only llguidance can write an automaton that divides.
-    step = Fraction(
-        math.lcm(*(s.numerator for s in steps)), math.gcd(*(s.denominator for s in steps))
-    )
     first, last = math.ceil(Fraction(low) / step), math.floor(Fraction(high) / step)
     schema: dict[str, Any] = {"type": "integer" if is_integer else "number"}
     as_json = int if step.denominator == 1 else float
@@ -96,6 +93,24 @@ def number(
     if high < _LARGEST:
         schema["maximum"] = as_json(last * step)
     return f"%json {json.dumps(schema)}" if first <= last else None
+
+
+def listed(every: Callable[[str], list[Any]], is_integer: bool, most: int) -> list[float] | None:
+    """The numbers that fit the bounds and `multipleOf`, or None if there are more than `most`."""
+    low, high = map(Fraction, bounds(every, is_integer))
+    if not (step := _step(every, is_integer)):
+        return [float(low)] if low == high else None
+    first, last = math.ceil(low / step), math.floor(high / step)
+    return [float(i * step) for i in range(first, last + 1)] if last - first < most else None
+
+
+def _step(every: Callable[[str], list[Any]], is_integer: bool) -> Fraction:
+    """What each number is a multiple of, or 0 if there is no such rule."""
+    steps = [Fraction(_decimal(step)) for step in [*every("multipleOf"), *[1] * is_integer]]
+    if not steps:
+        return Fraction(0)
+    numerators, denominators = zip(*(step.as_integer_ratio() for step in steps), strict=True)
+    return Fraction(math.lcm(*numerators), math.gcd(*denominators))
 
 
 def _exactly(value: float) -> str:

@@ -24,6 +24,7 @@ from jaxllama.structured.backend import (
     check_regex,
     check_size,
     compiled_for_bytes,
+    unenforceable,
 )
 from jaxllama.structured.lark_writer import LarkWriter, repeated
 from jaxllama.utils.cancellation import check_cancelled
@@ -37,6 +38,8 @@ _ONE_ESCAPE = ((0, 0xD7FF), (0xE000, 0xFFFF))
 _TWO_ESCAPES = ((0x10000, 0x10FFFF),)
 _UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, 0x10FFFF))
 _SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', ('"', r"\\", r"\/", *"bfnrt"), strict=True))
+_ONE_SPELLING = r'"(?:[^"\\\x00-\x1f]|\\["\\]|\\u00[01][0-9a-f])*"'  # of each string
+_BYTE_CHARACTERS = 40  # what following one byte counts as, against the size limit
 
 # The syntax of a pattern.
 _ESCAPE = r"\\(?:[pPxuU]\{[^}]*\}|[pP].|x..|u.{4}|U.{8}|.)"
@@ -110,6 +113,27 @@ def one_of(writer: LarkWriter, texts: list[str]) -> str:
 def _one_of(writer: LarkWriter, texts: list[str]) -> str:
     each = (" ".join(_character(writer, ((ord(c), ord(c)),)) for c in text) for text in texts)
     return writer.terminal(" | ".join(option or '""' for option in each))
+
+
+def listed(writer: LarkWriter, terminal: str, most: int) -> list[str] | None:
+    """The strings that the terminal matches, or None if there are more than `most`."""
+    lark = writer.grammar(writer.terminal(f"{terminal} & /{_ONE_SPELLING}/"))
+    writer.spend(len(lark) // 8)
+    found: list[str] = []
+    # Each of these leads to strings of its own. Going by breadth shows soon if there are many.
+    begun = collections.deque([(compiled_for_bytes(lark), b'"')])
+    while begun and len(found) + len(begun) <= most:
+        writer.spend(_BYTE_CHARACTERS)
+        before, text = begun.popleft()
+        (state := before.deep_copy()).consume_token(text[-1])
+        if state.is_accepting():
+            found.append(json.loads(text))
+            continue
+        mask = int.from_bytes(state.compute_bitmask(), "little")
+        if state.is_error():
+            raise unenforceable(state.get_error())
+        begun += [(state, text + bytes([byte])) for byte in range(255) if mask >> byte & 1]
+    return None if begun else found
 
 
 def any_string(writer: LarkWriter) -> str:

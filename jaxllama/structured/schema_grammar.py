@@ -8,7 +8,6 @@ A schema that no value fits gets no rule, so that a reply never walks into one.
 """
 
 import json
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from jaxllama.structured import json_numbers, json_strings
 from jaxllama.structured.backend import MAX_PROPERTIES, check_size
 from jaxllama.structured.json_branches import Branch
 from jaxllama.structured.json_formats import FORMATS
-from jaxllama.structured.json_logic import Expander
+from jaxllama.structured.json_logic import Expander, Expansion
 from jaxllama.structured.json_schema import KINDS, OF_KIND, Schema
 from jaxllama.structured.lark_writer import (
     MAX_UNORDERED_OBJECTS,
@@ -41,17 +40,15 @@ _SCALAR: Schema = {
     "minimum": -json_numbers.EXACT,
     "maximum": json_numbers.EXACT,
 }
-_MAX_COUNTED = 1_000  # integers in a set's range, or optional items under maxContains
+_MAX_SET_ITEMS = 1_000  # since each takes longer than the one before it
+_MAX_COUNTED = 1_000  # optional items under maxContains
 _MAX_KEY_CLASSES = 16  # beyond which no key may match several patterns
-_SUSPECTS = {
-    "oneOf": "its options overlap, and no value was found that fits just one. Use anyOf",
-    "not": "no value was found that surely violates it. Leave it out",
-}
 
 
 class _Option(NamedTuple):
     """One way for a value to fit. It is written once it is known which rules some value fits."""
 
+    branches: list[Branch]
     is_possible: Callable[[CanEnd], bool]
     write: Callable[[CanEnd], str]
 
@@ -73,11 +70,11 @@ class _Grammar:
         self._start = self._rule([root])
 
     def text(self) -> str:
-        options, suspects = {}, {}
+        options, expansions = {}, {}
         while self._todo:
             name, schemas = self._todo.pop()
-            branches, suspects[name] = self._expander.expanded(schemas)
-            options[name] = self._options(branches)
+            expansions[name] = self._expander.expanded(schemas)
+            options[name] = self._options(expansions[name].branches)
         impossible = set(
             never_ending(options, lambda own, fits: any(o.is_possible(fits) for o in own))
         )
@@ -85,16 +82,15 @@ class _Grammar:
         def fits(name: str) -> bool:
             return name not in impossible
 
-        for keyword, place in filter(None, (suspects[n] for n in suspects if not fits(n))):
-            raise SettingError(f"{keyword} at {place} cannot be enforced: {_SUSPECTS[keyword]}.")
+        options = {n: [o for o in own if o.is_possible(fits)] for n, own in options.items()}
+        _check_nothing_is_lost(expansions, options)
         if not fits(self._start):
             raise SettingError(
                 "Unsatisfiable: its keywords contradict each other, or it recurses without end. "
                 "Loosen them, or make the recursion optional."
             )
         for name, own in options.items():
-            bodies = [option.write(fits) for option in own if option.is_possible(fits)]
-            self._writer.define(name, " | ".join(dict.fromkeys(bodies)))
+            self._writer.define(name, " | ".join(dict.fromkeys(o.write(fits) for o in own)))
         return self._writer.grammar(self._start)
 
     def _rule(self, schemas: Sequence[Schema]) -> str:
@@ -108,17 +104,21 @@ class _Grammar:
         return self._rules[key]
 
     def _options(self, branches: list[Branch]) -> list[_Option]:
-        options, scalars = [], []
+        options, scalars = [], {}
         for branch in branches:
-            if branch.kind not in _CONTAINERS:
-                scalars.append(self._scalar(branch))
-            elif branch.values() is None:
-                options.append((self._array if branch.kind == "array" else self._object)(branch))
-        found = list(dict.fromkeys(filter(None, scalars)))
+            if branch.kind in _CONTAINERS:
+                if branch.values() is None:
+                    options.append(
+                        (self._array if branch.kind == "array" else self._object)(branch)
+                    )
+            elif body := self._scalar(branch):
+                scalars[branch] = body
+        if not (found := list(dict.fromkeys(scalars.values()))):
+            return options
         bodies = [body for body in found if body.startswith("%")]
         if terminals := [body for body in found if body not in bodies]:
             bodies.append(self._writer.terminal(" | ".join(terminals)))
-        return [_Option(lambda _: True, lambda _: " | ".join(bodies))] * bool(bodies) + options
+        return [_Option(list(scalars), lambda _: True, lambda _: " | ".join(bodies)), *options]
 
     def _scalar(self, branch: Branch) -> str | None:
         """A terminal or a `%json`, or None if no value fits."""
@@ -141,7 +141,9 @@ class _Grammar:
         if is_set:
             members = self._set_members(branch, items)
             items = [[*schemas, _SCALAR] for schemas in items]
-            most = min((n for n in (most, self._count(members)) if n is not None), default=None)
+            check_size(least, _MAX_SET_ITEMS, "items under uniqueItems")
+            count = self._count(members)  # so that no comma comes once the values have run out
+            most = count if most is None else min(most, count)
             # A comma's capture says what the next item may be. It is lazy so that it comes at once.
             name = SET_COMMA + json.dumps({"anyOf": list(map(_as_schema, members))})
             comma = f' {self._writer.captured(self._writer.lazy_rule(literal(",")), name)} " "? '
@@ -163,7 +165,7 @@ class _Grammar:
                 tail = f" {self._writer.rule(comma + rule + tail)}?"
             return f'{opening} ({comma.join(own[:needed])}{tail}){"" if least else "?"} "]"'
 
-        return _Option(lambda fits: (end := longest(fits)) is None or least <= end, write)
+        return _Option([branch], lambda fits: (end := longest(fits)) is None or least <= end, write)
 
     def _items(self, branch: Branch) -> tuple[list[list[Schema]], int, int | None]:
         """The schemas of each item, of which the last serve for every later one, and the counts.
@@ -201,20 +203,22 @@ class _Grammar:
         scalars = (self._expander.expanded([*schemas, _SCALAR]).branches for schemas in items)
         return [own for branches in scalars for own in branches if self._scalar(own)]
 
-    def _count(self, branches: list[Branch]) -> int | None:
-        """How many scalars fit one of the branches, or None if they are many or not listed."""
+    def _count(self, branches: list[Branch]) -> int:
+        """How many scalars fit one of the branches, up to the most that a set may hold."""
         found = set()
         for branch in branches:
-            values: Sequence[Any] | None = branch.values()
-            if values is None and branch.kind == "integer":
-                low, high = json_numbers.bounds(branch.every, is_integer=True)
-                is_few = high - low < _MAX_COUNTED
-                values = range(math.ceil(low), math.floor(high) + 1) if is_few else None
+            terminal, values = str(self._scalar(branch)), branch.values()
+            if values is not None:
+                values = self._writer.matching(terminal, values)
+            elif branch.kind == "string":
+                values = json_strings.listed(self._writer, terminal, _MAX_SET_ITEMS)
+            else:
+                values = json_numbers.listed(branch.every, branch.kind == "integer", _MAX_SET_ITEMS)
             if values is None:
-                return None
-            kept = self._writer.matching(str(self._scalar(branch)), values)
-            found |= {(isinstance(value, bool), value) for value in kept}
-        return len(found)
+                return _MAX_SET_ITEMS
+            self._writer.spend(len(values))
+            found |= {(isinstance(value, bool), value) for value in values}
+        return min(len(found), _MAX_SET_ITEMS)
 
     def _object(self, branch: Branch) -> _Option:
         required = set(branch.names("required"))
@@ -258,7 +262,7 @@ class _Grammar:
             bodies = self._writer.in_order(members, _COMMA, needed, room)
             return " | ".join(f'"{{" {body} "}}"' for body in bodies)
 
-        return _Option(is_possible, write)
+        return _Option([branch], is_possible, write)
 
     def _values(self, branch: Branch, names: list[str]) -> tuple[dict[str, str], dict[str, str]]:
         """The rule for each name's value, and for each terminal of other keys."""
@@ -300,6 +304,26 @@ class _Grammar:
             classes = [(writer.terminal(f"{key} & ~{outside}"), own) for key, own in classes]
             classes += [(key, own) for key, own in within if writer.can_match(key)]
         return classes
+
+
+def _check_nothing_is_lost(
+    expansions: dict[str, Expansion], possible: dict[str, list[_Option]]
+) -> None:
+    """Both are by rule. A model could not give what is lost, and nobody would learn why."""
+    branches = (b for own in possible.values() for option in own for b in option.branches)
+    kept = {place for branch in branches for place in branch.every("option")}
+    for name, expansion in expansions.items():
+        for place in expansion.nots if not possible[name] else ():
+            raise SettingError(
+                f"not at {place} cannot be enforced: no value was found that surely violates it. "
+                "Leave it out."
+            )
+        for place in (place for place in expansion.options if place not in kept):
+            owner, _, index = place.rpartition("/oneOf/")
+            raise SettingError(
+                f"oneOf at {owner} cannot be enforced: its options overlap, and no value was found "
+                f"that fits only the one at index {index}. Use anyOf."
+            )
 
 
 def _more(lark: str, least: int, most: int | None) -> str:

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import enum
 import fractions
 import ipaddress
 import json
@@ -11,6 +12,7 @@ import re
 import sys
 from typing import Annotated, Literal
 
+import llguidance
 import numpy as np
 import pydantic
 import pytest
@@ -20,6 +22,7 @@ from tool_samples import styled
 
 from benchmarks import schemas as benchmark
 from jaxllama.errors import SettingError
+from jaxllama.structured import backend
 from jaxllama.structured.constraints import checked_constraint
 from jaxllama.structured.json_formats import FORMATS
 from jaxllama.structured.matcher import bitmask_words
@@ -180,6 +183,15 @@ CASES = {
         [{"a": "", "b": ""}],
         [{"c": ""}],
     ),
+    "what the draft ignores evaluates nothing": (
+        {
+            "$schema": "https://json-schema.org/draft/2019-09/schema",
+            "prefixItems": [{"type": ["integer", "null"]}],
+            "unevaluatedItems": {"type": "null"},
+        },
+        [[None]],
+        [[1]],
+    ),
     "sets": (
         holding(a=set_of(TEXT), b=set_of({"type": "number"}), c=set_of({"enum": [1, "1", True]})),
         [{"a": ["b", "bc", "a,", ""], "b": [1, 11, 1.5], "c": [True, 1, "1"]}],
@@ -216,6 +228,38 @@ def test_nullable_adds_null(walker, schema):
     assert [takes(walker, schema, {"x": x}) for x in ("a", None, "b")] == [True, True, False]
     schema["properties"]["x"]["nullable"] = False
     assert not takes(walker, schema, {"x": None})
+
+
+@pytest.mark.parametrize(
+    ("item", "values"),
+    [
+        ({**TEXT, "pattern": '^[é"\n]?$'}, ["é", '"', "", "\n"]),
+        ({**INTEGER, "multipleOf": 5000, "minimum": 0, "maximum": 10000}, [0, 10000, 5000]),
+        ({"type": "number", "multipleOf": 0.1, "minimum": 0.1, "maximum": 0.3}, [0.3, 0.1, 0.2]),
+        (
+            {"anyOf": [{"enum": [1, True]}, {"type": "number", "minimum": 1, "maximum": 1}]},
+            [1, True],
+        ),
+    ],
+)
+def test_a_set_ends_when_its_values_run_out(walker, item, values):
+    matcher = walker.started(checked_constraint(json_schema=set_of(item)))
+    assert all(map(matcher.try_token, json.dumps(values).encode()[:-1]))
+    assert not matcher.try_token(ord(",")) and matcher.try_token(ord("]"))
+
+
+def test_a_lexer_error_ends_only_the_request_that_causes_it(walker, monkeypatch):
+    limits = llguidance.LLParserLimits(max_lexer_states=200)
+    monkeypatch.setattr(backend, "_limits", lambda: limits)
+    constraint = checked_constraint(regex="[ab]*a[ab]{19}c")
+    culprit, neighbour = walker.started(constraint), walker.started(constraint)
+    assert all(map(neighbour.try_token, b"a" * 10))
+    with pytest.raises(SettingError, match="too many states"):
+        for token in random.Random(0).choices(b"ab", k=999):
+            culprit.check_start()
+            culprit.accept_token(token)
+    assert all(map(neighbour.try_token, b"b" * 10 + b"c")) and neighbour.is_complete
+    assert allows(walker, constraint, b"a" * 20 + b"c")
 
 
 def test_a_set_is_followed_through_escapes_drafts_and_calls(walker):
@@ -273,6 +317,12 @@ class Dog(pydantic.BaseModel):
 AnyCat = Annotated[Cat | WhiteCat, pydantic.Field(discriminator="colour")]
 Pet = Annotated[AnyCat | Dog, pydantic.Field(discriminator="kind")]
 Dog.model_rebuild()
+Level = enum.IntEnum("Level", "LOW HIGH")
+# Every value fits both classes, and only the function tells them apart.
+ByFunction = Annotated[
+    Annotated[Dog, pydantic.Tag("a")] | Annotated[pydantic.create_model("B"), pydantic.Tag("b")],
+    pydantic.Discriminator(lambda _: "b"),
+]
 
 TYPES = [
     (Pet, {"kind": "dog", "friend": {"kind": "cat", "colour": "white"}}),
@@ -284,6 +334,9 @@ TYPES = [
     (pydantic.condecimal(max_digits=4, decimal_places=2, ge=0), 19.99),
     (datetime.timedelta, "P1DT2H"),
     (frozenset[Literal["a", "b"]], ["b", "a"]),
+    (ByFunction, {"kind": "dog"}),
+    (pydantic.NaiveDatetime, "2024-02-29T01:02:03"),
+    (dict[Level, bool], {"2": True}),
     (dict[int, bool], {"-1": True}),
     (dict[pydantic.constr(pattern="^a", max_length=3), int], {"ab": 1}),
     slow(tuple[pydantic.UUID1, pydantic.UUID3, pydantic.UUID5], None),
@@ -324,6 +377,9 @@ def test_every_format_that_jsonschema_checks_is_enforced(walker):
         (set_of(holding(b=TEXT)), "uniqueItems"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
         ({"oneOf": [{**TEXT, "format": name} for name in ("date", "uuid")]}, "oneOf"),
+        # Each would leave only some of its options, or an option only with a stray key.
+        ({"oneOf": [{**TEXT, "format": "date"}, {"const": "now"}]}, "oneOf"),
+        ({"oneOf": [TEXT, holding(b=TEXT), holding(c=TEXT)]}, "oneOf"),
         ({**INTEGER, "not": {"multipleOf": 2}}, "not"),
         ({"$dynamicRef": "#a"}, r"\$dynamicRef"),
         ({"$ref": "https://example.org/a.json"}, r"\$ref .*"),
