@@ -34,7 +34,7 @@ from jaxllama.tokenizer.vocabulary import MID_TEXT
 # For a schema that names no draft, the first of these that it is a valid schema of.
 _DRAFTS = [getattr(jsonschema, f"Draft{name}Validator") for name in ("202012", 7, 4, 3)]
 _MAX_TOKENS = 1_500
-_HURRIED_TOKENS = 200  # after which a walk closes whatever it can
+_HURRIED_TOKENS = 400  # after which a walk closes whatever it can
 _LONG_STRING_TOKENS = 80  # for some strings, or no walk would reach a maxLength
 _STRING_OR_ESCAPE = re.compile(rb'\\.|"')
 
@@ -68,7 +68,7 @@ class Walker:
             matcher.fill_bitmask(mask)
             allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool)
             allowed[list(self._tokenizer.eos_ids)] = False
-            closes = rng.random() < (0.3 if is_in_string else 0.1) + step / _HURRIED_TOKENS
+            closes = rng.random() < (0.3 if is_in_string else 0.1) or step > _HURRIED_TOKENS
             if matcher.is_complete and (closes or not allowed.any()):
                 return text.decode()
             closing = (b'"' * (step >= open_until) if is_in_string else b"}],") * closes

@@ -157,11 +157,11 @@ class Expander:
             options = schema[key]
             choices = [[_Step(0, position, None, option, above)] for option in options]
             if key == "oneOf" and branches and not self._are_told_apart(options):
-                for i, own in enumerate(choices):
+                for i, steps in enumerate(choices):
                     self._writer.spend(len(options))
                     mark = {"option": f"{schema['at']}/oneOf/{i}"}
-                    own.append(_Step(0, (*position, _LAST), None, mark, above))
-                    own += [
+                    steps.append(_Step(0, (*position, _LAST), None, mark, above))
+                    steps += [
                         _Step(_RANKS["rival"], (*position, j), "rival", mark | {"not": o}, above)
                         for j, o in enumerate(options)
                         if j != i
