@@ -9,9 +9,11 @@ a finished output is invalid, or if a walk finds no way on.
 
 import argparse
 import collections
+import contextlib
 import json
 import random
 import re
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -36,6 +38,7 @@ _DRAFTS = [getattr(jsonschema, f"Draft{name}Validator") for name in ("202012", 7
 _MAX_TOKENS = 1_500
 _HURRIED_TOKENS = 400  # after which a walk closes whatever it can
 _LONG_STRING_TOKENS = 80  # for some strings, or no walk would reach a maxLength
+_JUDGE_SECONDS = 2  # Python's re can backtrack for ever on a long string
 _STRING_OR_ESCAPE = re.compile(rb'\\.|"')
 
 
@@ -131,6 +134,22 @@ def cause(error: SettingError) -> str:
     return next((word for word in words if word in KEYWORDS), "other")
 
 
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Of processor time."""
+
+    def give_up(*_: Any) -> None:
+        raise TimeoutError(f"it took over {seconds} s")
+
+    usual = signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, usual)
+
+
 def outcome(
     walker: Walker, constraint: Constraint, schema: Any, rng: random.Random
 ) -> tuple[str, str]:
@@ -142,9 +161,11 @@ def outcome(
     if text is None:
         return "too long", ""
     try:
-        error = next(validator_of(schema).iter_errors(json.loads(text)), None)
-    except (re.error, referencing.exceptions.Unresolvable, RecursionError) as e:
-        return "finished, but jsonschema cannot read the schema", f"{e!s:.200}"
+        validator = validator_of(schema)
+        with time_limit(_JUDGE_SECONDS):
+            error = next(validator.iter_errors(json.loads(text)), None)
+    except (re.error, referencing.exceptions.Unresolvable, RecursionError, TimeoutError) as e:
+        return "finished, but jsonschema cannot judge it", f"{e!s:.200}"
     return ("invalid", f"{error.json_path}: {error.message:.300}") if error else ("valid", "")
 
 
