@@ -53,13 +53,15 @@ def _order(draws: random.Random) -> dict[str, Any]:
 
 
 async def agent(
-    client: openai.AsyncOpenAI, model: str, number: int, turns: int, records: int
+    client: openai.AsyncOpenAI, model: str, number: int, sizes: argparse.Namespace
 ) -> list[CompletionUsage]:
     """Each turn's usage."""
     draws, usages = random.Random(number), []
     task = f"Customer {number} in {draws.choice(CITIES)} has no {draws.choice(PRODUCTS)} yet. Why?"
-    messages: list[Any] = [{"role": "user", "content": task}]
-    for _ in range(turns):
+    rules = [f"Rule {i}: name the depot in {CITIES[i % 8]} in full." for i in range(sizes.rules)]
+    messages: list[Any] = [{"role": "system", "content": " ".join(rules)}] if rules else []
+    messages.append({"role": "user", "content": task})
+    for _ in range(sizes.turns):
         reply = await client.chat.completions.create(
             model=model,
             messages=messages,
@@ -71,7 +73,7 @@ async def agent(
         message = reply.choices[0].message
         if not message.tool_calls or not reply.usage:
             raise RuntimeError(f"Agent {number} got no call or no usage: {reply}")
-        result = json.dumps([_order(draws) for _ in range(records)])
+        result = json.dumps([_order(draws) for _ in range(sizes.records)])
         messages += [
             message,
             {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": result},
@@ -109,11 +111,11 @@ def report(loops: list[list[CompletionUsage]], seconds: float) -> None:
         print(f"| {name} | {overall:.1%} | {worst / size:.1%} of {size} tokens | {lost} tokens |")
 
 
-async def _run(url: str, agents: int, turns: int, records: int) -> None:
+async def _run(url: str, sizes: argparse.Namespace) -> None:
     settings: dict[str, Any] = {"api_key": "none", "timeout": _PATIENCE_S, "max_retries": 0}
     async with openai.AsyncOpenAI(base_url=f"{url}/v1", **settings) as client:
         model, began = (await client.models.list()).data[0].id, time.perf_counter()
-        loops = [agent(client, model, number, turns, records) for number in range(agents)]
+        loops = [agent(client, model, number, sizes) for number in range(sizes.agents)]
         report(await asyncio.gather(*loops), time.perf_counter() - began)
 
 
@@ -123,6 +125,7 @@ def main() -> None:
     parser.add_argument("--agents", type=int, default=32)
     parser.add_argument("--turns", type=int, default=8)
     parser.add_argument("--records", type=int, default=1, help="in each result of the tool")
+    parser.add_argument("--rules", type=int, default=0, help="sentences in a system message")
     arguments = parser.parse_args()
     if arguments.turns < 2 or arguments.agents < 1:
         parser.error("Give at least one agent and two turns.")
@@ -130,7 +133,7 @@ def main() -> None:
         tempfile.TemporaryDirectory() as scratch,
         serving([f"--model={arguments.model}"], Path(scratch, "log")) as server,
     ):
-        asyncio.run(_run(server.url, arguments.agents, arguments.turns, arguments.records))
+        asyncio.run(_run(server.url, arguments))
 
 
 if __name__ == "__main__":
