@@ -44,7 +44,7 @@ def outputs(program, turn):
 
     return jax.tree.map(made, program.out_info[1], is_leaf=lambda part: hasattr(part, "token"))
 
-def stand_in(program, weights, state, inputs):
+def stand_in(program, weights, state, *inputs):
     found = outputs(program, random.randrange(8))
     if row_s and hasattr(found, "token"):
         time.sleep(row_s * len(found.token))

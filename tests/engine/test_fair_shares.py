@@ -65,10 +65,9 @@ class Watched(str):
 
 
 def test_a_token_looks_at_few_of_many_stop_strings_and_rows_share_that_work():
-    many, pieces = (
-        tuple(Watched(f"{i:05}") for i in range(20_000)),
-        ["a 12", "3 ", "199", "9", "9!"],
-    )
+    many, pieces = tuple(f"{i:05}" for i in range(20_000)), ["a 12", "3 ", "199", "9", "9!"]
+    for automaton in detokenizer.StopFilter(many, {"<s>": 1})._automata:
+        automaton._stops = list(map(Watched, automaton._stops))
     looks = []
     for _ in range(2):
         stop_filter, Watched.looks = detokenizer.StopFilter(many, {"<s>": 1}), 0

@@ -184,7 +184,7 @@ def test_a_step_that_fails_ends_only_its_own_call(alone, llm, call):
 def test_a_scoring_step_that_fails_ends_only_its_own_call(alone, llm, monkeypatch):
     bystander = llm.stream(PROMPTS[0], **LONG)
     next(bystander)
-    monkeypatch.setattr(ModelRunner, "execute_on_cache", lambda *_: 1 / 0)
+    monkeypatch.setattr(ModelRunner, "execute_on_cache", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         llm.score(PROMPTS)
     assert last(bystander).tokens == alone.generate(PROMPTS[0], **LONG).tokens
@@ -269,14 +269,14 @@ def test_other_work_takes_turns_with_a_stream_inside_the_cache(alone, kind, monk
     order, began, ended = [], threading.Event(), threading.Event()
     run, finish = ModelRunner.execute_on_cache, GenerationCall.process_samples
 
-    def note_work(self, *arguments):
+    def note_work(self, *arguments, **keywords):
         order.append("work")
         if not began.is_set():
             began.set()
             # The work waits here, with its pages, until the other call has reached the engine.
             while llm._engine.loop._inbox.empty() and not ended.wait(0.01):
                 pass
-        return run(self, *arguments)
+        return run(self, *arguments, **keywords)
 
     monkeypatch.setattr(ModelRunner, "execute_on_cache", note_work)
     monkeypatch.setattr(

@@ -101,7 +101,7 @@ def llm(case):
         slow(DENSE, {"draft": "lookup", "max_loras": 1}),
         slow(OLMOE, {"mesh": "tensor=3"}),
         slow(LLAMA4, {"mesh": "stage=2,tensor=3"}),
-        (LLAMA4, {}),
+        slow(LLAMA4, {}),
     ],
 )
 def test_each_row_of_a_mixed_batch_gets_its_adapter_alone(config, settings, tmp_path):
