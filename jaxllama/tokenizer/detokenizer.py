@@ -1,7 +1,7 @@
 """Turns generated tokens into a reply, one token at a time.
 
-`Detokenizer` gives each token's text. `ReplyParser` passes that text through the reasoning parser,
-the stop strings and the tool parser, in that order.
+`Detokenizer` gives each token's text. `ReplyParser` passes that text through the reasoning parser
+and then the tool parser, and looks for stop strings in the text outside calls.
 """
 
 import bisect
