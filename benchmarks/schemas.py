@@ -27,9 +27,10 @@ import referencing
 
 from jaxllama import load_tokenizer
 from jaxllama.errors import SettingError
+from jaxllama.structured.bitmask import bitmask_words
 from jaxllama.structured.constraints import Constraint, checked_constraint
 from jaxllama.structured.json_schema import KEYWORDS
-from jaxllama.structured.matcher import Matcher, bitmask_words, start_matcher
+from jaxllama.structured.matcher import Matcher, start_matcher
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
 

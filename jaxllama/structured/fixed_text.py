@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxllama.structured.bitmask import is_allowed
 from jaxllama.tokenizer.vocabulary import Vocabulary
 
 _LOOK_AHEAD = 32  # bytes: enough for any marker of a call
@@ -37,8 +38,8 @@ class FixedText:
             return
         ids = self._vocabulary.encode(_LEAD + fixed.decode(errors="ignore"), {})
         for token in ids[self._lead : self._lead + 1]:
-            is_allowed = token < self._size and bits[token // 32] >> token % 32 & 1
-            if is_allowed and fixed.startswith(data := self._tokens[token]):
+            may_come = token < self._size and is_allowed(bits, token)
+            if may_come and fixed.startswith(data := self._tokens[token]):
                 short = np.packbits(self._lengths < len(data), bitorder="little")
                 bits.view(np.uint8)[: len(short)] &= ~short
 

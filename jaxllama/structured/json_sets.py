@@ -56,7 +56,7 @@ class SetVocabulary:
 
 
 class _SetMatcher:
-    """Has the methods of llguidance's matcher that `Matcher` calls."""
+    """Has the methods of llguidance's matcher that `Matcher` calls, through `RecoveringMatcher`."""
 
     def __init__(self, state: Any, vocabulary: SetVocabulary) -> None:
         self._state, self._vocabulary = state, vocabulary

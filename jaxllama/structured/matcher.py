@@ -1,7 +1,4 @@
-"""Follows a request's tokens through its grammar, and gives the bitmask of those allowed next.
-
-A bitmask is a row of int32, in which bit `t % 32` of word `t // 32` allows token `t`.
-"""
+"""Follows a request's tokens through its grammar, and gives the bitmask of those allowed next."""
 
 import functools
 import threading
@@ -13,19 +10,15 @@ import numpy as np
 
 from jaxllama.errors import SettingError, error_context
 from jaxllama.structured.backend import short_error
+from jaxllama.structured.bitmask import allow, bitmask_words
 from jaxllama.structured.constraints import Constraint
 from jaxllama.structured.fixed_text import FixedText
 from jaxllama.structured.json_sets import SetVocabulary
 from jaxllama.structured.shared_lexer import RecoveringMatcher
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
-from jaxllama.utils.arithmetic import ceil_div
 
 _NOT_TEXT = b"\xff"  # in no UTF-8, and llguidance's mark of a special token
-
-
-def bitmask_words(vocab_size: int) -> int:
-    return ceil_div(vocab_size, 32)
 
 
 class Matcher:
@@ -67,8 +60,7 @@ class Matcher:
         allowed = b"" if self._ended else state.compute_bitmask()
         if allowed:
             bits[:words] = np.frombuffer(allowed, np.uint32)[:words] & table.real[:words]
-            for token in table.blanks:
-                bits[token // 32] |= np.uint32(1 << token % 32)
+            allow(bits, table.blanks)
         start = bits[: len(self._ends)]
         start[:] = start | self._ends if self.is_complete else start & ~self._ends
         if allowed and self._fixed_text and table is self._table:

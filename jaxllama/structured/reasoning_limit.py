@@ -4,12 +4,13 @@ import codecs
 import copy
 import sys
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from jaxllama.chat.reasoning import Phase, ReasoningParser, ReasoningStart
 from jaxllama.errors import SettingError
+from jaxllama.structured.bitmask import allow, ban, is_allowed
 from jaxllama.tokenizer import Tokenizer
 from jaxllama.tokenizer.vocabulary import MID_TEXT
 
@@ -61,7 +62,7 @@ class ReasoningLimit:
         for i, bits in enumerate(bitmasks.view(np.uint32)):
             if not ahead.free_tokens:
                 ahead._restrict(bits)
-            if i == len(draft) or not _is_set(bits, draft[i]):
+            if i == len(draft) or not is_allowed(bits, draft[i]):
                 return
             ahead.accept_token(draft[i])
 
@@ -73,7 +74,7 @@ class ReasoningLimit:
                 self._is_padded or self._unfinished or parser.closing_written
             ):
                 wanted = self._padding
-            allowed = [token for token in wanted if _is_set(bits, token)]
+            allowed = [token for token in wanted if is_allowed(bits, token)]
             if not allowed:
                 raise SettingError(
                     "max_reasoning_len: No token may close the reasoning. Take its closing marker "
@@ -81,20 +82,10 @@ class ReasoningLimit:
                     field="max_reasoning_len",
                 )
             bits[:] = 0
-            for token in allowed:
-                bits[token // 32] |= np.uint32(1 << token % 32)
+            allow(bits, allowed)
         elif parser.phase is not Phase.BEFORE and tokens.opening is not None:
             # A model that was interrupted may try to begin again, for ever.
             ban(bits, [tokens.opening])
-
-
-def ban(bitmasks: np.ndarray, tokens: Iterable[int]) -> None:
-    for token in tokens:
-        bitmasks.view(np.uint32)[..., token // 32] &= ~np.uint32(1 << token % 32)
-
-
-def _is_set(bits: np.ndarray, token: int) -> bool:
-    return bool(bits[token // 32] >> token % 32 & 1)
 
 
 class _MarkerTokens:

@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from jaxllama.structured.bitmask import ban
 from jaxllama.structured.matcher import Matcher
-from jaxllama.structured.reasoning_limit import ReasoningLimit, ban
+from jaxllama.structured.reasoning_limit import ReasoningLimit
 
 
 class ReplyMatcher:

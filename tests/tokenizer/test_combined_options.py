@@ -23,7 +23,7 @@ from jaxllama.frontend.input_processor import InputProcessor
 from jaxllama.frontend.output_processor import OutputProcessor
 from jaxllama.sampling.defaults import Defaults
 from jaxllama.sampling.options import Options
-from jaxllama.structured.matcher import bitmask_words
+from jaxllama.structured.bitmask import bitmask_words
 from jaxllama.tokenizer import ToolCall
 from jaxllama.tokenizer.vocabulary import MID_TEXT
 

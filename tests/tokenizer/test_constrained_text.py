@@ -15,8 +15,9 @@ from tokenizer_samples import HI, SMALL, sample
 from tool_samples import ADD, NOW, STYLES, TOOLS, reply_ids, styled, written
 
 from jaxllama.errors import SettingError
+from jaxllama.structured.bitmask import bitmask_words
 from jaxllama.structured.constraints import checked_constraint
-from jaxllama.structured.matcher import bitmask_words, start_matcher
+from jaxllama.structured.matcher import start_matcher
 from jaxllama.structured.tool_grammar import tool_constraint
 from jaxllama.tokenizer import ToolCall
 

@@ -16,8 +16,9 @@ from tool_samples import styled
 
 from jaxllama.errors import SettingError
 from jaxllama.structured.backend import compiled_for_bytes
+from jaxllama.structured.bitmask import bitmask_words
 from jaxllama.structured.constraints import checked_constraint, matches
-from jaxllama.structured.matcher import bitmask_words, start_matcher
+from jaxllama.structured.matcher import start_matcher
 from jaxllama.structured.tool_grammar import tool_constraint
 
 TEXTS = ["", "a", "b", "ab", "Zürich", "a/b", '"\\', "\n\x01\x7f", "🦙", "a🦙", "\uffff", "É7"]

@@ -23,9 +23,9 @@ from tool_samples import styled
 from benchmarks import schemas as benchmark
 from jaxllama.errors import SettingError
 from jaxllama.structured import backend
+from jaxllama.structured.bitmask import bitmask_words
 from jaxllama.structured.constraints import checked_constraint
 from jaxllama.structured.json_formats import FORMATS
-from jaxllama.structured.matcher import bitmask_words
 from jaxllama.structured.tool_grammar import tool_constraint
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
