@@ -140,7 +140,7 @@ class OutputProcessor:
             prompt_tokens=self._request.prompt,
             cached_tokens=self._cached_tokens,
             completion=completion,
-            tool_calls=_joined(deltas),
+            tool_calls=_joined(deltas) if deltas else [],
             **self._part(first, end),
         )
 

@@ -48,6 +48,7 @@ class BatchedLoras(NamedTuple):
         return backend.add_batched_lora(x, self.slots, self.layer, outputs, stacks)
 
     def add_to_embeddings(self, backend: Backend, ids: Array, rows: Array) -> Array:
+        """A token's product with `a` is a lookup, so the kernel gets that and an identity `a`."""
         stack = self.stacks["embed"]
         narrow, (*leading, rank, _) = batched_lora.columns(stack, self.slots, ids), stack.a.shape
         one = jnp.eye(rank, dtype=jnp.float32 if stack.a.dtype == jnp.float32 else jnp.bfloat16)

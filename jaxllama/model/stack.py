@@ -79,7 +79,8 @@ def _run_stage(
         hooks = HookPoints.of(layers, options.changes, options.sites, positions)
         unused = list(cache or ())[len(filled) :]
         context = ForwardContext(hooks, rows, caches=unused, is_flat=options.is_flat)
-        context.loras, run = loras and loras._replace(layer=np.int32(j)), run_changed
+        context.loras = loras and loras._replace(layer=np.int32(j))
+        run = run_changed
         # Only a block with a user's module may call attention any number of times.
         if _is_unchanged(block):
             if (kind := block.attention.layers) not in angles:

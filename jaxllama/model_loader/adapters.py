@@ -114,10 +114,8 @@ def _is_copy(model: Transformer, name: str, copy: np.ndarray) -> bool:
     mesh, module = model.backend.mesh, getattr(model, name.removesuffix(".weight"))
     name = "embed.weight" if model.config.tied else name
     parameter = sharding.parameters(model.config, mesh)[name]
-    own, rounding = (
-        stored_tensors(name, parameter, module.weight.get_value(), mesh)[name],
-        _ROUNDING,
-    )
+    own = stored_tensors(name, parameter, module.weight.get_value(), mesh)[name]
+    rounding = _ROUNDING
     if isinstance(own, QuantizedTensor):
         own, rounding = dequantized(own, np.dtype(np.float32)), _QUANTIZED_ROUNDING
     for first in range(0, len(copy), _COMPARED_ROWS):

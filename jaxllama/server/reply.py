@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import json
 import secrets
 import string
 from collections.abc import Iterable, Sequence
@@ -10,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from jaxllama import Chunk, Completion
 from jaxllama.chat.messages import parse_arguments
+from jaxllama.chat.tool_formats import to_json
 from jaxllama.server.api_error import APIError
 from jaxllama.server.dispatch import Job
 from jaxllama.server.fields import Json
@@ -82,8 +82,7 @@ def new_call_id() -> str:
 
 def whole_calls(calls: Iterable[ToolCall]) -> list[ToolCallDelta]:
     return [
-        ToolCallDelta(index, call.name, json.dumps(call.arguments, ensure_ascii=False))
-        for index, call in enumerate(calls)
+        ToolCallDelta(index, call.name, to_json(call.arguments)) for index, call in enumerate(calls)
     ]
 
 
