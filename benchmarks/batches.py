@@ -1,30 +1,25 @@
-"""Many rows at once, in generated tokens per second."""
-
-from typing import Any
+"""Many rows at once, against transformers or without prefix caching, in tokens per second."""
 
 import numpy as np
 
 from benchmarks.measuring import Bench, report, timed
-from benchmarks.one_row import both, load
+from benchmarks.models import GREEDY, load
 from benchmarks.transformers_peer import Transformers
 from jaxllama.cli.bench import SHORT_PROMPT, decode_rate, random_prompts
 
 ROWS = 8
-GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "ignore_generation_config": True}
 
 
 def steady(bench: Bench) -> None:
-    transformers, shape = Transformers(bench.model, bench.threads), (ROWS, SHORT_PROMPT, 32)
-    with both(bench, "bfloat16", ROWS) as (llm, peer):
+    peer, shape = Transformers(bench.model, bench.threads), (ROWS, SHORT_PROMPT, 32)
+    with load(bench) as llm:
         rates = bench.take_turns(
             {
                 "ours": lambda: decode_rate(llm, *shape, temperature=0),
-                "llama.cpp": lambda: peer.decode_rate(*shape),
-                "transformers": lambda: transformers.decode_rate(*shape),
+                "peer": lambda: peer.decode_rate(*shape),
             }
         )
-    for name in ("transformers", "llama.cpp"):
-        report(f"Decode at batch {ROWS}", rates["ours"], name, rates[name])
+    report(f"Decode at batch {ROWS}", rates["ours"], "transformers", rates["peer"])
 
 
 def ragged(bench: Bench, count: int = 64) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from benchmarks.measuring import Bench, report
-from benchmarks.one_row import TOKENS, load
+from benchmarks.models import TOKENS, load
 
 _TEXT = {"type": "string", "maxLength": 24}
 _FIELDS = {"name": _TEXT, "city": _TEXT, "age": {"type": "integer"}, "married": {"type": "boolean"}}

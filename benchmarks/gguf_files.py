@@ -19,7 +19,7 @@ import numpy as np
 import jaxllama
 from benchmarks.llama_cpp_peer import LlamaCpp
 from benchmarks.measuring import HEADING, Bench, report, timed
-from benchmarks.one_row import PROMPT, TOKENS
+from benchmarks.models import TOKENS
 from benchmarks.perplexity import llama_cpp_loss
 from convert import convert
 from jaxllama.cli.bench import SHORT_PROMPT, decode_rate, prefill_rate
@@ -27,6 +27,7 @@ from jaxllama.evaluation.perplexity import cut_windows, mean_loss
 from jaxllama.ops.cpu import thread_count
 from jaxllama.utils.files import read_text
 
+PROMPT = 512
 load = functools.partial(jaxllama.load, dtype="bfloat16", mesh="tensor=1")
 
 

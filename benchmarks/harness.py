@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks import harness_tasks
 from benchmarks.measuring import Bench, report, timed
-from benchmarks.one_row import load
+from benchmarks.models import load
 
 QUESTIONS = 48
 

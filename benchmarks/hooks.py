@@ -15,9 +15,8 @@ import transformers
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 import jaxllama
-from benchmarks.batches import GREEDY
 from benchmarks.measuring import Bench, report, timed
-from benchmarks.one_row import TOKENS, load
+from benchmarks.models import GREEDY, TOKENS, load
 from jaxllama.cli.bench import SHORT_PROMPT, random_prompts
 
 LAYER = 12

@@ -13,6 +13,7 @@ import numpy as np
 from jaxllama.cli.bench import random_prompts
 from jaxllama.config import ModelConfig
 from jaxllama.llm import LLM
+from jaxllama.utils.arithmetic import round_up
 
 _NAMES = {
     "embed": "token_embd",
@@ -106,10 +107,13 @@ def quantize_gguf(source: Path, target: Path, kind: str) -> None:
 
 
 class LlamaCpp:
+    """Each row has a KV cache of its own. A unified one, or a smaller n_ubatch, is no faster."""
+
     def __init__(self, path: Path, threads: int, rows: int = 1, context: int = 2304) -> None:
         lib.llama_backend_init()
         self._model = lib.llama_model_load_from_file(bytes(path), lib.llama_model_default_params())
         params = lib.llama_context_default_params()
+        context = round_up(context, 256)  # as llama.cpp pads each row's cache
         params.n_ctx, params.n_batch, params.n_seq_max = rows * context, context, rows
         params.n_threads = params.n_threads_batch = threads
         params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_ENABLED
@@ -153,9 +157,12 @@ class LlamaCpp:
         self.start(prompts)
         return length / (time.perf_counter() - began)
 
+    def first_tokens(self, rows: int, context: int) -> list[int]:
+        """Starts each row on a random prompt of its own."""
+        return [int(x.argmax()) for x in self.start(random_prompts(self._vocab, rows, context))]
+
     def decode_rate(self, rows: int, context: int, tokens: int) -> float:
-        logits = self.start(random_prompts(self._vocab, rows, context))
-        return self.decode_from([int(x.argmax()) for x in logits], context, tokens)
+        return self.decode_from(self.first_tokens(rows, context), context, tokens)
 
     def decode_from(self, firsts: list[int], context: int, tokens: int) -> float:
         """The rate of greedy decoding after the first `context` tokens in the cache."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from benchmarks.llama_bench_peer import LlamaBench
+from benchmarks.llama_bench_peer import Measure, Program
 
 Result = TypeVar("Result")
 Figures = float | list[float]  # of a single run, or of each round
@@ -25,8 +25,12 @@ class Bench:
     repeats: int
     scratch: Path
     release_python: str | None = None  # has an earlier jaxllama
-    llama_benches: Sequence[LlamaBench] = ()
     gguf_dir: Path | None = None  # keeps the peers' files, which are otherwise in `scratch`
+    # What `speed.against_peers` times, and against whom.
+    measures: Sequence[Measure] = ()
+    with_llama_cpp: bool = True
+    llama_benches: Sequence[Program] = ()
+    llama_batched_benches: Sequence[Program] = ()
 
     def take_turns(
         self, contenders: Mapping[str, Callable[[], Result]], warm_up: bool = True

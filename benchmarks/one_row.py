@@ -1,100 +1,36 @@
-"""Decode and prefill at batch 1, in tokens per second."""
+"""One row's decode after a long context, in a larger model and with other settings."""
 
 import dataclasses
 import functools
-import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any
 
 import jaxllama
-from benchmarks.llama_bench_peer import Rates
-from benchmarks.llama_cpp_peer import LlamaCpp, quantize_gguf, write_gguf
+from benchmarks.llama_cpp_peer import LlamaCpp
 from benchmarks.measuring import Bench, report
+from benchmarks.models import PEER_KINDS, PRESET, TOKENS, gguf_file, load, load_kind
 from benchmarks.transformers_peer import Transformers
 from jaxllama.cli.bench import (
     SHORT_PROMPT,
-    bytes_per_token,
     decode_rate,
-    prefill_rate,
     random_prompts,
 )
-from jaxllama.ops.memory import read_bandwidth
 
-PEER_KINDS = {"bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
-PROMPT = 512
-TOKENS = 48
 LONG_CONTEXT = 2048
-_PRESET = "llama3.2-1b"
-
-
-def load(bench: Bench, **settings: object) -> jaxllama.LLM:
-    defaults = {"mesh": "tensor=1", "dtype": "bfloat16", "random_weights": bench.model == _PRESET}
-    return jaxllama.load(bench.model, **defaults | settings)  # type: ignore[arg-type]
-
-
-def gguf_file(bench: Bench, peer_kind: str) -> Path:
-    folder, name = bench.gguf_dir or bench.scratch, re.sub(r"[^\w.-]", "_", bench.model)
-    path, unfinished = (folder / f"{name}-{peer_kind}.{suffix}" for suffix in ("gguf", "part"))
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        if peer_kind == "BF16":
-            with load(bench) as llm:
-                write_gguf(llm, unfinished)
-        else:
-            quantize_gguf(gguf_file(bench, "BF16"), unfinished, peer_kind)
-        unfinished.rename(path)
-    return path
-
-
-def load_kind(bench: Bench, kind: str, **settings: object) -> jaxllama.LLM:
-    return load(bench, quantize=None if kind == "bfloat16" else kind, **settings)
 
 
 @contextmanager
-def both(bench: Bench, kind: str, rows: int = 1) -> Iterator[tuple[jaxllama.LLM, LlamaCpp]]:
+def _both(bench: Bench, kind: str) -> Iterator[tuple[jaxllama.LLM, LlamaCpp]]:
     """The two engines on the same weights."""
     path = gguf_file(bench, PEER_KINDS[kind])
-    with load_kind(bench, kind) as llm, closing(LlamaCpp(path, bench.threads, rows)) as peer:
-        yield llm, peer
-
-
-def against_peers(bench: Bench, kind: str, peer_kind: str) -> None:
-    path = gguf_file(bench, peer_kind)
     with load_kind(bench, kind) as llm, closing(LlamaCpp(path, bench.threads)) as peer:
-        bandwidths = []
-
-        def ours() -> Rates:
-            prefill = prefill_rate(llm, PROMPT)
-            decode = decode_rate(llm, 1, SHORT_PROMPT, TOKENS, temperature=0)
-            bandwidths.append(read_bandwidth(llm.mesh) / 1e9)
-            return Rates(prefill, decode)
-
-        def llama_cpp() -> Rates:
-            return Rates(peer.prefill_rate(PROMPT), peer.decode_rate(1, SHORT_PROMPT, TOKENS))
-
-        contenders: dict[str, Callable[[], Rates]] = {"ours": ours, "llama.cpp": llama_cpp}
-        for program in bench.llama_benches:
-            sizes = bench.threads, PROMPT, TOKENS
-            contenders[program.name] = functools.partial(program.rates, path, *sizes)
-        for warm_up in (functools.partial(decode_rate, llm, temperature=0), peer.decode_rate):
-            warm_up(1, PROMPT // 2, 2)
-            warm_up(1, SHORT_PROMPT, 2)
-        rates = bench.take_turns(contenders, warm_up=False)
-        weight_bytes = bytes_per_token(llm)
-    prefill, decode = map(list, zip(*rates.pop("ours"), strict=True))
-    for name, theirs in rates.items():
-        label = f"{name} {peer_kind}"
-        report(f"Decode, {kind}", decode, label, [each.decode for each in theirs])
-        report(f"Prefill of {PROMPT}, {kind}", prefill, label, [each.prefill for each in theirs])
-    reached = [rate * weight_bytes / 1e9 for rate in decode]
-    report(f"Weights read, {kind}, GB/s", reached, "bandwidth", bandwidths)
+        yield llm, peer
 
 
 def long_context(bench: Bench) -> None:
     for kind in PEER_KINDS:
-        with both(bench, kind) as (llm, peer):
+        with _both(bench, kind) as (llm, peer):
             (prompt,) = random_prompts(llm.config.vocab_size, 1, LONG_CONTEXT)
             peer.start([prompt])
             theirs: Callable[[], float] = functools.partial(
@@ -120,9 +56,9 @@ def _decoder(llm: jaxllama.LLM, prompt: list[int]) -> Callable[[], float]:
 
 
 def larger_shape(bench: Bench, tokens: int = 24) -> None:
-    bench, sizes = dataclasses.replace(bench, model=_PRESET), (1, SHORT_PROMPT, tokens)
+    bench, sizes = dataclasses.replace(bench, model=PRESET), (1, SHORT_PROMPT, tokens)
     for kind in PEER_KINDS:
-        with both(bench, kind) as (llm, peer):
+        with _both(bench, kind) as (llm, peer):
             rates = bench.take_turns(
                 {
                     "ours": functools.partial(decode_rate, llm, *sizes, temperature=0),

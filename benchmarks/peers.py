@@ -1,4 +1,4 @@
-"""jaxllama beside llama.cpp and transformers, on the CPU. Prints a Markdown table.
+"""jaxllama beside llama.cpp, its forks and transformers, on the CPU. Prints a Markdown table.
 
 python -m benchmarks.peers                # every part
 python -m benchmarks.peers int4 lookup    # some
@@ -23,18 +23,20 @@ from benchmarks import (
     reproducible,
     sharing,
     speculation,
+    speed,
     windows,
 )
-from benchmarks.llama_bench_peer import LlamaBench
+from benchmarks.llama_bench_peer import Measure, Program
 from benchmarks.measuring import HEADING, Bench
+from benchmarks.models import PEER_KINDS
 from jaxllama.ops.cpu import thread_count
 
 PARTS: dict[str, Callable[[Bench], None]] = {
     **{
-        kind: functools.partial(one_row.against_peers, kind=kind, peer_kind=peer_kind)
-        for kind, peer_kind in one_row.PEER_KINDS.items()
+        kind: functools.partial(speed.against_peers, kind=kind, peer_kind=peer_kind)
+        for kind, peer_kind in PEER_KINDS.items()
     },
-    "q4_k_m": functools.partial(one_row.against_peers, kind="int4", peer_kind="Q4_K_M"),
+    "q4_k_m": functools.partial(speed.against_peers, kind="int4", peer_kind="Q4_K_M"),
     "context": one_row.long_context,
     "cache": one_row.int8_cache,
     "window": windows.decoding,
@@ -68,26 +70,43 @@ PARTS: dict[str, Callable[[Bench], None]] = {
 }
 
 
+def _measures(text: str) -> list[Measure]:
+    if unknown := set(text.split(",")) - speed.MEASURES.keys():
+        known = ", ".join(speed.MEASURES)
+        raise argparse.ArgumentTypeError(f"there is no measure {min(unknown)!r}. Use {known}.")
+    return [measure for name, measure in speed.MEASURES.items() if name in text.split(",")]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=5, help="the number of rounds")
     parser.add_argument(
         "--release_python", help="has an earlier jaxllama, for `release` and `host`"
     )
-    parser.add_argument(
-        "--llama_bench",
-        type=LlamaBench.parse,
-        action="append",
-        default=[],
-        metavar="NAME=COMMAND",
-        help="a further peer for the parts bfloat16, int8, int4 and q4_k_m; may be repeated",
-    )
     parser.add_argument("--gguf_dir", type=Path, help="keeps the peers' files for later runs")
+    group = parser.add_argument_group("the parts bfloat16, int8, int4 and q4_k_m")
+    group.add_argument(
+        "--measures", type=_measures, default=",".join(speed.MEASURES), help="some of %(default)s"
+    )
+    for flag, use in (("llama_bench", "one row"), ("llama_batched_bench", "batches")):
+        group.add_argument(
+            f"--{flag}",
+            type=Program.parse,
+            action="append",
+            default=[],
+            metavar="NAME=COMMAND",
+            help=f"a further peer's program for {use}; may be repeated",
+        )
+    group.add_argument("--no_llama_cpp", action="store_true", help="times only the further peers")
     arguments = parser.parse_args()
+    for measure in arguments.measures if arguments.no_llama_cpp else ():
+        flag = "llama_batched_bench" if measure.rows > 1 else "llama_bench"
+        if not getattr(arguments, flag):
+            parser.error(f"'{measure}' has no peer. Give --{flag}, or drop --no_llama_cpp.")
     if unknown := set(arguments.parts) - PARTS.keys():
         parser.error(f"There is no part {min(unknown)}. Use {', '.join(PARTS)}.")
     print(HEADING)
@@ -98,8 +117,11 @@ def main() -> None:
             arguments.repeats,
             Path(scratch),
             arguments.release_python,
-            arguments.llama_bench,
             arguments.gguf_dir,
+            measures=arguments.measures,
+            with_llama_cpp=not arguments.no_llama_cpp,
+            llama_benches=arguments.llama_bench,
+            llama_batched_benches=arguments.llama_batched_bench,
         )
         for name in arguments.parts or PARTS:
             PARTS[name](bench)

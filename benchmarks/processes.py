@@ -1,9 +1,10 @@
-"""Whole processes: the time to a first token, peak memory, and a long file of prompts."""
+"""Whole processes: the time to the first tokens, peak memory, and a long file of prompts."""
 
 import contextlib
 import json
 import subprocess
 import sys
+import tempfile
 import time
 
 import numpy as np
@@ -13,21 +14,20 @@ from benchmarks.measuring import ROOT, Bench, report, timed, watch
 from jaxllama.checkpoint import read_config
 
 PROMPT = "The capital of France is"
-# Each prints the time of its first token.
+# Each prints the time of its last token.
 _OURS = """
 import sys, time, jaxllama
 llm = jaxllama.load(sys.argv[1], dtype="bfloat16", max_seq_len=2048, max_batch_size=1)
-stream = llm.stream(sys.argv[2], temperature=0, max_gen_len=int(sys.argv[3]), ignore_eos=True)
-next(stream)
+llm.generate(sys.argv[2], temperature=0, max_gen_len=int(sys.argv[3]), ignore_eos=True)
 print(time.time())
-list(stream)
 """
 _TRANSFORMERS = """
 import sys, time, transformers
 transformers.logging.disable_progress_bar()
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="bfloat16")
-model.generate(**tokenizer(sys.argv[2], return_tensors="pt"), max_new_tokens=1, do_sample=False)
+inputs = tokenizer(sys.argv[2], return_tensors="pt")
+model.generate(**inputs, max_new_tokens=int(sys.argv[3]), do_sample=False, eos_token_id=None)
 print(time.time())
 """
 _DECODING = """
@@ -60,15 +60,25 @@ print(time.perf_counter() - began, len(compiles))
 """
 
 
-def start_up(bench: Bench) -> None:
-    def first_token_s(program: str) -> float:
+def start_up(bench: Bench, tokens: int = 16) -> None:
+    """The model's files are in the page cache, and Python's bytecode is cached."""
+
+    def run_s(program: str, *settings: str) -> float:
         began = time.time()
-        return float(watch(sys.executable, "-c", program, bench.model, PROMPT, 1)[0]) - began
+        command = sys.executable, "-c", program, bench.model, PROMPT, tokens
+        return float(watch("env", *settings, *command)[0]) - began
+
+    def cold_s() -> float:
+        empty = f"JAX_COMPILATION_CACHE_DIR={tempfile.mkdtemp(dir=bench.scratch)}"
+        # It writes as many programs there as it would to its own folder.
+        return run_s(_OURS, empty, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0.2")
 
     seconds = bench.take_turns(
-        {"ours": lambda: first_token_s(_OURS), "peer": lambda: first_token_s(_TRANSFORMERS)}
+        {"cold": cold_s, "peer": lambda: run_s(_TRANSFORMERS), "warm": lambda: run_s(_OURS)}
     )
-    report("Start to first token, s", seconds["ours"], "transformers", seconds["peer"])
+    for name, state in (("cold", "nothing compiled"), ("warm", "programs cached")):
+        measure = f"Start to {tokens} tokens, {state}, s"
+        report(measure, seconds[name], "transformers", seconds["peer"])
 
     _, peak = watch(sys.executable, "-c", _OURS, bench.model, PROMPT * 100, 64)
     config = read_config(bench.model)

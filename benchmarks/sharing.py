@@ -4,9 +4,10 @@ import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.batches import GREEDY, ROWS
+from benchmarks.batches import ROWS
 from benchmarks.measuring import Bench, report, timed
-from benchmarks.one_row import LONG_CONTEXT, TOKENS, load
+from benchmarks.models import GREEDY, TOKENS, load
+from benchmarks.one_row import LONG_CONTEXT
 from jaxllama.cli.bench import SHORT_PROMPT, random_prompts
 
 

@@ -4,7 +4,7 @@ import functools
 
 import jaxllama
 from benchmarks.measuring import Bench, report
-from benchmarks.one_row import load
+from benchmarks.models import load
 
 FUNCTION = """def summarise(orders, tax_rate):
     total = 0
