@@ -65,7 +65,7 @@ class Backend:
 
     # Whether each token's results are the same bits in any shape and by any operation.
     reproducible = False
-    buckets = Buckets(decode=(1, 8), prefill=(32, 64, 256), mixed_budget=168)
+    buckets = Buckets(decode=(1, 8, 32), prefill=(32, 64, 256), mixed_budget=168)
     # What one more token adds to a step, as a share of a step of one. A rough constant, not a
     # measurement, so that every process makes the same choices with it.
     extra_token_cost = 0.2
@@ -354,6 +354,10 @@ class Backend:
     ) -> Float[Array, "*batch"]:
         """One entry from each row of `log_softmax`, which need not make the others."""
         return _logprobs_of(logits, ids)
+
+    def argmax(self, x: Float[Array, "batch vocab"]) -> Int[Array, " batch"]:
+        """Each row's first NaN, or else the first of its largest."""
+        return x.argmax(-1).astype(jnp.int32)
 
     def top_k(self, x: Float[Array, "batch vocab"], k: int) -> tuple[Array, Array]:
         """`jax.lax.top_k`, which need look only in the k blocks with the highest peaks."""

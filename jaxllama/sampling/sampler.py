@@ -205,16 +205,16 @@ def sample(
         lambda x: x,
         logits,
     )
+    rows, best = jnp.arange(len(logits)), backend.argmax(logits)
     token = jax.lax.cond(
         (sampling.temperature >= _COLDEST).any(),
         lambda x: draw(filtered_weights(backend, x, sampling), sampling, lengths),
-        lambda x: x.argmax(-1).astype(jnp.int32),
+        lambda _: best,
         logits,
     )
-    usable = jnp.isfinite(logits.max(-1)) & ~jnp.isnan(logits).any(-1)
     return SamplerOutput(
         token=token,
-        logprob=jnp.where(usable, logprobs[jnp.arange(len(token)), token], jnp.nan),
+        logprob=jnp.where(jnp.isfinite(logits[rows, best]), logprobs[rows, token], jnp.nan),
         top=_top(backend, raw, config.top_logprobs, sampling) if config.top_logprobs else None,
         full=logprobs if config.full_logprobs else None,
     )

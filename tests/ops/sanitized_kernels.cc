@@ -105,7 +105,7 @@ void RunAttention(const Variant& variant, Type type, int32_t width, int64_t head
                   int64_t dim, int32_t held, int64_t window, bool int8, bool chunked = false) {
   const int64_t batch = 2, pages = CeilDiv(held + width, 16);
   std::vector<float> q(batch * width * heads * dim, 1), out(q.size());
-  std::vector<float> fresh(batch * width * kv_heads * dim, 1);
+  std::vector<float> fresh(batch * width * kv_heads * dim, 1), angles(batch * width * dim / 2);
   std::vector<float> scales(2 * batch * pages * 16 * kv_heads);
   std::vector<uint8_t> keys(scales.size() / 2 * dim * (int8 ? 1 : Bytes(type)));
   std::vector<uint8_t> values(keys.size());
@@ -118,7 +118,8 @@ void RunAttention(const Variant& variant, Type type, int32_t width, int64_t head
   variant.attention({q.data(), fresh.data(), fresh.data(), keys.data(), values.data(),
                      int8 ? scales.data() : nullptr, table.data(),
                      offset.data(), size.data(), start.data(), decoding, out.data(), batch * width,
-                     batch, heads, kv_heads, dim, 16, pages, {window, chunked}, type});
+                     batch, heads, kv_heads, dim, 16, pages, {window, chunked}, type,
+                     window ? angles.data() : nullptr, angles.data()});
   if (held != 78) return;  // a gradient has no cache, so one length of it is enough
   std::vector<float> d_k(fresh.size()), d_v(fresh.size());
   variant.attention_gradient({q.data(), fresh.data(), fresh.data(), q.data(), out.data(),
@@ -170,6 +171,7 @@ int main(int argc, char**) {
     std::vector<float> scores(size), weights(size, 1), out(size);
     for (int64_t top_k : {0, 1, 5, 999}) {
       for (float top_p : {0.f, 0.7f, 1.f}) {
+        Argmax(scores.data(), size);
         KeepBest(scores.data(), weights.data(), size, top_k, top_p, out.data());
       }
     }

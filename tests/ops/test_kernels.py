@@ -308,6 +308,20 @@ def test_attention_over_scattered_pages(variant, dtype, sizes, heads, kv_heads, 
     assert not np.asarray(out)[expected == 0].any()
 
 
+@pytest.mark.parametrize("variant", cpu.variants())
+def test_attention_rotates_to_the_same_bits_as_rotate(variant):
+    rng, backend = np.random.default_rng(0), backend_for(variant, "float32")
+    q, k, v = (rng.standard_normal((9, heads, 22), np.float32) for heads in (6, 2, 2))
+    angles = backend.rotation(rng.uniform(0, 7, (1, 9, 1, 11)).astype("f4"), 1.5)
+    rows = Ragged(*map(np.array, ([1, 3], [1, 5], [2, 0], [[0], [1]], [True, False])))
+    cache = LayerCache(*np.ones((2, 2, 16, 2, 22), np.float32))
+    turned = [x[0] for x in backend.rotate([q[None], k[None]], *angles)]
+    got = backend.attend_paged((q, k, v), cache, rows, angles=angles)
+    jax.tree.map(
+        np.testing.assert_array_equal, got, backend.attend_paged((*turned, v), cache, rows)
+    )
+
+
 @variants
 @pytest.mark.parametrize("window", [None, Window(12, chunked=True)])
 def test_attention_over_scattered_slots(variant, window):
@@ -390,6 +404,14 @@ def test_the_kernel_refuses_a_row_outside_the_cache(offset, page):
     with pytest.raises(Exception, match="outside the cache"):
         backend = backend_for("portable", "float32")
         jax.block_until_ready(backend.attend_paged((x, x, x), LayerCache(pool, pool), rows))
+
+
+@pytest.mark.parametrize("variant", [cpu.choose_variant(), None])
+def test_argmax_equals_numpys(variant):
+    x = np.random.default_rng(0).integers(-99, 9, (40, 203)).astype(np.float32)
+    x[0], x[1], x[2, -1], x[3, 0], x[4, [70, 150]] = -np.inf, np.arange(203), 9, np.nan, np.nan
+    x[4:6, 5] = np.inf
+    np.testing.assert_array_equal(backend_for(variant, "float32").argmax(x), x.argmax(-1))
 
 
 @pytest.mark.parametrize("variant", [None, "gpu"])

@@ -55,14 +55,13 @@ class CpuBackend(Backend):
         window: Window | None = None,
         angles: Rotation | None = None,
     ) -> tuple[Array, LayerCache]:
-        qkv = self._rotated(qkv, angles)
         pools = jax.tree.leaves(cache)
         results = [like(x) for x in (qkv[0], *pools)]
         integers = (x.astype(jnp.int32) for x in (rows.table, rows.offset, rows.size, rows.start))
         inputs = [*qkv, *integers, rows.decoding, jnp.int32(window.size if window else 0)]
         in_place = {len(inputs) + i: 1 + i for i in range(len(pools))}
         call, chunked = kernel("attention", results, in_place), bool(window and window.chunked)
-        out, *pools = call(*inputs, *pools, chunked=chunked, **self._choice)
+        out, *pools = call(*inputs, *pools, *(angles or ()), chunked=chunked, **self._choice)
         return out, LayerCache(*pools)
 
     def attend(self, q: Array, k: Array, v: Array, window: Window | None = None) -> Array:
@@ -260,6 +259,15 @@ class CpuBackend(Backend):
         call = kernel("batched_lora", [like(y) for y in outputs], in_place)
         inputs = x.astype(jnp.float32), slots.astype(jnp.int32), jnp.int32(layer)
         return list(call(*inputs, *outputs, *jax.tree.leaves(stacks), variant=self.variant))
+
+    def log_softmax(self, logits: Array) -> Array:
+        def fast(logits: Array) -> Array:
+            return kernel("log_softmax", like(logits))(logits, variant=self.variant)
+
+        return with_reference(fast, super().log_softmax)(logits)
+
+    def argmax(self, x: Array) -> Array:
+        return kernel("argmax", jax.ShapeDtypeStruct(x.shape[:-1], jnp.int32))(x)
 
     def keep_best(self, scores: Array, weights: Array, top_k: Array, top_p: Array) -> Array:
         return kernel("keep_best", like(weights))(scores, weights, top_k, top_p)

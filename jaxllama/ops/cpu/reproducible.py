@@ -88,12 +88,6 @@ class ReproducibleBackend(CpuBackend):
         narrow = jnp.take(a.T, ids, axis=0, mode="clip")
         return self.add_low_rank(narrow, [rows], [(jnp.eye(len(a)), b, scale)])[0]
 
-    def log_softmax(self, logits: Array) -> Array:
-        def fast(logits: Array) -> Array:
-            return kernel("log_softmax", like(logits))(logits, variant=self.variant)
-
-        return with_reference(fast, super().log_softmax)(logits)
-
     def logprobs_of(self, logits: Array, ids: Array) -> Array:
         return jnp.take_along_axis(self.log_softmax(logits), ids[..., None], -1)[..., 0]
 

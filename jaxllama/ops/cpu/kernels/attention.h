@@ -2,91 +2,66 @@
 
 constexpr float kHidden = -1e30f;  // not -inf, whose difference from itself is NaN
 
-inline void ZeroPadding(const Attention& op) {
-  std::vector<char> is_real(op.tokens);
-  for (int64_t row = 0; row < op.rows; ++row) {
-    if (op.size[row]) std::fill_n(is_real.begin() + op.offset[row], op.size[row], 1);
+// 2^x for x <= 0, within two units in the last place, and 0 below -126.5. Scores are in base 2,
+// because this takes half the multiplications of `Exp`.
+INLINE Vec Exp2(Vec x) {
+  x = Max(Splat(-127), x);
+  const Vec shifted = x + (0x1.8p23f + 127);  // leaves the result's exponent in the low bits
+  const Vec r = x - (shifted - (0x1.8p23f + 127));
+  Vec series = Splat(1.32647272e-3f);
+  for (float term : {9.67151299e-3f, 5.55073358e-2f, 0.240222424f, 0.693147004f, 1.f}) {
+    series = Fma(series, r, Splat(term));
   }
-  const int64_t size = op.heads * op.dim;
-  for (int64_t t = 0; t < op.tokens; ++t) {
-    if (!is_real[t]) std::fill_n(op.out + t * size, size, 0.f);
-  }
+  return series * (Vec)((BitsVec)shifted << 23);
 }
 
 // Decoding splits each query's context into spans, which threads take apart and which are then
-// merged. A span covers all heads, so that it reads whole pages.
+// merged. A span covers all heads, so that its keys and then its values are read as they lie.
 constexpr int64_t kSpan = 64;
-constexpr int kGroupHeads = kLanes == 16 ? 4 : 2;  // query heads that share one load of a key
+constexpr int64_t kAhead = 16;  // tokens, by which prefetching leads
+constexpr int64_t kValueRun = 8;  // tokens, over which sums stay in registers
+constexpr int kGroupHeads = kLanes == 16 ? 4 : 3;  // query heads that share one load of a key
 
 struct Span {
-  int64_t row, token, position;  // of the query
-  int64_t begin, end;            // of the keys
+  int64_t row, token;  // of the query
+  int64_t begin, end;  // of the keys
 };
 
-// A span is read head by head. Meanwhile the next one is fetched in the order in which it lies,
-// kSpan keys and values for each KV head, in runs that stay within a page.
-template <class T>
-struct Upcoming {
-  static constexpr uint64_t kRun = 16;
-  const T* runs[kSpan / kRun];
-
-  INLINE const T* Key(uint64_t i, int64_t dim) const { return runs[i / kRun] + i % kRun * dim; }
-};
-
-template <class T>
-INLINE Upcoming<T> PartOfNextSpan(const Attention& op, const Span& span, int64_t kv_head) {
-  Upcoming<T> part;
-  for (int64_t i = 0; i < kSpan; i += part.kRun) {
-    const int64_t number = kv_head * kSpan + i, position = span.end + number / op.kv_heads;
-    const int64_t first = FirstHead(op, span.row, std::min(position, span.position));
-    const int64_t head = first + number % op.kv_heads;
-    part.runs[i / part.kRun] = static_cast<const T*>(op.keys) + head * op.dim;
-    if constexpr (kScaled<T>) {
-      for (int64_t half : {0, 8}) __builtin_prefetch(op.scales + 2 * (head + half), 0, 2);
-    }
-  }
-  return part;
-}
-
-// scores[h][i] = q[h] . key i, for i below `count` rounded up to 4.
+// scores[h][i] = q[h] . key i, for four keys, each of which lies `offset` into its token.
 template <int kHeads, class T>
-INLINE void ScoreKeys(float* scores, const float* q, const T* keys, const int64_t* offsets,
-                      int64_t count, int64_t dim, const Upcoming<T>& upcoming) {
-  for (int64_t i = 0; i < count; i += 4) {
-    Vec sum[kHeads][4] = {};
-    const T* next = upcoming.Key(i, dim);
-    const auto accumulate = [&](int64_t d, int64_t size) __attribute__((always_inline)) {
-      Vec key[4];
-      UNROLL for (int j = 0; j < 4; ++j) {
-        key[j] = LoadSome(keys + offsets[i + j] + d, size);
-        if (d * sizeof(T) % 64 == 0) __builtin_prefetch(next + j * dim + d, 0, 2);
-      }
-      UNROLL for (int h = 0; h < kHeads; ++h) {
-        const Vec query = LoadSome(q + h * dim + d, size);
-        UNROLL for (int j = 0; j < 4; ++j) sum[h][j] += query * key[j];
-      }
-    };
-    int64_t d = 0;
-    for (; d + kLanes <= dim; d += kLanes) accumulate(d, kLanes);
-    if (d < dim) accumulate(d, dim - d);
-    UNROLL for (int h = 0; h < kHeads; ++h) {
-      Write(scores + h * kSpan + i, Sum4(sum[h][0], sum[h][1], sum[h][2], sum[h][3]));
+INLINE void ScoreKeys(float* scores, const float* q, const T* const* tokens, int64_t offset,
+                      int64_t dim) {
+  Vec sum[kHeads][4] = {};
+  const auto accumulate = [&](int64_t d, int64_t size) __attribute__((always_inline)) {
+    Vec query[kHeads];
+    UNROLL for (int h = 0; h < kHeads; ++h) query[h] = LoadSome(q + h * dim + d, size);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const Vec key = LoadSome(tokens[i] + offset + d, size);
+      UNROLL for (int h = 0; h < kHeads; ++h) sum[h][i] = Fma(query[h], key, sum[h][i]);
     }
+  };
+  int64_t d = 0;
+  for (; d + kLanes <= dim; d += kLanes) accumulate(d, kLanes);
+  if (d < dim) accumulate(d, dim - d);
+  UNROLL for (int h = 0; h < kHeads; ++h) {
+    Write(scores + h * kSpan, Sum4(sum[h][0], sum[h][1], sum[h][2], sum[h][3]));
   }
 }
 
-// out[h][:] = the sum over i of weights[h][i] * value i, for kVectors vectors of features.
+// out[h][:] += the sum over i of weights[h][i] * value i, for kVectors vectors of features.
 template <int kHeads, int kVectors, class T>
-INLINE void MixValues(float* out, int64_t stride, const float* weights, const T* values,
-                      const int64_t* offsets, int64_t count, int64_t dim, int64_t size,
-                      const Upcoming<T>& upcoming, int64_t ahead) {
-  Vec sum[kHeads][kVectors] = {};
+INLINE void MixValues(float* out, int64_t stride, const float* weights, const T* const* tokens,
+                      int64_t offset, int64_t count, int64_t size) {
+  Vec sum[kHeads][kVectors];
+  UNROLL for (int h = 0; h < kHeads; ++h) {
+    UNROLL for (int v = 0; v < kVectors; ++v) sum[h][v] = Load(out + h * stride + v * kLanes);
+  }
   for (int64_t i = 0; i < count; ++i) {
-    const T* next = upcoming.Key(i, dim) + ahead;
     UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Vec value = LoadSome(values + offsets[i] + v * kLanes, size);
-      if (v * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(next + v * kLanes, 0, 2);
-      UNROLL for (int h = 0; h < kHeads; ++h) sum[h][v] += weights[h * kSpan + i] * value;
+      const Vec value = LoadSome(tokens[i] + offset + v * kLanes, size);
+      UNROLL for (int h = 0; h < kHeads; ++h) {
+        sum[h][v] = Fma(Splat(weights[h * kSpan + i]), value, sum[h][v]);
+      }
     }
   }
   UNROLL for (int h = 0; h < kHeads; ++h) {
@@ -95,65 +70,81 @@ INLINE void MixValues(float* out, int64_t stride, const float* weights, const T*
 }
 
 // Turns `count` scores into weights relative to their peak, and notes that peak and their total.
-INLINE void WeighSpan(float* scores, int64_t count, float scale, float* peak_and_total) {
+INLINE void WeighSpan(float* scores, int64_t count, float* peak_and_total) {
   std::fill(scores + count, scores + kSpan, kHidden);
   Vec peaks = Splat(kHidden), total = {};
   for (int64_t i = 0; i < kSpan; i += kLanes) peaks = Max(peaks, Load(scores + i));
   float peak = peaks[0];
   for (int lane = 1; lane < kLanes; ++lane) peak = std::max<float>(peak, peaks[lane]);
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec weights = Exp((Load(scores + i) - peak) * scale);
+    const Vec weights = Exp2(Load(scores + i) - peak);
     Store(scores + i, weights);
     total += weights;
   }
-  peak_and_total[0] = peak * scale;
+  peak_and_total[0] = peak;
   peak_and_total[1] = SumLanes(total);
 }
 
 // For each head, `stride` floats of `out`: the weighted values, then the weights' peak and total.
-// It takes the KV heads from `first_kv` up to `end_kv`.
+// It takes the KV heads from `first_kv` up to `end_kv`. `next` is the span that is likely to follow.
 template <class T>
-void AttendSpan(const Attention& op, const Span& span, int64_t first_kv, int64_t end_kv, float* out,
-                int64_t stride) {
+void AttendSpan(const Attention& op, const Span& span, const Span& next, int64_t first_kv,
+                int64_t end_kv, float* out, int64_t stride) {
+  static thread_local Scratch scratch;
   const int64_t dim = op.dim, group = op.heads / op.kv_heads, count = span.end - span.begin;
-  int64_t firsts[kSpan], offsets[kSpan];
-  for (int64_t i = 0; i < RoundUp(count, 4); ++i) {
+  const int64_t padded = RoundUp(count, 4);
+  const float* q = op.out + span.token * op.heads * dim;
+  float* scores = scratch.Get<float>(op.heads * kSpan);
+
+  int64_t firsts[kSpan];
+  const T* tokens[2 * kSpan + kAhead];  // the keys, the values and the next span's first keys
+  for (int64_t i = 0; i < padded; ++i) {
     firsts[i] = FirstHead(op, span.row, std::min(span.begin + i, span.end - 1));
-    offsets[i] = firsts[i] * dim;
+    tokens[i] = static_cast<const T*>(op.keys) + firsts[i] * dim;
+    tokens[padded + i] = static_cast<const T*>(op.values) + firsts[i] * dim;
+    if (kScaled<T>) Prefetch(op.scales + 2 * firsts[i], 2 * op.kv_heads);
   }
-  const int64_t to_values = static_cast<const T*>(op.values) - static_cast<const T*>(op.keys);
-  Upcoming<T> upcoming = {};
-  for (int64_t head = first_kv * group, heads; head < end_kv * group; head += heads) {
-    heads = std::min<int64_t>(kGroupHeads, group - head % group);
-    const float* q = op.q + (span.token * op.heads + head) * dim;
-    const T* keys = static_cast<const T*>(op.keys) + head / group * dim;
-    const T* values = static_cast<const T*>(op.values) + head / group * dim;
-    float* to = out + head * stride;
-    if (head % group == 0) upcoming = PartOfNextSpan<T>(op, span, head / group);
-    WithConstant<kGroupHeads>(heads, [&](auto constant) {
-      constexpr int kHeads = decltype(constant)::value;
-      alignas(64) float scores[kHeads * kSpan];
-      ScoreKeys<kHeads>(scores, q, keys, offsets, count, dim, upcoming);
-      alignas(64) float key_scales[kSpan], value_scales[kSpan];
-      for (int64_t i = 0; kScaled<T> && i < count; ++i) {
-        const float* pair = op.scales + 2 * (firsts[i] + head / group);
-        key_scales[i] = pair[0];
-        value_scales[i] = pair[1];
+  for (int64_t i = 0; i < kAhead; ++i) {
+    const int64_t first = FirstHead(op, next.row, std::min(next.begin + i, next.end - 1));
+    tokens[2 * padded + i] = static_cast<const T*>(op.keys) + first * dim;
+  }
+
+  // Calls body(number of heads, first head, offset in a token) to take `size` tokens from `run`.
+  const auto for_heads = [&](const T* const* run, int64_t size, const auto& body)
+                             __attribute__((always_inline)) {
+    for (int64_t kv = first_kv; kv < end_kv; ++kv) {
+      for (int64_t i = 0; i < size; ++i) Prefetch(run[kAhead + i] + kv * dim, dim);
+      for (int64_t head = kv * group; head < (kv + 1) * group; head += kGroupHeads) {
+        WithConstant<kGroupHeads>((kv + 1) * group - head, [&](auto heads)
+                                      __attribute__((always_inline)) { body(heads, head, kv * dim); });
       }
-      for (int h = 0; h < kHeads; ++h) {
-        float* own = scores + h * kSpan;
-        for (int64_t i = 0; kScaled<T> && i < count; ++i) own[i] *= key_scales[i];
-        WeighSpan(own, count, 1 / std::sqrt(float(dim)), to + (h + 1) * stride - 2);
-        for (int64_t i = 0; kScaled<T> && i < count; ++i) own[i] *= value_scales[i];
-      }
+    }
+  };
+  for (int64_t i = 0; i < padded; i += 4) {
+    for_heads(tokens + i, 4, [&](auto heads, int64_t head, int64_t at) __attribute__((always_inline)) {
+      ScoreKeys<heads()>(scores + head * kSpan + i, q + head * dim, tokens + i, at, dim);
+    });
+  }
+  for (int64_t head = first_kv * group; head < end_kv * group; ++head) {
+    float* own = scores + head * kSpan;
+    const int64_t kv = head / group;
+    for (int64_t i = 0; kScaled<T> && i < count; ++i) own[i] *= op.scales[2 * (firsts[i] + kv)];
+    std::fill_n(out + head * stride, stride, 0.f);
+    WeighSpan(own, count, out + (head + 1) * stride - 2);
+    for (int64_t i = 0; kScaled<T> && i < count; ++i) own[i] *= op.scales[2 * (firsts[i] + kv) + 1];
+  }
+  for (int64_t i = 0; i < count; i += kValueRun) {
+    const T* const* run = tokens + padded + i;
+    const int64_t size = std::min(kValueRun, count - i);
+    for_heads(run, size, [&](auto heads, int64_t head, int64_t at) __attribute__((always_inline)) {
+      const float* weights = scores + head * kSpan + i;
+      float* to = out + head * stride;
       int64_t d = 0;
       for (; d + 4 * kLanes <= dim; d += 4 * kLanes) {
-        MixValues<kHeads, 4>(to + d, stride, scores, values + d, offsets, count, dim, kLanes,
-                             upcoming, to_values + d);
+        MixValues<heads(), 4>(to + d, stride, weights, run, at + d, size, kLanes);
       }
       for (; d < dim; d += kLanes) {
-        MixValues<kHeads, 1>(to + d, stride, scores, values + d, offsets, count, dim, dim - d,
-                             upcoming, to_values + d);
+        MixValues<heads(), 1>(to + d, stride, weights, run, at + d, size, dim - d);
       }
     });
   }
@@ -165,12 +156,12 @@ __attribute__((noinline)) inline void MergeSpans(float* out, int64_t dim, const 
                                                  int64_t stride, int64_t count, int64_t step) {
   float peak = kHidden, total = 0;
   for (const float* part = parts; part < parts + count * step; part += step) {
-    for (int64_t d = 0; d < dim; d += 16) __builtin_prefetch(part + d);
+    Prefetch(part, dim);
     peak = std::max(peak, part[stride - 2]);
   }
   std::fill_n(out, dim, 0.f);
   for (const float* part = parts; part < parts + count * step; part += step) {
-    const float weight = std::exp(part[stride - 2] - peak);
+    const float weight = std::exp2(part[stride - 2] - peak);
     total += weight * part[stride - 1];
     for (int64_t d = 0; d < dim; ++d) out[d] += weight * part[d];
   }
@@ -188,7 +179,8 @@ __attribute__((noinline)) void AttendQueries(const Attention& op, const std::vec
   const int64_t cuts = spans.size() == 1 ? std::min<int64_t>(2, op.kv_heads) : 1;
   ParallelFor(spans.size() * cuts, [&](int64_t task) {
     const int64_t i = task / cuts, cut = task % cuts;
-    AttendSpan<T>(op, spans[i], op.kv_heads * cut / cuts, op.kv_heads * (cut + 1) / cuts,
+    const Span& next = spans[std::min<size_t>(i + 1, spans.size() - 1)];
+    AttendSpan<T>(op, spans[i], next, op.kv_heads * cut / cuts, op.kv_heads * (cut + 1) / cuts,
                   parts + i * size, stride);
   });
 
@@ -220,7 +212,7 @@ void AttendDecoding(const Attention& op) {
       const int64_t position = op.start[row] + i;
       for (int64_t begin = op.window.FirstVisible(position); begin <= position; begin += kSpan) {
         const int64_t end = std::min(begin + kSpan, position + 1);
-        spans.push_back({row, op.offset[row] + i, position, begin, end});
+        spans.push_back({row, op.offset[row] + i, begin, end});
       }
       firsts.push_back(spans.size());
     }
@@ -228,113 +220,155 @@ void AttendDecoding(const Attention& op) {
   AttendQueries<T>(op, spans, firsts);
 }
 
-// Prefill: one tile of the (token, head) pairs that share a KV head, by an online softmax over
+// Prefill takes the (token, head) pairs that share a KV head in tiles, by an online softmax over
 // blocks of keys. Blocks begin at fixed positions, so how a prompt is chunked changes no rounding.
-template <int kVectors, class T>
-void AttendTile(const Attention& op, int64_t row, int64_t kv_head, int64_t first, int64_t count) {
-  constexpr int64_t kKeys = 64;
+constexpr int64_t kKeys = 64;
+
+struct QueryTile {
+  float positions[kTile], firsts[kTile];  // each pair sees the keys between these two
+  Vec peak[kTileVectors], total[kTileVectors];
+  int64_t count;
+  float *q, *mixed;  // (dim, kTile)
+};
+
+// Adds `size` widened keys and values, from position `begin` on and `stride` apart.
+template <int kVectors>
+__attribute__((noinline)) void AttendBlock(QueryTile& tile, const float* keys, const float* values,
+                                           int64_t begin, int64_t size, int64_t dim,
+                                           int64_t stride) {
+  alignas(64) float scores[kKeys * kTile];
+  float* mixed = tile.mixed;
+  const float* rows[kPanel];
+  for (int64_t i = 0; i < size; i += kPanel) {
+    for (int r = 0; r < kPanel; ++r) rows[r] = keys + std::min(i + r, size - 1) * stride;
+    MultiplyPanel<FloatMath, kVectors>(scores + i * kTile, rows, 1, tile.q, dim);
+  }
+  const bool all_visible =
+      begin + size - 1 <= tile.positions[0] && begin >= tile.firsts[tile.count - 1];
+  for (int64_t i = 0; !all_visible && i < size; ++i) {
+    for (int t = 0; t < kVectors * kLanes; t += kLanes) {
+      float* score = scores + i * kTile + t;
+      const Vec key = Splat(begin + i);
+      const Vec in_window = key >= Load(tile.firsts + t) ? Load(score) : Splat(kHidden);
+      Store(score, key <= Load(tile.positions + t) ? in_window : Splat(kHidden));
+    }
+  }
+  Vec peak[kVectors], sum[kVectors] = {}, decay[kVectors];
+  std::copy_n(tile.peak, kVectors, peak);
+  for (float* line = scores; line < scores + size * kTile; line += kTile) {
+    UNROLL for (int v = 0; v < kVectors; ++v) peak[v] = Max(peak[v], Load(line + v * kLanes));
+  }
+  for (float* line = scores; line < scores + size * kTile; line += kTile) {
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Vec weight = Exp2(Load(line + v * kLanes) - peak[v]);
+      Store(line + v * kLanes, weight);
+      sum[v] += weight;
+    }
+  }
+  UNROLL for (int v = 0; v < kVectors; ++v) {
+    decay[v] = Exp2(tile.peak[v] - peak[v]);
+    tile.peak[v] = peak[v];
+    tile.total[v] = Fma(tile.total[v], decay[v], sum[v]);
+  }
+  for (int64_t d = 0; d < dim; d += kPanel) {
+    for (int r = 0; r < kPanel; ++r) {
+      float* line = mixed + (d + r) * kTile;
+      rows[r] = values + d + r;
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        Store(line + v * kLanes, Load(line + v * kLanes) * decay[v]);
+      }
+    }
+    MultiplyPanel<FloatMath, kVectors, true>(mixed + d * kTile, rows, stride, scores, size);
+  }
+}
+
+// Several tiles of pairs, which share the work of fetching and widening each block.
+struct Queries {
+  static constexpr int64_t kMostTiles = 12;
+  int64_t row, kv_head, first, count;
+};
+
+template <class T>
+void AttendTiles(const Attention& op, const Queries& own) {
   static thread_local Scratch scratch;
-  const int64_t dim = op.dim, padded = RoundUp(dim, kPanel), group = op.heads / op.kv_heads;
-  float* q = scratch.Get<float>((2 * padded + kKeys) * kTile + 2 * kKeys * padded);
-  float* mixed = q + padded * kTile;
-  float* scores = mixed + padded * kTile;
-  float* keys = scores + kKeys * kTile;
-  float* values = keys + kKeys * padded;
-  float* by_pair = keys;  // (kTile, dim): the queries before the blocks, and the results after them
+  const int64_t dim = op.dim, stride = RoundUp(dim, kPanel), group = op.heads / op.kv_heads;
+  const int64_t row = own.row, n_tiles = CeilDiv(own.count, kTile);
+  float* keys = scratch.Get<float>(2 * (kKeys + n_tiles * kTile) * stride);
+  float* values = keys + kKeys * stride;
+  float* by_pair = keys;  // (kTile, dim): a tile's queries before the blocks, and results after
+  const auto place = [&](int64_t pair) {
+    const int64_t token = op.offset[row] + pair / group;
+    return op.out + (token * op.heads + own.kv_head * group + pair % group) * dim;
+  };
 
-  alignas(64) float positions[kTile], firsts[kTile];  // each sees the keys between these two
-  int64_t places[kTile];
-  const float scale = 1 / std::sqrt(float(dim));
-  for (int64_t t = 0; t < kVectors * kLanes; ++t) {
-    const int64_t pair = first + std::min(t, count - 1), token = pair / group;
-    places[t] = ((op.offset[row] + token) * op.heads + kv_head * group + pair % group) * dim;
-    positions[t] = op.start[row] + token;
-    firsts[t] = op.window.FirstVisible(op.start[row] + token);
-    Convert(by_pair + t * dim, op.q + places[t], dim, scale);
+  QueryTile tiles[Queries::kMostTiles];
+  for (int64_t n = 0; n < n_tiles; ++n) {
+    QueryTile& tile = tiles[n] = {};
+    tile.count = std::min<int64_t>(kTile, own.count - n * kTile);
+    tile.q = values + (kKeys + 2 * n * kTile) * stride;
+    tile.mixed = tile.q + kTile * stride;
+    for (int64_t t = 0; t < kTile; ++t) {
+      const int64_t pair = own.first + n * kTile + std::min(t, tile.count - 1);
+      tile.positions[t] = op.start[row] + pair / group;
+      tile.firsts[t] = op.window.FirstVisible(op.start[row] + pair / group);
+      Convert(by_pair + t * dim, place(pair), dim);
+    }
+    Transpose(tile.q, kTile, by_pair, dim, kTile, dim);
+    std::fill_n(tile.mixed, kTile * stride, 0.f);
+    for (Vec& lanes : tile.peak) lanes = Splat(kHidden);
   }
-  Transpose(q, kTile, by_pair, dim, kVectors * kLanes, dim);
-  std::fill_n(mixed, padded * kTile, 0.f);
-  Vec peak[kVectors], total[kVectors] = {};
-  for (Vec& lanes : peak) lanes = Splat(kHidden);
 
-  const int64_t length = int64_t(positions[count - 1]) + 1;
-  const int64_t earliest = firsts[0];
-  for (int64_t begin = earliest / kKeys * kKeys; begin < length; begin += kKeys) {
-    const int64_t size = std::min(kKeys, length - begin);
-    for (int64_t i = 0; i < size; ++i) {
-      const int64_t head = FirstHead(op, row, std::max(begin + i, earliest)) + kv_head;
-      const int64_t later = std::clamp(begin + i + kKeys, earliest, length - 1);
-      PrefetchHead<T>(op, FirstHead(op, row, later) + kv_head);
-      LoadHead<T>(op, head, keys + i * padded, values + i * padded);
+  const int64_t earliest = tiles[0].firsts[0], last = tiles[n_tiles - 1].positions[kTile - 1];
+  const auto head_at = [&](int64_t position) {
+    return FirstHead(op, row, std::clamp(position, earliest, last)) + own.kv_head;
+  };
+  for (int64_t begin = earliest / kKeys * kKeys; begin <= last; begin += kKeys) {
+    for (int64_t i = 0; i < std::min(kKeys, last + 1 - begin); ++i) {
+      LoadHead<T>(op, head_at(begin + i), keys + i * stride, values + i * stride);
     }
-    const float* rows[kPanel];
-    for (int64_t i = 0; i < size; i += kPanel) {
-      for (int r = 0; r < kPanel; ++r) rows[r] = keys + std::min(i + r, size - 1) * padded;
-      MultiplyPanel<FloatMath, kVectors>(scores + i * kTile, rows, 1, q, dim);
-    }
-    for (int v = 0; v < kVectors; ++v) {
-      float* column = scores + v * kLanes;
-      const Vec position = Load(positions + v * kLanes), first_seen = Load(firsts + v * kLanes);
-      Vec highest = peak[v], sum = {};
-      const bool all_visible = begin + size - 1 <= positions[0] && begin >= firsts[count - 1];
-      for (int64_t i = 0; all_visible && i < size; ++i) {
-        highest = Max(highest, Load(column + i * kTile));
-      }
-      for (int64_t i = 0; !all_visible && i < size; ++i) {
-        const Vec key = Splat(begin + i);
-        const Vec in_window = key >= first_seen ? Load(column + i * kTile) : Splat(kHidden);
-        const Vec score = key <= position ? in_window : Splat(kHidden);
-        Store(column + i * kTile, score);
-        highest = Max(highest, score);
-      }
-      for (int64_t i = 0; i < size; ++i) {
-        const Vec weight = Exp(Load(column + i * kTile) - highest);
-        Store(column + i * kTile, weight);
-        sum += weight;
-      }
-      const Vec decay = Exp(peak[v] - highest);
-      for (float* m = mixed + v * kLanes; m < mixed + dim * kTile; m += kTile) {
-        Store(m, Load(m) * decay);
-      }
-      peak[v] = highest;
-      total[v] = total[v] * decay + sum;
-    }
-    for (int64_t d = 0; d < dim; d += kPanel) {
-      for (int r = 0; r < kPanel; ++r) rows[r] = values + d + r;
-      MultiplyPanel<FloatMath, kVectors, true>(mixed + d * kTile, rows, padded, scores, size);
+    for (int64_t n = 0; n < n_tiles; ++n) {
+      for (int64_t i = n; i < kKeys; i += n_tiles) PrefetchHead<T>(op, head_at(begin + kKeys + i));
+      QueryTile& tile = tiles[n];
+      const int64_t size = std::min(kKeys, int64_t(tile.positions[kTile - 1]) + 1 - begin);
+      if (size <= 0 || begin + kKeys <= tile.firsts[0]) continue;
+      WithConstant<kTileVectors>(CeilDiv(tile.count, kLanes), [&](auto vectors) {
+        AttendBlock<vectors()>(tile, keys, values, begin, size, dim, stride);
+      });
     }
   }
-  Transpose(by_pair, dim, mixed, kTile, dim, kVectors * kLanes);
-  for (int64_t t = 0; t < count; ++t) {
-    Convert(op.out + places[t], by_pair + t * dim, dim, 1 / total[t / kLanes][t % kLanes]);
+
+  for (int64_t n = 0; n < n_tiles; ++n) {
+    Transpose(by_pair, dim, tiles[n].mixed, kTile, dim, kTile);
+    for (int64_t t = 0; t < tiles[n].count; ++t) {
+      const float total = tiles[n].total[t / kLanes][t % kLanes];
+      Convert(place(own.first + n * kTile + t), by_pair + t * dim, dim, 1 / total);
+    }
   }
 }
 
 template <class T>
 void AttendPrompts(const Attention& op) {
-  struct Tile { int64_t row, kv_head, first, count; };
-  std::vector<Tile> tiles;
+  constexpr int64_t kTasks = 32;  // that there should be, for threads to end together
+  const int64_t group = op.heads / op.kv_heads, all_tiles = op.tokens * op.heads / kTile;
+  const int64_t most = kTile * std::clamp<int64_t>(all_tiles / kTasks, 1, Queries::kMostTiles);
+  std::vector<Queries> tasks;
   for (int64_t row = 0; row < op.rows; ++row) {
-    const int64_t pairs = op.decoding[row] ? 0 : op.size[row] * (op.heads / op.kv_heads);
+    const int64_t pairs = op.decoding[row] ? 0 : op.size[row] * group;
+    if (!pairs) continue;
+    const int64_t each = RoundUp(CeilDiv(pairs, CeilDiv(pairs, most)), kTile);
     for (int64_t kv_head = 0; kv_head < op.kv_heads; ++kv_head) {
-      for (int64_t first = 0; first < pairs; first += kTile) {
-        tiles.push_back({row, kv_head, first, std::min<int64_t>(kTile, pairs - first)});
+      for (int64_t first = 0; first < pairs; first += each) {
+        tasks.push_back({row, kv_head, first, std::min(each, pairs - first)});
       }
     }
   }
-  ParallelFor(tiles.size(), [&](int64_t i) {
-    const Tile& tile = tiles[i];
-    WithConstant<kTileVectors>(CeilDiv(tile.count, kLanes), [&](auto vectors) {
-      AttendTile<decltype(vectors)::value, T>(op, tile.row, tile.kv_head, tile.first, tile.count);
-    });
-  });
+  ParallelFor(tasks.size(), [&](int64_t i) { AttendTiles<T>(op, tasks[i]); });
 }
 
 inline void RunAttention(const Attention& op) {
-  ZeroPadding(op);
   const auto run = [&](auto element) {
     using T = decltype(element);
-    StoreNewTokens<T>(op);
+    TakeNewTokens<T>(op);
     AttendDecoding<T>(op);
     AttendPrompts<T>(op);
   };

@@ -46,28 +46,51 @@ INLINE void StoreHead(const Attention& op, int64_t head, const float* k, const f
 }
 
 template <class T>
-void StoreNewTokens(const Attention& op) {
-  constexpr int64_t kTokens = 16;  // in a task
-  for (int64_t row = 0; row < op.rows; ++row) {
-    ParallelFor(CeilDiv(op.size[row], kTokens), [&](int64_t task) {
-      const int64_t end = std::min<int64_t>((task + 1) * kTokens, op.size[row]);
-      for (int64_t i = task * kTokens; i < end; ++i) {
-        const int64_t first = FirstHead(op, row, op.start[row] + i);
-        for (int64_t head = 0; head < op.kv_heads; ++head) {
-          const int64_t from = ((op.offset[row] + i) * op.kv_heads + head) * op.dim;
-          StoreHead<T>(op, first + head, op.k + from, op.v + from);
-        }
-      }
-    });
-  }
+INLINE void Prefetch(const T* from, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(from + i, 0, 2);
 }
 
 template <class T>
 INLINE void PrefetchHead(const Attention& op, int64_t head) {
-  for (int64_t d = 0; d < op.dim; d += 64 / sizeof(T)) {
-    __builtin_prefetch(static_cast<const T*>(op.keys) + head * op.dim + d, 0, 2);
-    __builtin_prefetch(static_cast<const T*>(op.values) + head * op.dim + d, 0, 2);
+  Prefetch(static_cast<const T*>(op.keys) + head * op.dim, op.dim);
+  Prefetch(static_cast<const T*>(op.values) + head * op.dim, op.dim);
+}
+
+// Stores a token's key and value. Its query waits in `op.out`, scaled to give scores in base 2.
+template <class T>
+INLINE void TakeToken(const Attention& op, int64_t row, int64_t token) {
+  static thread_local Scratch scratch;
+  const int64_t dim = op.dim, half = dim / 2, size = op.heads * dim, kv_size = op.kv_heads * dim;
+  const int64_t first = FirstHead(op, row, op.start[row] + token - op.offset[row]);
+  const float *q = op.q + token * size, *k = op.k + token * kv_size, *v = op.v + token * kv_size;
+  if (op.cos) {
+    const float *cos = op.cos + token * half, *sin = op.sin + token * half;
+    float* rotated = scratch.Get<float>(size + kv_size);
+    Rotate(q, cos, sin, 1, 1, op.heads, half, rotated);
+    Rotate(k, cos, sin, 1, 1, op.kv_heads, half, rotated + size);
+    q = rotated, k = rotated + size;
   }
+  for (int64_t head = 0; head < op.kv_heads; ++head) {
+    StoreHead<T>(op, first + head, k + head * dim, v + head * dim);
+  }
+  Convert(op.out + token * size, q, size, 1.44269504f / std::sqrt(float(dim)));
+}
+
+// Padding gets its result, which is zero.
+template <class T>
+void TakeNewTokens(const Attention& op) {
+  constexpr int64_t kTokens = 4;  // in a task
+  std::vector<int64_t> rows(op.tokens, -1);
+  for (int64_t row = 0; row < op.rows; ++row) {
+    if (op.size[row]) std::fill_n(rows.begin() + op.offset[row], op.size[row], row);
+  }
+  const int64_t size = op.heads * op.dim;
+  ParallelFor(CeilDiv(op.tokens, kTokens), [&](int64_t task) {
+    for (int64_t t = task * kTokens; t < std::min((task + 1) * kTokens, op.tokens); ++t) {
+      if (rows[t] < 0) std::fill_n(op.out + t * size, size, 0.f);
+      else TakeToken<T>(op, rows[t], t);
+    }
+  });
 }
 
 // Widens one head's key and value.

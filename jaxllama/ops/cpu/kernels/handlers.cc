@@ -153,9 +153,10 @@ bool RowFits(const Attention& op, int64_t row, int64_t pool_pages) {
                      [&](int32_t page) { return page >= 0 && page < pool_pages; });
 }
 
-// The remaining results alias the remaining arguments: the keys, the values and any scales.
+// The remaining results alias the first remaining arguments: the keys, the values and any scales.
+// Any further arguments are the rotation's cosines and sines.
 ffi::Error AttentionHandler(Floats q, Floats k, Floats v, Ints table, Ints offset, Ints size,
-                            Ints start, Bools decoding, Ints window, ffi::RemainingArgs,
+                            Ints start, Bools decoding, Ints window, ffi::RemainingArgs rest,
                             ffi::Result<Floats> out, ffi::RemainingRets cache,
                             std::string_view variant, std::string_view dtype, bool chunked) {
   ffi::Result<ffi::AnyBuffer> keys = *cache.get<ffi::AnyBuffer>(0);
@@ -164,13 +165,20 @@ ffi::Error AttentionHandler(Floats q, Floats k, Floats v, Ints table, Ints offse
   const auto shape = q.dimensions(), pool = keys->dimensions(), pages = table.dimensions();
   // A table of slots is one of pages that hold a single token.
   const int64_t parts = pages.size() == 3 ? pool[1] : 1;
-  const Attention op{q.typed_data(), k.typed_data(), v.typed_data(),
-                     keys->untyped_data(), values->untyped_data(), scales, table.typed_data(),
-                     offset.typed_data(), size.typed_data(), start.typed_data(),
-                     decoding.typed_data(), out->typed_data(),
-                     shape[0], pages[0], shape[1], pool[2], shape[2],
-                     pool[1] / parts, pages[1] * parts, {*window.typed_data(), chunked},
-                     ParseType(dtype)};
+  Attention op{q.typed_data(), k.typed_data(), v.typed_data(),
+               keys->untyped_data(), values->untyped_data(), scales, table.typed_data(),
+               offset.typed_data(), size.typed_data(), start.typed_data(),
+               decoding.typed_data(), out->typed_data(),
+               shape[0], pages[0], shape[1], pool[2], shape[2],
+               pool[1] / parts, pages[1] * parts, {*window.typed_data(), chunked},
+               ParseType(dtype)};
+  if (rest.size() > cache.size()) {
+    const Floats cos = *rest.get<Floats>(cache.size()), sin = *rest.get<Floats>(cache.size() + 1);
+    if (int64_t(cos.element_count() + sin.element_count()) != op.tokens * op.dim) {
+      return ffi::Error::InvalidArgument("the angles do not match the tokens");
+    }
+    op.cos = cos.typed_data(), op.sin = sin.typed_data();
+  }
   for (int64_t row = 0; row < op.rows; ++row) {
     if (!RowFits(op, row, pool[0] * parts)) {
       return ffi::Error::InvalidArgument("a row reaches outside the cache");
@@ -200,6 +208,14 @@ ffi::Error KeepBestHandler(Floats scores, Floats weights, Ints top_k, Floats top
              top_k.typed_data()[row], top_p.typed_data()[row], out->typed_data() + row * size);
   };
   ForEach(top_k.element_count(), task);
+  return ffi::Error::Success();
+}
+
+ffi::Error ArgmaxHandler(Floats x, ffi::Result<Ints> out) {
+  const int64_t size = x.dimensions().back();
+  ForEach(out->element_count(), [&](int64_t row) {
+    out->typed_data()[row] = Argmax(x.typed_data() + row * size, size);
+  });
   return ffi::Error::Success();
 }
 
@@ -426,6 +442,7 @@ XLA_FFI_DEFINE_HANDLER(kAttention, AttentionHandler,
                            .Arg<Ints>().RemainingArgs().Ret<Floats>().RemainingRets()
                            .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
                            .Attr<bool>("chunked"));
+XLA_FFI_DEFINE_HANDLER(kArgmax, ArgmaxHandler, ffi::Ffi::Bind().Arg<Floats>().Ret<Ints>());
 XLA_FFI_DEFINE_HANDLER(kKeepBest, KeepBestHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Floats>()
                            .Ret<Floats>());
@@ -488,6 +505,7 @@ std::vector<std::pair<const char*, void*>> NamedHandlers() {
       named("add_low_rank", kLowRank),
       named("batched_lora", kBatchedLora),
       named("take_rows", kTakeRows),
+      named("argmax", kArgmax),
       named("keep_best", kKeepBest),
       named("allocate", kAllocate),
       named("huge_pages", kHugePages),

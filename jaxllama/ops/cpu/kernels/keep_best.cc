@@ -1,4 +1,4 @@
-// Top-k and top-p by selection, which unlike a sort is linear in the vocabulary.
+// The best token, and top-k and top-p by selection, which unlike a sort is linear in the vocabulary.
 
 #include "kernels.h"
 
@@ -21,6 +21,21 @@ double Mass(const Candidate* begin, const Candidate* end) {
 }
 
 }  // namespace
+
+int64_t Argmax(const float* x, int64_t size) {
+  constexpr int64_t kRun = 64;  // few runs hold a better value, and the test for one is vectorised
+  int64_t best = 0;
+  for (int64_t first = 0; first < size; first += kRun) {
+    const int64_t end = std::min(first + kRun, size);
+    int32_t better = 0;
+    for (int64_t i = first; i < end; ++i) better |= !(x[i] <= x[best]);
+    for (int64_t i = first; better && i < end; ++i) {
+      if (std::isnan(x[i])) return i;
+      if (x[i] > x[best]) best = i;
+    }
+  }
+  return best;
+}
 
 void KeepBest(const float* scores, const float* weights, int64_t size, int64_t top_k, float top_p,
               float* out) {

@@ -105,6 +105,7 @@ struct Attention {
   int64_t tokens, rows, heads, kv_heads, dim, page_size, table_width;
   Window window;
   Type type;
+  const float *cos = nullptr, *sin = nullptr;  // (tokens, dim / 2), if q and k are to be rotated
 };
 
 // For whole rows from position 0. `change` is the gradient of attention's output.
@@ -179,6 +180,9 @@ struct NamedVariant {
 // Best first.
 const std::vector<NamedVariant>& SupportedVariants();
 const Variant& Find(std::string_view name);
+
+// The first NaN, or else the first of the largest.
+int64_t Argmax(const float* x, int64_t size);
 
 // Copies to `out` the weights of the best `top_k` scores, and of those only the fewest that hold
 // `top_p` of their mass. The rest become zero. Ties go to the lower index.
