@@ -210,7 +210,8 @@ def prepare(source: PathLike, **settings: Any) -> Prepared:
     if hardware.is_gpu:
         each = min(each, mesh_search.estimate_on(workload, mesh.shape, hardware).step.rows)
     rows = given.max_batch_size or each * backend.replicas
-    workload = dataclasses.replace(workload, max_batch_size=rows)
+    if hardware.is_gpu:  # whose default follows the free memory, which may change
+        workload = dataclasses.replace(workload, max_batch_size=rows)
     return Prepared(input_processor, backend, weights, proposer, workload, rows, given)
 
 

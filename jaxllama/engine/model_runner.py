@@ -151,7 +151,7 @@ class ModelRunner:
         One that needs bitmasks must be finished with `sample_tokens`.
         """
         self._allocate()
-        is_multi_step = step.is_single_decode and self._multi_steps > 1
+        is_multi_step = step.is_single_decode and self._multi_steps > 1 and 1 in programs.forward
         size = 1 if is_multi_step else self.shapes.size_of(step, programs.forward)
         loras = programs.lora_slots.activate(step.adapters) if programs.lora_slots else None
         shape = self._batch_shape(size, programs.hook_params, bool(loras))

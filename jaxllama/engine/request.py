@@ -93,6 +93,7 @@ class RequestQueue:
     salt: bytes  # only rows with equal salts share cached prefixes
     token_budget: int  # the tokens of the largest step that is compiled for it
     samples: bool = True  # whether its steps draw the next token on the device
+    multi_step: bool = True  # whether it has the program in which a lone row takes several steps
     max_rows: int | None = None  # in a step, in place of the scheduler's own limit
     max_loras: int | None = None  # named adapters in a step, if its programs take any
     waiting: collections.deque["Row"] = dataclasses.field(default_factory=collections.deque)

@@ -342,6 +342,8 @@ class Scheduler:
     def _add_extra_steps(self, step: SchedulerOutput) -> None:
         for scheduled in step.rows:
             row = scheduled.row
+            if not row.queue.multi_step:
+                continue
             scheduled.extra_steps = self._allocate_ahead(row, self.config.multi_steps - 1)
             row.computed += scheduled.extra_steps
             row.length += scheduled.extra_steps

@@ -78,7 +78,8 @@ class Shapes:
 
         A step takes the smallest size that is compiled, and the largest is its budget. So a large
         batch is fastest with every size. A lone prompt gets only those that it needs. `minimal`
-        asks the same for a batch, whose programs may never be reused, as with hooks.
+        asks the same for a batch, whose programs may never be reused, as with hooks. If that batch
+        is small, it keeps one size as its rows end.
         """
         rows = min(rows, self.scheduler.rows_per_replica)
         decode, prefill, coarse = self.buckets.decode, self.buckets.prefill, self.buckets.coarse
@@ -89,6 +90,8 @@ class Shapes:
         decoding = _up_to(min(most_samples, self.every_size.tokens[-1]), coarse)
         if rows > 1 and not minimal:
             return Sizes(sorted({*decoding, *_up_to(self.every_size.tokens[-1], prefill)}), samples)
+        if most_samples <= _SMALL_BATCH and minimal:
+            decoding, samples = decoding[-1:], samples[-1:]
         lengths = {len(request.prompt) for request in requests}
         chunks = {min(n, prefill[-1]) for n in lengths} | {n % prefill[-1] for n in lengths} - {0}
         tokens = {bucket(size, prefill) for size in chunks}

@@ -161,6 +161,7 @@ class Generation:
         draft = engine.proposer.compile(config, sizes) if engine.proposer else StepPrograms()
         salt = repr((self._snapshot.version, config.hooks.identity)).encode()
         queue = RequestQueue(self._batch_key, salt, engine.shapes.budget(programs.forward))
+        queue.multi_step = 1 in programs.forward
         requests = self._requests
         if config.loras:
             queue.max_loras = config.loras.slots

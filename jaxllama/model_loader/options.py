@@ -52,14 +52,15 @@ class LoadOptions:
     )
     max_batch_size: int | None = option(
         None,
-        "Rows that decode at once. By default, for each replica, 8 on a CPU and 256 on a GPU, or "
+        "Rows that decode at once. By default, for each replica, 32 on a CPU and 256 on a GPU, or "
         "as few as 32 if its memory is short.",
         integer(1, MOST_ROWS),
     )
     cache_tokens: int | None = option(
         None,
         "The KV cache's size over all rows. By default, what max_batch_size rows need, but at most "
-        "what the weights and a step leave of a GPU, or half of a CPU's free memory. Where every "
+        "what the weights and a step leave of a GPU, or half of a CPU's free memory. A CPU's "
+        "default batch gets at most 65,536 tokens or 8 whole rows, whichever is more. Where every "
         "layer has a window, most rows need little more.",
         integer(1, 2**30),
     )

@@ -10,12 +10,17 @@ from jaxllama.utils.arithmetic import leading_bits
 # Of what the weights and the largest step leave on a GPU.
 USERS_SHARE = 1 / 5  # for a Python program's own arrays
 OTHERS_SHARE = 1 / 2  # for other processes, if the user has told JAX not to preallocate
+# Cached prefixes come to fill any cache. So unless the user has sized the batch, a CPU's holds no
+# more than the larger of these, in each replica. Rows that are all longer must wait.
+_CPU_ROWS, _CPU_TOKENS = 8, 65536
 
 
 def on_cpu(workload: Workload, estimate: MemoryEstimate, free_bytes: int) -> int:
     """Over all replicas: what a full batch needs, but at most half of the free memory."""
     # The size is part of each compiled program, so it must not follow small changes in memory.
     room = leading_bits(free_bytes // 2 // estimate.token_bytes, 3)
+    if workload.max_batch_size is None:
+        room = min(room, max(_CPU_ROWS * workload.row_tokens, _CPU_TOKENS, _whole_row(workload)))
     return _within(workload, estimate, room)
 
 

@@ -101,7 +101,7 @@ def test_output_cut_short_by_the_context_says_so(llm, limit):
 def test_new_settings_and_prompts_compile_nothing(compiles):
     llm = load(max_seq_len=240)
     llm.generate(PROMPT, max_gen_len=10, ignore_eos=True)
-    llm.generate([PROMPT] * 2, **SHORT)
+    llm.generate([PROMPT] * 9, **SHORT)
     assert compiles
     compiles.clear()
     llm.generate(PROMPT, max_gen_len=200, ignore_eos=True)

@@ -78,6 +78,14 @@ def test_few_prompts_wait_for_few_programs(rows, expected):
     assert SHAPES.sizes_for([request(300, 50)], rows, minimal=False).tokens == expected
 
 
+@pytest.mark.parametrize(
+    ("rows", "tokens", "samples"),
+    [(1, [1, 128], [1]), (20, [32, 128], [32]), (40, [1, 8, 32, 96, 128], [1, 8, 32, 96])],
+)
+def test_a_small_batch_with_hooks_decodes_at_one_size(rows, tokens, samples):
+    assert SHAPES.sizes_for([request(30, 50)], rows, minimal=True) == (tokens, samples)
+
+
 @pytest.mark.parametrize("sizes", [[1, 128, 256], SHAPES.every_size.tokens])
 @pytest.mark.parametrize("rows", [1, 8, 90, 256])
 def test_a_constrained_step_never_has_a_size_that_samples_in_the_same_program(sizes, rows):

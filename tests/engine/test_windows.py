@@ -153,6 +153,16 @@ def test_the_default_cache_has_a_window_for_each_row_and_room_for_a_whole_one(fo
     assert (pages(1), pages(8)) == (512, 8 * 131)
 
 
+def test_the_default_batch_does_not_multiply_a_long_context():
+    def tokens(**settings):
+        return load(**settings)._engine.shapes.scheduler.pages * 16
+
+    assert (tokens(max_seq_len=256), tokens(max_seq_len=4096)) == (32 * 256, 65536)
+    with pytest.warns(UserWarning, match="beyond the model's context"):
+        assert tokens(max_seq_len=16384) == 8 * 16384
+    assert tokens(max_seq_len=4096, max_batch_size=32) == 32 * 4096
+
+
 def test_a_given_cache_must_fit_whole(folder, monkeypatch):
     monkeypatch.setattr(ops, "free_bytes", lambda _: 10**8)
     with pytest.raises(jaxllama.Error, match="does not fit"):

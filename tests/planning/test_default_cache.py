@@ -16,7 +16,7 @@ from jaxllama.model_loader.weights import Weights
 from jaxllama.ops import Backend, memory
 from jaxllama.planner import mesh_search
 
-FULL, ROW = 8 * 256, 256  # the tiny model's tokens: of a whole batch, and of one row
+FULL, ROW = 32 * 256, 256  # the tiny model's tokens: of a whole batch, and of one row
 PROMPT = random_ids(9)
 
 
@@ -201,7 +201,7 @@ def test_finetune_borrows_the_caches_room(card, monkeypatch):
 
 
 def test_training_may_count_on_all_of_an_idle_cache(card):
-    llm = load(cache_tokens=FULL)
+    llm = load(cache_tokens=FULL, max_batch_size=8)
     mesh = llm.model.backend.mesh
     before = device_memory.most_lent(mesh)
     continuation(llm)
