@@ -26,7 +26,7 @@ from jaxllama.hooks import tracing
 from jaxllama.hooks.hook_functions import BoundHooks, Site, TracedHook, site_changes
 from jaxllama.hooks.sites import NORM, Change, SiteShapes
 from jaxllama.model import Transformer, specs
-from jaxllama.model.own_modules import own_calls
+from jaxllama.model.own_modules import is_variable, own_calls
 from jaxllama.ops.paged_attention import TokenPositions
 from jaxllama.utils.display import announce
 
@@ -65,8 +65,9 @@ class Passes:
         self._shapes, self._sites, self._checkpointed = shapes, sites, checkpointed
         model, hooks, batch = jax.tree.unflatten(shapes.tree, shapes.leaves)
         self._mesh, by_replica = model.backend.mesh, sharding.spec("batch")
-        prefix = specs(model), sharding.spec(), by_replica
-        self._specs = jax.tree.leaves(jax.tree.broadcast(prefix, (model, hooks, batch)))
+        weights = jax.tree.leaves(model, is_leaf=is_variable)
+        prefix = specs(weights), sharding.spec(), by_replica
+        self._specs = jax.tree.leaves(jax.tree.broadcast(prefix, (weights, hooks, batch)))
         self.compiled: list[jax.stages.Compiled] = []
         try:
             forward = self._jit(self._forward, [], (by_replica, sharding.BY_DEVICE))
@@ -130,17 +131,19 @@ class Passes:
             return found[NORM]
 
         examples = {s: Site(s, (s,), known[s]).rows(*batch.tokens.shape) for s in self._sites}
-        x, backward = jax.vjp(output, jax.tree.map(jnp.zeros_like, examples))
+        x, backward = jax.vjp(output, jax.tree.map(functools.cache(jnp.zeros_like), examples))
         # A residual that is an argument, as a weight is, would be copied if it were returned.
         residuals, self._backward_tree = jax.tree.flatten(backward)
         arguments = set(map(id, leaves))
         kept = list({id(r): r for r in residuals if id(r) not in arguments}.values())
         places = {id(array): i for i, array in enumerate([*leaves, *kept])}
         self._places = [places[id(r)] for r in residuals]
-        return x, [jnp.asarray(r)[None] for r in kept]
+        # The devices' residuals lie end to end, for which a scalar needs an axis.
+        self._scalars = {i for i, r in enumerate(kept) if not jnp.ndim(r)}
+        return x, [jnp.reshape(r, 1) if i in self._scalars else r for i, r in enumerate(kept)]
 
     def _backward(self, leaves: list[Array], kept: list[Array], gradient: Array) -> Any:
-        arrays = [*leaves, *(r[0] for r in kept)]
+        arrays = [*leaves, *(r[0] if i in self._scalars else r for i, r in enumerate(kept))]
         backward = jax.tree.unflatten(self._backward_tree, [arrays[i] for i in self._places])
         return _in_replica(backward, gradient)
 

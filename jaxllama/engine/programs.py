@@ -24,7 +24,7 @@ from jaxllama.hooks.hook_functions import BoundHooks
 from jaxllama.hooks.sites import SiteShapes
 from jaxllama.hooks.tracing import ReentryGuard, TracedFunction
 from jaxllama.lora.slots import LoraLayout
-from jaxllama.model import Transformer, kv_cache_spec, repeat_kv, specs
+from jaxllama.model import Transformer, kv_cache_spec, repeat_kv, shard_map, specs
 from jaxllama.model.batched_lora import LoraArrays
 from jaxllama.model.own_modules import check_arrays
 from jaxllama.model.structure import base_weights
@@ -75,17 +75,11 @@ class Computation(NamedTuple):
             keywords = {k: x for k, x in (("hooks", hooks), ("loras", loras)) if x is not None}
             return self.function(model, state, *inputs, **self.static, **keywords)
 
-        on_mesh = jax.shard_map(
-            local,
-            mesh=mesh,
-            in_specs=(specs(model), sharding.spec(), slot_specs, state_specs, by_replica),
-            out_specs=(state_specs, by_replica),
-            check_vma=False,
-        )
-
         def run(leaves: list[jax.Array], state: Any, inputs: tuple[Any, ...], loras: Any) -> Any:
             model, hooks = jax.tree.unflatten(tree, leaves)
-            return on_mesh(model, hooks, loras, state, inputs)
+            in_specs = sharding.spec(), slot_specs, state_specs, by_replica
+            on_mesh = shard_map(local, model, in_specs, (state_specs, by_replica))
+            return on_mesh(hooks, loras, state, inputs)
 
         run.__name__, whole = self.function.__name__, sharding.placed(mesh)
         in_place = jax.tree.map(lambda spec: NamedSharding(mesh, spec), state_specs)

@@ -4,13 +4,14 @@ They have the same shapes and values on any mesh.
 """
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import sharding
@@ -127,7 +128,7 @@ class HookPoints:
             )
         x = x.astype(jnp.float32)
         for stage, change in self.changes.get(part, {}).items():
-            x = apply_change(x, change, self.positions, sharding.shard_index("layers") == stage)
+            x = apply_change(x, change, self.positions, stage)
         self.found[part] = x
         return x
 
@@ -150,19 +151,27 @@ class HookPoints:
             )
 
 
+@functools.partial(jax.checkpoint, prevent_cse=False)
+def where_tokens(mask: Bool[Array, "batch seq"], x: Array, other: Array | float) -> Array:
+    """`jnp.where`, whose backward pass would keep a mask and zeros as large as `x`."""
+    return jnp.where(jnp.expand_dims(mask, range(2, x.ndim)), x, other)
+
+
 def apply_change(
-    x: Array, change: Change | None, positions: TokenPositions | None, applies: Array | bool = True
+    x: Array, change: Change | None, positions: TokenPositions | None, stage: int | None = None
 ) -> Array:
     """Padding is left as it is, because the CPU's kernels skip it only while it is zero."""
     if change is None:
         return x
     assert positions is not None
-    mask = jnp.expand_dims(positions.is_real & applies, range(2, x.ndim))
+    mask, has_stages = positions.is_real, jax.lax.axis_size(sharding.RULES["layers"]) > 1
+    if has_stages and stage is not None:
+        mask &= sharding.shard_index("layers") == stage
 
     def apply(x: Array) -> Array:
-        return jnp.where(mask, change(x, positions).astype(x.dtype), x)
+        return where_tokens(mask, change(x, positions).astype(x.dtype), x)
 
-    if jax.lax.axis_size(sharding.RULES["layers"]) == 1:
+    if not has_stages:
         return apply(x)
     # A hook's callback must not see another stage's layer, or an idle stage's zeros.
     return jax.lax.cond(mask.any(), apply, lambda x: x, x)

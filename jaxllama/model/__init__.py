@@ -8,7 +8,7 @@ from jaxllama.model.cache import (
     pages_for,
     token_bytes,
 )
-from jaxllama.model.module import repeat_kv, specs
+from jaxllama.model.module import repeat_kv, shard_map, specs
 from jaxllama.model.transformer import Transformer
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "kv_cache_spec",
     "pages_for",
     "repeat_kv",
+    "shard_map",
     "specs",
     "token_bytes",
 ]

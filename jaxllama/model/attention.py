@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxllama.config import Layer, ModelConfig, QueryScaling, Rope
 from jaxllama.distributed import sharding
 from jaxllama.errors import SettingError
-from jaxllama.hooks.sites import HEADS, KEY, PATTERN, QUERY, VALUE, HookPoints
+from jaxllama.hooks.sites import HEADS, KEY, PATTERN, QUERY, VALUE, HookPoints, where_tokens
 from jaxllama.model.cache import PAGE_SIZE
 from jaxllama.model.context import ForwardContext
 from jaxllama.model.layers import Linear, QKNorm, add_bias, column_parallel, row_parallel
@@ -114,7 +114,7 @@ class Attention(Module):
             mixed = self.backend.attend(q, k, v, window)
         mixed = mixed.reshape(*q.shape[:2], -1)
         if hooks.positions is not None:  # the CPU's kernels skip padding only while it is zero
-            mixed = jnp.where(hooks.positions.is_real[..., None], mixed, 0)
+            mixed = where_tokens(hooks.positions.is_real, mixed, 0)
         # A padded head attends too. Only a gradient would show that, so decoding spares this.
         return sharding.zero_padding(mixed, self.config, "heads")
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import PartitionSpec
 
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import hosts, sharding
@@ -56,13 +57,11 @@ class Module(nnx.Module):
 
 def specs(tree: Any) -> Any:
     """A module, or its state, with a PartitionSpec in place of each weight."""
-    return jax.tree.map(
-        lambda leaf: sharding.spec(
-            *getattr(leaf, "axes", ()), staged=getattr(leaf, "staged", False)
-        ),
-        tree,
-        is_leaf=is_variable,
-    )
+    return jax.tree.map(_spec, tree, is_leaf=is_variable)
+
+
+def _spec(leaf: Any) -> PartitionSpec:
+    return sharding.spec(*getattr(leaf, "axes", ()), staged=getattr(leaf, "staged", False))
 
 
 def repeat_kv(module: AnyModule) -> AnyModule:
@@ -84,6 +83,22 @@ def repeat_kv(module: AnyModule) -> AnyModule:
     return jax.tree.map(repeated, module, is_leaf=is_variable)
 
 
+def shard_map(
+    function: Callable[..., Any], module: Module, in_specs: tuple[Any, ...], out_specs: Any
+) -> Callable[..., Any]:
+    """`function(module, *arguments)` on each device's shards. `in_specs` are the arguments'."""
+    # JAX walks its arguments several times, and Flax's modules are slow to walk.
+    variables, tree = jax.tree.flatten(module, is_leaf=is_variable)
+    mapped = jax.shard_map(
+        lambda variables, *arguments: function(jax.tree.unflatten(tree, variables), *arguments),
+        mesh=module.backend.mesh,
+        in_specs=(list(map(_spec, variables)), *in_specs),
+        out_specs=out_specs,
+        check_vma=False,
+    )
+    return functools.partial(mapped, variables)
+
+
 def map_over_rows(
     function: Callable[..., Any], module: Module, rows: Any, *shared: Any, divide: bool = True
 ) -> Any:
@@ -94,9 +109,8 @@ def map_over_rows(
     mesh, first = module.backend.mesh, jax.tree.leaves(rows)[0]
     divide = divide and first.ndim > 1 and len(first) % mesh.shape["data"] == 0
     by_row = sharding.spec("batch") if divide else sharding.spec()
-    given = specs(module), by_row, *(sharding.spec() for _ in shared)
-    mapped = jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=by_row, check_vma=False)
-    return mapped(repeat_kv(module), rows, *shared)
+    given = by_row, *(sharding.spec() for _ in shared)
+    return shard_map(function, repeat_kv(module), given, by_row)(rows, *shared)
 
 
 def _check_is_local(module: Module) -> None:

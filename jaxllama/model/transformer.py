@@ -18,7 +18,7 @@ from jaxllama.model.layers import Embed, Norm, Unembed
 from jaxllama.model.lora import Adaptable, LoadedTokens, LoraWeights
 from jaxllama.model.mlp import Experts
 from jaxllama.model.module import Module, ParamScope
-from jaxllama.model.own_modules import copy_of, find
+from jaxllama.model.own_modules import all_modules, copy_of, find
 from jaxllama.ops import Backend
 from jaxllama.ops.quantized import Quantized
 
@@ -89,16 +89,16 @@ class Transformer(Decoder):
     def with_reverse_mode(self) -> "Transformer":
         """A copy for `jax.vjp` alone, which the back end may serve with faster kernels."""
         model, backend = self.copy(), self.backend.with_reverse_mode()
-        for _, module in nnx.iter_modules(model):
+        for module in all_modules(model):
             if isinstance(module, Module):
-                module.backend = backend
+                vars(module)["backend"] = backend  # without Flax's checks, which are slow
         return model
 
     def head(self) -> "Transformer":
         """A copy without the blocks, which still serves for `unembed`."""
-        model = self.copy()
-        model.blocks = nnx.List()
-        return model
+        model = object.__new__(type(self))
+        vars(model).update(vars(self), blocks=nnx.List())
+        return model.copy()
 
     @property
     def nbytes(self) -> int:

@@ -6,7 +6,7 @@ Losses and gradients are sums, not means. So batches add up exactly, and float16
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 
 from jaxllama import ops
 from jaxllama.distributed import sharding
-from jaxllama.model import Transformer, repeat_kv, specs
+from jaxllama.model import Transformer, repeat_kv, shard_map
 from jaxllama.training import losses, shards
 from jaxllama.training.examples import Batch
 from jaxllama.training.losses import Chunks
@@ -38,8 +38,8 @@ def evaluate(
         return sharding.sum_shards(total, "batch"), sharding.join_shards(found, "batch")
 
     whole, rows = sharding.spec(), sharding.spec("batch")
-    in_specs = specs(model), sharding.BY_DEVICE, rows, whole
-    return _on_mesh(local, model, in_specs, whole)(repeat_kv(model), weights, batch, beta)
+    in_specs = sharding.BY_DEVICE, rows, whole
+    return shard_map(local, repeat_kv(model), in_specs, whole)(weights, batch, beta)
 
 
 def gradient_program(mesh: Mesh) -> Any:
@@ -77,10 +77,9 @@ def _add_gradient(
         return sharding.sum_shards(total, "batch"), [jax.freeze(ref) for ref in sums]
 
     model, whole, split = model.with_reverse_mode(), sharding.spec(), sharding.BY_DEVICE
-    in_specs = specs(model), split, split, sharding.spec("batch"), whole, whole
-    return _on_mesh(local, model, in_specs, (whole, split))(
-        repeat_kv(model), weights, gradient, batch, beta, key
-    )
+    in_specs = split, split, sharding.spec("batch"), whole, whole
+    on_mesh = shard_map(local, repeat_kv(model), in_specs, (whole, split))
+    return on_mesh(weights, gradient, batch, beta, key)
 
 
 def gradient_scale(model: Transformer, batch: Batch, beta: float) -> float:
@@ -88,11 +87,6 @@ def gradient_scale(model: Transformer, batch: Batch, beta: float) -> float:
     DPO's leaves out its factor `beta`, which would bring it nearer to float16's smallest."""
     devices = model.backend.mesh.size // model.backend.replicas
     return devices if batch.reference is None else devices / beta
-
-
-def _on_mesh(local: Callable[..., Any], model: Transformer, in_specs: Any, out_specs: Any) -> Any:
-    mesh = model.backend.mesh
-    return jax.shard_map(local, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
 def _with_dropout(model: Transformer, key: Array | None, index: Any) -> Transformer:
@@ -111,10 +105,9 @@ def _last_block_output(
         i: Trained(i, dataclasses.replace(layout, dtype=np.dtype(np.float32)))
         for i, layout in shards.layouts_in(model.embed).items()
     }
-    model, embed = model.copy(), shards.filled(model.embed, wide)
+    blocks, model, embed = model.blocks, model.head(), shards.filled(model.embed, wide)
     model.embed, _ = shards.gathered(shards.with_shards(embed, weights, sums), None)
-    for j, block in enumerate(model.blocks):
-        model.blocks[j] = shards.with_shards(block, weights, sums)
+    vars(model)["blocks"] = [shards.with_shards(block, weights, sums) for block in blocks]
     return model.last_block_output(
         batch.tokens, checkpointed=checkpointing, prepare=shards.gathered
     )
@@ -133,7 +126,7 @@ def _gather_head(model: Transformer, weights: Sequence[Array], after: Array) -> 
 def _logprobs(
     model: Transformer, key: Array | None, chunks: Chunks, head: Any, i: Array, x: Array
 ) -> Array:
-    model = _with_dropout(shards.filled(model, head), key, i + 1)
+    model = shards.filled(_with_dropout(model, key, i + 1).head(), head)
     return model.target_logprobs(x, chunks.targets[i])
 
 
