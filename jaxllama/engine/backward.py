@@ -1,36 +1,32 @@
-"""A forward and a backward pass over whole rows, as two programs, for the gradients at sites.
+"""A forward and a backward pass over whole rows, for the gradients at sites.
 
-The forward pass adds zeros at the sites, and leaves `jax.vjp`'s residuals on the devices. The
-backward pass takes any gradient of the last norm's output, so neither depends on the metric.
+The backward pass takes any gradient of the last norm's output, so neither depends on the metric.
 
-Both run inside `shard_map`, where the devices of a replica hold a gradient as partial sums. So one
-of them is given the output's, and their results are added up.
+XLA compiles each call of a block again. So where many blocks in a row are alike, one of them is a
+segment of its own, whose programs the host launches for each.
 """
 
 import dataclasses
 import functools
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
-from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from jaxllama import ops
-from jaxllama.distributed import hosts, sharding
+from jaxllama.distributed import hosts
 from jaxllama.engine.input_batch import InputBatch
-from jaxllama.errors import Error, SettingError
+from jaxllama.engine.segments import Segment, Span, as_partial_sum, sum_in_replica
 from jaxllama.hooks import tracing
-from jaxllama.hooks.hook_functions import BoundHooks, Site, TracedHook, site_changes
-from jaxllama.hooks.sites import NORM, Change, SiteShapes
-from jaxllama.model import Transformer, specs
-from jaxllama.model.own_modules import is_variable, own_calls
-from jaxllama.ops.paged_attention import TokenPositions
+from jaxllama.hooks.hook_functions import BoundHooks, Site, TracedHook
+from jaxllama.hooks.sites import EMBED, NORM, SiteShapes, layer_of
+from jaxllama.model import Transformer
+from jaxllama.model.own_modules import own_calls
 from jaxllama.utils.display import announce
 
-_IN_A_REPLICA = sharding.RULES["layers"], sharding.RULES["heads"]
+_FEWEST_ALIKE = 16  # blocks that repay the fixed cost of compiling a further segment
 
 
 class Shapes(NamedTuple):
@@ -58,109 +54,108 @@ def _with_gradient(hook: TracedHook, known: SiteShapes, width: int) -> TracedHoo
 
 
 class Passes:
-    """`forward(leaves)` gives the last norm's output and the residuals, and
-    `backward(leaves, residuals, gradient)` gives `{site: gradient}`."""
+    """The segments of a model, in order. Each call takes the leaves that `Shapes` describes."""
 
     def __init__(self, shapes: Shapes, sites: tuple[str, ...], checkpointed: bool) -> None:
-        self._shapes, self._sites, self._checkpointed = shapes, sites, checkpointed
         model, hooks, batch = jax.tree.unflatten(shapes.tree, shapes.leaves)
-        self._mesh, by_replica = model.backend.mesh, sharding.spec("batch")
-        weights = jax.tree.leaves(model, is_leaf=is_variable)
-        prefix = specs(weights), sharding.spec(), by_replica
-        self._specs = jax.tree.leaves(jax.tree.broadcast(prefix, (weights, hooks, batch)))
-        self.compiled: list[jax.stages.Compiled] = []
-        try:
-            forward = self._jit(self._forward, [], (by_replica, sharding.BY_DEVICE))
-            backward = self._jit(self._backward, [sharding.BY_DEVICE, by_replica], by_replica)
-            self._traced = [forward.trace(list(shapes.leaves))]
-            output, residuals = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._traced[0].out_info
-            )
-            self._traced.append(backward.trace(list(shapes.leaves), residuals, output))
-        except (TypeError, ValueError, NotImplementedError) as e:
-            if isinstance(e, Error) or not (hooks or any(own_calls(model))):
-                raise
-            cause = str(e).partition("\n")[0]
-            raise SettingError(
-                "A hook, or a module of your own, cannot be differentiated. Give it a rule with "
-                f"jax.custom_vjp, or use jax.lax.stop_gradient. {type(e).__name__}: {cause}"
-            ) from e
-        self.residual_bytes = sum(x.size * x.dtype.itemsize for x in residuals) // self._mesh.size
+        known, x = model.site_shapes(), None
+        examples = {s: Site(s, (s,), known[s]).rows(*batch.tokens.shape) for s in sites}
+        numbered, *shared = jax.tree.unflatten(shapes.tree, range(len(shapes.leaves)))
+        head, blocks = numbered.head(), list(numbered.blocks)
+        self.segments: list[Segment] = []
+        self._chain: list[_Link] = []
+        for spans in _spans(model, hooks, sites):
+            for span in spans:
+                places, tree = jax.tree.flatten((head, blocks[span.blocks], *shared))
+                own = [site for site in sites if span.has(site)]
+                if span is spans[0]:
+                    leaves, zeros = (
+                        [shapes.leaves[i] for i in places],
+                        {s: examples[s] for s in own},
+                    )
+                    segment = Segment(span, tree, leaves, zeros, x, checkpointed)
+                    self.segments.append(segment)
+                    x = segment.output
+                self._chain.append(_Link(segment, places, own))
+        self.residual_bytes = sum(link.segment.residual_bytes for link in self._chain)
 
-    def compile(self, side_by_side: bool) -> list[jax.stages.Compiled]:
-        if not self.compiled:
-            announce("Compiling 2 programs...")
+    def compile(self, side_by_side: bool) -> bool:
+        """Whether anything was left to compile."""
+        segments = [segment for segment in self.segments if not segment.compiled]
+        if segments:
+            announce(f"Compiling {sum(len(segment.traced) for segment in segments)} programs...")
             with ThreadPoolExecutor(2 if side_by_side and hosts.count() == 1 else 1) as pool:
-                started = [pool.submit(traced.lower().compile) for traced in self._traced]
-                self.compiled = [each.result() for each in started]
-        return self.compiled
+                started = [[pool.submit(t.lower().compile) for t in s.traced] for s in segments]
+                for segment, own in zip(segments, started, strict=True):
+                    segment.compiled = [each.result() for each in own]
+        return bool(segments)
 
     @functools.cached_property
     def device_bytes(self) -> int:
-        """That the two take on a device, beside the weights."""
-        needs: Any = [each.memory_analysis() for each in self.compiled]
+        """That the two passes take on a device, beside the weights."""
+        needs: Any = [p.memory_analysis() for link in self._chain for p in link.segment.compiled]
         outputs = sum(each.output_size_in_bytes for each in needs)
         return outputs + max(each.temp_size_in_bytes for each in needs)
 
-    def _jit(self, function: Any, in_specs: list[PartitionSpec], out_specs: Any) -> Any:
-        def placed(spec: PartitionSpec) -> NamedSharding:
-            """What the host makes or reads is whole, so that every process can."""
-            is_rows = spec == sharding.spec("batch")
-            return NamedSharding(self._mesh, sharding.spec() if is_rows else spec)
+    def forward(self, leaves: list[Any]) -> tuple[Array, list[list[Array]]]:
+        """The last norm's output, and each segment's residuals."""
+        x: Any = None
+        residuals = []
+        for segment, places, _ in self._chain:
+            x, kept = _launch(segment.compiled[0], x, [leaves[i] for i in places])
+            residuals.append(kept)
+        return x, residuals
 
-        given = self._specs, *in_specs
-        return jax.jit(
-            jax.shard_map(
-                function, mesh=self._mesh, in_specs=given, out_specs=out_specs, check_vma=False
-            ),
-            in_shardings=jax.tree.map(placed, given),
-            out_shardings=jax.tree.map(placed, out_specs),
-            compiler_options=ops.gradient_compiler_options(self._mesh),
-        )
+    def backward(self, leaves: list[Any], residuals: list[list[Array]], gradient: Any) -> Any:
+        """`{site: gradient}`, from that of the last norm's output. It empties `residuals`."""
+        found: dict[str, Array] = {}
+        for segment, places, sites in reversed(self._chain):
+            if len(segment.compiled) == 1:  # no site is left
+                break
+            own = [leaves[i] for i in places]
+            gradient, at_sites = _launch(segment.compiled[1], gradient, own, residuals.pop())
+            found |= zip(sites, at_sites, strict=True)
+        return found
 
-    def _forward(self, leaves: list[Array]) -> tuple[Array, list[Array]]:
-        model, hooks, batch = jax.tree.unflatten(self._shapes.tree, leaves)
-        model, known = model.with_reverse_mode(), model.site_shapes()
-        hooked = site_changes(hooks, batch.hook_params, whole_rows=True)
 
-        def output(zeros: dict[str, Array]) -> Array:
-            changes = hooked | {s: Partial(_add, hooked.get(s), zeros[s]) for s in zeros}
-            found, _ = model.read_sites(
-                batch.tokens, [NORM], changes, checkpointed=self._checkpointed
-            )
-            return found[NORM]
+class _Link(NamedTuple):
+    segment: Segment
+    places: list[int]  # of its leaves among the model's
+    sites: list[str]  # its own, in the order of the segment's
 
-        examples = {s: Site(s, (s,), known[s]).rows(*batch.tokens.shape) for s in self._sites}
-        x, backward = jax.vjp(output, jax.tree.map(functools.cache(jnp.zeros_like), examples))
-        # A residual that is an argument, as a weight is, would be copied if it were returned.
-        residuals, self._backward_tree = jax.tree.flatten(backward)
-        arguments = set(map(id, leaves))
-        kept = list({id(r): r for r in residuals if id(r) not in arguments}.values())
-        places = {id(array): i for i, array in enumerate([*leaves, *kept])}
-        self._places = [places[id(r)] for r in residuals]
-        # The devices' residuals lie end to end, for which a scalar needs an axis.
-        self._scalars = {i for i, r in enumerate(kept) if not jnp.ndim(r)}
-        return x, [jnp.reshape(r, 1) if i in self._scalars else r for i, r in enumerate(kept)]
 
-    def _backward(self, leaves: list[Array], kept: list[Array], gradient: Array) -> Any:
-        arrays = [*leaves, *(r[0] if i in self._scalars else r for i, r in enumerate(kept))]
-        backward = jax.tree.unflatten(self._backward_tree, [arrays[i] for i in self._places])
-        return _in_replica(backward, gradient)
+def _launch(program: jax.stages.Compiled, x: Any, *others: Any) -> Any:
+    """It stays just one program ahead, since XLA's CPU devices deadlock on dozens."""
+    outputs = program(x, *others)
+    jax.block_until_ready(x)
+    return outputs
+
+
+def _spans(model: Transformer, hooks: BoundHooks, sites: tuple[str, ...]) -> list[list[Span]]:
+    """The whole pass in order. The spans of one list can share their programs."""
+    count, hooked = model.n_layers, {layer_of(s) for hook in hooks for s in hook.function.sites}
+    layers = {site: {EMBED: -1, NORM: count}.get(site, layer_of(site)) or 0 for site in sites}
+    first = min(layers.values())
+
+    def kind(j: int) -> object:
+        if j in hooked or any(own_calls(block := model.blocks[j])):
+            return j
+        leaves, tree = jax.tree.flatten(block)
+        return tree, leaves, j >= first, [s.split(".")[2:] for s in sites if layers[s] == j]
+
+    spans, start = list[list[Span]](), 0
+    if model.backend.mesh.shape["stage"] == 1:  # or the blocks are inside the pipeline's loop
+        for _, alike in itertools.groupby(range(count), kind):
+            if len(run := list(alike)) >= _FEWEST_ALIKE:
+                if not spans or start < run[0]:
+                    spans.append([Span(start, run[0], first < start, embeds=not spans)])
+                spans.append([Span(j, j + 1, first <= j) for j in run])
+                start = run[-1] + 1
+    return [*spans, [Span(start, count, first < start, embeds=not spans, ends=True)]]
 
 
 # Like `jax.jit`'s cache, it serves every model of one structure, and holds no weights.
 passes = functools.lru_cache(maxsize=16)(Passes)
-
-
-def _add(hook: Change | None, zeros: Array, x: Array, positions: TokenPositions) -> Array:
-    x = x if hook is None else hook(x, positions)
-    return x + (zeros if len(zeros) == len(x) else zeros[positions.row[:, 0]])  # a microbatch
-
-
-def _in_replica(backward: Any, gradient: Array) -> Any:
-    is_first = jax.lax.axis_index(_IN_A_REPLICA) == 0
-    (partial,) = backward(jnp.where(is_first, gradient, 0))
-    return jax.lax.psum(partial, _IN_A_REPLICA)
 
 
 def head_backward(
@@ -170,4 +165,5 @@ def head_backward(
     gradient: Float[Array, "positions vocab"],
 ) -> tuple[None, Float[Array, "positions dim"]]:
     """From the gradient of the logits to that of the last norm's output."""
-    return None, _in_replica(jax.vjp(model.with_reverse_mode().compute_logits, x)[1], gradient)
+    _, backward = jax.vjp(model.with_reverse_mode().compute_logits, x)
+    return None, sum_in_replica(backward(as_partial_sum(gradient))[0])

@@ -7,7 +7,7 @@ the output matrix backwards and the layers backwards. Only the third depends on 
 import contextlib
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -123,19 +123,18 @@ class _Runner:
             passes = backward.passes(shapes, sites, False)
             if passes.residual_bytes > _RESIDUALS_SHARE * room:
                 passes = backward.passes(shapes, sites, True)
-        is_new = not passes.compiled
-        self._forward, self._backward = passes.compile(programs.room_for_compiles() > 1)
+        self._passes, is_new = passes, passes.compile(programs.room_for_compiles() > 1)
         programs.compile_s += is_new * (time.perf_counter() - began)
         self._bytes += passes.device_bytes
 
     def run(self, batch: InputBatch, group: list[Request]) -> Values:
         leaves = self._snapshot.leaves + jax.tree.leaves((self._hooks, batch))
         with make_room(self._snapshot.model.backend.mesh, self._bytes):
-            states, residuals = self._launch(self._forward, leaves)
+            states, residuals = self._launch(self._passes.forward, leaves)
             gradient = self._state_gradients(np.asarray(states), group)
-            return jax.device_get(self._launch(self._backward, leaves, residuals, gradient))
+            return jax.device_get(self._launch(self._passes.backward, leaves, residuals, gradient))
 
-    def _launch(self, program: jax.stages.Compiled, *arguments: Any) -> Any:
+    def _launch(self, program: Callable[..., Any], *arguments: Any) -> Any:
         check_cancelled()
         self._engine.programs.check_open()
         return self._engine.loop.run(lambda: jax.block_until_ready(program(*arguments)))

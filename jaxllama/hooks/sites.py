@@ -112,7 +112,8 @@ class HookPoints:
         used = set()
         for site in (*changes, *wanted):
             if (found := _IN_BLOCK.fullmatch(site)) and int(found[1]) in layers:
-                used.add(found[2])
+                if found[2] != OUTPUT or site in changes:  # every block gives its output
+                    used.add(found[2])
                 if site in changes:
                     own.setdefault(found[2], {})[layers.index(int(found[1]))] = changes[site]
         return cls(own, frozenset(used), positions)

@@ -14,6 +14,7 @@ from jaxllama.errors import SettingError
 from jaxllama.hooks.sites import (
     EMBED,
     NORM,
+    OUTPUT,
     Change,
     HookPoints,
     SiteShapes,
@@ -114,16 +115,17 @@ class Decoder(Module):
         positions, changes = TokenPositions.of(tokens, rows), options.changes
         context = ForwardContext(HookPoints(positions=positions), is_flat=options.is_flat)
         context.loras = options.loras and options.loras.for_tokens(positions)
-        x = apply_change(self.embed_tokens(tokens, context), changes.get(EMBED), positions)
-        found, blocks = {EMBED: x}, list(self.blocks)
+        if (x := options.stream) is None:
+            x = apply_change(self.embed_tokens(tokens, context), changes.get(EMBED), positions)
+        found, blocks, first = {EMBED: x}, list(self.blocks), options.first_layer
         if NORM not in options.sites and self.backend.mesh.shape["stage"] == 1:
             layers = [layer for site in options.sites if (layer := layer_of(site)) is not None]
-            blocks = blocks[: max(layers, default=-1) + 1]
+            blocks = blocks[: max(layers, default=-1) + 1 - first]
         outputs, filled = run_blocks(self, blocks, options, x, cache, rows, positions)
-        for layer, parts in enumerate(outputs):
+        for layer, parts in enumerate(outputs, first):
             found |= {f"blocks.{layer}{part}": value for part, value in parts.items()}
         if NORM in options.sites:
-            x = found.get(f"blocks.{len(outputs) - 1}", x)
+            x = outputs[-1][OUTPUT] if outputs else x
             x = self.norm(x) if is_ours(self.norm, Norm) else context.call("norm", self.norm, x)
             found[NORM] = apply_change(x, changes.get(NORM), positions)
         return found, filled

@@ -38,6 +38,10 @@ class PassOptions(NamedTuple):
     divides_rows: bool = True  # into microbatches, where there are stages
     # Applied to each block and its input as the block begins, inside its checkpoint.
     prepare: Callable[[Any, Residual], tuple[Any, Residual]] | None = None
+    # For a model that holds only some of its blocks: the first one's layer, and what it takes in
+    # place of the embeddings.
+    first_layer: int = 0
+    stream: Stream | None = None
 
 
 def run_blocks(
@@ -52,7 +56,8 @@ def run_blocks(
     """Each layer's values, and the layers of the cache that were filled."""
     _check_loaded_alike(model)
     if (count := model.backend.mesh.shape["stage"]) == 1:
-        return _run_stage(blocks, [range(len(blocks))], options, x, cache, rows, positions)
+        layers = range(options.first_layer, options.first_layer + len(blocks))
+        return _run_stage(blocks, [layers], options, x, cache, rows, positions)
     stages = sharding.stage_layers(model.config.n_layers, count)
     run = functools.partial(_run_stage, _as_loaded(blocks, len(stages[0])), stages, options)
     batches = count if options.divides_rows else 1, model.backend.buckets.prefill[0]
@@ -87,7 +92,7 @@ def _run_stage(
                 angles[kind] = block.attention.rotation(x.shape[1], rows)
             context.angles, context.caches = angles[kind], unused[:1]
             run = run_hooked if hooks.changes else run_plain
-        with error_context(f"blocks.{j}"):
+        with error_context(f"blocks.{layers[0]}"):
             after, own, found = run(block, residual, context)
         if len(layers) < len(stages):  # so a short stage's padding gets no gradient
             is_layer = sharding.shard_index("layers") < len(layers)

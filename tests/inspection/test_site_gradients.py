@@ -306,6 +306,42 @@ def test_no_weight_is_copied_for_the_backward_pass(tmp_path, mesh):
     assert 0 < kept < 256 * 512 * 4 / model.backend.mesh.shape["tensor"]
 
 
+@pytest.mark.parametrize(
+    ("mesh", "sites", "checkpointed"),
+    [
+        ("data=2,tensor=4", ["blocks.*.mlp", "blocks.*.attention.k", "embed", "norm"], False),
+        slow("tensor=1", ["blocks.*"], True),
+        slow("tensor=3", ["blocks.5.attention.pattern"], False),
+        slow("tensor=1", ["norm"], False),
+    ],
+)
+def test_blocks_that_share_their_programs_give_the_gradients_of_one_whole_pass(
+    tmp_path, monkeypatch, mesh, sites, checkpointed
+):
+    llm = load(write_model(tmp_path, LLAMA | {"num_hidden_layers": 6}), mesh=mesh, max_seq_len=64)
+    hooks = {"blocks.3.attention.heads": HOOKS[HOOKED]}
+    expected = llm.gradients(PROMPTS, METRICS, sites, hooks)
+    monkeypatch.setattr(backward, "_FEWEST_ALIKE", 2)
+    monkeypatch.setattr(backward, "passes", backward.Passes)
+    monkeypatch.setattr(gradients, "_RESIDUALS_SHARE", 0 if checkpointed else 1)
+    jax.tree.map(assert_close, llm.gradients(PROMPTS, METRICS, sites, hooks), expected)
+
+
+def test_a_deeper_model_has_no_more_to_compile_but_for_a_block_that_differs(llm):
+    def programs(blocks):
+        model = llm.model.copy()
+        model.blocks = nnx.List(blocks)
+        shapes = backward.Shapes.of(model, (), InputBatch(np.ones((1, 4), np.int32), None, ()))
+        sites = tuple(f"blocks.{j}.mlp" for j in range(len(blocks)))
+        segments = backward.Passes(shapes, sites, False).segments
+        return [len(str(t.jaxpr).splitlines()) for segment in segments for t in segment.traced]
+
+    block, edited = llm.model.blocks[0], llm.model.copy().blocks[0]
+    edited.mlp.down = nnx.Sequential(edited.mlp.down)
+    assert (shallow := programs([block] * 16)) == programs([block] * 80)
+    assert len(programs([block] * 16 + [edited] + [block] * 16)) == len(shallow) + 4
+
+
 @pytest.mark.slow
 def test_a_quantised_base_with_an_adapter_equals_its_merged_float_weights(tmp_path, monkeypatch):
     quantised = load(
