@@ -101,7 +101,7 @@ def sample(
     loras: LoraArrays | None = None,
 ) -> tuple[Carry, SamplerOutput]:
     """Makes logits from as many of the carried states as `metadata` covers, and draws tokens."""
-    count = len(metadata.tensors.temperature)
+    count = len(metadata.tensors.floats)
     history = TokenHistory(carry.ids, carry.tables[:count], carry.lengths[:count])
     own = loras and loras.select(carry.adapter_ids[:count])
     logits = model.compute_logits(carry.states[:count], own)

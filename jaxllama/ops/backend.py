@@ -26,6 +26,7 @@ from jaxllama.ops.common import einsum, with_backward, with_reference
 from jaxllama.ops.experts import Routing, Stack
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window, is_visible
 from jaxllama.ops.quantized import Quantized
+from jaxllama.ops.sampling import Logits, Sampling, choose_tokens
 from jaxllama.utils.arithmetic import ceil_div
 
 Weight = Float[Array, "out in"] | Quantized
@@ -120,19 +121,15 @@ class Backend:
     def rotate_and_write(
         self, qkv: Sequence[Array], angles: Rotation | None, cache: LayerCache, rows: Ragged
     ) -> tuple[Array, LayerCache]:
-        q, k, v = self._rotated(qkv, angles)
+        q, k, v = qkv
+        if angles is not None:
+            q, k = (x[0] for x in self.rotate([q[None], k[None]], *angles))
         return q, paged_attention.write(cache, k, v, rows, self.dtype)
 
     def attend_written(
         self, q: Array, cache: LayerCache, rows: Ragged, window: Window | None
     ) -> Array:
         return paged_attention.attend(q, cache, rows, self.dtype, window)
-
-    def _rotated(self, qkv: Sequence[Array], angles: Rotation | None) -> Sequence[Array]:
-        if angles is None:
-            return qkv
-        q, k = self.rotate([x[None] for x in qkv[:2]], *angles)
-        return q[0], k[0], qkv[2]
 
     def attend(
         self, q: Array, k: Array, v: Array, window: Window | None = None
@@ -355,9 +352,17 @@ class Backend:
         """One entry from each row of `log_softmax`, which need not make the others."""
         return _logprobs_of(logits, ids)
 
-    def argmax(self, x: Float[Array, "batch vocab"]) -> Int[Array, " batch"]:
-        """Each row's first NaN, or else the first of its largest."""
-        return x.argmax(-1).astype(jnp.int32)
+    def sample(
+        self, logits: Logits, raw: Logits, sampling: Sampling
+    ) -> tuple[Int[Array, " batch"], Float[Array, " batch"]]:
+        """Each row's token from `logits`, and its entry in the `log_softmax` of `raw`.
+
+        That is NaN if the logits have a NaN or no finite peak.
+        """
+        token = choose_tokens(logits, sampling, self.keep_best)
+        usable = jnp.isfinite(logits.max(-1)) & ~jnp.isnan(logits).any(-1)
+        logprob = self.log_softmax(raw)[jnp.arange(len(token)), token]
+        return token, jnp.where(usable, logprob, jnp.nan)
 
     def top_k(self, x: Float[Array, "batch vocab"], k: int) -> tuple[Array, Array]:
         """`jax.lax.top_k`, which need look only in the k blocks with the highest peaks."""

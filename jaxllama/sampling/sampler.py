@@ -3,7 +3,6 @@
 Each row's parameters are arrays, so new values compile nothing. A new `SamplerConfig` does.
 """
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -13,15 +12,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxllama.ops import Backend
+from jaxllama.ops.sampling import Logits, Sampling
 from jaxllama.sampling.options import MOST_BIASES, Options
 from jaxllama.utils.arithmetic import bucket, ceil_div
-
-Logits = Float[Array, "batch vocab"]
 
 # Calls that ask for up to this many share their programs, and so their batch, with all others.
 TOP_LOGPROBS = 32
 _ALWAYS = 2**31 - 1
-_COLDEST = 1e-20  # below this, a temperature is 0: dividing by it would overflow
 
 
 class SamplerConfig(NamedTuple):
@@ -38,7 +35,7 @@ class SamplerConfig(NamedTuple):
 class SamplingTensors(NamedTuple):
     """Each row's temperature, seed and so on, in two arrays because each costs a transfer.
 
-    `of` fills their columns, and the properties below name them.
+    `of` fills their columns: those that `Sampling` lists, and then one more in each.
     """
 
     integers: UInt32[Array, "batch 4"]
@@ -62,29 +59,12 @@ class SamplingTensors(NamedTuple):
         ]
         return cls(np.array(integers, np.uint32), np.array(floats, np.float32))  # type: ignore[arg-type]
 
-    @property
-    def key(self) -> UInt32[Array, "batch 2"]:
-        return self.integers[:, :2]
-
-    @property
-    def top_k(self) -> Int[Array, " batch"]:
-        return self.integers[:, 2].astype(jnp.int32)
+    def at(self, position: Int[Array, " batch"]) -> Sampling:
+        return Sampling(self.integers, self.floats, position.astype(jnp.int32))
 
     @property
     def wants_top_logprobs(self) -> Bool[Array, " batch"]:
         return self.integers[:, 3] > 0
-
-    @property
-    def temperature(self) -> Float[Array, " batch"]:
-        return self.floats[:, 0]
-
-    @property
-    def top_p(self) -> Float[Array, " batch"]:
-        return self.floats[:, 1]
-
-    @property
-    def min_p(self) -> Float[Array, " batch"]:
-        return self.floats[:, 2]
 
     @property
     def penalty(self) -> Float[Array, " batch"]:
@@ -193,8 +173,7 @@ def sample(
     config: SamplerConfig,
 ) -> SamplerOutput:
     """Each row's next token. A stage that no row has asked for is skipped."""
-    raw, logprobs, lengths = logits, backend.log_softmax(logits), history.lengths
-    sampling = metadata.tensors
+    raw, lengths, sampling = logits, history.lengths, metadata.tensors
     if config.processor:
         tokens = history.padded(config.max_seq_len, 0)
         logits = jax.vmap(config.processor)(logits, tokens, lengths).astype(jnp.float32)
@@ -205,18 +184,12 @@ def sample(
         lambda x: x,
         logits,
     )
-    rows, best = jnp.arange(len(logits)), backend.argmax(logits)
-    token = jax.lax.cond(
-        (sampling.temperature >= _COLDEST).any(),
-        lambda x: draw(filtered_weights(backend, x, sampling), sampling, lengths),
-        lambda _: best,
-        logits,
-    )
+    token, logprob = backend.sample(logits, raw, sampling.at(lengths))
     return SamplerOutput(
         token=token,
-        logprob=jnp.where(jnp.isfinite(logits[rows, best]), logprobs[rows, token], jnp.nan),
+        logprob=logprob,
         top=_top(backend, raw, config.top_logprobs, sampling) if config.top_logprobs else None,
-        full=logprobs if config.full_logprobs else None,
+        full=backend.log_softmax(raw) if config.full_logprobs else None,
     )
 
 
@@ -247,37 +220,6 @@ def penalize(logits: Logits, held: Int[Array, "batch width"], sampling: Sampling
     rows, penalty = jnp.arange(len(logits))[:, None], sampling.penalty[:, None]
     seen = jnp.zeros(logits.shape, bool).at[rows, held].set(True, mode="drop")
     return jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
-
-
-def filtered_weights(backend: Backend, logits: Logits, sampling: SamplingTensors) -> Logits:
-    """Probabilities, up to a factor, after temperature, top-k, top-p and min-p."""
-    peak = logits.max(-1, keepdims=True)
-    scores = (logits - peak) / jnp.maximum(sampling.temperature, _COLDEST)[:, None]
-    weights = backend.keep_best(scores, jnp.exp(scores), sampling.top_k, sampling.top_p)
-    return jnp.where(weights < sampling.min_p[:, None], 0, weights)
-
-
-def draw(
-    weights: Logits, sampling: SamplingTensors, position: Int[Array, " batch"]
-) -> Int[Array, " batch"]:
-    """Samples with noise that depends only on a row's seed and position.
-
-    Gumbel noise picks a block of the vocabulary, then a token in it. That needs few random
-    numbers and, unlike inverting a cumulative sum, is hardly ever swayed by rounding.
-    """
-    side = math.isqrt(weights.shape[-1] - 1) + 1
-    blocks = jnp.pad(weights, ((0, 0), (0, side * side - weights.shape[-1])))
-
-    def draw_row(blocks: Array, key: Array, position: Array, greedy: Array) -> Array:
-        key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
-        noise = jnp.where(greedy, 0, jax.random.gumbel(key, (2, side), jnp.float32))
-        totals = blocks.sum(-1)
-        block = jnp.argmax(jnp.log(jnp.where(greedy, totals > 0, totals)) + noise[0])
-        return block * side + jnp.argmax(jnp.log(blocks[block]) + noise[1])
-
-    greedy = sampling.temperature < _COLDEST
-    tokens = jax.vmap(draw_row)(blocks.reshape(-1, side, side), sampling.key, position, greedy)
-    return tokens.astype(jnp.int32)
 
 
 def hide_padding(logits: Array, n_tokens: int, eos_ids: tuple[int, ...]) -> Array:

@@ -7,7 +7,7 @@ from support import load, pairs_first
 
 from jaxllama.ops.backend import Backend
 from jaxllama.sampling.options import Options
-from jaxllama.sampling.sampler import SamplingTensors, draw, filtered_weights
+from jaxllama.sampling.sampler import SamplingTensors
 
 DRAWS = 20_000
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 43).astype(np.float32)
@@ -21,9 +21,7 @@ def sample(request):
         backend = load().model.backend
     assert request.param == "kernels" or type(backend) is Backend
     logits = np.tile(LOGITS, (DRAWS, 1))
-    return jax.jit(
-        lambda sampling, at: draw(filtered_weights(backend, logits, sampling), sampling, at)
-    )
+    return jax.jit(lambda sampling, at: backend.sample(logits, logits, sampling.at(at))[0])
 
 
 def exact(options):

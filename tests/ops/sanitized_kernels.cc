@@ -168,11 +168,16 @@ int main(int argc, char**) {
     std::puts(entry.name);
   }
   for (int64_t size : {1, 7, 203}) {
-    std::vector<float> scores(size), weights(size, 1), out(size);
-    for (int64_t top_k : {0, 1, 5, 999}) {
+    std::vector<float> logits(size), values(size);
+    std::vector<int32_t> ids(size);
+    const uint32_t key[] = {1, 2};
+    for (int32_t top_k : {0, 1, 5, 999}) {
+      TopK(logits.data(), size, std::clamp<int64_t>(top_k, 1, size), values.data(), ids.data());
       for (float top_p : {0.f, 0.7f, 1.f}) {
-        Argmax(scores.data(), size);
-        KeepBest(scores.data(), weights.data(), size, top_k, top_p, out.data());
+        for (const NamedVariant& entry : SupportedVariants()) {
+          Sample(*entry.variant, logits.data(), logits.data(), size,
+                 {key, 3, top_k, 1, top_p, 0.1f}, ids.data());
+        }
       }
     }
   }

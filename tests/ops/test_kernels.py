@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from ops.sorted_filters import kept_by_a_sort
-from support import assert_close, pairs_first, slow
+from support import assert_close, log_softmax, pairs_first, slow
 
 from jaxllama.distributed.mesh import make_mesh
 from jaxllama.ops import LayerCache, LoraStack, Ragged, cpu
@@ -18,6 +18,7 @@ from jaxllama.ops.backend import Backend
 from jaxllama.ops.cpu.backend import CpuBackend
 from jaxllama.ops.gpu import GpuBackend
 from jaxllama.ops.paged_attention import Window
+from jaxllama.ops.sampling import Sampling
 from jaxllama.quantization import find_format
 from jaxllama.utils.arithmetic import round_up
 
@@ -406,15 +407,7 @@ def test_the_kernel_refuses_a_row_outside_the_cache(offset, page):
         jax.block_until_ready(backend.attend_paged((x, x, x), LayerCache(pool, pool), rows))
 
 
-@pytest.mark.parametrize("variant", [cpu.choose_variant(), None])
-def test_argmax_equals_numpys(variant):
-    x = np.random.default_rng(0).integers(-99, 9, (40, 203)).astype(np.float32)
-    x[0], x[1], x[2, -1], x[3, 0], x[4, [70, 150]] = -np.inf, np.arange(203), 9, np.nan, np.nan
-    x[4:6, 5] = np.inf
-    np.testing.assert_array_equal(backend_for(variant, "float32").argmax(x), x.argmax(-1))
-
-
-@pytest.mark.parametrize("variant", [None, "gpu"])
+@pytest.mark.parametrize("variant", [cpu.choose_variant(), None, "gpu"])
 @pytest.mark.parametrize(("vocab", "k"), [(5003, 24), slow(100, 24), slow(17000, 300)])
 def test_top_k_equals_a_stable_sort(variant, vocab, k):
     levels = np.array([[5], [5], [2**20], [2**20]])
@@ -427,7 +420,7 @@ def test_top_k_equals_a_stable_sort(variant, vocab, k):
     np.testing.assert_array_equal(values, np.take_along_axis(x, expected, 1))
 
 
-@pytest.mark.parametrize("variant", [cpu.choose_variant(), None, "gpu"])
+@pytest.mark.parametrize("variant", [None, "gpu"])
 def test_keep_best_equals_a_stable_sort(variant):
     backend = backend_for(variant, "float32")
     rng, rows, vocab = np.random.default_rng(0), 300, 203
@@ -440,6 +433,32 @@ def test_keep_best_equals_a_stable_sort(variant):
     top_p = rng.choice([0, 1e-9, 0.313, 0.907, 0.9901, 1], rows).astype(np.float32)
     got = jax.jit(backend.keep_best)(scores, weights, top_k, top_p)
     np.testing.assert_array_equal(got, [*map(kept_by_a_sort, scores, weights, top_k, top_p)])
+
+
+def test_every_variant_draws_the_references_tokens():
+    rng, rows, vocab = np.random.default_rng(0), 2000, 203
+    logits = rng.standard_normal((rows, vocab)) * rng.choice([0.1, 3, 30], (rows, 1))
+    logits[::3] = logits[::3].round()  # ties
+    logits[::7, 5:] = -np.inf
+    logits[0], logits[1, 70], logits[2, -1], logits[3, 0] = -np.inf, np.nan, np.inf, np.nan
+    floats = [0, 1e-30, 0.5, 1, 9], [0, 0.313, 0.907, 0.9901, 1, 1], [0, 0, 0.07, 1]
+    integers = [*rng.integers(2**32, size=(2, rows)), rng.choice([0, 0, 1, 2, 40, 202, 5000], rows)]
+    sampling = Sampling(
+        np.stack(integers, 1).astype(np.uint32),
+        np.stack([rng.choice(np.float32(values), rows) for values in floats], 1),
+        rng.integers(9999, size=rows, dtype=np.int32),
+    )
+    logits, raw = logits.astype(np.float32), rng.standard_normal(logits.shape, np.float32)
+    drawn = [
+        jax.jit(backend_for(variant, "float32").sample)(logits, raw, sampling)
+        for variant in (None, *cpu.variants())
+    ]
+    greedy = sampling.floats[4:, 0] < 0.5
+    for tokens, logprobs in jax.device_get(drawn):
+        assert np.isnan(logprobs[:4]).all()
+        assert_close(logprobs[4:], log_softmax(raw)[range(4, rows), tokens[4:]], 1e-5)
+        np.testing.assert_array_equal(tokens[4:], drawn[0][0][4:])
+        np.testing.assert_array_equal(tokens[4:][greedy], logits[4:].argmax(-1)[greedy])
 
 
 @variants

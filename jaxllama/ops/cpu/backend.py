@@ -21,6 +21,7 @@ from jaxllama.ops.cpu import kernel, like, thread_count
 from jaxllama.ops.experts import Routing, Stack
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window
 from jaxllama.ops.quantized import Packed, Quantized, arranges_input
+from jaxllama.ops.sampling import Sampling
 
 FLOATS = "bfloat16", "float16", "float32"  # that the kernels read
 _LARGE_PASS = 2**17  # values in the residual stream
@@ -266,11 +267,13 @@ class CpuBackend(Backend):
 
         return with_reference(fast, super().log_softmax)(logits)
 
-    def argmax(self, x: Array) -> Array:
-        return kernel("argmax", jax.ShapeDtypeStruct(x.shape[:-1], jnp.int32))(x)
+    def top_k(self, x: Array, k: int) -> tuple[Array, Array]:
+        return kernel("top_k", (_floats(len(x), k), jax.ShapeDtypeStruct((len(x), k), "int32")))(x)
 
-    def keep_best(self, scores: Array, weights: Array, top_k: Array, top_p: Array) -> Array:
-        return kernel("keep_best", like(weights))(scores, weights, top_k, top_p)
+    def sample(self, logits: Array, raw: Array, sampling: Sampling) -> tuple[Array, Array]:
+        """Each row pays only for what it asks for."""
+        results = jax.ShapeDtypeStruct((len(logits),), "int32"), _floats(len(logits))
+        return kernel("sample", results)(logits, raw, *sampling, variant=self.variant)
 
     def widens_for_gradient(self, weight: Weight) -> bool:
         return False

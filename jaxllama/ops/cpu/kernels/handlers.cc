@@ -200,21 +200,26 @@ ffi::Error AttentionGradientHandler(Floats q, Floats k, Floats v, Floats change,
   return ffi::Error::Success();
 }
 
-ffi::Error KeepBestHandler(Floats scores, Floats weights, Ints top_k, Floats top_p,
-                           ffi::Result<Floats> out) {
-  const int64_t size = scores.dimensions().back();
-  const auto task = [&](int64_t row) {
-    KeepBest(scores.typed_data() + row * size, weights.typed_data() + row * size, size,
-             top_k.typed_data()[row], top_p.typed_data()[row], out->typed_data() + row * size);
-  };
-  ForEach(top_k.element_count(), task);
+ffi::Error SampleHandler(Floats logits, Floats raw, ffi::Buffer<ffi::U32> integers, Floats floats,
+                         Ints position, ffi::Result<Ints> tokens, ffi::Result<Floats> logprobs,
+                         std::string_view variant) {
+  const int64_t size = logits.dimensions().back();
+  ForEach(tokens->element_count(), [&](int64_t i) {
+    const uint32_t* n = integers.typed_data() + i * integers.dimensions()[1];
+    const float* x = floats.typed_data() + i * floats.dimensions()[1];
+    const Sampling row{n, position.typed_data()[i], int32_t(n[2]), x[0], x[1], x[2]};
+    logprobs->typed_data()[i] = Sample(Find(variant), logits.typed_data() + i * size,
+                                       raw.typed_data() + i * size, size, row,
+                                       tokens->typed_data() + i);
+  });
   return ffi::Error::Success();
 }
 
-ffi::Error ArgmaxHandler(Floats x, ffi::Result<Ints> out) {
-  const int64_t size = x.dimensions().back();
-  ForEach(out->element_count(), [&](int64_t row) {
-    out->typed_data()[row] = Argmax(x.typed_data() + row * size, size);
+ffi::Error TopKHandler(Floats x, ffi::Result<Floats> values, ffi::Result<Ints> ids) {
+  const int64_t size = x.dimensions()[1], k = ids->dimensions()[1];
+  if (k < 1 || k > size) return ffi::Error::InvalidArgument("k is out of range");
+  ForEach(x.dimensions()[0], [&](int64_t i) {
+    TopK(x.typed_data() + i * size, size, k, values->typed_data() + i * k, ids->typed_data() + i * k);
   });
   return ffi::Error::Success();
 }
@@ -442,10 +447,11 @@ XLA_FFI_DEFINE_HANDLER(kAttention, AttentionHandler,
                            .Arg<Ints>().RemainingArgs().Ret<Floats>().RemainingRets()
                            .Attr<std::string_view>("variant").Attr<std::string_view>("dtype")
                            .Attr<bool>("chunked"));
-XLA_FFI_DEFINE_HANDLER(kArgmax, ArgmaxHandler, ffi::Ffi::Bind().Arg<Floats>().Ret<Ints>());
-XLA_FFI_DEFINE_HANDLER(kKeepBest, KeepBestHandler,
-                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Floats>()
-                           .Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER(kSample, SampleHandler,
+                       ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<ffi::Buffer<ffi::U32>>()
+                           .Arg<Floats>().Arg<Ints>().Ret<Ints>().Ret<Floats>()
+                           .Attr<std::string_view>("variant"));
+XLA_FFI_DEFINE_HANDLER(kTopK, TopKHandler, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>().Ret<Ints>());
 XLA_FFI_DEFINE_HANDLER(kRmsNorm, RmsNormHandler,
                        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<float>("eps"));
 XLA_FFI_DEFINE_HANDLER(kAddAndNorm, AddAndNormHandler,
@@ -505,8 +511,8 @@ std::vector<std::pair<const char*, void*>> NamedHandlers() {
       named("add_low_rank", kLowRank),
       named("batched_lora", kBatchedLora),
       named("take_rows", kTakeRows),
-      named("argmax", kArgmax),
-      named("keep_best", kKeepBest),
+      named("sample", kSample),
+      named("top_k", kTopK),
       named("allocate", kAllocate),
       named("huge_pages", kHugePages),
       named("read_all", kReadAll),

@@ -153,6 +153,7 @@ struct Variant {
   void (*int4_search)(const Int4Search&);
   void (*gating)(const float* gate, const float* up, int64_t size, float* out);  // silu(gate) * up
   void (*log_softmax)(const float* x, int64_t size, float* out);
+  void (*exponentials)(const float* x, int64_t size, float peak, float temperature, float* out);
   void (*batched_lora)(const BatchedLora&);
 
   // For these two, each matrix's `out` is read, and holds the gradient of its output. The input's
@@ -181,13 +182,20 @@ struct NamedVariant {
 const std::vector<NamedVariant>& SupportedVariants();
 const Variant& Find(std::string_view name);
 
-// The first NaN, or else the first of the largest.
-int64_t Argmax(const float* x, int64_t size);
+// The k largest, best first, for k from 1 to `size`. Ties go to the lower id.
+void TopK(const float* x, int64_t size, int64_t k, float* values, int32_t* ids);
 
-// Copies to `out` the weights of the best `top_k` scores, and of those only the fewest that hold
-// `top_p` of their mass. The rest become zero. Ties go to the lower index.
-void KeepBest(const float* scores, const float* weights, int64_t size, int64_t top_k, float top_p,
-              float* out);
+// One row of the `Sampling` in ops/sampling.py.
+struct Sampling {
+  const uint32_t* key;
+  int32_t position, top_k;
+  float temperature, top_p, min_p;
+};
+
+// Draws as ops/sampling.py does, with the same noise. Returns the token's log-probability by `raw`,
+// or NaN if the logits are unusable.
+float Sample(const Variant& variant, const float* logits, const float* raw, int64_t size,
+             const Sampling& row, int32_t* token);
 
 // How the logits of a token's experts become weights. config.py describes them, as `MoE.routing`.
 enum class Routing { kSoftmax, kRenormalized, kSigmoid };

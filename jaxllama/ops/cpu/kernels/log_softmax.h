@@ -1,4 +1,4 @@
-// One row's log-probabilities. Included by variant.h.
+// One row's log-probabilities, and its weights for sampling. Included by variant.h.
 
 constexpr float kNever = -std::numeric_limits<float>::infinity();
 
@@ -27,4 +27,11 @@ inline void RunLogSoftmax(const float* x, int64_t size, float* out) {
   }
   const float log_total = std::log(total);
   for (int64_t i = 0; i < size; ++i) out[i] = x[i] - peak - log_total;
+}
+
+inline void RunExponentials(const float* x, int64_t size, float peak, float temperature,
+                            float* out) {
+  for (int64_t i = 0; i < size; i += kLanes) {
+    StoreSome(out + i, Exp((LoadLogits(x + i, size - i) - peak) / temperature), size - i);
+  }
 }

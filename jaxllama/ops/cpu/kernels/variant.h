@@ -40,7 +40,8 @@ inline void RunMatmul(const Matmul& op) {
 }
 
 const Variant kVariant = {
-    RunMatmul, RunAttention, RunInt4Search, RunGating, RunLogSoftmax, RunBatchedLora,
+    RunMatmul, RunAttention, RunInt4Search, RunGating, RunLogSoftmax, RunExponentials,
+    RunBatchedLora,
     RunInputGradient, RunWeightGradient, RunAttentionGradient, RunGatingGradient, RunNormGradient};
 }  // namespace jaxllama::NAME
 
