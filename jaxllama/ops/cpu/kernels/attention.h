@@ -1,5 +1,7 @@
 // Causal attention over a paged cache, reading only the filled slots. Included by variant.h.
 
+#define INLINED __attribute__((always_inline))  // for a lambda
+
 constexpr float kHidden = -1e30f;  // not -inf, whose difference from itself is NaN
 
 // 2^x for x <= 0, within two units in the last place, and 0 below -126.5. Scores are in base 2,
@@ -32,7 +34,7 @@ template <int kHeads, class T>
 INLINE void ScoreKeys(float* scores, const float* q, const T* const* tokens, int64_t offset,
                       int64_t dim) {
   Vec sum[kHeads][4] = {};
-  const auto accumulate = [&](int64_t d, int64_t size) __attribute__((always_inline)) {
+  const auto accumulate = [&](int64_t d, int64_t size) INLINED {
     Vec query[kHeads];
     UNROLL for (int h = 0; h < kHeads; ++h) query[h] = LoadSome(q + h * dim + d, size);
     UNROLL for (int i = 0; i < 4; ++i) {
@@ -86,7 +88,7 @@ INLINE void WeighSpan(float* scores, int64_t count, float* peak_and_total) {
 }
 
 // For each head, `stride` floats of `out`: the weighted values, then the weights' peak and total.
-// It takes the KV heads from `first_kv` up to `end_kv`. `next` is the span that is likely to follow.
+// It takes the KV heads from `first_kv` up to `end_kv`. The `next` span is likely to follow.
 template <class T>
 void AttendSpan(const Attention& op, const Span& span, const Span& next, int64_t first_kv,
                 int64_t end_kv, float* out, int64_t stride) {
@@ -110,41 +112,41 @@ void AttendSpan(const Attention& op, const Span& span, const Span& next, int64_t
   }
 
   // Calls body(number of heads, first head, offset in a token) to take `size` tokens from `run`.
-  const auto for_heads = [&](const T* const* run, int64_t size, const auto& body)
-                             __attribute__((always_inline)) {
+  const auto for_heads = [&](const T* const* run, int64_t size, const auto& body) INLINED {
     for (int64_t kv = first_kv; kv < end_kv; ++kv) {
       for (int64_t i = 0; i < size; ++i) Prefetch(run[kAhead + i] + kv * dim, dim);
       for (int64_t head = kv * group; head < (kv + 1) * group; head += kGroupHeads) {
-        WithConstant<kGroupHeads>((kv + 1) * group - head, [&](auto heads)
-                                      __attribute__((always_inline)) { body(heads, head, kv * dim); });
+        WithConstant<kGroupHeads>((kv + 1) * group - head,
+                                  [&](auto heads) INLINED { body(heads, head, kv * dim); });
       }
     }
   };
   for (int64_t i = 0; i < padded; i += 4) {
-    for_heads(tokens + i, 4, [&](auto heads, int64_t head, int64_t at) __attribute__((always_inline)) {
-      ScoreKeys<heads()>(scores + head * kSpan + i, q + head * dim, tokens + i, at, dim);
+    for_heads(tokens + i, 4, [&](auto heads, int64_t head, int64_t at) INLINED {
+      constexpr int kHeads = decltype(heads)::value;
+      ScoreKeys<kHeads>(scores + head * kSpan + i, q + head * dim, tokens + i, at, dim);
     });
   }
   for (int64_t head = first_kv * group; head < end_kv * group; ++head) {
     float* own = scores + head * kSpan;
-    const int64_t kv = head / group;
-    for (int64_t i = 0; kScaled<T> && i < count; ++i) own[i] *= op.scales[2 * (firsts[i] + kv)];
+    const float* pairs = kScaled<T> ? op.scales + 2 * (head / group) : nullptr;
+    for (int64_t i = 0; kScaled<T> && i < count; ++i) own[i] *= pairs[2 * firsts[i]];
     std::fill_n(out + head * stride, stride, 0.f);
     WeighSpan(own, count, out + (head + 1) * stride - 2);
-    for (int64_t i = 0; kScaled<T> && i < count; ++i) own[i] *= op.scales[2 * (firsts[i] + kv) + 1];
+    for (int64_t i = 0; kScaled<T> && i < count; ++i) own[i] *= pairs[2 * firsts[i] + 1];
   }
   for (int64_t i = 0; i < count; i += kValueRun) {
     const T* const* run = tokens + padded + i;
     const int64_t size = std::min(kValueRun, count - i);
-    for_heads(run, size, [&](auto heads, int64_t head, int64_t at) __attribute__((always_inline)) {
+    for_heads(run, size, [&](auto heads, int64_t head, int64_t at) INLINED {
       const float* weights = scores + head * kSpan + i;
       float* to = out + head * stride;
       int64_t d = 0;
       for (; d + 4 * kLanes <= dim; d += 4 * kLanes) {
-        MixValues<heads(), 4>(to + d, stride, weights, run, at + d, size, kLanes);
+        MixValues<decltype(heads)::value, 4>(to + d, stride, weights, run, at + d, size, kLanes);
       }
       for (; d < dim; d += kLanes) {
-        MixValues<heads(), 1>(to + d, stride, weights, run, at + d, size, dim - d);
+        MixValues<decltype(heads)::value, 1>(to + d, stride, weights, run, at + d, size, dim - d);
       }
     });
   }
@@ -332,7 +334,7 @@ void AttendTiles(const Attention& op, const Queries& own) {
       const int64_t size = std::min(kKeys, int64_t(tile.positions[kTile - 1]) + 1 - begin);
       if (size <= 0 || begin + kKeys <= tile.firsts[0]) continue;
       WithConstant<kTileVectors>(CeilDiv(tile.count, kLanes), [&](auto vectors) {
-        AttendBlock<vectors()>(tile, keys, values, begin, size, dim, stride);
+        AttendBlock<decltype(vectors)::value>(tile, keys, values, begin, size, dim, stride);
       });
     }
   }
@@ -348,9 +350,9 @@ void AttendTiles(const Attention& op, const Queries& own) {
 
 template <class T>
 void AttendPrompts(const Attention& op) {
-  constexpr int64_t kTasks = 32;  // that there should be, for threads to end together
+  const int64_t wanted = 8 * ThreadCount();  // tasks, for the threads to end together
   const int64_t group = op.heads / op.kv_heads, all_tiles = op.tokens * op.heads / kTile;
-  const int64_t most = kTile * std::clamp<int64_t>(all_tiles / kTasks, 1, Queries::kMostTiles);
+  const int64_t most = kTile * std::clamp<int64_t>(all_tiles / wanted, 1, Queries::kMostTiles);
   std::vector<Queries> tasks;
   for (int64_t row = 0; row < op.rows; ++row) {
     const int64_t pairs = op.decoding[row] ? 0 : op.size[row] * group;

@@ -127,6 +127,7 @@ std::atomic<int> thread_count{1};
 }  // namespace
 
 void SetThreadCount(int count) { thread_count = count; }
+int ThreadCount() { return thread_count; }
 
 void RunTasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
   static Pool* pool = new Pool(thread_count);  // never destroyed: its threads outlive main

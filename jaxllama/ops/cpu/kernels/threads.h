@@ -11,6 +11,7 @@ namespace jaxllama {
 
 // Takes effect if called before the first job.
 void SetThreadCount(int count);
+int ThreadCount();
 
 // Runs task(context, i) for each i below count, and returns when all are done. Each thread starts
 // on one run of neighbouring tasks, which keeps its reads sequential. While another caller has
