@@ -102,7 +102,7 @@ class _Peer:
 
 
 def sweep(bench: Bench) -> None:
-    with load(bench) as llm, _always_compiling():
+    with load(bench) as llm, always_compiling():
         (prompt,) = random_prompts(llm.config.vocab_size, 1, SHORT_PROMPT)
         vector = _vector(llm)
         offsets, programs = STRENGTHS[:, None] * vector, llm._engine.programs.compiled
@@ -184,7 +184,7 @@ def gradients(bench: Bench) -> None:
         metrics = [lambda x, a=a, b=b: x[-1, a] - x[-1, b] for a, b in answers]
         ours: Any = functools.partial(llm.gradients, prompts, metrics, HEADS)
         theirs = functools.partial(_Peer(bench, "float32").gradients, prompts, answers)
-        with _always_compiling():
+        with always_compiling():
             print(f"The first call took {timed(ours):.1f} s.")
         for own, other in zip(ours(), theirs(8), strict=True):
             stacked = np.stack(list(own.values())).reshape(other.shape)
@@ -222,7 +222,7 @@ def _steering(vector: np.ndarray, strength: Any) -> dict[str, jaxllama.Hook]:
 
 
 @contextlib.contextmanager
-def _always_compiling() -> Iterator[None]:
+def always_compiling() -> Iterator[None]:
     jax.config.update("jax_enable_compilation_cache", False)
     reset_cache()
     yield

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks import (
     batches,
+    compiling,
     constraints,
     finetuning,
     harness,
@@ -43,6 +44,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "1b": one_row.larger_shape,
     "settings": one_row.settings,
     "start": processes.start_up,
+    "compile": compiling.by_depth,
     "memory": processes.loaded_memory,
     "rounding": processes.rounding,
     "busy": processes.beside_busy_processes,

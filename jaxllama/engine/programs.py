@@ -28,7 +28,7 @@ from jaxllama.model import Transformer, kv_cache_spec, repeat_kv, shard_map, spe
 from jaxllama.model.batched_lora import LoraArrays
 from jaxllama.model.own_modules import check_arrays
 from jaxllama.model.structure import base_weights
-from jaxllama.ops import LayerCache
+from jaxllama.ops import LayerCache, compiler_options
 from jaxllama.utils.display import announce
 
 MOST_PROGRAMS = 64  # a sweep over hooks would otherwise keep every program that it made
@@ -88,6 +88,7 @@ class Computation(NamedTuple):
             donate_argnames="state",
             in_shardings=(None, in_place, whole, None),
             out_shardings=(in_place, whole),
+            compiler_options=compiler_options(mesh),
         ).lower(leaves, self.state, self.inputs, slots)
 
 

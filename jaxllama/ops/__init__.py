@@ -17,11 +17,12 @@ from jaxllama.errors import SettingError
 from jaxllama.ops.backend import Backend, Buckets, Rotation
 from jaxllama.ops.batched_lora import LoraStack
 from jaxllama.ops.common import compute_capability
+from jaxllama.ops.compiler import compiler_options, gradient_compiler_options
 from jaxllama.ops.cpu import choose_variant, int4_search
 from jaxllama.ops.cpu.backend import CpuBackend
 from jaxllama.ops.cpu.reproducible import ReproducibleBackend
 from jaxllama.ops.experts import Routing
-from jaxllama.ops.memory import free_bytes, gradient_compiler_options
+from jaxllama.ops.memory import free_bytes
 from jaxllama.ops.paged_attention import LayerCache, Ragged
 
 # What other packages take from the other files here.
@@ -33,6 +34,7 @@ __all__ = [
     "Ragged",
     "Rotation",
     "Routing",
+    "compiler_options",
     "free_bytes",
     "gradient_compiler_options",
     "int4_search",

@@ -33,21 +33,6 @@ def devices_sharing_memory(mesh: Mesh) -> int:
     return len(mesh.local_devices) if mesh.local_devices[0].platform == "cpu" else 1
 
 
-def gradient_compiler_options(mesh: Mesh) -> dict[str, str]:
-    """For `jax.jit`, so that `jax.checkpoint` and `optimization_barrier` save memory.
-
-    XLA's CPU back end drops barriers early, and then merges what is recomputed with the original.
-    Its default order of work suits many threads, and keeps more buffers at once.
-    For a GPU, it would fill the zeroed buffers of every block's experts in one kernel at the start.
-    """
-    if mesh.devices.flat[0].platform != "cpu":
-        return {"xla_disable_hlo_passes": "copy_fusion"}
-    return {
-        "xla_disable_hlo_passes": "cse_barrier_expander",
-        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    }
-
-
 def free_bytes(mesh: Mesh) -> int:
     """The memory left on the fullest of this process's devices."""
     devices = mesh.local_devices

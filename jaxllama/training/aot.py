@@ -25,13 +25,13 @@ def lower_pass(
     config, method = training.model.config, "lora" if training.ranks else "full"
     model = Transformer(config, backend, describe(config, backend, training.model.formats))
     if training.ranks:
-        _describe_adapter(model, training.ranks)
+        describe_adapter(model, training.ranks)
     shape = estimate.rows, training.width
     lowered = lower_gradient(model, method, *shape, estimate.checkpointing, training.pairs)
     return lowered, estimate.moment_bytes + estimate.trained_bytes
 
 
-def _describe_adapter(model: Transformer, ranks: Mapping[str, int]) -> None:
+def describe_adapter(model: Transformer, ranks: Mapping[str, int]) -> None:
     """Gives the model an adapter that has shapes in place of arrays."""
     mesh, loras = model.backend.mesh, {}
 
