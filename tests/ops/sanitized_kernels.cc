@@ -105,7 +105,7 @@ void RunAttention(const Variant& variant, Type type, int32_t width, int64_t head
                   int64_t dim, int32_t held, int64_t window, bool int8, bool chunked = false) {
   const int64_t batch = 2, pages = CeilDiv(held + width, 16);
   std::vector<float> q(batch * width * heads * dim, 1), out(q.size());
-  std::vector<float> fresh(batch * width * kv_heads * dim, 1), angles(batch * width * dim / 2);
+  std::vector<float> fresh(batch * width * kv_heads * dim, 1);
   std::vector<float> scales(2 * batch * pages * 16 * kv_heads);
   std::vector<uint8_t> keys(scales.size() / 2 * dim * (int8 ? 1 : Bytes(type)));
   std::vector<uint8_t> values(keys.size());
@@ -113,7 +113,7 @@ void RunAttention(const Variant& variant, Type type, int32_t width, int64_t head
   const std::vector<int32_t> start = {0, held};
   const bool decoding[] = {false, width <= 3};
   std::iota(table.begin(), table.end(), 0);
-  std::vector<float> angles(width * dim / 2);
+  std::vector<float> angles(batch * width * dim / 2);
   Rotate(q.data(), angles.data(), angles.data(), batch * width, width, heads, dim / 2, out.data());
   variant.attention({q.data(), fresh.data(), fresh.data(), keys.data(), values.data(),
                      int8 ? scales.data() : nullptr, table.data(),
