@@ -57,9 +57,8 @@ class Passes:
     """The segments of a model, in order. Each call takes the leaves that `Shapes` describes."""
 
     def __init__(self, shapes: Shapes, sites: tuple[str, ...], checkpointed: bool) -> None:
-        model, hooks, batch = jax.tree.unflatten(shapes.tree, shapes.leaves)
+        model, hooks, _ = jax.tree.unflatten(shapes.tree, shapes.leaves)
         known, x = model.site_shapes(), None
-        examples = {s: Site(s, (s,), known[s]).rows(*batch.tokens.shape) for s in sites}
         numbered, *shared = jax.tree.unflatten(shapes.tree, range(len(shapes.leaves)))
         head, blocks = numbered.head(), list(numbered.blocks)
         self.segments: list[Segment] = []
@@ -69,11 +68,10 @@ class Passes:
                 places, tree = jax.tree.flatten((head, blocks[span.blocks], *shared))
                 own = [site for site in sites if span.has(site)]
                 if span is spans[0]:
-                    leaves, zeros = (
-                        [shapes.leaves[i] for i in places],
-                        {s: examples[s] for s in own},
+                    leaves = [shapes.leaves[i] for i in places]
+                    segment = Segment(
+                        span, tree, leaves, {s: known[s] for s in own}, x, checkpointed
                     )
-                    segment = Segment(span, tree, leaves, zeros, x, checkpointed)
                     self.segments.append(segment)
                     x = segment.output
                 self._chain.append(_Link(segment, places, own))

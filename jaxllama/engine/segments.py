@@ -6,8 +6,6 @@ Both run inside `shard_map`, where the devices of a replica hold a gradient as p
 of them is given the last norm's, and their results are added up.
 """
 
-import functools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -20,8 +18,8 @@ from jaxtyping import Array
 from jaxllama import ops
 from jaxllama.distributed import sharding
 from jaxllama.errors import Error, SettingError
-from jaxllama.hooks.hook_functions import site_changes
-from jaxllama.hooks.sites import EMBED, NORM, Change, layer_of
+from jaxllama.hooks.hook_functions import Site, site_changes
+from jaxllama.hooks.sites import EMBED, NORM, Change, SiteShapes, layer_of
 from jaxllama.model import specs
 from jaxllama.model.own_modules import is_variable, own_calls
 from jaxllama.ops.paged_attention import TokenPositions
@@ -64,7 +62,7 @@ class Segment:
         span: Span,
         tree: Any,
         leaves: list[jax.ShapeDtypeStruct],
-        sites: Mapping[str, jax.ShapeDtypeStruct],
+        sites: SiteShapes,
         x: jax.ShapeDtypeStruct | None,
         checkpointed: bool,
     ) -> None:
@@ -125,7 +123,8 @@ class Segment:
             )
             return found[span.output]
 
-        zeros = jax.tree.map(functools.cache(jnp.zeros_like), self._sites)
+        examples = {s: Site(s, (s,), self._sites[s]).rows(*batch.tokens.shape) for s in self._sites}
+        zeros = jax.tree.map(jnp.zeros_like, examples)
         y, backward = jax.vjp(output, x if span.follows_site else None, zeros)
         # A residual that is an argument, as a weight is, would be copied if it were returned.
         residuals, self._backward_tree = jax.tree.flatten(backward)

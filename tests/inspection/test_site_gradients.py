@@ -140,7 +140,7 @@ def llm(folder):
 
 
 @pytest.mark.parametrize(
-    "mesh", ["tensor=1", "tensor=4", slow("tensor=3"), slow("data=2,stage=2,tensor=2")]
+    "mesh", ["tensor=1", "data=2,tensor=4", slow("tensor=3"), slow("data=2,stage=2,tensor=2")]
 )
 def test_every_site_equals_torch(folder, mesh):
     llm = load(folder, mesh=mesh, max_seq_len=64)
@@ -319,12 +319,12 @@ def test_blocks_that_share_their_programs_give_the_gradients_of_one_whole_pass(
     tmp_path, monkeypatch, mesh, sites, checkpointed
 ):
     llm = load(write_model(tmp_path, LLAMA | {"num_hidden_layers": 6}), mesh=mesh, max_seq_len=64)
-    hooks = {"blocks.3.attention.heads": HOOKS[HOOKED]}
-    expected = llm.gradients(PROMPTS, METRICS, sites, hooks)
+    hooks = {"blocks.3.attention.heads": Hook(HOOKS[HOOKED].fn, np.tile(GAINS, 15), True)}
+    expected = llm.gradients(PROMPTS * 15, METRICS * 15, sites, hooks)  # rows for each replica
     monkeypatch.setattr(backward, "_FEWEST_ALIKE", 2)
     monkeypatch.setattr(backward, "passes", backward.Passes)
     monkeypatch.setattr(gradients, "_RESIDUALS_SHARE", 0 if checkpointed else 1)
-    jax.tree.map(assert_close, llm.gradients(PROMPTS, METRICS, sites, hooks), expected)
+    jax.tree.map(assert_close, llm.gradients(PROMPTS * 15, METRICS * 15, sites, hooks), expected)
 
 
 def test_a_deeper_model_has_no_more_to_compile_but_for_a_block_that_differs(llm):
