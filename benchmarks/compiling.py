@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import gc
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +30,7 @@ from jaxllama.training.trainer import lower_gradient
 
 SHALLOW, DEEP = 8, 80
 ROWS, LENGTH = 32, 1024  # of the engine
-TOKENS = np.zeros((2, 32), np.int32)  # of a gradient
+TOKENS: Any = np.zeros((2, 32), np.int32)  # of a gradient
 
 Work = Callable[[], object]
 
