@@ -12,7 +12,7 @@ from benchmarks.measuring import Bench, report
 # It answers each line with a rate, and uses only what every release has.
 _WORKER = """
 import sys, time, jaxllama
-from jaxllama.cli.bench import decode_rate, prefill_rate, random_prompts
+from jaxllama.cli.bench import prefill_rate, random_prompts
 
 llm = jaxllama.load(sys.argv[1], mesh="tensor=1", dtype="bfloat16", quantize=sys.argv[2] or None)
 
@@ -23,6 +23,10 @@ def per_second(count, call, *arguments, **options):
     began = time.perf_counter()
     call(*arguments, **options)
     return count / (time.perf_counter() - began)
+
+def decode(rows, tokens):  # whose prompts all fit in one step
+    found = llm.generate(prompts(rows, 16), max_gen_len=tokens, temperature=0, ignore_eos=True)
+    return sum(row.timing.tokens_per_s for row in found)
 
 def choices(examples, count):
     (start,) = prompts(1, examples)
@@ -38,8 +42,8 @@ def steps(rows):
     return 16 * rows / (time.perf_counter() - began)
 
 measures = {
-    "Decode": lambda: decode_rate(llm, 1, 16, 48, temperature=0),
-    "Decode at batch 8": lambda: decode_rate(llm, 8, 16, 32, temperature=0),
+    "Decode": lambda: decode(1, 48),
+    "Decode at batch 8": lambda: decode(8, 32),
     "Prefill of 512": lambda: prefill_rate(llm, 512),
     "200 prompts of 4 tokens, prompts/s": lambda: per_second(
         200, llm.generate, prompts(200, 4), max_gen_len=1, temperature=0

@@ -14,7 +14,7 @@ from benchmarks.llama_bench_peer import Measure, llama_batched_bench, llama_benc
 from benchmarks.llama_cpp_peer import LlamaCpp
 from benchmarks.measuring import Bench, report
 from benchmarks.models import GREEDY, TOKENS, gguf_file, load_kind
-from jaxllama.cli.bench import SHORT_PROMPT, bytes_per_token, random_prompts
+from jaxllama.cli.bench import SHORT_PROMPT, bytes_per_token, decode_rate, random_prompts
 from jaxllama.ops.memory import read_bandwidth
 
 LLAMA_CPP = "llama.cpp"
@@ -85,17 +85,10 @@ def _compare(
 
 def _our_rate(llm: jaxllama.LLM, measure: Measure) -> float:
     """From the caller's timings, which leave compiling out."""
-    prompts = random_prompts(llm.config.vocab_size, measure.rows, measure.prompt)
-    timings = [row.timing for row in llm.generate(prompts, max_gen_len=measure.steps + 1, **GREEDY)]
-    if not measure.steps:
-        return measure.prompt / timings[0].first_token_s
-    # Prompts may be spread over steps. Only the steps that decode every row count.
-    arrivals = np.array([np.cumsum([each.first_token_s, *each.step_s]) for each in timings])
-    latest = arrivals[arrivals[:, 0].argmax()]
-    full = latest[latest <= arrivals[:, -1].min()]
-    if len(full) <= measure.steps // 2:
-        raise SystemExit(f"{measure}: most steps ran without some rows. Raise _BATCH_STEPS.")
-    return measure.rows * (len(full) - 1) / (full[-1] - full[0])
+    if measure.steps:
+        return decode_rate(llm, measure.rows, measure.prompt, measure.steps + 1, temperature=0)
+    (prompt,) = random_prompts(llm.config.vocab_size, 1, measure.prompt)
+    return measure.prompt / llm.generate(prompt, max_gen_len=1, **GREEDY).timing.first_token_s
 
 
 @contextmanager

@@ -198,17 +198,24 @@ def prefill_rate(llm: "LLM", length: int) -> float:
 
 def decode_rate(llm: "LLM", rows: int, context: int, tokens: int, **sampling: Any) -> float:
     prompts = random_prompts(llm.config.vocab_size, rows, context)
+    if rows > 1 and context > SHORT_PROMPT:  # or the first rows would end before the last began
+        llm.generate(prompts, max_gen_len=1, temperature=0, ignore_generation_config=True)
     return decode_rate_after(llm, prompts, tokens, **sampling)
 
 
 def decode_rate_after(llm: "LLM", prompts: list[list[int]], tokens: int, **sampling: Any) -> float:
-    """Tokens per second over all rows, from the moment that the last row has its first."""
-    started: set[int] = set()
-    began, count = 0.0, 0
+    """Tokens per second over all rows, in the steps that decode every row.
+
+    The prompts may be spread over several steps, so the rows do not all begin or end together.
+    """
     sampling |= {"ignore_eos": True, "ignore_generation_config": True}
-    for chunk in llm.stream(prompts, max_gen_len=tokens, **sampling):
-        count += len(chunk.tokens)
-        if chunk.index not in started:
-            started.add(chunk.index)
-            began, count = time.perf_counter(), 0
-    return count / (time.perf_counter() - began)
+    timings = [row.timing for row in llm.generate(prompts, max_gen_len=tokens, **sampling)]
+    arrivals = [np.cumsum([each.first_token_s, *each.step_s]) for each in timings]
+    latest = max(arrivals, key=lambda times: times[0])
+    full = latest[latest <= min(times[-1] for times in arrivals)]
+    if len(full) < 2:
+        raise SettingError(
+            f"No step decoded all {len(prompts)} rows, because the first ended before the last "
+            "began. Raise --max_gen_len."
+        )
+    return float(len(prompts) * (len(full) - 1) / (full[-1] - full[0]))

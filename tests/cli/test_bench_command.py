@@ -1,9 +1,13 @@
 import json
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 from support import TINY, run_command
 
+import jaxllama
 from jaxllama.checkpoint import read_config
+from jaxllama.cli import bench
 
 FLAGS = (f"--model={TINY}", "--mesh=tensor=1", "--dtype=float32", "--max_seq_len=256")
 
@@ -16,6 +20,25 @@ def test_it_gives_the_share_of_bandwidth_and_writes_a_trace(tmp_path, capsys):
     assert status == 0
     assert found["bandwidth_share"] == pytest.approx(read / found["memory_bytes_per_s"])
     assert list(tmp_path.rglob("*.xplane.pb"))
+
+
+def test_only_the_steps_that_decode_every_row_count():
+    def rate(*rows):
+        timings = [Mock(first_token_s=times[0], step_s=np.diff(times)) for times in rows]
+        llm = Mock(**{"generate.return_value": [Mock(timing=each) for each in timings]})
+        return bench.decode_rate_after(llm, [[0]] * len(rows), 4)
+
+    # The step that ends at 9 has the second prompt, and the one that ends at 14 has one row.
+    assert rate([4, 9, 11, 13], [9, 11, 13, 14]) == 2 * 2 / 4
+    with pytest.raises(jaxllama.Error, match="Raise --max_gen_len"):
+        rate([1, 2, 3, 4], [4, 5, 6, 7])
+
+
+@pytest.mark.slow
+def test_rows_with_long_contexts_decode_together(capsys):
+    batch = "--batch_size=12", "--context_len=200", "--max_gen_len=4", "--repeats=1"
+    status, out, _ = run_command(capsys, "bench", *FLAGS, *batch)
+    assert (status, "Decode at batch 12" in out) == (0, True)
 
 
 def test_many_requests_are_timed_offline_and_at_a_rate(capsys):
