@@ -14,10 +14,11 @@ from benchmarks.measuring import ROOT, Bench, report, timed, watch
 from jaxllama.checkpoint import read_config
 
 PROMPT = "The capital of France is"
-# Each prints the time of its last token.
+# Each prints the time of its last token. Both have their default sizes, unless ours is given some.
 _OURS = """
 import sys, time, jaxllama
-llm = jaxllama.load(sys.argv[1], dtype="bfloat16", max_seq_len=2048, max_batch_size=1)
+sizes = dict(zip(("max_seq_len", "max_batch_size"), map(int, sys.argv[4:])))
+llm = jaxllama.load(sys.argv[1], dtype="bfloat16", **sizes)
 llm.generate(sys.argv[2], temperature=0, max_gen_len=int(sys.argv[3]), ignore_eos=True)
 print(time.time())
 """
@@ -80,7 +81,7 @@ def start_up(bench: Bench, tokens: int = 16) -> None:
         measure = f"Start to {tokens} tokens, {state}, s"
         report(measure, seconds[name], "transformers", seconds["peer"])
 
-    _, peak = watch(sys.executable, "-c", _OURS, bench.model, PROMPT * 100, 64)
+    _, peak = watch(sys.executable, "-c", _OURS, bench.model, PROMPT * 100, 64, 2048, 1)
     config = read_config(bench.model)
     cache = 2048 * 2 * config.n_layers * config.n_kv_heads * config.head_dim
     allowed = 1.3 * 2 * (config.n_params + cache) + 700e6

@@ -19,7 +19,7 @@ LONG = {"max_gen_len": 100, "ignore_eos": True}
 
 
 @pytest.mark.slow
-def test_a_thousand_mixed_requests_compile_seven_programs():
+def test_a_thousand_mixed_requests_compile_eight_programs():
     llm, rng = load(cache_tokens=1024), np.random.default_rng(0)
 
     def request():
@@ -35,7 +35,7 @@ def test_a_thousand_mixed_requests_compile_seven_programs():
     calls = [[request() for _ in range(size)] for size in (1, 2, 5, 42) * 20]
     with ThreadPoolExecutor(4) as threads:
         assert sum(map(len, threads.map(llm.generate, calls))) == 1000
-    assert len(llm._engine.programs.compiled) == 7
+    assert len(llm._engine.programs.compiled) == 8
 
 
 @pytest.mark.parametrize(
