@@ -26,7 +26,8 @@ from jaxllama.sampling.sampler import TOP_LOGPROBS, SamplerConfig
 from jaxllama.training.aot import describe_adapter
 from jaxllama.training.new_adapter import new_ranks
 from jaxllama.training.options import TrainingOptions
-from jaxllama.training.trainer import lower_gradient
+from jaxllama.training.passes import Pass
+from jaxllama.training.trainer import describe_inputs
 
 SHALLOW, DEEP = 8, 80
 ROWS, LENGTH = 32, 1024  # of the engine
@@ -52,7 +53,8 @@ def _site_gradients(model: Transformer) -> Work:
 
 def _finetune(model: Transformer) -> Work:
     describe_adapter(model, new_ranks(model.config, TrainingOptions()))
-    return lambda: lower_gradient(model, "lora", *TOKENS.shape, False).compile()
+    inputs = describe_inputs(model, "lora", *TOKENS.shape)
+    return lambda: Pass(inputs.model, "lora").compile(inputs, False)
 
 
 def _grad(model: Transformer) -> Work:
@@ -70,12 +72,12 @@ def _seconds(prepare: Callable[[Transformer], Work], layers: int) -> float:
 
 
 def by_depth(bench: Bench) -> None:
-    once = dataclasses.replace(bench, repeats=1)  # for those that take tens of seconds
+    once = dataclasses.replace(bench, repeats=1)  # for one that takes tens of seconds
     measures: dict[str, tuple[Bench, Callable[[Transformer], Work]]] = {
         "a step": (bench, functools.partial(_step, samples=True)),
         "a step without its sampler": (bench, functools.partial(_step, samples=False)),
         "`llm.gradients`": (bench, _site_gradients),
-        "a LoRA's gradient": (once, _finetune),
+        "a LoRA's gradient": (bench, _finetune),
         "`jax.grad` of `llm.model`": (once, _grad),
     }
     with always_compiling():

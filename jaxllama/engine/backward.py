@@ -9,6 +9,7 @@ segment of its own, whose programs the host launches for each.
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from jaxtyping import Array, Float
 
 from jaxllama.distributed import hosts
 from jaxllama.engine.input_batch import InputBatch
+from jaxllama.engine.residuals import Residuals
 from jaxllama.engine.segments import Segment, Span, as_partial_sum, sum_in_replica
 from jaxllama.hooks import tracing
 from jaxllama.hooks.hook_functions import BoundHooks, Site, TracedHook
@@ -26,7 +28,7 @@ from jaxllama.model import Transformer
 from jaxllama.model.own_modules import own_calls
 from jaxllama.utils.display import announce
 
-_FEWEST_ALIKE = 16  # blocks that repay the fixed cost of compiling a further segment
+FEWEST_ALIKE = 16  # blocks that repay the fixed cost of compiling a further segment
 
 
 class Shapes(NamedTuple):
@@ -95,23 +97,23 @@ class Passes:
         outputs = sum(each.output_size_in_bytes for each in needs)
         return outputs + max(each.temp_size_in_bytes for each in needs)
 
-    def forward(self, leaves: list[Any]) -> tuple[Array, list[list[Array]]]:
+    def forward(self, leaves: list[Any]) -> tuple[Array, list[Residuals]]:
         """The last norm's output, and each segment's residuals."""
         x: Any = None
         residuals = []
         for segment, places, _ in self._chain:
-            x, kept = _launch(segment.compiled[0], x, [leaves[i] for i in places])
+            x, kept = launch(segment.compiled[0], x, [leaves[i] for i in places])
             residuals.append(kept)
         return x, residuals
 
-    def backward(self, leaves: list[Any], residuals: list[list[Array]], gradient: Any) -> Any:
+    def backward(self, leaves: list[Any], residuals: list[Residuals], gradient: Any) -> Any:
         """`{site: gradient}`, from that of the last norm's output. It empties `residuals`."""
         found: dict[str, Array] = {}
         for segment, places, sites in reversed(self._chain):
             if len(segment.compiled) == 1:  # no site is left
                 break
             own = [leaves[i] for i in places]
-            gradient, at_sites = _launch(segment.compiled[1], gradient, own, residuals.pop())
+            gradient, at_sites = launch(segment.compiled[1], gradient, own, residuals.pop())
             found |= zip(sites, at_sites, strict=True)
         return found
 
@@ -122,7 +124,7 @@ class _Link(NamedTuple):
     sites: list[str]  # its own, in the order of the segment's
 
 
-def _launch(program: jax.stages.Compiled, x: Any, *others: Any) -> Any:
+def launch(program: Callable[..., Any], x: Any, *others: Any) -> Any:
     """It stays just one program ahead, since XLA's CPU devices deadlock on dozens."""
     outputs = program(x, *others)
     jax.block_until_ready(x)
@@ -144,7 +146,7 @@ def _spans(model: Transformer, hooks: BoundHooks, sites: tuple[str, ...]) -> lis
     spans, start = list[list[Span]](), 0
     if model.backend.mesh.shape["stage"] == 1:  # or the blocks are inside the pipeline's loop
         for _, alike in itertools.groupby(range(count), kind):
-            if len(run := list(alike)) >= _FEWEST_ALIKE:
+            if len(run := list(alike)) >= FEWEST_ALIKE:
                 if not spans or start < run[0]:
                     spans.append([Span(start, run[0], first < start, embeds=not spans)])
                 spans.append([Span(j, j + 1, first <= j) for j in run])

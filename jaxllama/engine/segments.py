@@ -17,6 +17,7 @@ from jaxtyping import Array
 
 from jaxllama import ops
 from jaxllama.distributed import sharding
+from jaxllama.engine.residuals import Residuals
 from jaxllama.errors import Error, SettingError
 from jaxllama.hooks.hook_functions import Site, site_changes
 from jaxllama.hooks.sites import EMBED, NORM, Change, SiteShapes, layer_of
@@ -91,7 +92,9 @@ class Segment:
                 "A hook, or a module of your own, cannot be differentiated. Give it a rule with "
                 f"jax.custom_vjp, or use jax.lax.stop_gradient. {type(e).__name__}: {cause}"
             ) from e
-        self.residual_bytes = sum(x.size * x.dtype.itemsize for x in residuals) // self._mesh.size
+        self.residual_bytes = (
+            sum(x.size * x.dtype.itemsize for x in residuals.arrays) // self._mesh.size
+        )
 
     def _jit(self, function: Any, in_specs: Any, out_specs: Any) -> Any:
         def placed(spec: PartitionSpec) -> NamedSharding:
@@ -108,7 +111,7 @@ class Segment:
             compiler_options=ops.gradient_compiler_options(self._mesh),
         )
 
-    def _forward(self, x: Array | None, leaves: list[Array]) -> tuple[Array, list[Array]]:
+    def _forward(self, x: Array | None, leaves: list[Array]) -> tuple[Array, Residuals]:
         model, blocks, hooks, batch = jax.tree.unflatten(self._tree, leaves)
         vars(model)["blocks"] = nnx.List(blocks)
         model, span = model.with_reverse_mode(), self._span
@@ -126,19 +129,10 @@ class Segment:
         examples = {s: Site(s, (s,), self._sites[s]).rows(*batch.tokens.shape) for s in self._sites}
         zeros = jax.tree.map(jnp.zeros_like, examples)
         y, backward = jax.vjp(output, x if span.follows_site else None, zeros)
-        # A residual that is an argument, as a weight is, would be copied if it were returned.
-        residuals, self._backward_tree = jax.tree.flatten(backward)
-        arguments = set(map(id, leaves))
-        kept = list({id(r): r for r in residuals if id(r) not in arguments}.values())
-        places = {id(array): i for i, array in enumerate([*leaves, *kept])}
-        self._places = [places[id(r)] for r in residuals]
-        # The devices' residuals lie end to end, for which a scalar needs an axis.
-        self._scalars = {i for i, r in enumerate(kept) if not jnp.ndim(r)}
-        return y, [jnp.reshape(r, 1) if i in self._scalars else r for i, r in enumerate(kept)]
+        return y, Residuals.of(y, backward, leaves)
 
-    def _backward(self, gradient: Array, leaves: list[Array], kept: list[Array]) -> Any:
-        arrays = [*leaves, *(r[0] if i in self._scalars else r for i, r in enumerate(kept))]
-        backward = jax.tree.unflatten(self._backward_tree, [arrays[i] for i in self._places])
+    def _backward(self, gradient: Array, leaves: list[Array], residuals: Residuals) -> Any:
+        backward = residuals.backward(leaves)
         d_x, found = backward(as_partial_sum(gradient) if self._span.ends else gradient)
         return d_x, sum_in_replica([found[site] for site in self._sites])
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, overload
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -112,12 +113,16 @@ class Transformer(Decoder):
         stacks = _nbytes([m for _, m in nnx.iter_modules(self) if isinstance(m, Experts)])
         return self.nbytes - stacks * (moe.n_experts - moe.top_k) // moe.n_experts
 
-    def with_dropout(self, key: Array) -> "Transformer":
-        """A copy for one training step, whose adapter drops inputs as `key` decides."""
+    def with_dropout(self, key: Array, first: Any = 0) -> "Transformer":
+        """A copy for one training step, whose adapter drops inputs as `key` decides.
+
+        If it lacks the earlier blocks, `first` counts the matrices that are adapted in those.
+        """
         model = self.copy()
         if model.dropout_rate is not None:
             loras = model.lora_weights().values()
-            for lora, own in zip(loras, jax.random.split(key, len(loras)), strict=True):
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(len(loras)))
+            for lora, own in zip(loras, keys, strict=True):
                 lora.dropout = own, model.dropout_rate[...]
         return model
 

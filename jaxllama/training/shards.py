@@ -5,7 +5,6 @@ the mesh has each value of the master weights, the gradient and AdamW's moments 
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -204,14 +203,19 @@ def gathered(module: Any, x: Any) -> tuple[Any, Any]:
     return filled(module, dict(enumerate(weights))), x
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _gather(layouts: tuple[Layout, ...], shards: Any, x: Any, gradient: Any) -> Any:
-    shards, x = jax.lax.optimization_barrier((shards, x))
-    return list(map(Layout.gather, layouts, shards)), x
+def _whole_weights(layouts: tuple[Layout, ...], shards: Any, x: Any, gradient: Any) -> Any:
+    # A weight that needs no work passes by, since a segment would return a copy of it otherwise.
+    held = {
+        i: shards[i]
+        for i, own in enumerate(layouts)
+        if own.copies or own.repeats_kv or own.dtype != np.float32
+    }
+    held, x = jax.lax.optimization_barrier((held, x))
+    return [own.gather(held.get(i, shards[i])) for i, own in enumerate(layouts)], x
 
 
 def _gather_forward(layouts: tuple[Layout, ...], shards: Any, x: Any, gradient: Any) -> Any:
-    return _gather(layouts, shards, x, None), gradient
+    return _whole_weights(layouts, shards, x, None), gradient
 
 
 def _gather_backward(layouts: tuple[Layout, ...], gradient: Any, changes: Any) -> Any:
@@ -224,4 +228,5 @@ def _gather_backward(layouts: tuple[Layout, ...], gradient: Any, changes: Any) -
     return None, d_x, None
 
 
+_gather = jax.custom_vjp(_whole_weights, nondiff_argnums=(0,))
 _gather.defvjp(_gather_forward, _gather_backward)

@@ -6,8 +6,8 @@ Losses and gradients are sums, not means. So batches add up exactly, and float16
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 
 from jaxllama import ops
 from jaxllama.distributed import sharding
+from jaxllama.engine.residuals import Residuals
 from jaxllama.model import Transformer, repeat_kv, shard_map
 from jaxllama.training import losses, shards
 from jaxllama.training.examples import Batch
@@ -33,7 +34,8 @@ def evaluate(
     def local(model: Transformer, weights: list[Array], batch: Batch, beta: Array) -> Any:
         hidden = _last_block_output(model, weights, [None] * len(weights), batch, False)
         chunks, head = Chunks.of(hidden, batch.targets), _gather_head(model, weights, hidden)
-        found = losses.row_logprobs(functools.partial(_logprobs, model, None, chunks, head), chunks)
+        inputs = Inputs(model, weights, batch, beta)
+        found = losses.row_logprobs(functools.partial(_logprobs, inputs, chunks, head), chunks)
         total = losses.total_loss(found, batch, beta)
         return sharding.sum_shards(total, "batch"), sharding.join_shards(found, "batch")
 
@@ -42,44 +44,93 @@ def evaluate(
     return shard_map(local, repeat_kv(model), in_specs, whole)(weights, batch, beta)
 
 
-def gradient_program(mesh: Mesh) -> Any:
-    """`_add_gradient`, which adds in place."""
-    placed = sharding.placed(mesh), NamedSharding(mesh, sharding.BY_DEVICE)
-    return jax.jit(
-        _add_gradient,
-        out_shardings=placed,
-        static_argnums=6,
-        donate_argnums=2,
-        compiler_options=ops.gradient_compiler_options(mesh),
+class Inputs(NamedTuple):
+    """Of a pass through the model, or through a segment of it that holds only some blocks."""
+
+    model: Transformer
+    weights: list[Array]
+    batch: Batch
+    beta: Any
+    key: Array | None = None  # for dropout
+    first_lora: Any = 0  # as in `with_dropout`
+
+
+def programs(mesh: Mesh) -> list[Any]:
+    """`_forward`, `_add_gradient` and `_backward`. The last two add to `gradient` in place.
+
+    Each takes `x` or its gradient first, which is None where the segment begins with the embedding.
+    """
+    own, options = NamedSharding(mesh, sharding.BY_DEVICE), ops.gradient_compiler_options(mesh)
+    jit = functools.partial(jax.jit, out_shardings=own, compiler_options=options)
+    return [
+        jit(_forward, static_argnums=2),
+        jit(
+            _add_gradient,
+            static_argnums=3,
+            donate_argnums=2,
+            out_shardings=(sharding.placed(mesh), own, own),
+        ),
+        jit(_backward, donate_argnums=2),
+    ]
+
+
+def _on_mesh(local: Callable[..., Any], inputs: Inputs, out_specs: Any, *arrays: Any) -> Any:
+    """`local(inputs, *arrays)`, where each device has its own of those arrays."""
+    whole, own = sharding.spec(), sharding.BY_DEVICE
+    return shard_map(
+        lambda model, rest, arrays: local(Inputs(model, *rest), *arrays),
+        repeat_kv(inputs.model.with_reverse_mode()),
+        ((own, sharding.spec("batch"), whole, whole, whole), own),
+        out_specs,
+    )(inputs[1:], arrays)
+
+
+def _through_blocks(x: Array | None, inputs: Inputs, sums: list[Any], checkpointing: bool) -> Any:
+    """Their output, and a backward pass that adds to `sums`."""
+    model = _with_dropout(inputs, 0)
+    return jax.vjp(
+        lambda x, weights: _last_block_output(model, weights, sums, inputs.batch, checkpointing, x),
+        x,
+        inputs.weights,
     )
 
 
 def _add_gradient(
-    model: Transformer,
-    weights: list[Array],
-    gradient: list[Array],
-    batch: Batch,
-    beta: Any,
-    key: Array | None,
-    checkpointing: bool,
-) -> tuple[Float[Array, ""], list[Array]]:
-    """The summed loss, and `gradient` plus `gradient_scale` times its own. `key` is for dropout."""
+    x: Array | None, inputs: Inputs, gradient: list[Array], checkpointing: bool
+) -> tuple[Float[Array, ""], Array | None, list[Array]]:
+    """The summed loss, its gradient for `x`, and `gradient` plus `gradient_scale` times its own."""
 
-    def local(
-        model: Transformer, weights: Any, gradient: Any, batch: Batch, beta: Array, key: Any
-    ) -> Any:
-        sums, body = [jax.new_ref(x) for x in gradient], _with_dropout(model, key, 0)
-        hidden, backward = jax.vjp(
-            lambda weights: _last_block_output(body, weights, sums, batch, checkpointing), weights
-        )
-        total, d_hidden = _back_through_head(model, weights, sums, hidden, batch, beta, key)
-        backward(d_hidden)  # which adds to `sums`
-        return sharding.sum_shards(total, "batch"), [jax.freeze(ref) for ref in sums]
+    def local(inputs: Inputs, x: Array | None, gradient: list[Array]) -> Any:
+        sums = [jax.new_ref(each) for each in gradient]
+        hidden, backward = _through_blocks(x, inputs, sums, checkpointing)
+        total, d_hidden = _back_through_head(inputs, sums, hidden)
+        d_x, _ = backward(d_hidden)
+        return sharding.sum_shards(total, "batch"), d_x, [jax.freeze(ref) for ref in sums]
 
-    model, whole, split = model.with_reverse_mode(), sharding.spec(), sharding.BY_DEVICE
-    in_specs = split, split, sharding.spec("batch"), whole, whole
-    on_mesh = shard_map(local, repeat_kv(model), in_specs, (whole, split))
-    return on_mesh(weights, gradient, batch, beta, key)
+    own = sharding.BY_DEVICE
+    return _on_mesh(local, inputs, (sharding.spec(), own, own), x, gradient)
+
+
+def _forward(x: Array | None, inputs: Inputs, checkpointing: bool) -> tuple[Array, Residuals]:
+    """For a segment before the last."""
+
+    def local(inputs: Inputs, x: Array | None) -> Any:
+        sums = [jax.new_ref(each) for each in inputs.weights]  # which `_backward` replaces
+        y, backward = _through_blocks(x, inputs, sums, checkpointing)
+        return y, Residuals.of(y, backward, (inputs, sums))
+
+    return _on_mesh(local, inputs, sharding.BY_DEVICE, x)
+
+
+def _backward(
+    d_y: Array, inputs: Inputs, gradient: list[Array], residuals: Residuals
+) -> tuple[Array | None, list[Array]]:
+    def local(inputs: Inputs, d_y: Array, gradient: list[Array], residuals: Residuals) -> Any:
+        sums = [jax.new_ref(each) for each in gradient]
+        d_x, _ = residuals.backward((inputs, sums))(d_y)
+        return d_x, [jax.freeze(ref) for ref in sums]
+
+    return _on_mesh(local, inputs, sharding.BY_DEVICE, d_y, gradient, residuals)
 
 
 def gradient_scale(model: Transformer, batch: Batch, beta: float) -> float:
@@ -89,8 +140,10 @@ def gradient_scale(model: Transformer, batch: Batch, beta: float) -> float:
     return devices if batch.reference is None else devices / beta
 
 
-def _with_dropout(model: Transformer, key: Array | None, index: Any) -> Transformer:
-    return model if key is None else model.with_dropout(jax.random.fold_in(key, index))
+def _with_dropout(inputs: Inputs, index: Any) -> Transformer:
+    if inputs.key is None:
+        return inputs.model
+    return inputs.model.with_dropout(jax.random.fold_in(inputs.key, index), inputs.first_lora)
 
 
 def _last_block_output(
@@ -99,6 +152,7 @@ def _last_block_output(
     sums: Sequence[Any],
     batch: Batch,
     checkpointing: bool,
+    x: Array | None = None,
 ) -> Array:
     # The embedding stays float32, since a token's gradient is a sum over all its occurrences.
     wide = {
@@ -106,10 +160,11 @@ def _last_block_output(
         for i, layout in shards.layouts_in(model.embed).items()
     }
     blocks, model, embed = model.blocks, model.head(), shards.filled(model.embed, wide)
-    model.embed, _ = shards.gathered(shards.with_shards(embed, weights, sums), None)
+    if x is None:
+        model.embed, _ = shards.gathered(shards.with_shards(embed, weights, sums), None)
     vars(model)["blocks"] = [shards.with_shards(block, weights, sums) for block in blocks]
     return model.last_block_output(
-        batch.tokens, checkpointed=checkpointing, prepare=shards.gathered
+        batch.tokens, checkpointed=checkpointing, prepare=shards.gathered, stream=x
     )
 
 
@@ -123,25 +178,16 @@ def _gather_head(model: Transformer, weights: Sequence[Array], after: Array) -> 
     return {i: layout.gather(own[i]) for i, layout in layouts.items()}
 
 
-def _logprobs(
-    model: Transformer, key: Array | None, chunks: Chunks, head: Any, i: Array, x: Array
-) -> Array:
-    model = shards.filled(_with_dropout(model, key, i + 1).head(), head)
+def _logprobs(inputs: Inputs, chunks: Chunks, head: Any, i: Array, x: Array) -> Array:
+    model = shards.filled(_with_dropout(inputs, i + 1).head(), head)
     return model.target_logprobs(x, chunks.targets[i])
 
 
-def _back_through_head(
-    model: Transformer,
-    weights: Sequence[Array],
-    sums: Sequence[Any],
-    hidden: Array,
-    batch: Batch,
-    beta: Array,
-    key: Array | None,
-) -> tuple[Array, Array]:
+def _back_through_head(inputs: Inputs, sums: Sequence[Any], hidden: Array) -> tuple[Array, Array]:
     """The loss and its gradient for `hidden`. Those for the head's weights are added to `sums`."""
+    model, weights, batch, beta, *_ = inputs
     chunks, head = Chunks.of(hidden, batch.targets), _gather_head(model, weights, hidden)
-    logprobs_of, layouts = functools.partial(_logprobs, model, key, chunks), _head_layouts(model)
+    logprobs_of, layouts = functools.partial(_logprobs, inputs, chunks), _head_layouts(model)
     if batch.reference is None:
         slopes = jnp.full(chunks.targets.shape, -1, jnp.float32)
     else:  # a pair's slope depends on all its tokens, so their logits are made twice

@@ -22,6 +22,7 @@ from jaxllama.planner.training_memory import count_passes
 from jaxllama.training import memory, optimizer, shards, step
 from jaxllama.training.examples import Batch
 from jaxllama.training.options import TrainingOptions
+from jaxllama.training.passes import Pass
 from jaxllama.training.shards import Layout, Trained
 from jaxllama.utils.heap import trim_heap
 
@@ -62,7 +63,8 @@ class Trainer:
         self._to_shards = jit(shards.split, static_argnums=0)
         self._to_zeros = jit(shards.zeros, static_argnums=0, donate_argnums=1, keep_unused=True)
         self._adamw = jit(optimizer.adamw, donate_argnums=(0, 1, 2))
-        self._add_gradient = step.gradient_program(model.backend.mesh)
+        self._pass = Pass(self._model, options.method)
+        self._compiled: set[tuple[int, ...]] = set()  # the shapes of the batches so far
 
         arrays = [variable.get_value() for variable in variables.values()]
         weights = [x for part in self._parts for x in self._split(part, arrays[part])]
@@ -79,21 +81,19 @@ class Trainer:
         self, batches: Iterable[Batch], key: jax.Array | None, count: int
     ) -> tuple[float, float]:
         """The summed loss over `count`, and the norm of its gradient, which is kept."""
-        trim_heap(self._model.config.n_params)
         gradient, beta = self._zeros(self._gradient), self._options.dpo_beta
         total, scale, self._gradient, self._gain = 0.0, 1.0, [], None
         for batch, own_key in self._passes(batches, key):
             weights, scale = self._state["weights"], step.gradient_scale(self._model, batch, beta)
-            loss, gradient = self._add_gradient(
-                self._model,
-                weights,
-                gradient,
-                self._placed(batch),
-                np.float32(beta),
-                own_key,
-                self.checkpointing,
+            inputs = step.Inputs(
+                self._model, weights, self._placed(batch), np.float32(beta), own_key
             )
-            total += float(loss)
+            if batch.tokens.shape not in self._compiled:
+                # The compiler's memory comes and goes before the pass takes its own.
+                self._pass.compile(inputs, self.checkpointing)
+                self._compiled.add(batch.tokens.shape)
+                trim_heap(self._model.config.n_params)
+            total += float(self._pass.add_gradient(inputs, gradient, self.checkpointing))
         self._gradient, self._gain = gradient, 1 / (count * scale)
         squares = sum(float(optimizer.sum_of_squares(gradient[part])) for part in self._parts)
         return total / count, math.sqrt(squares) * self._gain
@@ -215,11 +215,19 @@ def shared_paths(model: Transformer) -> dict[str, str]:
 def lower_gradient(
     model: Transformer, method: str, rows: int, width: int, checkpointing: bool, pairs: bool = False
 ) -> jax.stages.Lowered:
-    """The pass of `Trainer.accumulate` over `rows` rows on each replica, from shapes alone.
+    """The pass of `Trainer.accumulate` as one program, however deep the model is.
 
     Its arguments include the master weights and the gradient. AdamW's moments, and the model's own
     arrays of the trained weights, lie beside those.
     """
+    inputs = describe_inputs(model, method, rows, width, pairs)
+    return step.programs(model.backend.mesh)[1].lower(None, inputs, inputs.weights, checkpointing)
+
+
+def describe_inputs(
+    model: Transformer, method: str, rows: int, width: int, pairs: bool = False
+) -> step.Inputs:
+    """The shapes of a pass over `rows` rows on each replica."""
     mesh, (model, _) = model.backend.mesh, _without_trained(model, method, None)
     weights = [layout.shards for layout in shards.layouts_in(model).values()]
     rows, by_replica = rows * model.backend.replicas, sharding.placed(mesh, "batch")
@@ -229,8 +237,7 @@ def lower_gradient(
         Batch(ids, ids, reference if pairs else None),
         jax.ShapeDtypeStruct((), jnp.float32),
     )
-    program = step.gradient_program(mesh)
-    return program.lower(model, weights, weights, batch, beta, None, checkpointing)
+    return step.Inputs(model, weights, batch, beta)
 
 
 def _join(layouts: tuple[Layout, ...], arrays: list[jax.Array]) -> list[jax.Array]:

@@ -321,7 +321,7 @@ def test_blocks_that_share_their_programs_give_the_gradients_of_one_whole_pass(
     llm = load(write_model(tmp_path, LLAMA | {"num_hidden_layers": 6}), mesh=mesh, max_seq_len=64)
     hooks = {"blocks.3.attention.heads": Hook(HOOKS[HOOKED].fn, np.tile(GAINS, 15), True)}
     expected = llm.gradients(PROMPTS * 15, METRICS * 15, sites, hooks)  # rows for each replica
-    monkeypatch.setattr(backward, "_FEWEST_ALIKE", 2)
+    monkeypatch.setattr(backward, "FEWEST_ALIKE", 2)
     monkeypatch.setattr(backward, "passes", backward.Passes)
     monkeypatch.setattr(gradients, "_RESIDUALS_SHARE", 0 if checkpointed else 1)
     jax.tree.map(assert_close, llm.gradients(PROMPTS * 15, METRICS * 15, sites, hooks), expected)

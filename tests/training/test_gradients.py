@@ -1,5 +1,6 @@
 """The loss and its gradient: against the model's own logits, and from mesh to mesh."""
 
+import dataclasses
 import functools
 
 import jax
@@ -11,9 +12,20 @@ from adapter_gradients import loss_and_gradient
 from flax import nnx
 from support import assert_close, load, log_softmax, random_ids, slow
 
+from jaxllama import ops
+from jaxllama.checkpoint.presets import PRESETS
+from jaxllama.checkpoint.random_weights import describe
+from jaxllama.distributed.mesh import make_mesh
+from jaxllama.engine import backward
 from jaxllama.lora import attaching
+from jaxllama.model import Transformer
 from jaxllama.model.whole_rows import LOGIT_ROWS
+from jaxllama.training.aot import describe_adapter
 from jaxllama.training.examples import Batch
+from jaxllama.training.new_adapter import new_ranks
+from jaxllama.training.options import TrainingOptions
+from jaxllama.training.passes import Pass
+from jaxllama.training.trainer import Trainer, describe_inputs
 
 
 def make_batch():
@@ -137,3 +149,45 @@ def test_dropout_drops_its_share_of_the_adapters_input_and_keeps_the_mean(tmp_pa
     assert_close(gains, np.where(dropped, 0, 4 / 3), 1e-3)
     assert dropped.mean() == pytest.approx(0.25, abs=0.03)
     assert (dropped[0] != dropped[1]).any()
+
+
+@pytest.mark.parametrize(
+    ("mesh", "checkpointing", "quantize", "first"),
+    [
+        ("tensor=1", False, None, "embed"),
+        slow("data=2,tensor=4", True, None, "embed"),  # each KV head has two copies
+        slow("data=2,tensor=2", False, "int8", "blocks.1.mlp.up"),
+    ],
+)
+def test_a_pass_in_segments_gives_the_gradient_of_one_program(
+    tmp_path, monkeypatch, mesh, checkpointing, quantize, first
+):
+    paths = ["embed", "blocks.0.attention.k", "blocks.0.mlp.up", "blocks.1.attention.k"]
+    paths += ["blocks.1.mlp.up", "unembed"]
+    write_peft(tmp_path, ranks=dict.fromkeys(paths[paths.index(first) :], 4), lora_dropout=0.2)
+    model = load(mesh=mesh, adapter=tmp_path, quantize=quantize).model
+    batches = [jax.tree.map(lambda x: x[:2, 50:66], make_batch())] * 2
+
+    def found():
+        trainer = Trainer(model, TrainingOptions(checkpointing=checkpointing), 2, 16)
+        loss, _ = trainer.accumulate(batches, jax.random.key(0), 50)
+        return loss, {path: trainer.gradient(path) for path in trainer.paths}
+
+    expected = found()
+    monkeypatch.setattr(backward, "FEWEST_ALIKE", 2)
+    jax.tree.map(functools.partial(assert_close, atol=1e-6), found(), expected)
+
+
+@pytest.mark.slow
+def test_a_deep_model_compiles_one_block_and_keeps_no_weights_for_its_backward_pass():
+    config = dataclasses.replace(PRESETS["llama3.2-1b"], n_layers=40)
+    backend = ops.choose_backend(config, make_mesh("tensor=1"), np.dtype("bfloat16"), {None})
+    model = Transformer(config, backend, describe(config, backend, {}))
+    describe_adapter(model, new_ranks(config, TrainingOptions()))
+    inputs = describe_inputs(model, "lora", 1, 8)
+    launches = Pass(inputs.model, "lora").compile(inputs, False)
+    # The embedding, a block in each direction, and the head.
+    assert len(launches) == 82 and len({each.as_text() for each in launches}) == 4
+    # The output, both norms' inputs and outputs, q, k, v and their result, and the MLP's three.
+    floats = 7 * config.dim + 2 * config.n_kv_heads * config.head_dim + 3 * config.ffn_dim
+    assert launches[1].memory_analysis().output_size_in_bytes < 1.03 * 8 * 4 * floats
