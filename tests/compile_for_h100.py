@@ -47,12 +47,13 @@ from jaxllama.planner.memory import Step, Workload
 from jaxllama.planner.training_memory import Training
 from jaxllama.quantization import PerGroup
 from jaxllama.training import optimizer, shards
-from jaxllama.training.aot import lower_pass
+from jaxllama.training.aot import describe_adapter, lower_pass
 from jaxllama.training.examples import Batch
 from jaxllama.training.new_adapter import new_ranks
 from jaxllama.training.options import TrainingOptions
+from jaxllama.training.passes import Pass
 from jaxllama.training.step import evaluate
-from jaxllama.training.trainer import Trainer
+from jaxllama.training.trainer import Trainer, describe_inputs
 
 BFLOAT16 = jnp.dtype("bfloat16")
 CARD_BYTES = 80e9
@@ -787,6 +788,33 @@ def test_lora_on_llama3_8b_fits_24_gb_with_checkpointing():
     # A quarter of the layers is enough to need twice as much without it, and compiles sooner.
     without, _ = training_step(Case(layers=8, width=2048), "lora", False)
     assert 2 * step.temporary_bytes <= without.temporary_bytes
+
+
+@pytest.mark.parametrize("checkpointing", [False, slow(True)])
+def test_a_loras_segments_need_no_more_than_the_plan(checkpointing):
+    case = Case(width=2048)
+    ranks = new_ranks(case.config, TrainingOptions())
+    workload = dataclasses.replace(case.workload, max_seq_len=case.width, rows=1)
+    plan = Training(model=workload, ranks=ranks).on(case.sizes, checkpointing)
+    model = Transformer(case.config, case.backend, describe(case.config, case.backend, {}))
+    describe_adapter(model, ranks)
+    inputs, programs, launches = describe_inputs(model, "lora", 1, case.width), {}, []
+
+    def launch(program, *arguments):
+        lowered = program.lower(*arguments)
+        if (text := lowered.as_text()) not in programs:
+            programs[text] = aot.examine(lowered)
+        launches.append(programs[text])
+        return lowered.out_info
+
+    Pass(inputs.model, "lora").add_gradient(inputs, [*inputs.weights], checkpointing, launch)
+    assert len(programs) == 4 and "fmhaSoftmaxBackward" in launches[-1].text
+    # A block's output lasts only until the next block has run.
+    stream, layers = 4 * case.width * case.config.dim, case.config.n_layers
+    kept = sum(each.output_bytes - stream for each in launches[1 : 1 + layers])
+    needed = kept + 3 * stream + max(each.temporary_bytes for each in launches)
+    print(f"\n  {needed / 1e9:.2f} GB, planned {plan.working_bytes / 1e9:.2f} GB")
+    assert plan.input_bytes <= needed <= plan.working_bytes
 
 
 @pytest.mark.slow

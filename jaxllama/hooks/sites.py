@@ -4,7 +4,6 @@ They have the same shapes and values on any mesh.
 """
 
 import dataclasses
-import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from jaxtyping import Array, Bool
 from jaxllama.config import ModelConfig
 from jaxllama.distributed import sharding
 from jaxllama.errors import SettingError
+from jaxllama.ops.common import recomputed
 from jaxllama.ops.paged_attention import TokenPositions
 from jaxllama.utils.checks import brief
 
@@ -152,7 +152,7 @@ class HookPoints:
             )
 
 
-@functools.partial(jax.checkpoint, prevent_cse=False)
+@recomputed
 def where_tokens(mask: Bool[Array, "batch seq"], x: Array, other: Array | float) -> Array:
     """`jnp.where`, whose backward pass would keep a mask and zeros as large as `x`."""
     return jnp.where(jnp.expand_dims(mask, range(2, x.ndim)), x, other)

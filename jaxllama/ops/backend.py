@@ -22,7 +22,7 @@ from jaxllama.distributed import sharding
 from jaxllama.ops import experts as routed
 from jaxllama.ops import paged_attention
 from jaxllama.ops.batched_lora import LoraStack, by_gathering
-from jaxllama.ops.common import einsum, with_backward, with_reference
+from jaxllama.ops.common import einsum, recomputed, with_backward, with_reference
 from jaxllama.ops.experts import Routing, Stack
 from jaxllama.ops.paged_attention import LayerCache, Ragged, Window, is_visible
 from jaxllama.ops.quantized import Quantized
@@ -280,8 +280,12 @@ class Backend:
         return x - x.mean(-1, keepdims=True)
 
     def rms_norm(self, x: Array, gain: Float[Array, " dim"], eps: float) -> Array:
-        scale = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
-        return x * scale * gain.astype(jnp.float32)
+        @recomputed
+        def normed(x: Array, gain: Array) -> Array:
+            scale = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
+            return x * scale * gain.astype(jnp.float32)
+
+        return normed(x, gain)
 
     def normalize_shards(self, x: Array, axis: str, split: sharding.Split, eps: float) -> Array:
         """Inside `shard_map`: `rms_norm` with no gain, over a logical axis that is split."""
@@ -299,7 +303,7 @@ class Backend:
 
     def gated(self, gate: Array, up: Array) -> Array:
         """SwiGLU's activation, which may already be rounded to `dtype`."""
-        return jax.nn.silu(gate) * up
+        return recomputed(lambda gate, up: jax.nn.silu(gate) * up)(gate, up)
 
     def rotation(self, angles: Float[Array, "batch seq 1 half"], gain: float) -> Rotation:
         """Their cosines and sines, times `gain`."""

@@ -51,6 +51,14 @@ def with_backward(fast: Callable[..., Any], backward: Callable[..., Any]) -> Cal
     return function
 
 
+def recomputed(function: Callable[..., Result]) -> Callable[..., Result]:
+    """For a cheap function, of which the backward pass is to keep only the arguments.
+
+    Within one program XLA would fuse the rest away, but it cannot between two.
+    """
+    return jax.checkpoint(function, prevent_cse=False)
+
+
 def compute_capability(device: Any) -> int:
     """90 for an NVIDIA card that says "9.0", and 0 for any other device."""
     digits = str(getattr(device, "compute_capability", "")).replace(".", "", 1)
