@@ -1,7 +1,7 @@
 """Launches the programs of a training pass.
 
-XLA compiles each call of a block again. So a deep model's LoRA is trained in segments:
-the embedding, each block, and the head. Blocks that are alike then share their two programs.
+XLA compiles each call of a block again. So a deep model's LoRA is trained in segments: the
+embedding, each block, and the head. Blocks that are alike then share their two programs.
 """
 
 from collections.abc import Callable

@@ -81,6 +81,8 @@ class Trainer:
         self, batches: Iterable[Batch], key: jax.Array | None, count: int
     ) -> tuple[float, float]:
         """The summed loss over `count`, and the norm of its gradient, which is kept."""
+        if self._options.method == "full":  # a LoRA's segments use the heap's free pages again
+            trim_heap(self._model.config.n_params)
         gradient, beta = self._zeros(self._gradient), self._options.dpo_beta
         total, scale, self._gradient, self._gain = 0.0, 1.0, [], None
         for batch, own_key in self._passes(batches, key):
@@ -229,7 +231,7 @@ def describe_inputs(
 ) -> step.Inputs:
     """The shapes of a pass over `rows` rows on each replica."""
     mesh, (model, _) = model.backend.mesh, _without_trained(model, method, None)
-    weights = [layout.shards for layout in shards.layouts_in(model).values()]
+    weights: Any = [layout.shards for layout in shards.layouts_in(model).values()]
     rows, by_replica = rows * model.backend.replicas, sharding.placed(mesh, "batch")
     ids: Any = jax.ShapeDtypeStruct((rows, width), jnp.int32, sharding=by_replica)
     reference: Any = jax.ShapeDtypeStruct((rows,), jnp.float32, sharding=by_replica)
