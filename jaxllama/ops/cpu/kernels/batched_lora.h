@@ -39,11 +39,14 @@ void AddOneLora(const BatchedLora& op, const LoraStack& stack, int64_t first) {
     x[t] = padded + t * stride;
     float* end = std::copy_n(op.x + (first + t) * depth, depth, padded + t * stride);
     std::fill_n(end, stride - depth, 0.f);
+    OrderInput<FloatMath, W>(padded + t * stride, depth);
   }
   Quad* narrow = sums.Get<Quad>(groups * kTokens);
   for (int64_t g = 0; g < groups; ++g, a += 4 * depth) {
     const W* rows[4] = {a, a + depth, a + 2 * depth, a + 3 * depth};
-    DotRows<FloatMath, kTokens>(narrow + g * kTokens, rows, x, depth);
+    float dots[4 * kTokens] = {};
+    AddDots<FloatMath, 4, kTokens>(dots, rows, x, 0, depth, JustAhead<FloatMath, W>(0));
+    std::memcpy(narrow + g * kTokens, dots, sizeof dots);
   }
   for (int64_t g = 0; g < groups; ++g, b += 4 * stack.size) {
     AddFourRows<kTokens>(stack.out + first * stack.size, narrow + g * kTokens, b, stack.size);
@@ -55,13 +58,13 @@ inline void RunBatchedLora(const BatchedLora& op) {
   std::vector<Run> runs;
   for (int64_t t = 0; t < op.tokens; ++t) {
     if (op.slots[t] < 0 || op.slots[t] >= op.n_slots) continue;
-    const bool joins = t && op.slots[t] == op.slots[t - 1] && runs.back().count < kDotTokens;
+    const bool joins = t && op.slots[t] == op.slots[t - 1] && runs.back().count < kFewDotTokens;
     joins ? void(++runs.back().count) : runs.push_back({t, 1});
   }
   const int64_t each = op.stacks.size();
   ParallelFor(runs.size() * each, [&](int64_t task) {
     const Run run = runs[task / each];
-    WithConstant<kDotTokens>(run.count, [&](auto count) {
+    WithConstant<kFewDotTokens>(run.count, [&](auto count) {
       constexpr int kTokens = decltype(count)::value;
       const LoraStack& stack = op.stacks[task % each];
       if (op.type == Type::kBf16) AddOneLora<kTokens, Bf16>(op, stack, run.first);

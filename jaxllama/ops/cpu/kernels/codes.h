@@ -1,7 +1,7 @@
 // The arithmetic on quantised weights, and the rounding of their inputs. Included by variant.h.
 //
 // A line holds a word of codes for each lane's row. Each Math goes through a group in steps: it
-// unpacks some codes, and adds their products with one token's inputs to a sum. At the end it gives
+// unpacks a vector of codes, and adds their products with one token's inputs to a sum. At the end it gives
 // that sum as floats, for each part of the group that has its own scale.
 
 constexpr int kGroup = 32;      // columns that are stored together
@@ -16,6 +16,7 @@ template <class Value, int kParts>
 struct InputGroup {
   Value values[kGroup];
   float scale;
+  int16_t multiples[2];    // with kTokenScale: the group's, twice. `scale` is then the token's
   float sums[kParts];      // of the inputs, for the offsets
   int32_t biases[kParts];  // cancel what makes the codes unsigned
 };
@@ -60,15 +61,15 @@ INLINE int64_t ScaleIndex(const Scales& scales, int64_t group, int part) {
 }
 
 template <Code kCode>
-INLINE GroupScale LoadScale(const Scales& scales, int64_t at) {
+INLINE GroupScale LoadScale(const Scales& scales, int64_t at, int64_t ahead = 256) {
   const auto load = [&](const void* array) __attribute__((always_inline)) {
     if (scales.wide) return Load(static_cast<const float*>(array) + at);
-    __builtin_prefetch(static_cast<const F16*>(array) + at + 256);
+    __builtin_prefetch(static_cast<const F16*>(array) + at + ahead);
     return Load(static_cast<const F16*>(array) + at);
   };
   const Vec scale = load(scales.by_group);
   if (kCode == Code::kInt4 && scales.zeros) {
-    __builtin_prefetch(scales.zeros + at + 256);
+    __builtin_prefetch(scales.zeros + at + ahead);
     // The last bits of 2^20 are eighths. That spares a multiplication, of which cores do fewest.
     const Vec zero = (Vec)((IntVec)Splat(0x1p20f) | WidenBytes(scales.zeros + at));
     return {scale, (0x1p20f - zero) * scale};
@@ -82,28 +83,28 @@ INLINE GroupScale LoadScale(const Scales& scales, int64_t at) {
 template <Code kOwnCode>
 struct FloatCodes {
   static constexpr Code kCode = kOwnCode;
-  static constexpr int kParts = PartsOf(kCode), kSteps = 8;
+  static constexpr int kParts = PartsOf(kCode), kSteps = kGroup;
+  static constexpr bool kTokenScale = false;
   using Input = InputGroup<float, kParts>;
-  using Codes = const char*;
   struct Sum { Vec parts[kParts]; };
 
-  static INLINE void Prepare(Input& to, const float* x) {
+  static INLINE void Prepare(Input& to, const float* x, float) {
     Vec sums[kParts] = {};
     for (int i = 0; i < kGroup; i += kLanes) sums[i * kParts / kGroup] += Load(x + i);
     for (int part = 0; part < kParts; ++part) to.sums[part] = SumLanes(sums[part]);
     std::memcpy(to.values, x, sizeof to.values);
     to.scale = 1;
   }
-  static INLINE Codes Unpack(const char* group, int) { return group; }
+  static INLINE IntVec Unpack(const char* group, int step) {
+    return (IntVec)ColumnOf<kCode>(group, step);
+  }
   static INLINE Sum Start(const Input&) { return {}; }
-  static INLINE Sum Add(Sum sum, Codes group, int step, const Input& x) {
+  static INLINE Sum Add(Sum sum, IntVec column, int step, const Input& x) {
     Vec& own = sum.parts[step * kParts / kSteps];
-    UNROLL for (int i = 0; i < 4; ++i) {
-      own = Fma(ColumnOf<kCode>(group, 4 * step + i), Splat(x.values[4 * step + i]), own);
-    }
+    own = Fma((Vec)column, Splat(x.values[step]), own);
     return sum;
   }
-  static INLINE Vec Finish(Sum sum, int part) { return sum.parts[part]; }
+  static INLINE Vec Finish(Sum sum, int part, const Input&) { return sum.parts[part]; }
 };
 
 #if LANES > 4
@@ -142,7 +143,8 @@ INLINE IntVec AddProducts(IntVec sum, ShortVec codes, IntVec inputs) {
 #endif
 }
 
-// Rounds a group so that `peak` becomes 127. Its biases suit codes that are `centre` too large.
+// Rounds a group so that `peak` becomes 127. Its sums are left unscaled, and its biases suit codes
+// that are `centre` too large.
 template <int kParts>
 INLINE void RoundGroup(InputGroup<int8_t, kParts>& to, const float* x, float peak, int centre) {
   to.scale = peak / 127;
@@ -155,7 +157,7 @@ INLINE void RoundGroup(InputGroup<int8_t, kParts>& to, const float* x, float pea
   }
   for (int part = 0; part < kParts; ++part) {
     const float sum = SumLanes(sums[part]);
-    to.sums[part] = sum * to.scale;
+    to.sums[part] = sum;
     to.biases[part] = -uint32_t(centre) * _mm_cvt_ss2si(_mm_set_ss(sum));  // defined for NaN too
   }
 }
@@ -166,117 +168,157 @@ using SmallSum = IntVec;
 INLINE SmallSum AddSmall(SmallSum sum, IntVec codes, const int8_t* inputs) {
   return AddProducts(sum, codes, Broadcast(inputs));
 }
-INLINE Vec FinishSmall(SmallSum sum) { return ToFloat(sum); }
+INLINE IntVec WidenSmall(SmallSum sum) { return sum; }
 #else
 using SmallSum = ShortVec;
 INLINE SmallSum AddSmall(SmallSum sum, IntVec codes, const int8_t* inputs) {
   const Register products = (Register)MultiplyPairs(codes, Broadcast(inputs));
   return InOrder((ShortVec)SIMD(add_epi16)((Register)sum, products));
 }
-INLINE Vec FinishSmall(SmallSum sum) { return ToFloat(AddNeighbours(sum)); }
+INLINE IntVec WidenSmall(SmallSum sum) { return AddNeighbours(sum); }
+
+// Where a row's two sums start for 16 inputs, to suit codes that are `centre` too large.
+INLINE int32_t SmallBias(const int8_t* inputs, int centre) {
+  __m128i sums = _mm_maddubs_epi16(_mm_set1_epi8(centre), Read<__m128i>(inputs));
+  sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 8));
+  sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 4));
+  return _mm_cvtsi128_si32(_mm_sub_epi16(__m128i{}, sums));
+}
 #endif
 
-struct Halves { IntVec first, second; };  // four columns from each half of a group
+// Without VNNI, the multiplication that widens a small sum applies the group's scale too, which is
+// therefore a whole multiple of one scale for the token. That scale waits until the end of a row.
+struct SmallCodes {
+  static constexpr bool kTokenScale = sizeof(SmallSum{}[0]) == 2;
 
-INLINE Halves Nibbles(IntVec words) { return {words & 0x0f0f0f0f, words >> 4 & 0x0f0f0f0f}; }
+  template <class Input>
+  static INLINE void Round(Input& to, const float* x, float largest, int centre) {
+    const float own = LargestSize(x, kGroup), unit = largest / 32767;
+    const bool is_smaller = kTokenScale && own < largest && unit > 0;
+    const float multiple = is_smaller ? std::min(std::ceil(own / unit), 32767.f) : 32767;
+    RoundGroup(to, x, kTokenScale ? multiple * unit : own, centre);
+    for (float& sum : to.sums) sum *= kTokenScale ? multiple : to.scale;
+    if (!kTokenScale) return;
+    to.multiples[0] = to.multiples[1] = multiple;
+    to.scale = unit / 127;
+  }
+  template <class Input>
+  static INLINE Vec Widen(SmallSum sum, const Input& x) {
+    if constexpr (!kTokenScale) return ToFloat((IntVec)sum);
+    return ToFloat((IntVec)SIMD(madd_epi16)((Register)sum, (Register)Broadcast(x.multiples)));
+  }
+};
 
-struct Int4Codes {
+// The steps take four columns from each half of a group in turn.
+INLINE IntVec Nibbles(const char* group, int step) {
+  return LineOf(group, step / 2) >> step % 2 * 4 & 0x0f0f0f0f;
+}
+constexpr int ColumnOfNibbles(int step) { return step % 2 * 16 + step / 2 * 4; }
+
+struct Int4Codes : SmallCodes {
   static constexpr Code kCode = Code::kInt4;
-  static constexpr int kSteps = 4;
+  static constexpr int kSteps = 8;
   using Input = InputGroup<int8_t, 1>;
-  using Codes = Halves;
   using Sum = SmallSum;  // half a group's products come to at most 16 * 15 * 127
 
-  static INLINE void Prepare(Input& to, const float* x) {
-    RoundGroup(to, x, LargestSize(x, kGroup), 0);
+  static INLINE void Prepare(Input& to, const float* x, float largest) {
+    Round(to, x, largest, 0);
   }
-  static INLINE Codes Unpack(const char* group, int step) { return Nibbles(LineOf(group, step)); }
+  static INLINE IntVec Unpack(const char* group, int step) { return Nibbles(group, step); }
   static INLINE Sum Start(const Input&) { return Sum{}; }
-  static INLINE Sum Add(Sum sum, Codes codes, int step, const Input& x) {
-    sum = AddSmall(sum, codes.first, x.values + 4 * step);
-    return AddSmall(sum, codes.second, x.values + 16 + 4 * step);
+  static INLINE Sum Add(Sum sum, IntVec codes, int step, const Input& x) {
+    return AddSmall(sum, codes, x.values + ColumnOfNibbles(step));
   }
-  static INLINE Vec Finish(Sum sum, int) { return FinishSmall(sum); }
+  static INLINE Vec Finish(Sum sum, int, const Input& x) { return Widen(sum, x); }
 };
 
 // A sum of 16 bits may wrap around on the way, but with its bias it ends within 8 * 32 * 127.
-struct Int6Codes {
+struct Int6Codes : SmallCodes {
   static constexpr Code kCode = Code::kInt6;
-  static constexpr int kSteps = 4;
+  static constexpr int kSteps = 8;
   using Input = InputGroup<int8_t, 2>;
-  using Codes = Halves;
   struct Sum { SmallSum parts[2]; };
 
-  static INLINE void Prepare(Input& to, const float* x) {
-    RoundGroup(to, x, LargestSize(x, kGroup), 32);
+  static INLINE void Prepare(Input& to, const float* x, float largest) {
+    Round(to, x, largest, 32);
 #if !HAS_VNNI
-    for (int part = 0; part < 2; ++part) {
-      const __m128i inputs = Read<__m128i>(to.values + 16 * part);
-      __m128i sums = _mm_maddubs_epi16(_mm_set1_epi8(32), inputs);
-      sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 8));
-      sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 4));
-      to.biases[part] = _mm_cvtsi128_si32(_mm_sub_epi16(__m128i{}, sums));
-    }
+    for (int part = 0; part < 2; ++part) to.biases[part] = SmallBias(to.values + 16 * part, 32);
 #endif
   }
-  static INLINE Codes Unpack(const char* group, int step) {
-    const Halves low = Nibbles(LineOf(group, step));
-    const BitsVec high = (BitsVec)LineOf(group, 4 + step % 2);
-    const int field = step / 2 * 2;
-    return {low.first | (IntVec)(high << (4 - field) & 0x30303030),
-            low.second | (IntVec)(high >> field & 0x30303030)};
+  static INLINE IntVec Unpack(const char* group, int step) {
+    const BitsVec high = (BitsVec)LineOf(group, 4 + step / 2 % 2);
+    const int field = step / 4 * 2;
+    const BitsVec moved = step % 2 ? high >> field : high << (4 - field);
+    return Nibbles(group, step) | (IntVec)(moved & 0x30303030);
   }
   static INLINE Sum Start(const Input& x) {
     return {(SmallSum)Broadcast(x.biases), (SmallSum)Broadcast(x.biases + 1)};
   }
-  static INLINE Sum Add(Sum sum, Codes codes, int step, const Input& x) {
-    return {AddSmall(sum.parts[0], codes.first, x.values + 4 * step),
-            AddSmall(sum.parts[1], codes.second, x.values + 16 + 4 * step)};
+  static INLINE Sum Add(Sum sum, IntVec codes, int step, const Input& x) {
+    sum.parts[step % 2] = AddSmall(sum.parts[step % 2], codes, x.values + ColumnOfNibbles(step));
+    return sum;
   }
-  static INLINE Vec Finish(Sum sum, int part) { return FinishSmall(sum.parts[part]); }
+  static INLINE Vec Finish(Sum sum, int part, const Input& x) { return Widen(sum.parts[part], x); }
 };
 
+// Without VNNI, eight products of each row are added in 16 bits, which spares three in four of the
+// multiplications that widen them. Such a sum may wrap around on the way, but with its bias it
+// ends within 128 times the sum of the eight inputs' sizes, and Prepare keeps that below 2^15.
 struct Int8Codes {
   static constexpr Code kCode = Code::kInt8;
-  static constexpr int kSteps = 8;
-  using Input = InputGroup<int8_t, 1>;
-  using Codes = IntVec;
-  using Sum = IntVec;
+  static constexpr int kSteps = 8, kRuns = sizeof(SmallSum{}[0]) == 2 ? 2 : 1;
+  static constexpr bool kTokenScale = false;
+  using Input = InputGroup<int8_t, kRuns>;
+  struct Sum { SmallSum running; IntVec done; };
 
-  static INLINE void Prepare(Input& to, const float* x) {
+  static INLINE void Prepare(Input& to, const float* x, float) {
 #if HAS_VNNI
-    const float peak = LargestSize(x, kGroup);
+    RoundGroup(to, x, LargestSize(x, kGroup), 128);
 #else
-    // A pair of products must fit 16 bits, so the pair's two inputs share the range of one.
-    float pairs[kGroup / 2];
-    for (int i = 0; i < kGroup / 2; ++i) pairs[i] = std::abs(x[i]) + std::abs(x[kGroup / 2 + i]);
-    const float peak = LargestSize(pairs, kGroup / 2);
+    // Column i shares a pair with 16 + i, and a run with the even or the odd ones of its eight.
+    typedef float Eight __attribute__((vector_size(32)));
+    float limits[kGroup / 2];
+    for (int i = 0; i < kGroup / 2; i += 8) {
+      const Eight a = Read<Eight>(x + i), b = Read<Eight>(x + kGroup / 2 + i);
+      const Eight size_a = _mm256_andnot_ps(-Eight{}, a), size_b = _mm256_andnot_ps(-Eight{}, b);
+      Eight run = size_a + size_b;
+      run += _mm256_permute_ps(run, 0x4e);
+      run += _mm256_permute2f128_ps(run, run, 1);
+      const Eight pair = _mm256_max_ps(_mm256_max_ps(size_a, size_b), _mm256_andnot_ps(-Eight{}, a + b));
+      Write(limits + i, _mm256_max_ps(pair, run * (127.f / 251)));  // rounding adds at most 4
+    }
+    RoundGroup(to, x, LargestSize(limits, kGroup / 2), 0);
+    to.sums[0] += to.sums[1];
 #endif
-    RoundGroup(to, x, peak, 128);
+    to.sums[0] *= to.scale;
     // The codes alternate between the group's halves.
     const __m128i first = Read<__m128i>(to.values), second = Read<__m128i>(to.values + 16);
     Write(to.values, _mm_unpacklo_epi8(first, second));
     Write(to.values + 16, _mm_unpackhi_epi8(first, second));
+#if !HAS_VNNI
+    for (int run = 0; run < kRuns; ++run) to.biases[run] = SmallBias(to.values + 16 * run, 128);
+#endif
   }
-  static INLINE Codes Unpack(const char* group, int step) {
+  static INLINE IntVec Unpack(const char* group, int step) {
     return LineOf(group, step) ^ int32_t(0x80808080);
   }
-  static INLINE Sum Start(const Input& x) { return Broadcast(x.biases); }
-  static INLINE Sum Add(Sum sum, Codes codes, int step, const Input& x) {
-    return AddProducts(sum, codes, Broadcast(x.values + 4 * step));
+  static INLINE Sum Start(const Input& x) { return {(SmallSum)Broadcast(x.biases), IntVec{}}; }
+  static INLINE Sum Add(Sum sum, IntVec codes, int step, const Input& x) {
+    if (step == kSteps / kRuns) sum = {(SmallSum)Broadcast(x.biases + 1), WidenSmall(sum.running)};
+    return {AddSmall(sum.running, codes, x.values + 4 * step), sum.done};
   }
-  static INLINE Vec Finish(Sum sum, int) { return ToFloat(sum); }
+  static INLINE Vec Finish(Sum sum, int, const Input&) { return ToFloat(sum.done + WidenSmall(sum.running)); }
 };
 
 // Inputs in int16, at half the rate. It takes no offsets.
 struct FineInt8Codes {
   static constexpr Code kCode = Code::kInt8;
-  static constexpr int kSteps = 8;
+  static constexpr int kSteps = 16;
+  static constexpr bool kTokenScale = false;
   using Input = InputGroup<int16_t, 1>;
-  struct Codes { ShortVec even, odd; };
   using Sum = IntVec;
 
-  static INLINE void Prepare(Input& to, const float* x) {
+  static INLINE void Prepare(Input& to, const float* x, float) {
     to.scale = LargestSize(x, kGroup) / 32767;
     const float inverse = to.scale > 1e-37f ? 1 / to.scale : 0;
     for (int i = 0; i < kGroup; i += kLanes) {
@@ -284,16 +326,15 @@ struct FineInt8Codes {
       Write(to.values + i, __builtin_convertvector((IntVec)shifted, HalfVec));
     }
   }
-  static INLINE Codes Unpack(const char* group, int step) {
-    const IntVec words = LineOf(group, step);
-    return {(ShortVec)SIMD(slli_epi16)((Register)words, 8) >> 8, (ShortVec)words >> 8};
+  static INLINE IntVec Unpack(const char* group, int step) {
+    const Register words = (Register)LineOf(group, step / 2);
+    return (IntVec)((ShortVec)(step % 2 ? words : SIMD(slli_epi16)(words, 8)) >> 8);
   }
   static INLINE Sum Start(const Input&) { return Sum{}; }
-  static INLINE Sum Add(Sum sum, Codes codes, int step, const Input& x) {
-    sum = AddProducts(sum, codes.even, Broadcast(x.values + 2 * step));
-    return AddProducts(sum, codes.odd, Broadcast(x.values + 16 + 2 * step));
+  static INLINE Sum Add(Sum sum, IntVec codes, int step, const Input& x) {
+    return AddProducts(sum, (ShortVec)codes, Broadcast(x.values + step % 2 * 16 + step / 2 * 2));
   }
-  static INLINE Vec Finish(Sum sum, int) { return ToFloat(sum); }
+  static INLINE Vec Finish(Sum sum, int, const Input&) { return ToFloat(sum); }
 };
 #endif
 

@@ -6,32 +6,100 @@
 constexpr int kPanelVectors = kPanelRows / kLanes;
 constexpr int kGroupTokens = kLanes == 16 ? 6 : 4;  // at a time: what the registers allow
 
-// The rows of kPanels panels against kTokens tokens.
-template <class Math, int kPanels, int kTokens>
-__attribute__((noinline)) void MultiplyPanels(const Matrix& m, const int64_t* panels, int64_t groups,
-                                              const typename Math::Input* x, const int64_t* live) {
+// From this many tiles of tokens on, it pays to unpack a panel once for them all. A tile of AVX-512
+// is large enough that unpacking is a small part of it.
+constexpr bool kUnpacks = kLanes != 16;
+constexpr int TilesToUnpack(Code code) { return code == Code::kInt8 ? 16 : 5; }
+
+// The rows of some panels, and the tile of tokens that they meet.
+template <class Math>
+struct Tile {
+  const Matrix& m;
+  const int64_t* panels;
+  int64_t groups;
+  const typename Math::Input* x;
+  const int64_t* pairs;  // the tokens' rows of the output
+  Prefetch prefetch;     // from each panel's start, with a step for each line of codes
+};
+
+// Gives the codes and scales of a group, for a vector of rows that is counted through the panels.
+template <class Math, int kPanels>
+struct StoredPanels {
+  const void* weights;
+  Scales scales;
+  int64_t firsts[kPanels];  // each panel's first group, counted through all panels
+  int64_t scales_ahead = 16 * kPanelRows;
+
+  INLINE int64_t Number(int64_t group, int v) const { return firsts[v / kPanelVectors] + group; }
+  INLINE IntVec Codes(int64_t group, int v, int step) const {
+    const int row = v % kPanelVectors * kLanes;
+    return Math::Unpack(GroupAt<Math::kCode>(weights, Number(group, v), row), step);
+  }
+  INLINE GroupScale Scale(int64_t group, int v, int part) const {
+    const int64_t at = ScaleIndex<Math::kCode>(scales, Number(group, v), part);
+    return LoadScale<Math::kCode>(scales, at + v % kPanelVectors * kLanes, scales_ahead);
+  }
+};
+
+// The same for one panel, from a copy that needs no arithmetic.
+template <class Math>
+struct UnpackedPanel {
+  struct Group {
+    IntVec codes[Math::kSteps][kPanelVectors];
+    Vec scales[kPanelVectors][PartsOf(Math::kCode)], offsets[kPanelVectors][PartsOf(Math::kCode)];
+  };
+  const Group* groups;
+
+  UnpackedPanel(const Matrix& m, int64_t panel, int64_t count) {
+    static thread_local Scratch scratch;
+    Group* to = scratch.Get<Group>(count);
+    groups = to;
+    const int64_t next_panel = ScaleIndex<Math::kCode>(m.scales, count, 0);
+    const StoredPanels<Math, 1> from{m.weights, m.scales, {panel * count}, next_panel};
+    for (int64_t group = 0; group < count; ++group, ++to) {
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        UNROLL for (int step = 0; step < Math::kSteps; ++step) {
+          to->codes[step][v] = from.Codes(group, v, step);
+        }
+        for (int part = 0; from.scales.by_group && part < PartsOf(Math::kCode); ++part) {
+          const auto [scale, offset] = from.Scale(group, v, part);
+          to->scales[v][part] = scale;
+          to->offsets[v][part] = offset;
+        }
+      }
+    }
+  }
+  INLINE IntVec Codes(int64_t group, int v, int step) const { return groups[group].codes[step][v]; }
+  INLINE GroupScale Scale(int64_t group, int v, int part) const {
+    return {groups[group].scales[v][part], groups[group].offsets[v][part]};
+  }
+};
+
+template <int kPanels, int kTokens, class Math, class Source>
+__attribute__((noinline)) void MultiplyPanels(const Source& given, const Tile<Math>& tile) {
   constexpr Code kCode = Math::kCode;
   constexpr int kVectors = kPanels * kPanelVectors, kBits = BitsOf(kCode), kParts = PartsOf(kCode);
-  const Scales scales = m.scales;
-  const bool by_row = kBits == 8 && scales.by_row;
+  const Matrix& m = tile.m;
+  const bool by_row = kBits == 8 && m.scales.by_row, has_offsets = HasOffsets<kCode>(m.scales);
+  const typename Math::Input* x = tile.x;
+  const Source source = given;  // a copy, which the compiler knows that nothing changes
+  const int64_t groups = tile.groups, step_ahead = tile.prefetch.step;
+  const char* ahead[kPanels];
+  UNROLL for (int p = 0; p < kPanels; ++p) {
+    ahead[p] = GroupAt<kCode>(m.weights, tile.panels[p] * groups, 0) + tile.prefetch.first;
+  }
   Vec totals[kTokens][kVectors] = {};
   for (int64_t group = 0; group < groups; ++group, x += kTokens) {
-    const auto number = [&](int v) { return panels[v / kPanelVectors] * groups + group; };
     typename Math::Sum sums[kTokens][kVectors];
     UNROLL for (int t = 0; t < kTokens; ++t) {
       UNROLL for (int v = 0; v < kVectors; ++v) sums[t][v] = Math::Start(x[t]);
     }
     UNROLL for (int step = 0; step < Math::kSteps; ++step) {
-      typename Math::Codes codes[kVectors];
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        const char* from = GroupAt<kCode>(m.weights, number(v), v % kPanelVectors * kLanes);
-        if (v % kPanelVectors == 0 && (kPrefetchStreams || kPanels == 1)) {
-          UNROLL for (int line = step; line < kBits; line += Math::kSteps) {
-            __builtin_prefetch(from + line * kLineBytes + kPrefetchBytes, 0, 2);
-          }
-        }
-        codes[v] = Math::Unpack(from, step);
+      if ((kPrefetchStreams || kPanels == 1) && step * kBits % Math::kSteps < kBits) {
+        UNROLL for (int p = 0; p < kPanels; ++p) __builtin_prefetch(ahead[p] += step_ahead, 0, 2);
       }
+      IntVec codes[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) codes[v] = source.Codes(group, v, step);
       UNROLL for (int t = 0; t < kTokens; ++t) {
         UNROLL for (int v = 0; v < kVectors; ++v) {
           sums[t][v] = Math::Add(sums[t][v], codes[v], step, x[t]);
@@ -41,19 +109,19 @@ __attribute__((noinline)) void MultiplyPanels(const Matrix& m, const int64_t* pa
     if (by_row) {
       UNROLL for (int v = 0; v < kVectors; ++v) {
         UNROLL for (int t = 0; t < kTokens; ++t) {
-          totals[t][v] = Fma(Math::Finish(sums[t][v], 0), Splat(x[t].scale), totals[t][v]);
+          totals[t][v] = Fma(Math::Finish(sums[t][v], 0, x[t]), Splat(x[t].scale), totals[t][v]);
         }
       }
       continue;
     }
     UNROLL for (int v = 0; v < kVectors; ++v) {
       UNROLL for (int part = 0; part < kParts; ++part) {
-        const int64_t at = ScaleIndex<kCode>(scales, number(v), part) + v % kPanelVectors * kLanes;
-        const auto [scale, offset] = LoadScale<kCode>(scales, at);
+        const auto [scale, offset] = source.Scale(group, v, part);
         UNROLL for (int t = 0; t < kTokens; ++t) {
-          totals[t][v] = Fma(Math::Finish(sums[t][v], part), scale * x[t].scale, totals[t][v]);
+          const Vec factor = Math::kTokenScale ? scale : scale * x[t].scale;
+          totals[t][v] = Fma(Math::Finish(sums[t][v], part, x[t]), factor, totals[t][v]);
         }
-        if (!HasOffsets<kCode>(scales)) continue;
+        if (!has_offsets) continue;
         UNROLL for (int t = 0; t < kTokens; ++t) {
           totals[t][v] = Fma(offset, Splat(x[t].sums[part]), totals[t][v]);
         }
@@ -61,29 +129,41 @@ __attribute__((noinline)) void MultiplyPanels(const Matrix& m, const int64_t* pa
     }
   }
   UNROLL for (int v = 0; v < kVectors; ++v) {
-    const int64_t row = panels[v / kPanelVectors] * kPanelRows + v % kPanelVectors * kLanes;
-    const Vec scale = by_row ? Load(scales.by_row + row) * FactorOf(kCode) : Splat(1);
+    const int64_t row = tile.panels[v / kPanelVectors] * kPanelRows + v % kPanelVectors * kLanes;
+    const Vec scale = by_row ? Load(m.scales.by_row + row) * FactorOf(kCode) : Splat(1);
     UNROLL for (int t = 0; t < kTokens; ++t) {
-      Store(m.out + live[t] * m.rows + row, totals[t][v] * scale);
+      const Vec factor = Math::kTokenScale ? Splat(tile.x[t].scale) : scale;
+      Store(m.out + tile.pairs[t] * m.rows + row, totals[t][v] * factor);
     }
   }
+}
+
+// A lone tile fetches just ahead. Several each fetch their share of the panel that lies
+// `panels_ahead`, so that the memory is as busy as the arithmetic.
+INLINE Prefetch PrefetchOfTile(Code code, int64_t groups, int64_t panels_ahead, int64_t tile,
+                               int64_t tiles) {
+  if (tiles == 1) return {kPrefetchBytes, kLineBytes};
+  const int64_t bytes = groups * BitsOf(code) * kLineBytes;
+  return {panels_ahead * bytes + tile * bytes / tiles, CeilDiv(kLineBytes, tiles)};
 }
 
 // A core reads a few long streams faster than one.
 constexpr int Streams(int64_t tokens) { return kLanes == 8 && tokens == 1 ? 4 : 2; }
 
-// A panel from each of those parts of the matrix. A last panel that is padded is in none.
-template <class Math, int kTokens>
-INLINE void MultiplyStreams(const Matrix& m, int64_t index, int64_t groups,
-                            const typename Math::Input* x, const int64_t* live) {
+// The panel `index` of each of those parts of the matrix. A last panel that is padded is in none.
+template <int kTokens, class Math>
+INLINE void MultiplyStreams(Tile<Math> tile, int64_t index) {
   constexpr int kStreams = Streams(kTokens), kPanels = kLanes == 16 || kTokens <= 2 ? kStreams : 1;
+  const Matrix& m = tile.m;
   const int64_t count = m.rows / kPanelRows;
   int64_t panels[kStreams];
   for (int i = 0; i < kStreams; ++i) {
     panels[i] = std::min(index + i * CeilDiv(count, kStreams), count - 1);
   }
-  for (int i = 0; i < kStreams; i += kPanels) {
-    MultiplyPanels<Math, kPanels, kTokens>(m, panels + i, groups, x, live);
+  for (tile.panels = panels; tile.panels < panels + kStreams; tile.panels += kPanels) {
+    StoredPanels<Math, kPanels> source{m.weights, m.scales};
+    for (int p = 0; p < kPanels; ++p) source.firsts[p] = tile.panels[p] * tile.groups;
+    MultiplyPanels<kPanels, kTokens>(source, tile);
   }
 }
 
@@ -104,22 +184,22 @@ INLINE Matrix PartOf(Matrix stack, Code code, int64_t expert, int64_t row, int64
 }
 
 // The padded panel goes through a buffer. A branch for it would slow every other panel's loop.
-template <class Math, int kTokens>
-INLINE void MultiplyLastRows(const Matrix& m, int64_t groups, const typename Math::Input* x,
-                             const int64_t* live) {
+template <int kTokens, class Math>
+INLINE void MultiplyLastRows(const Tile<Math>& tile) {
+  const Matrix& m = tile.m;
   const int64_t count = m.rows % kPanelRows, first = m.rows - count;
   float out[kTokens * kPanelRows], scales[kPanelRows] = {};
   int64_t in_order[kTokens];
   for (int t = 0; t < kTokens; ++t) in_order[t] = t;
-  const Matrix last = PartOf(m, Math::kCode, 0, first, groups);
+  const Matrix last = PartOf(m, Math::kCode, 0, first, tile.groups);
   Matrix panel{last.weights, out, kPanelRows, last.scales};
   if (last.scales.by_row) {
     std::copy_n(last.scales.by_row, count, scales);
     panel.scales.by_row = scales;
   }
-  MultiplyStreams<Math, kTokens>(panel, 0, groups, x, in_order);
+  MultiplyStreams<kTokens>(Tile<Math>{panel, nullptr, tile.groups, tile.x, in_order, {}}, 0);
   for (int t = 0; t < kTokens; ++t) {
-    std::copy_n(out + t * kPanelRows, count, m.out + live[t] * m.rows + first);
+    std::copy_n(out + t * kPanelRows, count, m.out + tile.pairs[t] * m.rows + first);
   }
 }
 
@@ -147,12 +227,14 @@ void FillTiles(const Matmul& op, const LivePairs& live, const std::vector<int64_
   const int64_t batch = RoundUp(CeilDiv(4096, op.depth), kGroupTokens);
   ParallelFor(CeilDiv(op.tokens, batch), [&](int64_t task) {
     for (int64_t token = task * batch; token < std::min((task + 1) * batch, op.tokens); ++token) {
+      const float* x = op.x + token * op.depth;
+      const float largest = Math::kTokenScale ? LargestSize(x, op.depth) : 0;
       Place done = {};
       for (int64_t pair = token * each; pair < (token + 1) * each; ++pair) {
         const Place to = places[pair];
         for (int64_t g = 0; to.step && g < groups; ++g) {
           if (done.step) inputs[to.first + g * to.step] = inputs[done.first + g * done.step];
-          else Math::Prepare(inputs[to.first + g * to.step], op.x + token * op.depth + g * kGroup);
+          else Math::Prepare(inputs[to.first + g * to.step], x + g * kGroup, largest);
         }
         if (!done.step) done = to;
       }
@@ -184,15 +266,29 @@ void MultiplyCodes(const Matmul& op, const LivePairs& live) {
   const int64_t block = takes_more ? 64 : Streams(1) * kPanelRows;
   const auto multiply = [&](const Matrix& stack, int64_t begin, int64_t end, int64_t share) {
     const Matrix m = PartOf(stack, op.code, shares[share].expert, 0, groups);
-    for (int64_t tile = shares[share].first_tile; tile < shares[share].end_tile; ++tile) {
-      const Input* x = inputs + tiles[tile] * groups;
-      const int64_t* pairs = &live.pairs[tiles[tile]];
-      WithTileSize(tiles[tile + 1] - tiles[tile], [&](auto size) {
+    const int64_t first = shares[share].first_tile, count = shares[share].end_tile - first;
+    const auto tile_of = [&](int64_t i, const int64_t* panel, int64_t panels_ahead) {
+      return Tile<Math>{m, panel, groups, inputs + tiles[first + i] * groups,
+                        &live.pairs[tiles[first + i]],
+                        PrefetchOfTile(op.code, groups, panels_ahead, i, count)};
+    };
+    const bool unpacks = kUnpacks && count >= TilesToUnpack(op.code);
+    for (int64_t panel = begin / kPanelRows; unpacks && panel < end / kPanelRows; ++panel) {
+      const UnpackedPanel<Math> source(m, panel, groups);
+      for (int64_t i = 0; i < count; ++i) {
+        WithTileSize(tiles[first + i + 1] - tiles[first + i], [&](auto size) {
+          MultiplyPanels<1, decltype(size)::value>(source, tile_of(i, &panel, 1));
+        });
+      }
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      WithTileSize(tiles[first + i + 1] - tiles[first + i], [&](auto size) {
         constexpr int kTokens = decltype(size)::value, kStep = Streams(kTokens) * kPanelRows;
-        for (int64_t row = begin; row + kPanelRows <= end; row += kStep) {
-          MultiplyStreams<Math, kTokens>(m, row / kStep, groups, x, pairs);
+        const Tile<Math> tile = tile_of(i, nullptr, block / kStep);
+        for (int64_t row = begin; !unpacks && row + kPanelRows <= end; row += kStep) {
+          MultiplyStreams<kTokens>(tile, row / kStep);
         }
-        if (end % kPanelRows) MultiplyLastRows<Math, kTokens>(m, groups, x, pairs);
+        if (end % kPanelRows) MultiplyLastRows<kTokens>(tile);
       });
     }
   };

@@ -180,7 +180,9 @@ INLINE Quad Sum4(Vec a, Vec b, Vec c, Vec d) {
   const __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
   return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
 #elif LANES == 8
-  const Vec all = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+  const Vec ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+  const Vec cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
+  const Vec all = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
   return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 #else
   return Quad{a[0], b[0], c[0], d[0]} + Quad{a[1], b[1], c[1], d[1]} +

@@ -19,6 +19,8 @@ namespace jaxllama::NAME {
 // clang-format off: each needs those above it
 #include "simd.h"
 #include "tile.h"
+#include "row_blocks.h"
+#include "dots.h"
 #include "matmul.h"
 #include "batched_lora.h"
 #include "codes.h"

@@ -1,0 +1,24 @@
+// What all matmuls share: how weights are divided between threads, and fetched. Included by variant.h.
+
+constexpr int64_t kPrefetchBytes = 1536;  // ahead, in each stream of weights
+// A Zen 3 fetches several streams fastest by itself, so with AVX2 only a lone one is prefetched.
+constexpr bool kPrefetchStreams = kLanes != 8;
+
+// What is fetched early, in bytes from a stream's start: the first, and how far each step moves it.
+struct Prefetch { int64_t first, step; };
+
+// Many tokens meet the weights in shares, so that a thread's inputs and results stay in its cache.
+INLINE int64_t TokenShares(int64_t tokens) { return CeilDiv(tokens, 128); }
+
+// Runs body(matrix, first row, end row, share) in parallel over blocks of rows of all the matrices.
+template <class Body>
+void ForRowBlocks(const Matmul& op, int64_t block, int64_t shares, const Body& body) {
+  int64_t blocks = 0;
+  for (const Matrix& m : op.matrices) blocks += CeilDiv(m.rows, block);
+  ParallelFor(shares * blocks, [&](int64_t task) {
+    const Matrix* m = op.matrices.data();
+    int64_t i = task % blocks;
+    for (; i >= CeilDiv(m->rows, block); ++m) i -= CeilDiv(m->rows, block);
+    body(*m, i * block, std::min((i + 1) * block, m->rows), task / blocks);
+  });
+}
