@@ -79,10 +79,11 @@ def test_matmul(variant, dtype):
         (9, 5, 31),
         (37, 64, 66),
         (103, 131, 96),
+        (13, 101, 2085),
     ]
     xs = [inputs(rng, tokens, depth) for tokens, _, depth in shapes]
     weights = [
-        [rng.standard_normal((n, depth)).astype(backend.dtype) for n in (rows, 3)]
+        [rng.normal(0, min(1, 257 / depth), (n, depth)).astype(backend.dtype) for n in (rows, 3)]
         for _, rows, depth in shapes
     ]
     got = jax.jit(lambda *all: [backend.matmul(*pair) for pair in zip(*all, strict=True)])(
@@ -143,10 +144,17 @@ def random_quantized(rng, name, rows, depth, tiled):
     return weight.tile() if tiled else weight, dense[:, :depth]
 
 
-def rounded_in_groups(x, most, in_pairs):
+def rounded_in_groups(x, name, variant, has_gains):
     groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
-    sizes = np.abs(groups[..., :16]) + np.abs(groups[..., 16:]) if in_pairs else np.abs(groups)
-    step = sizes.max(-1, keepdims=True) / np.float32(most) + np.float32(1e-30)
+    peaks, sums_in_16_bits = np.abs(groups).max(-1), variant in ("avx2", "avx512") and not has_gains
+    if sums_in_16_bits and "int8" in name:
+        pairs = np.abs(groups[..., :16] + groups[..., 16:]).max(-1)
+        runs = np.abs(groups).reshape(*peaks.shape, 2, 2, 4, 2).sum((-4, -2)).max((-2, -1))
+        peaks = np.max([peaks, pairs, runs * np.float32(127 / 251)], axis=0)
+    elif sums_in_16_bits:
+        largest = peaks.max(-1, keepdims=True) + np.float32(1e-30)
+        peaks = np.ceil(peaks / largest * 32767) * (largest / 32767)
+    step = peaks[..., None] / np.float32(32767 if has_gains else 127) + np.float32(1e-30)
     return (np.round(groups / step) * step).reshape(len(x), -1)[:, : x.shape[1]]
 
 
@@ -155,7 +163,7 @@ def rounded_in_groups(x, most, in_pairs):
 @pytest.mark.parametrize(("name", "has_gains"), [("int8", True), *((f, False) for f in FORMATS)])
 def test_quantized_matmul(variant, dtype, name, has_gains):
     rng, backend = np.random.default_rng(0), backend_for(variant, dtype)
-    shapes = [(1, 1, 1), (1, 130, 70), (5, 17, 32), (10, 48, 257), (33, 67, 96)]
+    shapes = [(1, 1, 1), (1, 130, 70), (5, 17, 32), (10, 48, 257), (69, 67, 96)]
     xs = [inputs(rng, tokens, depth) for tokens, _, depth in shapes]
     pairs = [random_quantized(rng, name, *shape[1:], bool(variant)) for shape in shapes]
     weights = [
@@ -172,8 +180,7 @@ def test_quantized_matmul(variant, dtype, name, has_gains):
                 dense if name in ("int8", "fp8") else rounded(dense, dtype),
             )
         elif dtype == "bfloat16" and variant != "portable" and "fp8" not in name:
-            in_pairs = "int8" in name and not has_gains and variant in ("avx2", "avx512")
-            x = rounded_in_groups(x, 32767 if has_gains else 127, in_pairs)
+            x = rounded_in_groups(x, name, variant, has_gains)
         # An int16 input at a tie may round either way, which moves a sum by up to 1e-4.
         np.testing.assert_allclose(first, x.astype(np.float64) @ dense.T, atol=3e-4)
         np.testing.assert_array_equal(first, second)
@@ -193,18 +200,23 @@ def test_the_largest_sums_do_not_overflow(variant, name, code, value):
     codes = np.full((16, 32), code, format.arrays["codes"].dtype)
     scales = np.ones((16, 1 + (format.code == "int6")), format.arrays["scales"].dtype)
     weight = format.pack({"codes": codes, "scales": scales}).tile()
-    # Whole numbers that no variant rounds. Without VNNI, two inputs share int8's range.
-    low = 127 if name != "int8" or variant not in ("avx2", "avx512") else 63
-    x = np.repeat([[low, 127 if low == 127 else 64]], 16, axis=1).astype(np.float32)
-    (got,) = backend_for(variant, "bfloat16").matmul(np.concatenate([x, -x]), [weight])
-    np.testing.assert_array_equal(got, value * x.sum() * np.array([[1] * 16, [-1] * 16]))
+    # Equal inputs make the largest sums, and those of one sign or in pairs the largest terms.
+    rng = np.random.default_rng(0)
+    x = rng.choice([-1, 1], (512, 32), p=[0.2, 0.8]) * (
+        rng.random((512, 32)) < rng.random((512, 1))
+    )
+    x = np.concatenate([np.ones((1, 32)), x * rng.uniform(0.98, 1, x.shape)], dtype=np.float32)
+    x = np.concatenate([x, -x])
+    (got,) = backend_for(variant, "bfloat16").matmul(x, [weight])
+    exact = x if variant == "portable" else rounded_in_groups(x, name, variant, has_gains=False)
+    np.testing.assert_allclose(got[:, 0], value * exact.sum(1, dtype=np.float64), atol=2e-3)
 
 
 @pytest.mark.parametrize("variant", cpu.variants())
 @formats
 def test_a_quantized_matmul_is_the_same_in_any_company(variant, name):
     rng, backend = np.random.default_rng(0), backend_for(variant, "bfloat16")
-    weight, x = random_quantized(rng, name, 48, 96, tiled=True)[0], inputs(rng, 15, 96)
+    weight, x = random_quantized(rng, name, 48, 96, tiled=True)[0], inputs(rng, 71, 96)
     (together,) = backend.matmul(x, [weight])
     np.testing.assert_array_equal(together, [backend.matmul(row, [weight])[0] for row in x])
 

@@ -9,7 +9,8 @@ constexpr int kGroupTokens = kLanes == 16 ? 6 : 4;  // at a time: what the regis
 // From this many tiles of tokens on, it pays to unpack a panel once for them all. A tile of AVX-512
 // is large enough that unpacking is a small part of it.
 constexpr bool kUnpacks = kLanes != 16;
-constexpr int TilesToUnpack(Code code) { return code == Code::kInt8 ? 16 : 5; }
+template <class Math>
+constexpr int kTilesToUnpack = BitsOf(Math::kCode) == Math::kSteps ? 16 : 5;  // whole lines cost least
 
 // The rows of some panels, and the tile of tokens that they meet.
 template <class Math>
@@ -272,7 +273,7 @@ void MultiplyCodes(const Matmul& op, const LivePairs& live) {
                         &live.pairs[tiles[first + i]],
                         PrefetchOfTile(op.code, groups, panels_ahead, i, count)};
     };
-    const bool unpacks = kUnpacks && count >= TilesToUnpack(op.code);
+    const bool unpacks = kUnpacks && count >= kTilesToUnpack<Math>;
     for (int64_t panel = begin / kPanelRows; unpacks && panel < end / kPanelRows; ++panel) {
       const UnpackedPanel<Math> source(m, panel, groups);
       for (int64_t i = 0; i < count; ++i) {

@@ -24,6 +24,7 @@ namespace jaxllama::NAME {
 #include "matmul.h"
 #include "batched_lora.h"
 #include "codes.h"
+#include "integer_codes.h"
 #include "quantized.h"
 #include "int4_search.h"
 #include "gating.h"
