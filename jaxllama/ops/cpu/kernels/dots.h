@@ -76,7 +76,8 @@ __attribute__((noinline)) void AddDotSteps(float* out, const W* const* rows,
   int64_t i = begin, at = prefetch.first;
   do {
     UNROLL for (int r = 0; r < kRows; ++r) {
-      if (kPrefetchStreams || kRows != 4) __builtin_prefetch((const char*)rows[r] + at, 0, 2);
+      const char* line = reinterpret_cast<const char*>(rows[r]) + at;
+      kRows == 4 ? FetchToPass(line) : FetchToKeep(line);
     }
     at += prefetch.step;
     UNROLL for (int odd = 0; odd <= kTakesEvenThenOdd<Math, W>; ++odd) {
@@ -117,7 +118,7 @@ INLINE void AddDots(float* out, const W* const* rows, const typename Math::Eleme
 // For rows that stream past a single tile of tokens.
 template <class Math, class W>
 INLINE Prefetch JustAhead(int64_t column) {
-  return {column * int64_t(sizeof(W)) + kPrefetchBytes, kDotStep<Math, W> * sizeof(W)};
+  return {column * int64_t(sizeof(W)) + PrefetchBytes(4), kDotStep<Math, W> * sizeof(W)};
 }
 
 // One expert's matrix, with the inputs that chose it and their rows of the output.

@@ -1,6 +1,6 @@
 // SwiGLU's product, and its gradients. Included by variant.h.
 
-constexpr int64_t kGatingTask = 16384;  // elements
+constexpr int64_t kGatingTask = 4096;  // elements
 
 // factor / (1 + e^-x), written so that no exponent is positive.
 INLINE Vec TimesSigmoid(Vec factor, Vec x) {

@@ -178,6 +178,8 @@ struct NamedVariant {
   const Variant* variant;
 };
 
+extern const bool kIsAmd;
+
 // Best first.
 const std::vector<NamedVariant>& SupportedVariants();
 const Variant& Find(std::string_view name);

@@ -96,8 +96,11 @@ __attribute__((noinline)) void MultiplyPanels(const Source& given, const Tile<Ma
       UNROLL for (int v = 0; v < kVectors; ++v) sums[t][v] = Math::Start(x[t]);
     }
     UNROLL for (int step = 0; step < Math::kSteps; ++step) {
-      if ((kPrefetchStreams || kPanels == 1) && step * kBits % Math::kSteps < kBits) {
-        UNROLL for (int p = 0; p < kPanels; ++p) __builtin_prefetch(ahead[p] += step_ahead, 0, 2);
+      if (step * kBits % Math::kSteps < kBits) {
+        UNROLL for (int p = 0; p < kPanels; ++p) {
+          ahead[p] += step_ahead;
+          kPanels == 1 ? FetchToKeep(ahead[p]) : FetchToPass(ahead[p]);
+        }
       }
       IntVec codes[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) codes[v] = source.Codes(group, v, step);
@@ -139,22 +142,24 @@ __attribute__((noinline)) void MultiplyPanels(const Source& given, const Tile<Ma
   }
 }
 
-// A lone tile fetches just ahead. Several each fetch their share of the panel that lies
-// `panels_ahead`, so that the memory is as busy as the arithmetic.
+// Each tile fetches its share of the panel that lies `panels_ahead`, so that the memory is as busy
+// as the arithmetic.
 INLINE Prefetch PrefetchOfTile(Code code, int64_t groups, int64_t panels_ahead, int64_t tile,
                                int64_t tiles) {
-  if (tiles == 1) return {kPrefetchBytes, kLineBytes};
   const int64_t bytes = groups * BitsOf(code) * kLineBytes;
   return {panels_ahead * bytes + tile * bytes / tiles, CeilDiv(kLineBytes, tiles)};
 }
 
 // A core reads a few long streams faster than one.
 constexpr int Streams(int64_t tokens) { return kLanes == 8 && tokens == 1 ? 4 : 2; }
+constexpr int PanelsAtOnce(int64_t tokens) {
+  return kLanes == 16 || tokens <= 2 ? Streams(tokens) : 1;
+}
 
 // The panel `index` of each of those parts of the matrix. A last panel that is padded is in none.
 template <int kTokens, class Math>
 INLINE void MultiplyStreams(Tile<Math> tile, int64_t index) {
-  constexpr int kStreams = Streams(kTokens), kPanels = kLanes == 16 || kTokens <= 2 ? kStreams : 1;
+  constexpr int kStreams = Streams(kTokens), kPanels = PanelsAtOnce(kTokens);
   const Matrix& m = tile.m;
   const int64_t count = m.rows / kPanelRows;
   int64_t panels[kStreams];
@@ -225,7 +230,7 @@ void FillTiles(const Matmul& op, const LivePairs& live, const std::vector<int64_
     for (int64_t t = 0; t < size; ++t) places[live.pairs[first + t]] = {first * groups + t, size};
   }
   // Whole tiles of a single matrix, so that no two threads write to one line of the cache.
-  const int64_t batch = RoundUp(CeilDiv(4096, op.depth), kGroupTokens);
+  const int64_t batch = RoundUp(CeilDiv(2048, op.depth), kGroupTokens);
   ParallelFor(CeilDiv(op.tokens, batch), [&](int64_t task) {
     for (int64_t token = task * batch; token < std::min((task + 1) * batch, op.tokens); ++token) {
       const float* x = op.x + token * op.depth;
@@ -285,7 +290,8 @@ void MultiplyCodes(const Matmul& op, const LivePairs& live) {
     for (int64_t i = 0; i < count; ++i) {
       WithTileSize(tiles[first + i + 1] - tiles[first + i], [&](auto size) {
         constexpr int kTokens = decltype(size)::value, kStep = Streams(kTokens) * kPanelRows;
-        const Tile<Math> tile = tile_of(i, nullptr, block / kStep);
+        Tile<Math> tile = tile_of(i, nullptr, block / kStep);
+        if (count == 1) tile.prefetch.first = PrefetchBytes(PanelsAtOnce(kTokens));
         for (int64_t row = begin; !unpacks && row + kPanelRows <= end; row += kStep) {
           MultiplyStreams<kTokens>(tile, row / kStep);
         }

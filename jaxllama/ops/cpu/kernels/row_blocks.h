@@ -1,8 +1,20 @@
 // What all matmuls share: how weights are divided between threads, and fetched. Included by variant.h.
 
-constexpr int64_t kPrefetchBytes = 1536;  // ahead, in each stream of weights
-// A Zen 3 fetches several streams fastest by itself, so with AVX2 only a lone one is prefetched.
-constexpr bool kPrefetchStreams = kLanes != 8;
+// How far ahead each of so many streams of weights is fetched.
+constexpr int64_t PrefetchBytes(int streams) { return kLanes == 8 ? 2048 / streams : 1536; }
+
+// For weights that several tiles of tokens will read.
+INLINE void FetchToKeep(const char* line) { __builtin_prefetch(line, 0, 2); }
+
+// For one of several streams that are read once. With AVX2, a processor fetches those as fast by
+// itself. But a Zen can be told not to keep them, which leaves the caches to the rest of the step.
+INLINE void FetchToPass(const char* line) {
+#if LANES == 8
+  if (kIsAmd) __builtin_prefetch(line, 0, 0);
+#else
+  FetchToKeep(line);
+#endif
+}
 
 // What is fetched early, in bytes from a stream's start: the first, and how far each step moves it.
 struct Prefetch { int64_t first, step; };

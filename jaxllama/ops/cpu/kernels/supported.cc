@@ -4,6 +4,10 @@
 
 namespace jaxllama {
 
+#if defined(__x86_64__)
+const bool kIsAmd = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#endif
+
 const std::vector<NamedVariant>& SupportedVariants() {
   static const auto supported = [] {
     std::vector<NamedVariant> list;

@@ -27,7 +27,7 @@ void ForEach(int64_t count, const Task& task) {
 // For rows that each take too little time to be a task.
 template <class Body>
 void ForRows(int64_t rows, const Body& body) {
-  constexpr int64_t kRows = 16;
+  constexpr int64_t kRows = 4;
   ForEach((rows + kRows - 1) / kRows, [&](int64_t i) {
     for (int64_t row = i * kRows; row < std::min(rows, (i + 1) * kRows); ++row) body(row);
   });
