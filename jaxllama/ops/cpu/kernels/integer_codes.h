@@ -25,7 +25,7 @@ using SmallSum = IntVec;
 INLINE SmallSum AddSmall(SmallSum sum, IntVec codes, const int8_t* inputs) {
   return InOrder((IntVec)SIMD(dpbusd_epi32)((Register)sum, (Register)codes, (Register)Broadcast(inputs)));
 }
-INLINE IntVec WidenSmall(SmallSum sum, IntVec = {}) { return sum; }
+INLINE IntVec WidenSmall(SmallSum sum, IntVec = IntVec{}) { return sum; }
 #else
 using SmallSum = ShortVec;
 INLINE SmallSum AddSmall(SmallSum sum, IntVec codes, const int8_t* inputs) {
