@@ -23,9 +23,9 @@ void RunQuantized(const Variant& variant, Type type, int64_t tokens, int64_t row
     std::vector<float> by_row(choices.n_experts * rows), d_x(choices.each * x.size());
     std::vector<uint8_t> codes(size * BitsOf(form.code) / 8), zeros(size >> form.group_bits);
     std::vector<uint8_t> by_group(zeros.size() * (form.wide ? 4 : 2));
-    const Scales scales{form.group_bits ? nullptr : by_row.data(), by_group.data(),
-                        form.zeros ? zeros.data() : nullptr, form.offsets ? by_group.data() : nullptr,
-                        form.group_bits, form.wide};
+    const Scales of_groups{nullptr, by_group.data(), form.zeros ? zeros.data() : nullptr,
+                           form.offsets ? by_group.data() : nullptr, form.group_bits, form.wide};
+    const Scales scales = form.group_bits ? of_groups : Scales{by_row.data()};
     Matmul op{x.data(), tokens, depth, type, {{codes.data(), out.data(), rows, scales}}, form.code};
     op.fine_inputs = type == Type::kF16;
     op.choices = choices;
@@ -144,8 +144,8 @@ int main(int argc, char**) {
         }
       }
       RunMatmuls(*entry.variant, type, 9, 2051, 7);
-      RunMatmuls(*entry.variant, type, 259, 3, 5);
-      RunMatmuls(*entry.variant, type, 2, 3, 601);
+      RunMatmuls(*entry.variant, type, 259, 17, 5);  // in three shares, which unpack their panel
+      for (int64_t tokens : {2, 7}) RunMatmuls(*entry.variant, type, tokens, 3, 2082);  // in chunks
       for (int64_t tokens : {1, 21}) {
         for (int64_t depth : {4, 70}) RunExperts(*entry.variant, type, tokens, 67, depth);
         RunAttention(*entry.variant, type, tokens, 10, 2, 22, 78, 5, type == Type::kF32, true);

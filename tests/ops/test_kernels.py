@@ -74,11 +74,12 @@ def test_matmul(variant, dtype):
     shapes = [
         (1, 1, 1),
         (1, 130, 7),
+        (2, 0, 5),
         (2, 33, 70),
         (8, 67, 257),
         (9, 5, 31),
         (37, 64, 66),
-        (103, 131, 96),
+        (135, 131, 96),
         (13, 101, 2085),
     ]
     xs = [inputs(rng, tokens, depth) for tokens, _, depth in shapes]
@@ -213,6 +214,17 @@ def test_the_largest_sums_do_not_overflow(variant, name, code, value):
 
 
 @pytest.mark.parametrize("variant", cpu.variants())
+@pytest.mark.parametrize("name", ["int8", "int4", "int6/16/float16"])
+def test_an_outlier_spoils_only_its_own_group(variant, name):
+    rng, backend = np.random.default_rng(0), backend_for(variant, "bfloat16")
+    weight, dense = random_quantized(rng, name, 16, 64, tiled=True)
+    x = np.tile(rng.standard_normal(64, np.float32), (2, 1))
+    x[:, :32], x[1, 32:] = [1e4] + [0] * 31, 0
+    (got,) = backend.matmul(x, [weight])
+    np.testing.assert_allclose(got[0] - got[1], dense[:, 32:] @ x[0, 32:], atol=0.15)
+
+
+@pytest.mark.parametrize("variant", cpu.variants())
 @formats
 def test_a_quantized_matmul_is_the_same_in_any_company(variant, name):
     rng, backend = np.random.default_rng(0), backend_for(variant, "bfloat16")
@@ -231,13 +243,15 @@ def test_the_gpus_quantized_forms(name):
 
 
 @variants
-def test_nan_reaches_the_result(variant):
+def test_nan_and_infinity_reach_the_result(variant):
     rng, backend = np.random.default_rng(0), backend_for(variant, "bfloat16")
     weights = [random_quantized(rng, name, 5, 64, bool(variant))[0] for name in FORMATS]
-    x = jnp.ones((2, 64)).at[1, 40].set(jnp.nan)
+    x = np.ones((3, 64), np.float32)
+    x[1:, 40] = np.nan, -np.inf
     for y in jax.jit(backend.matmul)(x, [*weights, jnp.ones((5, 64), jnp.bfloat16)]):
         assert np.isfinite(y[0]).all()
         assert np.isnan(y[1]).all()
+        assert not np.isfinite(y[2]).any()
 
 
 @pytest.mark.parametrize("variant", [cpu.choose_variant(), None])

@@ -104,7 +104,7 @@ void AttendSpan(const Attention& op, const Span& span, const Span& next, int64_t
     firsts[i] = FirstHead(op, span.row, std::min(span.begin + i, span.end - 1));
     tokens[i] = static_cast<const T*>(op.keys) + firsts[i] * dim;
     tokens[padded + i] = static_cast<const T*>(op.values) + firsts[i] * dim;
-    if (kScaled<T>) Prefetch(op.scales + 2 * firsts[i], 2 * op.kv_heads);
+    if (kScaled<T>) FetchRange(op.scales + 2 * firsts[i], 2 * op.kv_heads);
   }
   for (int64_t i = 0; i < kAhead; ++i) {
     const int64_t first = FirstHead(op, next.row, std::min(next.begin + i, next.end - 1));
@@ -114,7 +114,7 @@ void AttendSpan(const Attention& op, const Span& span, const Span& next, int64_t
   // Calls body(number of heads, first head, offset in a token) to take `size` tokens from `run`.
   const auto for_heads = [&](const T* const* run, int64_t size, const auto& body) INLINED {
     for (int64_t kv = first_kv; kv < end_kv; ++kv) {
-      for (int64_t i = 0; i < size; ++i) Prefetch(run[kAhead + i] + kv * dim, dim);
+      for (int64_t i = 0; i < size; ++i) FetchRange(run[kAhead + i] + kv * dim, dim);
       for (int64_t head = kv * group; head < (kv + 1) * group; head += kGroupHeads) {
         WithConstant<kGroupHeads>((kv + 1) * group - head,
                                   [&](auto heads) INLINED { body(heads, head, kv * dim); });
@@ -158,7 +158,7 @@ __attribute__((noinline)) inline void MergeSpans(float* out, int64_t dim, const 
                                                  int64_t stride, int64_t count, int64_t step) {
   float peak = kHidden, total = 0;
   for (const float* part = parts; part < parts + count * step; part += step) {
-    Prefetch(part, dim);
+    FetchRange(part, dim);
     peak = std::max(peak, part[stride - 2]);
   }
   std::fill_n(out, dim, 0.f);

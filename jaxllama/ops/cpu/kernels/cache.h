@@ -46,14 +46,14 @@ INLINE void StoreHead(const Attention& op, int64_t head, const float* k, const f
 }
 
 template <class T>
-INLINE void Prefetch(const T* from, int64_t count) {
+INLINE void FetchRange(const T* from, int64_t count) {
   for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(from + i, 0, 2);
 }
 
 template <class T>
 INLINE void PrefetchHead(const Attention& op, int64_t head) {
-  Prefetch(static_cast<const T*>(op.keys) + head * op.dim, op.dim);
-  Prefetch(static_cast<const T*>(op.values) + head * op.dim, op.dim);
+  FetchRange(static_cast<const T*>(op.keys) + head * op.dim, op.dim);
+  FetchRange(static_cast<const T*>(op.values) + head * op.dim, op.dim);
 }
 
 // Stores a token's key and value. Its query waits in `op.out`, scaled to give scores in base 2.

@@ -229,7 +229,7 @@ void MultiplyByDots(const Matmul& op, const LivePairs& live) {
   });
   // Even an adapter's small factor is shared between threads, since one alone reads too slowly.
   const int64_t most = live.longest <= kFewDotTokens ? CeilDiv(32768, depth * sizeof(W)) : kDotBlock;
-  const int64_t block = RoundUp(std::min(most, CeilDiv(op.matrices[0].rows, 4)), 12);
+  const int64_t block = RoundUp(std::clamp<int64_t>(CeilDiv(op.matrices[0].rows, 4), 1, most), 12);
   const int64_t shares = live.runs.size();
   ForRowBlocks(op, block, shares, [&](const Matrix& m, int64_t begin, int64_t end, int64_t share) {
     const auto [expert, first, count] = live.runs[share];
