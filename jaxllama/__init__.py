@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from jaxllama.tokenizer import ToolCallDelta as ToolCallDelta
     from jaxllama.training.options import Finetuning as Finetuning
 
-__version__ = "0.9.0"
+__version__ = "0.10.0"
 
 # Names are imported on first use, so that `--help` and a mistyped flag do not wait for JAX.
 _MODULES = {
