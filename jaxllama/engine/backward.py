@@ -2,14 +2,14 @@
 
 The backward pass takes any gradient of the last norm's output, so neither depends on the metric.
 
-XLA compiles each call of a block again. So where many blocks in a row are alike, one of them is a
+XLA compiles each call of a block again. So where many blocks are alike, one of each kind is a
 segment of its own, whose programs the host launches for each.
 """
 
+import collections
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -63,20 +63,17 @@ class Passes:
         known, x = model.site_shapes(), None
         numbered, *shared = jax.tree.unflatten(shapes.tree, range(len(shapes.leaves)))
         head, blocks = numbered.head(), list(numbered.blocks)
-        self.segments: list[Segment] = []
+        by_kind: dict[Hashable, Segment] = {}
         self._chain: list[_Link] = []
-        for spans in _spans(model, hooks, sites):
-            for span in spans:
-                places, tree = jax.tree.flatten((head, blocks[span.blocks], *shared))
-                own = [site for site in sites if span.has(site)]
-                if span is spans[0]:
-                    leaves = [shapes.leaves[i] for i in places]
-                    segment = Segment(
-                        span, tree, leaves, {s: known[s] for s in own}, x, checkpointed
-                    )
-                    self.segments.append(segment)
-                    x = segment.output
-                self._chain.append(_Link(segment, places, own))
+        for span, kind in _spans(model, hooks, sites):
+            places, tree = jax.tree.flatten((head, blocks[span.blocks], *shared))
+            own = {site: known[site] for site in sites if span.has(site)}
+            if kind not in by_kind:
+                leaves = [shapes.leaves[i] for i in places]
+                by_kind[kind] = Segment(span, tree, leaves, own, x, checkpointed)
+            x = by_kind[kind].output
+            self._chain.append(_Link(by_kind[kind], places, list(own)))
+        self.segments = list(by_kind.values())
         self.residual_bytes = sum(link.segment.residual_bytes for link in self._chain)
 
     def compile(self, side_by_side: bool) -> bool:
@@ -131,27 +128,33 @@ def launch(program: Callable[..., Any], x: Any, *others: Any) -> Any:
     return outputs
 
 
-def _spans(model: Transformer, hooks: BoundHooks, sites: tuple[str, ...]) -> list[list[Span]]:
-    """The whole pass in order. The spans of one list can share their programs."""
+def _spans(
+    model: Transformer, hooks: BoundHooks, sites: tuple[str, ...]
+) -> list[tuple[Span, Hashable]]:
+    """The whole pass in order. Spans of one kind can share their programs."""
     count, hooked = model.n_layers, {layer_of(s) for hook in hooks for s in hook.function.sites}
     layers = {site: {EMBED: -1, NORM: count}.get(site, layer_of(site)) or 0 for site in sites}
     first = min(layers.values())
 
-    def kind(j: int) -> object:
+    def kind_of(j: int) -> Hashable:
         if j in hooked or any(own_calls(block := model.blocks[j])):
             return j
         leaves, tree = jax.tree.flatten(block)
-        return tree, leaves, j >= first, [s.split(".")[2:] for s in sites if layers[s] == j]
+        parts = tuple(tuple(site.split(".")[2:]) for site in sites if layers[site] == j)
+        return tree, tuple(leaves), j >= first, parts
 
-    spans, start = list[list[Span]](), 0
-    if model.backend.mesh.shape["stage"] == 1:  # or the blocks are inside the pipeline's loop
-        for _, alike in itertools.groupby(range(count), kind):
-            if len(run := list(alike)) >= FEWEST_ALIKE:
-                if not spans or start < run[0]:
-                    spans.append([Span(start, run[0], first < start, embeds=not spans)])
-                spans.append([Span(j, j + 1, first <= j) for j in run])
-                start = run[-1] + 1
-    return [*spans, [Span(start, count, first < start, embeds=not spans, ends=True)]]
+    # With stages, the blocks are inside the pipeline's loop.
+    kinds = [kind_of(j) for j in range(count) if model.backend.mesh.shape["stage"] == 1]
+    repeated = {kind: n for kind, n in collections.Counter(kinds).items() if n > 1}
+    spans, start = list[tuple[Span, Hashable]](), 0
+    for j, kind in enumerate(kinds if sum(repeated.values()) >= FEWEST_ALIKE else []):
+        if kind in repeated:
+            if not spans or start < j:
+                spans.append((others := Span(start, j, first < start, embeds=not spans), others))
+            spans.append((Span(j, j + 1, first <= j), kind))
+            start = j + 1
+    last = Span(start, count, first < start, embeds=not spans, ends=True)
+    return [*spans, (last, last)]
 
 
 # Like `jax.jit`'s cache, it serves every model of one structure, and holds no weights.

@@ -1,5 +1,6 @@
 """Gradients at every site, from `llm.gradients` and from `jax.grad`, against torch's."""
 
+import dataclasses
 import functools
 
 import jax
@@ -318,7 +319,8 @@ def test_no_weight_is_copied_for_the_backward_pass(tmp_path, mesh):
 def test_blocks_that_share_their_programs_give_the_gradients_of_one_whole_pass(
     tmp_path, monkeypatch, mesh, sites, checkpointed
 ):
-    llm = load(write_model(tmp_path, LLAMA | {"num_hidden_layers": 6}), mesh=mesh, max_seq_len=64)
+    layers = {"model_type": "smollm3", "num_hidden_layers": 6, "no_rope_layers": [1, 0] * 3}
+    llm = load(write_model(tmp_path, LLAMA | layers), mesh=mesh, max_seq_len=64)
     hooks = {"blocks.3.attention.heads": Hook(HOOKS[HOOKED].fn, np.tile(GAINS, 15), True)}
     expected = llm.gradients(PROMPTS * 15, METRICS * 15, sites, hooks)  # rows for each replica
     monkeypatch.setattr(backward, "FEWEST_ALIKE", 2)
@@ -339,7 +341,10 @@ def test_a_deeper_model_has_no_more_to_compile_but_for_a_block_that_differs(llm)
     block, edited = llm.model.blocks[0], llm.model.copy().blocks[0]
     edited.mlp.down = nnx.Sequential(edited.mlp.down)
     assert (shallow := programs([block] * 16)) == programs([block] * 80)
-    assert len(programs([block] * 16 + [edited] + [block] * 16)) == len(shallow) + 4
+    assert len(programs([block] * 16 + [edited] + [block] * 16)) == len(shallow) + 2
+    other = llm.model.copy().blocks[0]
+    other.attention.layers = (dataclasses.replace(other.attention.layers[0], window=2),)
+    assert len(programs([block, block, other] * 20)) == len(shallow) + 2
 
 
 @pytest.mark.slow
