@@ -1,8 +1,9 @@
 // How quantised weights are read, and their arithmetic in floats. Included by variant.h.
 //
 // A line holds a word of codes for each lane's row. Each Math goes through a group in steps: it
-// unpacks a vector of codes, and adds their products with one token's inputs to a sum. At the end it gives
-// that sum as floats, for each part of the group that has its own scale.
+// unpacks a vector of codes, and adds their products with one token's inputs to a sum. At the end it
+// gives that sum as floats, for each part of the group that has its own scale. With kTokenScale,
+// the input's scale is left for the end of the row.
 
 constexpr int kGroup = 32;      // columns that are stored together
 constexpr int kPanelRows = 16;  // rows that are: one line holds a word of each

@@ -23,7 +23,8 @@ INLINE IntVec AddProducts(IntVec sum, ShortVec codes, IntVec inputs) {
 #if HAS_VNNI
 using SmallSum = IntVec;
 INLINE SmallSum AddSmall(SmallSum sum, IntVec codes, const int8_t* inputs) {
-  return InOrder((IntVec)SIMD(dpbusd_epi32)((Register)sum, (Register)codes, (Register)Broadcast(inputs)));
+  const Register x = (Register)Broadcast(inputs);
+  return InOrder((IntVec)SIMD(dpbusd_epi32)((Register)sum, (Register)codes, x));
 }
 INLINE IntVec WidenSmall(SmallSum sum, IntVec = IntVec{}) { return sum; }
 #else
@@ -65,9 +66,10 @@ INLINE __m256i RoundGroup(const float* x, float scale) {
   return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
-// Stores the bytes, their sums times `scale`, and biases that suit codes that are `centre` too large.
+// Stores the bytes, their sums times `scale`, and biases for codes that are `centre` too large.
 template <int kParts, int kRuns>
-INLINE void StoreGroup(InputGroup<int8_t, kParts, kRuns>& to, __m256i bytes, float scale, int centre) {
+INLINE void StoreGroup(InputGroup<int8_t, kParts, kRuns>& to, __m256i bytes, float scale,
+                       int centre) {
   Write(to.values, bytes);
   // For each half of the group, the sums of the inputs that meet a row's two small sums.
   __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes);
@@ -171,10 +173,12 @@ struct Int8Codes {
     return Larger(pair, Sizes(sum * (127.f / 251)));
   }
   static INLINE void Prepare(Input& to, const float* x, float) {
-    to.scale = (kSumsIn16Bits ? Largest(Larger(Limits(x), Limits(x + 8))) : LargestOfGroup(x)) / 127;
+    const float peak = kSumsIn16Bits ? Largest(Larger(Limits(x), Limits(x + 8))) : LargestOfGroup(x);
+    to.scale = peak / 127;
     // The codes alternate between the group's halves.
     const __m256i bytes = RoundGroup(x, to.scale);
-    const __m128i first = _mm256_castsi256_si128(bytes), second = _mm256_extracti128_si256(bytes, 1);
+    const __m128i first = _mm256_castsi256_si128(bytes);
+    const __m128i second = _mm256_extracti128_si256(bytes, 1);
     const __m256i mixed =
         _mm256_setr_m128i(_mm_unpacklo_epi8(first, second), _mm_unpackhi_epi8(first, second));
     StoreGroup(to, mixed, to.scale, 128);

@@ -6,11 +6,12 @@
 constexpr int kPanelVectors = kPanelRows / kLanes;
 constexpr int kGroupTokens = kLanes == 16 ? 6 : 4;  // at a time: what the registers allow
 
-// From this many tiles of tokens on, it pays to unpack a panel once for them all. A tile of AVX-512
-// is large enough that unpacking is a small part of it.
-constexpr bool kUnpacks = kLanes != 16;
+// Whether it pays to unpack a panel once for so many tiles of tokens. That spares least where each
+// step takes a whole line of codes. With AVX-512, unpacking is a small part of a tile anyway.
 template <class Math>
-constexpr int kTilesToUnpack = BitsOf(Math::kCode) == Math::kSteps ? 16 : 5;  // whole lines cost least
+constexpr bool UnpacksFor(int64_t tiles) {
+  return kLanes != 16 && tiles >= (Math::kSteps == BitsOf(Math::kCode) ? 16 : 5);
+}
 
 // The rows of some panels, and the tile of tokens that they meet.
 template <class Math>
@@ -278,7 +279,7 @@ void MultiplyCodes(const Matmul& op, const LivePairs& live) {
                         &live.pairs[tiles[first + i]],
                         PrefetchOfTile(op.code, groups, panels_ahead, i, count)};
     };
-    const bool unpacks = kUnpacks && count >= kTilesToUnpack<Math>;
+    const bool unpacks = UnpacksFor<Math>(count);
     for (int64_t panel = begin / kPanelRows; unpacks && panel < end / kPanelRows; ++panel) {
       const UnpackedPanel<Math> source(m, panel, groups);
       for (int64_t i = 0; i < count; ++i) {

@@ -1,4 +1,4 @@
-// What all matmuls share: how weights are divided between threads, and fetched. Included by variant.h.
+// How a matmul's weights are fetched, and divided between threads. Included by variant.h.
 
 // How far ahead each of so many streams of weights is fetched.
 constexpr int64_t PrefetchBytes(int streams) { return kLanes == 8 ? 2048 / streams : 1536; }
