@@ -8,7 +8,7 @@ this class serves when the C++ kernels were not built.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -280,12 +280,11 @@ class Backend:
         return x - x.mean(-1, keepdims=True)
 
     def rms_norm(self, x: Array, gain: Float[Array, " dim"], eps: float) -> Array:
-        @recomputed
         def normed(x: Array, gain: Array) -> Array:
             scale = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
             return x * scale * gain.astype(jnp.float32)
 
-        return normed(x, gain)
+        return self._recomputed(normed)(x, gain)
 
     def normalize_shards(self, x: Array, axis: str, split: sharding.Split, eps: float) -> Array:
         """Inside `shard_map`: `rms_norm` with no gain, over a logical axis that is split."""
@@ -303,7 +302,7 @@ class Backend:
 
     def gated(self, gate: Array, up: Array) -> Array:
         """SwiGLU's activation, which may already be rounded to `dtype`."""
-        return recomputed(lambda gate, up: jax.nn.silu(gate) * up)(gate, up)
+        return self._recomputed(lambda gate, up: jax.nn.silu(gate) * up)(gate, up)
 
     def rotation(self, angles: Float[Array, "batch seq 1 half"], gain: float) -> Rotation:
         """Their cosines and sines, times `gain`."""
@@ -406,6 +405,10 @@ class Backend:
         """With kernels for the backward pass of `jax.grad` and `jax.vjp`. It takes no `jax.jvp`
         and no second derivative, and a quantised weight's scales may get no gradient."""
         return dataclasses.replace(self, reverse_mode=True)
+
+    def _recomputed(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        """Not in other modes: a user's jitted hook may call a norm, outside our `shard_map`."""
+        return recomputed(function) if self.reverse_mode else function
 
     def widens_for_gradient(self, weight: Weight) -> bool:
         """Whether a backward pass keeps a float32 copy of this weight."""
