@@ -3,6 +3,7 @@
 import functools
 import statistics
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -49,16 +50,15 @@ def _compare(
     kind: str,
     peer_kind: str,
 ) -> None:
-    shares = []
+    shares: list[tuple[Measure, float, float]] = []
 
-    def ours() -> Iterator[float]:
-        for measure in measures:
-            yield (rate := _our_rate(llm, measure))
-            if measure.steps:
-                steps_per_s = rate / measure.rows
-                shares.append(
-                    (measure, steps_per_s * bytes_per_token(llm), read_bandwidth(llm.mesh))
-                )
+    def ours() -> list[float]:
+        rates = [_our_rate(llm, measure) for measure in measures]
+        if decodes := [pair for pair in zip(measures, rates, strict=True) if pair[0].steps]:
+            bandwidth, size = read_bandwidth(llm.mesh), bytes_per_token(llm)
+            shares.extend((each, rate / each.rows * size, bandwidth) for each, rate in decodes)
+            time.sleep(3)  # whatever runs just after that much memory is freed can be slowed
+        return rates
 
     def shown(name: str, contender: Contender) -> list[float]:
         """A round can take minutes, so each turn's figures go to the terminal at once."""
@@ -67,7 +67,7 @@ def _compare(
         print(f"{name}, {kind}", *figures, sep=". ", file=sys.stderr)
         return rates
 
-    contenders = {"jaxllama": lambda: list(ours()), **peers}
+    contenders = {"jaxllama": ours, **peers}
     rounds = bench.take_turns(
         {name: functools.partial(shown, name, each) for name, each in contenders.items()},
         warm_up=False,

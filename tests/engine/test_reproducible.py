@@ -100,7 +100,7 @@ def test_a_token_has_the_same_bits_however_it_is_reached(steps, monkeypatch, qua
 @pytest.mark.slow
 @pytest.mark.parametrize("quantize", [None, "int4"])
 def test_the_bits_differ_without_it(quantize):
-    llm = load(dtype="bfloat16", quantize=quantize)
+    llm = load(dtype="float32", quantize=quantize)  # 16 bits can hide a tiny difference
     assert not agrees_with_logits(llm, llm.generate(random_ids(20), max_gen_len=40, **OPTIONS))
 
 
