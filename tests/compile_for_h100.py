@@ -791,7 +791,8 @@ def test_lora_on_llama3_8b_fits_24_gb_with_checkpointing():
 
 
 @pytest.mark.parametrize("checkpointing", [False, slow(True)])
-def test_a_loras_segments_need_no_more_than_the_plan(checkpointing):
+def test_a_loras_segments_need_no_more_than_the_plan(monkeypatch, checkpointing):
+    monkeypatch.setattr("jaxllama.training.passes.FEWEST_LAYERS", 2)
     case = Case(width=2048)
     ranks = new_ranks(case.config, TrainingOptions())
     workload = dataclasses.replace(case.workload, max_seq_len=case.width, rows=1)

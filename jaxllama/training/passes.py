@@ -17,6 +17,10 @@ from jaxllama.model.own_modules import own_calls
 from jaxllama.training import shards, step
 from jaxllama.training.shards import Trained
 
+# The launches cost a few milliseconds a layer at every step, which slows a small model by a tenth.
+# Models this deep are also wide enough to hide that.
+FEWEST_LAYERS = 40
+
 
 class _Segment(NamedTuple):
     model: Transformer  # whose trained weights are numbered from 0
@@ -80,7 +84,7 @@ def _segments(model: Transformer, method: str) -> list[_Segment]:
         or model.backend.mesh.shape["stage"] > 1  # whose blocks are inside the pipeline's loop
         or any(own_calls(model))  # whose errors must name the layer
     )
-    if is_whole or len(model.blocks) < backward.FEWEST_ALIKE:
+    if is_whole or len(model.blocks) < FEWEST_LAYERS:
         return [_Segment(model, list(shards.layouts_in(model)), np.int32(0))]
     head, segments, first_lora = model.head(), [], 0
     parts = [([], head.embed), *(([block], block) for block in model.blocks)]

@@ -16,7 +16,6 @@ from jaxllama import ops
 from jaxllama.checkpoint.presets import PRESETS
 from jaxllama.checkpoint.random_weights import describe
 from jaxllama.distributed.mesh import make_mesh
-from jaxllama.engine import backward
 from jaxllama.lora import attaching
 from jaxllama.model import Transformer
 from jaxllama.model.whole_rows import LOGIT_ROWS
@@ -174,7 +173,7 @@ def test_a_pass_in_segments_gives_the_gradient_of_one_program(
         return loss, {path: trainer.gradient(path) for path in trainer.paths}
 
     expected = found()
-    monkeypatch.setattr(backward, "FEWEST_ALIKE", 2)
+    monkeypatch.setattr("jaxllama.training.passes.FEWEST_LAYERS", 2)
     jax.tree.map(functools.partial(assert_close, atol=1e-6), found(), expected)
 
 
