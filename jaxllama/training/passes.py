@@ -35,6 +35,10 @@ class Pass:
         self._segments = _segments(model, method)
         self._forward, self._add_gradient, self._backward = step.programs(model.backend.mesh)
 
+    @property
+    def is_one_program(self) -> bool:
+        return len(self._segments) == 1
+
     def compile(self, whole: step.Inputs, checkpointing: bool) -> list[jax.stages.Compiled]:
         """The program of each launch. Shapes may stand in for the arrays."""
         compiled = []

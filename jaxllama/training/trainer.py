@@ -81,7 +81,7 @@ class Trainer:
         self, batches: Iterable[Batch], key: jax.Array | None, count: int
     ) -> tuple[float, float]:
         """The summed loss over `count`, and the norm of its gradient, which is kept."""
-        if self._options.method == "full":  # a LoRA's segments use the heap's free pages again
+        if self._pass.is_one_program:  # segments use the heap's free pages again
             trim_heap(self._model.config.n_params)
         gradient, beta = self._zeros(self._gradient), self._options.dpo_beta
         total, scale, self._gradient, self._gain = 0.0, 1.0, [], None
